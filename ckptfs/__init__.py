@@ -1,0 +1,1 @@
+"""The file system: the mount, the catalog, remotes, and the formats that they share."""

@@ -1,0 +1,1 @@
+"""The database. All SQL is here, behind operations that are one transaction each."""

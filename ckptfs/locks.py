@@ -1,0 +1,27 @@
+"""File locks between the processes of one store. The kernel drops them when their holder dies."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[int]:
+    """Hold the lock on `path`. Without `wait`, raise BlockingIOError if it is taken."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def is_locked(path: Path) -> bool:
+    """Say whether somebody holds the exclusive lock on `path`."""
+    try:
+        with locked(path, shared=True, wait=False):
+            return False
+    except BlockingIOError:
+        return True

@@ -1,0 +1,1 @@
+"""What happens to a volume over time: publishing, eviction, healing, retention."""
