@@ -1,0 +1,69 @@
+"""Array containers: numpy's npy and npz, and the length of an HDF5 file."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from ckptfs.formats import zips
+from ckptfs.formats.base import Source, Tensor, Torn, Unreadable
+from ckptfs_accel import DType
+
+NPY_MAGIC = b"\x93NUMPY"
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+
+_MAX_HEADER = 1 << 16
+_DESCR = re.compile(rb"'descr': *'([<>|])([biufcV])(\d{1,6})'")
+_SHAPE = re.compile(rb"'shape': *\(([\d, ]{0,700})\)")
+_DTYPES = {
+    b"f8": DType.F64,
+    b"f4": DType.F32,
+    b"f2": DType.F16,
+    b"c8": DType.F32,
+    b"c16": DType.F64,
+    b"b1": DType.I8,
+    b"V2": DType.I16,  # how numpy saves bfloat16; nothing says that it is one
+    **{f"{sign}{width}".encode(): DType[f"I{8 * width}"] for sign in "iu" for width in (1, 2, 4, 8)},
+}
+
+
+def npy_tensor(source: Source, offset: int = 0, name: str = "") -> Tensor:
+    lead = source.take(offset, 12)
+    if not lead.startswith(NPY_MAGIC):
+        raise Unreadable("it is not an array")
+    start = 10 if lead[6] == 1 else 12
+    length = int.from_bytes(lead[8:start], "little")
+    if length > _MAX_HEADER:
+        raise Unreadable("its header is too large")
+    header = source.take(offset + start, length)
+    descr, shape = _DESCR.search(header), _SHAPE.search(header)
+    if not descr or not shape:
+        raise Unreadable("it is not an array of numbers")
+    size = int(descr[3]) * math.prod(map(int, re.findall(rb"\d+", shape[1])))
+    source.require(offset + start + length + size)
+    dtype = DType.BYTES if descr[1] == b">" else _DTYPES.get(descr[2] + descr[3], DType.BYTES)
+    return Tensor(name, dtype, offset + start + length, size)
+
+
+def npz_tensors(source: Source, archive: zips.Archive) -> Iterator[Tensor]:
+    for name, member in archive.members.items():
+        if member.plain and name.endswith(".npy"):
+            try:
+                yield npy_tensor(source, zips.data_offset(source, member), name.removesuffix(".npy"))
+            except Unreadable:
+                continue  # objects or strings, beside arrays that we can read
+
+
+def check_hdf5(source: Source) -> None:
+    """The superblock is rewritten last, with the file's length."""
+    lead = source.take(0, 16)
+    version = lead[8]
+    if version > 3:
+        raise Unreadable("its superblock is of an unknown version")
+    width = lead[13] if version < 2 else lead[9]
+    addresses = (24, 28, 12, 12)[version]
+    length = int.from_bytes(source.take(addresses + 2 * width, width), "little")
+    source.require(length)
+    root_at = addresses + (5 if version < 2 else 3) * width
+    root = int.from_bytes(source.take(root_at, width), "little")
+    if source.size > length or root >= length or (version == 3 and lead[11] & 1):
+        raise Torn("was never closed by HDF5")

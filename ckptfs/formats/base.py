@@ -1,0 +1,54 @@
+"""What all readers share. A reader raises only `Unreadable` on content; errors of `read` pass through."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ckptfs_accel import DType
+
+ReadAt = Callable[[int, int], bytes]
+"""Given an offset and a length, return those bytes, or fewer at the end of the file."""
+
+MAX_INDEX = 64 << 20
+"""The most bytes read of a safetensors header, a zip directory or a pickle."""
+MAX_ENTRIES = 250_000
+"""The most tensors, zip members or concatenated archives in a file."""
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: DType
+    offset: int
+    size: int
+
+
+class Unreadable(Exception):
+    """Past a limit, or a variant that we do not know. The file may be perfectly good."""
+
+
+class Torn(Unreadable):
+    """The file breaks the rules of its own format. The message continues "the file ..."."""
+
+
+class Source(NamedTuple):
+    """A file of known size."""
+
+    read: ReadAt
+    size: int
+
+    def take(self, offset: int, length: int) -> bytes:
+        """Return exactly this range."""
+        if offset < 0 or offset + length > self.size:
+            raise Torn("is cut short")
+        if length > MAX_INDEX:
+            raise Unreadable("its index is too large")
+        data = bytes(self.read(offset, length)) if length else b""
+        if len(data) != length:
+            raise Torn("is cut short")
+        return data
+
+    def head(self, length: int) -> bytes:
+        return self.take(0, min(length, self.size))
+
+    def require(self, size: int) -> None:
+        if self.size < size:
+            raise Torn(f"is cut short: it has {self.size} of {min(size, 1 << 64)} bytes")

@@ -1,0 +1,102 @@
+"""Tell a file's format from its first bytes, and hand it to that format's reader."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ckptfs.formats import arrays, safetensors, torch_files, zips
+from ckptfs.formats.base import MAX_ENTRIES, ReadAt, Source, Tensor, Torn, Unreadable
+from ckptfs_accel import DType
+
+_HEAD = 32
+_PICKLES = (".pkl", ".pickle", ".pdparams", ".pdopt")
+# Files of these types begin with a header, so one that is empty or begins with zeros was never written.
+_HEADED = (*_PICKLES, ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".npz", ".npy", ".keras", ".zip")
+_HDF5 = (".h5", ".hdf5")  # these may begin with a block of the user's
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def find_tensors(read: ReadAt, size: int) -> list[Tensor]:
+    """Return the file's tensors, sorted, disjoint and uniquely named; none if it is not understood."""
+    source = Source(read, size)
+    try:
+        head = source.head(_HEAD)
+        if head.startswith(zips.MAGIC):
+            return _tidy(_zip_tensors(source))
+        if head.startswith(arrays.NPY_MAGIC):
+            return _tidy([arrays.npy_tensor(source, name="array")])
+        if safetensors.matches(head):
+            return _tidy(safetensors.tensors(source))
+    except Unreadable:
+        pass
+    return []
+
+
+def structure_fault(name: str, read: ReadAt, size: int) -> str | None:
+    """Say why the file is torn, in a sentence that starts with `name`. In doubt, it is whole."""
+    try:
+        _check(name.lower(), Source(read, size))
+    except Torn as error:
+        return f"{name} {error}"
+    except Unreadable:
+        pass
+    return None
+
+
+def _zip_tensors(source: Source) -> Iterator[Tensor]:
+    archives = zips.all_archives(source)
+    for ordinal, archive in enumerate(archives):
+        opened = torch_files.open_zip(source, archive)
+        found = torch_files.zip_tensors(source, opened) if opened else arrays.npz_tensors(source, archive)
+        for tensor in found:
+            if len(archives) > 1 or not tensor.name:
+                yield tensor._replace(name=f"{ordinal}/{tensor.name}".removesuffix("/"))
+            else:
+                yield tensor
+
+
+def _tidy(found: Iterable[Tensor]) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    uses: Counter[str] = Counter()
+    end = 0
+    for name, dtype, offset, size in sorted((one for one in found if one.size), key=lambda one: one.offset):
+        if offset < end or len(tensors) >= MAX_ENTRIES:
+            raise Unreadable("its tensors overlap or are too many")
+        end = offset + size
+        # Names are stored as text, and "#" is kept for telling equal ones apart.
+        name = name.encode(errors="replace").decode().replace("\0", "?").replace("#", "?")
+        uses[name] += 1
+        name += f"#{uses[name]}" if uses[name] > 1 else ""
+        tensors.append(Tensor(name, DType.BYTES if size % dtype.width else dtype, offset, size))
+    return tensors
+
+
+def _check(name: str, source: Source) -> None:
+    head = source.head(_HEAD)
+    if head.startswith(zips.MAGIC):
+        if name.endswith(".distcp"):
+            torch_files.open_zip(source, zips.archive_ending_at(source, source.size))
+        else:
+            torch_files.open_zip(source, zips.only_archive(source))
+    elif head.startswith(arrays.NPY_MAGIC):
+        arrays.npy_tensor(source)
+    elif head.startswith(arrays.HDF5_MAGIC):
+        arrays.check_hdf5(source)
+    elif head.startswith(_PICKLE_STARTS) and torch_files.LEGACY_MAGIC in head:
+        torch_files.check_legacy(source)
+    elif head.startswith(_PICKLE_STARTS) and name.endswith(_PICKLES):
+        if source.take(source.size - 1, 1) != b".":
+            raise Torn("is cut short: its pickle has no end")
+    elif name.endswith(".safetensors") and safetensors.matches(head):
+        safetensors.tensors(source)
+    elif name.endswith(_HEADED + _HDF5):
+        _check_unrecognised(name, head)
+
+
+def _check_unrecognised(name: str, head: bytes) -> None:
+    if not head:
+        raise Torn("is empty")
+    if not any(head) and not name.endswith(_HDF5):
+        raise Torn("has only zeros where its header should be")
+    magics = (zips.MAGIC, arrays.NPY_MAGIC, arrays.HDF5_MAGIC, b"\x80\x02" + torch_files.LEGACY_MAGIC)
+    if any(magic.startswith(head) for magic in magics) or (name.endswith(".safetensors") and len(head) < 9):
+        raise Torn("is cut short")
