@@ -1,0 +1,43 @@
+"""Where durable data lives. A remote knows keys and bytes, not formats."""
+
+import threading
+
+from ckptfs.remote.base import AlreadyExists, Buffer, Denied, NotFound, ObjectInfo, Remote
+from ckptfs.remote.directory import DirectoryRemote
+from ckptfs.remote.probe import fences
+from ckptfs.remote.retry import Retrying
+from ckptfs.remote.spec import RemoteSpec
+from ckptfs.remote.throttle import Throttled
+
+__all__ = [
+    "AlreadyExists",
+    "Buffer",
+    "Denied",
+    "NotFound",
+    "ObjectInfo",
+    "Remote",
+    "RemoteSpec",
+    "fences",
+    "open_remote",
+]
+
+
+def open_remote(
+    spec: RemoteSpec, *, patience: float = 20, create: bool = False, cancel: threading.Event | None = None
+) -> Remote:
+    """Open a remote without sending it a request.
+
+    Each call retries passing faults for `patience` seconds and then raises Unreachable, or Cancelled
+    once `cancel` is set. `create` makes a directory remote's root. A bucket is never created.
+    """
+    cancel = cancel or threading.Event()
+    remote: Remote
+    if spec.is_s3:
+        from ckptfs.remote.s3 import S3Remote  # boto3 is slow to import
+
+        remote = S3Remote(spec, timeout=min(max(patience, 5), 60), cancel=cancel)
+    else:
+        remote = DirectoryRemote(spec.url, create=create)
+    if spec.bandwidth:
+        remote = Throttled(remote, spec.bandwidth, cancel)
+    return Retrying(remote, patience, cancel)

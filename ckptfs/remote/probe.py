@@ -1,0 +1,20 @@
+"""Finds out by experiment what a remote can promise."""
+
+import uuid
+from contextlib import suppress
+
+from ckptfs.remote.base import AlreadyExists, Denied, Remote
+
+
+def fences(remote: Remote) -> bool:
+    """Whether an exclusive put refuses a key that is taken. Some S3 servers just overwrite it."""
+    key = f"tmp/probe-{uuid.uuid4().hex}"
+    remote.put(key, b"first", exclusive=True)
+    try:
+        remote.put(key, b"second", exclusive=True)
+    except AlreadyExists:
+        return remote.get(key) == b"first"
+    finally:
+        with suppress(Denied):
+            remote.delete(key)
+    return False

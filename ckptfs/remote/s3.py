@@ -1,0 +1,230 @@
+"""A remote in an S3 bucket. Each verb is one attempt; retry.py repeats it, body and all.
+
+An upload costs one pass over its bytes: a CRC32, sent as a plain header for the server to check.
+boto3's defaults would add a SHA-256 of the payload or a checksum trailer, which several servers reject
+and one has stored inside the object. A server that does not confirm the CRC32 gets Content-MD5 instead.
+"""
+
+import base64
+import hashlib
+import io
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import boto3
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.exceptions import ClientError
+
+from ckptfs.errors import Unreachable, UsageError
+from ckptfs.remote.base import Buffer, NotFound, ObjectInfo, already_exists, check_key, check_range
+from ckptfs.remote.s3_errors import FAULTS, code_of, explain, status_of
+from ckptfs.remote.spec import RemoteSpec, check_endpoint
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+CONNECTIONS = 64
+ASK_FIRST_ABOVE = 1 << 20
+_HEADER_REFUSED = ("NotImplemented", "InvalidArgument", "InvalidRequest", "UnsupportedHeader", "501")
+
+
+class S3Remote:
+    def __init__(self, spec: RemoteSpec, *, timeout: float, cancel: threading.Event) -> None:
+        self.url = spec.url
+        self._spec = spec
+        self._cancel = cancel
+        self._bucket, _, prefix = spec.url.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+        self._takes_crc32 = True
+        self._takes_conditions = True
+        with self._translated("open", ""):
+            self._client = _connect(spec, timeout)
+
+    def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
+        check_key(key)
+        view = memoryview(data).cast("B")
+        with self._translated("write", key):
+            try:
+                checked = self._negotiate_put(key, view, exclusive)
+            except ClientError as error:
+                if status_of(error) != 412:
+                    raise
+                if not self._holds(key, view):
+                    raise already_exists(f"{self.url}/{key}") from None
+                return
+        if not checked and not self._holds(key, view):
+            self.delete(key)  # or an exclusive retry would take the bad copy for another writer's
+            raise Unreachable(f"{self.url}/{key} reads back changed. Check the server and any proxy.")
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
+        check_key(key)
+        where = f"{self.url}/{key}"
+        request: dict[str, Any] = {"Bucket": self._bucket, "Key": self._prefix + key}
+        if offset or length is not None:
+            request["Range"] = f"bytes={offset}-{'' if length is None else offset + max(length, 1) - 1}"
+        with self._translated("read", key):
+            try:
+                answer = self._client.get_object(**request)
+            except ClientError as error:
+                if status_of(error) != 416:
+                    raise
+                size = self._client.head_object(Bucket=self._bucket, Key=request["Key"])["ContentLength"]
+                check_range(where, size, offset, length)
+                if size > offset:
+                    raise Unreachable(f"{where} changed while it was read. Try again.") from None
+                return b""
+            with closing(answer["Body"]) as body:
+                data = body.read()
+        start = offset if "ContentRange" in answer else 0  # a server may ignore Range and send it all
+        check_range(where, start + len(data), offset, length)
+        return data[offset - start : None if length is None else offset - start + length]
+
+    def list(self, prefix: str = "", start_after: str = "") -> Iterator[ObjectInfo]:
+        request: dict[str, Any] = {"Bucket": self._bucket, "Prefix": self._prefix + prefix}
+        if start_after > prefix:
+            if not start_after.startswith(prefix):
+                return
+            request["StartAfter"] = self._prefix + start_after
+        while True:
+            with self._translated("list", prefix):
+                page = self._client.list_objects_v2(**request)
+            if "IsTruncated" not in page or (page["IsTruncated"] and not page.get("NextContinuationToken")):
+                raise Unreachable(
+                    f"{self.url} answers with something that is no listing. Check the endpoint."
+                )
+            for item in page.get("Contents", ()):
+                key = item["Key"].removeprefix(self._prefix)
+                if key > start_after and not key.endswith("/"):  # consoles make "folders" of empty objects
+                    yield ObjectInfo(key, item["Size"], item["LastModified"].timestamp())
+            if not page["IsTruncated"]:
+                return
+            request["ContinuationToken"] = page["NextContinuationToken"]
+
+    def delete(self, key: str) -> None:
+        check_key(key)
+        with suppress(NotFound), self._translated("delete", key):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+    def _negotiate_put(self, key: str, data: memoryview, exclusive: bool) -> bool:
+        """Upload, and say whether the server checked the bytes.
+
+        A header that the server refuses is dropped, and stays dropped only if that helped. The condition
+        goes last and only for "not implemented", since without it two writers can race for a key.
+        """
+        try:
+            return self._send(key, data, self._takes_crc32, exclusive, self._takes_conditions)
+        except ClientError as error:
+            if code_of(error) not in _HEADER_REFUSED:
+                raise
+        try:
+            self._send(key, data, False, exclusive, self._takes_conditions)
+        except ClientError as error:
+            if not exclusive or status_of(error) != 501:
+                raise
+            self._send(key, data, False, exclusive, False)
+            self._takes_conditions = False
+        self._takes_crc32 = False
+        return True
+
+    def _send(self, key: str, data: memoryview, crc32: bool, exclusive: bool, conditions: bool) -> bool:
+        request = self._options(key)
+        if crc32:
+            request["ChecksumCRC32"] = _base64(zlib.crc32(data).to_bytes(4))
+        else:
+            request["ContentMD5"] = _base64(hashlib.md5(data, usedforsecurity=False).digest())
+        if exclusive and conditions:
+            request["IfNoneMatch"] = "*"
+        answer = self._client.put_object(Body=_Body(data, self._cancel), **request)  # type: ignore[arg-type]
+        if crc32 and answer.get("ChecksumCRC32") != request["ChecksumCRC32"]:
+            self._takes_crc32 = False
+            return False
+        return True
+
+    def _options(self, key: str) -> dict[str, Any]:
+        options = {
+            "Bucket": self._bucket,
+            "Key": self._prefix + key,
+            # Metadata is small and short-lived, and colder classes bill a minimum size and age.
+            "StorageClass": self._spec.storage_class if key.startswith("packs/") else None,
+            "ServerSideEncryption": self._spec.encryption,
+            "SSEKMSKeyId": self._spec.kms_key,
+        }
+        return {name: value for name, value in options.items() if value}
+
+    def _holds(self, key: str, data: memoryview) -> bool:
+        try:
+            return self.get(key) == bytes(data)
+        except NotFound:
+            raise Unreachable(f"{self.url}/{key} vanished while it was written. Try again.") from None
+
+    @contextmanager
+    def _translated(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except FAULTS as error:
+            # Not chained: botocore's text can quote credentials, and tracebacks reach the log.
+            raise explain(error, verb, f"{self.url}/{key}".rstrip("/")) from None
+
+
+def _connect(spec: RemoteSpec, timeout: float) -> "S3Client":
+    config = Config(
+        connect_timeout=min(timeout, 20),  # also bounds the sending of each block of a body
+        read_timeout=timeout,
+        retries={"mode": "standard", "total_max_attempts": 1},
+        max_pool_connections=CONNECTIONS,
+        tcp_keepalive=True,
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        s3={"payload_signing_enabled": False},
+    )
+    session = boto3.Session(profile_name=spec.profile)
+    try:
+        client = session.client("s3", endpoint_url=spec.endpoint or None, config=config)
+    except ValueError:
+        raise UsageError(
+            f"Cannot open {spec.url}: the endpoint or the region is malformed. "
+            "AWS_ENDPOINT_URL takes a URL such as https://s3.example.com:9000."
+        ) from None
+    check_endpoint(client.meta.endpoint_url)
+    client.meta.events.register("before-sign.s3.PutObject", _send_small_bodies_at_once)
+    return client
+
+
+def _send_small_bodies_at_once(request: AWSRequest, **_: object) -> None:
+    """`Expect: 100-continue` costs a round trip, which pays only before a large body."""
+    if isinstance(request.data, _Body) and len(request.data) <= ASK_FIRST_ABOVE:
+        del request.headers["Expect"]
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+class _Body:
+    """Enough of a file for botocore to send a buffer without copying it, and to stop when cancelled."""
+
+    def __init__(self, data: memoryview, cancel: threading.Event) -> None:
+        self._data = data
+        self._cancel = cancel
+        self._position = 0
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def read(self, size: int = -1) -> memoryview:
+        if self._cancel.is_set():
+            raise ConnectionAbortedError
+        block = self._data[self._position : None if size < 0 else self._position + size]
+        self._position += len(block)
+        return block
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.proxy import fault_proxy
+from support.s3 import find_tool, s3_server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # Nothing of the developer's own may steer a test, least of all to a real bucket.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFS_"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        BOTO_CONFIG=os.devnull,
+    )
+    if os.environ.get("CI", "").lower() in ("true", "1"):
+        if not find_tool("minio"):
+            raise pytest.UsageError("CI needs MinIO on PATH or in .tools/bin. Run scripts/setup --dev.")
+        if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+            raise pytest.UsageError("CI needs /dev/fuse. Give the container that device.")
+
+
+@pytest.fixture(scope="session")
+def s3_service(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_service, monkeypatch):
+    """A new bucket. Its `env` is also this process's, for the length of the test."""
+    with s3_service.bucket() as bucket:
+        for name, value in bucket.env.items():
+            monkeypatch.setenv(name, value)
+        yield bucket
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """A fault proxy in front of `s3`. This process's environment then points at the proxy."""
+    with fault_proxy(s3) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
+        yield running

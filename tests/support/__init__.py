@@ -1,0 +1,1 @@
+"""Servers, mounts and data that tests and benchmarks share."""

@@ -1,0 +1,148 @@
+"""An S3 server on loopback: MinIO, or moto where there is no MinIO.
+
+with s3_server(directory) as server, server.bucket() as bucket:
+    subprocess.run([..., "--remote", bucket.url], env=os.environ | bucket.env)
+"""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parents[2] / ".tools" / "bin"
+REGION = "us-east-1"
+
+
+def find_tool(name):
+    return shutil.which(name) or shutil.which(name, path=TOOLS)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Server:
+    endpoint: str
+    access_key: str
+    secret_key: str
+    is_minio: bool
+    pid: int
+
+    @property
+    def env(self):
+        return {
+            "AWS_ACCESS_KEY_ID": self.access_key,
+            "AWS_SECRET_ACCESS_KEY": self.secret_key,
+            "AWS_DEFAULT_REGION": REGION,
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    @cached_property
+    def client(self):
+        import boto3
+
+        session = boto3.Session(self.access_key, self.secret_key, region_name=REGION)
+        return session.client("s3", endpoint_url=self.endpoint)
+
+    @contextmanager
+    def bucket(self, prefix="volume"):
+        """A new bucket, emptied afterwards."""
+        bucket = Bucket(self, f"test-{secrets.token_hex(6)}", prefix)
+        self.client.create_bucket(Bucket=bucket.name)
+        try:
+            yield bucket
+        finally:
+            bucket.empty()
+
+
+class Bucket:
+    def __init__(self, server, name, prefix):
+        self.server = server
+        self.name = name
+        self.prefix = prefix
+        self.url = f"s3://{name}/{prefix}"
+        self.endpoint = server.endpoint
+        self.env = server.env
+        self.client = server.client
+
+    def objects(self):
+        """Each object's size by its key, relative to `url`."""
+        start = f"{self.prefix}/"
+        return {item["Key"].removeprefix(start): item["Size"] for page in self._pages(start) for item in page}
+
+    def read(self, key):
+        return self.client.get_object(Bucket=self.name, Key=f"{self.prefix}/{key}")["Body"].read()
+
+    def write(self, key, data):
+        self.client.put_object(Bucket=self.name, Key=f"{self.prefix}/{key}", Body=data)
+
+    def delete(self, key):
+        self.client.delete_object(Bucket=self.name, Key=f"{self.prefix}/{key}")
+
+    def empty(self):
+        with suppress(self.client.exceptions.NoSuchBucket):
+            for page in self._pages(""):
+                for item in page:
+                    self.client.delete_object(Bucket=self.name, Key=item["Key"])
+
+    def _pages(self, prefix):
+        for page in self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix):
+            yield page.get("Contents", [])
+
+
+@contextmanager
+def s3_server(directory):
+    directory = Path(directory)
+    directory.mkdir(parents=True, exist_ok=True)
+    minio, port = find_tool("minio"), free_port()
+    access_key, secret_key = f"key{secrets.token_hex(6)}", secrets.token_hex(16)
+    if minio:
+        command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}"]
+        command += ["--certs-dir", directory / "certs", directory / "data"]
+    else:
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    env = os.environ | {
+        "MINIO_ROOT_USER": access_key,
+        "MINIO_ROOT_PASSWORD": secret_key,
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    log = directory / "server.log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + 60
+        while not _answers(port, "/minio/health/cluster" if minio else "/"):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"The S3 server did not start:\n{log.read_text()}")
+            time.sleep(0.05)
+        yield Server(f"http://127.0.0.1:{port}", access_key, secret_key, bool(minio), process.pid)
+    finally:
+        process.kill()
+        process.wait()
+        shutil.rmtree(directory / "data", ignore_errors=True)
+
+
+def _answers(port, path):
+    connection = HTTPConnection("127.0.0.1", port, timeout=5)
+    try:
+        connection.request("GET", path)
+        return connection.getresponse().status == 200
+    except (OSError, HTTPException):
+        return False
+    finally:
+        connection.close()
