@@ -1,0 +1,48 @@
+"""The CPU back end, and the one decoder."""
+
+from collections.abc import Sequence
+
+from blake3 import blake3
+
+from ckptfs_accel import _native, zstd
+from ckptfs_accel.plan import Plan, plan_encoding, settle
+from ckptfs_accel.types import MAX_CHUNK, Buffer, Codec, DecodeError, Encoded, Job
+
+
+class CpuBackend:
+    name = "cpu"
+    batch_bytes = 2 << 20  # still in the cache for encoding after being hashed
+
+    def hash(self, chunks: Sequence[Buffer]) -> list[bytes]:
+        return [digest(chunk) for chunk in chunks]
+
+    def encode(self, jobs: Sequence[Job]) -> list[Encoded]:
+        return [carry_out(job, plan_encoding(job)) for job in jobs]
+
+
+def digest(data: Buffer) -> bytes:
+    """The 32-byte BLAKE3 hash."""
+    return blake3(data).digest()
+
+
+def carry_out(job: Job, plan: Plan) -> Encoded:
+    if plan.has_planes:
+        return settle(job, plan, *_native.encode(job.data, job.dtype, plan.codec, plan.lead, plan.base))
+    nans = _native.count_nans(job.data, job.dtype) if job.dtype.is_float else 0
+    return settle(job, plan, zstd.compress(job.data) if plan.codec == Codec.ZSTD else job.data, nans)
+
+
+def decode(codec: int, payload: Buffer, size: int, base: Buffer | None = None) -> Buffer:
+    """The `size` bytes that a payload stands for. Damage can go unnoticed here: check the chunk's hash."""
+    if not 0 <= size <= MAX_CHUNK:
+        raise DecodeError(f"its size of {size} bytes is outside the limit of {MAX_CHUNK >> 20} MiB")
+    if codec == Codec.RAW:
+        if len(payload) != size:
+            raise DecodeError(f"it has {len(payload)} bytes instead of {size}")
+        return payload
+    if codec == Codec.ZSTD:
+        return zstd.decompress(payload, size)
+    try:
+        return _native.decode(codec, payload, size, base)
+    except (ValueError, OverflowError) as error:
+        raise DecodeError(str(error)) from error
