@@ -1,0 +1,169 @@
+"""Packs, the chunks in them, and each version's extents. Every operation joins the caller's transaction."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from ckptfs.catalog.db import Database, Transaction
+from ckptfs.chunks import MAX_CHAIN, ROUNDED, Chunk, Extent, Place, Savings, may_rest_on
+from ckptfs.packs import PackRecord, decode_record, encode_record
+from ckptfs_accel import Codec
+
+CHUNK = ", ".join(f"c.{field}" for field in Chunk._fields)
+_PUT_CHUNK = (
+    f"INSERT INTO chunks (pack, {', '.join(Chunk._fields)}) VALUES (?{', ?' * len(Chunk._fields)}) "
+    "ON CONFLICT (hash) DO UPDATE SET "
+    + ", ".join(f"{field} = excluded.{field}" for field in ("pack", *Chunk._fields[1:]))
+)
+
+
+class ChunkIndex:
+    def __init__(self, db: Database) -> None:
+        self.db = db
+
+    def extents(self, version: int) -> list[Extent]:
+        with self.db.read() as tx:
+            rows = tx.rows("SELECT start, size, hash FROM extents WHERE version = ? ORDER BY start", version)
+        return [Extent(*row) for row in rows]
+
+    def set_extents(self, version: int, extents: Iterable[Extent]) -> None:
+        with self.db.write() as tx:
+            self.drop_extents(version)
+            tx.run_many("INSERT INTO extents VALUES (?, ?, ?, ?)", ((version, *extent) for extent in extents))
+
+    def drop_extents(self, version: int) -> None:
+        with self.db.write() as tx:
+            tx.run("DELETE FROM extents WHERE version = ?", version)
+
+    def bad_extents(self, version: int) -> list[Extent]:
+        """The extents whose chunk, or a base of it, is missing or known to be bad."""
+        with self.db.read() as tx:
+            rows = tx.rows(
+                "SELECT start, size, hash FROM extents e WHERE version = ? "
+                "AND NOT EXISTS (SELECT 1 FROM good_chunks c WHERE c.hash = e.hash) ORDER BY start",
+                version,
+            )
+        return [Extent(*row) for row in rows]
+
+    def good(self, hash: bytes) -> Chunk | None:
+        """The chunk, if a version may refer to it."""
+        with self.db.read() as tx:
+            row = tx.row(f"SELECT {CHUNK} FROM good_chunks c WHERE hash = ?", hash)
+        return Chunk(*row) if row else None
+
+    def is_known(self, hash: bytes) -> bool:
+        """Say whether the chunk has a place, good or bad, or is the base of one that has."""
+        with self.db.read() as tx:
+            return bool(tx.row("SELECT 1 FROM chunks WHERE hash = ? OR base = ? LIMIT 1", hash, hash))
+
+    def locate(self, hashes: Iterable[bytes]) -> dict[bytes, Place]:
+        """The places of these chunks and of their bases, bad or not. Unknown ones are left out."""
+        places: dict[bytes, Place] = {}
+        wanted = set(hashes)
+        with self.db.read() as tx:
+            for _ in range(MAX_CHAIN):
+                for hash in wanted:
+                    if row := tx.row(
+                        f"SELECT p.name, {CHUNK} FROM chunks c JOIN packs p ON p.id = c.pack WHERE hash = ?",
+                        hash,
+                    ):
+                        places[hash] = Place(row[0], Chunk(*row[1:]))
+                wanted = {base for _, chunk in places.values() if (base := chunk.base) and base not in places}
+        return places
+
+    def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
+        """Never dedup against this chunk or rest another on it. With `pack`, only if it is still there."""
+        with self.db.write() as tx:
+            name = _pack_of(tx, hash)
+            if name and pack in (None, name):
+                tx.run("UPDATE chunks SET bad = 1, serving = 0 WHERE hash = ?", hash)
+                tx.changed("pack", name.encode())
+
+    def begin_pack(self, name: str, size: int) -> None:
+        """Record the intent to upload a pack, so that gc can tell what a crash left."""
+        with self.db.write() as tx:
+            now = time.time()
+            tx.run("INSERT INTO packs VALUES (?, ?, ?, 'pending', ?, ?)", tx.next_id(), name, size, now, now)
+
+    def commit_pack(self, name: str, chunks: Sequence[Chunk]) -> None:
+        """Give chunks their place in a pack that has been uploaded. A base comes before its dependants.
+
+        Other packers and gc ran while it was being made. A chunk that they have made redundant, or
+        unsafe, is passed over, and so is the whole pack if gc has claimed it.
+        """
+        with self.db.write() as tx:
+            pack = tx.value("SELECT id FROM packs WHERE name = ? AND state = 'pending'", name)
+            if pack is None:
+                return
+            tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
+            changed = {name}
+            for chunk in chunks:
+                if self.is_known(chunk.hash):
+                    # Others may rest on it. Standing alone, it lengthens no chain and closes no cycle.
+                    if chunk.base or self.good(chunk.hash):
+                        continue
+                    changed.add(_pack_of(tx, chunk.hash) or name)
+                elif chunk.base:
+                    base = self.good(chunk.base)
+                    if not base or not may_rest_on(chunk.codec, base):
+                        continue
+                    if chunk.codec == Codec.DELTA:
+                        tx.run("UPDATE chunks SET serving = 1 WHERE hash = ? AND serving = 0", chunk.base)
+                tx.run(_PUT_CHUNK, pack, *chunk)
+            for each in changed:
+                tx.changed("pack", each.encode())
+
+    def pack_record(self, name: str) -> bytes | None:
+        """All that a new node needs to know of a stored pack."""
+        with self.db.read() as tx:
+            pack = tx.row("SELECT id, size, created_at FROM packs WHERE name = ? AND state = 'stored'", name)
+            if pack is None:
+                return None
+            rows = tx.rows(f"SELECT {CHUNK} FROM chunks c WHERE pack = ? ORDER BY start, hash", pack[0])
+        return encode_record(PackRecord(pack[1], pack[2], rows))
+
+    def load_pack(self, name: str, record: bytes | None) -> None:
+        """The reverse of `pack_record`. Records of one snapshot may be loaded in any order."""
+        found = None if record is None else decode_record(name, record)
+        with self.db.write() as tx:
+            tx.run("DELETE FROM chunks WHERE pack = (SELECT id FROM packs WHERE name = ?)", name)
+            tx.run("DELETE FROM packs WHERE name = ?", name)
+            if found:
+                pack, at = tx.next_id(), found.created_at
+                tx.run("INSERT INTO packs VALUES (?, ?, ?, 'stored', ?, ?)", pack, name, found.size, at, at)
+                tx.run_many(_PUT_CHUNK, ((pack, *chunk) for chunk in found.chunks))
+
+    def keyframe_versions(self) -> set[int]:
+        """The versions whose hot files hold keyframes that the next checkpoint is likely to refer to."""
+        with self.db.read() as tx:
+            return set(
+                tx.column(
+                    "SELECT id FROM versions WHERE hot IS NOT NULL AND id IN "
+                    "(SELECT version FROM extents WHERE hash IN (SELECT hash FROM chunks WHERE serving = 1))"
+                )
+            )
+
+    def savings(self) -> Savings:
+        """What the stored versions take, and why. Chunks that await gc count against dedup."""
+        with self.db.read() as tx:
+            files = int(tx.value("SELECT COALESCE(SUM(size), 0) FROM versions WHERE stored = 1"))
+            covered = int(tx.value("SELECT COALESCE(SUM(size), 0) FROM extents"))
+            packed = int(tx.value("SELECT COALESCE(SUM(size), 0) FROM packs WHERE state = 'stored'"))
+            rows = tx.rows(
+                "SELECT codec, SUM(size), SUM(standalone), SUM(length) FROM chunks GROUP BY pack, codec"
+            )
+        saved = dict.fromkeys(("pairing", "delta", "planes", "zstd"), 0)
+        causes = {Codec.PLANES: "planes", Codec.DELTA: "delta", Codec.PAIR: "pairing", ROUNDED: "pairing"}
+        unique = stored = 0
+        for codec, size, standalone, length in rows:
+            unique, stored = unique + size, stored + length
+            cause = causes.get(codec, "zstd")
+            by_planes = size - standalone if cause in ("delta", "pairing") else 0
+            saved["planes"] += by_planes
+            saved[cause] += size - length - by_planes
+        dedup, zeros = max(0, covered - unique), max(0, files - covered)
+        return Savings(unique + dedup + zeros, stored, dedup, zeros, packed=packed, **saved)
+
+
+def _pack_of(tx: Transaction, hash: bytes) -> str | None:
+    name: str | None = tx.value("SELECT name FROM chunks JOIN packs ON id = pack WHERE hash = ?", hash)
+    return name

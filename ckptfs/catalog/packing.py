@@ -1,0 +1,81 @@
+"""What the packer asks of the catalog: bases for new chunks, and the transaction that stores a version."""
+
+from collections.abc import Iterable, Sequence
+
+from ckptfs.catalog.chunks import CHUNK, ChunkIndex
+from ckptfs.chunks import Chunk, Extent
+from ckptfs_accel import Codec
+
+
+class PackingIndex(ChunkIndex):
+    def sketches(self, slot: int, limit: int) -> list[tuple[bytes, bytes]]:
+        """The hash and sketch of a slot's keyframes, newest first."""
+        with self.db.read() as tx:
+            return tx.rows(
+                "SELECT hash, sketch FROM intact_chunks WHERE slot = ? ORDER BY born DESC LIMIT ?",
+                slot,
+                limit,
+            )
+
+    def twins(self, key: int, size: int) -> list[Chunk]:
+        """The newest few good chunks of this size and twin key."""
+        with self.db.read() as tx:
+            rows = tx.rows(
+                f"SELECT {CHUNK} FROM good_chunks c WHERE twin = ? AND size = ? ORDER BY born DESC LIMIT 4",
+                key,
+                size,
+            )
+        return [Chunk(*row) for row in rows]
+
+    def dependants(self, keyframe: bytes) -> list[int]:
+        """The stored length of each delta against this keyframe."""
+        with self.db.read() as tx:
+            return tx.column(
+                "SELECT length FROM chunks WHERE base = ? AND codec = ?", keyframe, int(Codec.DELTA)
+            )
+
+    def retire(self, keyframes: Iterable[bytes]) -> None:
+        """Note that these keyframes have had their day, so their hot files may go."""
+        with self.db.write() as tx:
+            tx.run_many("UPDATE chunks SET serving = 0 WHERE hash = ?", ((hash,) for hash in keyframes))
+
+    def hot_copies(self, hash: bytes) -> list[tuple[int, int]]:
+        """A few hot files that should hold this chunk, each with the offset."""
+        with self.db.read() as tx:
+            return tx.rows(
+                "SELECT h.id, e.start FROM extents e JOIN versions v ON v.id = e.version "
+                "JOIN hot_files h ON h.id = v.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 3",
+                hash,
+            )
+
+    def is_stored(self, version: int) -> bool:
+        with self.db.read() as tx:
+            return bool(tx.value("SELECT stored FROM versions WHERE id = ?", version))
+
+    def has_hot(self, version: int, hot: int | None) -> bool:
+        """Say whether the version still exists and this is still its hot file."""
+        with self.db.read() as tx:
+            row = tx.row("SELECT hot FROM versions WHERE id = ?", version)
+        return row is not None and row[0] == hot
+
+    def finish(
+        self, version: int, hot: int | None, extents: Sequence[Extent], nans: int, sha256: bytes | None
+    ) -> None:
+        """Mark a version stored, unless its file went to a writer or one of its chunks is not good.
+
+        `nans` are those that its chunks do not count.
+        """
+        with self.db.write() as tx:
+            if self.is_stored(version) or not self.has_hot(version, hot):
+                return
+            self.set_extents(version, extents)
+            good, in_chunks = tx.row(
+                "SELECT COUNT(*), COALESCE(SUM(c.nans), 0) FROM extents e "
+                "JOIN good_chunks c ON c.hash = e.hash WHERE e.version = ?",
+                version,
+            )
+            if good < len(extents):
+                self.drop_extents(version)
+                return
+            nans += in_chunks
+            tx.run("UPDATE versions SET stored = 1, nans = ?, sha256 = ? WHERE id = ?", nans, sha256, version)

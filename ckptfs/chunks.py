@@ -1,0 +1,73 @@
+"""Chunks as plain values: where one lies in a file, and how and where it is stored."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckptfs_accel import Codec
+
+MAX_CHUNK = 4 << 20
+MAX_CHAIN = 3  # stored chunks that one read may need
+ROUNDED = 64  # The codec of a bf16 chunk that is its fp32 base, rounded. Other codecs are in Codec.
+
+
+class Extent(NamedTuple):
+    """One chunk of a version. The gaps between a version's extents are zeros."""
+
+    offset: int
+    size: int
+    hash: bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+class Chunk(NamedTuple):
+    """A chunk in a pack. The fields are those of the catalog's table, where they are described."""
+
+    hash: bytes
+    start: int
+    length: int
+    size: int
+    codec: int
+    base: bytes | None = None
+    standalone: int = 0
+    nans: int = 0
+    born: int = 0
+    slot: int | None = None
+    sketch: bytes | None = None
+    twin: int | None = None
+    bad: int = 0
+
+
+class Place(NamedTuple):
+    pack: str
+    chunk: Chunk
+
+
+class Savings(NamedTuple):
+    """Bytes. `raw` less the six savings is `stored`; `packed` adds pack indexes and dead space."""
+
+    raw: int
+    stored: int
+    dedup: int
+    zeros: int
+    pairing: int
+    delta: int
+    planes: int
+    zstd: int
+    packed: int
+
+
+def may_rest_on(codec: int, base: Chunk) -> bool:
+    """Say whether a chunk of this codec may have this base. The rule keeps chains within MAX_CHAIN."""
+    return base.base is None or (codec != Codec.DELTA and base.codec == Codec.DELTA)
+
+
+def overlapping(extents: Sequence[Extent], offset: int, size: int) -> range:
+    """The positions of the extents that hold some of this range."""
+    if size <= 0:
+        return range(0)
+    first = bisect_right(extents, offset, key=lambda extent: extent.end)
+    return range(first, bisect_left(extents, offset + size, key=lambda extent: extent.offset))

@@ -1,0 +1,196 @@
+"""Read chunks from the remotes, and return none that does not match its hash.
+
+A fetch first hopes for the best: a few large GETs, and one hash a chunk, which vouches for its bases too.
+Only a chunk that fails is taken apart link by link and remote by remote, to find a good copy or the culprit.
+"""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from ckptfs.catalog.chunks import ChunkIndex
+from ckptfs.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
+from ckptfs.decoding import decode_chunk
+from ckptfs.errors import Cancelled, CkptfsError, Damaged
+from ckptfs.remote.base import Buffer, Remote
+from ckptfs.spans import Span, coalesce, groups
+from ckptfs_accel import DecodeError, digest
+
+log = logging.getLogger(__name__)
+
+SHUN_SECONDS = 30  # For this long, a remote that did not answer is asked last.
+
+Silent = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
+Work = Callable[[], None]
+
+
+class ChunkReader:
+    """Thread-safe. Its memory is bounded by its threads, each of which holds one group of extents."""
+
+    def __init__(self, index: ChunkIndex, remotes: Sequence[Remote], threads: int = 8) -> None:
+        self.index = index
+        self.remotes = list(remotes)
+        self.threads = threads
+        self._shunned: dict[int, float] = {}
+        self._requests = ThreadPoolExecutor(2 * threads, "get")
+        self._queue: queue.PriorityQueue[tuple[int, int, Work, Work]] = queue.PriorityQueue()
+        self._order = itertools.count()
+        self._lock = threading.Lock()
+        self._workers = 0
+        self._closed = False
+
+    def read(self, extents: Sequence[Extent], offset: int, size: int) -> bytes:
+        """A small range of a version. The caller keeps it within the version's size."""
+        result = bytearray(size)
+        wanted = [extents[position] for position in overlapping(extents, offset, size)]
+        for run in groups(wanted):
+            for position, data in self.fetch_extents(wanted, run):
+                if isinstance(data, CkptfsError):
+                    raise data
+                extent = wanted[position]
+                start, end = max(offset, extent.offset), min(offset + size, extent.end)
+                result[start - offset : end - offset] = data[start - extent.offset : end - extent.offset]
+        return bytes(result)
+
+    def fetch_extents(
+        self, extents: Sequence[Extent], positions: Iterable[int]
+    ) -> Iterator[tuple[int, Buffer | CkptfsError]]:
+        """Like `fetch`, by position in `extents`."""
+        users: dict[bytes, list[int]] = {}
+        for position in positions:
+            users.setdefault(extents[position].hash, []).append(position)
+        for hash, data in self.fetch(list(users)):
+            for position in users[hash]:
+                if isinstance(data, CkptfsError) or len(data) == extents[position].size:
+                    yield position, data
+                else:
+                    yield position, _damaged(hash, "is not of the size that its file records")
+
+    def fetch(self, hashes: Sequence[bytes]) -> Iterator[tuple[bytes, Buffer | CkptfsError]]:
+        """Each chunk's bytes, or why there are none. All payloads are in memory at once: ask for few."""
+        places = self.index.locate(hashes)
+        silent: Silent = {}
+        payloads = self._payloads(coalesce(places.values()), silent)
+
+        def decoded(hash: bytes, links: int) -> Buffer:
+            chunk = places[hash].chunk
+            base = decoded(chunk.base, links - 1) if chunk.base and links > 1 else None
+            return decode_chunk(chunk, payloads[hash] if chunk.length else b"", base)
+
+        for hash in hashes:
+            data: Buffer | CkptfsError | None = None
+            with suppress(KeyError, DecodeError):
+                data = decoded(hash, MAX_CHAIN)
+            if data is None or isinstance(data, CkptfsError) or digest(data) != hash:
+                try:
+                    data = self._search(hash, silent, MAX_CHAIN)
+                except CkptfsError as error:
+                    data = error
+            yield hash, data
+
+    def _payloads(self, spans: list[Span], silent: Silent) -> dict[bytes, Buffer]:
+        payloads: dict[bytes, Buffer] = {}
+
+        def get(span: Span) -> None:
+            for _, data in self._copies(span.pack, span.start, span.end - span.start, silent):
+                view = memoryview(data)
+                for chunk in span.chunks:
+                    payloads[chunk.hash] = view[chunk.start - span.start :][: chunk.length]
+                return
+
+        try:
+            others = [self._requests.submit(get, span) for span in spans[1:]]
+        except RuntimeError:
+            raise Cancelled("The reader is closed.") from None
+        if spans:
+            get(spans[0])
+        for other in others:
+            other.result()
+        return payloads
+
+    def _copies(self, pack: str, start: int, length: int, silent: Silent) -> Iterator[tuple[str, bytes]]:
+        """This range from each remote that has it, with the remote's URL."""
+        if not length:
+            yield "", b""
+            return
+        now = time.monotonic()
+        for number in sorted(range(len(self.remotes)), key=lambda each: self._shunned.get(each, 0) > now):
+            if number in silent:
+                continue
+            try:
+                data = self.remotes[number].get(pack, start, length)
+            except Damaged:
+                continue
+            except CkptfsError as error:
+                silent[number] = error
+                self._shunned[number] = time.monotonic() + SHUN_SECONDS
+                continue
+            yield self.remotes[number].url, data
+
+    def _search(self, hash: bytes, silent: Silent, links: int) -> Buffer:
+        """Try every copy, and look again for as long as gc or a repair keeps moving the chunk."""
+        tried: Place | None = None
+        while (place := self.index.locate([hash]).get(hash)) and links:
+            if tried and tried.pack == place.pack:
+                if silent:
+                    raise next(iter(silent.values()))  # The good copy may be there.
+                self.index.mark_bad(hash, place.pack)
+                raise _damaged(hash, f"in {place.pack} is missing or damaged in every remote")
+            tried, chunk = place, place.chunk
+            try:
+                base = self._search(chunk.base, silent, links - 1) if chunk.base else None
+            except Damaged:
+                if self.index.locate([hash]).get(hash) == place:
+                    raise
+                tried = None
+                continue
+            for url, payload in self._copies(place.pack, chunk.start, chunk.length, silent):
+                if (data := _verified(chunk, payload, base)) is not None:
+                    return data
+                log.warning("The chunk %s is damaged in %s/%s.", hash.hex()[:16], url, place.pack)
+        raise _damaged(hash, "is in no known pack")
+
+    def schedule(self, priority: int, work: Work, abandon: Work) -> None:
+        """Call `work` on one of the threads, lowest priority first; or `abandon`, if the reader closes."""
+        with self._lock:
+            if not self._closed:
+                self._queue.put((priority, next(self._order), work, abandon))
+                if self._workers < self.threads:
+                    self._workers += 1
+                    threading.Thread(target=self._serve, name="download", daemon=True).start()
+                return
+        abandon()
+
+    def _serve(self) -> None:
+        while not self._closed:
+            _, _, work, abandon = self._queue.get()
+            (abandon if self._closed else work)()
+            del work, abandon
+
+    def close(self) -> None:
+        """Cancel the downloads that have work left. Requests under way are not waited for."""
+        with self._lock:
+            self._closed = True
+        with suppress(queue.Empty):
+            while True:
+                self._queue.get_nowait()[3]()
+        for _ in range(self._workers):
+            self._queue.put((0, next(self._order), lambda: None, lambda: None))
+        self._requests.shutdown(wait=False)
+
+
+def _verified(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer | None:
+    try:
+        data = decode_chunk(chunk, payload, base)
+    except DecodeError:
+        return None
+    return data if digest(data) == chunk.hash else None
+
+
+def _damaged(hash: bytes, what: str) -> Damaged:
+    return Damaged(f"The chunk {hash.hex()[:16]} {what}. Run `ckptfs verify --repair`.")
