@@ -1,0 +1,165 @@
+import os
+import threading
+
+import pytest
+
+from ckptfs.check import bad_ranges
+from ckptfs.chunks import Extent
+from ckptfs.download import Download
+from ckptfs.errors import Cancelled, Damaged, Unreachable
+from ckptfs.reader import ChunkReader
+from ckptfs.remote import RemoteSpec, open_remote
+from support.dataplane import MIB, Watched, bf16, directory, drift, flip, noise, safetensors, weights
+
+
+def replicate(node, path):
+    replica = directory(path)
+    for key, _ in node.remote.puts:
+        replica.put(key, node.remote.get(key))
+    return replica
+
+
+def unreachable(verb, key):
+    raise Unreachable("down")
+
+
+def hold_gets(node):
+    reached, release = threading.Event(), threading.Event()
+    node.remote.before = lambda verb, key: (reached.set(), release.wait(30))
+    return reached, release
+
+
+def test_any_range_can_be_read(node):
+    data = noise(MIB) + bytes(5 * MIB) + noise(MIB, 1)
+    (source,) = node.save(data)
+    extents = node.index.extents(source.version)
+    for offset, size in [(0, 0), (0, 1), (extents[0].end - 1, 2), (3 * MIB, 9), (MIB - 5, 6 * MIB + 5)]:
+        assert node.reader.read(extents, offset, size) == data[offset : offset + size]
+
+
+def test_chunks_and_their_bases_come_in_few_requests(node):
+    tensors = {f"w{number}": weights(number, 8000) for number in range(50)}
+    node.save(safetensors(**tensors))
+    data = safetensors(**{name: drift(tensor, 1) for name, tensor in tensors.items()})
+    assert node.restore(node.save(data)[0]) == data
+    assert len(node.remote.gets) == 2
+
+
+@pytest.mark.parametrize("fault", ["flipped", "deleted", "cut", "down"])
+def test_a_later_remote_makes_up_for_the_first(node, tmp_path, fault):
+    data = noise(100_000)
+    (source,) = node.save(data)
+    replica, place = replicate(node, tmp_path / "replica"), node.chain(source)[0]
+    {
+        "flipped": lambda: flip(node.remote, place),
+        "deleted": lambda: node.remote.delete(place.pack),
+        "cut": lambda: node.remote.put(place.pack, b"short"),
+        "down": lambda: setattr(node.remote, "before", unreachable),
+    }[fault]()
+    assert node.restore(source, ChunkReader(node.index, [node.remote, replica])) == data
+    assert node.index.bad_extents(source.version) == []
+
+
+def test_a_chunk_is_not_called_bad_while_a_remote_is_silent(node, tmp_path):
+    (source,) = node.save(noise(1000))
+    replica = replicate(node, tmp_path / "replica")
+    replica.before = unreachable
+    flip(node.remote, node.chain(source)[0])
+    with pytest.raises(Unreachable):
+        node.restore(source, ChunkReader(node.index, [node.remote, replica]))
+    assert node.index.bad_extents(source.version) == []
+
+
+def test_a_chunk_that_moves_during_the_read_is_found_again(node):
+    (source,) = node.save(noise(1000))
+
+    def move(verb, key):
+        if verb == "get" and len(node.remote.puts) < 3:
+            node.remote.put(key + "x", node.remote.remote.get(key))
+            node.sql("UPDATE packs SET name = ?", key + "x")
+            node.remote.delete(key)
+
+    node.remote.before = move
+    assert node.restore(source) == noise(1000)
+
+
+def test_damage_fails_only_the_waits_that_need_it(node):
+    data = noise(3 * MIB)
+    (source,) = node.save(data)
+    last, place = node.index.extents(source.version)[-1], node.chain(source)[0]
+    flip(node.remote, place)
+    node.sql("DELETE FROM changes")
+    download, target = node.download(source)
+    with pytest.raises(Damaged):
+        download.wait(last.offset, 1)
+    download.wait(0, last.offset)
+    assert target.read_bytes() == data[: last.offset] + bytes(last.size)
+    assert download.failed and not download.done
+    assert node.index.bad_extents(source.version) == [last]
+    assert node.sql("SELECT kind, name FROM changes") == [("pack", place.pack.encode())]
+
+
+def test_the_wanted_range_goes_first(node):
+    (source,) = node.save(noise(36 * MIB))
+    reached, release = hold_gets(node)
+    steps, reader = [], ChunkReader(node.index, [node.remote], threads=1)
+    download, _ = node.download(source, reader, steps.append)
+    assert reached.wait(30)
+    threading.Timer(0.2, release.set).start()
+    download.wait(source.size - 1, 1)
+    download.wait()
+    last = node.chain(source)[0]
+    order = [key == last.pack and at + size > last.chunk.start for key, at, size in node.remote.gets]
+    assert order.index(True) < len(order) - 2
+    assert download.done and sum(steps) == source.size
+
+
+@pytest.mark.parametrize("how", ["cancel", "close"])
+def test_a_stopped_download_wakes_its_waiters_and_writes_no_more(node, how):
+    (source,) = node.save(noise(8 * MIB))
+    reached, release = hold_gets(node)
+    download, target = node.download(source)
+    assert reached.wait(30)
+    download.cancel() if how == "cancel" else node.reader.close()
+    release.set()
+    with pytest.raises(Cancelled):
+        download.wait()
+    threading.Event().wait(0.2)
+    assert target.read_bytes() == bytes(source.size)
+    assert str(target) not in [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+
+
+def test_a_full_disk_stops_the_download(node):
+    (source,) = node.save(noise(1000))
+    with open("/dev/full", "wb") as full, pytest.raises(OSError, match="No space"):
+        Download(node.reader, node.index.extents(source.version), full.fileno()).wait()
+
+
+def test_a_series_survives_a_faulty_link_to_s3(proxy, make_node):
+    node = make_node(Watched(open_remote(RemoteSpec(proxy.url))))
+    proxy.inject_at_random(0.3, seed=1)
+    tensors = [drift(weights(1, 1_200_000), number) for number in range(2)]
+    contents = [safetensors(master=tensor, w=bf16(tensor)) for tensor in tensors]
+    sources = []
+    for data in contents:
+        sources += node.save(data)
+        node.evict(sources[-1])
+    assert [node.restore(source) for source in sources] == contents
+    assert any(request.fault for request in proxy.requests)
+
+
+def test_a_hot_file_check_finds_each_kind_of_damage(node):
+    (source,) = node.save(noise(9 * MIB) + bytes(6 * MIB))
+    extents = node.index.extents(source.version)
+    with source.file.open("r+b", buffering=0) as file:
+        fd = file.fileno()
+        os.pwrite(fd, b"appended later", source.size)
+        assert bad_ranges(fd, source.size, extents) == []
+        os.pwrite(fd, b"wrong", extents[3].offset)
+        assert bad_ranges(fd, source.size, extents) == [extents[3]]
+        os.pwrite(fd, b"x", source.size - 1)
+        gap = bad_ranges(fd, source.size, extents)[-1]
+        assert (gap.end, gap.hash) == (source.size, b"")
+        os.ftruncate(fd, extents[-1].end - 1)
+        tail = Extent(extents[-1].end, source.size - extents[-1].end, b"")
+        assert bad_ranges(fd, source.size, extents) == [extents[3], extents[-1], tail]
