@@ -1,0 +1,142 @@
+"""Which files a TensorStore OCDBT database, as Orbax writes, needs for its newest version.
+
+The data files have random names, so only its B-tree can tell that one is missing. The format is at
+https://google.github.io/tensorstore/kvstore/ocdbt/index.html; each table is stored column by column.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import zstandard
+
+from ckptfs.formats.base import MAX_ENTRIES, MAX_INDEX, Source, Torn, Unreadable
+
+MANIFEST = "manifest.ocdbt"
+_MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
+_NODE_MAGIC = bytes.fromhex("0cdb20de")
+_NO_ROOT = (1 << 64) - 1
+_MAX_PATH = 4096
+
+
+class _File(NamedTuple):
+    path: str
+    base: str  # what the paths in this file's nodes are relative to
+
+
+class _Range(NamedTuple):
+    file: _File
+    offset: int
+    length: int
+
+
+class _Cursor:
+    def __init__(self, data: bytes) -> None:
+        self.data, self._at = data, 0
+
+    def take(self, length: int) -> bytes:
+        self._at += length
+        if self._at > len(self.data):
+            raise Unreadable("a table is cut short")
+        return self.data[self._at - length : self._at]
+
+    def number(self) -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = self.take(1)[0]
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise Unreadable("a number is too long")
+
+    def column(self, count: int) -> list[int]:
+        if count > MAX_ENTRIES:
+            raise Unreadable("a table is too long")
+        return [self.number() for _ in range(count)]
+
+    def files(self, base: str) -> list[_File]:
+        count = self.number()
+        shared = [0, *self.column(count - 1)]
+        found, path = [], b""
+        for keep, more, base_length in zip(shared, self.column(count), self.column(count), strict=False):
+            path = path[:keep] + self.take(more)
+            if len(path) > _MAX_PATH:
+                raise Unreadable("a path is too long")
+            text = path.decode("latin-1")
+            found.append(_File(base + text, base + text[:base_length]))
+        return found
+
+    def ranges(self, files: list[_File], count: int, lengths: list[int] | None = None) -> list[_Range]:
+        ids, offsets = self.column(count), self.column(count)
+        if any(one >= len(files) for one in ids):
+            raise Unreadable("a table names an unknown file")
+        return list(map(_Range, (files[one] for one in ids), offsets, lengths or self.column(count)))
+
+
+def needed_sizes(open_file: Callable[[str], Source]) -> dict[str, int]:
+    """Return the least size of each file that holds values. `open_file` takes a path in the database."""
+    manifest = open_file(MANIFEST)
+    pending = _root(_body(manifest.take(0, manifest.size), _MANIFEST_MAGIC))
+    sizes: dict[str, int] = {}
+    budget = 4 * MAX_INDEX
+    while pending:
+        file, offset, length = pending.pop()
+        node = _body(open_file(file.path).take(offset, length), _NODE_MAGIC)
+        budget -= len(node.data) + 4096  # also ends a cycle
+        if budget < 0:
+            raise Unreadable("its tree is too large")
+        children, values = _entries(node, file.base)
+        pending += children
+        for value in values:
+            sizes[value.file.path] = max(sizes.get(value.file.path, 0), value.offset + value.length)
+    return sizes
+
+
+def _body(data: bytes, magic: bytes) -> _Cursor:
+    if any(data[:4]) and not magic.startswith(data[:4]):
+        raise Unreadable("it is not OCDBT")
+    if len(data) < 18 or int.from_bytes(data[4:12], "little") != len(data):
+        raise Torn("is cut short")
+    version, compression, body = data[12], data[13], data[14:-4]
+    if version or compression > 1:
+        raise Unreadable("it is of an unknown version")
+    if not compression:
+        return _Cursor(body)
+    try:
+        stream = zstandard.ZstdDecompressor().stream_reader(body)
+        parts = [stream.read(1 << 20)]
+        while parts[-1] and len(parts) <= MAX_INDEX >> 20:
+            parts.append(stream.read(1 << 20))
+    except zstandard.ZstdError as error:
+        raise Torn("is garbled") from error
+    return _Cursor(b"".join(parts))
+
+
+def _root(manifest: _Cursor) -> list[_Range]:
+    manifest.take(16)  # the database's id
+    if manifest.number():
+        raise Unreadable("its versions are in numbered manifests")
+    manifest.column(2)  # size limits
+    manifest.take(1)  # arity of the version tree
+    if manifest.number():
+        manifest.take(4)  # compression level
+    files = manifest.files("")
+    count = manifest.number()
+    manifest.column(count)  # generations
+    manifest.take(count)  # heights
+    return [root for root in manifest.ranges(files, count)[-1:] if root.length not in (0, _NO_ROOT)]
+
+
+def _entries(node: _Cursor, base: str) -> tuple[list[_Range], list[_Range]]:
+    """Return a node's children and the values that it keeps in other places."""
+    height = node.take(1)[0]
+    files = node.files(base)
+    count = node.number()
+    node.column(count - 1)  # lengths of shared key prefixes
+    key_bytes = sum(node.column(count))
+    if height:
+        node.column(count)  # lengths of the subtrees' common prefixes
+    node.take(key_bytes)
+    if height:
+        return node.ranges(files, count), []
+    lengths = [length for length, apart in zip(node.column(count), node.take(count), strict=True) if apart]
+    return [], node.ranges(files, len(lengths), lengths)

@@ -1,0 +1,73 @@
+"""Which paths are checkpoints, and which checkpoints are whole. Pure functions over names and listings."""
+
+from collections.abc import Sequence
+
+from ckptfs_lifecycle.layouts import contents, judging, locating, names, pointing
+from ckptfs_lifecycle.layouts.custom import Custom, Description
+from ckptfs_lifecycle.layouts.model import Case, Found, Has, Listing, Node, Pointer, Verdict
+
+__all__ = ["Found", "Has", "Layouts", "Listing", "Node", "Pointer", "Verdict"]
+
+# Under ZeRO stage 3 the model states are placeholders, and the weights are in the optimizer's shards.
+_NO_WEIGHTS = names.words("zero_pp_rank|rng_state|random_states|scheduler|scaler|tokenizer|spiece")
+
+
+class Layouts:
+    """The built-in layouts, after the user's own."""
+
+    pointers = staticmethod(pointing.pointers)
+    pointer_text = staticmethod(pointing.pointer_text)
+    pointer_kind = staticmethod(pointing.pointer_kind)
+    expected_pointer = staticmethod(pointing.expected_pointer)
+
+    def __init__(self, custom: Sequence[Description] = ()) -> None:
+        self._custom = [Custom(description) for description in custom]
+
+    def locate(self, path: str, is_dir: bool, has: Has) -> Found | None:
+        """Return the outermost checkpoint that is or contains `path`.
+
+        This sees only names, so the caller must discard a result that is itself a symbolic link.
+        """
+        parts = path.split("/") if path else []
+        for depth, name in enumerate(parts, 1):
+            run, directory = "/".join(parts[: depth - 1]), is_dir or depth < len(parts)
+            if own := self._own(run, name, directory):
+                return own[1]
+            if directory:
+                if found := locating.directory(run, name, has):
+                    return found
+            elif names.is_checkpoint_file(name):
+                series, step, _ = names.parse(name)
+                return Found(path, run, "file", series, step, False)
+        return None
+
+    def judge(
+        self, found: Found, listing: Listing, earlier: Listing | None = None, replaced: Listing | None = None
+    ) -> Verdict:
+        """Say whether the checkpoint is whole, and what it says of itself.
+
+        `earlier` is the previous whole checkpoint of its series; `replaced` the last whole one at its path.
+        """
+        files = _files(listing)
+        own = self._own(found.run, contents.base(found.path), "" not in files)
+        return judging.judge(Case(found, files, _files(earlier), _files(replaced)), own[0] if own else None)
+
+    def optimizer_files(self, found: Found, listing: Listing) -> list[str]:
+        """Return the files that hold only optimizer state, if the weights load without them."""
+        files = _files(listing)
+        if found.layout == "orbax":  # its metadata would name an item that is gone
+            return []
+        dropped = {name for name in files if contents.is_optimizer(name) and contents.may_be_state(name)}
+        weights = [name for name in files.keys() - dropped if _holds_weights(name, files[name])]
+        return sorted(dropped) if weights else []
+
+    def _own(self, run: str, name: str, is_dir: bool) -> tuple[Custom, Found] | None:
+        return next(((one, found) for one in self._custom if (found := one.locate(run, name, is_dir))), None)
+
+
+def _files(listing: Listing | None) -> Listing:
+    return {name: node for name, node in (listing or {}).items() if node.kind in ("file", "link")}
+
+
+def _holds_weights(name: str, node: Node) -> bool:
+    return contents.is_payload(name, node) and not _NO_WEIGHTS.search(name)

@@ -1,0 +1,131 @@
+"""Sorting a checkpoint's files into kinds, and reading the small ones."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ckptfs.formats import pickles, structure_fault, torch_files
+from ckptfs.formats.base import MAX_INDEX, Source, Unreadable
+from ckptfs_lifecycle.layouts import names
+from ckptfs_lifecycle.layouts.model import Fault, Listing, Node
+
+_REPORTS = (".md", ".log", ".out", ".err", ".csv", ".tsv", ".jsonl", ".html", ".pdf", ".parquet")
+_MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".wav", ".mp3", ".mp4")
+_CONFIGS = (".json", ".json.gz", ".yaml", ".yml", ".toml", ".txt", ".py", ".sh", ".jinja")
+_ADDED = names.words(
+    r"evals?|evaluation|results?|preds?|predictions|samples?|logs?|tfevents|exports?|exported|merged|converted"
+)
+_DONE = re.compile(r"[._]?(done|success|completed?|finished|committed|ready)(\.txt|\.marker)?", re.IGNORECASE)
+_OPTIMIZER = names.words(r"optim|optimizers?|opt_state|pdopt")
+_WEIGHTS = names.words(r"model|weights")
+_LARGE = 64 << 10
+
+
+def base(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def is_extra(name: str) -> bool:
+    """Whether no resume needs it: a report, a temporary file, or something derived from the checkpoint."""
+    return name.lower().endswith(_REPORTS + _MEDIA) or bool(_ADDED.search(name)) or names.is_temporary(name)
+
+
+def is_done_marker(name: str) -> bool:
+    return _DONE.fullmatch(name) is not None
+
+
+def may_be_state(name: str) -> bool:
+    if name.lower().endswith(_REPORTS + _MEDIA + _CONFIGS) or "tfevents" in name:
+        return False
+    return not is_done_marker(name)
+
+
+def is_payload(name: str, node: Node) -> bool:
+    """Whether it holds training state, which each save writes anew."""
+    if is_extra(name) or base(name) == "training_args.bin":
+        return False
+    return name.lower().endswith(names.STATE_SUFFIXES) or (may_be_state(name) and node.size >= _LARGE)
+
+
+def is_optimizer(name: str) -> bool:
+    """Whether it holds optimizer state and no weights. Megatron's model_optim_rng.pt holds both."""
+    return any(_OPTIMIZER.search(part) and not _WEIGHTS.search(part) for part in name.split("/"))
+
+
+def directories(files: Iterable[str], pattern: re.Pattern[str]) -> list[str]:
+    """Return the directories that hold a file of this name, each as a prefix of its files' names."""
+    return sorted({name.removesuffix(base(name)) for name in files if pattern.fullmatch(base(name))})
+
+
+def within(files: Listing, prefix: str) -> Listing:
+    return {name.removeprefix(prefix): node for name, node in files.items() if name.startswith(prefix)}
+
+
+def require(files: Listing, name: str, size: int = 0) -> Node:
+    node = files.get(name)
+    if node is None:
+        raise Fault(f"{name} is missing")
+    if node.kind == "file" and node.size < size:
+        raise Fault(f"{name} is cut short: it has {node.size} of {size} bytes")
+    return node
+
+
+def require_intact(files: Listing, wanted: Iterable[str]) -> None:
+    for name in sorted(wanted):
+        node = files[name]
+        if node.kind != "file" or not name.lower().endswith(names.STATE_SUFFIXES):
+            continue
+        if not node.size and name.endswith(".bin"):
+            raise Fault(f"{name} is empty")
+        if fault := structure_fault(name, node.read, node.size):
+            raise Fault(fault)
+
+
+def source(node: Node) -> Source:
+    if node.kind != "file":
+        raise Unreadable("it is not a regular file")
+    return Source(node.read, node.size)
+
+
+def json_object(node: Node | None) -> dict[str, Any] | None:
+    """Return None if it is missing or does not parse, and no entries if it cannot be looked into."""
+    if node is None:
+        return None
+    if node.kind != "file" or node.size > MAX_INDEX:
+        return {}
+    text = bytes(node.read(0, node.size))
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else {}
+
+
+def require_json(files: Listing, name: str) -> dict[str, Any]:
+    value = json_object(require(files, name))
+    if value is None:
+        raise Fault(f"{name} is cut short or is not JSON")
+    return value
+
+
+def torch_fields(node: Node | None) -> dict[object, object]:
+    """Return the top-level entries of a file from torch.save, or none if it cannot be read."""
+    try:
+        return pickles.fields(torch_files.load(source(node)).value) if node else {}
+    except Unreadable:
+        return {}
+
+
+def count(value: object) -> int | None:
+    return value if type(value) is int and 0 <= value < 1 << 63 else None
+
+
+def numbers(values: Mapping[Any, object]) -> dict[str, float]:
+    return {
+        key: float(value)
+        for key, value in values.items()
+        if isinstance(key, str)
+        and ((type(value) is int and abs(value) < 1 << 63) or (type(value) is float and math.isfinite(value)))
+    }

@@ -1,0 +1,60 @@
+"""A layout that the user described: a pattern for the name, files that must be there, and a marker."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Protocol
+
+from ckptfs_lifecycle.layouts import contents, names, parts
+from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Found
+
+
+class Description(Protocol):
+    """The shape of `ckptfs.settings.CustomLayout`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def pattern(self) -> str | re.Pattern[str]: ...
+
+    @property
+    def required(self) -> Sequence[str]: ...
+
+    @property
+    def marker(self) -> str | None: ...
+
+
+class Custom:
+    def __init__(self, description: Description) -> None:
+        self.name, self.marker = description.name, description.marker
+        self._pattern = re.compile(description.pattern)
+        self._required = [*description.required, *filter(None, [description.marker])]
+
+    def locate(self, run: str, name: str, is_dir: bool) -> Found | None:
+        if self._required and not is_dir:
+            return None
+        final = name if self._pattern.fullmatch(name) or not is_dir else names.final_name(name)
+        match = self._pattern.fullmatch(final)
+        if match is None:
+            return None
+        series, step, _ = names.parse(final)
+        if re.fullmatch(r"[0-9]{1,18}", match.groupdict().get("step") or ""):
+            step = int(match["step"])
+            series = names.parse(f"{final[: match.start('step')]} step0 {final[match.end('step') :]}").series
+            series = series.replace(" step* ", "*")
+        return Found(f"{run}/{name}" if run else name, run, self.name, series, step, final != name)
+
+    def describe(self, case: Case) -> Facts:
+        return Facts(self.name)
+
+    def check(self, case: Case) -> set[str]:
+        for glob in self._required:
+            if not any(
+                fnmatchcase(name, glob) or name.startswith(f"{glob.rstrip('/')}/") for name in case.files
+            ):
+                raise Fault(f"{glob} is missing")
+        leftovers = parts.check(case)
+        payload = (name for name, node in case.files.items() if contents.is_payload(name, node))
+        contents.require_intact(case.files, (name for name in payload if name not in leftovers))
+        return leftovers

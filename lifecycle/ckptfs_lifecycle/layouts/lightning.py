@@ -1,0 +1,44 @@
+"""Lightning: one torch file, whose pickle holds the step and what ModelCheckpoint thinks best."""
+
+import struct
+
+from ckptfs.formats import torch_files, zips
+from ckptfs.formats.base import Source, Unreadable
+from ckptfs.formats.pickles import Call, fields
+from ckptfs_lifecycle.layouts import contents
+from ckptfs_lifecycle.layouts.model import Facts
+
+_SCALARS = {"FloatStorage": struct.Struct("<f"), "DoubleStorage": struct.Struct("<d")}
+
+
+def matches(state: dict[object, object]) -> bool:
+    return "pytorch-lightning_version" in state
+
+
+def describe(source: Source, file: torch_files.TorchZip) -> Facts:
+    state = fields(file.value)
+    layout, best, metrics = "lightning", set(), {}
+    for callback in map(fields, fields(state.get("callbacks")).values()):
+        if callback.get("last_model_path"):
+            layout = "lightning-last"
+        if isinstance(monitor := callback.get("monitor"), str):
+            paths = [callback.get("best_model_path"), *fields(callback.get("best_k_models"))]
+            best |= {contents.base(path) for path in paths if isinstance(path, str) and path}
+            metrics[monitor] = _scalar(source, file, callback.get("current_score"))
+    return Facts(
+        layout, contents.count(state.get("global_step")), contents.numbers(metrics), tuple(sorted(best))
+    )
+
+
+def _scalar(source: Source, file: torch_files.TorchZip, value: object) -> object:
+    """Return the number in a tensor of no dimensions. Other values stay as they are."""
+    match value:
+        case Call(_, (reference, int(index), (), *_)):
+            storage = torch_files.storage_of(reference)
+            if storage and storage.kind in _SCALARS:
+                member, element = file.storages[storage.key], _SCALARS[storage.kind]
+                if not member.plain or not 0 <= index < member.size // element.size:
+                    raise Unreadable("a score lies outside its storage")
+                offset = zips.data_offset(source, member) + index * element.size
+                return element.unpack(source.take(offset, element.size))[0]
+    return value

@@ -1,0 +1,109 @@
+"""What a name says: whether it is a checkpoint's, its step, its series and its metrics."""
+
+import re
+from typing import NamedTuple
+
+# These suffixes mean weights unless the name says otherwise. The others are as often data.
+_SURE = (".pth.tar", ".weights.h5", ".pt", ".pth", ".ckpt", ".safetensors", ".keras", ".pdparams", ".pdopt")
+_MAYBE = (".npz", ".h5", ".hdf5", ".bin", ".pkl", ".pickle", ".msgpack", ".nemo", ".eqx")
+STATE_SUFFIXES = (*_SURE, *_MAYBE, ".distcp", ".npy")
+
+
+def words(pattern: str) -> re.Pattern[str]:
+    """Match any of these alternatives where no letter adjoins it."""
+    return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])", re.IGNORECASE)
+
+
+_STATE = words(r"model|ckpt|chkpt|checkpoint|weights?|params|optim|optimizer|state|snapshot")
+_PROGRESS = words(r"step|epoch|iter|iteration|last|latest|best")
+_DATA = words(
+    r"data|datasets?|shards?|tokens|batch|features?|samples?|preds?|predictions|cache|embeddings"
+    r"|activations|logits|latents|labels|chunk"
+)
+_TEMPORARY = re.compile(
+    r"(?<![a-z])tmp(?![a-z])|^tmp\w{8}(\.|$)|(^|[._-])(temp|partial|part|incomplete|__lock)([._-][a-z]|$)"
+    r"|^\.tmp\w{6}$"
+)
+_STAGING = re.compile(
+    r"(?:\.?te?mp[-_.](?P<after>.+))|(?P<before>.+?)(?:\.orbax-checkpoint-tmp(?:-\d+)?|[-_.](?:te?mp|partial))"
+)
+
+_STEP_WORDS = ("step", "steps", "iter", "iters", "iteration", "update", "updates", "it")
+_EPOCH_WORDS = ("epoch", "epochs", "ep", "e")
+_SAVE_WORDS = ("checkpoint", "ckpt", "chkpt", "snapshot", "model", "weights")
+# A number after one of these tells apart files that are all needed, or runs that share a directory.
+_IDENTITY_WORDS = {"rank", "shard", "part", "of", "tp", "pp", "dp", "mp", "gpu", "worker", "node", "proc"}
+_IDENTITY_WORDS |= {"process", "stage", "layer", "expert", "fold", "seed", "run", "trial", "exp", "lr"}
+_IDENTITY_WORDS |= {"consolidated", "states", "client", "agent", "task"}
+_NUMBER = re.compile(
+    r"(?P<date>(?<!\d)20\d\d-?[01]\d-?[0-3]\d(?:[-_T]\d\d(?:[-:_]?\d\d){1,2})?(?!\d))"
+    r"|(?P<real>(?:(?<==)-)?\d+\.\d+(?:e[-+]?\d+)?|(?<==)-?(?:nan|inf|\d+e[-+]\d+))|\d+"
+)
+_LABEL = re.compile(r"([A-Za-z]*)([-_=. ]?)$")
+_METRIC = re.compile(r"([A-Za-z][A-Za-z0-9_]*)=$|([A-Za-z][A-Za-z_]*?)[-_]?$")
+_MAX_DIGITS = 18
+
+
+class Parsed(NamedTuple):
+    series: str
+    step: int | None
+    metrics: dict[str, float]
+
+
+def is_temporary(name: str) -> bool:
+    return _TEMPORARY.search(name.rpartition("/")[2].lower()) is not None
+
+
+def final_name(name: str) -> str:
+    """Return the name that a staging directory gets on commit. Other names stay as they are."""
+    match = _STAGING.fullmatch(name)
+    final = (match["after"] or match["before"]) if match else name
+    # A name such as ckpt_tmp, with no step in it, may be the only one that the user meant it to have.
+    return final if ".orbax-" in name or re.search(r"\d", final) else name
+
+
+def is_checkpoint_file(name: str) -> bool:
+    lower = name.lower()
+    if not lower.endswith(_SURE + _MAYBE) or name.startswith(".") or is_temporary(name):
+        return False
+    if _STATE.search(lower):
+        return True
+    return not _DATA.search(lower) and (lower.endswith(_SURE) or bool(_PROGRESS.search(lower)))
+
+
+def parse(name: str) -> Parsed:
+    """Mask the numbers that change from save to save.
+
+    Retention keeps some of each series, so a number of doubtful meaning stays: masking a rank would
+    let one shard displace another.
+    """
+    suffix = next((name[-len(one) :] for one in STATE_SUFFIXES if name.lower().endswith(one)), "")
+    stem = name.removesuffix(suffix)
+    if "=" in stem:
+        stem = re.sub(r"-v\d+$", "", stem)  # Lightning's answer to a name that is taken
+    masked, steps, epochs, bare, metrics = [], [], [], [], {}
+    for number in _NUMBER.finditer(stem):
+        before = stem[: number.start()]
+        label = _LABEL.search(before)
+        word, joint = (label[1].lower(), label[2]) if label else ("", "")
+        if word in _IDENTITY_WORDS or stem.startswith("-of-", number.end()):
+            continue
+        if number["date"] or len(number[0]) > _MAX_DIGITS:
+            masked.append(number)
+        elif not number["real"] and word in _STEP_WORDS:
+            steps.append(number)
+        elif not number["real"] and word in _EPOCH_WORDS:
+            epochs.append(number)
+        elif number["real"] or joint == "=":
+            if joint or word not in ("v", "") or not before:
+                masked.append(number)
+            if word and (key := _METRIC.search(before)) and number[0][-1].isdigit():
+                metrics[key[1] or key[2]] = float(number[0])
+        elif (joint or not before or word in _SAVE_WORDS) and not stem[number.end() :][:1].isalpha():
+            bare.append(number)
+    if not steps and not epochs and bare:
+        steps = [max(reversed(bare), key=lambda number: len(number[0]))]
+    for number in sorted(masked + steps + epochs, key=lambda number: -number.start()):
+        stem = f"{stem[: number.start()]}*{stem[number.end() :]}"
+    counters = steps or epochs
+    return Parsed(stem + suffix, int(counters[-1][0]) if counters else None, metrics)

@@ -1,0 +1,39 @@
+"""Sharded formats, which any layout may hold in any of its directories."""
+
+import re
+
+from ckptfs_lifecycle.layouts import contents, dcp, deepspeed
+from ckptfs_lifecycle.layouts.model import Case, Fault
+
+_INDEX = re.compile(r".*\.(safetensors|bin)\.index\.json")
+_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.(?:safetensors|bin))")
+
+
+def check(case: Case) -> set[str]:
+    """Raise `Fault` if a part lacks a shard. Return the shards that no part uses."""
+    wanted = [name for name in case.files if not contents.is_extra(name)]
+    leftovers = _check_indexed(case, wanted)
+    for prefix in contents.directories(wanted, dcp.FILE):
+        leftovers |= dcp.check(case, prefix)
+    for prefix in contents.directories(wanted, deepspeed.FILE):
+        leftovers |= deepspeed.check(case, prefix)
+    return leftovers
+
+
+def _check_indexed(case: Case, wanted: list[str]) -> set[str]:
+    """Check weights that are split as Hugging Face does it: numbered shards, then an index."""
+    used: set[str] = set()
+    for index in filter(_INDEX.fullmatch, wanted):
+        weights = contents.require_json(case.files, index).get("weight_map")
+        prefix = index.removesuffix(contents.base(index))
+        if isinstance(weights, dict):
+            used |= {prefix + name for name in weights.values() if isinstance(name, str)}
+    for name in sorted(used):
+        contents.require(case.files, name, 1)
+    shards = {name: match for name in wanted if (match := _NUMBERED.fullmatch(name))}
+    indexed = {shards[name][1] for name in used if name in shards}
+    for stem, tail, total in sorted({(match[1], match[3], int(match[4])) for match in shards.values()}):
+        have = sum(match[1] == stem and match[3] == tail for match in shards.values())
+        if stem not in indexed and have < total:
+            raise Fault(f"it has {have} of the files {stem}*{tail}")
+    return {name for name, match in shards.items() if match[1] in indexed and name not in used}
