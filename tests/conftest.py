@@ -2,7 +2,6 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-
 from support.proxy import fault_proxy
 from support.s3 import find_tool, s3_server
 

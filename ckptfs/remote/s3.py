@@ -57,7 +57,8 @@ class S3Remote:
                     raise already_exists(f"{self.url}/{key}") from None
                 return
         if not checked and not self._holds(key, view):
-            self.delete(key)  # or an exclusive retry would take the bad copy for another writer's
+            if exclusive:
+                self.delete(key)  # or the retry would take the bad copy for another writer's
             raise Unreachable(f"{self.url}/{key} reads back changed. Check the server and any proxy.")
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:

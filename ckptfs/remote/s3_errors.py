@@ -7,6 +7,7 @@ import http.client
 
 import urllib3.exceptions
 from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
 
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.remote.base import Denied, not_found
@@ -14,6 +15,7 @@ from ckptfs.remote.base import Denied, not_found
 FAULTS = (
     boto.BotoCoreError,
     boto.ClientError,
+    ResponseParserError,
     urllib3.exceptions.HTTPError,
     http.client.HTTPException,
     OSError,
@@ -67,6 +69,8 @@ def explain(error: Exception, verb: str, where: str) -> CkptfsError:
             return Unreachable(f"{what}: the source of credentials failed. Check the profile or the role.")
         case boto.SSLError() if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return UsageError(f"{what}: the server's certificate is not trusted. Set AWS_CA_BUNDLE.")
+        case boto.HTTPClientError() if "Invalid header value" in str(error):
+            return UsageError(f"{what}: a credential or an option has a line break in it. Remove that.")
         case boto.ConnectionError() | boto.HTTPClientError() | boto.IncompleteReadError():
             pass
         case boto.BotoCoreError():

@@ -18,7 +18,7 @@ from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-# A fault is one of these, an HTTP status, a pair of status and S3 error code, or a Gate.
+# A fault is one of these, an HTTP status, a pair of status and S3 error code, a page (bytes) or a Gate.
 DROP = "drop"  # hang up; the server sees nothing
 LOSE_REPLY = "lose reply"  # the server acts; the client hears nothing
 CUT_BODY = "cut body"  # hang up halfway through the reply's body
@@ -27,7 +27,7 @@ FLIP_DOWNLOAD = "flip download"
 PASSING_FAULTS = (500, 503, DROP, LOSE_REPLY, CUT_BODY)
 
 _CODES = {403: "AccessDenied", 409: "ConditionalRequestConflict", 501: "NotImplemented", 503: "SlowDown"}
-_HOP_HEADERS = {"connection", "expect", "transfer-encoding", "content-length"}
+_HOP_HEADERS = {"connection", "transfer-encoding", "content-length"}
 _BLOCK = 256 << 10
 
 
@@ -64,7 +64,6 @@ class Proxy(ThreadingHTTPServer):
         self.down = False
         self.delay = 0.0
         self.bandwidth = None
-        self.rewrite = None  # called with each Request and its body; may change the body in place
         self.hidden_headers = set()  # lower-case names to leave out of replies
         self._rules = []
         self._gates = []
@@ -153,16 +152,16 @@ class _Handler(BaseHTTPRequestHandler):
         fault = request.fault
         if fault == DROP:
             self.hang_up()
-        body = self.receive(request)
         time.sleep(proxy.delay)
+        blocks = self.receive(request)
+        if fault:
+            blocks = list(blocks)
         if isinstance(fault, Gate):
             fault.reached.set()
             fault.opened.wait()
-        if fault == FLIP_UPLOAD and body:
-            body[len(body) // 2] ^= 1
-        if proxy.rewrite:
-            proxy.rewrite(request, body)
-        answer = _error(fault) if isinstance(fault, int | tuple) else self.forward(request, body)
+        if fault == FLIP_UPLOAD and blocks:
+            blocks[len(blocks) // 2][0] ^= 1
+        answer = _made_up(fault) if isinstance(fault, int | tuple | bytes) else self.forward(request, blocks)
         request.status = answer[0]
         if fault == LOSE_REPLY:
             self.hang_up()
@@ -171,20 +170,20 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
 
     def receive(self, request):
-        body = bytearray(int(request.headers.get("content-length", 0)))
-        view = memoryview(body)
-        while request.uploaded < len(body):
-            size = self.rfile.readinto(view[request.uploaded : request.uploaded + _BLOCK])
-            if not size or self.server.down:
+        while left := int(request.headers.get("content-length", 0)) - request.uploaded:
+            block = bytearray(min(left, _BLOCK))
+            if self.rfile.readinto(block) < len(block) or self.server.down:
                 self.hang_up()
-            request.uploaded += size
-            self.server.pace("up", size)
-        return body
+            request.uploaded += len(block)
+            self.server.pace("up", len(block))
+            yield block
 
-    def forward(self, request, body):
-        headers = {name: value for name, value in request.headers.items() if name not in _HOP_HEADERS}
-        with suppress(ConnectionError):  # the server may refuse a body before it has read it
-            self.upstream.request(self.command, self.path, body or None, headers)
+    def forward(self, request, blocks):
+        headers = {name: value for name, value in request.headers.items() if name != "expect"}
+        self.upstream.request(self.command, self.path, None, headers)
+        for block in blocks:
+            with suppress(ConnectionError):  # the server may refuse a body before it has read it
+                self.upstream.send(block)
         answer = self.upstream.getresponse()
         data = answer.read()
         if answer.status >= 400:
@@ -221,7 +220,9 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _error(fault):
+def _made_up(fault):
+    if isinstance(fault, bytes):
+        return 200, [], len(fault), fault
     status, code = fault if isinstance(fault, tuple) else (fault, _CODES.get(fault, "InternalError"))
     data = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
     return status, [("Content-Type", "application/xml")], len(data), data
