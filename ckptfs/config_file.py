@@ -74,10 +74,12 @@ def _plain_spaces(line: str) -> str:
 def _advice(text: str, error: str) -> str:
     found = re.search(r"line (\d+)", error)
     line = text.split("\n")[int(found[1]) - 1 if found else -1]
+    if line.lstrip().startswith("```"):
+        return "Remove the ``` lines that were pasted with the text."
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return "Replace the curly quotes with straight ones."
     if re.search(r"""=\s*[^\s"'\[{]""", line) and "overwrite" not in error:
-        return 'Put text, sizes and durations in quotes, as in hot_size = "500GB"; true and false are lower-case.'
+        return 'Quote any value but a number, true or false, as in hot_size = "500GB".'
     if "\\" in line:
         return "Put a value with backslashes in single quotes."
     return "Correct the TOML there."

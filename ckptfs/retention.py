@@ -12,7 +12,7 @@ from ckptfs.errors import UsageError
 ALL = -1
 """As a count: no limit."""
 
-PRESETS: dict[str, dict[str, object]] = {
+PRESETS: dict[str, dict[str, Any]] = {
     "standard": {"keep_within": units.DAY, "keep_daily": 7, "keep_weekly": ALL},
 }
 

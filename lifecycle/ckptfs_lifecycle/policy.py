@@ -97,13 +97,15 @@ def _check_applies(candidates: Sequence[Candidate], policy: Policy) -> None:
     good = [each for each in candidates if each.good]
     if good and policy.keep_best and not _best(good, policy):
         names = ", ".join(sorted({name for each in good for name in each.metrics})[:20])
+        advice = f"Choose one of {names}." if names else "They record no metrics; drop keep-best."
         raise UsageError(
-            f"No good checkpoint beside {good[0].path} has a value for the metric {policy.metric}, so nothing "
-            f"was deleted. {f'Choose one of {names}.' if names else 'They record no metrics; drop keep-best.'}"
+            f"No good checkpoint in the run of {good[0].path} has a value for {policy.metric}, "
+            f"so nothing was deleted. {advice}"
         )
     if good and policy.keep_every and all(each.step is None for each in good):
         raise UsageError(
-            f"No good checkpoint beside {good[0].path} has a step, so nothing was deleted. Drop keep-every."
+            f"No good checkpoint in the run of {good[0].path} has a step, so nothing was deleted. "
+            "Drop keep-every."
         )
 
 
