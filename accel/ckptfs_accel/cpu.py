@@ -27,7 +27,7 @@ def digest(data: Buffer) -> bytes:
 
 def carry_out(job: Job, plan: Plan) -> Encoded:
     if plan.has_planes:
-        return settle(job, plan, *_native.encode(job.data, job.dtype, plan.codec, plan.lead, plan.base))
+        return settle(job, plan, *_native.encode(job.data, job.dtype, plan.method, plan.lead, plan.base))
     nans = _native.count_nans(job.data, job.dtype) if job.dtype.is_float else 0
     return settle(job, plan, zstd.compress(job.data) if plan.codec == Codec.ZSTD else job.data, nans)
 

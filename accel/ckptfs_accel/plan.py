@@ -1,4 +1,4 @@
-"""Choosing a chunk's codec from samples. Every back end follows the same plan, so all write the same bytes."""
+"""Choosing a chunk's codec from samples. All back ends follow this plan, so all write the same bytes."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ DELTA_THRESHOLD = 0.85
 PAIR_THRESHOLD = 0.85
 """A true twin leaves about 0.6 of the standalone size, and a chance match more than all of it."""
 
+GRID_THRESHOLD = 0.99
 INCOMPRESSIBLE = 0.99
 ZSTD_THRESHOLD = 0.9  # of the planes' size; zstd is several times slower
 
@@ -20,7 +21,12 @@ class Plan:
     codec: Codec
     standalone: int  # estimated
     lead: int = 0  # bytes before the first whole element
-    base: Buffer | None = None
+    base: Buffer | None = None  # the keyframe's chunk for DELTA, the twin for PAIR, perhaps a grid for PLANES
+
+    @property
+    def method(self) -> int:
+        """The codec as native code knows it, where planes with a grid have their own number."""
+        return _native.GRID if self.codec == Codec.PLANES and self.base is not None else self.codec
 
     @property
     def has_planes(self) -> bool:
@@ -53,7 +59,7 @@ def settle(job: Job, plan: Plan, payload: Buffer, nans: int) -> Encoded:
     """The result of a plan that was carried out: the raw bytes, if it saved nothing after all."""
     if len(payload) >= len(job.data):
         return Encoded(Codec.RAW, job.data, nans, len(job.data))
-    standalone = len(payload) if plan.base is None else max(plan.standalone, len(payload))
+    standalone = len(payload) if plan.codec < Codec.DELTA else max(plan.standalone, len(payload))
     return Encoded(plan.codec, payload, nans, standalone)
 
 
@@ -80,6 +86,10 @@ def _plan_standalone(data: Buffer, dtype: DType) -> Plan:
         # On opaque bytes that compress at all, zstd finds more in the whole than in a sample.
         if packed < (INCOMPRESSIBLE * size if dtype == DType.BYTES else ZSTD_THRESHOLD * planes):
             return Plan(Codec.ZSTD, packed, lead)
+    if (grid := _native.fit_grid(data, dtype)) is not None:
+        predicted = _native.estimate(data, dtype, _native.GRID, 0, grid)
+        if predicted < GRID_THRESHOLD * planes:
+            return Plan(Codec.PLANES, predicted, base=grid)
     if planes < INCOMPRESSIBLE * size:
         return Plan(Codec.PLANES, planes, lead)
     return Plan(Codec.RAW, size, lead)

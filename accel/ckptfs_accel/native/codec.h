@@ -44,6 +44,14 @@ typedef struct {
     u32 bits[256], length[256];
 } Code;
 
+enum { MAX_PERIOD = 1 << 14, MAX_GRID = 1 << 22 /* elements */, GRID_BOUND = GRID_HEADER + MAX_GRID / GROUP + MAX_PERIOD };
+
+typedef struct {
+    size_t period;
+    u16 level;
+    const u8 *rows, *columns;
+} Grid;
+
 /* kernels.c: the inner loops, compiled once for each instruction set. Counts are at most BLOCK. */
 typedef struct {
     const char *name;
@@ -56,6 +64,9 @@ typedef struct {
     size_t (*compact)(const u8 *plane, size_t n, u8 common, u8 *mask, u8 *others);
     size_t (*count_bits)(const u8 *mask, size_t size);
     void (*expand)(const u8 *mask, const u8 *others, u8 common, size_t n, u8 *plane);
+    void (*compare_lags)(int dtype, const u8 *data, size_t step, size_t lags, u32 *mismatch);
+    void (*sum_grid)(int dtype, const u8 *data, size_t groups, size_t period, int *means, int *column_sums);
+    void (*predict)(int dtype, const Grid *grid, size_t first, size_t n, u8 *base);
 } Kernels;
 
 extern const Kernels KERNELS[]; /* slowest first; ends with a null name */
@@ -67,20 +78,24 @@ u8 *huffman_encode(const Kernels *k, const u8 *symbols, size_t n, const u32 coun
 bool huffman_decode(const Kernels *k, Input *in, size_t n, u8 *out);
 
 /* plane.c. A coded plane is at most n + 1 bytes, but PLANE_SLACK more may be written over on the way. */
-enum { PLANE_SLACK = BLOCK / 4, PLANE_SCRATCH = 2 * BLOCK };
+enum { PLANE_SLACK = BLOCK / 2, PLANE_SCRATCH = 2 * BLOCK };
 void plane_init(void);
 double sample_entropy(const u8 *symbols, size_t n);
 u8 *plane_encode(const Kernels *k, const u8 *plane, size_t n, const u32 *counts, u8 *scratch, u8 *out);
 /* Returns where the n bytes are, in `out` or in the input, or NULL if the input is malformed. */
 const u8 *plane_decode(const Kernels *k, Input *in, size_t n, u8 *scratch, u8 *out);
 
+/* grid.c. Fitting needs data that suits, CHUNK_SCRATCH bytes of scratch and GRID_BOUND for the result. */
+bool grid_suits(int dtype, const u8 *data, size_t size);
+size_t grid_fit(const Kernels *k, int dtype, const u8 *data, size_t size, u8 *scratch, u8 *grid);
+
 /* chunk.c */
-enum { CHUNK_SCRATCH = MAX_WIDTH * BLOCK + PLANE_SCRATCH };
+enum { CHUNK_SCRATCH = MAX_WIDTH * BLOCK + PLANE_SCRATCH + GRID_BOUND };
 
 typedef struct {
     int dtype, codec;
     size_t size, lead; /* `lead` bytes come before the first whole element */
-    const u8 *base;
+    const u8 *base;    /* the keyframe's chunk, the twin or the grid */
     size_t base_size;
 } Chunk;
 

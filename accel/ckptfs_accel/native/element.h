@@ -15,7 +15,7 @@ typedef unsigned long long u64;
 
 /* These numbers are stored in the remote. types.py has the same ones. */
 enum { BYTES, F64, F32, BF16, F16, F8_E4M3, F8_E5M2, I8, I16, I32, I64, WORD16, WORD32, WORD64, DTYPES };
-enum { PLANES = 2, DELTA, PAIR };
+enum { PLANES = 2, DELTA, PAIR, GRID /* stored as PLANES, with a flag in the payload */ };
 
 /* Elements in a block. Blocks are coded independently, and one fits a core's second-level cache. */
 enum { BLOCK = 1 << 16 };
@@ -48,6 +48,7 @@ INLINE u64 dtype_nan_above(int dtype) {
 INLINE int element_map(int dtype, int codec) {
     int integer = dtype == BYTES || (dtype >= I8 && dtype <= I64);
     if (codec == PAIR) return MAP_PAIR;
+    if (codec == GRID) return MAP_INT_DELTA;
     if (codec == DELTA) return integer ? MAP_INT_DELTA : MAP_FLOAT_DELTA;
     return integer ? MAP_PLAIN : MAP_ROTATE;
 }
@@ -95,5 +96,13 @@ INLINE u32 pair_restore(u32 r, u16 twin) {
     u16 low = (u16)r;
     return (u32)(u16)(pair_prediction(low, twin) + unzigzag_u16((u16)(r >> 16))) << 16 | low;
 }
+
+/* A grid is a period and a level, 16 bits each, a factor for each GROUP elements and one for each column. */
+enum { GRID_HEADER = 4, GROUP = 128, FACTOR_STEP = 16 /* an eighth of a power of two */ };
+
+INLINE u64 grid_groups(u64 elements) { return (elements + GROUP - 1) / GROUP; }
+
+/* The top 16 bits of the base that a grid stands for. Any others are zero. */
+INLINE u16 grid_prediction(u16 level, u8 row, u8 column) { return (u16)(level + (row + column - 256) * FACTOR_STEP); }
 
 #endif

@@ -1,4 +1,5 @@
 /* One copy of the inner loops for each instruction set, so that one binary suits every machine. */
+#include "grid_loops.h"
 #include "loops.h"
 
 #define DEFINE(NAME, TARGET, SUPPORTED)                                                                       \
@@ -20,6 +21,16 @@
     TARGET static size_t NAME##_compact(const u8 *plane, size_t n, u8 common, u8 *mask, u8 *others) {         \
         return compact(plane, n, common, mask, others);                                                       \
     }                                                                                                         \
+    TARGET static void NAME##_compare_lags(int dtype, const u8 *data, size_t step, size_t lags, u32 *out) {   \
+        compare_lags(dtype, data, step, lags, out);                                                           \
+    }                                                                                                         \
+    TARGET static void NAME##_sum_grid(int dtype, const u8 *data, size_t groups, size_t period, int *means,   \
+                                       int *column_sums) {                                                    \
+        sum_grid(dtype, data, groups, period, means, column_sums);                                            \
+    }                                                                                                         \
+    TARGET static void NAME##_predict(int dtype, const Grid *grid, size_t first, size_t n, u8 *base) {        \
+        predict(dtype, grid, first, n, base);                                                                 \
+    }                                                                                                         \
     TARGET static size_t NAME##_count_bits(const u8 *mask, size_t size) { return count_bits(mask, size); }    \
     TARGET static void NAME##_expand(const u8 *mask, const u8 *others, u8 common, size_t n, u8 *plane) {      \
         expand(mask, others, common, n, plane);                                                               \
@@ -27,7 +38,7 @@
 
 #define ENTRY(NAME)                                                                                           \
     {#NAME, NAME##_supported, NAME##_split, NAME##_merge, NAME##_write_lane, NAME##_read_lanes,               \
-     NAME##_compact, NAME##_count_bits, NAME##_expand}
+     NAME##_compact, NAME##_count_bits, NAME##_expand, NAME##_compare_lags, NAME##_sum_grid, NAME##_predict}
 
 DEFINE(baseline, , true) /* SSE2 on x86-64, Neon on Arm */
 

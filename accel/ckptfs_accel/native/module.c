@@ -37,6 +37,26 @@ static PyObject *estimate(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *fit_grid(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data;
+    int dtype;
+    if (!PyArg_ParseTuple(args, "y*i", &data, &dtype)) return NULL;
+    const Kernels *k = kernels;
+    PyObject *result = NULL;
+    Lease *scratch = NULL;
+    if (!grid_suits(dtype, data.buf, (size_t)data.len)) {
+        result = Py_NewRef(Py_None);
+    } else if ((scratch = lease_new(CHUNK_SCRATCH))) {
+        u8 *grid = scratch->bytes + CHUNK_SCRATCH - GRID_BOUND;
+        size_t size;
+        WITHOUT_GIL(data.len, size = grid_fit(k, dtype, data.buf, (size_t)data.len, scratch->bytes, grid));
+        result = PyBytes_FromStringAndSize((char *)grid, (Py_ssize_t)size);
+    }
+    Py_XDECREF(scratch);
+    PyBuffer_Release(&data);
+    return result;
+}
+
 static PyObject *run_encoder(const Chunk *c, const u8 *data, const Prepared *prepared, size_t *nans) {
     const Kernels *k = kernels;
     Lease *scratch = lease_new(CHUNK_SCRATCH), *out = scratch ? lease_new(chunk_bound(c)) : NULL;
@@ -64,12 +84,12 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *encode_prepared(PyObject *Py_UNUSED(module), PyObject *args) {
-    Py_buffer data, planes, counts;
+    Py_buffer data, base, planes, counts;
     Py_ssize_t lead;
-    Chunk c = {.codec = PLANES};
+    Chunk c;
     PyObject *payload = NULL;
-    if (!PyArg_ParseTuple(args, "y*iny*y*", &data, &c.dtype, &lead, &planes, &counts)) return NULL;
-    if (describe(&c, &data, lead, &(Py_buffer){0})) {
+    if (!PyArg_ParseTuple(args, "y*iinz*y*y*", &data, &c.dtype, &c.codec, &lead, &base, &planes, &counts)) return NULL;
+    if (describe(&c, &data, lead, &base)) {
         if ((size_t)planes.len == chunk_elements(&c) * dtype_width(c.dtype) &&
             (size_t)counts.len == chunk_planes(&c) * sizeof(u32[256]))
             payload = run_encoder(&c, data.buf, &(Prepared){planes.buf, counts.buf}, NULL);
@@ -77,6 +97,7 @@ static PyObject *encode_prepared(PyObject *Py_UNUSED(module), PyObject *args) {
             PyErr_SetString(PyExc_ValueError, "its planes or counts are of another size");
     }
     PyBuffer_Release(&data);
+    PyBuffer_Release(&base);
     PyBuffer_Release(&planes);
     PyBuffer_Release(&counts);
     return payload;
@@ -167,6 +188,7 @@ static PyObject *use_instruction_set(PyObject *Py_UNUSED(module), PyObject *args
 
 static PyMethodDef methods[] = {
     {"estimate", estimate, METH_VARARGS, NULL},
+    {"fit_grid", fit_grid, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
     {"encode_prepared", encode_prepared, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
@@ -188,6 +210,6 @@ PyMODINIT_FUNC PyInit__native(void) {
         if (k->supported()) kernels = k;
     if (PyType_Ready(&LeaseType)) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntConstant(module, "BLOCK", BLOCK)) Py_CLEAR(module);
+    if (module && (PyModule_AddIntMacro(module, BLOCK) || PyModule_AddIntMacro(module, GRID))) Py_CLEAR(module);
     return module;
 }
