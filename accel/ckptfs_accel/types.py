@@ -15,6 +15,10 @@ class AccelError(Exception):
     """A back end cannot be used, or a chunk is past its limits."""
 
 
+class DeviceError(AccelError):
+    """The GPU is missing or has failed. The CPU can do the same work."""
+
+
 class DecodeError(Exception):
     """A payload is not what an encoder wrote for a chunk of this size."""
 

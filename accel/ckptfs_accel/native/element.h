@@ -3,7 +3,7 @@
 #define CKPTFS_ELEMENT_H
 
 #ifdef __CUDACC__
-#define INLINE static __device__ __forceinline__
+#define INLINE __device__ __forceinline__
 #else
 #define INLINE static inline __attribute__((always_inline))
 #endif

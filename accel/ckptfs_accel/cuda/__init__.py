@@ -1,0 +1,1 @@
+"""The CUDA back end. docs/gpu.md says what runs where."""
