@@ -23,4 +23,5 @@ def round_to_bf16(master: Buffer) -> bytes:
     import numpy as np  # Slow to import, and rarely needed.
 
     bits = np.frombuffer(master, "<u4")
-    return np.right_shift(bits + (bits >> 16 & 1) + 0x7FFF, 16).astype("<u2").tobytes()
+    rounded: bytes = ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype("<u2").tobytes()
+    return rounded

@@ -13,7 +13,7 @@ from ckptfs.remote.base import Buffer
 from ckptfs.spans import GROUP_BYTES, groups
 
 NOW, SOON, LATER, STARTED = range(1, 5)
-MIN_GROUP_BYTES = 2 << 20
+MIN_GROUP_BYTES = 4 << 20
 
 
 class Download:

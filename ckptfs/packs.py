@@ -8,7 +8,7 @@ import msgpack
 
 from ckptfs.chunks import MAX_CHUNK, Chunk
 from ckptfs.errors import Damaged, UsageError
-from ckptfs_accel import digest
+from ckptfs_accel import Buffer, digest
 
 PREFIX = "packs/"
 VERSION = 1
@@ -52,24 +52,29 @@ def epoch_of(name: str) -> int | None:
 
 
 class PackBuilder:
+    """Add chunks, `seal`, then `take` the bytes. Only that last step copies, so any thread can do it."""
+
     def __init__(self) -> None:
         self.chunks: list[Chunk] = []
-        self._data = bytearray(HEADER)
+        self.size = len(HEADER)
+        self._parts: list[Buffer] = [HEADER]
 
-    @property
-    def size(self) -> int:
-        return len(self._data)
-
-    def add(self, chunk: Chunk, payload: bytes | bytearray | memoryview) -> Chunk:
-        """Append a payload, and return its chunk with the place filled in."""
+    def add(self, chunk: Chunk, payload: Buffer) -> None:
+        """Append a payload. Its chunk, with the place filled in, joins `chunks`."""
         self.chunks.append(chunk._replace(start=self.size, length=len(payload)))
-        self._data += payload
-        return self.chunks[-1]
+        self._append(payload)
 
-    def finish(self) -> bytearray:
+    def seal(self) -> None:
         index = msgpack.packb([chunk[:_INDEXED] for chunk in self.chunks])
-        self._data += index + len(index).to_bytes(4, "little") + digest(index) + HEADER
-        return self._data
+        self._append(index + len(index).to_bytes(4, "little") + digest(index) + HEADER)
+
+    def take(self) -> bytes:
+        parts, self._parts = self._parts, []
+        return b"".join(parts)
+
+    def _append(self, part: Buffer) -> None:
+        self._parts.append(part)
+        self.size += len(part)
 
 
 def read_index(name: str, pack: bytes | bytearray) -> list[Chunk]:

@@ -17,12 +17,14 @@ from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
 from ckptfs.decoding import decode_chunk
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
+from ckptfs.heap import release_buffers, share_buffers
 from ckptfs.remote.base import Buffer, Remote
 from ckptfs.spans import Span, coalesce, groups
 from ckptfs_accel import DecodeError, digest
 
 log = logging.getLogger(__name__)
 
+IDLE_SECONDS = 1
 SHUN_SECONDS = 30  # For this long, a remote that did not answer is asked last.
 
 Silent = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
@@ -33,6 +35,7 @@ class ChunkReader:
     """Thread-safe. Its memory is bounded by its threads, each of which holds one group of extents."""
 
     def __init__(self, index: ChunkIndex, remotes: Sequence[Remote], threads: int = 8) -> None:
+        share_buffers()
         self.index = index
         self.remotes = list(remotes)
         self.threads = threads
@@ -76,21 +79,15 @@ class ChunkReader:
         places = self.index.locate(hashes)
         silent: Silent = {}
         payloads = self._payloads(coalesce(places.values()), silent)
-
-        def decoded(hash: bytes, links: int) -> Buffer:
-            chunk = places[hash].chunk
-            base = decoded(chunk.base, links - 1) if chunk.base and links > 1 else None
-            return decode_chunk(chunk, payloads[hash] if chunk.length else b"", base)
-
         for hash in hashes:
             data: Buffer | CkptfsError | None = None
             with suppress(KeyError, DecodeError):
-                data = decoded(hash, MAX_CHAIN)
+                data = _decoded(hash, places, payloads, MAX_CHAIN)
             if data is None or isinstance(data, CkptfsError) or digest(data) != hash:
                 try:
                     data = self._search(hash, silent, MAX_CHAIN)
                 except CkptfsError as error:
-                    data = error
+                    data = error.with_traceback(None)  # which would keep the payloads alive
             yield hash, data
 
     def _payloads(self, spans: list[Span], silent: Silent) -> dict[bytes, Buffer]:
@@ -168,7 +165,11 @@ class ChunkReader:
 
     def _serve(self) -> None:
         while not self._closed:
-            _, _, work, abandon = self._queue.get()
+            try:
+                _, _, work, abandon = self._queue.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                release_buffers()
+                _, _, work, abandon = self._queue.get()
             (abandon if self._closed else work)()
             del work, abandon
 
@@ -182,6 +183,12 @@ class ChunkReader:
         for _ in range(self._workers):
             self._queue.put((0, next(self._order), lambda: None, lambda: None))
         self._requests.shutdown(wait=False)
+
+
+def _decoded(hash: bytes, places: dict[bytes, Place], payloads: dict[bytes, Buffer], links: int) -> Buffer:
+    chunk = places[hash].chunk
+    base = _decoded(chunk.base, places, payloads, links - 1) if chunk.base and links > 1 else None
+    return decode_chunk(chunk, payloads[hash] if chunk.length else b"", base)
 
 
 def _verified(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer | None:

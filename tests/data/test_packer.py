@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.dataplane import MIB, bf16, drift, noise, safetensors, weights
 
 from ckptfs.errors import Cancelled, Damaged, Unreachable
 from ckptfs.locks import locked
 from ckptfs_accel import Codec, open_backend
-from support.dataplane import MIB, bf16, drift, noise, safetensors, weights
 
 
 def uploaded(node):

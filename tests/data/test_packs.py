@@ -4,13 +4,13 @@ import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.dataplane import noise
 
 from ckptfs import packs
 from ckptfs.chunks import Chunk, Place
 from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.spans import coalesce
 from ckptfs_accel import Codec
-from support.dataplane import noise
 
 A, B, C = (bytes([number]) * 32 for number in range(3))
 RECORD = packs.encode_record(packs.PackRecord(99, 1.5, [Chunk(A, 8, 5, 9, 3, B, slot=4, sketch=b"s")]))

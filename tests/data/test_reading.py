@@ -2,6 +2,7 @@ import os
 import threading
 
 import pytest
+from support.dataplane import MIB, Watched, bf16, directory, drift, flip, noise, safetensors, weights
 
 from ckptfs.check import bad_ranges
 from ckptfs.chunks import Extent
@@ -9,7 +10,6 @@ from ckptfs.download import Download
 from ckptfs.errors import Cancelled, Damaged, Unreachable
 from ckptfs.reader import ChunkReader
 from ckptfs.remote import RemoteSpec, open_remote
-from support.dataplane import MIB, Watched, bf16, directory, drift, flip, noise, safetensors, weights
 
 
 def replicate(node, path):

@@ -14,6 +14,7 @@ from ckptfs.catalog.db import Database
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.chunks import Extent
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
+from ckptfs.heap import release_buffers, share_buffers
 from ckptfs.locks import locked
 from ckptfs.reader import ChunkReader
 from ckptfs.remote import Remote
@@ -42,6 +43,7 @@ class Packer:
         memory: int = 192 << 20,
         sha256: bool = False,
     ) -> None:
+        share_buffers()
         self.index = PackingIndex(db)
         self.remote, self.epoch, self.backend = remote, epoch, backend
         self.threads, self.memory, self.sha256 = threads, memory, sha256
@@ -102,6 +104,7 @@ class _Run:
                 pool.shutdown(wait=False, cancel_futures=True)
             self._uploads.close()
             self._reader.close()
+            release_buffers()
         return self._failures
 
     def _tasks(self, sources: Iterable[Source]) -> Iterator[Task]:

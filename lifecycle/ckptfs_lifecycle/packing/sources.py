@@ -100,23 +100,38 @@ def read_exactly(fd: int, size: int, offset: int) -> bytes:
 
 def batches(tasks: Iterable[Task], backend: Backend, limit: int) -> Iterator[Batch]:
     """Every piece, fp32 tensors last so that each finds its bf16 copy. No piece has its base in its batch."""
-    masters: list[tuple[Task, list[Piece]]] = []
+    deferred: list[tuple[Task, list[Piece]]] = []
+
+    def end(task: Task) -> tuple[Task, None]:
+        if task.repairs is None and not task.error:
+            try:
+                with task.opened() as fd:
+                    task.nans = _small_nans(fd, task.source.size, backend)
+            except OSError as error:
+                task.fail(error)
+        return task, None
 
     def first_pass() -> Iterator[tuple[Task, Piece | None]]:
         for task in tasks:
-            later = []
-            for piece in _pieces(task, backend):
-                if piece.dtype == DType.F32:
+            later: list[Piece] = []
+            for piece in _pieces(task):
+                # What lies between fp32 tensors stays with them, so that one GET reads it all back.
+                if piece.dtype == DType.F32 or (later and piece.dtype != DType.BF16):
                     later.append(piece)
                 else:
                     yield task, piece
             if later:
-                masters.append((task, later))
+                deferred.append((task, later))
             else:
-                yield task, None
+                yield end(task)
+
+    def second_pass() -> Iterator[tuple[Task, Piece | None]]:
+        for task, later in deferred:
+            yield from ((task, piece) for piece in later)
+            yield end(task)
 
     yield from _gather(first_pass(), limit)
-    yield from _gather(((task, piece) for task, later in masters for piece in (*later, None)), limit)
+    yield from _gather(second_pass(), limit)
 
 
 def _gather(steps: Iterable[tuple[Task, Piece | None]], limit: int) -> Iterator[Batch]:
@@ -136,7 +151,7 @@ def _gather(steps: Iterable[tuple[Task, Piece | None]], limit: int) -> Iterator[
     yield batch
 
 
-def _pieces(task: Task, backend: Backend) -> Iterator[Piece]:
+def _pieces(task: Task) -> Iterator[Piece]:
     if task.repairs == {}:
         return
     try:
@@ -148,7 +163,6 @@ def _pieces(task: Task, backend: Backend) -> Iterator[Piece]:
                     yield known.get((offset, size)) or Piece(offset, size, DType.BYTES, None, 0)
             else:
                 yield from pieces(fd, task.source.size)
-                task.nans = _small_nans(fd, task.source.size, backend)
     except OSError as error:
         task.fail(error)
 

@@ -58,12 +58,13 @@ class Uploads:
     def flush(self) -> None:
         if not self._pack.chunks:
             return
-        name, data = new_name(self._epoch), self._pack.finish()
-        self._index.begin_pack(name, len(data))
-        future = self._pool.submit(self._remote.put, name, data)
-        self.flying.append(Upload(name, len(data), self._pack.chunks, self._retired, future))
+        name, pack = new_name(self._epoch), self._pack
+        pack.seal()
+        self._index.begin_pack(name, pack.size)
+        future = self._pool.submit(lambda: self._remote.put(name, pack.take()))
+        self.flying.append(Upload(name, pack.size, pack.chunks, self._retired, future))
         self._pack, self._retired = PackBuilder(), []
-        self._sent += len(data)
+        self._sent += pack.size
 
     def commit_oldest(self) -> list[Chunk]:
         """Wait for the oldest upload, and raise its error if it failed."""
