@@ -40,10 +40,6 @@ INLINE const u8 *take(Input *in, size_t n) {
     return in->at - n;
 }
 
-typedef struct {
-    u32 bits[256], length[256];
-} Code;
-
 enum { MAX_PERIOD = 1 << 14, MAX_GRID = 1 << 22 /* elements */, GRID_BOUND = GRID_HEADER + MAX_GRID / GROUP + MAX_PERIOD };
 
 typedef struct {
@@ -59,7 +55,7 @@ typedef struct {
     /* Plane p of the n residuals goes to planes + p * n. Returns the number of NaNs. */
     u32 (*split)(int dtype, int map, const u8 *data, const u8 *base, size_t n, u8 *planes);
     void (*merge)(int dtype, int map, const u8 *const *planes, const u8 *base, size_t n, u8 *data);
-    u8 *(*write_lane)(const Code *code, const u8 *symbols, size_t lane, size_t n, u8 *out);
+    u8 *(*write_lane)(const u64 *entries, const u8 *symbols, size_t lane, size_t n, u8 *out);
     void (*read_lanes)(const u16 *table, const u8 *in, size_t size, size_t *bit, size_t n, u8 *out);
     size_t (*compact)(const u8 *plane, size_t n, u8 common, u8 *mask, u8 *others);
     size_t (*count_bits)(const u8 *mask, size_t size);

@@ -3,6 +3,10 @@
 
 enum { SPACE = 1 << MAX_CODE }; /* a code of length l takes SPACE >> l of it */
 
+typedef struct {
+    u32 bits[256], length[256];
+} Code;
+
 void count_symbols(const u8 *symbols, size_t n, u32 counts[256]) {
     /* Separate tables keep a run of one symbol from waiting on its own counter. */
     u32 partial[8][256 + 8] = {{0}};
@@ -121,10 +125,13 @@ u8 *huffman_encode(const Kernels *k, const u8 *symbols, size_t n, const u32 coun
     *out++ = (u8)first;
     *out++ = (u8)last;
     for (size_t s = first; s <= last; s += 2) *out++ = (u8)(code.length[s] | (s < last ? code.length[s + 1] << 4 : 0));
+    u64 entries[256] = {0};
+    for (size_t s = first; s <= last; s++)
+        if (code.length[s]) entries[s] = (u64)code.bits[s] << (64 - code.length[s]) | code.length[s];
     u8 *sizes = out;
     out += 2 * LANES;
     for (size_t lane = 0; lane < LANES; lane++) {
-        u8 *end = k->write_lane(&code, symbols, lane, n, out);
+        u8 *end = k->write_lane(entries, symbols, lane, n, out);
         store_u16(sizes + 2 * lane, (u16)(end - out));
         out = end;
     }

@@ -11,8 +11,8 @@
                                     u8 *data) {                                                               \
         merge(dtype, map, planes, base, n, data);                                                             \
     }                                                                                                         \
-    TARGET static u8 *NAME##_write_lane(const Code *code, const u8 *symbols, size_t lane, size_t n, u8 *out) { \
-        return write_lane(code, symbols, lane, n, out);                                                       \
+    TARGET static u8 *NAME##_write_lane(const u64 *table, const u8 *symbols, size_t lane, size_t n, u8 *out) { \
+        return write_lane(table, symbols, lane, n, out);                                                      \
     }                                                                                                         \
     TARGET static void NAME##_read_lanes(const u16 *table, const u8 *in, size_t size, size_t *bit, size_t n,  \
                                          u8 *out) {                                                           \

@@ -71,20 +71,35 @@ INLINE void merge(int dtype, int map, const u8 *const *planes, const u8 *base, s
 
 enum { BURST = 5 }; /* codes between two accesses to a bit stream */
 
-/* Codes every LANES-th symbol. Returns the stream's end; up to 8 bytes past it are written over. */
-INLINE u8 *write_lane(const Code *code, const u8 *symbols, size_t lane, size_t n, u8 *out) {
-    u64 word = 0, used = 0;
-    size_t i = lane;
-#define APPEND(symbol) (word |= (u64)code->bits[symbol] << used, used += code->length[symbol])
-#define FLUSH() (store_u64(out, word), out += used >> 3, word >>= used & 56, used &= 7)
-    for (; i + (BURST - 1) * LANES < n; i += BURST * LANES) {
-        for (size_t j = 0; j < BURST; j++) APPEND(symbols[i + j * LANES]);
-        FLUSH();
+typedef struct {
+    u8 *out;
+    u64 word, used; /* under 8 bits that are already stored at `out` */
+} BitWriter;
+
+/* Appends the codes of 1 to BURST symbols, LANES apart. An entry has its code at the top and its length at the
+   bottom, so it serves whole as shift count, bits and summand; what it spoils is below the 55 bits that count. */
+INLINE void write_burst(BitWriter *w, const u64 *entries, const u8 *symbols, size_t n) {
+    u64 codes = 0, length = 0;
+    for (size_t j = 0; j < n; j++) {
+        u64 entry = entries[symbols[j * LANES]];
+        codes = codes >> (entry & 63) | entry;
+        length += entry;
     }
-    for (; i < n; i += LANES) APPEND(symbols[i]);
-    FLUSH();
-    store_u8(out, (u8)word);
-    return out + (used > 0);
+    w->word |= codes >> (-length & 63) << w->used;
+    w->used += (u8)length;
+    store_u64(w->out, w->word);
+    w->out += w->used >> 3;
+    w->word >>= w->used & 56;
+    w->used &= 7;
+}
+
+/* Codes every LANES-th symbol. Returns the stream's end; up to 8 bytes past it are written over. */
+INLINE u8 *write_lane(const u64 *entries, const u8 *symbols, size_t lane, size_t n, u8 *out) {
+    BitWriter w = {out, 0, 0};
+    size_t i = lane;
+    for (; i + (BURST - 1) * LANES < n; i += BURST * LANES) write_burst(&w, entries, symbols + i, BURST);
+    for (; i < n; i += LANES) write_burst(&w, entries, symbols + i, 1);
+    return w.out + (w.used > 0);
 }
 
 /* Decodes n symbols from the lanes that start at bit[lane] of `in`, and moves those positions on.

@@ -5,10 +5,14 @@
 
 enum { STEP = 128 << 10, CLASSES = 40, MAX_IDLE = 64 << 20 };
 
-#ifdef __SANITIZE_ADDRESS__
-#define POOLED(size) 0 /* exact allocations, so that the sanitizer sees every overrun */
-#else
 #define POOLED(size) ((size) >= STEP && (size) <= (size_t)STEP * (CLASSES - 1))
+
+/* The sanitizer is told how much of a block is in use, so that it sees overruns and stale pointers. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define IN_USE(block, size, capacity) (ASAN_POISON_MEMORY_REGION(block, capacity), ASAN_UNPOISON_MEMORY_REGION(block, size))
+#else
+#define IN_USE(block, size, capacity) ((void)0)
 #endif
 
 static void *idle[CLASSES]; /* by capacity / STEP; a block starts with the address of the next */
@@ -35,6 +39,7 @@ static void release(void *block, size_t capacity) {
     static size_t victim;
     for (; idle_bytes + capacity > MAX_IDLE; victim = (victim + 1) % CLASSES)
         if (idle[victim]) free(pop(victim));
+    IN_USE(block, sizeof(void *), capacity);
     *(void **)block = idle[capacity / STEP];
     idle[capacity / STEP] = block;
     idle_bytes += capacity;
@@ -63,9 +68,12 @@ Lease *lease_new(size_t size) {
     if (!lease) return NULL;
     lease->size = size;
     lease->capacity = POOLED(size) ? (size + STEP - 1) / STEP * STEP : size;
-    if ((lease->bytes = acquire(lease->capacity))) return lease;
-    Py_DECREF(lease);
-    return (Lease *)PyErr_NoMemory();
+    if (!(lease->bytes = acquire(lease->capacity))) {
+        Py_DECREF(lease);
+        return (Lease *)PyErr_NoMemory();
+    }
+    IN_USE(lease->bytes, size, lease->capacity);
+    return lease;
 }
 
 PyObject *lease_result(Lease *lease, size_t size) {
