@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 from support.proxy import fault_proxy
 from support.s3 import find_tool, s3_server
 
+pytest_plugins = ["support.mounts"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )

@@ -15,7 +15,8 @@ CREATE TABLE inodes (
     version BIGINT,             -- the latest sealed content; none until a new file is first sealed
     work BIGINT,                -- the hot file being written, until it is sealed
     work_at DOUBLE PRECISION,   -- when that began
-    closed_at DOUBLE PRECISION  -- when a writer last called close() on it
+    closed_at DOUBLE PRECISION, -- when a writer last called close() on it
+    fsynced_size BIGINT         -- how long it was at its last fsync
 );
 CREATE INDEX inodes_by_version ON inodes (version) WHERE version IS NOT NULL;
 CREATE INDEX inodes_at_work ON inodes (work) WHERE work IS NOT NULL;
@@ -30,6 +31,8 @@ CREATE INDEX entries_in_order ON entries (parent, id);
 CREATE INDEX entries_by_inode ON entries (inode);
 
 CREATE TABLE handles (id INTEGER PRIMARY KEY, inode BIGINT NOT NULL, hot BIGINT NOT NULL, writable INTEGER NOT NULL);
+CREATE INDEX handles_by_inode ON handles (inode);
+CREATE INDEX handles_by_hot ON handles (hot);
 
 -- The result of each recent request, so that one that is sent again after a crash is not done twice.
 CREATE TABLE replies (slot INTEGER PRIMARY KEY, request BIGINT NOT NULL, result BIGINT NOT NULL);
@@ -54,6 +57,7 @@ CREATE TABLE hot_files (
     complete INTEGER NOT NULL,  -- 0 while it is being filled
     used_at DOUBLE PRECISION NOT NULL
 );
+CREATE TABLE loose (version INTEGER PRIMARY KEY);  -- lost a user, and may have none left
 CREATE TABLE trash (hot INTEGER PRIMARY KEY);  -- to unlink, once the catalog is synced
 
 -- Who needs a version besides its inode: a published record, a cut, a generation.
@@ -64,16 +68,19 @@ CREATE INDEX holds_by_version ON holds (version);
 CREATE TABLE generations (
     id INTEGER PRIMARY KEY,
     path BYTEA NOT NULL,
+    run BYTEA NOT NULL,
     files BYTEA NOT NULL,
     state TEXT NOT NULL,
     state_at DOUBLE PRECISION NOT NULL,
     info TEXT NOT NULL
 );
 CREATE INDEX generations_by_path ON generations (path, id);
+CREATE INDEX generations_by_run ON generations (run);
 CREATE INDEX generations_by_state ON generations (state);
 
 -- What the next snapshot must look at.
 CREATE TABLE changes (kind TEXT NOT NULL, name BYTEA NOT NULL, id BIGINT NOT NULL, PRIMARY KEY (kind, name));
+CREATE INDEX changes_in_order ON changes (id);
 
 -- The last committed snapshot, record by record. A null value is a deletion that an older segment needs.
 CREATE TABLE records (key BYTEA PRIMARY KEY, value BYTEA, segment BIGINT NOT NULL);

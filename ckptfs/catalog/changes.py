@@ -1,0 +1,72 @@
+"""The journal of what the next snapshot must look at. It names things; their state is read at the cut."""
+
+from typing import NamedTuple
+
+from ckptfs.catalog.db import Database, Transaction
+from ckptfs.model import ROOT
+
+SUBTREE = "subtree"
+"""A name came or went, and all that is below it."""
+ATTRIBUTES = "attributes"
+GROWTH = "growth"
+"""A file was only appended to, which is in no hurry."""
+VERSION = "version"
+PACK = "pack"
+GENERATION = "generation"
+
+
+class Change(NamedTuple):
+    kind: str
+    name: bytes
+    id: int
+
+    @property
+    def is_name(self) -> bool:
+        return self.kind in (SUBTREE, ATTRIBUTES, GROWTH)
+
+    def place(self) -> tuple[int, bytes]:
+        """The directory's inode and the name in it. The root is the empty name in itself."""
+        return int.from_bytes(self.name[:8]), self.name[8:]
+
+
+def note_name(tx: Transaction, kind: str, parent: int, name: bytes) -> None:
+    tx.changed(kind, parent.to_bytes(8) + name)
+
+
+def note_inode(tx: Transaction, kind: str, inode: int) -> None:
+    names = (
+        [(ROOT, b"")] if inode == ROOT else tx.rows("SELECT parent, name FROM entries WHERE inode = ?", inode)
+    )
+    for parent, name in names:
+        note_name(tx, kind, parent, name)
+
+
+class Changes:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def since(self, after: int = 0) -> list[Change]:
+        with self._db.read() as tx:
+            return [Change(*row) for row in tx.rows("SELECT kind, name, id FROM changes WHERE id > ?", after)]
+
+    def newest(self, *, urgent: bool = False) -> int:
+        """The id of the latest change, or 0."""
+        with self._db.read() as tx:
+            lazy = (GROWTH, VERSION) if urgent else ("", "")
+            query = "SELECT id FROM changes WHERE kind NOT IN (?, ?) ORDER BY id DESC LIMIT 1"
+            return int(tx.value(query, *lazy) or 0)
+
+    def note(self, parent: int, name: bytes) -> None:
+        with self._db.write() as tx:
+            note_name(tx, SUBTREE, parent, name)
+
+    def settle(self, changes: list[Change]) -> None:
+        """Forget changes that are published, unless they have happened again since."""
+        for start in range(0, len(changes), 1000):
+            with self._db.write() as tx:
+                query = "DELETE FROM changes WHERE kind = ? AND name = ? AND id = ?"
+                tx.run_many(query, changes[start : start + 1000])
+
+    def clear(self) -> None:
+        with self._db.write() as tx:
+            tx.run("DELETE FROM changes")

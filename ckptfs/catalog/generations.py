@@ -1,0 +1,149 @@
+"""Generations: a checkpoint's files as they were at one moment, held apart from the visible tree."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+
+import msgpack
+
+from ckptfs.catalog.changes import GENERATION
+from ckptfs.catalog.db import Database
+from ckptfs.catalog.versions import set_holds
+from ckptfs.model import Entry, split
+
+
+class State(StrEnum):
+    FROZEN = "frozen"
+    """Kept just before something in it was destroyed, and not yet judged."""
+    CURRENT = "current"
+    """Whole, and what the tree shows."""
+    PARTIAL = "partial"
+    """Not whole, and what the tree shows."""
+    DELETED = "deleted"
+    """Whole, but since deleted or overwritten."""
+    QUARANTINED = "quarantined"
+    """Set aside by healing."""
+
+
+@dataclass
+class Facts:
+    """What is known of a generation besides its files."""
+
+    layout: str = ""
+    series: str = ""
+    step: int | None = None
+    size: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    best: list[str] = field(default_factory=list)
+    fault: str | None = None
+    by_comparison: bool = False
+    """Its only fault is to have less than the checkpoint before it."""
+    writing: bool = False
+    staging: bool = False
+    pinned: bool = False
+    accepted: bool = False
+    """A user brought it back from quarantine, so healing leaves it be."""
+    pruned: bool = False
+    """It was deleted on purpose, so healing does not bring it back."""
+    pointers: dict[str, list[str]] = field(default_factory=dict)
+    """Pointers that healing turned away from it: their kind and content, by name."""
+
+
+@dataclass
+class Generation:
+    id: int
+    """Grows with the moment at which it was seen."""
+    path: bytes
+    files: dict[bytes, Entry]
+    """By path below `path`; the empty path is the checkpoint itself."""
+    state: State
+    state_at: float
+    facts: Facts
+
+    @property
+    def run(self) -> bytes:
+        return split(self.path)[0]
+
+    @property
+    def visible(self) -> bool:
+        return self.state in (State.CURRENT, State.PARTIAL)
+
+    @property
+    def whole(self) -> bool:
+        return self.state in (State.CURRENT, State.DELETED)
+
+    @property
+    def mtime(self) -> int:
+        """A checkpoint's time is that of its newest file."""
+        files = [entry.mtime for entry in self.files.values() if entry.version]
+        return max(files or [entry.mtime for entry in self.files.values()] or [0])
+
+    def versions(self) -> dict[bytes, int]:
+        return {name: entry.version for name, entry in self.files.items() if entry.version}
+
+    def row(self) -> tuple[bytes, bytes, str, float, str]:
+        files: bytes = msgpack.packb(list(self.files.items()))
+        return self.path, files, self.state.value, self.state_at, json.dumps(asdict(self.facts))
+
+    @classmethod
+    def from_row(cls, id: int, path: bytes, files: bytes, state: str, at: float, info: str) -> "Generation":
+        entries = {name: Entry(*entry) for name, entry in msgpack.unpackb(files)}
+        return cls(id, path, entries, State(state), at, Facts(**json.loads(info)))
+
+
+def _holder(generation: int, state: State) -> bytes:
+    return (b"u" if state is State.PARTIAL else b"g") + generation.to_bytes(8)
+
+
+class Generations:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def _where(self, condition: str, *args: object) -> list[Generation]:
+        with self._db.read() as tx:
+            query = (
+                "SELECT id, path, files, state, state_at, "
+                f"info FROM generations WHERE {condition} ORDER BY id"
+            )
+            return [Generation.from_row(*row) for row in tx.rows(query, *args)]
+
+    def find(self, generation: int) -> Generation | None:
+        return next(iter(self._where("id = ?", generation)), None)
+
+    def at(self, path: bytes) -> list[Generation]:
+        """Oldest first, like every list here."""
+        return self._where("path = ?", path)
+
+    def under(self, top: bytes = b"") -> list[Generation]:
+        if not top:
+            return self._where("TRUE")
+        return self._where("path = ? OR (path > ? AND path < ?)", top, top + b"/", top + b"0")
+
+    def in_run(self, run: bytes) -> list[Generation]:
+        return self._where("run = ?", run)
+
+    def in_state(self, state: State) -> list[Generation]:
+        return self._where("state = ?", state.value)
+
+    def keeps(self, version: int) -> bool:
+        """Whether a version belongs to a generation that is, or may be, whole."""
+        with self._db.read() as tx:
+            return any(
+                h[:1] == b"g" for h in tx.column("SELECT holder FROM holds WHERE version = ?", version)
+            )
+
+    def save(self, generation: Generation) -> None:
+        with self._db.write() as tx:
+            self.remove(generation.id)
+            tx.run(
+                "INSERT INTO generations (id, run, path, files, state, state_at, info) VALUES (?, "
+                "?, ?, ?, ?, ?, ?)",
+                *(generation.id, generation.run, *generation.row()),
+            )
+            set_holds(tx, _holder(generation.id, generation.state), generation.versions().values())
+
+    def remove(self, generation: int) -> None:
+        with self._db.write() as tx:
+            if state := tx.value("DELETE FROM generations WHERE id = ? RETURNING state", generation):
+                set_holds(tx, _holder(generation, State(state)), ())
+            tx.changed(GENERATION, generation.to_bytes(8))

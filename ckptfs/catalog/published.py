@@ -1,0 +1,44 @@
+"""The catalog's copy of the last committed snapshot, record by record."""
+
+from collections.abc import Iterable, Iterator
+
+from ckptfs.catalog.db import Database
+from ckptfs.catalog.versions import set_holds
+
+
+class Published:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def get(self, key: bytes) -> bytes | None:
+        with self._db.read() as tx:
+            value: bytes | None = tx.value("SELECT value FROM records WHERE key = ?", key)
+        return value
+
+    def keys(self, start: bytes = b"", stop: bytes = b"\xff") -> list[bytes]:
+        """The keys that have a value, from `start` up to but not including `stop`."""
+        with self._db.read() as tx:
+            query = "SELECT key FROM records WHERE key >= ? AND key < ? AND value IS NOT NULL"
+            return tx.column(query, start, stop)
+
+    def from_segment(self, first: int) -> Iterator[tuple[bytes, bytes | None]]:
+        """The records whose latest value is in segment `first` or a later one."""
+        with self._db.read() as tx:
+            yield from tx.stream("SELECT key, value FROM records WHERE segment >= ?", first)
+
+    def put(self, key: bytes, value: bytes | None, segment: int, versions: Iterable[int]) -> None:
+        """Note a committed record. It holds the versions that it names."""
+        with self._db.write() as tx:
+            tx.run(
+                "INSERT INTO records VALUES (?, ?, ?) "
+                "ON CONFLICT (key) DO UPDATE SET value = excluded.value, segment = excluded.segment",
+                *(key, value, segment),
+            )
+            set_holds(tx, b"r" + key, versions)
+
+    def merge(self, first: int) -> None:
+        """Note that segment `first` now stands for all later ones. The bottom one needs no deletions."""
+        with self._db.write() as tx:
+            tx.run("UPDATE records SET segment = ? WHERE segment > ?", first, first)
+            if first == 0:
+                tx.run("DELETE FROM records WHERE value IS NULL")

@@ -1,0 +1,175 @@
+"""Names and inodes. Every change is noted for the next snapshot."""
+
+import stat
+from collections.abc import Iterator
+
+from ckptfs.catalog.changes import ATTRIBUTES, SUBTREE, note_inode, note_name
+from ckptfs.catalog.db import Database, Transaction
+from ckptfs.catalog.versions import loosen, trash_if_unused
+from ckptfs.model import ROOT, Entry, Inode, join
+
+_COLUMNS = (
+    "i.id, i.mode, i.uid, i.gid, i.rdev, i.atime, i.mtime, i.ctime, i.target, i.nlink, i.version, "
+    "i.work, i.work_at, i.closed_at, i.fsynced_size, COALESCE(v.size, 0)"
+)
+_SIZE = "LEFT JOIN versions v ON v.id = i.version"
+_INODES = f"SELECT {_COLUMNS} FROM inodes i {_SIZE}"
+_NAMED = f"{_COLUMNS} FROM entries e JOIN inodes i ON i.id = e.inode {_SIZE} WHERE e.parent = ?"
+_SETTABLE = frozenset(Inode._fields) - {"id", "nlink", "size"}
+
+
+class Tree:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def inode(self, inode: int) -> Inode | None:
+        with self._db.read() as tx:
+            row = tx.row(f"{_INODES} WHERE i.id = ?", inode)
+        return Inode(*row) if row else None
+
+    def lookup(self, parent: int, name: bytes) -> Inode | None:
+        with self._db.read() as tx:
+            row = tx.row(f"SELECT {_NAMED} AND e.name = ?", parent, name)
+        return Inode(*row) if row else None
+
+    def resolve(self, path: bytes) -> Inode | None:
+        """The inode at `path`. Symbolic links are not followed."""
+        with self._db.read():
+            found = self.inode(ROOT)
+            for name in path.split(b"/") if path else ():
+                found = found and self.lookup(found.id, name)
+        return found
+
+    def children(self, parent: int, after: int = 0, limit: int = 1 << 62) -> list[tuple[int, bytes, Inode]]:
+        """A directory's (cookie, name, inode) in the order they were made, from past the cookie `after`."""
+        with self._db.read() as tx:
+            query = f"SELECT e.id, e.name, {_NAMED} AND e.id > ? ORDER BY e.id LIMIT ?"
+            return [(row[0], row[1], Inode(*row[2:])) for row in tx.rows(query, parent, after, limit)]
+
+    def has_prefix(self, parent: int, prefix: bytes) -> bool:
+        with self._db.read() as tx:
+            query = "SELECT name FROM entries WHERE parent = ? AND name >= ? ORDER BY name LIMIT 1"
+            name = tx.value(query, parent, prefix)
+        return name is not None and name.startswith(prefix)
+
+    def walk(self, top: Inode, path: bytes = b"") -> Iterator[tuple[bytes, Inode]]:
+        """`top` as `path`, then all that is below it, each directory before its contents."""
+        stack = [(path, top)]
+        while stack:
+            path, inode = stack.pop()
+            yield path, inode
+            if inode.is_dir:
+                stack += [(join(path, name), child) for _, name, child in reversed(self.children(inode.id))]
+
+    def parent(self, directory: int) -> int:
+        with self._db.read() as tx:
+            return int(tx.value("SELECT parent FROM entries WHERE inode = ?", directory) or ROOT)
+
+    def paths(self, inode: int) -> list[bytes]:
+        """Every name of an inode: none once it is unlinked."""
+        found = []
+        with self._db.read() as tx:
+            query = "SELECT parent, name FROM entries WHERE inode = ?"
+            for parent, path in tx.rows(query, inode):
+                while parent != ROOT:
+                    parent, name = tx.row(query, parent)
+                    path = join(name, path)
+                found.append(path)
+        return [b""] if inode == ROOT else found
+
+    def inode_of_version(self, version: int) -> int | None:
+        """A version is shown by one inode at most."""
+        with self._db.read() as tx:
+            inode: int | None = tx.value("SELECT id FROM inodes WHERE version = ?", version)
+        return inode
+
+    def paths_of_version(self, version: int) -> list[bytes]:
+        with self._db.read():
+            inode = self.inode_of_version(version)
+            return self.paths(inode) if inode else []
+
+    def at_work(self) -> list[Inode]:
+        """The files that have been written to and not yet sealed."""
+        with self._db.read() as tx:
+            return [Inode(*row) for row in tx.rows(f"{_INODES} WHERE i.work IS NOT NULL")]
+
+    def make(self, entry: Entry, inode: int | None = None) -> int:
+        """Make an inode that has no name yet."""
+        with self._db.write() as tx:
+            inode = inode or tx.next_id()
+            nlink = 2 if inode == ROOT else int(stat.S_ISDIR(entry.mode))
+            tx.run(
+                "INSERT INTO inodes (id, mode, uid, gid, rdev, atime, mtime, ctime, target, version, nlink) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                *(inode, *entry[:9], nlink),
+            )
+            if inode == ROOT:
+                note_inode(tx, ATTRIBUTES, ROOT)
+        return inode
+
+    def update(self, inode: int, note: str | None = ATTRIBUTES, **fields: float | None) -> None:
+        """Set some of an inode's fields. `note` is the kind of change to publish, if any."""
+        assert fields.keys() <= _SETTABLE
+        with self._db.write() as tx:
+            if "version" in fields:
+                loosen(tx, tx.value("SELECT version FROM inodes WHERE id = ?", inode))
+            assignments = ", ".join(f"{name} = ?" for name in fields)
+            tx.run(f"UPDATE inodes SET {assignments} WHERE id = ?", *fields.values(), inode)
+            if note:
+                note_inode(tx, note, inode)
+
+    def link(self, parent: int, name: bytes, inode: int, now: int | None) -> None:
+        """Give an inode a name. Without `now`, no time is touched."""
+        with self._db.write() as tx:
+            self._count_name(tx, parent, name, inode, +1, now)
+            tx.run("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, tx.next_id(), inode)
+
+    def unlink(self, parent: int, name: bytes, inode: int, now: int | None) -> None:
+        """Take a name away. The inode stays until `forget_if_unused`, so that it can be linked again."""
+        with self._db.write() as tx:
+            tx.run("DELETE FROM entries WHERE parent = ? AND name = ?", parent, name)
+            self._count_name(tx, parent, name, inode, -1, now)
+
+    def _count_name(
+        self, tx: Transaction, parent: int, name: bytes, inode: int, step: int, now: int | None
+    ) -> None:
+        mode, nlink = tx.row(
+            "UPDATE inodes SET nlink = nlink + ?, ctime = COALESCE(?, "
+            "ctime) WHERE id = ? RETURNING mode, nlink",
+            *(step, now, inode),
+        )
+        is_dir = stat.S_ISDIR(mode)
+        tx.run(
+            "UPDATE inodes SET nlink = nlink + ?, mtime = COALESCE(?, mtime), ctime = COALESCE(?, ctime) "
+            "WHERE id = ?",
+            *(step * is_dir, now, now, parent),
+        )
+        note_name(tx, SUBTREE, parent, name)
+        if not is_dir and nlink > (step > 0):
+            note_inode(tx, ATTRIBUTES, inode)
+
+    def forget_if_unused(self, inode: int) -> None:
+        """Drop an inode that has neither a name nor a handle."""
+        with self._db.write() as tx:
+            row = tx.row(
+                "DELETE FROM inodes WHERE id = ? AND NOT EXISTS (SELECT 1 FROM entries WHERE inode = ?) "
+                "AND NOT EXISTS (SELECT 1 FROM handles WHERE inode = ?) RETURNING version, work",
+                *(inode, inode, inode),
+            )
+            if row:
+                loosen(tx, row[0])
+                trash_if_unused(tx, row[1])
+
+    def remove(self, parent: int, name: bytes, now: int | None) -> None:
+        """Remove a name, if it is there, and all that is below it."""
+        with self._db.write():
+            top = self.lookup(parent, name)
+            doomed = [(parent, name, top)] if top else []
+            for _, _, inode in doomed:
+                if inode.is_dir:
+                    doomed += [
+                        (inode.id, child_name, child) for _, child_name, child in self.children(inode.id)
+                    ]
+            for directory, child_name, inode in reversed(doomed):
+                self.unlink(directory, child_name, inode.id, now)
+                self.forget_if_unused(inode.id)

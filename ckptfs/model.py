@@ -1,0 +1,104 @@
+"""The plain values that the catalog, the mount and the snapshots pass around."""
+
+import stat
+from typing import NamedTuple
+
+ROOT = 1
+NAME_MAX = 255
+
+
+class Entry(NamedTuple):
+    """All that is kept of one name, apart from where it is."""
+
+    mode: int
+    uid: int
+    gid: int
+    rdev: int
+    atime: int
+    mtime: int
+    ctime: int
+    target: bytes | None = None
+    version: int | None = None
+    link: int = 0
+    """Equal and not zero for names that are hard links to one file."""
+
+
+class Inode(NamedTuple):
+    id: int
+    mode: int
+    uid: int
+    gid: int
+    rdev: int
+    atime: int
+    mtime: int
+    ctime: int
+    target: bytes | None
+    nlink: int
+    version: int | None
+    work: int | None
+    work_at: float | None
+    closed_at: float | None
+    fsynced_size: int | None
+    size: int
+
+    @property
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    def entry(self) -> Entry:
+        link = self.id if self.nlink > 1 and not self.is_dir else 0
+        return Entry(*self[1:9], self.version, link)
+
+
+class Version(NamedTuple):
+    id: int
+    size: int
+    hot: int | None
+    complete: bool
+    synced: bool
+    stored: bool
+    durable: bool
+    damaged: bool
+    nans: int
+    sha256: bytes | None
+
+
+class Handle(NamedTuple):
+    id: int
+    inode: int
+    hot: int
+    writable: bool
+
+
+def join(parent: bytes, name: bytes) -> bytes:
+    """Join paths within a volume, whose root is the empty path."""
+    return parent + b"/" + name if parent and name else parent or name
+
+
+def split(path: bytes) -> tuple[bytes, bytes]:
+    parent, _, name = path.rpartition(b"/")
+    return parent, name
+
+
+def within(path: bytes, top: bytes) -> bool:
+    return not top or path == top or path.startswith(top + b"/")
+
+
+def lineage(path: bytes) -> list[bytes]:
+    """`path` and the directories above it, the root excepted, outermost first."""
+    parts = path.split(b"/") if path else []
+    return [b"/".join(parts[: count + 1]) for count in range(len(parts))]
+
+
+def is_valid_name(name: bytes) -> bool:
+    return name not in (b"", b".", b"..") and len(name) <= NAME_MAX and b"/" not in name and b"\0" not in name
+
+
+def show(path: bytes) -> str:
+    """A path as a person should see it: one line, with no control characters."""
+    text = path.decode("utf-8", "backslashreplace") or "."
+    return text if text.isprintable() else text.encode("unicode_escape").decode()

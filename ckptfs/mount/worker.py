@@ -1,0 +1,247 @@
+"""The worker's face toward pyfuse3. It only translates: the rules are in names.py and files.py."""
+
+import errno
+import logging
+import os
+import queue
+import stat
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import outcome
+import pyfuse3
+import trio
+from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, InodeT, RequestContext
+
+from ckptfs.errors import CkptfsError
+from ckptfs.model import NAME_MAX, Inode
+from ckptfs.mount import protocol
+from ckptfs.mount.files import Files, Opened
+from ckptfs.mount.names import Names
+from ckptfs.mount.rules import CACHE_SECONDS, Caller, Hooks, NotReady, Refused
+from ckptfs.store import Store
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_SLOW_THREADS = 256
+_PASSED_ON = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _errno(error: Exception) -> int:
+    """The one place where an error becomes an errno. A fault of ours is never one that callers swallow."""
+    if isinstance(error, Refused):
+        return error.errno
+    expected = isinstance(error, OSError) and error.errno in _PASSED_ON
+    log.error(
+        "A call failed: %s", error, exc_info=None if expected or isinstance(error, CkptfsError) else error
+    )
+    return cast(int, cast(OSError, error).errno) if expected else errno.EIO
+
+
+class _InOrder:
+    """One thread that runs the rules in the order of their requests, so that SQL never blocks the loop."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="rules", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            token, task, rule, args = self._queue.get()
+            token.run_sync_soon(trio.lowlevel.reschedule, task, outcome.capture(rule, *args))
+
+    async def run(self, rule: Callable[..., T], *args: object) -> T:
+        self._queue.put((trio.lowlevel.current_trio_token(), trio.lowlevel.current_task(), rule, args))
+        return cast(T, await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED))
+
+
+def _attributes(inode: Inode) -> EntryAttributes:
+    result = EntryAttributes()
+    result.st_ino = InodeT(inode.id)
+    result.st_mode = pyfuse3.ModeT(inode.mode)
+    result.st_nlink, result.st_uid, result.st_gid, result.st_rdev = (
+        inode.nlink,
+        inode.uid,
+        inode.gid,
+        inode.rdev,
+    )
+    result.st_size = len(inode.target) if inode.target else 4096 if inode.is_dir else inode.size
+    result.st_blksize = 1 << 17
+    result.st_blocks = (result.st_size + 511) // 512
+    result.st_atime_ns, result.st_mtime_ns, result.st_ctime_ns = inode.atime, inode.mtime, inode.ctime
+    result.entry_timeout = result.attr_timeout = CACHE_SECONDS
+    return result
+
+
+def _file_info(opened: Opened) -> FileInfo:
+    return FileInfo(
+        FileHandleT(protocol.file_handle(opened.handle, opened.gated)), keep_cache=opened.unchanged
+    )
+
+
+def _caller(ctx: RequestContext) -> Caller:
+    return Caller(ctx.pid, ctx.uid, ctx.gid)
+
+
+class Worker(pyfuse3.Operations):
+    supports_dot_lookup = False
+
+    def __init__(self, store: Store, names: Names, files: Files, hooks: Hooks) -> None:
+        self._store, self._names, self._files, self._hooks = store, names, files, hooks
+        self._in_order = _InOrder()
+        self._limiter = trio.CapacityLimiter(_SLOW_THREADS)
+
+    async def _slow(self, work: Callable[..., T], *args: object) -> T:
+        try:
+            return await trio.to_thread.run_sync(work, *args, limiter=self._limiter, abandon_on_cancel=True)
+        except Exception as error:
+            raise pyfuse3.FUSEError(_errno(error)) from None
+
+    async def _rule(self, rule: Callable[..., T], *args: object) -> T:
+        while True:
+            try:
+                return await self._in_order.run(rule, *args)
+            except NotReady as waiting:
+                await self._slow(waiting.work)
+            except Exception as error:
+                raise pyfuse3.FUSEError(_errno(error)) from None
+
+    async def serve(self, fd: int) -> None:
+        """Answer the relay's requests on the socket `fd` until the process is ended."""
+        pyfuse3.init(self, f"/dev/fd/{fd}", set())
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._tidy)
+            await pyfuse3.main(min_tasks=4, max_tasks=4 * _SLOW_THREADS)
+            nursery.cancel_scope.cancel()
+
+    async def _tidy(self) -> None:
+        while True:
+            await trio.sleep(0.25)
+            try:
+                await self._rule(self._files.seal_stragglers)
+                await self._slow(self._store.collect_garbage)
+            except pyfuse3.FUSEError:
+                await trio.sleep(5)
+
+    async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
+        return _attributes(await self._rule(self._names.lookup, parent_inode, name))
+
+    async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
+        return _attributes(await self._rule(self._names.getattr, inode))
+
+    async def setattr(
+        self,
+        inode: InodeT,
+        attr: EntryAttributes,
+        fields: pyfuse3.SetattrFields,
+        fh: FileHandleT | None,
+        ctx: RequestContext,
+    ) -> EntryAttributes:
+        changes = {
+            n: getattr(attr, f"st_{n}") for n in ("mode", "uid", "gid") if getattr(fields, f"update_{n}")
+        }
+        changes |= {
+            n: getattr(attr, f"st_{n}_ns") for n in ("atime", "mtime") if getattr(fields, f"update_{n}")
+        }
+        if fields.update_size:
+            await self._rule(self._files.truncate, inode, attr.st_size)
+        return _attributes(await self._rule(self._names.set_attributes, inode, changes))
+
+    async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
+        return FileNameT((await self._rule(self._names.inode, inode)).target or b"")
+
+    async def mknod(
+        self, parent_inode: InodeT, name: FileNameT, mode: int, rdev: int, ctx: RequestContext
+    ) -> EntryAttributes:
+        return _attributes(await self._rule(self._names.mknod, _caller(ctx), parent_inode, name, mode, rdev))
+
+    async def mkdir(
+        self, parent_inode: InodeT, name: FileNameT, mode: int, ctx: RequestContext
+    ) -> EntryAttributes:
+        return await self.mknod(parent_inode, name, stat.S_IFDIR | mode, 0, ctx)
+
+    async def symlink(
+        self, parent_inode: InodeT, name: FileNameT, target: FileNameT, ctx: RequestContext
+    ) -> EntryAttributes:
+        mode = stat.S_IFLNK | 0o777
+        made = await self._rule(self._names.mknod, _caller(ctx), parent_inode, name, mode, 0, target)
+        await self._completed(made.id)
+        return _attributes(made)
+
+    async def link(
+        self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
+    ) -> EntryAttributes:
+        linked = await self._rule(self._names.link, _caller(ctx), inode, new_parent_inode, new_name)
+        await self._completed(inode)
+        return _attributes(linked)
+
+    async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
+        await self._rule(self._names.remove, _caller(ctx), parent_inode, name)
+
+    rmdir = unlink
+
+    async def rename(
+        self,
+        parent_inode_old: InodeT,
+        name_old: FileNameT,
+        parent_inode_new: InodeT,
+        name_new: FileNameT,
+        flags: int,
+        ctx: RequestContext,
+    ) -> None:
+        places = (parent_inode_old, name_old, parent_inode_new, name_new)
+        await self._completed(await self._rule(self._names.rename, _caller(ctx), *places, flags))
+
+    async def _completed(self, inode: int | None) -> None:
+        if inode and self._hooks.waits_for_remote:
+            await self._slow(self._hooks.completed, inode)
+
+    async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
+        return FileHandleT(inode)
+
+    async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
+        for cookie, name, inode in await self._rule(self._names.readdir, fh, start_id, 200):
+            if not pyfuse3.readdir_reply(token, FileNameT(name), _attributes(inode), cookie):
+                return
+
+    async def releasedir(self, fh: FileHandleT) -> None:
+        """A directory's handle is its inode, so there is nothing to release."""
+
+    async def fsyncdir(self, fh: FileHandleT, datasync: bool) -> None:
+        await self._rule(self._names.inode, fh)  # Queues behind the RELEASEs that came first.
+        await self._slow(self._store.catalog.sync)
+
+    async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
+        disk, result = await self._slow(os.statvfs, self._store.path), pyfuse3.StatvfsData()
+        for name in ("bsize", "frsize", "blocks", "bfree", "bavail", "files", "ffree", "favail"):
+            setattr(result, f"f_{name}", getattr(disk, f"f_{name}"))
+        result.f_namemax = NAME_MAX
+        return result
+
+    async def create(
+        self, parent_inode: InodeT, name: FileNameT, mode: int, flags: int, ctx: RequestContext
+    ) -> tuple[FileInfo, EntryAttributes]:
+        opened, inode = await self._rule(self._files.create, _caller(ctx), parent_inode, name, mode)
+        return _file_info(opened), _attributes(inode)
+
+    async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> FileInfo:
+        return _file_info(await self._rule(self._files.open, _caller(ctx), inode, flags))
+
+    async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
+        """Not a read: the relay asks whether it may serve a gated handle. See protocol.py."""
+        if size == protocol.ASK_TO_WRITE:
+            await self._rule(self._files.before_write, protocol.handle_of(fh))
+        elif not await self._rule(self._files.before_read, protocol.handle_of(fh), off, size):
+            return b""
+        return protocol.WHOLE_FILE
+
+    async def flush(self, fh: FileHandleT) -> None:
+        await self._completed(await self._rule(self._files.flush, protocol.handle_of(fh)))
+
+    async def fsync(self, fh: FileHandleT, datasync: bool) -> None:
+        await self._rule(self._files.seal_stragglers)  # Queues behind the RELEASEs that came first.
+        await self._slow(self._files.fsync, protocol.handle_of(fh))
+
+    async def release(self, fh: FileHandleT) -> None:
+        await self._rule(self._files.release, protocol.handle_of(fh))

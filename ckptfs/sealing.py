@@ -1,0 +1,57 @@
+"""Turning a file that is being written into a version."""
+
+import fcntl
+import os
+import time
+
+from ckptfs.catalog.changes import ATTRIBUTES, GROWTH
+from ckptfs.model import Inode
+from ckptfs.store import Store
+
+
+def has_writer(store: Store, hot: int) -> bool:
+    """Whether any process can still write to a hot file.
+
+    Under passthrough a shared mapping outlives the last RELEASE. A read lease is refused while one
+    lives. The caller must ignore SIGIO, which a lease can raise.
+    """
+    fd = os.open(store.hot_path(hot), os.O_RDONLY)
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass  # No leases on this file system, and so no passthrough either.
+    finally:
+        os.close(fd)
+    return False
+
+
+def capture(store: Store, inode: Inode, **fields: int) -> None:
+    """Make what has been written so far the file's latest version. The two share the hot file."""
+    assert inode.work is not None
+    catalog = store.catalog
+    with catalog.write():
+        found = os.stat(store.hot_path(inode.work))
+        before = catalog.versions.find(inode.version) if inode.version else None
+        grew = before is not None and before.hot == inode.work and before.size < found.st_size
+        catalog.tree.update(
+            inode.id,
+            GROWTH if grew else ATTRIBUTES,
+            version=catalog.versions.add(found.st_size, inode.work, **fields),
+            mtime=found.st_mtime_ns,
+            ctime=max(inode.ctime, found.st_ctime_ns),
+        )
+
+
+def seal(store: Store, inode: Inode, **fields: int) -> None:
+    """End the writing of a file. Its hot file now belongs to its new version."""
+    assert inode.work is not None
+    with store.catalog.write():
+        capture(store, inode, **fields)
+        store.catalog.tree.update(inode.id, None, work=None, work_at=None, closed_at=None, fsynced_size=None)
+        store.catalog.versions.use_hot(inode.work, complete=True)
+
+
+def begin(store: Store, inode: int, hot: int) -> None:
+    store.catalog.tree.update(inode, None, work=hot, work_at=time.time())

@@ -1,0 +1,52 @@
+"""Copying files without paying for their holes."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_FICLONE = 0x40049409
+
+
+def data_ranges(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """The (start, stop) of each stretch within the first `size` bytes that is not a hole."""
+    stop = 0
+    while stop < size:
+        try:
+            start = os.lseek(fd, stop, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        if start >= size:
+            return
+        stop = min(size, os.lseek(fd, start, os.SEEK_HOLE))
+        yield start, stop
+
+
+def copy_bytes(source: int, target: int, size: int) -> None:
+    """Make the empty file `target` a copy of the first `size` bytes of `source`, by reflink if possible."""
+    if os.fstat(source).st_size < size:
+        raise OSError(errno.EIO, "The file is shorter than it should be")
+    with suppress(OSError):
+        fcntl.ioctl(target, _FICLONE, source)
+        os.ftruncate(target, size)
+        return
+    os.ftruncate(target, size)
+    for start, stop in data_ranges(source, size):
+        os.lseek(target, start, os.SEEK_SET)
+        while start < stop:
+            sent = os.sendfile(target, source, start, stop - start)
+            if not sent:
+                raise OSError(errno.EIO, "The file shrank while it was copied")
+            start += sent
+
+
+def sync_path(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

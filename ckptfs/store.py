@@ -1,0 +1,147 @@
+"""A store: one node's directory, with the catalog, the hot files, config.toml and the log."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from ckptfs import mounttable
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.errors import UsageError
+from ckptfs.locks import is_locked, locked
+from ckptfs.remote.spec import RemoteSpec
+from ckptfs.settings import Settings, load_settings
+from ckptfs.sparse import copy_bytes, sync_path
+
+_SHARED_FILE_SYSTEMS = {
+    "nfs",
+    "nfs4",
+    "cifs",
+    "smb3",
+    "lustre",
+    "gpfs",
+    "ceph",
+    "beegfs",
+    "wekafs",
+    "9p",
+    "afs",
+}
+_OWN_NAMES = ("catalog.", "config.toml", "lost+found")
+
+
+def check_place(path: Path) -> None:
+    """Refuse a directory in which a store would not be safe."""
+    mount = mounttable.containing(path)
+    if mount and (mount.type in _SHARED_FILE_SYSTEMS or mount.type.split(".")[0] == "fuse"):
+        raise UsageError(
+            f"The store {path} is on {mount.type}, where its catalog would not be safe. "
+            "Pass --store with a directory on a local disk."
+        )
+    if path.exists() and not (path / "catalog.db").exists():
+        if not path.is_dir() or any(not name.startswith(_OWN_NAMES) for name in os.listdir(path)):
+            raise UsageError(
+                f"{path} holds other files and is not a store. Pass --store with an empty directory."
+            )
+    elif path.exists() and path.stat().st_uid != os.geteuid():
+        raise UsageError(f"The store {path} belongs to another user. Run ckptfs as its owner.")
+
+
+class Store:
+    def __init__(
+        self,
+        path: Path,
+        flags: Mapping[str, object] | None = None,
+        *,
+        create: bool = False,
+        config: Path | None = None,
+    ) -> None:
+        self.path = path
+        self.flags = dict(flags or {})
+        self.config_path = path / "config.toml"
+        self.log_path = path / "ckptfs.log"
+        self.hot_dir = path / "hot"
+        self.settings: Settings = load_settings(config or self.config_path, self.flags)
+        check_place(path)
+        if create:
+            path.mkdir(parents=True, exist_ok=True)
+            path.chmod(0o700)
+        elif not (path / "catalog.db").exists():
+            raise UsageError(
+                f"There is no store at {path}. Pass --store, --remote, or a path inside a mount."
+            )
+        self.catalog = Catalog(path / "catalog.db")
+        self.hot_dir.mkdir(mode=0o700, exist_ok=True)
+        if self.catalog.get("store") is None:
+            with self.catalog.write() as tx:
+                tx.set("store", tx.get("store") or uuid.uuid4().hex)
+            self.catalog.sync()
+            sync_path(path)
+        self.id: str = self.catalog.get("store")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.catalog.close()
+
+    def lock_path(self, name: str) -> Path:
+        return self.path / f"{name}.lock"
+
+    @property
+    def is_mounted(self) -> bool:
+        return is_locked(self.lock_path("mount"))
+
+    def remote_specs(self) -> tuple[RemoteSpec, ...]:
+        """The remotes that were asked for, else those last used, else a directory inside the store."""
+        if self.settings.remotes:
+            return self.settings.remotes
+        urls = self.catalog.get("remotes") or [str(self.path / "remote")]
+        return tuple(RemoteSpec(url) for url in urls)
+
+    def hot_path(self, hot: int) -> Path:
+        return self.hot_dir / str(hot)
+
+    def new_hot(self, size: int = 0, *, complete: bool = True) -> int:
+        """Make a hot file of `size` zeros. The next mount removes it if nothing has come to use it."""
+        with self.catalog.write():
+            hot = self.catalog.versions.new_hot(complete=complete)
+            fd = os.open(self.hot_path(hot), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            try:
+                if size:
+                    os.ftruncate(fd, size)
+            finally:
+                os.close(fd)
+        return hot
+
+    def copy_hot(self, hot: int, size: int) -> int:
+        """Copy the start of a hot file into a new one, safe on the disk."""
+        copy = self.new_hot()
+        try:
+            with self.hot_path(hot).open("rb") as source, self.hot_path(copy).open("r+b") as target:
+                copy_bytes(source.fileno(), target.fileno(), size)
+            self.sync_hot(copy)
+        except BaseException:
+            self.catalog.versions.drop_hot_if_unused(copy)
+            raise
+        return copy
+
+    def sync_hot(self, *hots: int) -> None:
+        for hot in hots:
+            sync_path(self.hot_path(hot))
+        sync_path(self.hot_dir)
+
+    def collect_garbage(self) -> None:
+        """Delete the versions and hot files that nobody needs."""
+        versions = self.catalog.versions
+        if not versions.has_garbage():
+            return
+        more = True
+        while more:
+            with locked(self.lock_path("reap")):
+                more = versions.reap()
+        if trash := versions.trash():
+            self.catalog.sync()  # Else power loss could bring back a name whose bytes are gone.
+            for hot in trash:
+                self.hot_path(hot).unlink(missing_ok=True)
+            versions.forget_trash(trash)

@@ -1,0 +1,48 @@
+"""The marker that makes a remote a volume."""
+
+import json
+import uuid
+
+from ckptfs.errors import Damaged, UsageError
+from ckptfs.remote import AlreadyExists, NotFound, Remote
+
+FORMAT = 1
+MARKER = "ckptfs.json"
+
+
+def check_format(found: object, what: str) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise UsageError(f"{what} has format {found}, and this ckptfs knows up to {FORMAT}. Upgrade ckptfs.")
+    if found != FORMAT:
+        raise Damaged(f"{what} is damaged: it names no known format.")
+
+
+def read_volume(remote: Remote) -> str | None:
+    """The id of the volume in a remote, or None if the remote is empty."""
+    try:
+        marker = json.loads(remote.get(MARKER))
+        check_format(marker["format"], remote.url)
+        return str(marker["volume"])
+    except NotFound:
+        foreign = (found.key for found in remote.list() if not found.key.startswith(("tmp/", "lost+found/")))
+        key = next((key for key in foreign if not key.endswith("/")), None)
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(f"{remote.url}/{MARKER} is damaged. Put it back from a replica or a backup.") from None
+    if key == MARKER:
+        return read_volume(remote)
+    if key is not None:
+        raise UsageError(
+            f"{remote.url} holds other files, such as {key!r}, and no {MARKER}. "
+            "Choose an empty prefix or directory."
+        )
+    return None
+
+
+def create_volume(remote: Remote, volume: str | None = None) -> str:
+    """Mark an empty remote, and return the id of the volume that is then in it."""
+    volume = volume or uuid.uuid4().hex
+    try:
+        remote.put(MARKER, json.dumps({"format": FORMAT, "volume": volume}).encode(), exclusive=True)
+    except AlreadyExists:
+        return read_volume(remote) or volume
+    return volume

@@ -1,0 +1,145 @@
+"""ls, latest, show, heal and undelete."""
+
+import os
+from dataclasses import asdict
+from datetime import datetime
+
+import click
+
+from ckptfs.errors import CkptfsError
+from ckptfs.model import show as shown
+from ckptfs.units import format_size
+from ckptfs_cli import options
+from ckptfs_cli.options import Target
+from ckptfs_cli.output import print_json, print_table, tell
+
+
+def _local(time: str) -> str:
+    return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M:%S")
+
+
+@click.command()
+@click.argument("path", required=False)
+@click.option("--deleted", is_flag=True, help="List those that `undelete` can bring back.")
+@options.as_json
+@options.with_target()
+def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
+    """List checkpoints.
+
+    Example: ckptfs ls /ckpt/run7
+    """
+    from ckptfs_lifecycle.checkpoints.reports import list_checkpoints
+
+    with target.reading(path) as (store, inside):
+        found = list_checkpoints(store, inside, deleted=deleted)
+    if as_json:
+        print_json([asdict(checkpoint) for checkpoint in found])
+        return
+    rows = []
+    for c in found:
+        notes = ["pinned"] * c.pinned + [f"{c.nans} NaNs"] * bool(c.nans) + ([c.fault] if c.fault else [])
+        rows.append((c.path, c.step, format_size(c.size), _local(c.time), c.state, "; ".join(notes)))
+    print_table(("PATH", "STEP", "SIZE", "SAVED", "STATE", "NOTES"), rows)
+
+
+@click.command()
+@click.argument("run", required=False)
+@options.as_json
+@options.with_target()
+def latest(target: Target, run: str | None, as_json: bool) -> None:
+    """Print the newest good checkpoint's path: from the volume's root, or in full if RUN is given so.
+
+    Example: python train.py --resume "$(ckptfs latest /ckpt/run7)"
+    """
+    from ckptfs_lifecycle.checkpoints import reports
+
+    with target.reading(run) as (store, inside):
+        found = reports.latest(store, inside)
+    if as_json:
+        print_json(asdict(found))
+    elif run and os.path.isabs(run):
+        click.echo(
+            os.fsencode(
+                os.path.normpath(os.path.join(run, os.path.relpath(found.path, os.fsdecode(inside) or ".")))
+            )
+        )
+    else:
+        click.echo(os.fsencode(found.path))
+
+
+@click.command()
+@click.argument("path")
+@options.as_json
+@options.with_target(sha256="Print only the files' SHA-256, as `sha256sum -c` reads it.")
+def show(target: Target, path: str, as_json: bool) -> None:
+    """Show one checkpoint in detail.
+
+    Example: ckptfs show /ckpt/run7/checkpoint-900
+    """
+    from ckptfs_lifecycle.checkpoints.reports import details
+
+    with target.reading(path) as (store, inside):
+        found, files = details(store, inside)
+    if as_json:
+        print_json(asdict(found) | {"files": [asdict(file) for file in files]})
+    elif target.flags.get("sha256"):
+        if missing := [file.path for file in files if file.sha256 is None]:
+            raise CkptfsError(
+                f"{missing[0]} has no SHA-256. Files get one when uploaded with `sha256 = true`."
+            )
+        for file in files:
+            name = file.path.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
+            click.echo(os.fsencode("\\" * (name != file.path) + f"{file.sha256}  {name}"))
+    else:
+        facts = asdict(found) | {"size": format_size(found.size), "time": _local(found.time)}
+        facts["metrics"] = ", ".join(f"{name} {value:g}" for name, value in found.metrics.items())
+        print_table(
+            (), [(name, value) for name, value in facts.items() if value or (name == "step" and value == 0)]
+        )
+        click.echo()
+        places = [
+            ", ".join(name for name in ("hot", "durable", "damaged") if getattr(f, name)) for f in files
+        ]
+        rows = [(f.path, format_size(f.size), place, f.nans) for f, place in zip(files, places, strict=True)]
+        print_table(("FILE", "SIZE", "STATE", "NANS"), rows)
+
+
+@click.command()
+@click.argument("path", required=False)
+@options.dry_run
+@options.with_target(
+    settle_time="On a live mount, wait out changes newer than this (10s).",
+    takeover="Fence the present writer.",
+)
+def heal(target: Target, path: str | None, dry_run: bool) -> None:
+    """Set broken checkpoints aside, so that a job resumes from the newest whole one.
+
+    PATH only says which mount is meant. Example: ckptfs heal /ckpt --dry-run
+    """
+    from ckptfs_lifecycle.checkpoints import healing
+    from ckptfs_lifecycle.writing import writer
+
+    if dry_run:
+        with target.reading(path) as (store, _):
+            healing.heal(store, click.echo, dry_run=True)
+        return
+    with target.opened(path) as (store, _), writer(store, tell) as writing:
+        healing.heal(store, click.echo)
+        writing.publish_soon()
+
+
+@click.command()
+@click.argument("path")
+@options.with_target(takeover="Fence the present writer.")
+def undelete(target: Target, path: str) -> None:
+    """Bring back a checkpoint that was deleted, overwritten or set aside.
+
+    Example: ckptfs undelete /ckpt/run7/checkpoint-800
+    """
+    from ckptfs_lifecycle.checkpoints import healing
+    from ckptfs_lifecycle.writing import writer
+
+    with target.opened(path) as (store, inside), writer(store, tell) as writing:
+        back = healing.undelete(store, inside)
+        writing.publish_soon()
+    click.echo(f"Brought back {shown(back.path)}.")

@@ -1,0 +1,48 @@
+"""The entry point, and the one place where an error becomes a message and an exit code."""
+
+import logging
+import os
+import sys
+
+import click
+
+from ckptfs.errors import CkptfsError
+from ckptfs_cli import checkpoints, copying, mounting, retention, status, verifying
+from ckptfs_cli.output import tell
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="ckptfs")
+def cli() -> None:
+    """A directory for training checkpoints: saves cost what the local disk costs, and survive the node.
+
+    Every setting is also a flag, a CKPTFS_* variable and a key in the store's config.toml.
+    """
+
+
+for module in (mounting, copying, checkpoints, verifying, retention, status):
+    for command in vars(module).values():
+        if isinstance(command, click.Command):
+            cli.add_command(command)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.WARNING, format="ckptfs: %(message)s")
+    try:
+        cli(prog_name="ckptfs")
+    except CkptfsError as error:
+        tell(str(error))
+        sys.exit(error.exit_code)
+    except OSError as error:
+        where = (
+            f"{os.fsdecode(error.filename)}: "
+            if isinstance(error.filename, str | bytes | os.PathLike)
+            else ""
+        )
+        tell(f"{where}{error.strerror or error}.")
+        sys.exit(2 if isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError) else 1)
+    except Exception as error:
+        if os.environ.get("CKPTFS_TRACEBACK"):
+            raise
+        tell(f"Internal error: {error!r}. Please report it; CKPTFS_TRACEBACK=1 shows where it arose.")
+        sys.exit(1)

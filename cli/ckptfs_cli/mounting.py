@@ -1,0 +1,103 @@
+"""mount, umount, run and sync."""
+
+import sys
+
+import click
+
+from ckptfs import mounttable
+from ckptfs.errors import UsageError
+from ckptfs.store import Store
+from ckptfs_cli import options
+from ckptfs_cli.options import Target
+from ckptfs_cli.output import progress_bar, tell
+from ckptfs_lifecycle import opening
+
+_MOUNT_OPTIONS = {
+    "hot_size": "Keep at most this much on the local disk, such as 500GB.",
+    "read_only": "Take no lease, write nothing, and follow new snapshots.",
+    "prefetch": "With --read-only, keep each run's newest checkpoint hot.",
+    "must_exist": "Refuse to create a new volume.",
+    "takeover": "Fence the present writer at once.",
+    "passthrough": "Use kernel passthrough where it is allowed (the default).",
+    "allow_other": "Let other users in, as far as modes allow.",
+    "durability": "local, or remote to make each save wait until it is durable.",
+}
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@options.with_target(**_MOUNT_OPTIONS, foreground="Stay in the foreground and log to standard error.")
+def mount(target: Target, directory: str) -> None:
+    """Mount a volume, creating it if it is new.
+
+    Example: ckptfs mount /ckpt --store /nvme/ckptfs --remote s3://team/run7
+    """
+    from ckptfs_lifecycle.service import control
+
+    place = opening.absolute(directory)
+    store_path = opening.store_for_mount(place, target.store)
+    control.prepare_directory(place, store_path, tell)
+    with Store(store_path, target.flags, create=True) as store:
+        control.mount(store, place, tell)
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.argument("command", metavar="-- CMD...", nargs=-1, required=True)
+@options.with_target(**_MOUNT_OPTIONS, drain_timeout="How long the last sync may take (10m).")
+def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
+    """Mount, heal, run a job, sync and unmount.
+
+    Example: ckptfs run /ckpt --remote s3://team/run7 -- python train.py --out /ckpt
+    """
+    from ckptfs_lifecycle.service import control, job
+
+    place = opening.absolute(directory)
+    store_path = opening.store_for_mount(place, target.store)
+    live = mounttable.ckptfs_at(place) if control.is_live(place) else None
+    if live is None or live.source != str(store_path):
+        control.prepare_directory(place, store_path, tell)
+    store = (
+        opening.open_store(store_path, target.flags) if live else Store(store_path, target.flags, create=True)
+    )
+    with store, progress_bar("Syncing") as progress:
+        sys.exit(job.run_job(store, place, command, tell, progress))
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@options.timeout
+@options.with_target()
+def umount(target: Target, directory: str, timeout: float | None) -> None:
+    """Sync, then unmount.
+
+    Example: ckptfs umount /ckpt --timeout 5m
+    """
+    from ckptfs_lifecycle.service import control
+
+    place = opening.absolute(directory)
+    if mounttable.ckptfs_at(place) is None:
+        raise UsageError(f"{place} is not a ckptfs mount. Check the path.")
+    store = opening.open_store(opening.store_for_mount(place, None), target.flags)
+    with store, progress_bar("Syncing") as progress:
+        patience = store.settings.drain_timeout if timeout is None else timeout
+        control.unmount(store, place, patience, tell, progress).report(tell)
+
+
+@click.command()
+@click.argument("path", required=False)
+@options.timeout
+@options.with_target()
+def sync(target: Target, path: str | None, timeout: float | None) -> None:
+    """Wait until every file closed so far is durable.
+
+    PATH only says which mount is meant. Example: ckptfs sync /ckpt --timeout 10m
+    """
+    from ckptfs_lifecycle.writing import writer
+
+    with (
+        target.opened(path) as (store, _),
+        writer(store, tell) as writing,
+        progress_bar("Syncing") as progress,
+    ):
+        writing.sync(timeout, progress).report(tell)

@@ -1,0 +1,93 @@
+"""Options that several commands share, and the store that they lead to."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+
+import click
+
+from ckptfs.remote.spec import normal_url
+from ckptfs.settings import Settings
+from ckptfs.store import Store
+from ckptfs.units import parse_duration, parse_named
+from ckptfs_cli.output import tell
+from ckptfs_lifecycle import opening
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_SETTINGS = {field.name: field for field in fields(Settings) if field.metadata}
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+dry_run = click.option("--dry-run", is_flag=True, help="Say what would be done, and do nothing.")
+timeout = click.option(
+    "--timeout",
+    metavar="T",
+    callback=lambda _context, _option, value: value and parse_named("--timeout", parse_duration, value),
+    help="Give up after this long, such as 90s or 10m.",
+)
+
+
+@dataclass
+class Target:
+    """What the options say about where to work."""
+
+    store: str | None
+    flags: dict[str, object]
+
+    @property
+    def _has_remote(self) -> bool:
+        return bool(self.flags.get("remote"))
+
+    @contextmanager
+    def reading(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
+        store_path, inside = opening.locate(path, self.store, has_remote=self._has_remote)
+        with opening.reading(store_path, self.flags, tell) as store:
+            yield store, inside
+
+    @contextmanager
+    def opened(self, path: str | None = None, *, create: bool = False) -> Iterator[tuple[Store, bytes]]:
+        store_path, inside = opening.locate(path, self.store, has_remote=self._has_remote)
+        with opening.opened(store_path, self.flags, create=create or self._has_remote) as store:
+            yield store, inside
+
+
+def _setting(name: str, help: str | None) -> Decorator:
+    flag, hidden = name.replace("_", "-"), help is None
+    if isinstance(_SETTINGS[name].default, bool):
+        names = f"--{flag}/--no-{flag}" if _SETTINGS[name].default else f"--{flag}"
+        return click.option(names, name, is_flag=True, default=None, help=help, hidden=hidden)
+    return click.option(f"--{flag}", name, metavar="VALUE", help=help, hidden=hidden)
+
+
+def with_target(**shown: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command `--store`, `--remote` and every setting, as one first argument.
+
+    Only the settings named here, with their help, appear in `--help`.
+    """
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def wrapper(store: str | None, remote: tuple[str, ...], **given: Any) -> Any:
+            flags = {name: value for name in _SETTINGS if (value := given.pop(name)) is not None}
+            from_environment = os.environ.get("CKPTFS_REMOTE", "").replace("\n", ",").split(",")
+            if urls := remote or [url for url in from_environment if url.strip()]:
+                flags["remote"] = [normal_url(url) for url in urls]
+            return command(Target(store, flags), **given)
+
+        decorators = [
+            click.option(
+                "--store", metavar="DIR", envvar="CKPTFS_STORE", help="This node's store, on a local disk."
+            ),
+            click.option(
+                "--remote", metavar="URL", multiple=True, help="s3://bucket/prefix, or a directory."
+            ),
+            *(_setting(name, shown.get(name)) for name in {**shown, **_SETTINGS}),
+        ]
+        decorated: Callable[..., Any] = wrapper
+        for decorator in reversed(decorators):
+            decorated = decorator(decorated)
+        return decorated
+
+    return decorate

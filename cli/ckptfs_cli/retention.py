@@ -1,0 +1,1 @@
+"""prune, pin, unpin and gc."""

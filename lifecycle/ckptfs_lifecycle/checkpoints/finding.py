@@ -1,0 +1,128 @@
+"""Where the checkpoints are in the catalog's tree."""
+
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckptfs.catalog.generations import Facts, Generation
+from ckptfs.model import Entry, Inode, join, split
+from ckptfs.remotes import Contents
+from ckptfs.store import Store
+from ckptfs_lifecycle.layouts import Found, Layouts, Listing
+
+
+@dataclass
+class Sighting:
+    """A checkpoint as the tree showed it at one moment."""
+
+    found: Found
+    files: dict[bytes, Entry]
+    """Each file at its latest sealed version. One that has none yet is left out."""
+    writing: set[bytes]
+
+    def versions(self) -> dict[bytes, int]:
+        return {name: entry.version for name, entry in self.files.items() if entry.version}
+
+    def facts(self) -> Facts:
+        found = self.found
+        return Facts(
+            found.layout, found.series, found.step, staging=found.staging, writing=bool(self.writing)
+        )
+
+
+def found_of(generation: Generation) -> Found:
+    facts = generation.facts
+    path, run = os.fsdecode(generation.path), os.fsdecode(generation.run)
+    return Found(path, run, facts.layout, facts.series, facts.step, facts.staging)
+
+
+class Finder:
+    """It remembers what it has looked up, so it is good for one transaction."""
+
+    def __init__(self, store: Store, layouts: Layouts) -> None:
+        self._store = store
+        self._tree = store.catalog.tree
+        self._layouts = layouts
+        self._directories: dict[str, Inode | None] = {}
+        self._answers: dict[tuple[str, str], bool] = {}
+
+    def _has(self, directory: str, prefix: str) -> bool:
+        if directory not in self._directories:
+            self._directories[directory] = self._tree.resolve(os.fsencode(directory))
+        if (directory, prefix) not in self._answers:
+            inode = self._directories[directory]
+            self._answers[directory, prefix] = bool(
+                inode and self._tree.has_prefix(inode.id, os.fsencode(prefix))
+            )
+        return self._answers[directory, prefix]
+
+    def locate(self, path: bytes, inode: Inode | None) -> Found | None:
+        """The checkpoint that is or contains `path`, at which there is `inode`."""
+        if inode is None or not (inode.is_dir or inode.is_file):
+            return self._layouts.locate(os.fsdecode(split(path)[0]), True, self._has)
+        return self._layouts.locate(os.fsdecode(path), inode.is_dir, self._has)
+
+    def below(self, path: bytes, top: Inode) -> Iterator[Found]:
+        """The checkpoint around `path`, or else all those under it."""
+        stack = [(path, top)]
+        while stack:
+            path, inode = stack.pop()
+            if found := self.locate(path, inode):
+                yield found
+            elif inode.is_dir:
+                stack += [(join(path, name), child) for _, name, child in self._tree.children(inode.id)]
+
+    def sight(self, found: Found) -> Sighting:
+        top = self._tree.resolve(os.fsencode(found.path))
+        assert top is not None
+        inodes = dict(self._tree.walk(top))
+        files = {name: inode.entry() for name, inode in inodes.items() if inode.version or not inode.is_file}
+        return Sighting(found, files, {name for name, inode in inodes.items() if self._is_unfinished(inode)})
+
+    def _is_unfinished(self, inode: Inode) -> bool:
+        """A file that was closed and then captured whole only awaits its RELEASE."""
+        return inode.work is not None and not (inode.closed_at and is_captured(self._store, inode))
+
+
+def is_captured(store: Store, inode: Inode) -> bool:
+    """Whether a file that is being written looks just as it did when its latest version was taken."""
+    if inode.version is None or inode.work is None or store.catalog.versions[inode.version].hot != inode.work:
+        return False
+    try:
+        found = store.hot_path(inode.work).stat()
+    except FileNotFoundError:
+        return False
+    return (found.st_size, found.st_mtime_ns) == (inode.size, inode.mtime)
+
+
+@dataclass(frozen=True)
+class _Node:
+    kind: str
+    size: int
+    mtime: int
+    version: int
+    target: str | None
+    contents: Contents
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.contents.read(self.version, offset, length)
+
+
+def listing(store: Store, contents: Contents, files: dict[bytes, Entry]) -> Listing:
+    """Files in the form that the layouts judge."""
+    kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
+    with store.catalog.read():
+        return {
+            os.fsdecode(name): _Node(
+                kinds.get(stat.S_IFMT(entry.mode), "other"),
+                version.size
+                if entry.version and (version := store.catalog.versions.find(entry.version))
+                else 0,
+                entry.mtime,
+                entry.version or 0,
+                (entry.target and os.fsdecode(entry.target)) or None,
+                contents,
+            )
+            for name, entry in files.items()
+        }

@@ -1,0 +1,55 @@
+"""Keeping a checkpoint just before something in it is destroyed.
+
+A job can finish a save and delete it before anybody has looked, so this runs inside the destroying
+call. Its one rule: a sealed file in a checkpoint may go only once it belongs to a generation. If it
+does not, the checkpoint is frozen as it stands, to be judged later. So each save is frozen once,
+by the first blow to it.
+"""
+
+import os
+import stat
+import time
+
+from ckptfs.catalog.generations import Facts, Generation, State
+from ckptfs.model import Inode, split
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints.finding import Finder
+from ckptfs_lifecycle.layouts import Layouts
+
+LOST_LINK = "link"
+"""The layout of a generation that is only a removed `last` link: it is replaced in two steps."""
+
+
+def follows_newest(name: bytes) -> bool:
+    """Whether a pointer or file of this name is meant to be the run's newest checkpoint."""
+    return name.lower().startswith((b"last", b"latest"))
+
+
+def freeze_before_losing(store: Store, layouts: Layouts, inode: Inode, path: bytes | None) -> None:
+    catalog = store.catalog
+    if path and stat.S_ISLNK(inode.mode) and follows_newest(split(path)[1]):
+        _remember_link(store, path, inode)
+    if not inode.is_dir and (inode.version is None or catalog.generations.keeps(inode.version)):
+        return
+    finder = Finder(store, layouts)
+    for each in [path] if path else catalog.tree.paths(inode.id):
+        found = finder.locate(each, inode)
+        if found is None or found.staging:
+            continue
+        sighting = finder.sight(found)
+        if not all(map(catalog.generations.keeps, sighting.versions().values())):
+            root, facts = os.fsencode(found.path), sighting.facts()
+            catalog.generations.save(
+                Generation(catalog.tick(), root, sighting.files, State.FROZEN, time.time(), facts)
+            )
+
+
+def _remember_link(store: Store, path: bytes, inode: Inode) -> None:
+    generations = store.catalog.generations
+    for earlier in generations.at(path):
+        if earlier.facts.layout == LOST_LINK:
+            generations.remove(earlier.id)
+    files = {b"": inode.entry()}
+    generations.save(
+        Generation(store.catalog.tick(), path, files, State.DELETED, time.time(), Facts(LOST_LINK))
+    )

@@ -1,0 +1,191 @@
+"""Healing: making each run show its newest whole checkpoint to the job that will resume from it."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptfs.catalog.generations import Generation, State
+from ckptfs.errors import Damaged, Unreachable, UsageError
+from ckptfs.model import join, show, split
+from ckptfs.mount.rules import let_kernel_forget
+from ckptfs.remotes import Contents
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints import moving, ranking
+from ckptfs_lifecycle.checkpoints.pointing import pointers_in
+from ckptfs_lifecycle.checkpoints.remedies import Remedy, Repoint, Run, plan_healing
+from ckptfs_lifecycle.checkpoints.survey import surveyed
+from ckptfs_lifecycle.layouts import Layouts
+
+Tell = Callable[[str], None]
+_TEMPORARY = re.compile(rb"\.tmp.*|.*\.(tmp|part)(\..*)?", re.DOTALL)
+_MOST_WAITS = 6
+
+
+def heal(store: Store, tell: Tell, *, dry_run: bool = False) -> bool:
+    """Heal every run, and return whether anything was wrong. On a live mount, wait out fresh changes."""
+    settle = store.settings.settle_time if store.is_mounted else 0
+    healed, waits, runs = False, 0, None
+    while True:
+        unsettled: dict[bytes, float] = {}
+        with surveyed(store), Contents(store) as contents:
+            for run in _runs(store, contents, runs):
+                remedy = plan_healing(run)
+                due = bool(remedy.set_aside or remedy.bring_back or remedy.repoint)
+                if due and settle and (left := _changed_at(store, run.path) + settle - time.time()) > 0:
+                    unsettled[run.path] = left
+                    continue
+                try:
+                    if not dry_run:
+                        _apply(store, contents, run, remedy)
+                except moving.Changed:
+                    unsettled[run.path] = settle
+                    continue
+                healed |= due
+                for line in _describe(run, remedy, dry_run=dry_run):
+                    tell(line)
+        waits, runs = waits + 1, set(unsettled)
+        if not unsettled or waits > _MOST_WAITS:
+            break
+        tell(f"{show(min(unsettled))} has just changed. Waiting to see whether a save is in progress.")
+        time.sleep(min(settle, max(unsettled.values())))
+    for path in unsettled:
+        tell(f"{show(path)} keeps changing, so it was left alone.")
+    if healed and not dry_run:
+        let_kernel_forget(store)
+    return healed
+
+
+def set_aside_damaged(store: Store, version: int, tell: Tell) -> None:
+    """Heal the runs whose checkpoints need a version that a read has just found damaged."""
+    catalog = store.catalog
+    with suppress(moving.Changed, Unreachable), surveyed(store), Contents(store) as contents:
+        hurt = {
+            g.run for g in catalog.generations.in_state(State.CURRENT) if version in g.versions().values()
+        }
+        for run in _runs(store, contents, hurt):
+            remedy = plan_healing(run, only_damaged=True)
+            _apply(store, contents, run, remedy)
+            for line in _describe(run, remedy, dry_run=False):
+                tell(line)
+    let_kernel_forget(store)
+
+
+def _runs(store: Store, contents: Contents, only: set[bytes] | None) -> Iterator[Run]:
+    catalog, runs = store.catalog, dict[bytes, list[Generation]]()
+    damaged = {version.id for version in catalog.versions.damaged()}
+    for generation in catalog.generations.under():
+        if generation.state is not State.FROZEN and (only is None or generation.run in only):
+            runs.setdefault(generation.run, []).append(generation)
+    for path, generations in sorted(runs.items()):
+        if (directory := catalog.tree.resolve(path)) and directory.is_dir:
+            children = {name: inode for _, name, inode in catalog.tree.children(directory.id)}
+            temporary = (inode.mtime for name, inode in children.items() if _TEMPORARY.fullmatch(name))
+            hurt = {g.id for g in generations if not damaged.isdisjoint(g.versions().values())}
+            pointers = pointers_in(store, contents, path)
+            yield Run(path, generations, hurt, pointers, children.keys(), max(temporary, default=0))
+
+
+def _changed_at(store: Store, run: bytes) -> float:
+    """When a run's directory, or a checkpoint in it, last changed."""
+    catalog = store.catalog
+    directory = catalog.tree.resolve(run)
+    times = [entry.ctime for g in catalog.generations.in_run(run) if g.visible for entry in g.files.values()]
+    return max([directory.ctime if directory else 0, *times]) / 1e9
+
+
+def _apply(store: Store, contents: Contents, run: Run, remedy: Remedy) -> None:
+    """One transaction a run, so that no cut and no crash sees it half healed."""
+    if not (remedy.set_aside or remedy.bring_back or remedy.repoint):
+        return
+    catalog = store.catalog
+    copies = [moving.spare_copies(store, g, every=g.path != path) for g, path in remedy.bring_back]
+    olds = [_content(store, contents, join(run.path, each.name)) for each in remedy.repoint]
+    with catalog.write():
+        for bad in remedy.set_aside:
+            pointers = {
+                os.fsdecode(each.name): [each.kind, os.fsdecode(old)]
+                for each, old in zip(remedy.repoint, olds, strict=True)
+                if join(run.path, each.was) == bad.path
+            }
+            moving.take_out(store, bad, State.QUARANTINED, pointers=pointers)
+        for (good, path), spare in zip(remedy.bring_back, copies, strict=True):
+            series = next(
+                (bad.facts.series for bad in remedy.set_aside if bad.path == path), good.facts.series
+            )
+            moving.put_back(store, replace(good, facts=replace(good.facts, series=series)), spare, path)
+        for each, old in zip(remedy.repoint, olds, strict=True):
+            _repoint(store, run.path, each, old)
+    catalog.sync()
+
+
+def _content(store: Store, contents: Contents, pointer: bytes) -> bytes:
+    inode = store.catalog.tree.resolve(pointer)
+    with suppress(Damaged):
+        if inode and inode.version:
+            return contents.read(inode.version, 0, inode.size)
+    return (inode and inode.target) or b""
+
+
+def _repoint(store: Store, run: bytes, change: Repoint, old: bytes) -> None:
+    if change.to is None:
+        store.catalog.tree.remove(moving.directory_at(store, run), change.name, time.time_ns())
+        return
+    content = split(change.to.path)[1]
+    if change.kind == "text":
+        content = Layouts.pointer_text(os.fsdecode(change.name), os.fsdecode(content), old)
+    moving.write_pointer(store, join(run, change.name), change.kind, content)
+
+
+def _describe(run: Run, remedy: Remedy, *, dry_run: bool) -> Iterator[str]:
+    set_aside, brought, pointed, removed = (
+        ("Would set aside", "Would bring back", "Would point", "Would remove")
+        if dry_run
+        else ("Set aside", "Brought back", "Pointed", "Removed")
+    )
+    for bad in remedy.set_aside:
+        why = "a file in it is damaged" if bad.id in run.damaged else bad.facts.fault
+        yield f"{set_aside} {show(bad.path)}: {str(why).rstrip('.')}. `ckptfs undelete` reverses this."
+    for good, path in remedy.bring_back:
+        saved = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(good.mtime / 1e9))
+        yield f"{brought} {show(path)}, as " + (
+            f"saved at {saved}." if good.path == path else f"a copy of {show(good.path)}."
+        )
+    for change in remedy.repoint:
+        pointer = show(join(run.path, change.name))
+        yield (
+            f"{pointed} {pointer} to {show(change.to.path)}."
+            if change.to
+            else f"{removed} the pointer {pointer}."
+        )
+    for generation in remedy.in_progress:
+        yield f"{show(generation.path)} is being written, so it was left alone."
+    if remedy.starts_afresh:
+        yield f"The run {show(run.path)} has no whole checkpoint. A job will start from the beginning."
+    for spare in remedy.could_undelete:
+        yield (
+            f"The run {show(run.path)} has no checkpoint. Its last good one, {show(spare.path)}, "
+            "can be undeleted."
+        )
+
+
+def undelete(store: Store, path: bytes) -> Generation:
+    """Bring back what was last deleted or set aside at `path`. A checkpoint that is there now trades places."""
+    catalog = store.catalog
+    with surveyed(store):
+        history = ranking.checkpoints(catalog.generations.at(path))
+        wanted = max((g for g in history if not g.visible), key=lambda g: (g.state_at, g.id), default=None)
+        if wanted is None:
+            raise UsageError(f"No deleted checkpoint was at {show(path)}. `ckptfs ls --deleted` lists them.")
+        copies = moving.spare_copies(store, wanted)
+        with catalog.write():
+            for shown in (g for g in history if g.visible):
+                moving.take_out(store, shown, State.DELETED if shown.whole else State.QUARANTINED)
+            back = moving.put_back(store, wanted, copies, path)
+            for name, (kind, content) in wanted.facts.pointers.items():
+                moving.write_pointer(store, join(wanted.run, os.fsencode(name)), kind, os.fsencode(content))
+        catalog.sync()
+    let_kernel_forget(store)
+    return back

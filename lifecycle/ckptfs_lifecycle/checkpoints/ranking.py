@@ -1,0 +1,109 @@
+"""Which generations are good, and which are newest."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.generations import Generation, State
+from ckptfs.records import generation_key
+from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
+
+
+class Health(NamedTuple):
+    stored: bool
+    durable: bool
+    damaged: bool
+    nans: int
+
+
+def health(catalog: Catalog, generation: Generation) -> Health:
+    with catalog.read():
+        versions = [
+            found for each in generation.versions().values() if (found := catalog.versions.find(each))
+        ]
+    return Health(
+        all(version.stored for version in versions),
+        all(version.durable for version in versions),
+        any(version.damaged for version in versions),
+        sum(version.nans for version in versions),
+    )
+
+
+def is_durable(catalog: Catalog, generation: Generation) -> bool:
+    """Whether a committed snapshot has it. Its files alone can get there sooner, under another name."""
+    return (
+        catalog.published.get(generation_key(generation.id)) is not None
+        and health(catalog, generation).durable
+    )
+
+
+def is_good(catalog: Catalog, generation: Generation) -> bool:
+    """Whole, undamaged and, as far as is known yet, free of NaNs."""
+    found = health(catalog, generation)
+    return generation.whole and not found.damaged and not found.nans
+
+
+def checkpoints(generations: Iterable[Generation]) -> list[Generation]:
+    """Those that stand for a checkpoint and have been judged."""
+    return [g for g in generations if g.state is not State.FROZEN and g.facts.layout != LOST_LINK]
+
+
+def by_step(generation: Generation) -> tuple[int, int, int]:
+    step = generation.facts.step
+    return -1 if step is None else step, generation.mtime, generation.id
+
+
+def by_time(generation: Generation) -> tuple[int, int]:
+    return generation.mtime, generation.id
+
+
+def newest(generations: Iterable[Generation]) -> list[Generation]:
+    """The last by step and the last by time. They differ after a rollback."""
+    found = list(generations)
+    return (
+        list({g.id: g for g in (max(found, key=by_step), max(found, key=by_time))}.values()) if found else []
+    )
+
+
+def in_series(generations: Iterable[Generation]) -> list[list[Generation]]:
+    series = defaultdict(list)
+    for generation in checkpoints(generations):
+        series[generation.run, generation.facts.series].append(generation)
+    return list(series.values())
+
+
+def last_good(catalog: Catalog, run: bytes) -> set[int]:
+    """The generations of a run that must outlive deletion and the grace time, while its directory exists.
+
+    They are the newest good one and the newest good durable one, of the run and of each series in it
+    that goes on; and whatever a save in progress is overwriting.
+    """
+    with catalog.read():
+        directory = catalog.tree.resolve(run)
+        if directory is None or not directory.is_dir:
+            return set()
+        every = catalog.generations.in_run(run)
+        good = [g for g in checkpoints(every) if not g.facts.pruned and is_good(catalog, g)]
+        durable = {g.id for g in good if is_durable(catalog, g)}
+        shown = {g.path for g in every if g.visible}
+        groups = [good] + [
+            series
+            for series in in_series(good)
+            if any(g.path in shown or g.facts.step is not None for g in series)
+        ]
+        groups += [[g for g in good if g.path == torn.path] for torn in every if torn.state is State.PARTIAL]
+        links = {g.id for g in every if g.facts.layout == LOST_LINK and not catalog.tree.resolve(g.path)}
+    groups += [[g for g in group if g.id in durable] for group in groups]
+    return links | {g.id for group in groups for g in newest(group)}
+
+
+def overwritten(history: list[Generation]) -> Generation | None:
+    """Among the generations at one path, the whole one that an unfinished save has begun to replace."""
+    torn = next((g for g in history if g.state is State.PARTIAL), None)
+    before = next((g for g in reversed(checkpoints(history)) if g.whole and not g.facts.pruned), None)
+    if torn is None or before is None or torn.facts.accepted:
+        return None
+    now = torn.versions()
+    rewritten = any(now.get(name, version) != version for name, version in before.versions().items())
+    return before if rewritten or torn.facts.writing else None

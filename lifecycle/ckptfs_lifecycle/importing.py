@@ -1,0 +1,133 @@
+"""Copying files into a volume without a mount. They are packed where they lie, and arrive cold."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptfs import mounttable
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.locks import locked
+from ckptfs.model import Entry, is_valid_name, join, show, split
+from ckptfs.mount.rules import let_kernel_forget
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
+from ckptfs_lifecycle.checkpoints.moving import directory_at
+from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.publishing.publisher import Progress, counting
+from ckptfs_lifecycle.writing import Writer
+
+_HOLDER = b"import"
+
+
+class _Item(NamedTuple):
+    path: bytes
+    source: Path
+    status: os.stat_result
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.status.st_dev, self.status.st_ino
+
+
+def check_source(store: Path, source: Path) -> None:
+    if not os.path.lexists(source):
+        raise UsageError(f"{source} does not exist. Check the path.")
+    mount = mounttable.containing(source.resolve())
+    if store.is_relative_to(source.resolve()) or (mount and mount.source == str(store)):
+        raise UsageError(f"{source} overlaps the store {store} or its mount. Import from somewhere else.")
+
+
+def _scan(source: Path, path: bytes) -> Iterator[_Item]:
+    stack = [_Item(path, source, source.stat())]
+    while stack:
+        item = stack.pop()
+        if item.path and not is_valid_name(split(item.path)[1]):
+            raise UsageError(f"{show(item.path)} is not a name that a volume can hold. Choose another.")
+        yield item
+        if stat.S_ISDIR(item.status.st_mode):
+            children = sorted(item.source.iterdir(), reverse=True)
+            stack += [_Item(join(item.path, os.fsencode(c.name)), c, c.lstat()) for c in children]
+
+
+def import_tree(
+    writer: Writer, source: Path, path: bytes, progress: Progress | None = None
+) -> tuple[int, int]:
+    """Make `path` a copy of `source`, merging directories and replacing files. Return its files and bytes."""
+    store, catalog = writer.store, writer.store.catalog
+    if not source.is_dir() and (there := catalog.tree.resolve(path)) and there.is_dir:
+        path = join(path, os.fsencode(source.name))
+    items = list(_scan(source, path))
+    _check_places(store, items)
+    files = {item.identity: item for item in items if stat.S_ISREG(item.status.st_mode)}
+    with locked(store.lock_path("import")):
+        try:
+            versions = _store_files(writer, files, progress)
+            with catalog.write():  # All at once, so that no snapshot has a marker without its files.
+                _check_places(store, items)
+                _place(store, items, versions)
+        finally:
+            catalog.versions.let_go(_HOLDER)
+    writer.sync()
+    let_kernel_forget(store)
+    return len(files), sum(item.status.st_size for item in files.values())
+
+
+def _check_places(store: Store, items: list[_Item]) -> None:
+    with store.catalog.read():
+        for item in items:
+            there = store.catalog.tree.resolve(item.path)
+            if there and there.is_dir != stat.S_ISDIR(item.status.st_mode):
+                raise UsageError(
+                    f"{show(item.path)} is in the way of {item.source}. Remove it, or choose another path."
+                )
+            if there and there.work:
+                raise CkptfsError(f"{show(item.path)} is being written. Try again when it is closed.")
+
+
+def _store_files(
+    writer: Writer, files: dict[tuple[int, int], _Item], progress: Progress | None
+) -> dict[tuple[int, int], int]:
+    from ckptfs_lifecycle.packing import Source
+
+    catalog, versions = writer.store.catalog, {}
+    order = sorted(files.values(), key=lambda item: item.status.st_mtime_ns)  # As they were saved.
+    for item in order:
+        with catalog.write():
+            versions[item.identity] = catalog.versions.add(item.status.st_size, None, synced=1)
+            catalog.versions.hold(_HOLDER, [versions[item.identity]])
+    packer, step = writer.publisher().packer(), counting(progress, sum(i.status.st_size for i in order))
+    for _ in range(3):  # gc may take a chunk that nothing refers to yet.
+        order = [item for item in order if not catalog.versions[versions[item.identity]].stored]
+        sources = [Source(versions[i.identity], None, i.source, i.status.st_size, i.path) for i in order]
+        for error in packer.pack(sources, step).values() if sources else ():
+            raise CkptfsError(f"Nothing was imported. {error}")
+    for item in files.values():
+        now = item.source.stat()
+        same = (now.st_size, now.st_mtime_ns) == (item.status.st_size, item.status.st_mtime_ns)
+        if not same or not catalog.versions[versions[item.identity]].stored:
+            raise CkptfsError(f"{item.source} changed while it was read, so nothing was imported. Try again.")
+    return versions
+
+
+def _place(store: Store, items: list[_Item], versions: dict[tuple[int, int], int]) -> None:
+    tree, layouts, now = store.catalog.tree, Layouts(store.settings.layouts), time.time_ns()
+    made: dict[tuple[int, int], int] = {}
+    for item in items:
+        status, (directory, name) = item.status, split(item.path)
+        parent, there = directory_at(store, directory), tree.resolve(item.path)
+        if there and there.is_dir:
+            tree.update(there.id, mode=status.st_mode, mtime=status.st_mtime_ns, ctime=now)
+            continue
+        if there:
+            freeze_before_losing(store, layouts, there, item.path)
+            tree.remove(parent, name, None)
+        if item.identity not in made or stat.S_ISDIR(status.st_mode):
+            target = os.readlink(bytes(item.source)) if stat.S_ISLNK(status.st_mode) else None
+            owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+            times = status.st_atime_ns, status.st_mtime_ns, now
+            entry = Entry(status.st_mode, *owner, status.st_rdev, *times, target, versions.get(item.identity))
+            made[item.identity] = tree.make(entry)
+        tree.link(parent, name, made[item.identity], None)

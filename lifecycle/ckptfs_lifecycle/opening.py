@@ -1,0 +1,114 @@
+"""Finding the store that a command means."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from ckptfs import mounttable
+from ckptfs.errors import UsageError
+from ckptfs.model import ROOT
+from ckptfs.settings import load_settings
+from ckptfs.store import Store
+from ckptfs_lifecycle.recovery import Tell
+
+_FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
+
+
+def absolute(path: str | Path) -> Path:
+    """Resolve links, but touch nothing in a ckptfs mount: it may be dead, and its links are data."""
+    path = Path(os.path.abspath(Path(path).expanduser()))
+    resolved = Path("/")
+    for index, part in enumerate(path.parts[1:], 2):
+        if mounttable.ckptfs_at(resolved / part) or _mount_of(resolved):
+            return resolved.joinpath(part, *path.parts[index:])
+        resolved = Path(os.path.realpath(resolved / part))
+    return resolved
+
+
+def _mount_of(path: Path) -> mounttable.Mount | None:
+    found = mounttable.containing(path)
+    return found if found and found.type == mounttable.FS_TYPE else None
+
+
+def default_store(directory: Path | None = None) -> Path:
+    """Each mount point has a default store of its own."""
+    from hashlib import sha256
+
+    stores = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "ckptfs"
+    if directory:
+        return absolute(stores / f"{directory.name[:100]}-{sha256(bytes(directory)).hexdigest()[:8]}")
+    known = sorted(catalog.parent for catalog in stores.glob("*/catalog.db"))
+    if len(known) > 1:
+        raise UsageError(f"There are several stores in {stores}. Pass --store, or a path inside a mount.")
+    return absolute(known[0] if known else stores / "default")
+
+
+def store_for_mount(directory: Path, given: str | None) -> Path:
+    mounted = mounttable.ckptfs_at(directory)
+    if given:
+        return absolute(given)
+    return Path(mounted.source) if mounted else default_store(directory)
+
+
+def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Path | None, bytes]:
+    """The store that a command means, if it names one, and `path` from the volume's root."""
+    store = absolute(given) if given else None
+    place = absolute(path or ".")
+    mount = None if has_remote and store is None and not os.path.isabs(path or "") else _mount_of(place)
+    if mount and store in (None, Path(mount.source)):
+        return Path(mount.source), os.fsencode(
+            "/".join(place.relative_to(mount.directory).parts) if path else ""
+        )
+    if store is None and not has_remote:
+        live = {mount.source for mount in mounttable.mounts() if mount.type == mounttable.FS_TYPE}
+        live = {source for source in live if os.access(source, os.W_OK)}
+        store = Path(live.pop()) if len(live) == 1 else default_store()
+    parts = os.path.normpath(path or ".").split("/")
+    if ".." in parts:
+        raise UsageError(
+            f"{path} leads out of the volume. Give a path from its root, or one inside the mount."
+        )
+    return store, os.fsencode("/".join(part for part in parts if part not in ("", ".")))
+
+
+def open_store(path: Path, flags: Mapping[str, object], *, create: bool = False) -> Store:
+    """Beside a mount, a command runs with the mount's settings, and its own flags on top."""
+    store = Store(path, flags, create=create)
+    if store.is_mounted:
+        inherited = {k: v for k, v in store.catalog.get("mount")["flags"].items() if k not in _FOR_ONE_MOUNT}
+        store.flags = inherited | store.flags
+        store.settings = load_settings(store.config_path, store.flags)
+    asked, known = store.settings.remotes, store.catalog.get("remotes")
+    if store.is_mounted and asked and asked[0].url != known[0]:
+        raise UsageError(f"The store {path} is mounted with the remote {known[0]}. Leave --remote out.")
+    return store
+
+
+@contextmanager
+def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = False) -> Iterator[Store]:
+    """The store at `path`; without one, an empty store that lasts as long as the block."""
+    if path is not None:
+        with open_store(path, flags, create=create) as store:
+            yield store
+        return
+    with (
+        tempfile.TemporaryDirectory(prefix="ckptfs-") as scratch,
+        Store(Path(scratch), flags, create=True) as store,
+    ):
+        yield store
+
+
+@contextmanager
+def reading(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Iterator[Store]:
+    """A store to read from. A new one first loads the remote's newest snapshot."""
+    with opened(path, flags, create=bool(flags.get("remote"))) as store:
+        if store.catalog.tree.inode(ROOT) is None or (store.settings.remotes and not store.is_mounted):
+            from ckptfs_lifecycle import attaching
+            from ckptfs_lifecycle.writing import taken
+
+            with taken(store, tell) as lock:
+                if lock is not None:
+                    attaching.catch_up(store, attaching.open_volume(store, tell), tell)
+        yield store

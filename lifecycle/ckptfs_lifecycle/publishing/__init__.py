@@ -1,0 +1,1 @@
+"""From a cut of the catalog to a committed snapshot."""

@@ -1,0 +1,55 @@
+"""What a cut does about files that are not sealed."""
+
+import time
+
+from ckptfs import sealing
+from ckptfs.model import Inode
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints.finding import Finder, is_captured
+from ckptfs_lifecycle.layouts import Layouts
+
+RELEASE_SECONDS = 1.0
+
+
+def await_releases(store: Store) -> None:
+    """Wait for the files that were just closed: close() returns before the kernel sends RELEASE."""
+    started = time.time()
+    while time.time() < started + RELEASE_SECONDS:
+        closings = (inode.closed_at or 0 for inode in store.catalog.tree.at_work())
+        if not any(time.time() - RELEASE_SECONDS < closed <= started for closed in closings):
+            return
+        time.sleep(0.005)
+
+
+def capture_open_files(store: Store, *, logs: bool) -> None:
+    """Take a version of each file that was closed but is held elsewhere, and with `logs` of each log."""
+    catalog, layouts = store.catalog, Layouts(store.settings.layouts)
+    for stale in catalog.tree.at_work():
+        with catalog.write():
+            inode = catalog.tree.inode(stale.id)
+            if inode and inode.work and _is_due(store, Finder(store, layouts), inode, logs=logs):
+                sealing.capture(store, inode)
+
+
+def _is_due(store: Store, finder: Finder, inode: Inode, *, logs: bool) -> bool:
+    assert inode.work is not None and inode.work_at is not None
+    paths, now = store.catalog.tree.paths(inode.id), time.time()
+    if not paths or is_captured(store, inode):
+        return False
+    ordinary = not any(finder.locate(path, inode) for path in paths)
+    # A capture must not put half of a new save in the place of a whole old one.
+    replaces = inode.size > 0 and store.catalog.versions[inode.version].hot != inode.work
+    if ordinary and logs:
+        return not replaces or now - inode.work_at > store.settings.capture_interval
+    untouched_since_close = store.hot_path(inode.work).stat().st_mtime <= (inode.closed_at or 0)
+    return (
+        untouched_since_close
+        and now - (inode.closed_at or now) >= RELEASE_SECONDS
+        and not (ordinary and replaces)
+    )
+
+
+def still_open(store: Store) -> list[bytes]:
+    catalog = store.catalog
+    with catalog.read():
+        return sorted(path for inode in catalog.tree.at_work() for path in catalog.tree.paths(inode.id))

@@ -1,0 +1,124 @@
+"""What a store does about a mount that ended badly. It runs whenever a store is taken."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ckptfs import records, sealing
+from ckptfs.model import Inode, Version, show, split
+from ckptfs.sparse import copy_bytes, sync_path
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints.finding import Finder
+from ckptfs_lifecycle.layouts import Layouts
+
+Tell = Callable[[str], None]
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def recover(store: Store, tell: Tell) -> None:
+    catalog = store.catalog
+    rebooted = catalog.get("boot", boot_id()) != boot_id()
+    aside = SetAside(store)
+    with catalog.write() as tx:
+        for inode in catalog.handles.clear():
+            catalog.tree.forget_if_unused(inode)
+        for found in catalog.tree.at_work():
+            _close(store, aside, found, rebooted=rebooted)
+        if rebooted:
+            for version in catalog.versions.unsynced(float("inf")):
+                _doubt(store, aside, version, tell)
+        for name in ("fenced", "error", "progress", "full", "hurry"):
+            tx.set(name, None)
+        tx.set("boot", boot_id())
+        known = catalog.versions.hot_files()
+        for hot in known:
+            catalog.versions.drop_hot_if_unused(hot)
+    catalog.sync()
+    for name in set(os.listdir(store.hot_dir)) - set(map(str, known)):
+        (store.hot_dir / name).unlink()
+    store.collect_garbage()
+    catalog.keep_ballast()
+
+
+def _close(store: Store, aside: "SetAside", inode: Inode, *, rebooted: bool) -> None:
+    """Seal a file whose writer died with the mount."""
+    hot = inode.work
+    assert hot is not None
+    path = store.hot_path(hot)
+    if not path.exists():
+        path.touch(0o600)
+        rebooted, inode = True, inode._replace(fsynced_size=None)
+    safe = inode.fsynced_size
+    if rebooted and safe is not None and path.stat().st_size >= safe:
+        if path.stat().st_size > safe:  # What came after the last fsync may be anything.
+            for name in store.catalog.tree.paths(inode.id)[:1]:
+                aside.keep(name, hot, path.stat().st_size)
+            safe = max([safe, *(v.size for v in store.catalog.versions.on_hot_file(hot) if v.synced)])
+            os.truncate(path, safe)
+        sealing.seal(store, inode, synced=1)
+    elif rebooted:
+        sealing.seal(store, inode, stored=0)  # Even an empty file is in doubt.
+    else:
+        sealing.seal(store, inode)
+
+
+def _doubt(store: Store, aside: "SetAside", version: Version, tell: Tell) -> None:
+    """Never take for whole a version whose bytes may not have reached the disk."""
+    catalog = store.catalog
+    catalog.versions.update(version.id, damaged=1)
+    inode = catalog.tree.inode(catalog.tree.inode_of_version(version.id) or 0)
+    paths = catalog.tree.paths(inode.id) if inode else []
+    if inode is None or not paths:
+        return
+    if version.hot and store.hot_path(version.hot).exists():
+        aside.keep(paths[0], version.hot, store.hot_path(version.hot).stat().st_size)
+    tell(
+        f"{show(paths[0])} may not have reached the disk before the node went down. "
+        f"What is there is in {aside.path}."
+    )
+    if not Finder(store, Layouts(store.settings.layouts)).locate(
+        paths[0], inode
+    ):  # Healing sees to checkpoints.
+        for path in paths:
+            _revert(store, path)
+
+
+def _revert(store: Store, path: bytes) -> None:
+    """Put in a file's place the version that the remote has, if there is one."""
+    catalog, (directory, name) = store.catalog, split(path)
+    parent = catalog.tree.resolve(directory)
+    assert parent is not None
+    catalog.tree.remove(parent.id, name, None)
+    published = catalog.published.get(records.path_key(path))
+    if published and (entry := records.decode_entry(published)).version:
+        cold = catalog.versions.clone(entry.version, None)
+        catalog.tree.link(parent.id, name, catalog.tree.make(entry._replace(version=cold)), None)
+
+
+class SetAside:
+    """A folder in the store for files that ckptfs will not show, and will not delete either."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.path = store.path / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+    def keep(self, name: bytes, hot: int, size: int, *, link: bool = False) -> None:
+        """Keep the start of a hot file. With `link`, which needs no room, it must never change again."""
+        target, source = self.path / os.fsdecode(name), self._store.hot_path(hot)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            target = self.path / f"file-{hot}"
+        if os.path.lexists(target):
+            target = target.with_name(f"{target.name[:200]}.{hot}-{size}")
+        if link and source.stat().st_size == size:
+            os.link(source, target)
+        else:
+            with source.open("rb") as reading, target.open("wb") as writing:
+                copy_bytes(reading.fileno(), writing.fileno(), size)
+        for path in (target, *target.parents[: len(target.relative_to(self._store.path).parts)]):
+            sync_path(path)

@@ -1,0 +1,172 @@
+"""Starting and stopping a mount."""
+
+import errno
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfs import loading, mounttable
+from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
+from ckptfs.locks import is_locked
+from ckptfs.mount import device
+from ckptfs.remote.base import NoSuchRoot
+from ckptfs.store import Store
+from ckptfs_lifecycle import attaching, syncing
+from ckptfs_lifecycle.checkpoints.healing import heal
+from ckptfs_lifecycle.publishing.publisher import Progress, open_accel
+from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.service import process
+from ckptfs_lifecycle.service.config import accept_config
+from ckptfs_lifecycle.service.daemon import READY
+from ckptfs_lifecycle.syncing import Synced
+from ckptfs_lifecycle.writing import Writer, renewed, taken, writer
+
+
+def is_live(directory: Path) -> bool:
+    """Whether a running ckptfs serves this directory."""
+    found = mounttable.ckptfs_at(directory)
+    if found is None:
+        return False
+    if (lock := Path(found.source) / "mount.lock").exists() and is_locked(lock):
+        return True
+    try:
+        os.statvfs(directory)
+    except OSError as error:
+        return error.errno not in (errno.ENOTCONN, errno.ECONNABORTED)
+    return True
+
+
+def prepare_directory(directory: Path, store: Path, tell: Tell) -> None:
+    device.check_fuse()
+    if is_live(directory):
+        raise UsageError(f"{directory} is already mounted. Unmount it first, or choose another directory.")
+    if mounttable.ckptfs_at(directory):
+        device.unmount(directory, lazy=True)
+        tell(f"Cleared the dead mount that a crash left on {directory}.")
+    if store.is_relative_to(directory) or directory.is_relative_to(store):
+        raise UsageError(f"The store {store} and the mount point {directory} overlap. Keep them apart.")
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise UsageError(
+            f"{directory} is not an empty directory, and a mount would hide what is in it. "
+            "Choose an empty one, and copy files in with `ckptfs import`."
+        )
+    directory.mkdir(parents=True, exist_ok=True)
+
+
+def _attach(store: Store, tell: Tell) -> None:
+    settings, catalog = store.settings, store.catalog
+    catalog.set("epoch", None)
+    catalog.set("drain_timeout", None)
+    try:
+        remote = attaching.open_volume(store, tell, create=not (settings.must_exist or settings.read_only))
+        if settings.read_only:
+            attaching.catch_up(store, remote, tell)
+        else:
+            lease = attaching.claim_lease(store, remote, wait=tell)
+            with renewed(lease):
+                attaching.catch_up(store, remote, tell)
+                attaching.begin_writing(store, lease)
+    except (Unreachable, NoSuchRoot) as error:
+        if loading.last_snapshot(catalog) is None or [s.url for s in store.remote_specs()] != catalog.get(
+            "remotes"
+        ):
+            raise
+        tell(f"{error} Mounting what this store has; saves will be uploaded when the remote is back.")
+        catalog.set("wrote", catalog.get("wrote") or not settings.read_only)
+
+
+def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> None:
+    """Return when the mount is ready; in the foreground, become the mount instead.
+
+    An `owned` mount outlasts SIGTERM for as long as this process lives, which will unmount it.
+    """
+    for spec in store.remote_specs():
+        if Path(spec.url).is_relative_to(directory):
+            raise UsageError(f"The remote {spec.url} is inside the mount point. Keep them apart.")
+    if store.settings.accel == "cuda":
+        open_accel(store)
+    with taken(store, tell) as lock:
+        if lock is None:
+            where = store.catalog.get("mount")["directory"]
+            raise UsageError(
+                f"The store {store.path} is in use by the mount on {where}. Pass another --store."
+            )
+        _attach(store, tell)
+        heal(store, tell)
+        accept_config(store)
+        foreground = store.settings.foreground and not owned
+        details = {"directory": str(directory), "lock": lock, "owner": os.getpid() if owned else None}
+        command = process.command("daemon", store, foreground=foreground, **details)
+        if foreground:
+            os.set_inheritable(lock, True)
+            os.execv(command[0], command)
+        log = process.open_log(store)
+        daemon = subprocess.Popen(
+            command,
+            pass_fds=[lock],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+            text=True,
+        )
+        os.close(log)
+        assert daemon.stdout is not None
+        with daemon.stdout:
+            answer = daemon.stdout.readline().strip()
+        if answer != READY:
+            failure = UsageError if daemon.wait() == UsageError.exit_code else CkptfsError
+            raise failure(answer or f"The mount did not start. See {store.log_path}.")
+
+
+def hurry(store: Store) -> None:
+    """The node is about to go: publish the newest checkpoint first."""
+    with suppress(OSError):
+        store.catalog.set("hurry", True)
+
+
+def detach(store: Store, directory: Path, patience: float, *, lazy: bool = False) -> None:
+    """Unmount, give the mover `patience` seconds for what is left, and wait for the processes to end."""
+    store.catalog.set("drain_timeout", patience)
+    pid = store.catalog.get("mount")["pid"]
+    device.unmount(directory, lazy=lazy)
+    deadline = time.monotonic() + (1 if lazy else patience + 30)
+    while store.is_mounted and time.monotonic() < deadline:
+        time.sleep(0.01)
+    if store.is_mounted and lazy:  # Something still has a file open. The mount ends when that goes quiet.
+        with suppress(OSError):
+            os.kill(pid, signal.SIGTERM)
+    elif store.is_mounted:
+        raise TimedOut(f"{directory} is unmounted here, but is still in use in another mount namespace.")
+
+
+def unmount(
+    store: Store, directory: Path, timeout: float, tell: Tell, progress: Progress | None = None
+) -> Synced:
+    """Sync, then unmount. If the sync fails the mount stays, unless it is fenced and never can."""
+    if not store.is_mounted:
+        device.unmount(directory, lazy=True)
+        tell(f"Cleared the dead mount that a crash left on {directory}.")
+        if store.catalog.get("mount", {}).get("read_only"):
+            return Synced([], [])
+        with writer(store, tell) as own:
+            return own.sync(timeout, progress)
+    if store.catalog.get("mount")["read_only"]:
+        detach(store, directory, 0)
+        return Synced([], [])
+    try:
+        Writer(store, None).sync(timeout, progress)
+    except TimedOut as error:
+        raise TimedOut(f"{error} {directory} is still mounted.") from None
+    except CkptfsError:
+        detach(store, directory, 0)
+        raise
+    detach(store, directory, timeout)
+    if syncing.backlog(store):
+        raise TimedOut(
+            "Files written during the unmount are not yet durable. Run `ckptfs sync` with this store."
+        )
+    return syncing.outcome(store)

@@ -1,0 +1,145 @@
+"""The relay process. Around the relay itself, it keeps a mover running and ends the mount in good order."""
+
+import logging
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from ckptfs.errors import CkptfsError
+from ckptfs.locks import locked
+from ckptfs.mount import device
+from ckptfs.mount.relay import Relay
+from ckptfs.store import Store
+from ckptfs_lifecycle import syncing
+from ckptfs_lifecycle.service import process
+
+log = logging.getLogger(__name__)
+READY = "ready"
+_START_SECONDS = 60
+
+
+class Daemon:
+    def __init__(self, store: Store, arguments: dict[str, Any]) -> None:
+        self._store = store
+        self._directory = Path(arguments["directory"])
+        self._lock: int = arguments["lock"]
+        self._owner: int | None = arguments["owner"]
+        self._stopping = threading.Event()
+        self._ending = False
+
+    def start(self) -> None:
+        store, settings = self._store, self._store.settings
+        fd = device.mount(
+            self._directory, store.path, allow_other=settings.allow_other, read_only=settings.read_only
+        )
+        self._relay = Relay(
+            fd,
+            store.hot_dir,
+            lambda socket: process.spawn("worker", store, [socket, self._lock], socket=socket),
+            passthrough=settings.passthrough,
+        )
+        self._mover = process.spawn("mover", store, [self._lock])
+        if not self._relay.ready.wait(_START_SECONDS):
+            device.unmount(self._directory, lazy=True)
+            raise CkptfsError(f"The mount's worker did not start. See {store.log_path}.")
+        device.widen_readahead(self._directory)
+        self._record()
+        threading.Thread(target=self._keep_mover, daemon=True).start()
+
+    def _record(self) -> None:
+        facts = {"directory": str(self._directory), "pid": os.getpid(), "flags": self._store.flags}
+        facts |= {
+            "read_only": self._store.settings.read_only,
+            "no_passthrough": self._relay.data.why_no_passthrough,
+        }
+        self._store.catalog.set("mount", facts)
+
+    def _keep_mover(self) -> None:
+        while (code := self._mover.wait()) is not None and not self._ending:
+            log.warning("The mover ended with code %s. Starting another.", code)
+            time.sleep(0 if code == -signal.SIGKILL else 1)
+            with suppress(OSError):
+                self._mover = process.spawn("mover", self._store, [self._lock])
+
+    def on_signal(self, *_: object) -> None:
+        self._stopping.set()
+
+    def run(self) -> int:
+        """Serve until unmounted or told to stop. Return 0 only if everything is then durable."""
+        relay = self._relay
+        while not relay.unmounted.wait(0.2):
+            if self._stopping.is_set():
+                self._stopping.clear()
+                self._store.catalog.set("hurry", True)
+                if self._owner != os.getppid():  # `ckptfs run` unmounts when its job is over.
+                    self._outlast_job()
+                    device.unmount(self._directory, lazy=True)
+                    break
+        relay.worker.drain(5)
+        drained = self._drain()
+        self._ending = True
+        relay.worker.stop()
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self._mover.communicate(
+                process.RELEASE if drained and not self._store.settings.read_only else b"", 20
+            )
+        self._mover.kill()
+        return 0 if drained else 1
+
+    def _outlast_job(self) -> None:
+        """The job got the signal too, and may be about to save once more. Wait until it has gone quiet."""
+        settings, tree = self._store.settings, self._store.catalog.tree
+        log.info("Stopping, once nothing has been written for %g s.", settings.term_wait)
+        started = quiet_since = time.monotonic()
+        seen = self._relay.requests
+        while (
+            now := time.monotonic()
+        ) - quiet_since < settings.term_wait and now - started < settings.drain_timeout:
+            if self._relay.unmounted.wait(0.05):
+                return
+            if seen != self._relay.requests or tree.at_work():
+                seen, quiet_since = self._relay.requests, time.monotonic()
+
+    def _drain(self) -> bool:
+        store = self._store
+        try:
+            if not store.settings.read_only:
+                patience = store.catalog.get("drain_timeout")
+                syncing.wait_for_mover(store, store.settings.drain_timeout if patience is None else patience)
+                syncing.outcome(store)
+        except (CkptfsError, OSError) as error:
+            log.error("%s The next mount of this store goes on from here.", error)
+            return False
+        return True
+
+
+def main() -> None:
+    store, arguments = process.start("relay")
+    os.chdir("/")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    daemon = Daemon(store, arguments)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, daemon.on_signal)
+    with ExitStack() as stack:
+        try:
+            daemon.start()
+        except CkptfsError as error:
+            print(error, file=sys.stderr if arguments["foreground"] else sys.stdout, flush=True)
+            os._exit(error.exit_code)
+        stack.enter_context(locked(store.lock_path("mount")))
+        if not arguments["foreground"]:
+            with suppress(OSError):
+                print(READY, flush=True)
+        os._exit(daemon.run())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The decisions that the file system leaves to this layer."""
+
+import logging
+import os
+
+from ckptfs import sealing
+from ckptfs.catalog.generations import State
+from ckptfs.errors import Fenced
+from ckptfs.model import Inode, split
+from ckptfs.remotes import Contents
+from ckptfs.store import Store
+from ckptfs_lifecycle import syncing
+from ckptfs_lifecycle.checkpoints.finding import Finder, is_captured
+from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
+from ckptfs_lifecycle.checkpoints.healing import set_aside_damaged
+from ckptfs_lifecycle.checkpoints.pointing import pointers_in
+from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.hot_tier import HotTier
+from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.service.config import ConfigWatcher
+
+log = logging.getLogger(__name__)
+
+
+class MountHooks:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self._config = ConfigWatcher(store)
+        self._hot_tier = HotTier(store)
+
+    @property
+    def _layouts(self) -> Layouts:
+        return Layouts(self._store.settings.layouts)
+
+    def admit(self) -> None:
+        if fenced := self._catalog.get("fenced"):
+            raise Fenced(fenced)
+        self._hot_tier.admit()
+
+    def before_losing(self, inode: Inode, path: bytes | None = None) -> None:
+        freeze_before_losing(self._store, self._layouts, inode, path)
+
+    def make_room(self, size: int) -> None:
+        self._hot_tier.make_room(size)
+
+    def damaged(self, version: int) -> None:
+        self._catalog.versions.update(version, damaged=1)
+        if not self._store.settings.read_only:
+            set_aside_damaged(self._store, version, log.warning)
+
+    @property
+    def waits_for_remote(self) -> bool:
+        self._config.refresh()
+        return self._store.settings.durability == "remote"
+
+    def completed(self, inode: int) -> None:
+        """Wait for the remote if this call made a checkpoint whole, or pointed to one."""
+        store, catalog = self._store, self._catalog
+        with catalog.write():
+            found, paths = catalog.tree.inode(inode), catalog.tree.paths(inode)
+            if found is None or not paths or (found.work and not found.closed_at):
+                return  # Its close() is still to come.
+            if found.work and not is_captured(store, found):
+                sealing.capture(store, found)
+            checkpoint = Finder(store, self._layouts).locate(paths[0], found)
+        if checkpoint:
+            survey(store)
+            due = any(g.state is State.CURRENT for g in catalog.generations.at(os.fsencode(checkpoint.path)))
+        else:
+            run, name = split(paths[0])
+            with Contents(store) as contents:
+                due = any(os.fsencode(p.name) == name and p.target for p in pointers_in(store, contents, run))
+        if due:
+            syncing.wait_for_mover(store, store.settings.drain_timeout)

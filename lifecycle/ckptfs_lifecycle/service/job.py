@@ -1,0 +1,65 @@
+"""`ckptfs run`: a job with a mount around it."""
+
+import signal
+import subprocess
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckptfs.errors import CkptfsError
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints.healing import heal
+from ckptfs_lifecycle.publishing.publisher import Progress
+from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.service import control
+from ckptfs_lifecycle.service.process import JOB_SIGNALS
+from ckptfs_lifecycle.writing import Writer
+
+
+def run_job(
+    store: Store, directory: Path, command: Sequence[str], tell: Tell, progress: Progress | None
+) -> int:
+    """Return the job's exit code, or 1 if that was 0 and the sync failed."""
+    ours = not control.is_live(directory)
+    if ours:
+        control.mount(store, directory, tell, owned=True)
+    else:
+        heal(store, tell)
+    code, synced = _supervise(store, command, tell), False
+    try:
+        if not store.catalog.get("mount")["read_only"]:
+            Writer(store, None).sync(store.settings.drain_timeout, progress).report(tell)
+        synced = True
+    except CkptfsError as error:
+        tell(str(error))
+    if ours:
+        control.detach(store, directory, store.settings.drain_timeout if synced else 0, lazy=True)
+    return code or int(not synced)
+
+
+def _supervise(store: Store, command: Sequence[str], tell: Tell) -> int:
+    """The handlers stay afterwards, so that a late signal does not cut the final sync short."""
+    early: list[int] = []
+    job: subprocess.Popen[bytes] | None = None
+
+    def forward(number: int, _: object) -> None:
+        if job is None:
+            early.append(number)
+        elif job.returncode is None:
+            job.send_signal(number)
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if number == signal.SIGTERM:
+            threading.Thread(target=control.hurry, args=(store,)).start()
+
+    for number in JOB_SIGNALS:
+        signal.signal(number, forward)
+    try:
+        job = subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        tell(f"{command[0]} cannot be run: {error.strerror}.")
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    for each in early:
+        job.send_signal(each)
+    code = job.wait()
+    return code if code >= 0 else 128 - code

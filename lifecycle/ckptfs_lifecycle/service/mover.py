@@ -1,0 +1,189 @@
+"""The mover process: it publishes, keeps the lease, and syncs sealed files to the local disk."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ckptfs.errors import Cancelled, CkptfsError, Fenced, Held
+from ckptfs.lease import Lease
+from ckptfs.remotes import primary
+from ckptfs.store import Store
+from ckptfs_lifecycle import attaching
+from ckptfs_lifecycle.following import Follower
+from ckptfs_lifecycle.hot_tier import HotTier
+from ckptfs_lifecycle.maintenance import maintain
+from ckptfs_lifecycle.publishing.open_files import await_releases, capture_open_files
+from ckptfs_lifecycle.publishing.publisher import Publisher
+from ckptfs_lifecycle.replicating import Replicator
+from ckptfs_lifecycle.service import process
+from ckptfs_lifecycle.service.config import ConfigWatcher
+
+log = logging.getLogger(__name__)
+NICENESS = 10
+POLL_SECONDS = 0.025
+QUIET_SECONDS = 0.25
+"""A cut waits for a lull this long in the changes, but no longer than PATIENCE_SECONDS."""
+PATIENCE_SECONDS = 2.0
+RETRY_SECONDS = 2.0
+
+
+class Mover:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self._config = ConfigWatcher(store)
+        self._publisher: Publisher | None = None
+        self._connecting = threading.Lock()
+        self._abandon = threading.Event()
+        self._hurried = False
+        self._published = 0
+        self._logs_at = time.monotonic()
+        self._progress_at = 0.0
+
+    def start(self) -> None:
+        store = self._store
+        self._every(lambda: 0.5, self._keep_house)
+        self._every(lambda: 0.5, HotTier(store).tend)
+        if store.settings.read_only:
+            self._every(lambda: store.settings.follow_interval, Follower(store).follow)
+        else:
+            for spec in store.remote_specs()[1:]:
+                self._every(lambda: 0.25, Replicator(store, spec).catch_up)
+            self._every(lambda: 0.5, self._maintain)
+            self._every(lambda: self._store.settings.lease_time / 3, lambda: self.publisher().lease.renew())
+            self._every(lambda: 0.5, self._sync_locally)
+            self._every(lambda: 0, self._publish)
+
+    def _every(self, pause: Callable[[], float], work: Callable[[], object]) -> None:
+        """Do `work` again and again on a thread of its own. No failure but being fenced ends that."""
+
+        def loop() -> None:
+            last = None
+            while True:
+                try:
+                    work()
+                    last = None
+                    time.sleep(pause())
+                except Held as error:
+                    if self._note("fenced", str(error)):
+                        log.error("%s", error)
+                        return
+                except Exception as error:
+                    if str(error) != last:
+                        log.error("%s", error, exc_info=not isinstance(error, CkptfsError | OSError))
+                    self._note("error", last := str(error))
+                    time.sleep(RETRY_SECONDS)
+
+        threading.Thread(target=loop, daemon=True).start()
+
+    def _note(self, fact: str, value: object) -> bool:
+        with suppress(OSError):  # The disk may be full.
+            self._catalog.set(fact, value)
+            return True
+        return False
+
+    def publisher(self) -> Publisher:
+        store = self._store
+        with self._connecting:
+            if fenced := self._catalog.get("fenced"):
+                raise Fenced(fenced)
+            if self._publisher is None:
+                epoch = self._catalog.get("epoch") or attaching.claim_late(store).epoch
+                self._publisher = Publisher(
+                    store, Lease(primary(store), store.id, epoch, store.settings.lease_time)
+                )
+            return self._publisher
+
+    def _keep_house(self) -> None:
+        self._config.refresh()
+        self._catalog.keep_ballast()
+        if not self._hurried and self._catalog.get("hurry"):
+            self._hurried = True
+            self._abandon.set()
+
+    def _maintain(self) -> None:
+        """Prune and gc on schedule. While config.toml is broken, the policy is in doubt and nothing is pruned."""
+        interval, last = self._store.settings.maintenance_interval, self._catalog.get("maintained_at")
+        if last is None or (interval and abs(time.time() - last) >= interval):
+            self._catalog.set("maintained_at", time.time())
+            if last is not None:
+                maintain(self._store, self.publisher(), prune=self._config.problem is None)
+
+    def _sync_locally(self) -> None:
+        """Most frameworks never call fsync. What is uploaded within a second does not need it."""
+        waiting = self._catalog.versions.unsynced(time.time() - 1)
+        for version in waiting:
+            with suppress(FileNotFoundError):
+                if version.hot and self._catalog.versions.find(version.id) == version:
+                    self._store.sync_hot(version.hot)
+                    self._catalog.versions.update(version.id, synced=1)
+        if waiting:
+            self._catalog.sync()
+
+    def _await_work(self) -> tuple[int, bool]:
+        """Return when a cut is due: with the sync that it must satisfy, if any, and whether logs are due."""
+        catalog, first, seen, seen_at = self._catalog, None, 0, 0.0
+        while True:
+            now = time.monotonic()
+            with catalog.read() as tx:
+                wanted, done = tx.get("sync_wanted", 0), tx.get("sync_done", 0)
+                newest = catalog.changes.newest(urgent=True)
+            logs = now - self._logs_at > self._store.settings.capture_interval
+            if wanted > done or logs:
+                self._logs_at = now
+                return wanted * (wanted > done), True
+            if newest > self._published:
+                first = first or now
+                seen, seen_at = newest, seen_at if newest == seen else now
+                if now - seen_at > QUIET_SECONDS or now - first > PATIENCE_SECONDS:
+                    return 0, False
+            time.sleep(POLL_SECONDS)
+
+    def _publish(self) -> None:
+        ticket, logs = self._await_work()
+        publisher, newest_first = self.publisher(), True
+        while True:
+            self._abandon.clear()
+            await_releases(self._store)
+            capture_open_files(self._store, logs=logs)
+            seen = self._catalog.last_id()
+            try:
+                whole = publisher.publish(
+                    newest_first=newest_first, progress=self._progress, cancel=self._abandon
+                )
+            except Cancelled:
+                newest_first = True
+                continue
+            self._published = seen
+            if whole or not ticket:
+                break
+            newest_first = False  # A sync must end, however fast new checkpoints come.
+        with self._catalog.write() as tx:
+            tx.set("progress", None)
+            tx.set("error", None)
+            if ticket:
+                tx.set("sync_done", ticket)
+
+    def _progress(self, done: int, total: int) -> None:
+        if time.monotonic() - self._progress_at > 0.2:
+            self._progress_at = time.monotonic()
+            self._note("progress", [done, total])
+
+
+def main() -> None:
+    store, _ = process.start("mover")
+    os.nice(NICENESS)
+    mover = Mover(store)
+    mover.start()
+    if os.read(sys.stdin.fileno(), 1) == process.RELEASE:
+        with suppress(CkptfsError):
+            mover.publisher().lease.release()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""How a mount's processes are started, and what each does first."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ckptfs.store import Store
+
+JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+RELEASE = b"r"
+"""Sent to the mover when everything is durable and the mount is over."""
+_LOG_BYTES = 16 << 20
+
+
+def command(role: str, store: Store, **arguments: object) -> list[str]:
+    """`-P` keeps the working directory, which is the user's, off the import path."""
+    details = json.dumps({"store": str(store.path), "flags": store.flags, **arguments})
+    return [sys.executable, "-P", "-m", f"ckptfs_lifecycle.service.{role}", details]
+
+
+def spawn(role: str, store: Store, fds: Sequence[int], **arguments: object) -> subprocess.Popen[bytes]:
+    """Start a child of the relay. Its standard input ends when the relay does."""
+    return subprocess.Popen(command(role, store, **arguments), pass_fds=fds, stdin=subprocess.PIPE, cwd="/")
+
+
+def start(role: str) -> tuple[Store, dict[str, Any]]:
+    """A scheduler signals every process of a job, and the mount has to outlast the job."""
+    for number in (*JOB_SIGNALS, signal.SIGIO):
+        signal.signal(number, signal.SIG_IGN)
+    os.umask(0o077)
+    arguments = json.loads(sys.argv[1])
+    path = Path(arguments["store"])
+    logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {role} %(levelname)s %(message)s")
+    for layer in ("ckptfs", "ckptfs_accel", "ckptfs_lifecycle", "__main__"):
+        logging.getLogger(layer).setLevel(logging.INFO)
+    logging.raiseExceptions = False  # The log's disk may be full.
+    return Store(path, arguments["flags"], config=path / MOUNTED_CONFIG), arguments
+
+
+MOUNTED_CONFIG = "config.mounted"
+"""config.toml as the mount last found it valid, so that a slip in editing it cannot stop a restart."""
+
+
+def open_log(store: Store) -> int:
+    if store.log_path.exists() and store.log_path.stat().st_size > _LOG_BYTES:
+        store.log_path.replace(store.log_path.with_suffix(".log.1"))
+    return os.open(store.log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

@@ -1,0 +1,35 @@
+"""The worker process."""
+
+import os
+import sys
+import threading
+
+import trio
+
+from ckptfs.mount.files import Files
+from ckptfs.mount.filling import Filler
+from ckptfs.mount.names import Names
+from ckptfs.mount.worker import Worker
+from ckptfs.remotes import open_reader
+from ckptfs_lifecycle.service import process
+from ckptfs_lifecycle.service.hooks import MountHooks
+
+
+def _end_with_relay() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def main() -> None:
+    store, arguments = process.start("worker")
+    threading.Thread(target=_end_with_relay, daemon=True).start()
+    hooks = MountHooks(store)
+    names = Names(store, hooks)
+    filler = Filler(store, lambda: open_reader(store, store.settings.read_timeout), hooks)
+    worker = Worker(store, names, Files(store, names, filler, hooks), hooks)
+    trio.run(worker.serve, arguments["socket"])
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

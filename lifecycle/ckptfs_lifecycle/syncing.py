@@ -1,0 +1,70 @@
+"""Asking a mount's mover to publish, and waiting for it."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ckptfs.catalog.generations import State
+from ckptfs.errors import Damaged, Fenced, TimedOut, Unreachable
+from ckptfs.model import show
+from ckptfs.store import Store
+from ckptfs.units import format_duration, format_size
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.publishing.open_files import still_open
+from ckptfs_lifecycle.publishing.publisher import Progress
+
+
+class Synced(NamedTuple):
+    writing: list[bytes]
+    """Files that were still open."""
+    held_back: list[bytes]
+    """Checkpoints whose overwriting is unfinished. The remote shows them as they were before."""
+
+    def report(self, tell: Callable[[str], None]) -> None:
+        for path in self.writing:
+            tell(f"{show(path)} is still being written.")
+        for path in self.held_back:
+            tell(f"{show(path)} is only partly overwritten, so the remote shows the save before.")
+
+
+def backlog(store: Store) -> int:
+    """Bytes in the tree that are not yet durable."""
+    catalog = store.catalog
+    with catalog.read():
+        return sum(v.size for v in catalog.versions.waiting() if catalog.tree.inode_of_version(v.id))
+
+
+def wait_for_mover(store: Store, timeout: float | None, progress: Progress | None = None) -> None:
+    catalog = store.catalog
+    with catalog.write() as tx:
+        tx.set("sync_wanted", ticket := tx.next_id())
+    started = time.monotonic()
+    while catalog.get("sync_done", 0) < ticket:
+        if fenced := catalog.get("fenced"):
+            raise Fenced(fenced)
+        if not store.is_mounted:
+            raise Unreachable("The mount ended before everything was durable. Run `ckptfs sync` again.")
+        if timeout is not None and time.monotonic() - started > timeout:
+            error = catalog.get("error") or "Allow more time."
+            left = format_size(backlog(store))
+            raise TimedOut(f"{left} is not yet durable after {format_duration(timeout)}. {error}")
+        if progress and (state := catalog.get("progress")):
+            progress(*state)
+        time.sleep(0.01)
+
+
+def outcome(store: Store) -> Synced:
+    """What a finished sync could not cover. Raises if a closed file is among that."""
+    catalog = store.catalog
+    with catalog.read():
+        lost = [
+            p for v in catalog.versions.damaged() if not v.stored for p in catalog.tree.paths_of_version(v.id)
+        ]
+        partial = catalog.generations.in_state(State.PARTIAL)
+        held = [g.path for g in partial if ranking.overwritten(catalog.generations.at(g.path))]
+    if lost:
+        names = ", ".join(map(show, lost[:5]))
+        raise Damaged(
+            f"{names}: lost before reaching the remote. All else is durable. Run `ckptfs heal`, or delete."
+        )
+    return Synced(still_open(store), held)

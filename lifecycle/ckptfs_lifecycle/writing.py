@@ -1,0 +1,120 @@
+"""Being the volume's writer for the length of a command, beside a mount or without one."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from ckptfs.errors import Cancelled, CkptfsError, Fenced, TimedOut, Unreachable, UsageError
+from ckptfs.lease import Lease
+from ckptfs.locks import locked
+from ckptfs.remotes import primary
+from ckptfs.store import Store
+from ckptfs_lifecycle import attaching, syncing
+from ckptfs_lifecycle.publishing.publisher import Progress, Publisher
+from ckptfs_lifecycle.recovery import Tell, recover
+from ckptfs_lifecycle.syncing import Synced
+
+
+@contextmanager
+def taken(store: Store, tell: Tell) -> Iterator[int | None]:
+    """Wait to have the store to ourselves, and yield the lock; or yield None as soon as it is mounted."""
+    started, told = time.monotonic(), False
+    with ExitStack() as stack:
+        lock = None
+        while lock is None and not store.is_mounted:
+            try:
+                lock = stack.enter_context(locked(store.lock_path("owner"), wait=False))
+            except BlockingIOError:
+                if not told and time.monotonic() - started > 2:
+                    tell(f"Waiting for another ckptfs command to finish with {store.path}.")
+                    told = True
+                time.sleep(0.02)
+        if lock is not None:
+            recover(store, tell)
+        yield lock
+
+
+@contextmanager
+def renewed(lease: Lease) -> Iterator[None]:
+    """Keep a lease alive in the background. Being fenced shows at the next commit."""
+    over = threading.Event()
+
+    def renew() -> None:
+        while not over.wait(lease.seconds / 3):
+            with suppress(CkptfsError):
+                lease.renew()
+
+    thread = threading.Thread(target=renew, name="lease", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+class Writer:
+    def __init__(self, store: Store, lease: Lease | None) -> None:
+        self.store = store
+        self._own_lease = lease
+
+    def publisher(self) -> Publisher:
+        """For work that needs the remote itself. Beside a mount it shares the mount's epoch."""
+        store, epoch = self.store, self.store.catalog.get("epoch")
+        if fenced := store.catalog.get("fenced"):
+            raise Fenced(fenced)
+        if epoch is None:
+            raise Unreachable(
+                f"The mount has not yet reached {store.remote_specs()[0].url}. Try again later."
+            )
+        return Publisher(
+            store, self._own_lease or Lease(primary(store), store.id, epoch, store.settings.lease_time)
+        )
+
+    def publish_soon(self) -> None:
+        """Publish what a command has changed, unless a mover will."""
+        if self._own_lease:
+            self.sync()
+
+    def sync(self, timeout: float | None = None, progress: Progress | None = None) -> Synced:
+        """Return once every file closed so far is durable."""
+        if self._own_lease is None:
+            syncing.wait_for_mover(self.store, timeout, progress)
+            return syncing.outcome(self.store)
+        late = threading.Event()
+        timer = threading.Timer(threading.TIMEOUT_MAX if timeout is None else timeout, late.set)
+        timer.start()
+        try:
+            publisher = self.publisher()
+            if not publisher.publish(newest_first=True, progress=progress, cancel=late):
+                publisher.publish(progress=progress, cancel=late)
+        except Cancelled:
+            raise TimedOut(f"Not everything is durable after {timeout:g} s. Allow more time.") from None
+        finally:
+            timer.cancel()
+        return syncing.outcome(self.store)
+
+
+@contextmanager
+def writer(store: Store, tell: Tell, *, create: bool = False) -> Iterator[Writer]:
+    """Without a mount this takes the lease, and needs the last writer to have released it."""
+    with taken(store, tell) as lock:
+        if lock is None:
+            if store.catalog.get("mount")["read_only"]:
+                raise UsageError(
+                    f"The store {store.path} is mounted read-only. Run this where the volume is written."
+                )
+            yield Writer(store, None)
+            return
+        remote = attaching.open_volume(store, tell, create=create)
+        lease = attaching.claim_lease(store, remote, wait=None)
+        try:
+            with renewed(lease):
+                attaching.catch_up(store, remote, tell)
+                attaching.begin_writing(store, lease)
+                yield Writer(store, lease)
+        finally:
+            if not syncing.backlog(store):  # Else another node must not think that it has seen everything.
+                with suppress(CkptfsError):
+                    lease.release()
