@@ -104,15 +104,22 @@ def seconds(clock: Callable[[], float], work: Callable[..., object], *args: obje
     return clock() - start
 
 
-def one_core(side: Ours | Theirs, jobs: Sequence[Job]) -> dict[str, float]:
+def one_core(sides: Sequence[Ours | Theirs], jobs: Sequence[Job]) -> list[dict[str, float]]:
+    """Each side's best round. The sides take turns, so that a busy moment falls on both."""
     raw = sum(len(job.data) for job in jobs)
     hashes = [digest(job.data) for job in jobs]
-    encoded = [side.encode(job) for job in fresh(jobs)]
-    clock = time.process_time
-    encoding = min(seconds(clock, encode_all, side, fresh(jobs)) for _ in range(ROUNDS))
-    decoding = min(seconds(clock, decode_all, side, jobs, encoded, hashes) for _ in range(ROUNDS))
-    stored = sum(map(side.size, encoded))
-    return {"encode": raw / encoding / 1e6, "decode": raw / decoding / 1e6, "stored": stored / raw}
+    encodings = [[side.encode(job) for job in fresh(jobs)] for side in sides]
+    results = [
+        {"encode": 0.0, "decode": 0.0, "stored": sum(map(side.size, encoded)) / raw}
+        for side, encoded in zip(sides, encodings, strict=True)
+    ]
+    for _ in range(ROUNDS):
+        for side, encoded, best in zip(sides, encodings, results, strict=True):
+            encoding = seconds(time.process_time, encode_all, side, fresh(jobs))
+            decoding = seconds(time.process_time, decode_all, side, jobs, encoded, hashes)
+            best["encode"] = max(best["encode"], raw / encoding / 1e6)
+            best["decode"] = max(best["decode"], raw / decoding / 1e6)
+    return results
 
 
 def two_threads(jobs: Sequence[Job]) -> float:
@@ -132,7 +139,7 @@ def measure(series: Path) -> list[dict[str, Any]]:
     with_bases = sample_jobs(series)
     for delta in (False, True):
         jobs = with_bases if delta else [replace(job, base=None) for job in with_bases]
-        ours, theirs = one_core(Ours(), jobs), one_core(Theirs(delta), jobs)
+        ours, theirs = one_core([Ours(), Theirs(delta)], jobs)
         ratios = {name: ours[name] / theirs[name] for name in ("encode", "decode")}
         ratios["two_threads"] = two_threads(jobs)
         rows.append(

@@ -182,6 +182,7 @@ def test_auto_loses_nothing_when_the_device_fails_in_use(install, caplog):
         list(pool.map(lambda seed: check_encodings(backend, sample_jobs(seed=seed)), range(4)))
     check_hashes(backend, [5000])
     assert (backend.name, backend.batch_bytes) == ("cpu", CPU.batch_bytes)
+    assert cupy.allocated == 0
     (line,) = caplog.messages
     assert "uncorrectable ECC error" in line
     assert "\n" not in line

@@ -30,8 +30,13 @@ static PyObject *estimate(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t lead;
     Chunk c;
     if (!PyArg_ParseTuple(args, "y*iinz*", &data, &c.dtype, &c.codec, &lead, &base)) return NULL;
-    /* Microseconds whatever the size, so the GIL stays. */
-    PyObject *result = describe(&c, &data, lead, &base) ? PyLong_FromSize_t(chunk_estimate(kernels, &c, data.buf)) : NULL;
+    const Kernels *k = kernels;
+    PyObject *result = NULL;
+    if (describe(&c, &data, lead, &base)) {
+        size_t size;
+        WITHOUT_GIL(c.size, size = chunk_estimate(k, &c, data.buf));
+        result = PyLong_FromSize_t(size);
+    }
     PyBuffer_Release(&data);
     PyBuffer_Release(&base);
     return result;
