@@ -62,7 +62,7 @@ def _put(remote: Remote, key: str, value: object) -> None:
 
 
 def read_object(remote: Remote, key: str) -> Any:
-    """One copy of a metadata object, checked. The checksum covers its key, so none can stand in for another."""
+    """One copy of a metadata object. Its checksum covers its key, so none can stand in for another."""
     sealed = remote.get(key)
     body, head = sealed[:-32], len(_MAGIC)
     if not body.startswith(_MAGIC) or blake3(key.removesuffix(COPY).encode() + body).digest() != sealed[-32:]:

@@ -106,7 +106,7 @@ class Mover:
             self._abandon.set()
 
     def _maintain(self) -> None:
-        """Prune and gc on schedule. While config.toml is broken, the policy is in doubt and nothing is pruned."""
+        """Prune and gc on schedule. While config.toml is broken the policy is in doubt, so only gc."""
         interval, last = self._store.settings.maintenance_interval, self._catalog.get("maintained_at")
         if last is None or (interval and abs(time.time() - last) >= interval):
             self._catalog.set("maintained_at", time.time())
