@@ -1,45 +1,106 @@
 """Joining a store to its remote: the volume's identity, the lease, and the newest snapshot."""
 
 import os
+from contextlib import suppress
 
 from ckptfs import loading, records, snapshots
-from ckptfs.errors import Damaged, Fenced, UsageError
+from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
 from ckptfs.lease import Lease, claim
 from ckptfs.model import join
-from ckptfs.remote import Remote, fences
-from ckptfs.remotes import primary
+from ckptfs.remote import Remote, RemoteSpec, fences, open_remote
+from ckptfs.remote.base import NoSuchRoot
+from ckptfs.remotes import BRIEF, PATIENCE, primary
+from ckptfs.snapshots import Snapshot
 from ckptfs.store import Store
-from ckptfs.volume import create_volume, read_volume
+from ckptfs.volume import create_volume
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut
 from ckptfs_lifecycle.recovery import SetAside, Tell
+from ckptfs_lifecycle.replicas import roles
+from ckptfs_lifecycle.replicas.promoting import not_caught_up, promote
 
 
-def open_volume(store: Store, tell: Tell, *, create: bool = False) -> Remote:
-    """The primary remote, once it is known to hold this store's volume."""
-    ours = store.catalog.get("volume")
-    remote = primary(store, create=create and ours is None)
-    volume = read_volume(remote)
+def open_volume(store: Store, tell: Tell) -> Remote:
+    """The remote to read snapshots from: the first, or a replica if that is gone."""
+    try:
+        return _confirmed(store, primary(store), tell)
+    except (Unreachable, UsageError) as error:
+        for spec in store.remote_specs()[1:]:
+            with suppress(CkptfsError):
+                replica = _confirmed(store, open_remote(spec, patience=PATIENCE), tell)
+                tell(f"{error} Reading the replica {spec.url} instead, which may be behind.")
+                return replica
+        raise
+
+
+def _confirmed(store: Store, remote: Remote, tell: Tell) -> Remote:
+    """The remote, once it is known to hold this store's volume. A new store adopts the one that it holds."""
+    catalog = store.catalog
+    ours, volume = catalog.get("volume"), roles.identify(remote, tell)
     if ours is not None and volume != ours:
-        there = "a different one" if volume else "none"
+        first, *replicas = catalog.get("remotes")
+        if volume is None and remote.url != first:
+            raise not_caught_up(remote.url, first)
+        advice = f"To go on from a replica, pass --remote {replicas[0]} --takeover." if replicas else None
         raise UsageError(
-            f"The store {store.path} belongs to the volume in {store.catalog.get('remotes')[0]}, and "
-            f"{remote.url} holds {there}. Check --remote, or use a new store."
+            f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds "
+            f"{'a different one' if volume else 'none'}. {advice or 'Check --remote, or use a new store.'}"
         )
-    if volume is None and not create:
-        raise UsageError(f"There is no ckptfs volume in {remote.url}. Check --remote.")
     if volume is None:
+        raise UsageError(f"There is no ckptfs volume in {remote.url}. Check --remote.")
+    if ours is None:
+        with catalog.write() as tx:
+            tx.set("volume", volume)
+            remember_remotes(store)
+    return remote
+
+
+def remember_remotes(store: Store) -> None:
+    store.catalog.set("remotes", [spec.url for spec in store.remote_specs()])
+
+
+def open_primary(store: Store, tell: Tell, *, create: bool = False) -> Remote:
+    """The first remote, for a writer. Nothing is created unless every remote is fit for it."""
+    catalog, ours = store.catalog, store.catalog.get("volume")
+    known = catalog.get("remotes", [])
+    held = {spec.url: _peek(spec, tell) for spec in store.remote_specs()[1:] if spec.url not in known}
+    remote, volume = primary(store), ours
+    with suppress(NoSuchRoot):
+        volume = ours or roles.identify(remote, lambda _: None)
+    for url, other in held.items():
+        if other and volume is None:
+            raise UsageError(
+                f"{remote.url} holds no volume, and its replica {url} does. Name only the replica: "
+                "it mounts read-only, or becomes the primary with --takeover."
+            )
+        if other and other != volume:
+            raise roles.another_volume(url)
+    if volume is None and create:
+        remote = primary(store, create=True)
         if not fences(remote):
             tell(
                 f"{remote.url} ignores conditional writes, "
                 "so two writers that start together may both proceed."
             )
-        volume = create_volume(remote)
+        create_volume(remote)
         tell(f"Created a new, empty volume in {remote.url}.")
-    with store.catalog.write() as tx:
-        tx.set("volume", volume)
-        tx.set("remotes", [spec.url for spec in store.remote_specs()])
-    return remote
+    try:
+        return _confirmed(store, remote, tell)
+    except NoSuchRoot:
+        if ours and remote.url != known[0]:
+            raise not_caught_up(remote.url, known[0]) from None
+        raise
+
+
+def _peek(spec: RemoteSpec, tell: Tell) -> str | None:
+    """The volume in a remote that is to be a replica. One that does not answer is looked at later."""
+    try:
+        return roles.identify(open_remote(spec, patience=BRIEF), tell)
+    except NoSuchRoot:
+        return None
+    except Unreachable as error:
+        tell(f"{error} The replica will catch up when it is back.")
+        return None
 
 
 def newer_snapshot(store: Store, remote: Remote) -> str | None:
@@ -47,11 +108,26 @@ def newer_snapshot(store: Store, remote: Remote) -> str | None:
     return snapshots.newest_key(remote, store.catalog.get("attempted", ""))
 
 
-def catch_up(store: Store, remote: Remote, tell: Tell) -> None:
-    """Adopt what other writers have published. This store's own unpublished files are set aside."""
+def _fetch(store: Store, remote: Remote, key: str) -> tuple[Snapshot, dict[bytes, tuple[bytes | None, int]]]:
+    """A snapshot with its records, from a replica if both copies of a part are damaged."""
+    try:
+        return loading.fetch(remote, key)
+    except Damaged:
+        for spec in store.remote_specs():
+            with suppress(CkptfsError):
+                if spec.url != remote.url:
+                    return loading.fetch(open_remote(spec, patience=BRIEF), key)
+        raise
+
+
+def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False) -> None:
+    """Adopt what other writers have published. This store's own unpublished files are set aside.
+
+    With `mending`, the remote may have lost snapshots that this store has.
+    """
     catalog = store.catalog
     if key := newer_snapshot(store, remote):
-        snapshot, found = loading.fetch(remote, key)
+        snapshot, found = _fetch(store, remote, key)
         if snapshot.volume != catalog.get("volume"):
             raise Damaged(f"{remote.url}/{key} belongs to another volume. Move it out of the remote.")
         diverged = catalog.get("wrote")  # Then the catalog holds more than its last snapshot.
@@ -68,14 +144,15 @@ def catch_up(store: Store, remote: Remote, tell: Tell) -> None:
             for name in os.listdir(store.hot_dir):
                 (store.hot_dir / name).unlink()
     elif (last := loading.last_snapshot(catalog)) is None:
+        if role := roles.replica_role(remote):
+            raise not_caught_up(remote.url, role.primary)
         if next(remote.list("packs/"), None):
             raise Damaged(f"{remote.url} has data but no snapshot. Put snapshots/ back, or mount a replica.")
         loading.make_root(catalog, os.geteuid(), os.getegid())
-    elif (snapshots.newest_key(remote) or "") < last.key:
+    elif not mending and (snapshots.newest_key(remote) or "") < last.key and not roles.replica_role(remote):
         raise Damaged(
-            f"{remote.url} is older than this store: it lacks {last.key}. If it is a replica, "
-            "let it catch up; "
-            "to go on from what it has, mount it on a new store."
+            f"{remote.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` to "
+            "write it again; to go on from what the remote has, mount it on a new store."
         )
 
 
@@ -95,8 +172,21 @@ def _set_aside_unpublished(store: Store, tell: Tell) -> None:
         )
 
 
-def claim_lease(store: Store, remote: Remote, *, wait: Tell | None) -> Lease:
-    return claim(remote, store.id, store.settings.lease_time, takeover=store.settings.takeover, wait=wait)
+def claim_lease(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Lease:
+    """Raises IsReplica for a replica that may not be promoted."""
+    settings = store.settings
+    if role := roles.replica_role(remote):
+        lease = promote(store, remote, role, tell, wait=wait)
+    else:
+        lease = claim(
+            remote, store.id, settings.lease_time, takeover=settings.takeover, wait=tell if wait else None
+        )
+        # With epochs/ lost, this writer's snapshots would sort before those that are there.
+        if (used := roles.epoch_in(snapshots.newest_key(remote) or "")) >= lease.epoch:
+            Lease(remote, store.id, used, settings.lease_time).release()
+            lease = claim(remote, store.id, settings.lease_time)
+    remember_remotes(store)
+    return lease
 
 
 def begin_writing(store: Store, lease: Lease) -> None:
@@ -106,8 +196,10 @@ def begin_writing(store: Store, lease: Lease) -> None:
         tx.set("attempted", snapshots.snapshot_key(lease.epoch, 0))
         tx.set("wrote", True)
     store.catalog.sync()
-    if loading.last_snapshot(store.catalog) is None:
+    if (last := loading.last_snapshot(store.catalog)) is None:
         commit(store.catalog, lease, _root_only(store))
+    elif lease.epoch - roles.epoch_in(last.key) >= roles.PROMOTION_GAP:  # Outrank the old primary's writer.
+        commit(store.catalog, lease, Cut(), compact=True)
 
 
 def _root_only(store: Store) -> Cut:
@@ -118,12 +210,12 @@ def _root_only(store: Store) -> Cut:
 
 def claim_late(store: Store) -> Lease:
     """Become the writer for a mount that began during an outage, unless another has written since."""
-    remote = open_volume(store, lambda _: None)
+    remote = _confirmed(store, primary(store), lambda _: None)
     moved_on = Fenced(
         f"Another node has written to {remote.url} since this store did. "
         "Unmount; the next mount sets aside what was not published."
     )
-    if newer_snapshot(store, remote):
+    if newer_snapshot(store, remote) or roles.replica_role(remote):
         raise moved_on
     lease = claim(remote, store.id, store.settings.lease_time, wait=lambda _: None)
     if newer_snapshot(store, remote):

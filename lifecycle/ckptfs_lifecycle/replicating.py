@@ -1,19 +1,167 @@
-"""Keeping the other remotes like the primary."""
+"""Keeping the other remotes like the primary. How far each has got is a fact in the catalog."""
 
-from typing import Any
+import logging
+import math
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptfs.remote import RemoteSpec
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable
+from ckptfs.loading import last_snapshot
+from ckptfs.remote import Denied, RemoteSpec
+from ckptfs.remotes import specs_in_use
 from ckptfs.store import Store
+from ckptfs_lifecycle.recovery import Tell
+
+if TYPE_CHECKING:
+    from ckptfs_lifecycle.replicas.copying import Copier
+
+log = logging.getLogger(__name__)
+RETRY_SECONDS = 2.0
+REFUSED_SECONDS = 60.0
+"""The pause after a failure that is not an outage. A new snapshot, or somebody who waits, cuts it short."""
+
+
+class Standing(NamedTuple):
+    snapshot: str | None = None
+    """The last that the replica is known to have whole."""
+    swept_at: object = None
+    """The last gc whose deletes it has had."""
+    behind_since: float | None = None
+    error: str | None = None
+    failed_for: int = 0
+    """The last `drain` for which an attempt was made in vain."""
+
+
+def standing(catalog: Catalog, url: str) -> Standing:
+    return Standing(*(catalog.get("replicas") or {}).get(url, ()))
+
+
+def _note(catalog: Catalog, url: str, **fields: Any) -> None:
+    with catalog.write() as tx:
+        tx.set("replicas", (tx.get("replicas") or {}) | {url: standing(catalog, url)._replace(**fields)})
+
+
+def _goal(catalog: Catalog) -> tuple[str | None, object]:
+    with catalog.read() as tx:
+        snapshot = last_snapshot(catalog)
+        return snapshot and snapshot.key, tx.get("swept_at")
 
 
 class Replicator:
-    def __init__(self, store: Store, spec: RemoteSpec) -> None:
-        self._store, self._spec = store, spec
+    def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event | None = None) -> None:
+        self._store, self._catalog, self._spec = store, store.catalog, spec
+        self._cancel = cancel or threading.Event()
+        self._copier: Copier | None = None
+        self._tried: object = None
+        self._retry_at = 0.0
 
     def catch_up(self) -> None:
-        """Called by the mover four times a second, on a thread for this replica alone."""
+        """Copy the last snapshot, if the replica lacks it. Failures go to `lags`, and stop nothing else."""
+        catalog, url = self._catalog, self._spec.url
+        with catalog.read() as tx:
+            goal, now, drain = _goal(catalog), standing(catalog, url), tx.get("replicas_wanted", 0)
+            if now[:2] == goal or tx.get("fenced") or tx.get("epoch") is None:
+                return
+        if self._tried == (goal, drain) and time.monotonic() < self._retry_at:
+            return
+        try:
+            self._advance(now, goal[1])
+        except Cancelled:
+            return
+        except (CkptfsError, OSError) as error:
+            self._copier, self._tried = None, (goal, drain)
+            pause = RETRY_SECONDS if isinstance(error, Unreachable) else REFUSED_SECONDS
+            self._retry_at = time.monotonic() + (math.inf if isinstance(error, Fenced) else pause)
+            if str(error) != now.error and self._store.is_mounted:
+                log.warning("The replica %s is behind. %s", url, error)
+            with suppress(OSError):
+                _note(catalog, url, error=str(error), failed_for=drain)
+
+    def _advance(self, now: Standing, swept_at: object) -> None:
+        from ckptfs_lifecycle.replicas.copying import Copier, Overtaken, current_goal
+
+        catalog, url, started = self._catalog, self._spec.url, time.time()
+        if (goal := current_goal(self._store)) is None:
+            return
+        if now.snapshot != goal.snapshot.key and now.behind_since is None:
+            _note(catalog, url, behind_since=goal.snapshot.time)
+        # Once it has been filled, a directory that is absent is a disk that is not mounted.
+        self._copier = self._copier or Copier(self._store, self._spec, self._cancel, create=not now.snapshot)
+        try:
+            self._copier.copy(goal)
+        except Overtaken:
+            return
+        with catalog.write():
+            level = _goal(catalog)[0] == goal.snapshot.key
+            _note(
+                catalog, url, snapshot=goal.snapshot.key, behind_since=None if level else started, error=None
+            )
+        if now.swept_at != swept_at:
+            try:
+                self._copier.sweep(goal, catalog.get("epoch"))
+            except Denied as error:  # Object Lock, say. The next gc tries again.
+                _note(catalog, url, error=str(error))
+            _note(catalog, url, swept_at=swept_at)
 
 
 def lags(store: Store) -> list[dict[str, Any]]:
     """For each replica: its `url`, its `lag` in seconds (None before its first snapshot), and its `error`."""
-    return []
+    last, found = last_snapshot(store.catalog), []
+    for spec in specs_in_use(store)[1:]:
+        now, lag = standing(store.catalog, spec.url), None
+        if last and now.snapshot:
+            behind = max(1, math.ceil(time.time() - (now.behind_since or last.time)))
+            lag = 0 if now.snapshot == last.key else behind
+        found.append({"url": spec.url, "lag": lag, "error": now.error})
+    return found
+
+
+def drain(store: Store, timeout: float, tell: Tell) -> bool:
+    """Bring the replicas up to the last snapshot, through the mover if there is one. Return whether all are.
+
+    It gives up on a replica once a fresh attempt has failed, so a dead one does not use up the timeout.
+    """
+    catalog, specs = store.catalog, specs_in_use(store)[1:]
+    if not specs:
+        return True
+    with catalog.write() as tx:
+        tx.set("replicas_wanted", ticket := tx.next_id())
+    (snapshot, swept_at), over = _goal(catalog), threading.Event()
+
+    def has_snapshot(spec: RemoteSpec) -> bool:
+        return (standing(catalog, spec.url).snapshot or "") >= (snapshot or "")
+
+    def is_settled(spec: RemoteSpec) -> bool:
+        now = standing(catalog, spec.url)
+        return now.failed_for >= ticket or (
+            has_snapshot(spec) and now.swept_at in (swept_at, _goal(catalog)[1])
+        )
+
+    def work(spec: RemoteSpec) -> None:
+        replicator = Replicator(store, spec, over)
+        while not (is_settled(spec) or over.wait(0.01)):
+            replicator.catch_up()
+
+    threads = [] if store.is_mounted else [threading.Thread(target=work, args=(spec,)) for spec in specs]
+    deadline = time.monotonic() + timeout
+    try:
+        for thread in threads:
+            thread.start()
+        while not all(map(is_settled, specs)) and time.monotonic() < deadline:
+            if catalog.get("fenced") or not (
+                store.is_mounted or any(map(threading.Thread.is_alive, threads))
+            ):
+                break
+            time.sleep(0.02)
+    finally:
+        over.set()
+        for thread in threads:
+            thread.join()
+    behind = [spec.url for spec in specs if not has_snapshot(spec)]
+    for url in behind:
+        cause = standing(catalog, url).error or "It needs more time."
+        tell(f"The replica {url} is not up to date. {cause} The next mount or `ckptfs sync` goes on with it.")
+    return not behind

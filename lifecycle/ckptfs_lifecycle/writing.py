@@ -10,7 +10,7 @@ from ckptfs.lease import Lease
 from ckptfs.locks import locked
 from ckptfs.remotes import primary
 from ckptfs.store import Store
-from ckptfs_lifecycle import attaching, syncing
+from ckptfs_lifecycle import attaching, replicating, syncing
 from ckptfs_lifecycle.publishing.publisher import Progress, Publisher
 from ckptfs_lifecycle.recovery import Tell, recover
 from ckptfs_lifecycle.syncing import Synced
@@ -58,6 +58,7 @@ class Writer:
     def __init__(self, store: Store, lease: Lease | None) -> None:
         self.store = store
         self._own_lease = lease
+        self._deadline: float | None = None
 
     def publisher(self) -> Publisher:
         """For work that needs the remote itself. Beside a mount it shares the mount's epoch."""
@@ -78,7 +79,8 @@ class Writer:
             self.sync()
 
     def sync(self, timeout: float | None = None, progress: Progress | None = None) -> Synced:
-        """Return once every file closed so far is durable."""
+        """Return once every file closed so far is durable, which means in the primary."""
+        self._deadline = None if timeout is None else time.monotonic() + timeout
         if self._own_lease is None:
             syncing.wait_for_mover(self.store, timeout, progress)
             return syncing.outcome(self.store)
@@ -95,10 +97,18 @@ class Writer:
             timer.cancel()
         return syncing.outcome(self.store)
 
+    def replicate(self, tell: Tell) -> None:
+        """Give the replicas what is left of the last sync's timeout, and name those that stay behind."""
+        left = self._deadline - time.monotonic() if self._deadline else self.store.settings.drain_timeout
+        replicating.drain(self.store, left, tell)
+
 
 @contextmanager
-def writer(store: Store, tell: Tell, *, create: bool = False) -> Iterator[Writer]:
-    """Without a mount this takes the lease, and needs the last writer to have released it."""
+def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = False) -> Iterator[Writer]:
+    """Without a mount this takes the lease, and needs the last writer to have released it.
+
+    There is then no mover either, so it ends by bringing the replicas up to date.
+    """
     with taken(store, tell) as lock:
         if lock is None:
             if store.catalog.get("mount")["read_only"]:
@@ -107,13 +117,14 @@ def writer(store: Store, tell: Tell, *, create: bool = False) -> Iterator[Writer
                 )
             yield Writer(store, None)
             return
-        remote = attaching.open_volume(store, tell, create=create)
-        lease = attaching.claim_lease(store, remote, wait=None)
+        remote = attaching.open_primary(store, tell, create=create)
+        lease = attaching.claim_lease(store, remote, tell, wait=False)
         try:
             with renewed(lease):
-                attaching.catch_up(store, remote, tell)
+                attaching.catch_up(store, remote, tell, mending=mending)
                 attaching.begin_writing(store, lease)
-                yield Writer(store, lease)
+                yield (own := Writer(store, lease))
+                own.replicate(tell)
         finally:
             if not syncing.backlog(store):  # Else another node must not think that it has seen everything.
                 with suppress(CkptfsError):

@@ -6,18 +6,19 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ckptfs import loading, mounttable
 from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
 from ckptfs.locks import is_locked
 from ckptfs.mount import device
-from ckptfs.remote.base import NoSuchRoot
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, syncing
 from ckptfs_lifecycle.checkpoints.healing import heal
 from ckptfs_lifecycle.publishing.publisher import Progress, open_accel
 from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.replicas.promoting import IsReplica
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
@@ -56,24 +57,38 @@ def prepare_directory(directory: Path, store: Path, tell: Tell) -> None:
     directory.mkdir(parents=True, exist_ok=True)
 
 
+def _attach_writer(store: Store, tell: Tell) -> None:
+    remote = attaching.open_primary(store, tell, create=not store.settings.must_exist)
+    lease = attaching.claim_lease(store, remote, tell, wait=True)
+    with renewed(lease):
+        attaching.catch_up(store, remote, tell)
+        attaching.begin_writing(store, lease)
+
+
 def _attach(store: Store, tell: Tell) -> None:
     settings, catalog = store.settings, store.catalog
     catalog.set("epoch", None)
     catalog.set("drain_timeout", None)
     try:
-        remote = attaching.open_volume(store, tell, create=not (settings.must_exist or settings.read_only))
-        if settings.read_only:
-            attaching.catch_up(store, remote, tell)
-        else:
-            lease = attaching.claim_lease(store, remote, wait=tell)
-            with renewed(lease):
-                attaching.catch_up(store, remote, tell)
-                attaching.begin_writing(store, lease)
-    except (Unreachable, NoSuchRoot) as error:
-        if loading.last_snapshot(catalog) is None or [s.url for s in store.remote_specs()] != catalog.get(
-            "remotes"
-        ):
+        if not settings.read_only:
+            try:
+                return _attach_writer(store, tell)
+            except IsReplica as error:
+                tell(f"{error} Mounting it read-only.")
+                store.flags["read_only"] = True
+                store.settings = settings = replace(settings, read_only=True)
+        attaching.catch_up(store, attaching.open_volume(store, tell), tell)
+        attaching.remember_remotes(store)
+    except Unreachable as error:
+        first, *replicas = (spec.url for spec in store.remote_specs())
+        if loading.last_snapshot(catalog) is None or first != catalog.get("remotes")[0]:
+            if replicas and not settings.read_only:
+                raise Unreachable(
+                    f"{error} To read a replica add --read-only; "
+                    "to write to one, name it first and add --takeover."
+                ) from None
             raise
+        attaching.remember_remotes(store)
         tell(f"{error} Mounting what this store has; saves will be uploaded when the remote is back.")
         catalog.set("wrote", catalog.get("wrote") or not settings.read_only)
 
@@ -157,13 +172,15 @@ def unmount(
     if store.catalog.get("mount")["read_only"]:
         detach(store, directory, 0)
         return Synced([], [])
+    writing = Writer(store, None)
     try:
-        Writer(store, None).sync(timeout, progress)
+        writing.sync(timeout, progress)
     except TimedOut as error:
         raise TimedOut(f"{error} {directory} is still mounted.") from None
     except CkptfsError:
         detach(store, directory, 0)
         raise
+    writing.replicate(tell)
     detach(store, directory, timeout)
     if syncing.backlog(store):
         raise TimedOut(

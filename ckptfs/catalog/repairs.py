@@ -1,0 +1,80 @@
+"""What checking, copying and repairing packs ask of the catalog."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from ckptfs.catalog.chunks import CHUNK
+from ckptfs.catalog.db import Database
+from ckptfs.chunks import MAX_CHAIN, Chunk
+
+
+class Repairs:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def pack_sizes(self) -> dict[str, int]:
+        """Of the packs that are stored, oldest first."""
+        with self._db.read() as tx:
+            return dict(tx.rows("SELECT name, size FROM packs WHERE state = 'stored' ORDER BY created_at"))
+
+    def packs_with(self, *, bad: bool) -> set[str]:
+        """The stored packs that are the place of a chunk that is, or is not, known to be bad."""
+        with self._db.read() as tx:
+            query = (
+                "SELECT name FROM packs p WHERE state = 'stored' "
+                "AND EXISTS (SELECT 1 FROM chunks c WHERE c.pack = p.id AND c.bad = ?)"
+            )
+            return set(tx.column(query, int(bad)))
+
+    def chunks_in(self, pack: str) -> list[Chunk]:
+        with self._db.read() as tx:
+            query = (
+                f"SELECT {CHUNK} FROM chunks c JOIN packs p ON p.id = c.pack WHERE name = ? ORDER BY start"
+            )
+            return [Chunk(*row) for row in tx.rows(query, pack)]
+
+    def users(self, hashes: Iterable[bytes]) -> set[int]:
+        """The versions that need one of these chunks, itself or as a base."""
+        found = set(hashes)
+        with self._db.read() as tx:
+            for _ in range(MAX_CHAIN - 1):
+                found |= {
+                    c for hash in found for c in tx.column("SELECT hash FROM chunks WHERE base = ?", hash)
+                }
+            return {
+                v for hash in found for v in tx.column("SELECT version FROM extents WHERE hash = ?", hash)
+            }
+
+    def hot_copies(self, hash: bytes) -> list[tuple[int, int, int]]:
+        """A few hot files that should hold this chunk, each with the offset and the size."""
+        with self._db.read() as tx:
+            return tx.rows(
+                "SELECT DISTINCT h.id, e.start, e.size FROM extents e JOIN versions v ON v.id = e.version "
+                "JOIN hot_files h ON h.id = v.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 8",
+                hash,
+            )
+
+    def mark_good(self, hashes: Iterable[bytes], pack: str) -> None:
+        """Withdraw `mark_bad` from those chunks that are still in this pack."""
+        query = (
+            "UPDATE chunks SET bad = 0 "
+            "WHERE hash = ? AND bad = 1 AND pack = (SELECT id FROM packs WHERE name = ?)"
+        )
+        with self._db.write() as tx:
+            if sum(tx.run(query, hash, pack) for hash in hashes):
+                tx.changed("pack", pack.encode())
+
+    def move(self, chunks: Sequence[Chunk], old: str, new: str) -> None:
+        """Give chunks their place in the uploaded pack `new`, unless gc has come between."""
+        with self._db.write() as tx:
+            pack = tx.value("SELECT id FROM packs WHERE name = ? AND state = 'pending'", new)
+            if pack is None:
+                return
+            tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
+            tx.run_many(
+                "UPDATE chunks SET pack = ?, start = ?, bad = 0 "
+                "WHERE hash = ? AND pack = (SELECT id FROM packs WHERE name = ?)",
+                [(pack, chunk.start, chunk.hash, old) for chunk in chunks],
+            )
+            for name in (old, new):
+                tx.changed("pack", name.encode())

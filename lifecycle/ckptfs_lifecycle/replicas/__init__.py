@@ -1,0 +1,1 @@
+"""Replicas: what makes a remote one, how it is filled, and how it becomes the primary."""
