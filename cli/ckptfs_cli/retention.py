@@ -1,1 +1,222 @@
-"""prune, pin, unpin and gc."""
+"""prune, pin, unpin and gc. They print nothing when all is well, unless at a terminal."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ckptfs.errors import UsageError
+from ckptfs.model import show
+from ckptfs.retention import make_policy
+from ckptfs.units import format_size
+from ckptfs_cli import options
+from ckptfs_cli.options import Target
+from ckptfs_cli.output import print_json, print_table, tell
+
+if TYPE_CHECKING:
+    from ckptfs_lifecycle.collecting.collector import Collected
+    from ckptfs_lifecycle.pruning.pruner import Pruned
+
+_TAKEOVER = "Fence the present writer."
+_RULES = {
+    "keep-last": ("N", "Keep the newest N."),
+    "keep-within": ("T", "Keep all saved within this time, such as 36h."),
+    "keep-hourly": ("N", "Keep the newest of each of the last N hours that have one."),
+    "keep-daily": ("N", "The same by days."),
+    "keep-weekly": ("N", "The same by weeks."),
+    "keep-monthly": ("N", "The same by months."),
+    "keep-every": ("STEPS", "Keep those whose step is a multiple of this."),
+    "keep-best": ("N", "Keep the best N, by --metric and --mode."),
+    "metric": ("NAME", "A metric that the checkpoints record, such as eval_loss."),
+    "mode": ("min|max", "Which end of the metric is best."),
+    "max-size": ("SIZE", "Then drop the oldest until the run is no larger than this."),
+    "weights-only-after": ("T", "Drop optimizer state from checkpoints older than this."),
+    "preset": ("standard", "Keep all for 24 hours, one a day for a week, then one a week."),
+}
+_verbose = click.option(
+    "-v", "--verbose", is_flag=True, help="Say what was done, even when not at a terminal."
+)
+
+
+def _rules(command: Callable[..., Any]) -> Callable[..., Any]:
+    for name, (metavar, help) in reversed(_RULES.items()):
+        command = click.option(f"--{name}", metavar=metavar, help=help)(command)
+    return command
+
+
+@click.command()
+@click.argument("run", required=False)
+@_rules
+@click.option("--quarantined", is_flag=True, help="Give up the checkpoints that healing has set aside.")
+@options.dry_run
+@options.as_json
+@_verbose
+@options.with_target(takeover=_TAKEOVER)
+def prune(
+    target: Target,
+    run: str | None,
+    quarantined: bool,
+    dry_run: bool,
+    as_json: bool,
+    verbose: bool,
+    **rules: str | None,
+) -> None:
+    """Delete the checkpoints that no rule keeps, in every run at or below RUN.
+
+    Rules add up. With none, the policies in config.toml apply. What is pruned can be undeleted until `gc`
+    frees it. Example: ckptfs prune /ckpt/run7 --keep-last 3 --keep-daily 7
+    """
+    from ckptfs.mount.rules import let_kernel_forget
+    from ckptfs_lifecycle.pruning import pruner
+    from ckptfs_lifecycle.writing import writer
+
+    given = (make_policy(rules),) if any(value is not None for value in rules.values()) else ()
+    speak = dry_run or verbose or sys.stdout.isatty()
+    with (target.reading if dry_run else target.opened)(run) as (store, top):
+        policies = given or (() if quarantined else store.settings.retention)
+        if not policies and not quarantined:
+            raise UsageError(
+                "There is no retention policy, so nothing was deleted. Give a rule, such as --keep-last 3 "
+                "or --preset standard, or put a [[retention]] table in config.toml."
+            )
+        if dry_run:
+            done = pruner.prune(store, top, policies, quarantined=quarantined, dry_run=True, measure=True)
+        else:
+            with writer(store, tell) as writing:
+                done = pruner.prune(store, top, policies, quarantined=quarantined, measure=speak or as_json)
+                writing.publish_soon()
+            if done.changed:
+                let_kernel_forget(store)
+    if as_json:
+        print_json(_pruned_json(done, dry_run=dry_run))
+    elif speak and done.decisions:
+        _print_pruned(done, dry_run=dry_run)
+    for problem in done.problems:
+        tell(str(problem))
+    sys.exit(max((problem.exit_code for problem in done.problems), default=0))
+
+
+def _pruned_json(done: "Pruned", *, dry_run: bool) -> dict[str, object]:
+    checkpoints = [
+        {
+            "path": os.fsdecode(each.generation.path),
+            "run": os.fsdecode(each.generation.run) or ".",
+            "step": each.generation.facts.step,
+            "size": each.generation.facts.size,
+            "action": each.action,
+            "kept_by": each.kept_by,
+        }
+        for each in done.decisions
+    ]
+    problems = [str(problem) for problem in done.problems]
+    return {
+        "dry_run": dry_run,
+        "checkpoints": checkpoints,
+        "freed_bytes": done.freed_bytes,
+        "problems": problems,
+    }
+
+
+def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
+    rows = [
+        (show(g.path), g.facts.step, format_size(g.facts.size), each.action, ", ".join(each.kept_by))
+        for each in done.decisions
+        for g in [each.generation]
+    ]
+    print_table(("PATH", "STEP", "SIZE", "ACTION", "KEPT BY"), rows)
+    actions = [each.action for each in done.decisions]
+    delete, thin, frees = (
+        ("Would delete", "thin", "would free") if dry_run else ("Deleted", "thinned", "frees")
+    )
+    thinned = f" and {thin} {actions.count('thin')}" if "thin" in actions else ""
+    freed = f" gc {frees} {format_size(done.freed_bytes)} after the grace time." if done.freed_bytes else ""
+    click.echo(f"{delete} {actions.count('delete')}{thinned} of {len(actions)} checkpoints.{freed}")
+
+
+@click.command()
+@click.argument("path")
+@options.with_target(takeover=_TAKEOVER)
+def pin(target: Target, path: str) -> None:
+    """Keep a checkpoint from every policy and from gc, even if the job deletes it.
+
+    Example: ckptfs pin /ckpt/run7/checkpoint-900
+    """
+    from ckptfs_lifecycle.pruning import pinning
+    from ckptfs_lifecycle.writing import writer
+
+    with target.opened(path) as (store, inside), writer(store, tell) as writing:
+        pinned = pinning.pin(store, inside)
+        writing.publish_soon()
+    if not pinned.visible:
+        tell(f"{show(pinned.path)} is pinned, but not in the tree. `ckptfs undelete` brings it back.")
+
+
+@click.command()
+@click.argument("path")
+@options.with_target(takeover=_TAKEOVER)
+def unpin(target: Target, path: str) -> None:
+    """Leave a pinned checkpoint to the policy again.
+
+    Example: ckptfs unpin /ckpt/run7/checkpoint-900
+    """
+    from ckptfs_lifecycle.pruning import pinning
+    from ckptfs_lifecycle.writing import writer
+
+    with target.opened(path) as (store, inside), writer(store, tell) as writing:
+        if not pinning.unpin(store, inside):
+            tell(f"{show(inside)} was not pinned.")
+        writing.publish_soon()
+
+
+@click.command()
+@click.argument("path", required=False)
+@options.dry_run
+@options.as_json
+@_verbose
+@options.with_target(
+    grace="How long deleted checkpoints can still be undeleted (1h).",
+    max_unused="The percentage of dead bytes that may stay in packs (10).",
+    takeover=_TAKEOVER,
+)
+def gc(target: Target, path: str | None, dry_run: bool, as_json: bool, verbose: bool) -> None:
+    """Free the space in the remote that nothing refers to.
+
+    PATH only says which mount is meant. Example: ckptfs gc /ckpt --grace 6h
+    """
+    from ckptfs.remotes import primary
+    from ckptfs_lifecycle.collecting import collector
+    from ckptfs_lifecycle.writing import writer
+
+    if dry_run:
+        with target.reading(path) as (store, _):
+            done = collector.estimate(store, primary(store))
+    else:
+        with target.opened(path) as (store, _), writer(store, tell) as writing:
+            done = collector.collect(store, writing.publisher())
+            writing.publish_soon()
+    if as_json:
+        print_json({"dry_run": dry_run} | asdict(done))
+    elif dry_run or verbose or sys.stdout.isatty():
+        _print_collected(done, dry_run=dry_run)
+    for problem in done.problems:
+        tell(problem)
+    sys.exit(1 if done.problems else 0)
+
+
+def _print_collected(done: "Collected", *, dry_run: bool) -> None:
+    expire, delete, rewrite = (
+        ("Would expire", "Would delete", "rewrite") if dry_run else ("Expired", "Deleted", "rewrote")
+    )
+    for path in done.expired:
+        click.echo(f"{expire} {path}.")
+    click.echo(
+        f"{delete} {format_size(done.deleted_bytes)} in {done.deleted_objects} objects and {rewrite} "
+        f"{format_size(done.rewritten_bytes)}, leaving {format_size(done.unused_bytes)} unused."
+    )
+    if done.waiting_bytes:
+        click.echo(
+            f"A later gc deletes {format_size(done.waiting_bytes)} more, which readers may still need."
+        )

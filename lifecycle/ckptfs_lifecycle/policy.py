@@ -7,14 +7,14 @@ copied. Each rule is applied under both, and a checkpoint goes only if both read
 import math
 import posixpath
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, tzinfo
 from fnmatch import fnmatchcase
 
 from ckptfs.errors import UsageError
 from ckptfs.retention import ALL, Policy, make_policy
 
-__all__ = ["Candidate", "Policy", "Verdict", "make_policy", "plan_prune", "policy_for"]
+__all__ = ["Candidate", "Policy", "Verdict", "make_policy", "plan_prune", "plan_run", "policy_for"]
 
 NEWEST_GOOD = "newest good"
 NEVER_THINNED = 2
@@ -41,6 +41,8 @@ class Candidate:
     """A bad checkpoint never takes a good one's place in a rule."""
     protected: tuple[str, ...] = ()
     """Why no policy may touch it, such as "pinned"."""
+    weights_only: bool = False
+    """It has been thinned already."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,33 @@ def policy_for(run: str, policies: Iterable[Policy]) -> Policy | None:
     """The first policy whose pattern matches the run's path. The mount's root is `.`."""
     run = posixpath.normpath(run.strip("/"))
     return next((each for each in policies if each.path == run or fnmatchcase(run, each.path)), None)
+
+
+def plan_run(
+    run: Sequence[Sequence[Candidate]], policy: Policy, now: float, tz: tzinfo | None = None
+) -> list[Verdict]:
+    """Apply the rules to each series of a run, and `max_size` to them all together.
+
+    A series that lacks the policy's metric or steps, as `last.pt` may, is kept whole.
+    """
+    _check_applies([each for series in run for each in series], policy)
+    verdicts = []
+    for series in run:
+        try:
+            verdicts += plan_prune(series, replace(policy, max_size=None), now, tz)
+        except UsageError:
+            verdicts += plan_prune(series, Policy(), now, tz)
+    if policy.max_size is None:
+        return verdicts
+    kept = [
+        replace(v.candidate, protected=v.kept_by) if NEWEST_GOOD in v.kept_by else v.candidate
+        for v in verdicts
+        if v.kept_by
+    ]
+    fits = {
+        v.candidate.path for v in plan_prune(kept, Policy(max_size=policy.max_size), now, tz) if v.kept_by
+    }
+    return [v if v.candidate.path in fits else Verdict(v.candidate, (), False) for v in verdicts]
 
 
 def plan_prune(
@@ -80,14 +109,13 @@ def plan_prune(
         for path in by_time & by_step:
             reasons[path].clear()
 
-    whole = {each.path for good in good_readings for each in good[:NEVER_THINNED]}
+    resumable = ([each for each in good if not each.weights_only] for good in good_readings)
+    thinnable = set.intersection(*({each.path for each in good[NEVER_THINNED:]} for good in resumable))
     age = policy.weights_only_after
 
     def thin(each: Candidate) -> bool:
         old = age is not None and now - each.time > age
-        return (
-            old and each.good and bool(reasons[each.path]) and not each.protected and each.path not in whole
-        )
+        return old and each.path in thinnable and bool(reasons[each.path]) and not each.protected
 
     return [Verdict(each, tuple(reasons[each.path]), thin(each)) for each in candidates]
 

@@ -1,0 +1,141 @@
+"""What gc asks of the catalog. A write decides afresh what is dead, so an old scan can do no harm.
+
+A pack is `pending`, then `stored`. Once it has no chunks it is `condemned`, and once a committed snapshot
+lacks it, `forgotten`. Its row goes after its object.
+"""
+
+import time
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from ckptfs.catalog.chunks import CHUNK
+from ckptfs.catalog.db import Database
+from ckptfs.chunks import Chunk
+
+_LIVE = (
+    "WITH RECURSIVE live (hash) AS (SELECT hash FROM extents WHERE version NOT IN ({}) "
+    "UNION SELECT c.base FROM live l JOIN chunks c ON c.hash = l.hash WHERE c.base IS NOT NULL) "
+)
+
+
+class PackUse(NamedTuple):
+    id: int
+    name: str
+    size: int
+    state: str
+    state_at: float
+    chunks: int
+    live: int
+    """How many of its chunks a version needs, itself or as a base."""
+    live_bytes: int
+    bad: int
+    """How many of the live ones are known to be damaged."""
+
+
+class Move(NamedTuple):
+    pack: str
+    old: Chunk
+    new: Chunk
+
+
+class Garbage:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def usage(self, without: Collection[int] = ()) -> list[PackUse]:
+        """Every pack, oldest first, as it would be used if these versions were gone."""
+        with self._db.read() as tx:
+            rows = tx.rows(
+                _LIVE.format(", ".join(f"{version:d}" for version in (0, *without)))
+                + "SELECT p.id, p.name, p.size, p.state, p.state_at, "
+                "(SELECT COUNT(*) FROM chunks WHERE pack = p.id), "
+                "COALESCE(u.live, 0), COALESCE(u.bytes, 0), COALESCE(u.bad, 0) FROM packs p LEFT JOIN "
+                "(SELECT pack, COUNT(*) AS live, SUM(length) AS bytes, SUM(bad) AS bad "
+                "FROM live l JOIN chunks c ON c.hash = l.hash GROUP BY pack) u ON u.pack = p.id ORDER BY p.id"
+            )
+        return [PackUse(*row) for row in rows]
+
+    def pack_names(self, state: str | None = None) -> set[str]:
+        with self._db.read() as tx:
+            return set(tx.column("SELECT name FROM packs WHERE state = COALESCE(?, state)", state))
+
+    def oldest_work(self, pending_since: float) -> int:
+        """An id no later than that of any pack that a running packer has begun."""
+        with self._db.read() as tx:
+            version = tx.value("SELECT MIN(id) FROM versions WHERE stored = 0 AND damaged = 0")
+            query = "SELECT MIN(id) FROM packs WHERE state = 'pending' AND created_at > ?"
+            return int(min(filter(None, (version, tx.value(query, pending_since), tx.last_id() + 1))))
+
+    def drop_dead_chunks(self, pack: PackUse) -> int:
+        """Forget the chunks that no version names and no chunk rests on. Return how many that is."""
+        with self._db.write() as tx:
+            dropped = tx.run(
+                "DELETE FROM chunks WHERE pack = ? "
+                "AND NOT EXISTS (SELECT 1 FROM extents e WHERE e.hash = chunks.hash) "
+                "AND NOT EXISTS (SELECT 1 FROM chunks d WHERE d.base = chunks.hash)",
+                pack.id,
+            )
+            if dropped:
+                tx.changed("pack", pack.name.encode())
+        return dropped
+
+    def condemn(self, name: str, due: float) -> bool:
+        """Give up a pack if it has no chunks. Its object may be deleted from the time `due`."""
+        with self._db.write() as tx:
+            empty = tx.run(
+                "UPDATE packs SET state = 'condemned', state_at = ? WHERE name = ? "
+                "AND state IN ('pending', 'stored') "
+                "AND NOT EXISTS (SELECT 1 FROM chunks WHERE pack = packs.id)",
+                *(due, name),
+            )
+            if empty:
+                tx.changed("pack", name.encode())
+        return bool(empty)
+
+    def forget(self, name: str) -> None:
+        with self._db.write() as tx:
+            tx.run("UPDATE packs SET state = 'forgotten' WHERE name = ? AND state = 'condemned'", name)
+
+    def forgotten(self) -> dict[str, tuple[int, float]]:
+        """Each forgotten pack's size, and when it is due to be deleted."""
+        with self._db.read() as tx:
+            rows = tx.rows("SELECT name, size, state_at FROM packs WHERE state = 'forgotten'")
+        return {name: (size, due) for name, size, due in rows}
+
+    def remove(self, name: str) -> None:
+        with self._db.write() as tx:
+            tx.run("DELETE FROM packs WHERE name = ? AND state = 'forgotten'", name)
+
+    def chunks_in(self, pack: int) -> list[Chunk]:
+        with self._db.read() as tx:
+            rows = tx.rows(f"SELECT {CHUNK} FROM chunks c WHERE pack = ? ORDER BY start", pack)
+        return [Chunk(*row) for row in rows]
+
+    def commit_moves(self, name: str, moves: Iterable[Move]) -> None:
+        """Give chunks their place in a pack that was just uploaded, unless a repair has moved them."""
+        with self._db.write() as tx:
+            pack = tx.value("SELECT id FROM packs WHERE name = ? AND state = 'pending'", name)
+            if pack is None:
+                return
+            tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
+            changed = {name}
+            for source, old, new in moves:
+                tx.run(
+                    "UPDATE chunks SET pack = ?, start = ?, length = ?, codec = ?, base = ?, standalone = ? "
+                    "WHERE hash = ? AND pack = (SELECT id FROM packs WHERE name = ?)",
+                    *(pack, new.start, new.length, new.codec, new.base, new.standalone, old.hash, source),
+                )
+                changed.add(source)
+            for each in changed:
+                tx.changed("pack", each.encode())
+
+    def record_bytes(self) -> int:
+        """What the last snapshot's records would take in one segment, before compression."""
+        with self._db.read() as tx:
+            query = "SELECT SUM(LENGTH(key) + LENGTH(value)) FROM records WHERE value IS NOT NULL"
+            return int(tx.value(query) or 0)
+
+    def symlinks(self) -> list[tuple[int, bytes]]:
+        """Each symbolic link's inode and target."""
+        with self._db.read() as tx:
+            return tx.rows("SELECT id, target FROM inodes WHERE target IS NOT NULL")

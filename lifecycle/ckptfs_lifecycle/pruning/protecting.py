@@ -1,0 +1,115 @@
+"""What no policy may touch, and why."""
+
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from ckptfs.catalog.garbage import Garbage
+from ckptfs.catalog.generations import Generation, State
+from ckptfs.model import Inode, join, lineage, show, split, within
+from ckptfs.remotes import Contents
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.finding import listing
+from ckptfs_lifecycle.checkpoints.pointing import pointers_in
+from ckptfs_lifecycle.layouts.contents import json_object
+
+_MOST_LINKS = 40  # in one lookup, as in Linux
+_RUN_STATE = b"trainer_state.json"
+Links = Mapping[bytes, Sequence[bytes]]
+"""For a path, the symbolic links that lead to it or into it."""
+
+
+def _follow(links: Mapping[bytes, bytes], start: bytes, target: bytes) -> Iterator[bytes]:
+    """Every path that a lookup of `target` from the directory `start` passes through."""
+    path, parts, followed = start, target.split(b"/")[::-1], 0
+    while parts and followed < _MOST_LINKS:
+        if (part := parts.pop()) == b"..":
+            path = split(path)[0]
+        elif part not in (b"", b"."):
+            yield (path := join(path, part))
+            if (onward := links.get(path)) and not onward.startswith(b"/"):
+                path, followed = split(path)[0], followed + 1
+                parts += onward.split(b"/")[::-1]
+
+
+def reached_by(links: Mapping[bytes, bytes]) -> Links:
+    """The volume may since have been mounted elsewhere, so any tail of an absolute target may be the path."""
+    reached = defaultdict[bytes, list[bytes]](list)
+    for link, target in sorted(links.items()):
+        parts = target.split(b"/")
+        lookups = [(split(link)[0], target)]
+        if target.startswith(b"/") or parts.count(b"..") >= len(lineage(link)):
+            lookups += [(b"", b"/".join(parts[skip:])) for skip in range(1, len(parts))[-_MOST_LINKS:]]
+        for path in {path for lookup in lookups for path in _follow(links, *lookup)}:
+            if not within(link, path):
+                reached[path].append(link)
+    return reached
+
+
+def links_in(store: Store) -> Links:
+    catalog = store.catalog
+    with catalog.read():
+        found = Garbage(catalog).symlinks()
+        return reached_by({path: target for inode, target in found for path in catalog.tree.paths(inode)})
+
+
+def signposts(store: Store, run: bytes) -> dict[bytes, tuple[int | None, bytes | None]]:
+    """What might be a pointer in a run. Cheap enough to compare inside the transaction that deletes."""
+
+    def may_point(name: bytes, inode: Inode) -> bool:
+        named = name.startswith((b"last", b"latest", b"best"))
+        return stat.S_ISLNK(inode.mode) or (named and inode.is_file and inode.size <= 4096)
+
+    tree = store.catalog.tree
+    directory = tree.resolve(run)
+    children = tree.children(directory.id) if directory else []
+    return {name: (inode.version, inode.target) for _, name, inode in children if may_point(name, inode)}
+
+
+def protections(
+    store: Store, contents: Contents, run: bytes, shown: Sequence[Generation], links: Links
+) -> dict[bytes, tuple[str, ...]]:
+    """The reasons for each of a run's visible generations, by path."""
+    catalog, reasons = store.catalog, defaultdict[bytes, list[str]](list)
+    for pointer in pointers_in(store, contents, run):
+        name = show(join(run, os.fsencode(pointer.name)))
+        reasons[join(run, os.fsencode(pointer.target))].append(f"named by {name}")
+    best = _best_of_run(store, contents, run)
+    for series in ranking.in_series(g for g in shown if g.run == run):
+        good = [g for g in series if ranking.is_good(catalog, g)]
+        durable = ranking.newest(g for g in good if ranking.is_durable(catalog, g))
+        for g in durable:
+            reasons[g.path].append("newest durable")
+        for g in ranking.newest(good):
+            reasons[g.path].append("newest good")
+        # Each save names the best so far, often itself. Only the saves that a job could resume from count.
+        best += [
+            name for g in durable + ranking.newest(good) + ranking.newest(series) for name in g.facts.best
+        ]
+    for name in best:
+        reasons[join(run, os.fsencode(name))].append("best model")
+    for g in shown:
+        reasons[g.path] += ["pinned"] * g.facts.pinned + ["being saved"] * _in_progress(store, g)
+        reasons[g.path] += [f"named by {show(link)}" for link in links.get(g.path, ())[:3]]
+    return {g.path: tuple(dict.fromkeys(reasons[g.path])) for g in shown}
+
+
+def _best_of_run(store: Store, contents: Contents, run: bytes) -> list[str]:
+    """Hugging Face's `save_state` writes the trainer's state beside the checkpoints."""
+    inode = store.catalog.tree.resolve(join(run, _RUN_STATE))
+    if inode is None or inode.version is None:
+        return []
+    state = json_object(listing(store, contents, {b"": inode.entry()})[""]) or {}
+    best = state.get("best_model_checkpoint")
+    return [os.path.basename(best.rstrip("/"))] if isinstance(best, str) and best.isprintable() else []
+
+
+def _in_progress(store: Store, generation: Generation) -> bool:
+    changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
+    fresh = time.time() - changed < store.settings.settle_time
+    return (
+        generation.facts.writing or generation.facts.staging or (generation.state is State.PARTIAL and fresh)
+    )
