@@ -1,5 +1,6 @@
 """Checking hot files against their hashes, and fetching what they lack."""
 
+import fcntl
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -22,35 +23,69 @@ def stamp(path: Path) -> tuple[int, int, int] | None:
     return found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def mend(store: Store, version: Version, reader: Callable[[], "ChunkReader"]) -> bool:
-    """Check a version's hot file and repair it in place from the remote. Return whether it was bad.
+def is_being_mended(store: Store, hot: int) -> bool:
+    """Ask inside the transaction that hands the file to writers: `mend` then cannot start unseen."""
+    try:
+        with store.hot_path(hot).open("rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
-    Nobody may be writing to the file.
+
+def mend(store: Store, version: Version, reader: Callable[[], "ChunkReader"]) -> bool | None:
+    """Check a version's hot file and repair it in place from the remote. Safe beside a mount.
+
+    Return whether it was bad; or None, with nothing done, if the file has gone to a writer or been evicted.
     """
+    assert version.hot is not None
+    catalog, path = store.catalog, store.hot_path(version.hot)
+    with catalog.write():
+        if _sharers(store, version) is None:
+            return None
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        with catalog.write():
+            sharers = _sharers(store, version)
+        if sharers is None:
+            return None
+        length, longest = os.fstat(fd).st_size, max(sharer.size for sharer in sharers)
+        resized = not version.size <= length <= longest  # A later version may have been appended.
+        if not any(sharer.stored for sharer in sharers if sharer.id == version.id):
+            if resized:
+                raise Damaged(f"Its only copy, {path}, was removed or resized from outside the mount.")
+            return False
+        if resized:
+            os.ftruncate(fd, version.size if length < version.size else longest)
+        return _repair(store, version, fd, reader) or resized
+    finally:
+        os.close(fd)
+
+
+def _sharers(store: Store, version: Version) -> list[Version] | None:
+    """The versions in this one's hot file, if it is still among them and nobody is writing there."""
+    sharers = store.catalog.versions.on_hot_file(version.hot or 0)
+    at_work = any(inode.work == version.hot for inode in store.catalog.tree.at_work())
+    return sharers if not at_work and any(sharer.id == version.id for sharer in sharers) else None
+
+
+def _repair(store: Store, version: Version, fd: int, reader: Callable[[], "ChunkReader"]) -> bool:
     from ckptfs.check import bad_ranges
     from ckptfs.download import Download
 
-    assert version.hot is not None
-    path = store.hot_path(version.hot)
-    if not version.stored:
-        raise Damaged(f"Its only copy, {path}, was removed or resized from outside the mount.")
-    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        resized = os.fstat(fd).st_size != version.size
-        if resized:
-            os.ftruncate(fd, version.size)
-        bad = bad_ranges(fd, version.size, store.catalog.chunks.extents(version.id))
-        for gap in (extent for extent in bad if not extent.hash):
-            for offset in range(gap.offset, gap.offset + gap.size, 1 << 20):
-                length = min(1 << 20, gap.offset + gap.size - offset)
-                if any(os.pread(fd, length, offset)):
-                    os.pwrite(fd, bytes(length), offset)
-        if chunks := [extent for extent in bad if extent.hash]:
-            download = Download(reader(), chunks, fd)
-            try:
-                download.wait()
-            finally:
-                download.cancel()
-    finally:
-        os.close(fd)
-    return resized or bool(bad)
+    bad = bad_ranges(fd, version.size, store.catalog.chunks.extents(version.id))
+    for gap in (extent for extent in bad if not extent.hash):
+        for offset in range(gap.offset, gap.offset + gap.size, 1 << 20):
+            length = min(1 << 20, gap.offset + gap.size - offset)
+            if any(os.pread(fd, length, offset)):
+                os.pwrite(fd, bytes(length), offset)
+    if chunks := [extent for extent in bad if extent.hash]:
+        download = Download(reader(), chunks, fd)
+        try:
+            download.wait()
+        finally:
+            download.cancel()
+    return bool(bad)

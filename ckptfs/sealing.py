@@ -15,7 +15,10 @@ def has_writer(store: Store, hot: int) -> bool:
     Under passthrough a shared mapping outlives the last RELEASE. A read lease is refused while one
     lives. The caller must ignore SIGIO, which a lease can raise.
     """
-    fd = os.open(store.hot_path(hot), os.O_RDONLY)
+    try:
+        fd = os.open(store.hot_path(hot), os.O_RDONLY)
+    except FileNotFoundError:
+        return False
     try:
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except BlockingIOError:
@@ -44,10 +47,28 @@ def capture(store: Store, inode: Inode, **fields: int) -> None:
         )
 
 
+def capture_if_closed(store: Store, inode: int) -> bool:
+    """Before a file is destroyed: keep a save that was closed, though a forked child still has it open."""
+    with store.catalog.write():
+        found = store.catalog.tree.inode(inode)
+        if not (found and found.work and found.closed_at and store.hot_path(found.work).exists()):
+            return False
+        now, before = os.stat(store.hot_path(found.work)), store.catalog.versions.find(found.version)
+        in_place = before is not None and before.hot == found.work
+        captured = in_place and (now.st_size, now.st_mtime_ns) == (found.size, found.mtime)
+        if captured or not now.st_size or now.st_mtime > found.closed_at:
+            return False
+        capture(store, found)
+        return True
+
+
 def seal(store: Store, inode: Inode, **fields: int) -> None:
     """End the writing of a file. Its hot file now belongs to its new version."""
     assert inode.work is not None
     with store.catalog.write():
+        if not (path := store.hot_path(inode.work)).exists():  # Removed from outside.
+            path.touch(0o600)
+            fields = {"stored": 0, "damaged": 1}
         capture(store, inode, **fields)
         store.catalog.tree.update(inode.id, None, work=None, work_at=None, closed_at=None, fsynced_size=None)
         store.catalog.versions.use_hot(inode.work, complete=True)

@@ -20,6 +20,14 @@ class Handles:
                 if tx.run(query, handle, inode, hot, int(writable)):
                     return handle
 
+    def add_ghost(self, inode: int) -> int:
+        """A handle on no hot file, which only keeps an inode that is losing its name."""
+        return self.add(inode, 0, False)
+
+    def ghosts(self) -> list[int]:
+        with self._db.read() as tx:
+            return tx.column("SELECT id FROM handles WHERE hot = 0")
+
     def find(self, handle: int) -> Handle | None:
         with self._db.read() as tx:
             row = tx.row("SELECT id, inode, hot, writable FROM handles WHERE id = ?", handle)
@@ -27,7 +35,7 @@ class Handles:
 
     def on(self, inode: int) -> list[Handle]:
         with self._db.read() as tx:
-            query = "SELECT id, inode, hot, writable FROM handles WHERE inode = ?"
+            query = "SELECT id, inode, hot, writable FROM handles WHERE inode = ? AND hot <> 0"
             return [Handle(*row) for row in tx.rows(query, inode)]
 
     def remove(self, handle: int) -> None:

@@ -12,6 +12,7 @@ from ckptfs.mount import protocol as fuse
 
 WINDOW = 4 << 20
 """How much of a cold file the relay asks for at a time."""
+_KEEP_SIZE = 1
 _BODY = fuse.IN_HEADER.size
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
@@ -52,18 +53,21 @@ class DataPath:
         if wanted and not flags2 & fuse.PASSTHROUGH:
             self.why_no_passthrough = "the kernel does not offer it"
         elif wanted:
-            fd = os.open(self._hot_dir.parent / "mount.lock", os.O_RDONLY)
             try:
-                self._unregister(self._register(fd))
+                self._unregister(self._register(self._hot_dir.parent / "catalog.lock"))
                 self.why_no_passthrough = None
             except OSError as error:
                 denied = error.errno == errno.EPERM
                 self.why_no_passthrough = "it needs root" if denied else "the store's file system lacks it"
-            finally:
-                os.close(fd)
 
-    def _register(self, fd: int) -> int:
-        return int(fcntl.ioctl(self._device, fuse.BACKING_OPEN, bytearray(fuse.BACKING_MAP.pack(fd, 0, 0))))
+    def _register(self, path: Path) -> int:
+        """The kernel keeps this descriptor until the last reader goes. A writable one would stop sealing."""
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            request = bytearray(fuse.BACKING_MAP.pack(fd, 0, 0))
+            return int(fcntl.ioctl(self._device, fuse.BACKING_OPEN, request))
+        finally:
+            os.close(fd)
 
     def _unregister(self, backing: int) -> None:
         fcntl.ioctl(self._device, fuse.BACKING_CLOSE, fuse.U32.pack(backing))
@@ -73,11 +77,13 @@ class DataPath:
         fh, open_flags, _ = fuse.OPEN_OUT.unpack(reply)
         access, gated = flags & os.O_ACCMODE, fuse.is_gated(fh)
         writable = access != os.O_RDONLY or created
-        fd = os.open(self._hot_dir / str(fuse.hot_of(fh)), os.O_RDWR if writable else os.O_RDONLY)
+        path = self._hot_dir / str(fuse.hot_of(fh))
+        fd = os.open(path, os.O_RDWR if writable else os.O_RDONLY)
+        served = gated or self.why_no_passthrough or flags & os.O_DSYNC  # Passthrough would send no FSYNC.
         with self._lock:
             try:
                 if node not in self._nodes:
-                    self._nodes[node] = _Node(0 if gated or self.why_no_passthrough else self._register(fd))
+                    self._nodes[node] = _Node(0 if served else self._register(path))
             except OSError:
                 self._nodes[node] = _Node(0)
             shared = self._nodes[node]
@@ -85,8 +91,9 @@ class DataPath:
             self.files[fh] = OpenFile(node, fd, writable, may_read=not gated, may_write=not gated)
         if shared.backing:
             open_flags = fuse.OPEN_PASSTHROUGH
-        elif access == os.O_WRONLY or (access == os.O_RDWR and self._direct_mmap):
-            open_flags = fuse.OPEN_DIRECT_IO | fuse.OPEN_PARALLEL_WRITES  # One page cache is enough.
+        elif open_flags & fuse.OPEN_DIRECT_IO:
+            fit = access == os.O_WRONLY or (access == os.O_RDWR and self._direct_mmap)
+            open_flags = fuse.OPEN_DIRECT_IO | fuse.OPEN_PARALLEL_WRITES if fit else 0
         return fuse.OPEN_OUT.pack(fh, open_flags | (0 if writable else fuse.OPEN_NOFLUSH), shared.backing)
 
     def release(self, fh: int) -> None:
@@ -102,6 +109,8 @@ class DataPath:
         """What the worker must be asked before this request is served: a (handle, offset, size), if any."""
         fh, offset, size = fuse.IO_IN.unpack_from(request.obj, _BODY)
         file = self.files[fh]
+        if opcode == fuse.FALLOCATE and fuse.FALLOCATE_IN.unpack_from(request, _BODY)[3] & ~_KEEP_SIZE:
+            return fh, 0, fuse.ASK_TO_WRITE  # Punching changes old bytes, even through O_APPEND.
         if opcode in (fuse.WRITE, fuse.FALLOCATE):
             return None if file.may_write else (fh, 0, fuse.ASK_TO_WRITE)
         if opcode == fuse.LSEEK or file.may_read:

@@ -95,28 +95,25 @@ class Filler:
     def _is_checked(self, version: Version) -> bool:
         assert version.hot is not None
         found = stamp(self._store.hot_path(version.hot))
-        if not version.stored or not version.size:  # There are no hashes yet.
-            return found is not None and found[0] == version.size
+        if found and found[0] == version.size and not (version.stored and version.size):  # It has no hashes.
+            return True
         seen, at = self._checked.get(version.hot, (None, 0.0))
-        return found is not None and seen == found and time.time() - at < self._store.settings.recheck_after
+        lasts = max(self._store.settings.recheck_after, 1)  # Long enough for the open that asked for it.
+        return found is not None and seen == found and time.monotonic() - at < lasts
 
     def _check(self, version: Version) -> None:
         assert version.hot is not None
         with self._checking[version.hot % len(self._checking)]:
-            if self._is_checked(version) or self._in_other_hands(version):
+            if self._is_checked(version) or (was_bad := mend(self._store, version, self._reader)) is None:
                 return
-            if mend(self._store, version, self._reader):
+            if was_bad:
                 log.warning("The hot copy of %s was bad, and was fetched again.", self._name(version))
             self._remember(version.hot)
-
-    def _in_other_hands(self, version: Version) -> bool:
-        at_work = {inode.work for inode in self._store.catalog.tree.at_work()}
-        return self._versions.find(version.id) != version or version.hot in at_work
 
     def _remember(self, hot: int) -> None:
         if len(self._checked) > _REMEMBERED:
             self._checked.clear()
-        self._checked[hot] = (stamp(self._store.hot_path(hot)), time.time())
+        self._checked[hot] = (stamp(self._store.hot_path(hot)), time.monotonic())
 
     def _start(self, wanted: Version) -> "Download | None":
         """The download of a version, begun now if need be. None if there is no longer a need."""

@@ -4,15 +4,18 @@ import errno
 import os
 import stat
 import time
+from collections import deque
 from collections.abc import Callable
 
+from ckptfs import sealing
 from ckptfs.catalog.changes import ATTRIBUTES
-from ckptfs.model import NAME_MAX, Entry, Inode, join
+from ckptfs.model import NAME_MAX, Entry, Handle, Inode, join
 from ckptfs.mount.rules import Caller, Hooks, Refused
 from ckptfs.store import Store
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
+_GHOST_SECONDS = 2.0
 
 
 class Names:
@@ -21,6 +24,8 @@ class Names:
         self._catalog = store.catalog
         self._tree = store.catalog.tree
         self._hooks = hooks
+        self._raced_until = 0.0
+        self._ghosts = deque((0.0, handle) for handle in store.catalog.handles.ghosts())
 
     def once(self, caller: Caller, change: Callable[[], int | None]) -> int:
         """Make a change in one transaction, unless an earlier worker already has."""
@@ -34,14 +39,37 @@ class Names:
     def inode(self, inode: int) -> Inode:
         found = self._tree.inode(inode)
         if found is None:
-            raise Refused(errno.ESTALE)  # The kernel then looks the path up again.
+            self._raced_until = time.monotonic() + 5 * _GHOST_SECONDS
+            raise Refused(errno.ESTALE)  # The kernel then looks the path up again, once.
         return found
+
+    def handle(self, handle: int) -> Handle:
+        found = self._catalog.handles.find(handle)
+        if found is None:
+            raise Refused(errno.EBADF)
+        return found
+
+    def _keep_ghost(self, inode: Inode) -> None:
+        """A reader has lately lost a race with a rename, between LOOKUP and OPEN. Its retry must not."""
+        if (now := time.monotonic()) < self._raced_until and not inode.is_dir:
+            self._ghosts.append((now + _GHOST_SECONDS, self._catalog.handles.add_ghost(inode.id)))
+
+    def drop_ghosts(self) -> None:
+        while self._ghosts and self._ghosts[0][0] < time.monotonic():
+            with self._catalog.write():
+                if ghost := self._catalog.handles.find(self._ghosts[0][1]):
+                    self._catalog.handles.remove(ghost.id)
+                    self._tree.forget_if_unused(ghost.inode)
+            self._ghosts.popleft()
 
     def _live(self, inode: Inode) -> Inode:
         """Writes go straight to the hot file, so only it knows the size and mtime meanwhile."""
         if inode.work is None:
             return inode
-        found = os.stat(self._store.hot_path(inode.work))
+        try:
+            found = os.stat(self._store.hot_path(inode.work))
+        except FileNotFoundError:  # Removed from outside. The name must still be listed, and deletable.
+            return inode
         ctime = max(inode.ctime, found.st_ctime_ns)
         return inode._replace(size=found.st_size, mtime=found.st_mtime_ns, ctime=ctime)
 
@@ -116,6 +144,8 @@ class Names:
     def _remove(self, parent: int, name: bytes, inode: Inode) -> None:
         if inode.is_dir and self._tree.children(inode.id, limit=1):
             raise Refused(errno.ENOTEMPTY)
+        if inode.work and sealing.capture_if_closed(self._store, inode.id):
+            inode = self.inode(inode.id)
         self._before_losing(parent, name, inode)
         self._tree.unlink(parent, name, inode.id, time.time_ns())
         self._tree.forget_if_unused(inode.id)
@@ -145,6 +175,7 @@ class Names:
                 self._before_losing(new_parent, new_name, target)
                 self._tree.unlink(new_parent, new_name, target.id, now)
             elif target:
+                self._keep_ghost(target)
                 self._remove(new_parent, new_name, target)
             self._tree.unlink(parent, name, source.id, now)
             self._tree.link(new_parent, new_name, source.id, now)

@@ -75,9 +75,8 @@ def _attributes(inode: Inode) -> EntryAttributes:
 
 
 def _file_info(opened: Opened) -> FileInfo:
-    return FileInfo(
-        FileHandleT(protocol.file_handle(opened.handle, opened.gated)), keep_cache=opened.unchanged
-    )
+    fh = FileHandleT(protocol.file_handle(opened.handle, opened.gated))
+    return FileInfo(fh, direct_io=opened.direct, keep_cache=opened.unchanged)
 
 
 def _caller(ctx: RequestContext) -> Caller:
@@ -89,6 +88,7 @@ class Worker(pyfuse3.Operations):
 
     def __init__(self, store: Store, names: Names, files: Files, hooks: Hooks) -> None:
         self._store, self._names, self._files, self._hooks = store, names, files, hooks
+        self._closing = files.closing
         self._in_order = _InOrder()
         self._limiter = trio.CapacityLimiter(_SLOW_THREADS)
 
@@ -107,6 +107,15 @@ class Worker(pyfuse3.Operations):
             except Exception as error:
                 raise pyfuse3.FUSEError(_errno(error)) from None
 
+    async def _destructive(self, rule: Callable[..., T], *args: object) -> T:
+        """A rule that may destroy or move a save, which must first be sealed if it can be."""
+
+        def after_sealing() -> T:
+            self._closing.seal_stragglers()
+            return rule(*args)
+
+        return await self._rule(after_sealing)
+
     async def serve(self, fd: int) -> None:
         """Answer the relay's requests on the socket `fd` until the process is ended."""
         pyfuse3.init(self, f"/dev/fd/{fd}", set())
@@ -119,10 +128,10 @@ class Worker(pyfuse3.Operations):
         while True:
             await trio.sleep(0.25)
             try:
-                await self._rule(self._files.seal_stragglers)
                 await self._slow(self._store.collect_garbage)
+                await self._rule(self._files.tidy)
             except pyfuse3.FUSEError:
-                await trio.sleep(5)
+                await trio.sleep(2)
 
     async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
         return _attributes(await self._rule(self._names.lookup, parent_inode, name))
@@ -145,7 +154,7 @@ class Worker(pyfuse3.Operations):
             n: getattr(attr, f"st_{n}_ns") for n in ("atime", "mtime") if getattr(fields, f"update_{n}")
         }
         if fields.update_size:
-            await self._rule(self._files.truncate, inode, attr.st_size)
+            await self._destructive(self._files.truncate, inode, attr.st_size)
         return _attributes(await self._rule(self._names.set_attributes, inode, changes))
 
     async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
@@ -177,7 +186,7 @@ class Worker(pyfuse3.Operations):
         return _attributes(linked)
 
     async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
-        await self._rule(self._names.remove, _caller(ctx), parent_inode, name)
+        await self._destructive(self._names.remove, _caller(ctx), parent_inode, name)
 
     rmdir = unlink
 
@@ -191,7 +200,7 @@ class Worker(pyfuse3.Operations):
         ctx: RequestContext,
     ) -> None:
         places = (parent_inode_old, name_old, parent_inode_new, name_new)
-        await self._completed(await self._rule(self._names.rename, _caller(ctx), *places, flags))
+        await self._completed(await self._destructive(self._names.rename, _caller(ctx), *places, flags))
 
     async def _completed(self, inode: int | None) -> None:
         if inode and self._hooks.waits_for_remote:
@@ -209,7 +218,7 @@ class Worker(pyfuse3.Operations):
         """A directory's handle is its inode, so there is nothing to release."""
 
     async def fsyncdir(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._rule(self._names.inode, fh)  # Queues behind the RELEASEs that came first.
+        await self._rule(self._closing.seal_stragglers)  # Queues behind the RELEASEs that came first.
         await self._slow(self._store.catalog.sync)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
@@ -222,11 +231,12 @@ class Worker(pyfuse3.Operations):
     async def create(
         self, parent_inode: InodeT, name: FileNameT, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
-        opened, inode = await self._rule(self._files.create, _caller(ctx), parent_inode, name, mode)
+        opened, inode = await self._rule(self._files.create, _caller(ctx), parent_inode, name, mode, flags)
         return _file_info(opened), _attributes(inode)
 
     async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> FileInfo:
-        return _file_info(await self._rule(self._files.open, _caller(ctx), inode, flags))
+        run = self._rule if flags & (os.O_ACCMODE | os.O_TRUNC) == os.O_RDONLY else self._destructive
+        return _file_info(await run(self._files.open, _caller(ctx), inode, flags))
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         """Not a read: the relay asks whether it may serve a gated handle. See protocol.py."""
@@ -237,11 +247,13 @@ class Worker(pyfuse3.Operations):
         return protocol.WHOLE_FILE
 
     async def flush(self, fh: FileHandleT) -> None:
-        await self._completed(await self._rule(self._files.flush, protocol.handle_of(fh)))
+        await self._completed(await self._rule(self._closing.flush, protocol.handle_of(fh)))
 
     async def fsync(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._rule(self._files.seal_stragglers)  # Queues behind the RELEASEs that came first.
-        await self._slow(self._files.fsync, protocol.handle_of(fh))
+        await self._rule(self._closing.seal_stragglers)  # Queues behind the RELEASEs that came first.
+        await self._slow(self._closing.fsync, protocol.handle_of(fh))
 
     async def release(self, fh: FileHandleT) -> None:
-        await self._rule(self._files.release, protocol.handle_of(fh))
+        if await self._rule(self._closing.release, protocol.handle_of(fh)):
+            await trio.sleep(0.01)  # Nobody waits for this reply.
+            await self._rule(self._closing.seal_stragglers)

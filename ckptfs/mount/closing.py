@@ -1,0 +1,90 @@
+"""The rules for the end of writing: fsync, close, and sealing once the last writer is gone.
+
+close() sends FLUSH and waits; RELEASE follows on its own time; and under passthrough the kernel may
+hold the hot file open for longer still, a moment or as long as a mapping lives. A file that could not
+be sealed at its RELEASE is a *straggler*, and is tried again before every call that could destroy it.
+"""
+
+import os
+import time
+
+from ckptfs import sealing
+from ckptfs.catalog.handles import HOT_SHIFT
+from ckptfs.mount.names import Names
+from ckptfs.store import Store
+
+
+class Closing:
+    def __init__(self, store: Store, names: Names) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self._names = names
+        self._fsynced: dict[int, tuple[int, int]] = {}
+        self._unreleased: set[int] = set()
+        self._stragglers = {inode.id for inode in store.catalog.tree.at_work()}
+
+    def flush(self, handle: int) -> int | None:
+        """Note a writer's close(). Return the inode, if it was written."""
+        with self._catalog.write():
+            inode = self._names.inode(self._names.handle(handle).inode)
+            if inode.work is None:
+                return None
+            self._catalog.tree.update(inode.id, None, closed_at=time.time())
+        return inode.id
+
+    def release(self, handle: int) -> bool:
+        """Return whether the file is now a straggler."""
+        self._unreleased.add(handle)  # The kernel never asks twice, even if the catalog's disk is full.
+        with self._catalog.write():
+            if found := self._catalog.handles.find(handle):
+                self._catalog.handles.remove(handle)
+                self._catalog.tree.forget_if_unused(found.inode)
+                self.seal_if_closed(found.inode)
+        self._unreleased.remove(handle)
+        return bool(found and found.inode in self._stragglers)
+
+    def seal_if_closed(self, inode: int) -> None:
+        found = self._catalog.tree.inode(inode)
+        if found and found.work and not any(handle.writable for handle in self._catalog.handles.on(inode)):
+            self._stragglers.add(inode)
+            if sealing.has_writer(self._store, found.work):
+                return
+            fsynced = self._fsynced.pop(found.work, None)
+            synced = fsynced is not None and fsynced == self._stamp(found.work)
+            sealing.seal(self._store, found, **({"synced": 1} if synced else {}))
+        self._stragglers.discard(inode)
+
+    def seal_stragglers(self) -> None:
+        for inode in list(self._stragglers):
+            self.seal_if_closed(inode)
+
+    def catch_up(self) -> None:
+        """Do what a full disk or a crash has left undone."""
+        for handle in list(self._unreleased):
+            self.release(handle)
+        self._stragglers.update(inode.id for inode in self._catalog.tree.at_work())
+        self.seal_stragglers()
+        for hot in list(self._fsynced):
+            if not self._store.hot_path(hot).exists():
+                self._fsynced.pop(hot, None)
+
+    def _stamp(self, hot: int) -> tuple[int, int] | None:
+        try:
+            found = os.stat(self._store.hot_path(hot))
+        except FileNotFoundError:
+            return None
+        return found.st_size, found.st_ctime_ns
+
+    def fsync(self, handle: int) -> None:
+        """Make a file's bytes and its name safe on the local disk. Slow: not for the rules' thread."""
+        hot = handle >> HOT_SHIFT
+        before = self._names.inode(self._names.handle(handle).inode)
+        stamp = self._stamp(hot)
+        self._store.sync_hot(hot)
+        with self._catalog.write():
+            if before.work and stamp and self._names.inode(before.id).work:
+                self._catalog.tree.update(before.id, None, fsynced_size=stamp[0])
+                self._fsynced[hot] = stamp
+            elif before.version:
+                self._catalog.versions.update(before.version, synced=1)
+        self._catalog.sync()
