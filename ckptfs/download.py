@@ -5,6 +5,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from ckptfs.chunks import Extent, overlapping
 from ckptfs.errors import Cancelled, CkptfsError
@@ -20,6 +21,7 @@ class Download:
     """Writes each extent into `fd`, a file of the right size that reads as zeros.
 
     `progress` is told of each step in bytes, from any thread. The steps add up to the file's size.
+    Unless `local` is false, what another local file holds is copied from there.
     """
 
     def __init__(
@@ -28,8 +30,11 @@ class Download:
         extents: Sequence[Extent],
         fd: int,
         progress: Callable[[int], None] | None = None,
+        *,
+        local: bool = True,
     ) -> None:
         self._reader, self._extents, self._progress = reader, extents, progress
+        self._local = local
         total = sum(extent.size for extent in extents)
         self._groups = groups(extents, min(GROUP_BYTES, max(MIN_GROUP_BYTES, total // reader.threads)))
         self._priority = [LATER] * len(self._groups)
@@ -41,6 +46,7 @@ class Download:
         self._changed = threading.Condition()
         if progress:
             progress(max(0, os.fstat(fd).st_size - total))
+        self._file = Path(os.readlink(f"/proc/self/fd/{fd}"))
         self._fd = os.dup(fd) if extents else -1
         for group in range(len(self._groups)):
             reader.schedule(LATER, partial(self._run, group), self.cancel)
@@ -96,7 +102,9 @@ class Download:
                 return
             self._priority[group] = STARTED
         try:
-            for position, data in self._reader.fetch_extents(self._extents, self._groups[group]):
+            for position, data in self._reader.fetch_extents(
+                self._extents, self._groups[group], local=self._local
+            ):
                 if not self._settle(position, data):
                     return
         except Exception as error:
@@ -111,7 +119,9 @@ class Download:
         written = False
         try:
             if not isinstance(data, CkptfsError):
-                _write(self._fd, memoryview(data), self._extents[position].offset)
+                offset, _, hash = self._extents[position]
+                write_at(self._fd, data, offset)
+                self._reader.landed.note(hash, (self._file, offset))
                 if self._progress:
                     self._progress(len(data))
                 written = True
@@ -137,7 +147,8 @@ class Download:
         self._changed.notify_all()
 
 
-def _write(fd: int, data: memoryview, offset: int) -> None:
-    while data:
-        count = os.pwrite(fd, data, offset)
-        data, offset = data[count:], offset + count
+def write_at(fd: int, data: Buffer, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        count = os.pwrite(fd, view, offset)
+        view, offset = view[count:], offset + count

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
+from ckptfs.copies import Landed, read_copy
 from ckptfs.decoding import decode_chunk
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.heap import release_buffers, share_buffers
@@ -25,6 +26,7 @@ from ckptfs_accel import DecodeError, digest
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1
+KEPT = 4  # chunks, for `read`
 SHUN_SECONDS = 30  # For this long, a remote that did not answer is asked last.
 
 Silent = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
@@ -39,6 +41,8 @@ class ChunkReader:
         self.index = index
         self.remotes = list(remotes)
         self.threads = threads
+        self.landed = Landed()
+        self._last_read: dict[bytes, Buffer] = {}
         self._shunned: dict[int, float] = {}
         self._requests = ThreadPoolExecutor(2 * threads, "get")
         self._queue: queue.PriorityQueue[tuple[int, int, Work, Work]] = queue.PriorityQueue()
@@ -51,44 +55,81 @@ class ChunkReader:
         """A small range of a version. The caller keeps it within the version's size."""
         result = bytearray(size)
         wanted = [extents[position] for position in overlapping(extents, offset, size)]
-        for run in groups(wanted):
-            for position, data in self.fetch_extents(wanted, run):
-                if isinstance(data, CkptfsError):
-                    raise data
-                extent = wanted[position]
-                start, end = max(offset, extent.offset), min(offset + size, extent.end)
-                result[start - offset : end - offset] = data[start - extent.offset : end - extent.offset]
+        for extent, data in self._read_extents(wanted):
+            start, end = max(offset, extent.offset), min(offset + size, extent.end)
+            result[start - offset : end - offset] = data[start - extent.offset : end - extent.offset]
         return bytes(result)
 
+    def _read_extents(self, extents: Sequence[Extent]) -> Iterator[tuple[Extent, Buffer]]:
+        """A parser comes back to a file's head and tail many times, so the last few chunks are kept."""
+        kept, missing = self._last_read, []
+        for extent in extents:
+            if len(kept.get(extent.hash, b"")) == extent.size:
+                yield extent, kept[extent.hash]
+            else:
+                missing.append(extent)
+        for run in groups(missing):
+            for position, data in self.fetch_extents(missing, run):
+                if isinstance(data, CkptfsError):
+                    raise data
+                self._last_read = dict([*self._last_read.items(), (missing[position].hash, data)][-KEPT:])
+                yield missing[position], data
+
     def fetch_extents(
-        self, extents: Sequence[Extent], positions: Iterable[int]
+        self, extents: Sequence[Extent], positions: Iterable[int], *, local: bool = False
     ) -> Iterator[tuple[int, Buffer | CkptfsError]]:
         """Like `fetch`, by position in `extents`."""
         users: dict[bytes, list[int]] = {}
         for position in positions:
             users.setdefault(extents[position].hash, []).append(position)
-        for hash, data in self.fetch(list(users)):
+        for hash, data in self.fetch(list(users), local=local):
             for position in users[hash]:
                 if isinstance(data, CkptfsError) or len(data) == extents[position].size:
                     yield position, data
                 else:
                     yield position, _damaged(hash, "is not of the size that its file records")
 
-    def fetch(self, hashes: Sequence[bytes]) -> Iterator[tuple[bytes, Buffer | CkptfsError]]:
-        """Each chunk's bytes, or why there are none. All payloads are in memory at once: ask for few."""
+    def fetch(
+        self, hashes: Sequence[bytes], *, local: bool = False
+    ) -> Iterator[tuple[bytes, Buffer | CkptfsError]]:
+        """Each chunk's bytes, or why there are none. All payloads are in memory at once: ask for few.
+
+        With `local`, a chunk or base that a local file holds is not downloaded, so success says nothing
+        about the remotes.
+        """
         places = self.index.locate(hashes)
+        known, needed = self._look_nearby(hashes, places) if local else ({}, places)
         silent: Silent = {}
-        payloads = self._payloads(coalesce(places.values()), silent)
+        payloads = self._payloads(coalesce(needed.values()), silent)
+
         for hash in hashes:
-            data: Buffer | CkptfsError | None = None
-            with suppress(KeyError, DecodeError):
-                data = _decoded(hash, places, payloads, MAX_CHAIN)
-            if data is None or isinstance(data, CkptfsError) or digest(data) != hash:
-                try:
-                    data = self._search(hash, silent, MAX_CHAIN)
-                except CkptfsError as error:
-                    data = error.with_traceback(None)  # which would keep the payloads alive
+            data: Buffer | CkptfsError | None = known.get(hash)
+            if data is None:
+                with suppress(KeyError, DecodeError):
+                    data = _decoded(hash, places, payloads, known, MAX_CHAIN)
+                if data is None or isinstance(data, CkptfsError) or digest(data) != hash:
+                    try:
+                        data = self._search(hash, silent, MAX_CHAIN)
+                    except CkptfsError as error:
+                        data = error.with_traceback(None)  # which would keep the payloads alive
             yield hash, data
+
+    def _look_nearby(
+        self, hashes: Sequence[bytes], places: dict[bytes, Place]
+    ) -> tuple[dict[bytes, Buffer], dict[bytes, Place]]:
+        """Follow each chain until a local file has a link. Return those links, and the ones before them."""
+        known: dict[bytes, Buffer] = {}
+        needed: dict[bytes, Place] = {}
+        with self.index.db.read():
+            for wanted in hashes:
+                hash: bytes | None = wanted
+                while hash in places and hash not in known and hash not in needed:
+                    chunk, copies = places[hash].chunk, self.landed.copies(hash)
+                    if data := read_copy(chunk, copies or self.index.local_copies(hash)):
+                        known[hash] = data
+                    else:
+                        needed[hash], hash = places[hash], chunk.base
+        return known, needed
 
     def _payloads(self, spans: list[Span], silent: Silent) -> dict[bytes, Buffer]:
         payloads: dict[bytes, Buffer] = {}
@@ -185,9 +226,17 @@ class ChunkReader:
         self._requests.shutdown(wait=False)
 
 
-def _decoded(hash: bytes, places: dict[bytes, Place], payloads: dict[bytes, Buffer], links: int) -> Buffer:
+def _decoded(
+    hash: bytes,
+    places: dict[bytes, Place],
+    payloads: dict[bytes, Buffer],
+    known: dict[bytes, Buffer],
+    links: int,
+) -> Buffer:
+    if hash in known:
+        return known[hash]
     chunk = places[hash].chunk
-    base = _decoded(chunk.base, places, payloads, links - 1) if chunk.base and links > 1 else None
+    base = _decoded(chunk.base, places, payloads, known, links - 1) if chunk.base and links > 1 else None
     return decode_chunk(chunk, payloads[hash] if chunk.length else b"", base)
 
 

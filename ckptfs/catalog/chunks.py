@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ckptfs.catalog.db import Database, Transaction
 from ckptfs.chunks import MAX_CHAIN, ROUNDED, Chunk, Extent, Place, Savings, may_rest_on
+from ckptfs.copies import Copy
 from ckptfs.packs import PackRecord, decode_record, encode_record
 from ckptfs_accel import Codec
 
@@ -69,6 +70,16 @@ class ChunkIndex:
                         places[hash] = Place(row[0], Chunk(*row[1:]))
                 wanted = {base for _, chunk in places.values() if (base := chunk.base) and base not in places}
         return places
+
+    def local_copies(self, hash: bytes) -> list[Copy]:
+        """A few hot files that should hold this chunk."""
+        with self.db.read() as tx:
+            rows = tx.rows(
+                "SELECT h.id, e.start FROM extents e JOIN versions v ON v.id = e.version "
+                "JOIN hot_files h ON h.id = v.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 3",
+                hash,
+            )
+        return [(self.db.path.parent / "hot" / str(hot), offset) for hot, offset in rows]
 
     def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
         """Never dedup against this chunk or rest another on it. With `pack`, only if it is still there."""

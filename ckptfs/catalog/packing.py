@@ -39,15 +39,6 @@ class PackingIndex(ChunkIndex):
         with self.db.write() as tx:
             tx.run_many("UPDATE chunks SET serving = 0 WHERE hash = ?", ((hash,) for hash in keyframes))
 
-    def hot_copies(self, hash: bytes) -> list[tuple[int, int]]:
-        """A few hot files that should hold this chunk, each with the offset."""
-        with self.db.read() as tx:
-            return tx.rows(
-                "SELECT h.id, e.start FROM extents e JOIN versions v ON v.id = e.version "
-                "JOIN hot_files h ON h.id = v.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 3",
-                hash,
-            )
-
     def is_stored(self, version: int) -> bool:
         with self.db.read() as tx:
             return bool(tx.value("SELECT stored FROM versions WHERE id = ?", version))

@@ -7,7 +7,7 @@ is cut where its content says, so that an insertion moves no other cut.
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import ckptfs_accel
@@ -30,13 +30,17 @@ class Piece(NamedTuple):
     index: int  # type: ignore[assignment]  # which piece of that tensor; hides tuple.index
 
 
-def pieces(fd: int, size: int) -> Iterator[Piece]:
+def tensors_in(fd: int, size: int) -> list[Tensor]:
+    return find_tensors(lambda offset, length: os.pread(fd, length, offset), size)
+
+
+def pieces(fd: int, size: int, tensors: Sequence[Tensor] | None = None) -> Iterator[Piece]:
     """Yield ascending, disjoint pieces that cover all of the first `size` bytes but holes.
 
     What a truncation took away is not a hole: it gets pieces, and reading them comes up short.
-    This moves the descriptor's file position.
+    This moves the descriptor's file position. Give `tensors` if they have been found already.
     """
-    tensors = find_tensors(lambda offset, length: os.pread(fd, length, offset), size)
+    tensors = tensors_in(fd, size) if tensors is None else tensors
     holes = _Holes(fd, size)
     position = 0
     for tensor in tensors:

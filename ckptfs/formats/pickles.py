@@ -7,11 +7,13 @@ record of that request instead.
 import io
 import pickletools
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ckptfs.formats.base import MAX_INDEX, Source, Torn, Unreadable
 
 MAX_OPCODES = 4_000_000
+MAX_CACHED = 256 << 10
 
 
 class Global(NamedTuple):
@@ -54,15 +56,29 @@ def fields(value: object) -> dict[object, object]:
 
 
 def walk(source: Source, offset: int = 0, length: int | None = None) -> Pickle:
-    """Read the pickle at `offset`. Give `length` where it is known."""
-    stream: Any = _Window(source, offset) if length is None else io.BytesIO(source.take(offset, length))
+    """Read the pickle at `offset`. Give `length` where it is known. Do not change the result."""
+    if length is None:
+        found = _walk(_Window(source, offset))
+    else:
+        data = source.take(offset, length)
+        found = _walk_cached(data) if length <= MAX_CACHED else _walk(io.BytesIO(data))
+    return found._replace(end=offset + found.end)
+
+
+@lru_cache(maxsize=4)
+def _walk_cached(data: bytes) -> Pickle:
+    """A file is read once to judge its checkpoint and again to cut it."""
+    return _walk(io.BytesIO(data))
+
+
+def _walk(stream: Any) -> Pickle:
     machine = _Machine()
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             if count > MAX_OPCODES:
                 raise Unreadable("its pickle is too long")
             machine.step(opcode.name, argument)
-        return Pickle(machine.stack.pop(), machine.persistent, offset + stream.tell())
+        return Pickle(machine.stack.pop(), machine.persistent, stream.tell())
     except UnicodeError as error:
         raise Unreadable("its pickle has text in an unknown encoding") from error
     except (ValueError, LookupError, TypeError, OverflowError, DeprecationWarning) as error:

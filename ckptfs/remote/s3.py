@@ -12,12 +12,14 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, cast
 
-import boto3
+import botocore.session
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import ClientError
+from botocore.loaders import Loader, create_loader
 
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.remote.base import Buffer, NotFound, ObjectInfo, already_exists, check_key, check_range
@@ -182,9 +184,10 @@ def _connect(spec: RemoteSpec, timeout: float) -> "S3Client":
         response_checksum_validation="when_required",
         s3={"payload_signing_enabled": False},
     )
-    session = boto3.Session(profile_name=spec.profile)
+    session = botocore.session.Session(profile=spec.profile)
+    session.register_component("data_loader", _loader())
     try:
-        client = session.client("s3", endpoint_url=spec.endpoint or None, config=config)
+        client: Any = session.create_client("s3", endpoint_url=spec.endpoint or None, config=config)
     except ValueError:
         raise UsageError(
             f"Cannot open {spec.url}: the endpoint or the region is malformed. "
@@ -192,7 +195,13 @@ def _connect(spec: RemoteSpec, timeout: float) -> "S3Client":
         ) from None
     check_endpoint(client.meta.endpoint_url)
     client.meta.events.register("before-sign.s3.PutObject", _send_small_bodies_at_once)
-    return client
+    return cast("S3Client", client)
+
+
+@cache
+def _loader() -> Loader:
+    """Reading S3's description is most of the cost of a client, so it is done once a process."""
+    return create_loader()
 
 
 def _send_small_bodies_at_once(request: AWSRequest, **_: object) -> None:

@@ -3,16 +3,30 @@
 import os
 from collections import deque
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
-from ckptfs.download import Download
-from ckptfs.errors import Damaged
+from ckptfs.chunks import Extent
+from ckptfs.download import Download, write_at
+from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.model import Version, show
 from ckptfs.remotes import open_reader
+from ckptfs.spans import GROUP_BYTES
 from ckptfs.store import Store
 
 _MOST_FILES = 64
 _MOST_BYTES = 1 << 30
+_SMALL_BYTES = 1 << 20
+_MOST_SMALL_FILES = 128  # Each holds a descriptor.
+
+
+class _Small(NamedTuple):
+    """A file that waits for its neighbours, since one request can fetch them all."""
+
+    path: bytes
+    size: int
+    extents: list[Extent]
+    fd: int
+    then: Callable[[], None]
 
 
 class Fetcher:
@@ -22,18 +36,45 @@ class Fetcher:
         self._store, self._step = store, step
         self._reader = open_reader(store, store.settings.read_timeout)
         self._running: deque[tuple[Download, bytes, int, Callable[[], None]]] = deque()
+        self._small: list[_Small] = []
         self.damaged: list[tuple[bytes, Damaged]] = []
 
     def fetch(self, version: Version, path: bytes, fd: int, then: Callable[[], None]) -> None:
         """Start to fill the empty file `fd`, which the caller may close. Call `then` once it is whole."""
         os.ftruncate(fd, version.size)
-        download = Download(self._reader, self._store.catalog.chunks.extents(version.id), fd, self._step)
+        extents = self._store.catalog.chunks.extents(version.id)
+        if version.size <= _SMALL_BYTES:
+            self._small.append(_Small(path, version.size, extents, os.dup(fd), then))
+            if len(self._small) >= _MOST_SMALL_FILES or sum(each.size for each in self._small) >= GROUP_BYTES:
+                self._fetch_small()
+            return
+        download = Download(self._reader, extents, fd, self._step)
         self._running.append((download, path, version.size, then))
         while (
             len(self._running) > _MOST_FILES
             or sum(size for _, _, size, _ in list(self._running)[1:]) > _MOST_BYTES
         ):
             self._finish_one()
+
+    def _fetch_small(self) -> None:
+        extents = [extent for file in self._small for extent in file.extents]
+        files = [file for file in self._small for _ in file.extents]
+        damage: dict[int, Damaged] = {}
+        for position, data in self._reader.fetch_extents(extents, range(len(extents)), local=True):
+            if isinstance(data, Damaged):
+                damage[files[position].fd] = data
+            elif isinstance(data, CkptfsError):
+                raise data
+            else:
+                write_at(files[position].fd, data, extents[position].offset)
+        while self._small:
+            file = self._small.pop(0)
+            os.close(file.fd)
+            if file.fd in damage:
+                self.damaged.append((file.path, damage[file.fd]))
+            else:
+                self._step(file.size)
+                file.then()
 
     def _finish_one(self) -> None:
         download, path, _, then = self._running[0]
@@ -46,6 +87,7 @@ class Fetcher:
         self._running.popleft()
 
     def finish(self) -> None:
+        self._fetch_small()
         while self._running:
             self._finish_one()
 
@@ -62,4 +104,6 @@ class Fetcher:
     def __exit__(self, *_: object) -> None:
         for download, *_rest in self._running:
             download.cancel()
+        for file in self._small:
+            os.close(file.fd)
         self._reader.close()

@@ -98,7 +98,8 @@ def _build(
 ) -> None:
     first_names: dict[tuple[int, int], Path] = {}
     with Fetcher(store, step) as fetcher:
-        for name, entry in list(entries.items()):
+        # Files go in the order they were saved, so that a delta finds its keyframe already restored.
+        for name, entry in sorted(entries.items(), key=lambda item: item[1].version or 0):
             target = draft / os.fsdecode(name)
             identity = (stat.S_IFMT(entry.mode), entry.version or entry.link)
             if identity[1] and (first := first_names.setdefault(identity, target)) != target:

@@ -45,6 +45,35 @@ def test_chunks_and_their_bases_come_in_few_requests(node):
     assert len(node.remote.gets) == 2
 
 
+@pytest.mark.parametrize("keyframe", ["hot", "downloaded", "changed since", "deleted since"])
+def test_a_keyframe_that_a_local_file_holds_is_not_downloaded(node, keyframe):
+    data = safetensors(w=drift(weights(1), 1))
+    (first,), (second,) = node.save(safetensors(w=weights(1))), node.save(data)
+    node.evict(second)
+    if keyframe != "hot":
+        node.evict(first)
+        download, copy = node.download(first, local=True)
+        download.wait()
+    if keyframe == "changed since":
+        copy.write_bytes(copy.read_bytes()[:-1] + b"?")
+    if keyframe == "deleted since":
+        copy.unlink()
+    node.remote.gets.clear()
+    download, target = node.download(second, local=True)
+    download.wait()
+    assert target.read_bytes() == data
+    _, base = node.chain(second)
+    fetched = [at + size > base.chunk.start for key, at, size in node.remote.gets if key == base.pack]
+    assert any(fetched) == keyframe.endswith("since")
+
+
+def test_small_reads_in_one_chunk_share_a_request(node):
+    data = noise(50_000)
+    extents = node.index.extents(node.save(data)[0].version)
+    assert [node.reader.read(extents, at, 9) for at in (0, 40_000)] == [data[:9], data[40_000:40_009]]
+    assert len(node.remote.gets) == 1
+
+
 @pytest.mark.parametrize("fault", ["flipped", "deleted", "cut", "down"])
 def test_a_later_remote_makes_up_for_the_first(node, tmp_path, fault):
     data = noise(100_000)
@@ -132,7 +161,7 @@ def test_a_stopped_download_wakes_its_waiters_and_writes_no_more(node, how):
 def test_a_full_disk_stops_the_download(node):
     (source,) = node.save(noise(1000))
     with open("/dev/full", "wb") as full, pytest.raises(OSError, match="No space"):
-        Download(node.reader, node.index.extents(source.version), full.fileno()).wait()
+        Download(node.reader, node.index.extents(source.version), full.fileno(), local=False).wait()
 
 
 def test_a_series_survives_a_faulty_link_to_s3(proxy, make_node):

@@ -119,13 +119,13 @@ class Node:
     def codecs(self, source):
         return [place.chunk.codec for place in self.chain(source)]
 
-    def download(self, source, reader=None, progress=None):
-        """Start a download. Returns it and its file."""
+    def download(self, source, reader=None, progress=None, local=False):
+        """Start a download, from the remote alone unless told. Returns it and its file."""
         target = self.root / f"out-{source.version}"
         with target.open("wb") as file:
             os.ftruncate(file.fileno(), source.size)
             extents = self.index.extents(source.version)
-            return Download(reader or self.reader, extents, file.fileno(), progress), target
+            return Download(reader or self.reader, extents, file.fileno(), progress, local=local), target
 
     def restore(self, source, reader=None):
         download, target = self.download(source, reader)

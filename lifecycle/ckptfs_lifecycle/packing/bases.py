@@ -1,16 +1,14 @@
 """Decide what a new chunk may rest on, and get that chunk's bytes."""
 
-import os
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.chunks import ROUNDED, Chunk, may_rest_on
+from ckptfs.copies import Copy, read_copy
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.reader import ChunkReader
-from ckptfs_accel import Buffer, Codec, DType, digest
+from ckptfs_accel import Buffer, Codec, DType
 from ckptfs_lifecycle.packing.sketches import SKETCH_BYTES, delta_limit, nearest
 from ckptfs_lifecycle.packing.sources import Item
 
@@ -19,13 +17,11 @@ CANDIDATES = 256  # keyframes of one slot, from every rank and run
 LOCAL_SLACK = 0.25
 REMOTE_SLACK = 0.02
 
-Copies = list[tuple[Path, int]]
-
 
 class Base(NamedTuple):
     chunk: Chunk
     codec: int  # of the chunk that would rest on it
-    copies: Copies  # local files that should hold it, each with the offset
+    copies: list[Copy]
     limit: float = 1.0  # a delta pays under this share of the standalone size
 
 
@@ -34,8 +30,7 @@ class Bases:
 
     def __init__(self, index: PackingIndex) -> None:
         self._index = index
-        self._hot = index.db.path.parent / "hot"
-        self._met: dict[bytes, tuple[Path, int]] = {}
+        self._met: dict[bytes, Copy] = {}
         self._fresh: dict[bytes, Chunk] = {}
         self._fresh_by_key: dict[int | bytes, list[Chunk]] = {}  # by slot, twin key and base, newest first
 
@@ -93,9 +88,9 @@ class Bases:
         # Not worth reading is a limit of nothing. The keyframe is still named, so that it gets retired.
         return Base(chunk, Codec.DELTA, copies, limit if copies or expected < limit + REMOTE_SLACK else 0)
 
-    def _copies(self, hash: bytes) -> Copies:
+    def _copies(self, hash: bytes) -> list[Copy]:
         met = [self._met[hash]] if hash in self._met else []
-        return met + [(self._hot / str(hot), offset) for hot, offset in self._index.hot_copies(hash)]
+        return met + self._index.local_copies(hash)
 
 
 def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:
@@ -105,7 +100,7 @@ def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:
     for chunk, copies in {
         base.chunk.hash: (base.chunk, base.copies) for base in bases if base.limit
     }.values():
-        if data := _read_local(chunk, copies):
+        if data := read_copy(chunk, copies):
             found[chunk.hash] = data
         else:
             cold.append(chunk.hash)
@@ -115,19 +110,6 @@ def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:
         elif not isinstance(fetched, Damaged):
             raise fetched
     return found
-
-
-def _read_local(chunk: Chunk, copies: Copies) -> bytes | None:
-    for file, offset in copies:
-        with suppress(OSError):
-            fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                data = os.pread(fd, chunk.size, offset)
-            finally:
-                os.close(fd)
-            if digest(data) == chunk.hash:
-                return data
-    return None
 
 
 def _keys(chunk: Chunk) -> set[int | bytes]:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ckptfs.chunks import Extent
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
-from ckptfs.formats import Piece, find_tensors, pieces
-from ckptfs.formats.cutting import SMALL_TENSOR
+from ckptfs.formats import Piece, Tensor, pieces
+from ckptfs.formats.cutting import SMALL_TENSOR, tensors_in
 from ckptfs_accel import Backend, DType, Job
 from ckptfs_lifecycle.packing.sketches import slot_of
 
@@ -102,19 +102,10 @@ def batches(tasks: Iterable[Task], backend: Backend, limit: int) -> Iterator[Bat
     """Every piece, fp32 tensors last so that each finds its bf16 copy. No piece has its base in its batch."""
     deferred: list[tuple[Task, list[Piece]]] = []
 
-    def end(task: Task) -> tuple[Task, None]:
-        if task.repairs is None and not task.error:
-            try:
-                with task.opened() as fd:
-                    task.nans = _small_nans(fd, task.source.size, backend)
-            except OSError as error:
-                task.fail(error)
-        return task, None
-
     def first_pass() -> Iterator[tuple[Task, Piece | None]]:
         for task in tasks:
             later: list[Piece] = []
-            for piece in _pieces(task):
+            for piece in _pieces(task, backend):
                 # What lies between fp32 tensors stays with them, so that one GET reads it all back.
                 if piece.dtype == DType.F32 or (later and piece.dtype != DType.BF16):
                     later.append(piece)
@@ -123,12 +114,12 @@ def batches(tasks: Iterable[Task], backend: Backend, limit: int) -> Iterator[Bat
             if later:
                 deferred.append((task, later))
             else:
-                yield end(task)
+                yield task, None
 
     def second_pass() -> Iterator[tuple[Task, Piece | None]]:
         for task, later in deferred:
             yield from ((task, piece) for piece in later)
-            yield end(task)
+            yield task, None
 
     yield from _gather(first_pass(), limit)
     yield from _gather(second_pass(), limit)
@@ -151,7 +142,7 @@ def _gather(steps: Iterable[tuple[Task, Piece | None]], limit: int) -> Iterator[
     yield batch
 
 
-def _pieces(task: Task) -> Iterator[Piece]:
+def _pieces(task: Task, backend: Backend) -> Iterator[Piece]:
     if task.repairs == {}:
         return
     try:
@@ -162,16 +153,18 @@ def _pieces(task: Task) -> Iterator[Piece]:
                 for offset, size, _ in task.repairs.values():
                     yield known.get((offset, size)) or Piece(offset, size, DType.BYTES, None, 0)
             else:
-                yield from pieces(fd, task.source.size)
+                tensors = tensors_in(fd, task.source.size)
+                yield from pieces(fd, task.source.size, tensors)
+                task.nans = _small_nans(fd, tensors, backend)
     except OSError as error:
         task.fail(error)
 
 
-def _small_nans(fd: int, size: int, backend: Backend) -> int:
+def _small_nans(fd: int, tensors: Iterable[Tensor], backend: Backend) -> int:
     """A lone number is left out: it is a step or a metric, and a metric may well be NaN."""
     nans = 0
     gathered: dict[DType, bytearray] = {}
-    for tensor in find_tensors(lambda offset, length: os.pread(fd, length, offset), size):
+    for tensor in tensors:
         dtype = tensor.dtype
         if dtype.is_float and dtype.width < tensor.size < SMALL_TENSOR and not tensor.size % dtype.width:
             gathered.setdefault(dtype, bytearray()).extend(read_exactly(fd, tensor.size, tensor.offset))
