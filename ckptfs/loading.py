@@ -1,17 +1,25 @@
-"""Bringing a catalog up to a snapshot. Nothing in a snapshot is trusted to be a safe name."""
+"""Bringing a catalog up to a snapshot, at a cost that follows what changed. No record is trusted."""
 
 import stat
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from ckptfs import records, snapshots
+from ckptfs import records, snapshots, vetting
+from ckptfs.catalog import changes
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.generations import Generation, State
+from ckptfs.catalog.generations import State
 from ckptfs.errors import Damaged
-from ckptfs.model import ROOT, Entry, is_valid_name, show, split
+from ckptfs.model import ROOT, Entry, Inode, join, lineage, show, split
 from ckptfs.remote import NotFound, Remote
 from ckptfs.snapshots import Snapshot
 
+Found = dict[bytes, tuple[bytes | None, int]]
+"""Each record's value, and the index of its segment."""
 _ATTRIBUTES = ("mode", "uid", "gid", "atime", "mtime", "ctime")
+_LINKED = 1 << 61
+"""Added to `link`, it gives hard links without content an inode number that no counter reaches."""
+_HOLDER = b"load"
 
 
 def last_snapshot(catalog: Catalog) -> Snapshot | None:
@@ -20,81 +28,153 @@ def last_snapshot(catalog: Catalog) -> Snapshot | None:
     return Snapshot.from_list(fields) if fields else None
 
 
-def fetch(remote: Remote, key: str) -> tuple[Snapshot, dict[bytes, tuple[bytes | None, int]]]:
+@contextmanager
+def _refusing(snapshot: str, key: bytes = b"") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        name = records.number_of(key) if key[:1] in (records.VERSION, records.GENERATION) else show(key[1:])
+        what = f"has a bad record for {name!r:.200}" if key else "is malformed"
+        raise Damaged(f"{snapshot} {what}: {error}. Move it out of the remote, or use a replica.") from None
+
+
+def fetch(remote: Remote, key: str) -> tuple[Snapshot, Found]:
     """A snapshot with its records, or a newer one if gc takes it away meanwhile."""
+    return _fetch(remote, key, [])[:2]
+
+
+def fetch_changes(catalog: Catalog, remote: Remote, key: str) -> tuple[Snapshot, Found, int]:
+    """Like `fetch`, but leave out the bottom segments that the catalog has, and say how many they are."""
+    last = last_snapshot(catalog)
+    snapshot, found, shared = _fetch(remote, key, last.segments if last and not catalog.get("noting") else [])
+    if shared and not found.keys() >= {key for key, _ in catalog.published.from_segment(shared)}:
+        return _fetch(remote, key, [])  # It does not descend from ours: that was a fenced writer's.
+    return snapshot, found, shared
+
+
+def _fetch(remote: Remote, key: str, known: list[snapshots.Segment]) -> tuple[Snapshot, Found, int]:
     while True:
         try:
-            snapshot = snapshots.read_snapshot(remote, key)
-            return snapshot, snapshots.read_records(remote, snapshot.segments)
+            with _refusing(key):
+                snapshot = snapshots.read_snapshot(remote, key)
+                vetting.check_snapshot(snapshot, key)
+                shared = sum(snapshot.segments[: n + 1] == known[: n + 1] for n in range(len(known)))
+                shared = min(shared, len(snapshot.segments))
+                found = snapshots.read_records(remote, snapshot.segments[shared:])
+                if not all(type(k) is bytes and isinstance(v, bytes | None) for k, (v, _) in found.items()):
+                    raise ValueError("its records are not made of bytes")
+            return snapshot, {k: (value, index + shared) for k, (value, index) in found.items()}, shared
         except NotFound:
             if (newer := snapshots.newest_key(remote, key)) is None:
                 raise
             key = newer
 
 
-def load(catalog: Catalog, snapshot: Snapshot, found: dict[bytes, tuple[bytes | None, int]]) -> None:
-    """Make the catalog show a snapshot, touching only what differs from the one before.
+def load(catalog: Catalog, snapshot: Snapshot, found: Found, shared: int = 0) -> None:
+    """Make the catalog show a snapshot, or leave it as it was. Changes of its own are undone.
 
-    The catalog must have no changes of its own.
+    A file that is open keeps its inode and its bytes.
     """
     with catalog.write() as tx:
         catalog.skip_ids(snapshot.last_id)
-        everything = dict.fromkeys(catalog.published.keys(), (None, 0)) | found
-        changed = {key for key, (value, _) in everything.items() if catalog.published.get(key) != value}
-        loader = _Loader(catalog)
-        for key, (value, segment) in sorted(everything.items()):
-            try:
-                catalog.published.put(key, value, segment, records.versions_named(key, value))
-                if key in changed:
-                    loader.apply(key, value)
-            except (ValueError, TypeError, KeyError, OverflowError) as error:
-                raise Damaged(f"{snapshot.key} has a bad record for {show(key[1:])!r}: {error}.") from None
-        loader.finish()
+        stale = _own_changes(catalog)
+        if not shared:
+            for key in set(catalog.published.keys()) - found.keys():
+                catalog.published.put(key, None, 0, ())
+                stale.add(key)
+            catalog.published.merge(0)
+        for key, (value, segment) in found.items():
+            if differs := catalog.published.get(key) != value:
+                stale.add(key)
+            if differs or segment:
+                with _refusing(snapshot.key, key):
+                    catalog.published.put(key, value, segment, records.versions_named(key, value))
+        _Loader(catalog, snapshot).run(stale)
         tx.set("snapshot", snapshot)
         tx.set("attempted", snapshot.key)
+        tx.set("wrote", False)
+        tx.set("noting", False)
 
 
-def _same_file(old: Entry, new: Entry) -> bool:
-    """Whether an inode can stay, and only take new attributes. The kernel may be caching its content."""
-    same_type = stat.S_IFMT(old.mode) == stat.S_IFMT(new.mode)
-    return same_type and (old.version, old.target, old.rdev) == (new.version, new.target, new.rdev)
+def _own_changes(catalog: Catalog) -> set[bytes]:
+    """The records from which the catalog may differ: it has healed a run, say, or was once the writer."""
+    keys, paths = set(), set()
+    for change in catalog.changes.since():
+        if change.is_name:
+            parent, name = change.place()
+            paths |= {join(directory, name) for directory in catalog.tree.paths(parent)}
+        else:
+            kinds = {changes.PACK: records.PACK, changes.VERSION: records.VERSION}
+            keys.add(kinds.get(change.kind, records.GENERATION) + change.name)
+    if catalog.get("wrote"):  # A writer also leaves things out of its snapshots.
+        paths = {b""}
+        keys |= {
+            *catalog.published.keys(),
+            *(records.generation_key(g.id) for g in catalog.generations.under()),
+        }
+    for path in paths:
+        top = catalog.tree.resolve(path)
+        below = (name for name, _ in catalog.tree.walk(top, path)) if top else ()
+        keys |= {*map(records.path_key, (path, split(path)[0], *below))}
+        keys |= {*catalog.published.keys(*records.keys_below(path))}
+    return keys
 
 
 class _Loader:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._tree = catalog.tree
+    """Makes the catalog agree with its published records."""
+
+    def __init__(self, catalog: Catalog, snapshot: Snapshot) -> None:
+        self._catalog, self._snapshot = catalog, snapshot
+        self._tree, self._versions = catalog.tree, catalog.versions
         self._directories: dict[bytes, int] = {b"": ROOT}
-        self._unsettled: list[Generation] = []
+        self._checkpoints = {generation.path for generation in catalog.generations.in_state(State.PARTIAL)}
+        self._displaced: set[bytes] = set()
 
-    def apply(self, key: bytes, value: bytes | None) -> None:
-        kind = key[:1]
-        if kind == records.PACK:
-            self._catalog.chunks.load_pack(key[1:].decode(), value)
-        elif kind == records.VERSION and value is not None:
-            self._version(records.number_of(key), records.decode_version(value))
-        elif kind == records.PATH:
-            self._path(key[1:], None if value is None else records.decode_entry(value))
-        elif kind == records.GENERATION and value is None:
-            self._catalog.generations.remove(records.number_of(key))
-        elif kind == records.GENERATION and value is not None:
-            self._generation(records.decode_generation(key, value))
+    def run(self, keys: set[bytes]) -> None:
+        contents = {key for key in keys if key < records.PATH}
+        self._apply(contents)
+        self._apply(keys - contents | self._displaced | {records.path_key(b"")})
+        if any(key.startswith(records.PACK) for key in contents):
+            self._forgive()
+        self._versions.let_go(_HOLDER)
+        self._catalog.changes.clear()
+        self._note_unsettled()
 
-    def _version(self, version: int, content: records.Content) -> None:
-        versions = self._catalog.versions
-        if versions.find(version) is None:
-            versions.add(content.size, None, version, nans=content.nans, sha256=content.sha256)
-        versions.update(version, stored=1, durable=1)
-        self._catalog.chunks.set_extents(version, content.extents)
-        versions.hold(b"load", [version])
+    def _apply(self, keys: set[bytes]) -> None:
+        for key in sorted(keys):
+            kind, value = key[:1], self._catalog.published.get(key)
+            with _refusing(self._snapshot.key, key):
+                if kind == records.PACK:
+                    vetting.check_path(key[1:])
+                    self._catalog.chunks.load_pack(key[1:].decode(), value)
+                elif kind == records.VERSION and value is not None:
+                    self._version(records.number_of(key), value)
+                elif kind == records.PATH:
+                    self._path(key[1:], None if value is None else records.decode_entry(value))
+                elif kind == records.GENERATION:
+                    self._generation(key, value)
 
-    def _check(self, path: bytes, entry: Entry) -> None:
-        if path and not all(map(is_valid_name, path.split(b"/"))):
-            raise ValueError("no file may have that name")
-        if stat.S_ISREG(entry.mode) and self._catalog.versions.find(entry.version) is None:
+    def _version(self, number: int, value: bytes) -> None:
+        content, versions, chunks = records.decode_version(value), self._versions, self._catalog.chunks
+        vetting.check_id(number, self._snapshot.last_id)
+        vetting.check_content(content)
+        known = versions.find(number)
+        if known and (not known.stored or (known.size, chunks.extents(number)) != content[:2]):
+            self._displaced |= {holder[1:] for holder in versions.vacate(number) if holder[:1] == b"r"}
+            known = None
+        if known is None:
+            versions.add(content.size, None, number)
+            chunks.set_extents(number, content.extents)
+        versions.update(number, stored=1, durable=1, nans=content.nans, sha256=content.sha256)
+        versions.hold(_HOLDER, [number])  # Letting go then has it reaped, if nothing names it.
+
+    def _require(self, version: int) -> None:
+        """A version that nothing named has been reaped here, although the writer still had it."""
+        value = self._catalog.published.get(records.version_key(version))
+        if value is None:
             raise ValueError("its content is missing")
-        if stat.S_ISLNK(entry.mode) != isinstance(entry.target, bytes):
-            raise ValueError("its link target is wrong")
+        if self._versions.find(version) is None:
+            self._version(version, value)
 
     def _directory(self, path: bytes) -> int | None:
         if path not in self._directories and (found := self._tree.resolve(path)) and found.is_dir:
@@ -102,52 +182,90 @@ class _Loader:
         return self._directories.get(path)
 
     def _path(self, path: bytes, entry: Entry | None) -> None:
+        vetting.check_path(path)
+        if entry:
+            vetting.check_entry(entry)
+        is_dir = entry is not None and stat.S_ISDIR(entry.mode)
+        if not path and not is_dir:
+            raise ValueError("the root is not a directory")
         above, name = split(path)
         parent = self._directory(above)
-        if entry is None:
-            if parent and name:
-                self._tree.remove(parent, name, None)
-            return
-        self._check(path, entry)
-        if parent is None or not (path or stat.S_ISDIR(entry.mode)):
+        there = self._tree.inode(ROOT) if not path else self._tree.lookup(parent, name) if parent else None
+        if there and there.is_dir and not is_dir and self._catalog.published.keys(*records.keys_below(path)):
+            raise ValueError("there are files in it, and it is not a directory")
+        if entry and parent is None:
             raise ValueError("it is not in a directory")
-        there = self._tree.lookup(parent, name) if path else self._tree.inode(ROOT)
-        if there and _same_file(there.entry(), entry):
-            self._tree.update(there.id, **{field: getattr(entry, field) for field in _ATTRIBUTES})
-        elif not path:
+        if entry and entry.version:
+            self._require(entry.version)
+        if there and entry and _can_stay(there, entry):
+            self._take_attributes(there.id, entry)
+        elif entry and not path:
             self._tree.make(entry, ROOT)
-        else:
+        elif parent:
             if there:
                 self._tree.remove(parent, name, None)
-            self._tree.link(parent, name, self._inode_for(entry), None)
+            if entry:
+                self._tree.link(parent, name, self._inode_for(entry), None)
+
+    def _take_attributes(self, inode: int, entry: Entry) -> int:
+        self._tree.update(inode, None, **{field: getattr(entry, field) for field in _ATTRIBUTES})
+        return inode
 
     def _inode_for(self, entry: Entry) -> int:
         """A version belongs to one inode, so a second name for it is a hard link, or a rename."""
-        known = self._tree.inode_of_version(entry.version) if entry.version else None
-        linked = self._tree.inode(entry.link) if entry.link and not entry.version else None
-        if linked and linked.entry()._replace(link=entry.link) == entry and not linked.is_dir:
-            return linked.id
-        if known:
-            self._tree.update(known, **{field: getattr(entry, field) for field in _ATTRIBUTES})
-            return known
-        return self._tree.make(entry, entry.link if entry.link and not entry.version and not linked else None)
+        if entry.version:
+            known = self._tree.inode_of_version(entry.version)
+            return self._take_attributes(known, entry) if known else self._tree.make(entry)
+        if not entry.link or stat.S_ISDIR(entry.mode):
+            return self._tree.make(entry)
+        linked = self._tree.inode(entry.link | _LINKED)
+        if linked and _can_stay(linked, entry):
+            return self._take_attributes(linked.id, entry)
+        return self._tree.make(entry, None if linked else entry.link | _LINKED)
 
-    def _generation(self, generation: Generation) -> None:
-        self._check(generation.path, generation.files[b""])
-        for path, entry in generation.files.items():
-            self._check(path, entry)
-        self._catalog.generations.save(generation)
-        if generation.state is not State.CURRENT:
-            self._unsettled.append(generation)
+    def _generation(self, key: bytes, value: bytes | None) -> None:
+        generations = self._catalog.generations
+        if before := generations.find(records.number_of(key)):
+            self._checkpoints.add(before.path)
+            generations.remove(before.id)
+        if value is None:
+            return
+        generation = records.decode_generation(key, value)
+        vetting.check_id(generation.id, self._snapshot.last_id)
+        vetting.check_generation(generation)
+        above = map(self._tree.resolve, lineage(generation.run)) if generation.visible else ()
+        if any(inode and inode.target for inode in above):
+            raise ValueError("it is below a symbolic link")
+        for version in generation.versions().values():
+            self._require(version)
+        generations.save(generation)
+        self._checkpoints.add(generation.path)
 
-    def finish(self) -> None:
+    def _forgive(self) -> None:
+        """A read fails if the writer's gc has moved a chunk. Now that the new place is known, it need not."""
+        for version in self._versions.damaged():
+            if version.stored and not self._catalog.chunks.bad_extents(version.id):
+                self._versions.update(version.id, damaged=0)
+
+    def _note_unsettled(self) -> None:
         """Only those checkpoints need another look that the snapshot shows at an earlier generation."""
-        self._catalog.versions.let_go(b"load")
-        self._catalog.changes.clear()
-        self._directories = {b"": ROOT}
-        for generation in self._unsettled:
-            if parent := self._directory(generation.run):
-                self._catalog.changes.note(parent, split(generation.path)[1])
+        for path in self._checkpoints:
+            states = {generation.state for generation in self._catalog.generations.at(path)}
+            odd = State.PARTIAL in states or (
+                states and State.CURRENT not in states and self._tree.resolve(path)
+            )
+            if odd and (parent := self._directory(split(path)[0])):
+                self._catalog.changes.note(parent, split(path)[1])
+
+
+def _can_stay(inode: Inode, entry: Entry) -> bool:
+    """Whether an inode need only take new attributes. The kernel may be caching its content."""
+    if stat.S_IFMT(inode.mode) != stat.S_IFMT(entry.mode):
+        return False
+    if inode.is_dir or inode.is_file:
+        return inode.version == entry.version
+    same_names = inode.id == entry.link | _LINKED if entry.link else inode.nlink == 1 and inode.id < _LINKED
+    return same_names and (inode.target, inode.rdev) == (entry.target, entry.rdev)
 
 
 def make_root(catalog: Catalog, uid: int, gid: int) -> None:

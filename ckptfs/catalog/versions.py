@@ -17,7 +17,7 @@ _VERSIONS = (
     "SELECT v.id, v.size, v.hot, COALESCE(h.complete, 0), v.synced, v.stored, v.durable, v.damaged, "
     "v.nans, v.sha256 FROM versions v LEFT JOIN hot_files h ON h.id = v.hot"
 )
-_IDLE = (
+IDLE = (
     "NOT EXISTS (SELECT 1 FROM handles WHERE hot = hot_files.id) "
     "AND NOT EXISTS (SELECT 1 FROM inodes WHERE work = hot_files.id)"
 )
@@ -31,7 +31,7 @@ def loosen(tx: Transaction, version: int | None) -> None:
 
 
 def trash_if_unused(tx: Transaction, hot: int | None) -> None:
-    unused = f"{_IDLE} AND NOT EXISTS (SELECT 1 FROM versions WHERE hot = hot_files.id)"
+    unused = f"{IDLE} AND NOT EXISTS (SELECT 1 FROM versions WHERE hot = hot_files.id)"
     if hot is not None and tx.run(f"DELETE FROM hot_files WHERE id = ? AND {unused}", hot):
         tx.run("INSERT INTO trash VALUES (?)", hot)
 
@@ -112,6 +112,20 @@ class Versions:
             tx.run(f"UPDATE versions SET {assignments} WHERE id = ?", *fields.values(), version)
             trash_if_unused(tx, before)
 
+    def vacate(self, version: int) -> list[bytes]:
+        """Free an id that another catalog has given to other content. Return its holders, who keep the id.
+
+        The content moves to a new id, along with the inode that shows it.
+        """
+        with self._db.write() as tx:
+            moved = tx.next_id()
+            self._chunks.set_extents(moved, self._chunks.extents(version))
+            self._chunks.drop_extents(version)
+            tx.run("UPDATE versions SET id = ? WHERE id = ?", moved, version)
+            tx.run("UPDATE inodes SET version = ? WHERE version = ?", moved, version)
+            loosen(tx, moved)
+            return tx.column("SELECT holder FROM holds WHERE version = ?", version)
+
     def hold(self, holder: bytes, versions: Iterable[int]) -> None:
         """Add to what `holder` holds, in short transactions."""
         rows = ((holder, version) for version in versions)
@@ -140,8 +154,8 @@ class Versions:
             for version in batch:
                 tx.run("DELETE FROM loose WHERE version = ?", version)
                 row = tx.row(
-                    "DELETE FROM versions WHERE id = ? AND NOT EXISTS (SELECT 1 FROM holds WHERE "
-                    "version = ?) "
+                    "DELETE FROM versions WHERE id = ? "
+                    "AND NOT EXISTS (SELECT 1 FROM holds WHERE version = ?) "
                     "AND NOT EXISTS (SELECT 1 FROM inodes WHERE version = ?) RETURNING hot, stored",
                     *(version, version, version),
                 )
@@ -177,9 +191,9 @@ class Versions:
         """Give up a hot file, if nobody has it open and the remote has all that is in it."""
         with self._db.write() as tx:
             versions = self.on_hot_file(hot)
-            if not versions or not tx.row(f"SELECT 1 FROM hot_files WHERE id = ? AND {_IDLE}", hot):
+            if not versions or not tx.row(f"SELECT 1 FROM hot_files WHERE id = ? AND {IDLE}", hot):
                 return False
-            if not all(self.is_safe(version) for version in versions):
+            if not all(self.is_safe(v) if v.complete else v.durable for v in versions):
                 return False
             tx.run("UPDATE versions SET hot = NULL WHERE hot = ?", hot)
             trash_if_unused(tx, hot)
@@ -187,7 +201,8 @@ class Versions:
 
     def is_safe(self, version: Version) -> bool:
         """Whether the remote has a good copy, as far as is known."""
-        return bool(version.durable and version.stored and not version.damaged)
+        sound = version.durable and version.stored and not version.damaged
+        return bool(sound and not self._chunks.bad_extents(version.id))
 
     def trash(self) -> list[int]:
         with self._db.read() as tx:

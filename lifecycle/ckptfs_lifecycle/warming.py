@@ -1,11 +1,14 @@
 """`prefetch` and `evict`: making files hot or cold by name."""
 
 import os
+from collections.abc import Iterable, Mapping
 from functools import partial
 
-from ckptfs.errors import UsageError
+from ckptfs.chunks import Extent
+from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.model import Version, show, within
 from ckptfs.store import Store
+from ckptfs.units import format_size
 from ckptfs_lifecycle.hot_tier import HotTier
 from ckptfs_lifecycle.publishing.publisher import Progress, counting
 
@@ -36,38 +39,45 @@ def evict(store: Store, path: bytes) -> tuple[int, list[bytes]]:
     return freed, kept
 
 
-def prefetch(store: Store, path: bytes, progress: Progress | None = None) -> int:
-    """Fetch the cold files under `path`, and return their size.
+def footprint(store: Store, versions: Iterable[Version]) -> int:
+    """The disk that these versions take when hot. Holes take none."""
+    extents = store.catalog.chunks.extents
+    return sum(sum(extent.size for extent in extents(v.id)) if v.stored else v.size for v in versions)
 
-    Each goes into a hot file of our own, which the version gets only if nobody has opened it meanwhile.
-    """
+
+def cold(versions: Mapping[Version, bytes]) -> dict[Version, bytes]:
+    return {v: name for v, name in versions.items() if v.stored and v.size and not v.complete}
+
+
+def prefetch(store: Store, path: bytes, progress: Progress | None = None) -> int:
+    """Fetch the cold files under `path`, and return their size."""
+    tier, versions = HotTier(store), _versions(store, path)
+    if not (wanted := cold(versions)):
+        return 0
+    size, capacity = footprint(store, versions), tier.capacity()
+    if size > capacity:
+        raise CkptfsError(
+            f"{show(path)} takes {format_size(size)}, and the hot tier can hold {format_size(capacity)}. "
+            "Prefetch a part of it, or just read it: that needs no prefetch."
+        )
+    tier.make_room(footprint(store, wanted), keep={version.id for version in versions})
+    fetch(store, wanted, progress)
+    return sum(version.size for version in wanted)
+
+
+def fetch(store: Store, versions: Mapping[Version, bytes], progress: Progress | None = None) -> None:
+    """Each goes into a hot file of our own, which the version gets only if nobody has opened it meanwhile."""
     from ckptfs_lifecycle.fetching import Fetcher
 
-    catalog, tier, hots = store.catalog, HotTier(store), []
-    cold = {
-        version: name
-        for version, name in _versions(store, path).items()
-        if version.stored and not version.complete
-    }
-    total = sum(version.size for version in cold)
-
-    def attach(version: Version, hot: int) -> None:
-        with catalog.write():
-            now = catalog.versions.find(version.id)
-            if now and now.hot and not now.complete:
-                catalog.versions.evict(now.hot)
-                now = catalog.versions.find(version.id)
-            if now and now.hot is None and catalog.versions.use_hot(hot, complete=True):
-                catalog.versions.update(version.id, hot=hot)
-
+    catalog, hots = store.catalog, []
     try:
-        with Fetcher(store, counting(progress, total)) as fetcher:
-            for version, name in cold.items():
-                tier.make_room(version.size)
+        with Fetcher(store, counting(progress, sum(version.size for version in versions))) as fetcher:
+            for version, name in versions.items():
                 hots.append(store.new_hot(complete=False))
+                attach = partial(_attach, store, version, catalog.chunks.extents(version.id), hots[-1])
                 fd = os.open(store.hot_path(hots[-1]), os.O_WRONLY)
                 try:
-                    fetcher.fetch(version, name, fd, partial(attach, version, hots[-1]))
+                    fetcher.fetch(version, name, fd, attach)
                 finally:
                     os.close(fd)
             fetcher.finish()
@@ -76,4 +86,17 @@ def prefetch(store: Store, path: bytes, progress: Progress | None = None) -> int
         for hot in hots:
             catalog.versions.drop_hot_if_unused(hot)
         store.collect_garbage()
-    return total
+
+
+def _attach(store: Store, version: Version, extents: list[Extent], hot: int) -> None:
+    versions = store.catalog.versions
+    with store.catalog.write():
+        now = versions.find(version.id)
+        if (
+            not now
+            or now.complete
+            or (now.size, store.catalog.chunks.extents(now.id)) != (version.size, extents)
+        ):
+            return
+        if (now.hot is None or versions.evict(now.hot)) and versions.use_hot(hot, complete=True):
+            versions.update(version.id, hot=hot)

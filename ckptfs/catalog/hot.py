@@ -1,0 +1,107 @@
+"""What the hot tier asks of the catalog. Only `all` and `evictable` cost more as hot files grow in number."""
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckptfs.catalog.db import Database
+from ckptfs.catalog.generations import State
+from ckptfs.catalog.versions import IDLE
+
+_SHOWN = "EXISTS (SELECT 1 FROM inodes WHERE version = v.id)"
+_PENDING = "FROM versions v JOIN hot_files ON hot_files.id = v.hot WHERE v.durable = 0"
+_STATES = (
+    "SELECT id, complete, EXISTS (SELECT 1 FROM inodes WHERE work = hot_files.id) "
+    "OR NOT EXISTS (SELECT 1 FROM versions WHERE hot = hot_files.id) FROM hot_files"
+)
+
+
+class HotState(NamedTuple):
+    id: int
+    complete: bool
+    growing: bool
+
+
+class Evictable(NamedTuple):
+    id: int
+    used_at: float
+    complete: bool
+    version: int
+    """The latest that lives in it."""
+
+
+class Saved(NamedTuple):
+    id: int
+    series: tuple[bytes, str]
+    size: int
+
+
+class HotIndex:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def all(self) -> list[int]:
+        with self._db.read() as tx:
+            return tx.column("SELECT id FROM hot_files")
+
+    def touched(self, since: int, also: Iterable[int]) -> tuple[int, list[HotState]]:
+        """The hot files made or written to after the id `since`, and `also`; with the latest id."""
+        with self._db.read() as tx:
+            written = tx.column(
+                "SELECT hot FROM versions WHERE id > ? UNION ALL "
+                "SELECT work FROM inodes WHERE work IS NOT NULL",
+                since,
+            )
+            rows = tx.rows(f"{_STATES} WHERE id > ?", since)
+            for hot in {*written, *also}:
+                rows += tx.rows(f"{_STATES} WHERE id = ?", hot) if hot and hot <= since else []
+            return tx.last_id(), [HotState(*row) for row in rows]
+
+    def evictable(self) -> list[Evictable]:
+        """Those that nobody has open and whose versions are all durable, oldest first."""
+        with self._db.read() as tx:
+            rows = tx.rows(
+                "SELECT hot_files.id, used_at, complete, MAX(v.id) "
+                f"FROM hot_files JOIN versions v ON v.hot = hot_files.id WHERE {IDLE} "
+                "GROUP BY hot_files.id HAVING MIN(v.durable) = 1 ORDER BY used_at, hot_files.id"
+            )
+        return [Evictable(*row) for row in rows]
+
+    def pending_bytes(self) -> int:
+        """What could be evicted once it was uploaded."""
+        with self._db.read() as tx:
+            return int(tx.value(f"SELECT SUM(v.size) {_PENDING} AND v.damaged = 0 AND {IDLE}") or 0)
+
+    def unnamed_pending(self) -> dict[int, int]:
+        """The size of each hot version that is neither durable nor shown by any file."""
+        with self._db.read() as tx:
+            return dict(tx.rows(f"SELECT v.id, v.size {_PENDING} AND NOT {_SHOWN}"))
+
+    def bytes_sealed_since(self, since: int) -> int:
+        with self._db.read() as tx:
+            return int(tx.value(f"SELECT SUM(size) FROM versions v WHERE id > ? AND {_SHOWN}", since) or 0)
+
+    def recent_saves(self, limit: int) -> list[Saved]:
+        """The latest whole checkpoints, newest first."""
+        with self._db.read() as tx:
+            rows = [
+                row
+                for state in (State.CURRENT, State.DELETED)
+                for row in tx.rows(
+                    "SELECT id, run, info FROM generations WHERE state = ? ORDER BY id DESC LIMIT ?",
+                    *(state.value, limit),
+                )
+            ]
+        facts = [(number, run, json.loads(info)) for number, run, info in sorted(rows, reverse=True)]
+        return [Saved(n, (run, info["series"]), info["size"]) for n, run, info in facts if info["size"]][
+            :limit
+        ]
+
+    def deleted_generations(self) -> set[int]:
+        with self._db.read() as tx:
+            return set(tx.column("SELECT id FROM generations WHERE state = ?", State.DELETED.value))
+
+    def pulse(self) -> tuple[object, ...]:
+        """Changes whenever a file may have become evictable: by a snapshot, or by being closed."""
+        with self._db.read() as tx:
+            return tx.get("snapshot"), tx.get("noting"), tx.row("SELECT COUNT(*), MAX(id) FROM handles")
