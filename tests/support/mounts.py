@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from ckptfs import mounttable
-from ckptfs.locks import is_locked
+from ckptfs.locks import is_locked, locked
 
 CKPTFS = str(Path(sys.executable).with_name("ckptfs"))
 
@@ -107,6 +107,15 @@ class Node:
                 ):
                     found[module.rpartition(".")[2]] = int(process.name)
         return found
+
+    def pause(self, role):
+        """SIGSTOP a process at a moment when it holds no lock that a save would wait for. Return its pid."""
+        pid = self.pids()[role]
+        with locked(self.store / "reap.lock"), locked(self.store / "catalog.lock"):
+            os.kill(pid, signal.SIGSTOP)
+            tasks = Path(f"/proc/{pid}/task")
+            eventually(lambda: all(") T " in (task / "stat").read_text() for task in tasks.iterdir()))
+        return pid
 
     def kill(self):
         """SIGKILL every process, which leaves a dead mount."""

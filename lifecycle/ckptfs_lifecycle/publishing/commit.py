@@ -20,7 +20,8 @@ def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -
     new |= cut.records
     last = last_snapshot(catalog)
     compact = compact or catalog.get("noting", False)  # A crash left `published` between two snapshots.
-    if new or compact or last is None:
+    # After an unconfirmed attempt, or in a new epoch, the remote's newest snapshot may not be `last`.
+    if new or compact or last is None or last.key != catalog.get("attempted"):
         below = last.segments if last else []
         first = 0 if compact else snapshots.first_to_merge(below, snapshots.record_bytes(new.items()))
         kept = (record for record in catalog.published.from_segment(first) if record[0] not in new)

@@ -1,0 +1,77 @@
+"""After a reboot, what had not reached the disk is never taken for whole."""
+
+import contextlib
+import os
+
+import numpy as np
+from safetensors.numpy import save
+
+from ckptfs.store import Store
+
+
+def weights(seed):
+    return save({"w": np.random.default_rng(seed).random(50_000, np.float32)})
+
+
+def lose_power(node, unsynced):
+    """Hot files with these contents keep their size and lose their last pages, as unwritten extents do."""
+    node.clear()
+    for hot in (node.store / "hot").iterdir():
+        if (content := hot.read_bytes()) in unsynced:
+            hot.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    with Store(node.store) as store:
+        store.catalog.set("boot", "an earlier boot")
+
+
+def test_unsynced_files_are_set_aside_and_fsynced_ones_are_kept(node):
+    (node / "model-1.safetensors").write_bytes(weights(1))
+    (node / "notes.txt").write_text("published")
+    node.sync()
+    node.pause("mover")
+    (node / "model-2.safetensors").write_bytes(weights(2))
+    (node / "notes.txt").write_text("never synced")
+    with open(node / "safe.txt", "w") as file:
+        print("fsynced", file=file, flush=True)
+        os.fsync(file.fileno())
+    log = os.open(node / "log.txt", os.O_WRONLY | os.O_CREAT)
+    os.write(log, b"kept ")
+    os.fsync(log)
+    os.write(log, b"in doubt")
+    node.kill()
+    with contextlib.suppress(OSError):
+        os.close(log)
+    lose_power(node, [weights(2), b"never synced"])
+
+    said = node.mount().stderr
+    assert (
+        "model-2.safetensors may not have reached the disk" in said
+        and "Set aside model-2.safetensors" in said
+    )
+    assert {path.name: path.read_bytes() for path in node.dir.iterdir()} == {
+        "model-1.safetensors": weights(1),
+        "notes.txt": b"published",
+        "safe.txt": b"fsynced\n",
+        "log.txt": b"kept ",
+    }
+    assert {path.name for path in node.store.glob("set-aside/*/*")} == {
+        "model-2.safetensors",
+        "notes.txt",
+        "log.txt",
+    }
+    node.umount()
+
+
+def test_a_published_file_that_the_disk_lost_is_fetched_again(node):
+    (node / "model-1.safetensors").write_bytes(weights(1))
+    node.sync()
+    lose_power(node, [weights(1)])
+    node.mount()
+    assert (node / "model-1.safetensors").read_bytes() == weights(1)
+
+
+def test_a_crash_without_a_reboot_loses_nothing(node):
+    node.pause("mover")
+    (node / "model-1.safetensors").write_bytes(weights(1))
+    node.kill()
+    node.mount()
+    assert (node / "model-1.safetensors").read_bytes() == weights(1)

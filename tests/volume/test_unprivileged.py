@@ -1,0 +1,98 @@
+"""The same as a user who is not root, in a private mount namespace that has its own /dev/fuse."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from support.mounts import CKPTFS, Node
+
+TESTS = Path(__file__).parents[1]
+NOBODY = 65534
+
+# Root's part: a world-usable /dev/fuse, and a way through any private directory above Python or the code.
+ENTER = """
+import os, stat, subprocess, sys
+scratch, *needed = sys.argv[1].split(os.pathsep)
+def mount(*arguments): subprocess.run(["mount", *arguments], check=True)
+os.mkdir(f"{scratch}/dev")
+mount("-t", "tmpfs", "tmpfs", f"{scratch}/dev")
+os.mknod(f"{scratch}/dev/fuse", stat.S_IFCHR, os.stat("/dev/fuse").st_rdev)
+os.chmod(f"{scratch}/dev/fuse", 0o666)
+mount("--bind", f"{scratch}/dev/fuse", "/dev/fuse")
+opened = {path: os.open(path, os.O_PATH) for path in needed}
+covered = []
+for path in needed:
+    above = [path[:i] for i in range(1, len(path)) if path[i] == "/"]
+    for closed in (p for p in above if os.path.exists(p) and not os.stat(p).st_mode & stat.S_IXOTH):
+        mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", closed)
+        covered.append(closed + "/")
+for path, fd in opened.items():
+    if path.startswith(tuple(covered)):
+        os.makedirs(path, exist_ok=True)
+        mount("--bind", "--no-canonicalize", f"/proc/{os.getpid()}/fd/{fd}", path)
+os.setgroups([]); os.setgid(65534); os.setuid(65534)
+os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
+"""
+
+JOB = """
+import json, os, subprocess, sys
+from support.mounts import Node, tree_of
+home, remote, *programs = sys.argv[1:]
+node = Node(f"{home}/mnt", f"{home}/store", remote)
+def train(action):
+    for program in programs:
+        script = os.path.join(os.environ["WORKLOADS"], f"{program}.py")
+        subprocess.run([sys.executable, script, action, node / program], check=True, stdout=sys.stderr)
+try:
+    node.mount()
+    train("save")
+    saved, status = tree_of(node.dir), node.json("status")
+    node.sync()
+    node.destroy()
+    node.mount("--takeover")
+    train("check")
+    assert tree_of(node.dir) == saved
+    node.umount()
+finally:
+    node.clear()
+print(json.dumps({"uid": os.getuid(), "files": len(saved), "why": status["why_no_passthrough"]}))
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="then every other test runs unprivileged")
+@pytest.mark.timeout(1200)
+def test_a_user_without_root_resumes_on_a_new_node(s3):
+    """UNPRIVILEGED_PROGRAMS=all runs every workload."""
+    programs = ["safetensors_io", "h5_npz"]
+    if os.environ.get("UNPRIVILEGED_PROGRAMS") == "all":
+        programs = [path.stem for path in (TESTS / "workloads").glob("[a-z]*.py")]
+    scratch = Path(tempfile.mkdtemp(prefix="ckptfs-user-"))
+    home = scratch / "home"
+    try:
+        scratch.chmod(0o755)
+        home.mkdir()
+        os.chown(home, NOBODY, NOBODY)
+        needed = sorted({sys.base_prefix, str(Path(CKPTFS).parents[1]), str(TESTS.parent)})
+        enter = [sys.executable, "-c", ENTER, os.pathsep.join([str(scratch), *needed])]
+        environment = {"HOME": home, "PYTHONPATH": TESTS, "WORKLOADS": TESTS / "workloads", "USER": "nobody"}
+        environment |= {"LOGNAME": "nobody", "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
+        done = subprocess.run(
+            ["unshare", "--mount", "--propagation", "private", *enter, "-c", JOB, home, s3.url, *programs],
+            env=os.environ | environment,
+            cwd=home,
+            capture_output=True,
+            text=True,
+            timeout=1100,
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        result = json.loads(done.stdout)
+        assert result["uid"] == NOBODY and result["files"] > 10
+        assert result["why"] in ("it needs root", "the kernel does not offer it")
+    finally:
+        Node(home / "mnt", home / "store", s3.url).kill()
+        shutil.rmtree(scratch)
