@@ -55,6 +55,7 @@ class Store:
         *,
         create: bool = False,
         config: Path | None = None,
+        scratch: bool = False,
     ) -> None:
         self.path = path
         self.flags = dict(flags or {})
@@ -70,7 +71,7 @@ class Store:
             raise UsageError(
                 f"There is no store at {path}. Pass --store, --remote, or a path inside a mount."
             )
-        self.catalog = Catalog(path / "catalog.db")
+        self.catalog = Catalog(path / "catalog.db", scratch=scratch)
         self.hot_dir.mkdir(mode=0o700, exist_ok=True)
         if self.catalog.get("store") is None:
             with self.catalog.write() as tx:

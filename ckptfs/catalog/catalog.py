@@ -13,8 +13,8 @@ from ckptfs.catalog.versions import Versions
 
 
 class Catalog(Database):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, *, scratch: bool = False) -> None:
+        super().__init__(path, scratch=scratch)
         self.tree = Tree(self)
         self.chunks = ChunkIndex(self)
         self.versions = Versions(self, self.chunks)

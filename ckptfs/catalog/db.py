@@ -89,7 +89,7 @@ class Transaction:
 class Database:
     """The catalog file, shared by threads and processes. A transaction inside another joins it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, scratch: bool = False) -> None:
         self.path = path
         self._lock_path = path.with_suffix(".lock")
         self._ballast = path.with_suffix(".ballast")
@@ -99,7 +99,7 @@ class Database:
         with locked(self._lock_path):
             try:
                 self._idle.append(self._connect())
-                schema.upgrade(self._idle[0], path)
+                schema.upgrade(self._idle[0], path, scratch=scratch)
             except sqlite3.DatabaseError as error:
                 raise Damaged(
                     f"The catalog {path} cannot be read ({error}). Check the disk; "

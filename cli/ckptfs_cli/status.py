@@ -44,6 +44,7 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
         ),
         ("Savings", describe_savings(found["savings"])),
         ("No room", found["full"]),
+        ("Prune and gc", found["maintenance_error"]),
         ("Fenced", found["fenced"]),
         ("Last error", found["error"]),
     ]

@@ -95,7 +95,7 @@ def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = Fal
         return
     with (
         tempfile.TemporaryDirectory(prefix="ckptfs-") as scratch,
-        Store(Path(scratch), flags, create=True) as store,
+        Store(Path(scratch), flags, create=True, scratch=True) as store,
     ):
         yield store
 

@@ -46,6 +46,7 @@ def status(store: Store) -> dict[str, Any]:
         "checkpoints": dict(Counter(checkpoint.state for checkpoint in list_checkpoints(store))),
         "savings": catalog.chunks.savings()._asdict(),
         "full": catalog.get("full"),
+        "maintenance_error": catalog.get("maintenance_error"),
         "fenced": catalog.get("fenced"),
         "error": catalog.get("error"),
     }

@@ -17,7 +17,7 @@ from ckptfs.locks import locked
 from ckptfs.mount import device
 from ckptfs.mount.relay import Relay
 from ckptfs.store import Store
-from ckptfs_lifecycle import syncing
+from ckptfs_lifecycle import replicating, syncing
 from ckptfs_lifecycle.service import process
 
 log = logging.getLogger(__name__)
@@ -114,6 +114,8 @@ class Daemon:
                 patience = store.catalog.get("drain_timeout")
                 syncing.wait_for_mover(store, store.settings.drain_timeout if patience is None else patience)
                 syncing.outcome(store)
+                if patience is None:  # Else `umount` or `run` has seen to the replicas.
+                    replicating.drain(store, store.settings.drain_timeout, log.warning)
         except (CkptfsError, OSError) as error:
             log.error("%s The next mount of this store goes on from here.", error)
             return False

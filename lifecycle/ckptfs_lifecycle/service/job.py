@@ -28,7 +28,9 @@ def run_job(
     code, synced = _supervise(store, command, tell), False
     try:
         if not store.catalog.get("mount")["read_only"]:
-            Writer(store, None).sync(store.settings.drain_timeout, progress).report(tell)
+            writing = Writer(store, None)
+            writing.sync(store.settings.drain_timeout, progress).report(tell)
+            writing.replicate(tell)
         synced = True
     except CkptfsError as error:
         tell(str(error))

@@ -111,7 +111,9 @@ class Mover:
         if last is None or (interval and abs(time.time() - last) >= interval):
             self._catalog.set("maintained_at", time.time())
             if last is not None:
-                maintain(self._store, self.publisher(), prune=self._config.problem is None)
+                maintain(
+                    self._store, self.publisher(), prune=self._config.problem is None, cancel=self._abandon
+                )
 
     def _sync_locally(self) -> None:
         """Most frameworks never call fsync. What is uploaded within a second does not need it."""
