@@ -107,11 +107,12 @@ def show(target: Target, path: str, as_json: bool) -> None:
 @click.command()
 @click.argument("path", required=False)
 @options.dry_run
+@click.option("--nans", is_flag=True, help="Also set aside checkpoints with NaNs that a resume would pick.")
 @options.with_target(
     settle_time="On a live mount, wait out changes newer than this (10s).",
     takeover="Fence the present writer.",
 )
-def heal(target: Target, path: str | None, dry_run: bool) -> None:
+def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
     """Set broken checkpoints aside, so that a job resumes from the newest whole one.
 
     PATH only says which mount is meant. Example: ckptfs heal /ckpt --dry-run
@@ -121,10 +122,12 @@ def heal(target: Target, path: str | None, dry_run: bool) -> None:
 
     if dry_run:
         with target.reading(path) as (store, _):
-            healing.heal(store, click.echo, dry_run=True)
+            healing.heal(store, click.echo, dry_run=True, nans=nans)
         return
     with target.opened(path) as (store, _), writer(store, tell) as writing:
-        healing.heal(store, click.echo)
+        if nans:  # They are counted on the way to the remote.
+            writing.sync(store.settings.drain_timeout)
+        healing.heal(store, click.echo, nans=nans)
         writing.publish_soon()
 
 

@@ -82,9 +82,7 @@ def test_no_prefix_of_a_save_is_whole(program, pattern):
         assert judge(path, listing).fault
     for stage in stages(listing):
         assert judge(path, stage, found[0][1]).fault, list(stage)
-        # Until the Trainer's own files come, a first checkpoint is just what save_pretrained writes.
-        if program != "hf_trainer" or "training_args.bin" in stage:
-            assert judge(path, stage).fault, list(stage)
+        assert judge(path, stage).fault, list(stage)
 
 
 @pytest.mark.parametrize(("program", "pattern"), DIRECTORIES)

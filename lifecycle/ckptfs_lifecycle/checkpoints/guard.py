@@ -3,7 +3,7 @@
 A job can finish a save and delete it before anybody has looked, so this runs inside the destroying
 call. Its one rule: a sealed file in a checkpoint may go only once it belongs to a generation. If it
 does not, the checkpoint is frozen as it stands, to be judged later. So each save is frozen once,
-by the first blow to it.
+by the first blow to it. Temporary files are left out: they belong to the save that strikes the blow.
 """
 
 import os
@@ -15,6 +15,7 @@ from ckptfs.model import Inode, split
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.layouts.names import is_temporary
 
 LOST_LINK = "link"
 """The layout of a generation that is only a removed `last` link: it is replaced in two steps."""
@@ -34,14 +35,20 @@ def freeze_before_losing(store: Store, layouts: Layouts, inode: Inode, path: byt
     finder = Finder(store, layouts)
     for each in [path] if path else catalog.tree.paths(inode.id):
         found = finder.locate(each, inode)
-        if found is None or found.staging:
+        if found is None or found.staging or _is_temporary(each, inode.is_dir):
             continue
         sighting = finder.sight(found)
+        files = sighting.files.items()
+        sighting.files = {name: entry for name, entry in files if not _is_temporary(name, not entry.version)}
         if not all(map(catalog.generations.keeps, sighting.versions().values())):
             root, facts = os.fsencode(found.path), sighting.facts()
             catalog.generations.save(
                 Generation(catalog.tick(), root, sighting.files, State.FROZEN, time.time(), facts)
             )
+
+
+def _is_temporary(path: bytes, is_dir: bool) -> bool:
+    return not is_dir and is_temporary(os.fsdecode(path))
 
 
 def _remember_link(store: Store, path: bytes, inode: Inode) -> None:

@@ -14,6 +14,7 @@ from ckptfs.mount.rules import let_kernel_forget
 from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
+from ckptfs_lifecycle.checkpoints.guard import follows_newest
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.remedies import Remedy, Repoint, Run, plan_healing
 from ckptfs_lifecycle.checkpoints.survey import surveyed
@@ -24,17 +25,20 @@ _TEMPORARY = re.compile(rb"\.tmp.*|.*\.(tmp|part)(\..*)?", re.DOTALL)
 _MOST_WAITS = 6
 
 
-def heal(store: Store, tell: Tell, *, dry_run: bool = False) -> bool:
-    """Heal every run, and return whether anything was wrong. On a live mount, wait out fresh changes."""
+def heal(store: Store, tell: Tell, *, dry_run: bool = False, nans: bool = False) -> bool:
+    """Heal every run, and return whether anything was wrong. On a live mount, wait out fresh changes.
+
+    With `nans`, a checkpoint in which NaNs have been counted is treated like a damaged one.
+    """
     settle = store.settings.settle_time if store.is_mounted else 0
     healed, waits, runs = False, 0, None
     while True:
         unsettled: dict[bytes, float] = {}
         with surveyed(store), Contents(store) as contents:
-            for run in _runs(store, contents, runs):
+            for run in _runs(store, contents, runs, nans=nans):
                 remedy = plan_healing(run)
-                due = bool(remedy.set_aside or remedy.bring_back or remedy.repoint)
-                if due and settle and (left := _changed_at(store, run.path) + settle - time.time()) > 0:
+                left = _changed_at(store, run.path) + settle - time.time() if remedy.acts and settle else 0
+                if left > 0:
                     unsettled[run.path] = left
                     continue
                 try:
@@ -43,7 +47,7 @@ def heal(store: Store, tell: Tell, *, dry_run: bool = False) -> bool:
                 except moving.Changed:
                     unsettled[run.path] = settle
                     continue
-                healed |= due
+                healed |= remedy.acts
                 for line in _describe(run, remedy, dry_run=dry_run):
                     tell(line)
         waits, runs = waits + 1, set(unsettled)
@@ -66,26 +70,30 @@ def set_aside_damaged(store: Store, version: int, tell: Tell) -> None:
             g.run for g in catalog.generations.in_state(State.CURRENT) if version in g.versions().values()
         }
         for run in _runs(store, contents, hurt):
-            remedy = plan_healing(run, only_damaged=True)
+            remedy = plan_healing(run, after_read=True)
             _apply(store, contents, run, remedy)
             for line in _describe(run, remedy, dry_run=False):
                 tell(line)
     let_kernel_forget(store)
 
 
-def _runs(store: Store, contents: Contents, only: set[bytes] | None) -> Iterator[Run]:
+def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bool = False) -> Iterator[Run]:
     catalog, runs = store.catalog, dict[bytes, list[Generation]]()
     damaged = {version.id for version in catalog.versions.damaged()}
     for generation in catalog.generations.under():
-        if generation.state is not State.FROZEN and (only is None or generation.run in only):
+        resumable = generation.state is not State.FROZEN and not ranking.is_thinned(generation)
+        if resumable and (only is None or generation.run in only):
             runs.setdefault(generation.run, []).append(generation)
     for path, generations in sorted(runs.items()):
         if (directory := catalog.tree.resolve(path)) and directory.is_dir:
             children = {name: inode for _, name, inode in catalog.tree.children(directory.id)}
             temporary = (inode.mtime for name, inode in children.items() if _TEMPORARY.fullmatch(name))
-            hurt = {g.id for g in generations if not damaged.isdisjoint(g.versions().values())}
-            pointers = pointers_in(store, contents, path)
-            yield Run(path, generations, hurt, pointers, children.keys(), max(temporary, default=0))
+            unfit = {g.id: "it holds NaNs" for g in generations if nans and ranking.health(catalog, g).nans}
+            unfit |= {
+                g.id: ranking.DAMAGED for g in generations if damaged.intersection(g.versions().values())
+            }
+            pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]
+            yield Run(path, generations, unfit, pointers, children.keys(), max(temporary, default=0))
 
 
 def _changed_at(store: Store, run: bytes) -> float:
@@ -98,10 +106,10 @@ def _changed_at(store: Store, run: bytes) -> float:
 
 def _apply(store: Store, contents: Contents, run: Run, remedy: Remedy) -> None:
     """One transaction a run, so that no cut and no crash sees it half healed."""
-    if not (remedy.set_aside or remedy.bring_back or remedy.repoint):
+    if not remedy.acts:
         return
     catalog = store.catalog
-    copies = [moving.spare_copies(store, g, every=g.path != path) for g, path in remedy.bring_back]
+    copies = [moving.spare_copies(store, g, every=g.path != path) for path, g in remedy.bring_back.items()]
     olds = [_content(store, contents, join(run.path, each.name)) for each in remedy.repoint]
     with catalog.write():
         for bad in remedy.set_aside:
@@ -111,7 +119,7 @@ def _apply(store: Store, contents: Contents, run: Run, remedy: Remedy) -> None:
                 if join(run.path, each.was) == bad.path
             }
             moving.take_out(store, bad, State.QUARANTINED, pointers=pointers)
-        for (good, path), spare in zip(remedy.bring_back, copies, strict=True):
+        for (path, good), spare in zip(remedy.bring_back.items(), copies, strict=True):
             series = next(
                 (bad.facts.series for bad in remedy.set_aside if bad.path == path), good.facts.series
             )
@@ -146,9 +154,9 @@ def _describe(run: Run, remedy: Remedy, *, dry_run: bool) -> Iterator[str]:
         else ("Set aside", "Brought back", "Pointed", "Removed")
     )
     for bad in remedy.set_aside:
-        why = "a file in it is damaged" if bad.id in run.damaged else bad.facts.fault
+        why = run.unfit.get(bad.id, bad.facts.fault)
         yield f"{set_aside} {show(bad.path)}: {str(why).rstrip('.')}. `ckptfs undelete` reverses this."
-    for good, path in remedy.bring_back:
+    for path, good in remedy.bring_back.items():
         saved = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(good.mtime / 1e9))
         yield f"{brought} {show(path)}, as " + (
             f"saved at {saved}." if good.path == path else f"a copy of {show(good.path)}."
@@ -164,7 +172,7 @@ def _describe(run: Run, remedy: Remedy, *, dry_run: bool) -> Iterator[str]:
         yield f"{show(generation.path)} is being written, so it was left alone."
     if remedy.starts_afresh:
         yield f"The run {show(run.path)} has no whole checkpoint. A job will start from the beginning."
-    for spare in remedy.could_undelete:
+    if spare := remedy.could_undelete:
         yield (
             f"The run {show(run.path)} has no checkpoint. Its last good one, {show(spare.path)}, "
             "can be undeleted."
@@ -172,7 +180,7 @@ def _describe(run: Run, remedy: Remedy, *, dry_run: bool) -> Iterator[str]:
 
 
 def undelete(store: Store, path: bytes) -> Generation:
-    """Bring back what was last deleted or set aside at `path`. A checkpoint that is there now trades places."""
+    """Bring back what was last deleted or set aside at `path`. What is there now trades places with it."""
     catalog = store.catalog
     with surveyed(store):
         history = ranking.checkpoints(catalog.generations.at(path))

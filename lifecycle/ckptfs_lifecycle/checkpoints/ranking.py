@@ -6,8 +6,13 @@ from typing import NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.generations import Generation, State
+from ckptfs.model import split
 from ckptfs.records import generation_key
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
+
+DAMAGED = "a file in it is damaged"
+WEIGHTS_ONLY = b"weights-only"
+"""The directory in a run for checkpoints whose optimizer state was pruned."""
 
 
 class Health(NamedTuple):
@@ -47,6 +52,11 @@ def is_good(catalog: Catalog, generation: Generation) -> bool:
 def checkpoints(generations: Iterable[Generation]) -> list[Generation]:
     """Those that stand for a checkpoint and have been judged."""
     return [g for g in generations if g.state is not State.FROZEN and g.facts.layout != LOST_LINK]
+
+
+def is_thinned(generation: Generation) -> bool:
+    """Whether it was moved out of its run so that no job would resume from it."""
+    return split(generation.run)[1] == WEIGHTS_ONLY
 
 
 def by_step(generation: Generation) -> tuple[int, int, int]:

@@ -1,7 +1,7 @@
 """Deciding how to heal a run. Pure: healing.py gathers the facts and acts."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,12 +18,21 @@ _RELINK_NS = 600 * 10**9
 class Run(NamedTuple):
     path: bytes
     generations: list[Generation]
-    damaged: set[int]
-    """The ids of the generations with a damaged file."""
+    unfit: Mapping[int, str]
+    """By generation: why no job should resume from it, even if it is whole."""
     pointers: Sequence[Pointer]
+    """Those that are meant to name the newest checkpoint."""
     names: Collection[bytes]
     temporary_mtime: int
     """Of the newest temporary file: the trace of a save that was cut short. 0 if there is none."""
+
+    def points_to(self, generation: Generation) -> bool:
+        return any(join(self.path, os.fsencode(p.target)) == generation.path for p in self.pointers)
+
+    def spares(self, among: list[Generation]) -> list[Generation]:
+        """Those that are out of the tree, and fit to come back."""
+        deleted = (g for g in ranking.checkpoints(among) if g.state is State.DELETED)
+        return [g for g in deleted if g.id not in self.unfit and not g.facts.pruned]
 
 
 class Repoint(NamedTuple):
@@ -37,145 +46,115 @@ class Repoint(NamedTuple):
 @dataclass
 class Remedy:
     set_aside: list[Generation] = field(default_factory=list)
-    bring_back: list[tuple[Generation, bytes]] = field(default_factory=list)
-    """Each with the path that it is to have."""
+    bring_back: dict[bytes, Generation] = field(default_factory=dict)
+    """By the path that each is to have."""
     repoint: list[Repoint] = field(default_factory=list)
     in_progress: list[Generation] = field(default_factory=list)
-    could_undelete: list[Generation] = field(default_factory=list)
+    could_undelete: Generation | None = None
     starts_afresh: bool = False
 
+    @property
+    def acts(self) -> bool:
+        return bool(self.set_aside or self.bring_back or self.repoint)
 
-def plan_healing(run: Run, *, only_damaged: bool = False) -> Remedy:
+
+def plan_healing(run: Run, *, after_read: bool = False) -> Remedy:
+    """`after_read`: a read has just failed, and a job may be running. Only what is unfit goes, of any age."""
     remedy, left = Remedy(), list[Generation]()
     for series in ranking.in_series(run.generations):
-        left += _heal_series(run, series, remedy, only_damaged=only_damaged)
-    _replace_last_file(run, left, remedy)
+        left += _heal_series(run, series, remedy, after_read=after_read)
+    left = [g for g in left if g.whole]
+    for bad in remedy.set_aside:
+        # A torn `last.ckpt` was a copy of the newest checkpoint. With no version before it, make that copy.
+        name = split(bad.path)[1]
+        if follows_newest(name) and bad.versions().keys() == {b""} and (sources := _alike(name, left)):
+            remedy.bring_back.setdefault(bad.path, ranking.newest(sources)[0])
     if not remedy.in_progress:
-        _repoint(run, left, remedy)
-    if not any(g.whole for g in left) and not remedy.in_progress:
-        remedy.starts_afresh = bool(remedy.set_aside)
-        remedy.could_undelete = ranking.newest(g for g in run.generations if _is_spare(run, g))[:1]
+        remedy.repoint = list(_repoint(run, left, remedy))
+        if not left:
+            remedy.starts_afresh = bool(remedy.set_aside)
+            remedy.could_undelete = max(run.spares(run.generations), key=ranking.by_step, default=None)
     return remedy
 
 
-def _is_spare(run: Run, generation: Generation) -> bool:
-    usable = generation.id not in run.damaged and not generation.facts.pruned
-    return generation.state is State.DELETED and generation.facts.layout != LOST_LINK and usable
-
-
-def _is_broken(run: Run, generation: Generation) -> bool:
-    return not generation.facts.accepted and (
-        generation.state is State.PARTIAL or generation.id in run.damaged
-    )
-
-
-def _heal_series(
-    run: Run, series: list[Generation], remedy: Remedy, *, only_damaged: bool
-) -> list[Generation]:
+def _heal_series(run: Run, series: list[Generation], remedy: Remedy, *, after_read: bool) -> list[Generation]:
     """Add to the remedy, and return the checkpoints that a resume may pick afterwards."""
     shown = [g for g in series if g.visible and not g.facts.staging]
-    sound = [g for g in shown if not _is_broken(run, g)]
+    broken = [g for g in shown if not g.facts.accepted and (not g.whole or g.id in run.unfit)]
+    sound = [g for g in shown if g not in broken]
     writing = [g for g in series if g.visible and g.facts.writing]
     remedy.in_progress += writing
-    broken = [g for g in shown if g not in sound and g not in writing]
-    if only_damaged or writing:  # Beside a save, a partial checkpoint may be on its way in or out.
-        broken = [g for g in broken if g.state is State.CURRENT]
-    spares = [g for g in series if _is_spare(run, g)]
-    pointed = {
-        join(run.path, os.fsencode(p.target)) for p in run.pointers if follows_newest(os.fsencode(p.name))
-    }
-    newest_sound = ranking.newest(sound)
-    cut_short = []
+    if after_read or writing:  # Beside a save, a partial checkpoint may be on its way in or out.
+        broken = [g for g in broken if g.whole]
+    spares, heads, vacated = run.spares(series), ranking.newest(sound), []
     for bad in broken:
-        history = [g for g in series if g.path == bad.path and g.id not in run.damaged - {bad.id}]
         before = [g for g in spares if g.path == bad.path][-1:]
-        torn = ranking.overwritten(history) is not None
-        if torn or bad.path in pointed or bad in ranking.newest([bad, *newest_sound]):
+        torn = ranking.overwritten([*before, bad]) is not None
+        if after_read or torn or run.points_to(bad) or bad in ranking.newest([bad, *heads]):
             remedy.set_aside.append(bad)
-            if before and (torn or bad.state is State.CURRENT):
-                remedy.bring_back.append((before[0], bad.path))
-                sound.append(before[0])
+            if before and (torn or bad.whole):
+                remedy.bring_back[bad.path] = before[0]
+                sound += before
             else:
-                cut_short.append(bad)
-    spare = None if writing else _rotated_too_soon(run, series, sound, cut_short, pointed)
-    if spare and (split(spare.path)[1] not in run.names or any(g.path == spare.path for g in cut_short)):
-        remedy.bring_back.append((spare, spare.path))
+                vacated.append(bad)
+    if not writing and (spare := _rotated_too_soon(run, spares, sound, vacated)):
+        remedy.bring_back[spare.path] = spare
         sound.append(spare)
     return sound
 
 
 def _rotated_too_soon(
-    run: Run,
-    series: list[Generation],
-    sound: list[Generation],
-    cut_short: list[Generation],
-    pointed: set[bytes],
+    run: Run, spares: list[Generation], sound: list[Generation], vacated: list[Generation]
 ) -> Generation | None:
     """The good checkpoint that a job deleted for a save that it never finished.
 
     Without a trace of such a save, the user may have deleted it to go back, or to start again.
     """
-    spares = [g for g in series if _is_spare(run, g)]
-    staging = [g for g in run.generations if g.visible and g.facts.staging]
-    steps = [g.facts.step for g in cut_short + staging]
+    attempts = vacated + [g for g in run.generations if g.visible and g.facts.staging]
+    taken = {join(run.path, name) for name in run.names} - {g.path for g in vacated}
     wanted = [
         spare
         for spare in spares
-        if any(step is None or (spare.facts.step or 0) <= step for step in steps)
+        if any(g.facts.step is None or (spare.facts.step or 0) <= g.facts.step for g in attempts)
         or run.temporary_mtime >= spare.mtime
-        or (spare.path in pointed and not sound)
+        or (run.points_to(spare) and not sound)
     ]
     best = max(wanted, key=ranking.by_time, default=None)
-    return best if best and ranking.newest([best, *sound]) == [best] else None
-
-
-def _replace_last_file(run: Run, left: list[Generation], remedy: Remedy) -> None:
-    """A torn `last.ckpt` is a copy of the newest checkpoint. With no version before it, make that copy."""
-    for bad in remedy.set_aside:
-        name = split(bad.path)[1]
-        if (
-            follows_newest(name)
-            and bad.versions().keys() == {b""}
-            and not any(g.path == bad.path for g in left)
-        ):
-            for source in ranking.newest(_alike(name, left))[:1]:
-                remedy.bring_back.append((source, bad.path))
+    return best if best and best.path not in taken and ranking.newest([best, *sound]) == [best] else None
 
 
 def _alike(name: bytes, generations: list[Generation]) -> list[Generation]:
     """Those that a pointer or file of this name could stand for: `last.ckpt` means a `.ckpt`."""
     suffix = os.path.splitext(name)[1]
-    return [g for g in generations if g.whole and (suffix in (b"", b".txt") or g.path.endswith(suffix))]
+    return [g for g in generations if suffix in (b"", b".txt") or g.path.endswith(suffix)]
 
 
-def _repoint(run: Run, left: list[Generation], remedy: Remedy) -> None:
-    gone = {g.path for g in remedy.set_aside} - {path for _, path in remedy.bring_back}
-    there = {join(run.path, name) for name in run.names} - gone | {path for _, path in remedy.bring_back}
-    known = {g.path: g for g in ranking.checkpoints(run.generations)}
+def _repoint(run: Run, left: list[Generation], remedy: Remedy) -> Iterator[Repoint]:
+    there = set(run.names) - {split(g.path)[1] for g in remedy.set_aside}
+    there |= {split(path)[1] for path in remedy.bring_back}
+    known = {split(g.path)[1]: g for g in ranking.checkpoints(run.generations)}
 
     def successor(name: bytes, was: bytes) -> Generation | None:
-        options, old = _alike(name, left), known.get(join(run.path, was))
-        same_series = [g for g in options if old and g.facts.series == old.facts.series]
+        options = _alike(name, left)
+        same_series = [g for g in options if was in known and g.facts.series == known[was].facts.series]
         return max(same_series or options, key=ranking.by_time, default=None)
 
     for pointer in run.pointers:
         name, was = os.fsencode(pointer.name), os.fsencode(pointer.target)
-        if follows_newest(name) and not (was and join(run.path, was) in there):
-            ours = not was or join(run.path, was) in known or pointer.kind == "text"
-            if ours and ((to := successor(name, was)) or (remedy.set_aside and known)):
-                remedy.repoint.append(Repoint(name, pointer.kind, was, to))
+        ours = was in known or pointer.kind == "text"  # A link may lead out of the volume.
+        if ours and was not in there and ((to := successor(name, was)) or remedy.set_aside):
+            yield Repoint(name, pointer.kind, was, to)
+    for name, kind in dict(_expected_pointers(run, left)).items():
+        if name not in there and (to := successor(name, b"")):
+            yield Repoint(name, kind, b"", to)
 
-    missing = {}
-    for newest in ranking.newest(g for g in left if g.whole):
+
+def _expected_pointers(run: Run, left: list[Generation]) -> Iterator[tuple[bytes, str]]:
+    """The one without which the framework starts from nothing, and any link that a save was replacing."""
+    for newest in ranking.newest(left):
         if expected := Layouts.expected_pointer(newest.facts.layout):
-            missing[os.fsencode(expected)] = Layouts.pointer_kind(expected)
-        for link in run.generations:
+            yield os.fsencode(expected), Layouts.pointer_kind(expected)
+        for link in (g for g in run.generations if g.facts.layout == LOST_LINK):
             removed = link.state_at * 1e9
-            if (
-                link.facts.layout == LOST_LINK
-                and max(link.mtime, removed - _RELINK_NS) <= newest.mtime <= removed
-            ):
-                missing[split(link.path)[1]] = "link"
-    for name, kind in missing.items():
-        if join(run.path, name) not in there and (to := successor(name, b"")):
-            remedy.repoint.append(Repoint(name, kind, b"", to))
+            if max(link.mtime, removed - _RELINK_NS) <= newest.mtime <= removed:
+                yield split(link.path)[1], "link"

@@ -1,13 +1,15 @@
 """What `ls`, `show` and `latest` say."""
 
+import hashlib
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from ckptfs import records
 from ckptfs.catalog.generations import Generation, State
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
-from ckptfs.model import lineage, show
+from ckptfs.model import Entry, join, lineage, show, within
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
@@ -50,9 +52,9 @@ def describe(store: Store, generation: Generation) -> Checkpoint:
     elif generation.state is State.PARTIAL:
         state = "writing" if facts.writing or facts.staging or _is_fresh(store, generation) else "damaged"
     else:
-        state = "durable" if ranking.is_durable(store.catalog, generation) else "local"
+        state = "durable" if _is_durable(store, generation) else "local"
     saved = datetime.fromtimestamp(generation.mtime / 1e9, UTC).isoformat(timespec="seconds")
-    fault = facts.fault or ("a file in it is damaged" if found.damaged else None)
+    fault = facts.fault or (ranking.DAMAGED if found.damaged else None)
     path, run = os.fsdecode(generation.path), os.fsdecode(generation.run) or "."
     return Checkpoint(
         path,
@@ -67,6 +69,25 @@ def describe(store: Store, generation: Generation) -> Checkpoint:
         facts.pinned,
         fault,
     )
+
+
+def _is_durable(store: Store, generation: Generation) -> bool:
+    """A file that was published while its close() waited gets a second, equal version when it is released."""
+    catalog = store.catalog
+
+    def is_published(path: bytes, entry: Entry) -> bool:
+        record = catalog.published.get(records.path_key(path))
+        there = records.decode_entry(record) if record else None
+        if there is None or there.version is None or there.mtime != entry.mtime:
+            return False
+        old, new = catalog.versions[there.version], catalog.versions[entry.version]
+        return old == new or (old.hot is not None and (old.hot, old.size) == (new.hot, new.size))
+
+    with catalog.read():
+        return ranking.is_durable(catalog, generation) or all(
+            is_published(join(generation.path, name), generation.files[name])
+            for name in generation.versions()
+        )
 
 
 def _is_fresh(store: Store, generation: Generation) -> bool:
@@ -92,6 +113,7 @@ def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) 
 def latest(store: Store, run: bytes = b"") -> Checkpoint:
     """The newest good checkpoint of a run, by step; of several runs or series, the one saved last."""
     good = [g for g in _under(store, run) if g.visible and ranking.is_good(store.catalog, g)]
+    good = [g for g in good if not ranking.is_thinned(g) or within(run, g.run)]
     heads = [max(series, key=ranking.by_step) for series in ranking.in_series(good)]
     if not heads:
         raise CkptfsError(f"There is no good checkpoint in {show(run)}. `ckptfs ls` says why.")
@@ -113,5 +135,6 @@ def details(store: Store, path: bytes) -> tuple[Checkpoint, list[File]]:
         v = store.catalog.versions[number]
         flags = bool(v.hot and v.complete), bool(v.durable), bool(v.damaged)
         name = name or os.path.basename(generation.path)
-        files.append(File(os.fsdecode(name), v.size, *flags, v.nans, v.sha256.hex() if v.sha256 else None))
+        sha256 = v.sha256 if v.size else hashlib.sha256().digest()  # An empty file is never uploaded.
+        files.append(File(os.fsdecode(name), v.size, *flags, v.nans, sha256.hex() if sha256 else None))
     return describe(store, generation), files

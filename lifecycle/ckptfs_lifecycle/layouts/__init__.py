@@ -16,6 +16,7 @@ class Layouts:
     """The built-in layouts, after the user's own."""
 
     pointers = staticmethod(pointing.pointers)
+    is_pointer_name = staticmethod(pointing.is_pointer_name)
     pointer_text = staticmethod(pointing.pointer_text)
     pointer_kind = staticmethod(pointing.pointer_kind)
     expected_pointer = staticmethod(pointing.expected_pointer)

@@ -15,6 +15,7 @@ _OWN = re.compile(
     r"|rng_state[^/]*|training_args\.bin"
 )
 _BESIDE_WEIGHTS = re.compile(r"rng_state.*|scheduler\.pt|scaler\.pt|training_args\.bin|latest|.*\.metadata")
+_OF_A_LOOP = re.compile(r"optim|scheduler|states?[._]")
 
 
 def matches(case: Case) -> bool:
@@ -23,6 +24,16 @@ def matches(case: Case) -> bool:
         return True
     others = any(name.startswith("random_states_") for name in case.files)
     return not others and (STATE in case.earlier or STATE in case.replaced)
+
+
+def require_not_first_attempt(case: Case) -> None:
+    """The Trainer begins with `save_pretrained`, so only another of the same shape shows an export."""
+    files = case.files
+    pretrained = "transformers_version" in (contents.json_object(files.get("config.json")) or {})
+    adapter = any(name.startswith("adapter_") for name in files)
+    own = any(contents.is_done_marker(name) or _OF_A_LOOP.search(name) for name in files)
+    if case.found.layout == "hf" and (pretrained or adapter) and not own and not case.before:
+        raise Shortfall(f"{STATE} is missing, and no other checkpoint of the run does without it")
 
 
 def describe(case: Case) -> Facts:

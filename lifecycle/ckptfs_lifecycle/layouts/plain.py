@@ -1,6 +1,6 @@
 """A directory of the user's own making. It is whole when its files are, and it has what the last one had."""
 
-from ckptfs_lifecycle.layouts import comparing, contents, dcp, deepspeed, names, parts
+from ckptfs_lifecycle.layouts import comparing, contents, dcp, deepspeed, hf, names, parts
 from ckptfs_lifecycle.layouts.model import Case, Facts, Fault
 
 
@@ -42,4 +42,5 @@ def check(case: Case) -> set[str]:
     for name in wanted:
         if name.endswith(".json") and not files[name].size and not marked:
             raise Fault(f"{name} is empty")
+    hf.require_not_first_attempt(case)
     return leftovers

@@ -24,9 +24,14 @@ def pointers(run: Listing) -> list[Pointer]:
             # A link such as `data` or `pretrained.pt` that leads out of the run is none of our business.
             if target in run or _LINK.search(name):
                 found.append(Pointer(name, target, "link"))
-        elif (name == TRACKER or _TEXT.fullmatch(name)) and (text := _line(node)) is not None:
+        elif is_pointer_name(name) and (text := _line(node)) is not None:
             found.append(Pointer(name, _text_target(run, name, text), "text"))
     return found
+
+
+def is_pointer_name(name: str) -> bool:
+    """Whether a file of this name is a pointer, if it holds one line of text."""
+    return name == TRACKER or _TEXT.fullmatch(name) is not None
 
 
 def pointer_text(pointer: str, checkpoint: str, old: bytes = b"") -> bytes:

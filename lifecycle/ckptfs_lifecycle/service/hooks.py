@@ -61,14 +61,16 @@ class MountHooks:
             found, paths = catalog.tree.inode(inode), catalog.tree.paths(inode)
             if found is None or not paths or (found.work and not found.closed_at):
                 return  # Its close() is still to come.
+            run, name = split(paths[0])
+            checkpoint = Finder(store, self._layouts).locate(paths[0], found)
+            if not (checkpoint or found.target or Layouts.is_pointer_name(os.fsdecode(name))):
+                return
             if found.work and not is_captured(store, found):
                 sealing.capture(store, found)
-            checkpoint = Finder(store, self._layouts).locate(paths[0], found)
         if checkpoint:
             survey(store)
             due = any(g.state is State.CURRENT for g in catalog.generations.at(os.fsencode(checkpoint.path)))
         else:
-            run, name = split(paths[0])
             with Contents(store) as contents:
                 due = any(os.fsencode(p.name) == name and p.target for p in pointers_in(store, contents, run))
         if due:

@@ -1,0 +1,192 @@
+"""Judging checkpoints, and recording each as a generation. The caller holds the survey's lock."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ckptfs.catalog.generations import Facts, Generation, State
+from ckptfs.errors import Damaged
+from ckptfs.remotes import Contents
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
+from ckptfs_lifecycle.layouts import Layouts, Verdict
+
+
+class Ledger:
+    def __init__(self, store: Store, layouts: Layouts, contents: Contents) -> None:
+        self._store, self._layouts, self._contents = store, layouts, contents
+        self._catalog = store.catalog
+        self._runs: dict[bytes, dict[int, Generation]] = {}
+
+    def update(self, frozen: Sequence[Generation], sightings: Mapping[bytes, Sighting | None]) -> None:
+        """Judge in the order of saving, since each checkpoint is compared with the one before."""
+        steps: list[tuple[float, Callable[[], None]]]
+        steps = [(_sealed(g.versions()), partial(self._frozen, g)) for g in frozen]
+        steps += [
+            (_sealed(seen.versions()) or math.inf, partial(self._live, path, seen))
+            for path, seen in sightings.items()
+            if seen
+        ]
+        for _, step in sorted(steps, key=lambda step: step[0]):
+            step()
+        for path in (path for path, seen in sightings.items() if not seen):
+            with self._catalog.write():
+                self._follow_rename(path, sightings)
+                self._show(path, None)
+        for generation in frozen:
+            if self._run(generation).get(generation.id, generation).state is State.FROZEN:
+                self._remove(generation)  # It was not whole, or was known already.
+
+    def _follow_rename(self, vacated: bytes, sightings: Mapping[bytes, Sighting | None]) -> None:
+        """Move a pin to where its checkpoint now is."""
+        for old in (g for g in self._history(vacated) if g.visible and g.facts.pinned):
+            moved = (path for path, seen in sightings.items() if seen and seen.versions() == old.versions())
+            for new in (g for path in moved for g in self._history(path) if g.visible):
+                self._save(replace(new, facts=replace(new.facts, pinned=True)))
+                self._save(replace(old, facts=replace(old.facts, pinned=False)))
+
+    def _run(self, member: Generation) -> dict[int, Generation]:
+        if member.run not in self._runs:
+            judged = ranking.checkpoints(self._catalog.generations.in_run(member.run))
+            self._runs[member.run] = {g.id: g for g in judged}
+        return self._runs[member.run]
+
+    def _history(self, path: bytes) -> list[Generation]:
+        return ranking.checkpoints(self._catalog.generations.at(path))
+
+    def _save(self, generation: Generation) -> None:
+        self._catalog.generations.save(generation)
+        self._run(generation)[generation.id] = generation
+
+    def _remove(self, generation: Generation) -> None:
+        self._catalog.generations.remove(generation.id)
+        self._run(generation).pop(generation.id, None)
+
+    def _frozen(self, frozen: Generation) -> None:
+        known = any(g.whole and g.versions() == frozen.versions() for g in self._history(frozen.path))
+        facts = None if known else self._judge(frozen)
+        if facts and not facts.fault:
+            self._save(replace(frozen, state=State.DELETED, facts=replace(facts, writing=False)))
+        elif facts and facts.by_comparison:  # The next save may yet vouch for it.
+            self._run(frozen)[frozen.id] = replace(frozen, facts=facts)
+
+    def _live(self, path: bytes, sighting: Sighting) -> None:
+        writing, versions = bool(sighting.writing), sighting.versions()
+        for known in reversed(self._history(path)):
+            if (
+                known.versions() == versions
+                and known.facts.writing == writing
+                and (known.whole or known.visible)
+            ):
+                state = State.CURRENT if known.whole else State.PARTIAL
+                self._show(path, replace(known, files=sighting.files, state=state))
+                return
+        new = Generation(
+            self._catalog.tick(), path, sighting.files, State.PARTIAL, time.time(), sighting.facts()
+        )
+        size = sum(self._catalog.versions[version].size for version in versions.values())
+        facts = replace(new.facts, fault="it is being written", size=size) if writing else self._judge(new)
+        state = State.PARTIAL if facts and facts.fault else State.CURRENT
+        self._show(path, replace(new, state=state, facts=facts) if facts else None)
+
+    def _show(self, path: bytes, new: Generation | None) -> None:
+        """Make `new` what the tree shows at `path`, and retire what it showed."""
+        with self._catalog.write():
+            history = self._history(path)
+            whole = new if new and new.whole else None
+            for old in (g for g in history if not new or g.id != new.id):
+                if whole and old.whole and self._contains(whole, old):
+                    whole.facts.pinned |= old.facts.pinned
+                    self._remove(old)
+                elif new and self._disproves(new, old):
+                    self._remove(old)
+                elif old.state is State.CURRENT:
+                    self._save(replace(old, state=State.DELETED, state_at=time.time()))
+                elif old.state is State.PARTIAL and whole and whole.id < old.id and not old.facts.writing:
+                    # A snapshot showed the older generation in its place. This may be its only copy.
+                    self._save(replace(old, state=State.QUARANTINED, state_at=time.time()))
+                elif old.state is State.PARTIAL:
+                    self._remove(old)
+            if new and new not in history:
+                self._save(new)
+
+    def _disproves(self, new: Generation, old: Generation) -> bool:
+        """A run's first step directory passes for whole after each file, until the next one is torn."""
+        torn = not new.whole and not new.facts.writing
+        if not (torn and old.whole and old.facts.layout == "directory" and self._contains(new, old)):
+            return False
+        others = (g for g in self._run(old).values() if g.whole and g.facts.series == old.facts.series)
+        return all(self._contains(new, g) for g in others)
+
+    def _contains(self, new: Generation, old: Generation) -> bool:
+        """Whether `new` is the same save as `old`, with more files or more bytes at their ends."""
+        now = new.versions()
+        return all(name in now and self._continues(now[name], was) for name, was in old.versions().items())
+
+    def _continues(self, now: int, before: int) -> bool:
+        if now == before:
+            return True
+        new, old = self._catalog.versions[now], self._catalog.versions[before]
+        return new.hot is not None and new.hot == old.hot and now > before
+
+    def _judge(self, generation: Generation) -> Facts | None:
+        """A generation's facts, or None if it turns out to be no checkpoint."""
+        facts, sealed = generation.facts, _sealed(generation.versions())
+        before = [g for g in self._run(generation).values() if _sealed(g.versions()) <= sealed]
+        replaced = max((g for g in before if g.whole and g.path == generation.path), key=_age, default=None)
+        series = [g for g in before if g.facts.series == facts.series and g.path != generation.path]
+        earlier = max((g for g in series if g.whole or _is_doubtful(g)), key=_age, default=None)
+        if replaced and self._contains(generation, replaced):  # The same save, which has grown.
+            earlier, replaced = replaced, None
+        verdict = self._verdict(generation, earlier, replaced)
+        if verdict.foreign:
+            return None
+        if earlier and not earlier.whole and not verdict.fault:
+            self._vouch(generation, earlier)
+        return replace(
+            facts,
+            layout=verdict.layout or facts.layout,
+            step=facts.step if verdict.step is None else verdict.step,
+            size=sum(self._catalog.versions[version].size for version in generation.versions().values()),
+            metrics=verdict.metrics,
+            best=list(verdict.best),
+            fault=verdict.fault,
+            by_comparison=verdict.by_comparison,
+        )
+
+    def _vouch(self, whole: Generation, doubtful: Generation) -> None:
+        """Two saves in a row of the smaller shape mean that the job saves so, and both are whole."""
+        if not self._verdict(doubtful, whole, None).fault:
+            facts = replace(doubtful.facts, fault=None, by_comparison=False, writing=False)
+            self._save(
+                replace(doubtful, state=State.CURRENT if doubtful.visible else State.DELETED, facts=facts)
+            )
+
+    def _verdict(
+        self, generation: Generation, earlier: Generation | None, replaced: Generation | None
+    ) -> Verdict:
+        listings = (
+            listing(self._store, self._contents, g.files if g else {})
+            for g in (generation, earlier, replaced)
+        )
+        try:
+            return self._layouts.judge(found_of(generation), *listings)
+        except Damaged as error:
+            return Verdict(str(error))
+
+
+def _is_doubtful(generation: Generation) -> bool:
+    """Whether it is either unfinished, or the first of a smaller shape."""
+    return generation.facts.by_comparison and generation.state is not State.QUARANTINED
+
+
+def _sealed(versions: dict[bytes, int]) -> int:
+    """When the last file was sealed, in the order of ids."""
+    return max(versions.values(), default=0)
+
+
+def _age(generation: Generation) -> tuple[int, int]:
+    return _sealed(generation.versions()), generation.id

@@ -1,0 +1,240 @@
+"""What healing does to a run, and that `undelete` takes it back."""
+
+import errno
+import json
+import os
+import shutil
+
+import pytest
+from support.runs import Run, weights
+
+from ckptfs.locks import locked
+
+PRETRAINED = json.dumps({"model_type": "llama", "transformers_version": "5.0.0"}).encode()
+
+
+def test_a_partial_checkpoint_is_set_aside_and_its_pointers_turned(run):
+    run.save("step_1")
+    run.save("step_2", torn=True)
+    run.write("latest", b"step_2")
+    (run / "last").symlink_to("step_2")
+    run.write("train.log", b"loss 0.5\n")
+    run.sync()
+    broken = run.files()
+
+    said = run.node("heal", "--dry-run").stdout
+    assert f"Would set aside {run.name}/step_2: optimizer.safetensors" in said and "Would point" in said
+    assert run.files() == broken
+
+    said = run.node("heal").stdout
+    assert (
+        f"Set aside {run.name}/step_2" in said and f"Pointed {run.name}/latest to {run.name}/step_1" in said
+    )
+    assert run.names() == ["last", "latest", "step_1", "train.log"]
+    assert (run / "latest").read_text() == os.readlink(run / "last") == "step_1"
+    assert run.states() == {"step_1": "durable", "step_2": "quarantined"}
+    assert run.heal() == ""
+
+    run.node("undelete", run / "step_2")
+    assert run.heal() == ""
+    assert run.files() == broken
+
+
+def test_a_torn_overwrite_gives_way_to_the_version_before(run):
+    run.write("last.safetensors", weights(1))
+    run.write("last.safetensors", weights(2))
+    run.write("last.safetensors", weights(3)[:5000])
+    assert "Brought back last.safetensors" in run.heal()
+    assert run.files() == {"last.safetensors": weights(2)}
+    run.undelete("last.safetensors")
+    assert run.files() == {"last.safetensors": weights(3)[:5000]}
+    run.undelete("last.safetensors")
+    assert run.files() == {"last.safetensors": weights(2)}
+
+
+def test_a_directory_with_files_of_two_saves_gives_way_to_the_first(run):
+    run.save("last")
+    whole = run.files()
+    run.write("last/model.safetensors", weights("newer"))
+    mixed = run.files()
+    assert "model.safetensors is from a newer save than optimizer.safetensors" in run.heal()
+    assert run.files() == whole
+    run.undelete("last")
+    assert run.files() == mixed
+
+
+def test_a_save_by_renames_into_one_directory_is_kept_before_anybody_has_looked(run):
+    def save(seed, names):
+        for name in names:
+            run.write(f"last/{name}.tmp", weights((seed, name)))
+            (run / f"last/{name}.tmp").rename(run / f"last/{name}.safetensors")
+
+    with locked(run.store.lock_path("survey")):
+        save(1, ["model", "optimizer"])
+        save(2, ["model", "optimizer"])
+        whole = run.files()
+        save(3, ["model"])
+    assert "Brought back last" in run.heal()
+    assert run.files() == whole
+
+
+def test_a_first_last_file_that_is_torn_becomes_a_copy_of_the_newest(run):
+    run.write("model-1.safetensors", weights(1))
+    run.write("last.safetensors", weights(1)[:5000])
+    assert "a copy of model-1.safetensors" in run.heal()
+    assert run.files() == {"model-1.safetensors": weights(1), "last.safetensors": weights(1)}
+
+
+def test_what_rotation_deleted_for_an_unfinished_save_comes_back(run):
+    run.save("step_1")
+    whole, saved_at = run.files(), (run / "step_1").stat().st_mtime_ns
+    shutil.rmtree(run / "step_1")
+    run.save("step_2", torn=True)
+    torn = run.files()
+    assert "Brought back step_1" in run.heal()
+    assert run.files() == whole and (run / "step_1").stat().st_mtime_ns == saved_at
+    run.undelete("step_2")
+    assert run.files() == whole | torn
+
+
+def test_an_emptied_run_stays_empty(run):
+    run.save("step_1")
+    run.save("step_2")
+    shutil.rmtree(run / "step_1")
+    last = run.files()
+    shutil.rmtree(run / "step_2")
+    assert "has no checkpoint. Its last good one, step_2, can be undeleted" in run.heal()
+    assert run.names() == []
+    run.undelete("step_2")
+    assert run.files() == last
+
+
+def test_a_rollback_by_hand_stands(run):
+    for step in (1, 2, 3):
+        run.save(f"step_{step}")
+    shutil.rmtree(run / "step_3")
+    run.write("latest", b"step_1")
+    with run.unchanged():
+        assert run.heal() == ""
+
+
+def test_a_broken_checkpoint_that_no_resume_picks_stays(run):
+    run.save("step_1", torn=True)
+    run.save("step_2")
+    assert run.heal() == ""
+    assert run.states() == {"step_1": "damaged", "step_2": "durable"}
+
+
+def test_half_of_a_first_save_is_not_brought_back_as_a_checkpoint(run):
+    run.write("step_1/model.safetensors", weights(1))
+    run.sync()
+    run.write("step_1/optimizer.safetensors", weights(2)[:5000])
+    assert "A job will start from the beginning" in run.heal()
+    assert run.names() == []
+
+
+def export(run, step):
+    run.write(f"checkpoint-{step}/config.json", PRETRAINED)
+    run.write(f"checkpoint-{step}/model.safetensors", weights(step))
+
+
+def test_a_first_trainer_checkpoint_with_only_weights_is_set_aside(run):
+    for step in (2, 3):  # The second attempt is killed at the same point.
+        export(run, step)
+        assert f"Set aside checkpoint-{step}: trainer_state.json is missing" in run.heal()
+        assert run.names() == []
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_a_series_of_exports_is_whole(run, rotate):
+    export(run, 1)
+    if rotate:
+        shutil.rmtree(run / "checkpoint-1")
+    export(run, 2)
+    run.sync()
+    for name in run.names():
+        run.write(f"{name}/eval_results.json", b"{}")
+    assert run.heal() == ""
+    assert set(run.states().values()) == {"durable"}
+
+
+def test_a_larger_save_does_not_vouch_for_a_partial_one(run):
+    run.save("step_1")
+    run.write("step_2/model.safetensors", weights(2))
+    run.save("step_3")
+    run.sync()
+    assert run.states() == {"step_1": "durable", "step_2": "damaged", "step_3": "durable"}
+
+
+def test_a_layout_of_the_users_own(run):
+    for name in ("save-9/shard-0.dat", "save-9/COMMIT", "save-10/shard-0.dat", "notes-11/shard-0.dat"):
+        run.write(name, name.encode())
+    assert "Set aside save-10: COMMIT is missing" in run.heal()
+    assert run.names() == ["notes-11", "save-9"] and run.latest() == "save-9"
+
+
+def test_nans_are_shown_and_passed_over_but_moved_only_when_asked(run):
+    run.save("step_1")
+    run.save("step_2", nans=3)
+    run.save("step_3", nans=70)
+    run.write("latest", b"step_3")
+    diverged = run.files()
+    assert run.heal() == "" and run.files() == diverged
+    assert [c["nans"] for c in run.node.json("ls", run.dir)] == [0, 3, 70]
+    assert "70 NaNs" in run.node("ls", run.dir).stdout
+    assert run.latest() == "step_1"
+
+    assert f"Set aside {run.name}/step_3: it holds NaNs" in run.node("heal", "--nans").stdout
+    assert run.names() == ["latest", "step_1"] and (run / "latest").read_text() == "step_1"
+    run.undelete("step_2")
+    run.undelete("step_3")
+    assert run.files() == diverged
+
+
+def test_a_read_that_finds_no_good_copy_fails_and_sets_the_checkpoint_aside(node, new_node):
+    with Run(node, "run") as first:
+        first.save("step_1")
+        first.sync()
+        good, older = first.files(), set(node.remote.glob("packs/*"))
+        first.save("step_2")
+        first.write("latest", b"step_2")
+        first.sync()
+        pack = max(set(node.remote.glob("packs/*")) - older, key=lambda path: path.stat().st_size)
+        shutil.copytree(node.remote, copy := node.remote.with_name("copy"))
+    data = bytearray(pack.read_bytes())
+    data[len(data) // 3] ^= 1
+    (copy / "packs" / pack.name).write_bytes(data)
+
+    other = new_node(copy)
+    other.mount("--takeover")
+    with pytest.raises(OSError) as failure:
+        for name in ("model", "optimizer"):
+            (other / f"run/step_2/{name}.safetensors").read_bytes()
+    assert failure.value.errno == errno.EIO
+    assert Run(other, "run").files() == good | {"latest": b"step_1"}
+    assert other.states()["run/step_2"] == "quarantined"
+    assert "Set aside run/step_2: a file in it is damaged" in other.log
+
+
+def test_a_pin_follows_a_rename(run):
+    run.save("step_1")
+    run.sync()
+    run.node("pin", run / "step_1")
+    (run / "step_1").rename(run / "best")
+    assert [(c["path"], c["pinned"]) for c in run.node.json("ls", run.dir)] == [(f"{run.name}/best", True)]
+
+
+def test_checkpoints_that_lost_their_optimizer_to_pruning_are_not_for_resuming(run):
+    run.save("step_2")
+    run.save("weights-only/step_1")
+    run.sync()
+    (run / "weights-only/step_1").rename(run / "weights-only/step_3")
+    assert run.latest() == "step_2"
+    run.save("weights-only/step_4", torn=True)
+    assert run.heal() == ""
+
+
+def test_undelete_with_nothing_to_bring_back(run):
+    run.save("step_1")
+    for name in ("step_1", "step_7"):
+        assert "No deleted checkpoint" in run.node("undelete", run / name, code=2).stderr
