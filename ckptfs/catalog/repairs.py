@@ -72,9 +72,9 @@ class Repairs:
                 return
             tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
             tx.run_many(
-                "UPDATE chunks SET pack = ?, start = ?, bad = 0 "
+                "UPDATE chunks SET pack = ?, start = ?, bad = ? "
                 "WHERE hash = ? AND pack = (SELECT id FROM packs WHERE name = ?)",
-                [(pack, chunk.start, chunk.hash, old) for chunk in chunks],
+                [(pack, chunk.start, chunk.bad, chunk.hash, old) for chunk in chunks],
             )
             for name in (old, new):
                 tx.changed("pack", name.encode())

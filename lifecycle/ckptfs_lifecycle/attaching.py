@@ -132,7 +132,7 @@ def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False)
             raise Damaged(f"{remote.url}/{key} belongs to another volume. Move it out of the remote.")
         diverged = catalog.get("wrote")  # Then the catalog holds more than its last snapshot.
         if diverged:
-            _set_aside_unpublished(store, tell)
+            set_aside_unpublished(store, tell)
         with catalog.write() as tx:
             if diverged:
                 catalog.forget_volume()
@@ -156,7 +156,7 @@ def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False)
         )
 
 
-def _set_aside_unpublished(store: Store, tell: Tell) -> None:
+def set_aside_unpublished(store: Store, tell: Tell) -> None:
     catalog, aside, count = store.catalog, SetAside(store), 0
     names = {v: join(g.path, name) for g in catalog.generations.under() for name, v in g.versions().items()}
     for version in reversed(catalog.versions.waiting()):

@@ -25,7 +25,9 @@ class Copy(NamedTuple):
     framed: bool
     """It has the right size, and its header and index are sound."""
     failed: frozenset[bytes]
-    """The chunks whose payloads are wrong or absent. One whose base is lost cannot be judged."""
+    """The chunks whose payloads are wrong or absent."""
+    proven: frozenset[bytes]
+    """Those that decode to their hashes. One whose base is lost is in neither set."""
     fault: str | None
 
 
@@ -95,11 +97,12 @@ class Inspector:
             fault = "has a damaged index"
         if fault != "is missing" and size not in (None, len(data)):
             fault = f"has {len(data)} bytes instead of {size}"
-        failed = self._failures(data, list({chunk.hash: chunk for chunk in (*listed, *known)}.values()))
+        failed, proven = self._judge(data, list({chunk.hash: chunk for chunk in (*listed, *known)}.values()))
         count = f"has {len(failed)} damaged chunk{'s' * (len(failed) > 1)}" if failed else None
-        return Copy(data, fault is None, failed, fault or count)
+        return Copy(data, fault is None, frozenset(failed), frozenset(proven), fault or count)
 
-    def _failures(self, data: bytes, chunks: list[Chunk]) -> frozenset[bytes]:
+    def _judge(self, data: bytes, chunks: list[Chunk]) -> tuple[set[bytes], set[bytes]]:
+        proven: set[bytes] = set()
         failed = {chunk.hash for chunk in chunks if chunk.length and chunk.start + chunk.length > len(data)}
         chunks, view = [chunk for chunk in chunks if chunk.hash not in failed], memoryview(data)
         for run in groups([Extent(0, chunk.size, chunk.hash) for chunk in chunks]):
@@ -108,9 +111,9 @@ class Inspector:
             for chunk in batch:
                 payload = view[chunk.start : chunk.start + chunk.length]
                 base = bases.get(chunk.base or b"")
-                if (base is not None or not chunk.base) and _decoded(chunk, payload, base) is None:
-                    failed.add(chunk.hash)
-        return frozenset(failed)
+                if base is not None or not chunk.base:
+                    (failed if _decoded(chunk, payload, base) is None else proven).add(chunk.hash)
+        return failed, proven
 
 
 def _decoded(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer | None:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable
 from ckptfs.loading import last_snapshot
-from ckptfs.remote import Denied, RemoteSpec
-from ckptfs.remotes import specs_in_use
+from ckptfs.remote import Denied, RemoteSpec, open_remote
+from ckptfs.remotes import PATIENCE, specs_in_use
 from ckptfs.store import Store
 from ckptfs_lifecycle.recovery import Tell
 
@@ -72,7 +72,9 @@ class Replicator:
         except Cancelled:
             return
         except (CkptfsError, OSError) as error:
-            self._copier, self._tried = None, (goal, drain)
+            self._tried = goal, drain
+            if self._copier:
+                self._copier.forget()
             pause = RETRY_SECONDS if isinstance(error, Unreachable) else REFUSED_SECONDS
             self._retry_at = time.monotonic() + (math.inf if isinstance(error, Fenced) else pause)
             if str(error) != now.error and self._store.is_mounted:
@@ -88,8 +90,11 @@ class Replicator:
             return
         if now.snapshot != goal.snapshot.key and now.behind_since is None:
             _note(catalog, url, behind_since=goal.snapshot.time)
-        # Once it has been filled, a directory that is absent is a disk that is not mounted.
-        self._copier = self._copier or Copier(self._store, self._spec, self._cancel, create=not now.snapshot)
+        if not (
+            now.snapshot or self._spec.is_s3
+        ):  # Later, an absent directory is a disk that is not mounted.
+            open_remote(self._spec, create=True)
+        self._copier = self._copier or Copier(self._store, self._spec, self._cancel)
         try:
             self._copier.copy(goal)
         except Overtaken:
@@ -142,24 +147,23 @@ def drain(store: Store, timeout: float, tell: Tell) -> bool:
 
     def work(spec: RemoteSpec) -> None:
         replicator = Replicator(store, spec, over)
-        while not (is_settled(spec) or over.wait(0.01)):
+        while not (is_settled(spec) or catalog.get("noting") or over.wait(0.01)):
             replicator.catch_up()
 
-    threads = [] if store.is_mounted else [threading.Thread(target=work, args=(spec,)) for spec in specs]
+    own = () if store.is_mounted else specs
+    threads = [threading.Thread(target=work, args=(spec,), daemon=True) for spec in own]
     deadline = time.monotonic() + timeout
+    for thread in threads:
+        thread.start()
     try:
-        for thread in threads:
-            thread.start()
-        while not all(map(is_settled, specs)) and time.monotonic() < deadline:
-            if catalog.get("fenced") or not (
-                store.is_mounted or any(map(threading.Thread.is_alive, threads))
-            ):
+        while not all(map(is_settled, specs)) and time.monotonic() < deadline and not catalog.get("fenced"):
+            if not (store.is_mounted or any(thread.is_alive() for thread in threads)):
                 break
             time.sleep(0.02)
     finally:
         over.set()
         for thread in threads:
-            thread.join()
+            thread.join(PATIENCE)  # A dead NFS server would hold it for ever.
     behind = [spec.url for spec in specs if not has_snapshot(spec)]
     for url in behind:
         cause = standing(catalog, url).error or "It needs more time."

@@ -72,9 +72,9 @@ class _Fetched(NamedTuple):
 
 
 class Copier:
-    def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event, *, create: bool) -> None:
+    def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event) -> None:
         self._store, self._repairs = store, Repairs(store.catalog)
-        self._door = open_remote(spec, patience=BRIEF, create=create, cancel=cancel)
+        self._door = open_remote(spec, patience=BRIEF, cancel=cancel)
         self._replica = open_remote(spec, patience=PATIENCE, cancel=cancel)
         first, *replicas = store.remote_specs()
         self._sources = [open_remote(first, patience=PATIENCE, cancel=cancel)]
@@ -82,6 +82,10 @@ class Copier:
             with suppress(UsageError):
                 self._sources.append(open_remote(other, patience=BRIEF, cancel=cancel))
         self._present: set[str] | None = None
+
+    def forget(self) -> None:
+        """List the replica again before the next copy."""
+        self._present = None
 
     def copy(self, goal: Goal) -> None:
         self._enter(goal)
@@ -198,7 +202,7 @@ class Copier:
 
         Whoever promotes it after the check below starts from `goal`, which needs nothing that goes.
         """
-        self._present = None
+        self.forget()
         there, in_primary = list(self._replica.list()), {found.key for found in self._sources[0].list()}
         self._require_ours(self._replica, goal)
         for key in plan_sweep(there, goal, in_primary, epoch, time.time()):

@@ -1,0 +1,1 @@
+"""`verify`: finding damage, recording it, and repairing it."""

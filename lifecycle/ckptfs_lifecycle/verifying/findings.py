@@ -1,0 +1,53 @@
+"""What a verification found."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.model import join
+
+Kind = Literal["marker", "metadata", "pack", "hot", "file"]
+
+
+class Problem(NamedTuple):
+    kind: Kind
+    place: str
+    """A remote's URL, or the store."""
+    key: str
+    fault: str
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.fault}" if self.kind == "file" else f"{self.place}/{self.key} {self.fault}"
+
+
+@dataclass
+class Findings:
+    problems: list[Problem] = field(default_factory=list)
+    hurt: set[int] = field(default_factory=set)
+    """Versions of which some copy is bad."""
+    lost: set[int] = field(default_factory=set)
+    """Those among them with a part of which no good copy is left."""
+    bad_hot: set[int] = field(default_factory=set)
+    unreachable: dict[str, str] = field(default_factory=dict)
+    """The cause, by URL."""
+    remotes: list[str] = field(default_factory=list)
+    """The URLs of those that were checked."""
+    counts: Counter[str] = field(default_factory=Counter)
+    files: dict[bytes, bool] = field(default_factory=dict)
+    checkpoints: dict[bytes, bool] = field(default_factory=dict)
+    """Like `files`: whether it is lost, by path, for each that is hurt."""
+
+    def name_the_hurt(self, catalog: Catalog) -> None:
+        """The name of a checkpoint that is not in the tree ends in its state."""
+        with catalog.read():
+            for generation in catalog.generations.under() if self.hurt else ():
+                hurt = {name: v for name, v in generation.versions().items() if v in self.hurt}
+                if hurt:
+                    suffix = b"" if generation.visible else f" ({generation.state})".encode()
+                    self.checkpoints[generation.path + suffix] = not self.lost.isdisjoint(hurt.values())
+                    self.files |= {
+                        join(generation.path, name) + suffix: v in self.lost for name, v in hurt.items()
+                    }
+            for version in self.hurt:
+                self.files |= dict.fromkeys(catalog.tree.paths_of_version(version), version in self.lost)

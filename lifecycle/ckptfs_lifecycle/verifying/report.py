@@ -1,0 +1,70 @@
+"""`verify` from end to end, and its JSON."""
+
+import os
+from typing import Any, NamedTuple
+
+from ckptfs.store import Store
+from ckptfs_lifecycle import replicating
+from ckptfs_lifecycle.publishing.publisher import Progress
+from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.verifying.checking import check
+from ckptfs_lifecycle.verifying.findings import Findings
+from ckptfs_lifecycle.writing import writer
+
+
+class Report(NamedTuple):
+    found: Findings
+    left: Findings
+    """What is still wrong: all of `found`, unless it was repaired."""
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.left.problems else 3 if self.left.unreachable else 0
+
+    def as_json(self) -> dict[str, Any]:
+        found, left = self
+
+        def states(before: dict[bytes, bool], after: dict[bytes, bool]) -> list[dict[str, str]]:
+            words = {None: "repaired", False: "repairable", True: "lost"}
+            return [
+                {"path": os.fsdecode(path), "state": words[after.get(path)]}
+                for path in sorted(before | after)
+            ]
+
+        remaining = {problem[:3] for problem in left.problems}
+        problems = {problem[:3]: problem for problem in (*found.problems, *left.problems)}
+        return {
+            "ok": not self.exit_code,
+            "checked": {
+                name: found.counts[name] for name in ("files", "objects", "read", "sha256", "unhashed")
+            },
+            "remotes": found.remotes,
+            "unreachable": [{"url": url, "error": error} for url, error in left.unreachable.items()],
+            "problems": [
+                p._asdict() | {"text": str(p), "repaired": key not in remaining}
+                for key, p in problems.items()
+            ],
+            "checkpoints": states(found.checkpoints, left.checkpoints),
+            "files": states(found.files, left.files),
+        }
+
+
+def verify(store: Store, path: bytes, share: float, tell: Tell, progress: Progress | None = None) -> Report:
+    found = check(store, path, share, tell, progress)
+    return Report(found, found)
+
+
+def verify_and_repair(
+    store: Store, path: bytes, share: float, tell: Tell, progress: Progress | None = None
+) -> Report:
+    """What counts as repaired is what a second check no longer finds."""
+    from ckptfs_lifecycle.verifying.repairing import repair
+
+    with writer(store, tell, mending=True) as writing:
+        publisher = writing.publisher()
+        found = check(store, path, share, tell, progress)
+        if not found.problems or publisher.lease.remote.url in found.unreachable:
+            return Report(found, found)
+        repair(store, publisher, found)
+        replicating.drain(store, store.settings.drain_timeout, lambda _: None)
+        return Report(found, check(store, path, 0, lambda _: None, again=found))

@@ -1,0 +1,22 @@
+import pytest
+from support.volumes import Volume
+
+
+@pytest.fixture(autouse=True)
+def state_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def primary(tmp_path):
+    return tmp_path / "primary"
+
+
+@pytest.fixture
+def replica(tmp_path):
+    return tmp_path / "replica"
+
+
+@pytest.fixture
+def volume(tmp_path, primary):
+    return Volume(tmp_path / "store", primary)
