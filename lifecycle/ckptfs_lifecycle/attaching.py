@@ -40,7 +40,7 @@ def _confirmed(store: Store, remote: Remote, tell: Tell) -> Remote:
     if ours is not None and volume != ours:
         first, *replicas = catalog.get("remotes")
         if volume is None and remote.url != first:
-            raise not_caught_up(remote.url, first)
+            raise _not_there(store, remote)
         advice = f"To go on from a replica, pass --remote {replicas[0]} --takeover." if replicas else None
         raise UsageError(
             f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds "
@@ -53,6 +53,15 @@ def _confirmed(store: Store, remote: Remote, tell: Tell) -> Remote:
             tx.set("volume", volume)
             remember_remotes(store)
     return remote
+
+
+def _not_there(store: Store, remote: Remote) -> UsageError:
+    first = store.catalog.get("remotes")[0]
+    return UsageError(
+        f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds none. "
+        "Check --remote, or use a new store. If the volume is to move there, it has not caught up: "
+        f"run `ckptfs sync --remote {first} --remote {remote.url}` first."
+    )
 
 
 def remember_remotes(store: Store) -> None:
@@ -88,7 +97,7 @@ def open_primary(store: Store, tell: Tell, *, create: bool = False) -> Remote:
         return _confirmed(store, remote, tell)
     except NoSuchRoot:
         if ours and remote.url != known[0]:
-            raise not_caught_up(remote.url, known[0]) from None
+            raise _not_there(store, remote) from None
         raise
 
 
@@ -149,11 +158,14 @@ def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False)
         if next(remote.list("packs/"), None):
             raise Damaged(f"{remote.url} has data but no snapshot. Put snapshots/ back, or mount a replica.")
         loading.make_root(catalog, os.geteuid(), os.getegid())
-    elif not mending and (snapshots.newest_key(remote) or "") < last.key and not roles.replica_role(remote):
-        raise Damaged(
-            f"{remote.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` to "
-            "write it again; to go on from what the remote has, mount it on a new store."
-        )
+    elif (snapshots.newest_key(remote) or "") < last.key and remote.url == store.remote_specs()[0].url:
+        if role := roles.replica_role(remote):  # Reads would take what it lacks for damage.
+            raise not_caught_up(remote.url, role.primary)
+        if not mending:
+            raise Damaged(
+                f"{remote.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` "
+                "to write it again; to go on from what the remote has, mount it on a new store."
+            )
 
 
 def set_aside_unpublished(store: Store, tell: Tell) -> None:

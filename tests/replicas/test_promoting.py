@@ -6,6 +6,7 @@ from support.volumes import Volume, flip, objects, restored
 
 from ckptfs.errors import Held, Unreachable, UsageError
 from ckptfs.remote.directory import DirectoryRemote
+from ckptfs_lifecycle import opening
 from ckptfs_lifecycle.replicating import lags
 
 EVERYTHING = ("packs", "meta", "snapshots", "epochs")
@@ -132,3 +133,15 @@ def test_a_writer_outranks_every_snapshot_even_with_the_epochs_lost(tmp_path, ol
     shutil.rmtree(primary / "epochs")
     Volume(tmp_path / "next", primary).save("c", b"2")
     assert restored(primary).keys() == {"a", "b", "c"}
+
+
+def test_a_store_does_not_read_from_a_lagging_replica_alone(old, primary, replica):
+    with old.writing(primary) as writing:
+        old.save("b", b"only in the primary", writing)
+    with (
+        pytest.raises(UsageError, match="not caught up"),
+        opening.reading(old.path, {"remote": [str(replica)]}, print),
+    ):
+        pass
+    with opening.reading(old.path, {}, print) as store:
+        assert [spec.url for spec in store.remote_specs()] == [str(primary)]

@@ -3,7 +3,8 @@ from support.volumes import Volume
 
 
 @pytest.fixture(autouse=True)
-def state_home(tmp_path, monkeypatch):
+def surroundings(tmp_path, monkeypatch):
+    monkeypatch.setattr("ckptfs_lifecycle.verifying.holdings._SECOND_LOOK_SECONDS", 0)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
