@@ -33,9 +33,10 @@ class PackUse(NamedTuple):
 
 
 class Move(NamedTuple):
-    pack: str
-    old: Chunk
-    new: Chunk
+    hash: bytes
+    source: str
+    """The pack that the chunk was read from."""
+    start: int
 
 
 class Garbage:
@@ -119,11 +120,11 @@ class Garbage:
                 return
             tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
             changed = {name}
-            for source, old, new in moves:
+            for hash, source, start in moves:
                 tx.run(
-                    "UPDATE chunks SET pack = ?, start = ?, length = ?, codec = ?, base = ?, standalone = ? "
+                    "UPDATE chunks SET pack = ?, start = ? "
                     "WHERE hash = ? AND pack = (SELECT id FROM packs WHERE name = ?)",
-                    *(pack, new.start, new.length, new.codec, new.base, new.standalone, old.hash, source),
+                    *(pack, start, hash, source),
                 )
                 changed.add(source)
             for each in changed:

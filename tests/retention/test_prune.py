@@ -6,7 +6,8 @@ from support.stress_models import Model
 from ckptfs.catalog.generations import State
 from ckptfs.errors import UsageError
 from ckptfs.retention import make_policy
-from ckptfs_lifecycle.checkpoints import healing, reports
+from ckptfs_lifecycle.checkpoints import healing, moving, reports
+from ckptfs_lifecycle.policy import Candidate, plan_run
 from ckptfs_lifecycle.pruning import pinning, protecting, pruner
 
 DAY = 86400
@@ -101,7 +102,6 @@ def test_a_pointer_that_moves_during_the_prune_stops_it(volume, monkeypatch):
     plan = pruner.plan_run
 
     def plan_and_point(*arguments):
-        moving = healing.moving
         moving.write_pointer(volume.store, b"run/best", "link", b"step-1")
         return plan(*arguments)
 
@@ -214,3 +214,10 @@ def test_a_quarantined_checkpoint_stays_until_it_is_given_up(volume, how):
     assert volume.gc(grace=3600).expired == []
     assert "run/step-2" in volume.gc().expired
     assert generations.in_state(State.QUARANTINED) == []
+
+
+def test_a_series_without_the_metric_is_kept_whole():
+    scored = [Candidate(f"step-{n}", n, n, 1, {"loss": loss}) for n, loss in enumerate([0.1, 0.5, 0.9])]
+    unscored = [Candidate(f"ema-{n}", n, n, 1) for n in range(2)]
+    verdicts = plan_run([scored, unscored], make_policy({"keep_best": 1, "metric": "loss", "mode": "min"}), 9)
+    assert [each.candidate.path for each in verdicts if not each.kept_by] == ["step-1"]

@@ -17,11 +17,12 @@ import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ckptfs.errors import CkptfsError
 from ckptfs.locks import locked
-from ckptfs.remote import RemoteSpec
+from ckptfs.remote import RemoteSpec, s3
 from ckptfs.retention import Policy
 from ckptfs_lifecycle import opening
 from ckptfs_lifecycle.checkpoints import healing
@@ -34,8 +35,8 @@ from support.proxy import Gate, fault_proxy
 from support.s3 import s3_server
 from support.stress_models import Model, write
 
-ACTIONS = {"save": 30, "duplicate": 12, "prune": 22, "rename": 8, "delete": 6, "pin": 5, "evict": 10}
-TROUBLES = {"none": 35, "gc beside": 30, "faults": 20, "kill gc": 6, "kill mover": 4, "kill mount": 5}
+ACTIONS = {"save": 34, "duplicate": 12, "prune": 24, "rename": 6, "delete": 6, "pin": 4, "evict": 8}
+TROUBLES = {"none": 35, "gc beside": 30, "faults": 20, "kill gc": 5, "kill mover": 3, "kill mount": 3}
 
 
 class Lost(AssertionError):
@@ -54,7 +55,7 @@ class Stress:
     def __init__(self, directory, proxy, seed):
         self.directory, self.proxy, self.random = Path(directory), proxy, random.Random(seed)
         self.node = Node(self.directory / "mnt", self.directory / "store", proxy.url, proxy.env)
-        self.models = [Model(seed), Model(seed + 1, rate=1e-2)]
+        self.models = [Model(seed, thaw=0.3), Model(seed + 1, rate=1e-2, thaw=0.5)]
         self.runs, self.numbers = ["run-a", "run-b"], itertools.count(1)
         self.kept, self.pinned, self.past = {}, {}, deque(maxlen=12)
         self.counts = Counter()
@@ -247,6 +248,7 @@ def main():
         fault_proxy(bucket) as proxy,
     ):
         os.environ.update(proxy.env)
+        s3._connect = cache(s3._connect)  # A client for each new store would be a quarter of the work.
         with Stress(scratch, proxy, given.seed) as stress:
             for number in range(1, given.rounds + 1):
                 try:

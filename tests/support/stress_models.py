@@ -25,14 +25,16 @@ def safetensors(tensors):
 class Model:
     """Each call of `train` moves the weights a little and returns a checkpoint's files, by name."""
 
-    def __init__(self, seed=0, rate=1e-4):
-        self._random, self._rate = np.random.default_rng(seed), rate
+    def __init__(self, seed=0, rate=1e-4, thaw=0.0):
+        self._random, self._rate, self._thaw = np.random.default_rng(seed), rate, thaw
         self._frozen, self._weights = self._noise(), self._noise()
 
     def _noise(self):
         return self._random.standard_normal(ELEMENTS, np.float32)
 
     def train(self):
+        if self._thaw and self._random.random() < self._thaw:
+            self._frozen = self._noise()
         self._weights = self._weights + self._noise() * np.float32(self._rate)
         bits = self._weights.view(np.uint32)
         rounded = ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype(np.uint16)

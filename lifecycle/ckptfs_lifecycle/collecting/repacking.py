@@ -17,6 +17,7 @@ from ckptfs.lease import Lease
 from ckptfs.packs import PackBuilder, new_name
 from ckptfs.reader import ChunkReader
 from ckptfs.remote import Buffer
+from ckptfs.remotes import open_reader
 from ckptfs.spans import coalesce
 from ckptfs.store import Store
 from ckptfs_accel import DecodeError, digest
@@ -28,6 +29,7 @@ GROUP_BYTES = 4 << 20  # Decoded bytes that one thread holds.
 
 class Repacker:
     def __init__(self, store: Store, lease: Lease) -> None:
+        self._store = store
         self._catalog, self._garbage = store.catalog, Garbage(store.catalog)
         self._remote, self._epoch, self._threads = lease.remote, lease.epoch, min(4, store.settings.threads)
         self._pack = PackBuilder()
@@ -37,7 +39,7 @@ class Repacker:
 
     def repack(self, sources: Sequence[PackUse]) -> None:
         """Leave these packs with no chunks, except those that turn out to be damaged."""
-        reader = ChunkReader(self._catalog.chunks, [self._remote], self._threads)
+        reader = open_reader(self._store)  # For bases. It must ask every remote before it calls one bad.
         with closing(reader), ThreadPoolExecutor(self._threads, "repack") as pool:
             for source in sources:
                 groups = _groups(self._garbage.chunks_in(source.id))
@@ -60,12 +62,12 @@ class Repacker:
             base = bases[chunk.base] if chunk.base else None
             if isinstance(base, CkptfsError):
                 raise base
-            _decoded(chunk, payloads.setdefault(chunk.hash, b""), base)
+            _check(chunk, payloads.setdefault(chunk.hash, b""), base)
         return [(chunk, payloads[chunk.hash]) for chunk in chunks]
 
     def _add(self, source: str, chunk: Chunk, payload: Buffer) -> None:
         self._pack.add(chunk, payload)
-        self._moves.append(Move(source, chunk, self._pack.chunks[-1]))
+        self._moves.append(Move(chunk.hash, source, self._pack.chunks[-1].start))
         if self._pack.size >= PACK_BYTES or len(self._moves) >= PACK_CHUNKS:
             self._flush()
 
@@ -81,10 +83,10 @@ class Repacker:
         self._pack, self._moves = PackBuilder(), []
 
 
-def _decoded(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer:
+def _check(chunk: Chunk, payload: Buffer, base: Buffer | None) -> None:
     with suppress(DecodeError):
-        if digest(data := decode_chunk(chunk, payload, base)) == chunk.hash:
-            return data
+        if digest(decode_chunk(chunk, payload, base)) == chunk.hash:
+            return
     raise Damaged(f"The chunk {chunk.hash.hex()[:16]} is damaged.")
 
 

@@ -15,9 +15,8 @@ from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving
 from ckptfs_lifecycle.checkpoints.finding import found_of, listing
+from ckptfs_lifecycle.checkpoints.ranking import WEIGHTS_ONLY
 from ckptfs_lifecycle.layouts import Layouts
-
-WEIGHTS_ONLY = b"weights-only"
 
 
 def home_of(run: bytes) -> bytes:
