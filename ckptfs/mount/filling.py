@@ -121,7 +121,7 @@ class Filler:
 
         catalog = self._store.catalog
         if wanted.hot is None:
-            self._hooks.make_room(wanted.size)
+            self._hooks.make_room(sum(extent.size for extent in catalog.chunks.extents(wanted.id)))
         with self._lock:
             reader = self._reader()
             with catalog.write():
