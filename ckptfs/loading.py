@@ -2,40 +2,23 @@
 
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ckptfs import records, snapshots, vetting
+from ckptfs.applying import Applier
 from ckptfs.catalog import changes
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.generations import State
-from ckptfs.errors import Damaged
-from ckptfs.model import ROOT, Entry, Inode, join, lineage, show, split
+from ckptfs.model import ROOT, Entry, join, split
 from ckptfs.remote import NotFound, Remote
 from ckptfs.snapshots import Snapshot
 
 Found = dict[bytes, tuple[bytes | None, int]]
 """Each record's value, and the index of its segment."""
-_ATTRIBUTES = ("mode", "uid", "gid", "atime", "mtime", "ctime")
-_LINKED = 1 << 61
-"""Added to `link`, it gives hard links without content an inode number that no counter reaches."""
-_HOLDER = b"load"
 
 
 def last_snapshot(catalog: Catalog) -> Snapshot | None:
     """The snapshot that the catalog last committed or loaded."""
     fields = catalog.get("snapshot")
     return Snapshot.from_list(fields) if fields else None
-
-
-@contextmanager
-def _refusing(snapshot: str, key: bytes = b"") -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        name = records.number_of(key) if key[:1] in (records.VERSION, records.GENERATION) else show(key[1:])
-        what = f"has a bad record for {name!r:.200}" if key else "is malformed"
-        raise Damaged(f"{snapshot} {what}: {error}. Move it out of the remote, or use a replica.") from None
 
 
 def fetch(remote: Remote, key: str) -> tuple[Snapshot, Found]:
@@ -55,7 +38,7 @@ def fetch_changes(catalog: Catalog, remote: Remote, key: str) -> tuple[Snapshot,
 def _fetch(remote: Remote, key: str, known: list[snapshots.Segment]) -> tuple[Snapshot, Found, int]:
     while True:
         try:
-            with _refusing(key):
+            with vetting.refusing(key):
                 snapshot = snapshots.read_snapshot(remote, key)
                 vetting.check_snapshot(snapshot, key)
                 shared = sum(snapshot.segments[: n + 1] == known[: n + 1] for n in range(len(known)))
@@ -87,9 +70,9 @@ def load(catalog: Catalog, snapshot: Snapshot, found: Found, shared: int = 0) ->
             if differs := catalog.published.get(key) != value:
                 stale.add(key)
             if differs or segment:
-                with _refusing(snapshot.key, key):
+                with vetting.refusing(snapshot.key, key):
                     catalog.published.put(key, value, segment, records.versions_named(key, value))
-        _Loader(catalog, snapshot).run(stale)
+        Applier(catalog, snapshot).run(stale)
         tx.set("snapshot", snapshot)
         tx.set("attempted", snapshot.key)
         tx.set("wrote", False)
@@ -118,154 +101,6 @@ def _own_changes(catalog: Catalog) -> set[bytes]:
         keys |= {*map(records.path_key, (path, split(path)[0], *below))}
         keys |= {*catalog.published.keys(*records.keys_below(path))}
     return keys
-
-
-class _Loader:
-    """Makes the catalog agree with its published records."""
-
-    def __init__(self, catalog: Catalog, snapshot: Snapshot) -> None:
-        self._catalog, self._snapshot = catalog, snapshot
-        self._tree, self._versions = catalog.tree, catalog.versions
-        self._directories: dict[bytes, int] = {b"": ROOT}
-        self._checkpoints = {generation.path for generation in catalog.generations.in_state(State.PARTIAL)}
-        self._displaced: set[bytes] = set()
-
-    def run(self, keys: set[bytes]) -> None:
-        contents = {key for key in keys if key < records.PATH}
-        self._apply(contents)
-        self._apply(keys - contents | self._displaced | {records.path_key(b"")})
-        if any(key.startswith(records.PACK) for key in contents):
-            self._forgive()
-        self._versions.let_go(_HOLDER)
-        self._catalog.changes.clear()
-        self._note_unsettled()
-
-    def _apply(self, keys: set[bytes]) -> None:
-        for key in sorted(keys):
-            kind, value = key[:1], self._catalog.published.get(key)
-            with _refusing(self._snapshot.key, key):
-                if kind == records.PACK:
-                    vetting.check_path(key[1:])
-                    self._catalog.chunks.load_pack(key[1:].decode(), value)
-                elif kind == records.VERSION and value is not None:
-                    self._version(records.number_of(key), value)
-                elif kind == records.PATH:
-                    self._path(key[1:], None if value is None else records.decode_entry(value))
-                elif kind == records.GENERATION:
-                    self._generation(key, value)
-
-    def _version(self, number: int, value: bytes) -> None:
-        content, versions, chunks = records.decode_version(value), self._versions, self._catalog.chunks
-        vetting.check_id(number, self._snapshot.last_id)
-        vetting.check_content(content)
-        known = versions.find(number)
-        if known and (not known.stored or (known.size, chunks.extents(number)) != content[:2]):
-            self._displaced |= {holder[1:] for holder in versions.vacate(number) if holder[:1] == b"r"}
-            known = None
-        if known is None:
-            versions.add(content.size, None, number)
-            chunks.set_extents(number, content.extents)
-        versions.update(number, stored=1, durable=1, nans=content.nans, sha256=content.sha256)
-        versions.hold(_HOLDER, [number])  # Letting go then has it reaped, if nothing names it.
-
-    def _require(self, version: int) -> None:
-        """A version that nothing named has been reaped here, although the writer still had it."""
-        value = self._catalog.published.get(records.version_key(version))
-        if value is None:
-            raise ValueError("its content is missing")
-        if self._versions.find(version) is None:
-            self._version(version, value)
-
-    def _directory(self, path: bytes) -> int | None:
-        if path not in self._directories and (found := self._tree.resolve(path)) and found.is_dir:
-            self._directories[path] = found.id
-        return self._directories.get(path)
-
-    def _path(self, path: bytes, entry: Entry | None) -> None:
-        vetting.check_path(path)
-        if entry:
-            vetting.check_entry(entry)
-        is_dir = entry is not None and stat.S_ISDIR(entry.mode)
-        if not path and not is_dir:
-            raise ValueError("the root is not a directory")
-        above, name = split(path)
-        parent = self._directory(above)
-        there = self._tree.inode(ROOT) if not path else self._tree.lookup(parent, name) if parent else None
-        if there and there.is_dir and not is_dir and self._catalog.published.keys(*records.keys_below(path)):
-            raise ValueError("there are files in it, and it is not a directory")
-        if entry and parent is None:
-            raise ValueError("it is not in a directory")
-        if entry and entry.version:
-            self._require(entry.version)
-        if there and entry and _can_stay(there, entry):
-            self._take_attributes(there.id, entry)
-        elif entry and not path:
-            self._tree.make(entry, ROOT)
-        elif parent:
-            if there:
-                self._tree.remove(parent, name, None)
-            if entry:
-                self._tree.link(parent, name, self._inode_for(entry), None)
-
-    def _take_attributes(self, inode: int, entry: Entry) -> int:
-        self._tree.update(inode, None, **{field: getattr(entry, field) for field in _ATTRIBUTES})
-        return inode
-
-    def _inode_for(self, entry: Entry) -> int:
-        """A version belongs to one inode, so a second name for it is a hard link, or a rename."""
-        if entry.version:
-            known = self._tree.inode_of_version(entry.version)
-            return self._take_attributes(known, entry) if known else self._tree.make(entry)
-        if not entry.link or stat.S_ISDIR(entry.mode):
-            return self._tree.make(entry)
-        linked = self._tree.inode(entry.link | _LINKED)
-        if linked and _can_stay(linked, entry):
-            return self._take_attributes(linked.id, entry)
-        return self._tree.make(entry, None if linked else entry.link | _LINKED)
-
-    def _generation(self, key: bytes, value: bytes | None) -> None:
-        generations = self._catalog.generations
-        if before := generations.find(records.number_of(key)):
-            self._checkpoints.add(before.path)
-            generations.remove(before.id)
-        if value is None:
-            return
-        generation = records.decode_generation(key, value)
-        vetting.check_id(generation.id, self._snapshot.last_id)
-        vetting.check_generation(generation)
-        above = map(self._tree.resolve, lineage(generation.run)) if generation.visible else ()
-        if any(inode and inode.target for inode in above):
-            raise ValueError("it is below a symbolic link")
-        for version in generation.versions().values():
-            self._require(version)
-        generations.save(generation)
-        self._checkpoints.add(generation.path)
-
-    def _forgive(self) -> None:
-        """A read fails if the writer's gc has moved a chunk. Now that the new place is known, it need not."""
-        for version in self._versions.damaged():
-            if version.stored and not self._catalog.chunks.bad_extents(version.id):
-                self._versions.update(version.id, damaged=0)
-
-    def _note_unsettled(self) -> None:
-        """Only those checkpoints need another look that the snapshot shows at an earlier generation."""
-        for path in self._checkpoints:
-            states = {generation.state for generation in self._catalog.generations.at(path)}
-            odd = State.PARTIAL in states or (
-                states and State.CURRENT not in states and self._tree.resolve(path)
-            )
-            if odd and (parent := self._directory(split(path)[0])):
-                self._catalog.changes.note(parent, split(path)[1])
-
-
-def _can_stay(inode: Inode, entry: Entry) -> bool:
-    """Whether an inode need only take new attributes. The kernel may be caching its content."""
-    if stat.S_IFMT(inode.mode) != stat.S_IFMT(entry.mode):
-        return False
-    if inode.is_dir or inode.is_file:
-        return inode.version == entry.version
-    same_names = inode.id == entry.link | _LINKED if entry.link else inode.nlink == 1 and inode.id < _LINKED
-    return same_names and (inode.target, inode.rdev) == (entry.target, entry.rdev)
 
 
 def make_root(catalog: Catalog, uid: int, gid: int) -> None:

@@ -1,12 +1,17 @@
-"""What a snapshot's records must be like. A checksum shows who did not damage them, not who wrote them.
+"""What a snapshot's records must be like. A checksum vouches for their bytes, not for their writer.
 
-Each function raises ValueError with the reason.
+Each check raises ValueError with the reason.
 """
 
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from ckptfs.catalog.generations import Facts, Generation
-from ckptfs.model import Entry, is_valid_name, split
+from ckptfs import records
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.generations import Facts, Generation, State
+from ckptfs.errors import Damaged
+from ckptfs.model import Entry, is_valid_name, join, lineage, show, split
 from ckptfs.records import Content
 from ckptfs.snapshots import Snapshot
 
@@ -14,6 +19,17 @@ MOST_ID = 1 << 42
 """A handle has room for a hot file's id up to this."""
 _TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR, stat.S_IFBLK)
 _PATH_MAX = 4096
+
+
+@contextmanager
+def refusing(snapshot: str, key: bytes = b"") -> Iterator[None]:
+    """Turn what is wrong with a snapshot, or with its record `key`, into one sentence."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        name = records.number_of(key) if key[:1] in (records.VERSION, records.GENERATION) else show(key[1:])
+        what = f"has a bad record for {name!r:.200}" if key else "is malformed"
+        raise Damaged(f"{snapshot} {what}: {error}. Move it out of the remote, or use a replica.") from None
 
 
 def _require(condition: object, reason: str) -> None:
@@ -83,6 +99,16 @@ def check_generation(generation: Generation) -> None:
         above = files.get(split(path)[0])
         _require(above and stat.S_ISDIR(above.mode), "a file of it is not in a directory")
     _check_facts(generation.facts)
+
+
+def check_place(catalog: Catalog, torn: Generation) -> None:
+    """Restore puts an earlier save in the place of a torn one. No link may then lead to it."""
+    directories = lineage(torn.run)
+    links = {path for path in directories if (inode := catalog.tree.resolve(path)) and inode.target}
+    for history in map(catalog.generations.at, directories):
+        if any(generation.state is State.PARTIAL for generation in history):
+            links |= {join(g.path, name) for g in history for name, entry in g.files.items() if entry.target}
+    _require(links.isdisjoint(directories), "it is below a symbolic link")
 
 
 def _check_facts(facts: Facts) -> None:

@@ -16,7 +16,6 @@ from ckptfs.store import Store
 from ckptfs.volume import create_volume
 from ckptfs_lifecycle import attaching
 from ckptfs_lifecycle.following import Follower
-from ckptfs_lifecycle.restoring import restore
 
 DIR = Entry(stat.S_IFDIR | 0o755, 0, 0, 0, 1, 1, 1)
 FILE = DIR._replace(mode=stat.S_IFREG | 0o644, version=5)
@@ -69,6 +68,11 @@ HOSTILE = {
     "checkpoint with a name outside": generation(b"x", {b"": DIR, b"../../y": FILE}),
     "checkpoint with a file below a link": generation(b"x", {b"": DIR, b"l": LINK, b"l/y": FILE}),
     "checkpoint below a link": generation(b"link/x", {b"": FILE}, state=State.PARTIAL),
+    "checkpoint below a link in another's earlier save": path(b"a/l", DIR)
+    | generation(b"a", {b"": DIR, b"l": LINK}, 50)
+    | generation(b"a", {b"": DIR}, 51, State.PARTIAL, writing=True)
+    | generation(b"a/l/x", {b"": FILE}, 52)
+    | generation(b"a/l/x", {b"": FILE}, 53, State.PARTIAL, writing=True),
     "checkpoint without a top": generation(b"x", {b"y": FILE}),
     "pointer outside": generation(b"x", {b"": FILE}, pointers={"..": ["text", "x"]}),
     "step is text": generation(b"x", {b"": FILE}, step="one"),
@@ -135,20 +139,3 @@ def test_restore_says_so_in_a_sentence_and_writes_nothing(tmp_path, volume):
     done = ckptfs("restore", ".", tmp_path / "copy", "--remote", volume.remote.url, code=1)
     assert "link/x" in done.stderr
     assert not (tmp_path / "copy").exists() and not list((tmp_path / "outside").iterdir())
-
-
-def test_one_checkpoint_cannot_lead_another_out_through_a_link(tmp_path, volume, store):
-    """Restore puts the save before in the place of a torn one, and that may have a link for a directory."""
-    torn = {"state": State.PARTIAL, "writing": True}
-    volume.publish(
-        path(b"a/l", DIR)
-        | generation(b"a", {b"": DIR, b"l": LINK._replace(target=bytes(tmp_path / "outside"))}, 50)
-        | generation(b"a", {b"": DIR}, 51, **torn)
-        | generation(b"a/l/x", {b"": FILE}, 52)
-        | generation(b"a/l/x", {b"": FILE}, 53, **torn)
-    )
-    volume.attach(store)
-    store.catalog.changes.clear()  # or a survey would forget these checkpoints first
-    with pytest.raises(Damaged):
-        restore(store, b"", tmp_path / "copy", print)
-    assert not list((tmp_path / "outside").iterdir())

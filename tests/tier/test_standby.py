@@ -98,7 +98,7 @@ def test_a_standby_keeps_the_newest_hot_through_an_outage_and_takes_over(tmp_pat
         assert not is_hot(b"b", 1)
         with proxy.outage():
             save(writer.dir / "b", 3)
-            save(writer.dir / "b", 4, parts=1)
+            save(writer.dir / "b", 4, MIB // 2, parts=1)
             writer.sync()
             eventually(lambda: any(request.fault for request in proxy.requests))
             assert is_intact(reader.dir / "b", 2)

@@ -67,16 +67,16 @@ def _is_fresh(hot: Evictable) -> bool:
 def evict_from(store: Store, meter: Meter, queue: list[Evictable], *, needed: int, wanted: int) -> int:
     """Free `needed` bytes, and more up to `wanted`. Return the bytes of the fresh files that were spared.
 
-    Those count toward `wanted`, since they will go first when the room is really needed.
+    Those count toward `wanted`, since they can go at once when the room is really needed.
     """
-    freed = spared = 0
+    fresh = {hot.id for hot in queue if _is_fresh(hot)}
+    freed, spared = 0, sum(map(meter.size, fresh))
     for hot in queue:
         if freed >= needed and freed + spared >= wanted:
             break
         size = meter.size(hot.id)
-        if freed >= needed and _is_fresh(hot):
-            spared += size
-        elif store.catalog.versions.evict(hot.id):
+        if (freed < needed or hot.id not in fresh) and store.catalog.versions.evict(hot.id):
             freed += size
+            spared -= size * (hot.id in fresh)
     store.collect_garbage()
     return spared
