@@ -117,7 +117,8 @@ def sizes(chosen: Sequence[Path], top: Path) -> None:
         return [series.name, f"{raw / 1e6:.0f}", *ratios]
 
     header = ["Series", "Raw MB", "ckptfs", "ZipNN", "ZipNN delta", "zstd -3", "restic"]
-    rig.print_table("Stored bytes over raw bytes", header, map(row, chosen))
+    with ThreadPoolExecutor(2) as pool:  # Nothing here is timed.
+        rig.print_table("Stored bytes over raw bytes", header, pool.map(row, chosen))
 
 
 class Trip(NamedTuple):

@@ -90,20 +90,23 @@ def _named_storages(root: object) -> Iterator[tuple[str, Storage, DType]]:
     pending = [iter([("", root)])]
     while pending:
         for path, value in pending[-1]:
-            if storage := storage_of(value):
+            if isinstance(value, Persistent) and (storage := storage_of(value)):
                 yield path, storage, _STORAGES.get(storage.kind, DType.BYTES)
             elif isinstance(value, dict | list | tuple | Call) and id(value) not in seen:
                 seen.add(id(value))
-                if typed := _typed_by_tensor(value):
-                    yield path, *typed
-                pending.append(_children(path, value))
-                break
+                if tensor := _plain_tensor(value):
+                    yield path, *tensor
+                else:
+                    pending.append(_children(path, value))
+                    break
         else:
             pending.pop()
 
 
-def _typed_by_tensor(value: object) -> tuple[Storage, DType] | None:
+def _plain_tensor(value: object) -> tuple[Storage, DType] | None:
     match value:
+        case Call(Global(_, "_rebuild_tensor_v2"), (first, *_)) if storage := storage_of(first):
+            return storage, _STORAGES.get(storage.kind, DType.BYTES)
         case Call(Global(_, "_rebuild_tensor_v3"), (first, _, _, _, _, _, Global(_, dtype), *_)):
             if storage := storage_of(first):
                 return storage, _UNTYPED.get(dtype, DType.BYTES)

@@ -16,7 +16,7 @@ from pathlib import Path
 from ckptfs.check import bad_ranges
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.locks import locked
-from ckptfs.model import Entry, Version, join, show, within
+from ckptfs.model import Entry, Version, join, show, split, within
 from ckptfs.sparse import copy_bytes
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
@@ -30,6 +30,13 @@ def restore(
     store: Store, path: bytes, destination: Path, tell: Tell, progress: Progress | None = None
 ) -> tuple[int, int]:
     """Make `destination` the copy of `path`. Return how many files and bytes that is."""
+    with locked(store.lock_path("restore"), shared=True):  # While nobody has it, gc may release our holds.
+        return _restore(store, path, destination, tell, progress)
+
+
+def _restore(
+    store: Store, path: bytes, destination: Path, tell: Tell, progress: Progress | None
+) -> tuple[int, int]:
     survey(store)
     holder = b"restore " + uuid.uuid4().bytes
     try:
@@ -74,6 +81,12 @@ def _held_entries(store: Store, path: bytes, holder: bytes, tell: Tell) -> dict[
                     entries |= {join(torn.path, name): entry for name, entry in before.files.items()}
                 else:
                     tell(f"{show(torn.path)} is not a whole checkpoint: {str(torn.facts.fault).rstrip('.')}.")
+        directories = {name for name, entry in entries.items() if stat.S_ISDIR(entry.mode)}
+        for name in entries:
+            if name != path and split(name)[0] not in directories:
+                raise Damaged(
+                    f"{show(name)} is not in a directory, so nothing was restored. Run `ckptfs verify`."
+                )
         catalog.versions.hold(holder, (entry.version for entry in entries.values() if entry.version))
     return {name[len(path) :].lstrip(b"/"): entry for name, entry in sorted(entries.items())}
 
