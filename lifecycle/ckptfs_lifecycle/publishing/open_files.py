@@ -15,7 +15,8 @@ def await_releases(store: Store) -> None:
     """Wait for the files that were just closed: close() returns before the kernel sends RELEASE."""
     started = time.time()
     while time.time() < started + RELEASE_SECONDS:
-        closings = (inode.closed_at or 0 for inode in store.catalog.tree.at_work())
+        with store.catalog.read():
+            closings = [i.closed_at or 0 for i in store.catalog.tree.at_work() if not is_captured(store, i)]
         if not any(time.time() - RELEASE_SECONDS < closed <= started for closed in closings):
             return
         time.sleep(0.005)
