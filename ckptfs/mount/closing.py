@@ -76,7 +76,7 @@ class Closing:
         return found.st_size, found.st_ctime_ns
 
     def fsync(self, handle: int) -> None:
-        """Make a file's bytes and its name safe on the local disk. Slow: not for the rules' thread."""
+        """Make a file's bytes and its name safe on the local disk. Slow, so not a rule."""
         hot = handle >> HOT_SHIFT
         before = self._names.inode(self._names.handle(handle).inode)
         stamp = self._stamp(hot)

@@ -11,7 +11,7 @@ from struct import Struct
 from ckptfs.catalog.handles import HOT_SHIFT
 
 FORGET, OPEN, READ, WRITE, RELEASE, FLUSH, INIT, CREATE = 2, 14, 15, 16, 18, 25, 26, 35
-INTERRUPT, DESTROY, BATCH_FORGET, FALLOCATE, LSEEK = 36, 38, 42, 43, 46
+INTERRUPT, DESTROY, BATCH_FORGET, FALLOCATE, LSEEK, IOCTL = 36, 38, 42, 43, 46, 39
 ONLY_LOOKING = frozenset({1, 3, 17, 27, 29, 44})  # LOOKUP, GETATTR, STATFS, and listing a directory
 
 IN_HEADER = Struct("=IIQQIIII")  # length, opcode, unique, node, uid, gid, pid, padding

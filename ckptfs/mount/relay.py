@@ -111,6 +111,9 @@ class Relay:
     def _pass_on(self, opcode: int, unique: int, node: int, request: memoryview) -> None:
         if opcode in _UNANSWERED:
             return
+        if opcode == fuse.IOCTL:  # Python asks every file that it opens whether it is a terminal.
+            self._reply(unique, errno.ENOTTY)
+            return
         if opcode == fuse.DESTROY or (
             opcode == fuse.FLUSH and not self.data.files[fuse.U64.unpack_from(request, _BODY)[0]].writable
         ):

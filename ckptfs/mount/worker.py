@@ -1,15 +1,17 @@
-"""The worker's face toward pyfuse3. It only translates: the rules are in names.py and files.py."""
+"""The worker's face toward pyfuse3. It only translates: the rules are in names.py, files.py and closing.py.
+
+Rules must run one at a time, in the order of their requests, so a thread of their own would let nothing
+overtake them, and the trip there costs more than most rules do. They run on the loop, as one short
+transaction each. Whatever can wait for the network or for file data goes to a thread (`NotReady`).
+"""
 
 import errno
 import logging
 import os
-import queue
 import stat
-import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
-import outcome
 import pyfuse3
 import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, InodeT, RequestContext
@@ -37,23 +39,6 @@ def _errno(error: Exception) -> int:
         "A call failed: %s", error, exc_info=None if expected or isinstance(error, CkptfsError) else error
     )
     return cast(int, cast(OSError, error).errno) if expected else errno.EIO
-
-
-class _InOrder:
-    """One thread that runs the rules in the order of their requests, so that SQL never blocks the loop."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="rules", daemon=True).start()
-
-    def _serve(self) -> None:
-        while True:
-            token, task, rule, args = self._queue.get()
-            token.run_sync_soon(trio.lowlevel.reschedule, task, outcome.capture(rule, *args))
-
-    async def run(self, rule: Callable[..., T], *args: object) -> T:
-        self._queue.put((trio.lowlevel.current_trio_token(), trio.lowlevel.current_task(), rule, args))
-        return cast(T, await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED))
 
 
 def _attributes(inode: Inode) -> EntryAttributes:
@@ -89,7 +74,6 @@ class Worker(pyfuse3.Operations):
     def __init__(self, store: Store, names: Names, files: Files, hooks: Hooks) -> None:
         self._store, self._names, self._files, self._hooks = store, names, files, hooks
         self._closing = files.closing
-        self._in_order = _InOrder()
         self._limiter = trio.CapacityLimiter(_SLOW_THREADS)
 
     async def _slow(self, work: Callable[..., T], *args: object) -> T:
@@ -101,11 +85,12 @@ class Worker(pyfuse3.Operations):
     async def _rule(self, rule: Callable[..., T], *args: object) -> T:
         while True:
             try:
-                return await self._in_order.run(rule, *args)
+                return rule(*args)
             except NotReady as waiting:
-                await self._slow(waiting.work)
+                work = waiting.work
             except Exception as error:
                 raise pyfuse3.FUSEError(_errno(error)) from None
+            await self._slow(work)
 
     async def _destructive(self, rule: Callable[..., T], *args: object) -> T:
         """A rule that may destroy or move a save, which must first be sealed if it can be."""
@@ -121,7 +106,7 @@ class Worker(pyfuse3.Operations):
         pyfuse3.init(self, f"/dev/fd/{fd}", set())
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._tidy)
-            await pyfuse3.main(min_tasks=4, max_tasks=4 * _SLOW_THREADS)
+            await pyfuse3.main(min_tasks=2, max_tasks=4 * _SLOW_THREADS)
             nursery.cancel_scope.cancel()
 
     async def _tidy(self) -> None:
@@ -218,7 +203,7 @@ class Worker(pyfuse3.Operations):
         """A directory's handle is its inode, so there is nothing to release."""
 
     async def fsyncdir(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._rule(self._closing.seal_stragglers)  # Queues behind the RELEASEs that came first.
+        await self._rule(self._closing.seal_stragglers)
         await self._slow(self._store.catalog.sync)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
@@ -250,7 +235,7 @@ class Worker(pyfuse3.Operations):
         await self._completed(await self._rule(self._closing.flush, protocol.handle_of(fh)))
 
     async def fsync(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._rule(self._closing.seal_stragglers)  # Queues behind the RELEASEs that came first.
+        await self._rule(self._closing.seal_stragglers)
         await self._slow(self._closing.fsync, protocol.handle_of(fh))
 
     async def release(self, fh: FileHandleT) -> None:
