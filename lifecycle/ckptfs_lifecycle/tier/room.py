@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ckptfs.catalog.db import BALLAST_BYTES
 from ckptfs.catalog.hot import Saved
 from ckptfs.units import format_size
 
 MOST_RESERVE = 256 << 20
-FLOOR = 2 << 20
-"""With less than this free, the disk counts as full."""
+FLOOR = BALLAST_BYTES // 4
+"""With less than this free, the disk is full: so much may be what the catalog gave up for its own use."""
 REMEMBERED_SAVES = 8
 _WORTH_WAITING = 8
 """No file waits for uploads that would free less than one part in this many of the room at stake."""
