@@ -67,6 +67,11 @@ class Garbage:
             query = "SELECT MIN(id) FROM packs WHERE state = 'pending' AND created_at > ?"
             return int(min(filter(None, (version, tx.value(query, pending_since), tx.last_id() + 1))))
 
+    def holders(self, prefix: bytes) -> list[bytes]:
+        with self._db.read() as tx:
+            query = "SELECT DISTINCT holder FROM holds WHERE holder >= ? AND holder < ?"
+            return tx.column(query, prefix, prefix + b"\xff")
+
     def drop_dead_chunks(self, pack: PackUse) -> int:
         """Forget the chunks that no version names and no chunk rests on. Return how many that is."""
         with self._db.write() as tx:

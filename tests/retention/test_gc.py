@@ -241,3 +241,14 @@ def test_maintenance_prunes_reports_denials_and_then_leaves_the_remote_alone(vol
     volume.watched.calls.clear()
     maintain(volume.store, volume.publisher, prune=True)
     assert volume.watched.calls == []
+
+
+def test_a_restore_holds_its_files_only_while_it_runs(volume, kept):
+    versions = volume.store.catalog.versions
+    versions.hold(b"restore " + b"\xff" * 16, [version.id for version in versions.all()])
+    volume.remove("run")
+    with locked(volume.store.lock_path("restore"), shared=True):
+        volume.gc()
+    assert volume.packed() > sum(map(len, kept.values()))
+    volume.gc()
+    assert volume.packed() == 0

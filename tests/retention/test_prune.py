@@ -1,12 +1,14 @@
 import json
 
 import pytest
+from support.saved import saved
 from support.stress_models import Model
 
 from ckptfs.catalog.generations import State
 from ckptfs.errors import UsageError
 from ckptfs.retention import make_policy
 from ckptfs_lifecycle.checkpoints import healing, moving, reports
+from ckptfs_lifecycle.importing import import_tree
 from ckptfs_lifecycle.policy import Candidate, plan_run
 from ckptfs_lifecycle.pruning import pinning, protecting, pruner
 
@@ -221,3 +223,14 @@ def test_a_series_without_the_metric_is_kept_whole():
     unscored = [Candidate(f"ema-{n}", n, n, 1) for n in range(2)]
     verdicts = plan_run([scored, unscored], make_policy({"keep_best": 1, "metric": "loss", "mode": "min"}), 9)
     assert [each.candidate.path for each in verdicts if not each.kept_by] == ["step-1"]
+
+
+def test_thinning_real_trainer_output(volume):
+    output = saved("hf_trainer") / "lora"
+    import_tree(volume.writer, output, b"run")
+    volume.prune(weights_only_after=0.001)
+    volume.gc()
+    assert volume.paths() == ["run/checkpoint-6", "run/checkpoint-8", "run/weights-only/checkpoint-4"]
+    whole = {file.name: file.read_bytes() for file in (output / "checkpoint-4").iterdir()}
+    del whole["optimizer.pt"]
+    assert volume.restored("run/weights-only/checkpoint-4") == whole

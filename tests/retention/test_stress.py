@@ -13,8 +13,8 @@ def stress(new_node, tmp_path, proxy):
 def test_nothing_is_lost(stress):
     for trouble in [*TROUBLES] * 2:
         stress.round(trouble)
-    assert stress.counts["repacks"] and stress.counts["checkpoints restored"]
     assert stress.finish()[1] == 0
+    assert stress.counts["repacks"] and stress.counts["checkpoints restored"]
 
 
 def test_the_stress_catches_a_gc_that_forgets_bases(stress, monkeypatch):

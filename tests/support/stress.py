@@ -9,6 +9,7 @@ import argparse
 import itertools
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -229,6 +230,7 @@ class Stress:
         self.writer.sync(100)
         self.gc()
         assert "Traceback" not in self.node.log, self.node.log
+        self.counts["repacks"] += len(re.findall("rewrote [1-9]", self.node.log))  # by the mount's own gc
         objects = self.proxy.bucket.objects()
         return sum(objects.values()), sum(key.startswith("packs/") for key in objects)
 

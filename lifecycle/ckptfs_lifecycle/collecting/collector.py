@@ -108,6 +108,7 @@ class _Collector:
         catalog.set("collected", None)
         objects = self._look(now)
         horizon, alone = self._horizon(now)
+        self._release_stale_holds()
         self._expire(now)
         self._publish()
         self._store.collect_garbage()
@@ -150,12 +151,17 @@ class _Collector:
 
     def _horizon(self, now: float) -> tuple[int, bool]:
         """The id from which packs may be a running packer's, and whether none runs. It waits for nobody."""
-        with suppress(BlockingIOError), locked(self._store.lock_path("import"), wait=False):
-            self._catalog.versions.let_go(b"import")  # of one that was killed
         with suppress(BlockingIOError), locked(self._store.lock_path("packing"), wait=False):
             return self._catalog.tick(), True
         self._again.append(now)
         return self._garbage.oldest_work(now - UPLOAD_SECONDS), False
+
+    def _release_stale_holds(self) -> None:
+        """Those of a command that was killed. A running one has the lock of its name."""
+        for command in ("import", "restore"):
+            with suppress(BlockingIOError), locked(self._store.lock_path(command), wait=False):
+                for holder in self._garbage.holders(command.encode()):
+                    self._catalog.versions.let_go(holder)
 
     def _expire(self, now: float) -> None:
         with surveyed(self._store):
