@@ -3,9 +3,10 @@
     python benchmarks/mount_speed.py [--size MB] [--rounds N] [--scratch DIR]
 
 Each round does every job on the bare disk and on two mounts, in rotating order. A figure is the median of
-the rounds' own ratios. Each timed save starts just after another save, so its mount is uploading that one;
-the table says in how many rounds it still was at the end. The bare disk's runs compete with no upload.
-Passthrough needs root. Exits 1 if a target is missed.
+the rounds' own ratios. Each timed save and repeated load comes just after another save, which its mount is
+uploading; the table says in how many rounds it still was at the end. The bare disk's runs, first loads and
+small files compete with no such upload. Passthrough needs root, and MinIO about 60 times --size of disk.
+Exits 1 if a target is missed.
 """
 
 import os
@@ -18,7 +19,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import rig
 import safetensors.torch
@@ -27,6 +28,7 @@ import torch
 from ckptfs.store import Store
 from ckptfs_lifecycle import syncing
 
+T = TypeVar("T")
 State = dict[str, torch.Tensor]
 BARE, PASSTHROUGH, RELAY = "bare disk", "passthrough", "no passthrough"
 TARGETS = {  # with passthrough, and without
@@ -113,7 +115,7 @@ class Bench:
         self.seconds = defaultdict[tuple[str, str], list[float]](list)
         self.overlapped = defaultdict[tuple[str, str], int](int)
 
-    def _timed(self, row: str, place: Place, job: Callable[..., object], *arguments: object) -> object:
+    def _timed(self, row: str, place: Place, job: Callable[..., T], *arguments: object) -> T:
         started = time.perf_counter()
         result = job(*arguments)
         self.seconds[row, place.name].append(time.perf_counter() - started)
@@ -130,17 +132,22 @@ class Bench:
         self._timed(row, place, save, self.state, directory / name)
         self.overlapped[row, place.name] += place.is_uploading(earlier)
         if loads:
-            place.settle()
             load_row, load = loads
-            for each in (f"first {load_row}", load_row):
-                loaded = self._timed(each, place, load, directory / name)
-                if not (
-                    isinstance(loaded, dict)
-                    and all(map(torch.equal, map(loaded.get, self.state), self.state.values()))
-                ):
-                    sys.exit(f"{place.name}: {name} did not load as it was saved.")
-                del loaded
+            self._timed(load_row, place, load, place.top / name)
+            self.overlapped[load_row, place.name] += place.is_uploading(directory / name)
+            place.settle()
+            loaded = self._timed(f"first {load_row}", place, load, directory / name)
+            if not all(torch.equal(loaded[key], tensor) for key, tensor in self.state.items()):
+                sys.exit(f"{place.name}: {name} did not load as it was saved.")
         self._clear(place, directory)
+
+    def prepare(self, place: Place) -> None:
+        """Make the files that every round loads again, and read them once."""
+        for _, name, save, loads in JOBS:
+            if loads:
+                save(self.state, place.top / name)
+                place.settle()
+                loads[1](place.top / name)
 
     def create(self, place: Place) -> None:
         self._timed(SMALL, place, small_files, place.top / "small")
@@ -167,7 +174,7 @@ class Bench:
                 if target and ratio > target:
                     missed.append(f"{row}, {place}")
             counts = (f"{self.overlapped[row, p]}/{len(self.seconds[row, p])}" for p in mounts)
-            yield [*cells, ", ".join(counts) if "load" not in row else ""]
+            yield [*cells, ", ".join(counts) if row in TARGETS else ""]
         rates = {p: SMALL_FILES / statistics.median(self.seconds[SMALL, p]) for p in (BARE, *mounts)}
         missed += [f"{SMALL}, {place}" for place in mounts if rates[place] < SMALL_FILES_TARGET]
         cells = [f"{rates[place]:.0f} ({SMALL_FILES_TARGET})" for place in mounts]
@@ -189,7 +196,7 @@ def mount_both(stack: ExitStack, scratch: Path) -> Iterator[Place]:
 
 def main() -> None:
     parser = rig.parser(__doc__)
-    parser.add_argument("--size", type=int, default=256, metavar="MB", help="of one save (default 256)")
+    parser.add_argument("--size", type=int, default=200, metavar="MB", help="of one save (default 200)")
     parser.add_argument("--rounds", type=int, default=6, metavar="N", help="default 6")
     options = parser.parse_args()
     if options.size < 34 or options.rounds < 1:
@@ -199,6 +206,8 @@ def main() -> None:
     with rig.scratch(options.scratch) as scratch, ExitStack() as stack:
         (scratch / "bare").mkdir()
         places = [Place(BARE, scratch / "bare"), *mount_both(stack, scratch)]
+        for place in places:
+            bench.prepare(place)
         for turn in range(options.rounds):
             order = places[turn % len(places) :] + places[: turn % len(places)]
             for job in JOBS:

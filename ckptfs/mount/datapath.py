@@ -107,7 +107,7 @@ class DataPath:
 
     def question(self, opcode: int, request: memoryview) -> tuple[int, int, int] | None:
         """What the worker must be asked before this request is served: a (handle, offset, size), if any."""
-        fh, offset, size = fuse.IO_IN.unpack_from(request.obj, _BODY)
+        fh, offset, size = fuse.IO_HEAD.unpack_from(request, _BODY)
         file = self.files[fh]
         if opcode == fuse.FALLOCATE and fuse.FALLOCATE_IN.unpack_from(request, _BODY)[3] & ~_KEEP_SIZE:
             return fh, 0, fuse.ASK_TO_WRITE  # Punching changes old bytes, even through O_APPEND.
@@ -128,7 +128,7 @@ class DataPath:
 
     def serve(self, opcode: int, request: memoryview, scratch: memoryview) -> bytes | memoryview:
         """Carry out a READ, WRITE, FALLOCATE or LSEEK, and return the body of its reply."""
-        fh, offset, size = fuse.IO_IN.unpack_from(request.obj, _BODY)
+        fh, offset, size = fuse.IO_HEAD.unpack_from(request, _BODY)
         file = self.files[fh]
         if opcode == fuse.WRITE:
             data = request[_BODY + fuse.IO_IN.size :]

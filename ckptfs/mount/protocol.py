@@ -19,7 +19,8 @@ OUT_HEADER = Struct("=IiQ")  # length, -errno, unique
 PID_OFFSET = 32
 U32 = Struct("=I")
 U64 = Struct("=Q")
-IO_IN = Struct("=QQI20x")  # handle, offset, size; LSEEK's third field is whence
+IO_IN = Struct("=QQI20x")  # handle, offset, size
+IO_HEAD = Struct("=QQI")  # its start, which LSEEK shares; there the third field is whence
 FALLOCATE_IN = Struct("=QQQI")  # handle, offset, length, mode
 OPEN_OUT = Struct("=QIi")  # handle, flags, backing id
 INIT_IN = Struct("=IIIII")  # major, minor, readahead, flags, flags2

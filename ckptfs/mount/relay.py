@@ -6,6 +6,7 @@ dies. So pyfuse3 gets a socket, and this small process passes requests on.
 
 import errno
 import logging
+import mmap
 import os
 import subprocess
 import threading
@@ -33,6 +34,17 @@ def _errno(error: Exception) -> int:
     return code if code and code in _PASSED_ON else errno.EIO
 
 
+def _buffers() -> tuple[memoryview, memoryview]:
+    """One for a request and one for a reply's data, which overlap: no request has data both ways.
+
+    The kernel pins and copies them page by page, which is quicker in a huge page with the data aligned.
+    """
+    memory = mmap.mmap(-1, 2 * fuse.MAX_IO, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)[4096 - _BODY - fuse.IO_IN.size :], memoryview(memory)[4096:]
+
+
 class Relay:
     def __init__(
         self,
@@ -57,7 +69,7 @@ class Relay:
 
     def _serve(self) -> None:
         """Take turns to read requests, which keeps them in order, and serve file data out of turn."""
-        inbox, scratch = memoryview(bytearray(fuse.MAX_IO + 4096)), memoryview(bytearray(fuse.MAX_IO))
+        inbox, scratch = _buffers()
         while True:
             with self._reading:
                 found = self._next_data_request(inbox)
@@ -95,8 +107,7 @@ class Relay:
         self, opcode: int, unique: int, node: int, request: memoryview, what: tuple[int, int, int]
     ) -> None:
         """Put a request aside until the worker has made its file ready."""
-        size = len(request)
-        kept = memoryview(bytes(request).ljust(_BODY + fuse.IO_IN.size, b"\0"))[:size]
+        kept = memoryview(bytes(request))
 
         def on_reply(error: int, answer: bytes) -> None:
             if error:

@@ -7,6 +7,7 @@ import mmap
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 from support.live import MIB, call, libc, new_store, noise, opened, refused
@@ -263,3 +264,20 @@ def test_a_write_waits_for_a_check_that_would_undo_it(mount, top):
         assert write.result() == 3
         assert mend(mount.store, version, reader=None) is None
     assert (top / "file").read_bytes() == b"new" + OLD[3:]
+
+
+def test_a_second_load_is_neither_checked_nor_copied_again(mount, top):
+    def bytes_read():
+        pids = mount.node.pids()
+        return sum(
+            int(Path(f"/proc/{pids[role]}/io").read_text().split()[1]) for role in ("daemon", "worker")
+        )
+
+    (top / "file").write_bytes(OLD)
+    mount.sync()
+    costs = []
+    for _ in range(2):
+        before = bytes_read()
+        assert (top / "file").read_bytes() == OLD
+        costs.append(bytes_read() - before)
+    assert costs[0] >= len(OLD) > 2 * costs[1]
