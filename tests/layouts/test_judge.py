@@ -84,9 +84,19 @@ def test_hf_marked_incomplete(trainer):
     assert judge(HF, trainer | {"checkpoint-is-incomplete.txt": Node()}).fault
 
 
-def test_checkpoint_n_without_the_trainer_is_whole(trainer):
+@pytest.mark.parametrize(("listed", "best"), [(10, 10), (11, 1)])
+def test_lightning_that_keeps_everything_has_one_best(listed, best):
+    scores = {f"/r/epoch={epoch}.ckpt": 1.0 for epoch in range(listed)}
+    callback = {"monitor": "loss", "best_model_path": "/r/epoch=0.ckpt", "best_k_models": scores}
+    saved = as_torch({"pytorch-lightning_version": "2", "callbacks": {"ModelCheckpoint": callback}})
+    assert len(judge("r/last.ckpt", {"": saved}).best) == best
+
+
+def test_checkpoint_n_without_the_trainer_is_whole_given_a_sign_that_it_is_meant(trainer):
     listing = {name: trainer[name] for name in ("config.json", "model.safetensors")}
-    assert judge(HF, listing).fault is None
+    assert judge(HF, listing).by_comparison
+    assert judge(HF, listing | {"DONE": Node()}).fault is None
+    assert judge(HF, listing | {"optimizer.pt": trainer["optimizer.pt"]}).fault is None
     assert judge(HF, listing, listing).fault is None
 
 
