@@ -187,12 +187,12 @@ def gc(target: Target, path: str | None, dry_run: bool, as_json: bool, verbose: 
     PATH only says which mount is meant. Example: ckptfs gc /ckpt --grace 6h
     """
     from ckptfs.remotes import primary
-    from ckptfs_lifecycle.collecting import collector
+    from ckptfs_lifecycle.collecting import collector, forecast
     from ckptfs_lifecycle.writing import writer
 
     if dry_run:
         with target.reading(path) as (store, _):
-            done = collector.estimate(store, primary(store))
+            done = forecast.estimate(store, primary(store))
     else:
         with target.opened(path) as (store, _), writer(store, tell) as writing:
             done = collector.collect(store, writing.publisher())

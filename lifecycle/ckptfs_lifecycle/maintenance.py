@@ -7,7 +7,7 @@ from ckptfs.errors import Cancelled, CkptfsError, Held
 from ckptfs.model import show
 from ckptfs.store import Store
 from ckptfs.units import format_size
-from ckptfs_lifecycle.collecting import collector
+from ckptfs_lifecycle.collecting import collector, forecast
 from ckptfs_lifecycle.pruning import pruner
 from ckptfs_lifecycle.publishing.publisher import Publisher
 
@@ -25,7 +25,7 @@ def maintain(
     try:
         if prune and store.settings.retention:
             problems += _prune(store)
-        if collector.is_worthwhile(store):
+        if forecast.is_worthwhile(store):
             found = collector.collect(store, publisher, cancel)
             problems += found.problems
             if found.expired or found.rewritten_bytes:

@@ -13,7 +13,7 @@ from ckptfs.lease import claim
 from ckptfs.locks import locked
 from ckptfs.remote import Denied
 from ckptfs.retention import make_policy
-from ckptfs_lifecycle.collecting import collector, planning
+from ckptfs_lifecycle.collecting import forecast, planning
 from ckptfs_lifecycle.maintenance import maintain
 from ckptfs_lifecycle.pruning import pinning
 
@@ -33,7 +33,7 @@ def deletes(volume):
 
 def test_gc_frees_all_but_what_the_kept_checkpoint_needs(volume, kept):
     volume.set(grace=0, max_unused=0)
-    before, promised = volume.objects(), collector.estimate(volume.store, volume.watched)
+    before, promised = volume.objects(), forecast.estimate(volume.store, volume.watched)
     assert volume.objects() == before
     done = volume.gc()
     assert done.expired == promised.expired == ["run/step-1", "run/step-2", "run/step-3"]

@@ -18,7 +18,7 @@ from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.loading import last_snapshot
 from ckptfs.locks import locked
 from ckptfs.model import show
-from ckptfs.remote import Denied, ObjectInfo, Remote
+from ckptfs.remote import Denied, ObjectInfo
 from ckptfs.store import Store
 from ckptfs.units import HOUR
 from ckptfs.volume import read_volume
@@ -53,44 +53,6 @@ def collect(store: Store, publisher: Publisher, cancel: threading.Event | None =
     """Free what the store's `grace` and `max_unused` allow. A second gc waits its turn."""
     with locked(store.lock_path("gc")):
         return _Collector(store, publisher, cancel).run()
-
-
-def is_worthwhile(store: Store) -> bool:
-    """Whether a gc could free anything. This asks the catalog alone, and scans no chunks."""
-    catalog, now = store.catalog, time.time()
-    snapshot, last = last_snapshot(catalog), catalog.get("collected")
-    if snapshot is None:
-        return False
-    settings = [snapshot.key, store.settings.grace, store.settings.max_unused]
-    if last is None or last["as"] != settings or (last["again"] is not None and last["again"] <= now):
-        return True
-    return bool(expiring.abandoned(catalog, now) or expiring.expired(catalog, now, store.settings.grace))
-
-
-def estimate(store: Store, remote: Remote) -> Collected:
-    """About what `collect` would do. It needs no lease, and changes nothing."""
-    survey(store)
-    catalog, settings, now = store.catalog, store.settings, time.time()
-    gone = expiring.expired(catalog, now, settings.grace)
-    usage = Garbage(catalog).usage(expiring.versions_freed(catalog, gone))
-    objects, snapshot = list(remote.list()), last_snapshot(catalog)
-    dead = {p.name for p in usage if not p.live and (p.state != "forgotten" or p.state_at <= now)}
-    doomed = [each for each in objects if each.key in dead]
-    if snapshot:
-        epoch = catalog.get("epoch") or int(snapshot.key.removeprefix(snapshots.SNAPSHOTS)[:8])
-        strays = planning.stray_packs(objects, Garbage(catalog).pack_names(), epoch)
-        doomed += planning.older(strays + planning.temporaries(objects), now, settings.grace)
-        doomed += planning.old_metadata(objects, snapshot, epoch) + planning.old_epochs(objects, epoch)
-    repacks = planning.choose_repacks(usage, settings.max_unused, catalog.last_id() + 1)
-    old, saved = sum(pack.size for pack in repacks), sum(map(planning.unused, repacks))
-    return Collected(
-        [show(g.path) for g in checkpoints(gone)],
-        len(doomed) + (0 if settings.grace else len(repacks)),
-        sum(each.size for each in doomed) + (0 if settings.grace else old),
-        old - saved,
-        old if settings.grace else 0,
-        sum(planning.unused(pack) for pack in usage if pack.live) - saved,
-    )
 
 
 class _Collector:
