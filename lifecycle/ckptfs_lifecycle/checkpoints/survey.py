@@ -23,6 +23,8 @@ CUT_HOLDER = b"cut"
 class View:
     """What had changed since the last snapshot, at one moment."""
 
+    id: int
+    """The catalog's last id at that moment."""
     changes: list[Change]
     frozen: list[Generation]
     places: dict[bytes, bool] = field(default_factory=dict)
@@ -33,7 +35,7 @@ class View:
 
 def _look(store: Store, layouts: Layouts) -> View:
     catalog = store.catalog
-    view = View(catalog.changes.since(), catalog.generations.in_state(State.FROZEN))
+    view = View(catalog.last_id(), catalog.changes.since(), catalog.generations.in_state(State.FROZEN))
     directories: dict[int, list[bytes]] = {}
     for change in view.changes:
         if change.is_name:
