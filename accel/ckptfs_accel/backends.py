@@ -1,11 +1,12 @@
 """Choosing a back end, and leaving the GPU when it fails."""
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ckptfs_accel.cpu import CpuBackend
+from ckptfs_accel.cpu import CpuBackend, digest
 from ckptfs_accel.types import AccelError, Backend, Buffer, DeviceError, Encoded, Job
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def open_backend(accel: str = "cpu", device: int = 0, memory: int = 256 << 20) -
             ) from error
         _log_fallback(device, error)
         return CpuBackend()
-    return gpu if accel == "cuda" else FallingBack(gpu, device)
+    return FallingBack(gpu, device)
 
 
 class FallingBack:
@@ -40,6 +41,7 @@ class FallingBack:
         self._current, self._device = gpu, device
         self._cpu = CpuBackend()
         self._lock = threading.Lock()
+        self._calls = itertools.count()
 
     @property
     def name(self) -> str:
@@ -50,7 +52,17 @@ class FallingBack:
         return self._current.batch_bytes
 
     def hash(self, chunks: Sequence[Buffer]) -> list[bytes]:
-        return self._call(lambda backend: backend.hash(chunks))
+        """A wrong hash makes a chunk unreadable, and no decoding shows it. The CPU checks one a call."""
+
+        def checked(backend: Backend) -> list[bytes]:
+            hashes = backend.hash(chunks)
+            if chunks and backend is not self._cpu:
+                sample = next(self._calls) % len(chunks)
+                if hashes[sample] != digest(chunks[sample]):
+                    raise DeviceError("it gave a wrong hash")
+            return hashes
+
+        return self._call(checked)
 
     def encode(self, jobs: Sequence[Job]) -> list[Encoded]:
         return self._call(lambda backend: backend.encode(jobs))

@@ -78,6 +78,10 @@ class Stream:
     def __exit__(self, *_):
         del _thread.stream
 
+    def record(self, event):
+        """An event at the end of the queue: waiting for it is waiting for the stream."""
+        return self
+
     def synchronize(self):
         self.cupy.most_in_flight = max(
             self.cupy.most_in_flight, sum(bool(s.queued) for s in self.cupy.streams)
@@ -106,6 +110,7 @@ class HostCupy:
             PinnedMemory=Allocation,
             PinnedMemoryPointer=pinned_pointer,
             Stream=self._stream,
+            Event=lambda *, block, disable_timing: object(),
         )
 
     @property

@@ -3,6 +3,7 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptfs_accel import AccelError, Codec, DType, Job, _native, open_backend
+from ckptfs_accel.backends import FallingBack
 from ckptfs_accel.cuda import batches, timing
 from ckptfs_accel.cuda.backend import MIN_MEMORY, CudaBackend
 from ckptfs_accel.cuda.batches import TILE_BYTES
@@ -188,14 +190,18 @@ def test_auto_loses_nothing_when_the_device_fails_in_use(install, caplog):
     assert "\n" not in line
 
 
-def test_cuda_reports_a_fault_and_keeps_its_lanes(install):
+def test_a_later_fault_does_not_stop_cuda_either(install):
     cupy = install()
     backend = open_backend("cuda", memory=MIN_MEMORY)
     cupy.fault = "cudaErrorLaunchFailure"
-    with pytest.raises(AccelError, match="cudaErrorLaunchFailure"):
-        backend.hash([NOISE[: 1 << 20]] * 12)
-    cupy.fault = None
     check_hashes(backend, [5000])
+    assert backend.name == "cpu"
+
+
+def test_a_wrong_hash_after_start_up_is_caught(caplog):
+    silent = SimpleNamespace(hash=lambda chunks: [bytes(32)] * len(chunks))
+    check_hashes(FallingBack(silent, 0), [5000, 70])
+    assert "wrong hash" in caplog.text
 
 
 def test_an_unknown_back_end_is_refused():

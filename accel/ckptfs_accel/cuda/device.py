@@ -16,6 +16,7 @@ class Lane:
     def __init__(self, cuda: Any, device: int, kernels: dict[str, Any], size: int) -> None:
         self._cuda, self._device, self._kernels = cuda, device, kernels
         self._stream = cuda.Stream(non_blocking=True)
+        self._done = cuda.Event(block=True, disable_timing=True)  # Waiting on the stream would spin a core.
         # Not from CuPy's pools, which would keep the memory after a fall back to the CPU.
         self._arena = cuda.MemoryPointer(cuda.Memory(size), 0)
         self._pinned = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0)
@@ -38,7 +39,7 @@ class Lane:
 
     def wait(self) -> memoryview:
         """The arena, valid until the next start."""
-        self._stream.synchronize()
+        self._stream.record(self._done).synchronize()
         return self._host.data
 
 
