@@ -16,6 +16,7 @@ from ckptfs.retention import make_policy
 from ckptfs_lifecycle.collecting import forecast, planning
 from ckptfs_lifecycle.maintenance import maintain
 from ckptfs_lifecycle.pruning import pinning
+from ckptfs_lifecycle.verifying.checking import check
 
 
 @pytest.fixture
@@ -171,13 +172,21 @@ def test_a_missing_pack_or_a_newer_snapshot_stops_gc(volume, kept):
         volume.gc()
     newer.unlink()
     max((volume.remote / "packs").iterdir(), key=lambda pack: pack.stat().st_mtime_ns).unlink()
-    with pytest.raises(Damaged, match="is missing"):
-        volume.gc()
+    for _ in range(2):
+        with pytest.raises(Damaged, match="is missing"):
+            volume.gc()
     assert deletes(volume) == []
     assert len(volume.paths(deleted=True)) == 3
-    volume.remove("run")
-    volume.gc()
-    assert volume.packed() == 0
+    check(volume.store, b"", 0, print)
+    assert len(volume.gc().expired) == 3
+
+
+def test_a_save_does_not_rest_on_a_pack_that_gc_found_missing(volume, kept):
+    shutil.rmtree(volume.remote / "packs")
+    with pytest.raises(Damaged, match="is missing"):
+        volume.gc()
+    volume.save("run/step-5", kept)
+    assert volume.restored("run/step-5") == kept
 
 
 def test_a_rotten_chunk_is_not_copied(volume, kept):

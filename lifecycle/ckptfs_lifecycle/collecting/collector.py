@@ -13,6 +13,7 @@ from itertools import chain
 
 from ckptfs import records, snapshots
 from ckptfs.catalog.garbage import Garbage, PackUse
+from ckptfs.catalog.packing import PackingIndex
 from ckptfs.chunks import MAX_CHAIN
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.loading import last_snapshot
@@ -90,12 +91,14 @@ class _Collector:
         if read_volume(remote) != catalog.get("volume"):
             raise UsageError(f"{remote.url} no longer holds this store's volume, so gc stopped. Check it.")
         survey(self._store)
-        usage = self._garbage.usage(
-            expiring.versions_freed(catalog, expiring.expired(catalog, now, self._grace))
-        )
+        # A version that is known to be damaged is nobody's last good copy, so its packs may be missing.
+        unneeded = expiring.versions_freed(catalog, expiring.expired(catalog, now, self._grace))
+        usage = self._garbage.usage(unneeded | {version.id for version in catalog.versions.damaged()})
         objects = list(remote.list())
         self._require_newest(objects)
         if missing := planning.missing_packs(usage, objects):
+            for name in missing:  # Else new saves would rest on them.
+                PackingIndex(catalog).mark_pack_bad(name)
             raise Damaged(
                 f"{remote.url}/{missing[0]} is missing or cut short, so gc stopped: what it would free may "
                 "be the last good copy. Run `ckptfs verify --repair`."

@@ -69,9 +69,9 @@ def older(objects: Iterable[ObjectInfo], now: float, age: float) -> list[ObjectI
 
 
 def missing_packs(usage: Iterable[PackUse], objects: Sequence[ObjectInfo]) -> list[str]:
-    """Needed packs that are gone or cut short, and not yet known to be."""
+    """Needed packs that are gone or cut short."""
     sizes = {each.key: each.size for each in objects}
-    return [pack.name for pack in usage if pack.live and not pack.bad and sizes.get(pack.name) != pack.size]
+    return [pack.name for pack in usage if pack.live and sizes.get(pack.name) != pack.size]
 
 
 def snapshots_after(objects: Iterable[ObjectInfo], key: str) -> list[ObjectInfo]:

@@ -15,6 +15,7 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.layouts.contents import json_object
+from ckptfs_lifecycle.publishing.open_files import still_open
 
 _MOST_LINKS = 40  # in one lookup, as in Linux
 _RUN_STATE = b"trainer_state.json"
@@ -91,8 +92,10 @@ def protections(
         ]
     for name in best:
         reasons[join(run, os.fsencode(name))].append("best model")
+    open_under = {above for path in still_open(store) for above in lineage(path)}
     for g in shown:
-        reasons[g.path] += ["pinned"] * g.facts.pinned + ["being saved"] * _in_progress(store, g)
+        saving = g.path in open_under or _in_progress(store, g)
+        reasons[g.path] += ["pinned"] * g.facts.pinned + ["being saved"] * saving
         reasons[g.path] += [f"named by {show(link)}" for link in links.get(g.path, ())[:3]]
     return {g.path: tuple(dict.fromkeys(reasons[g.path])) for g in shown}
 
