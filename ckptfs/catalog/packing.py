@@ -39,6 +39,25 @@ class PackingIndex(ChunkIndex):
         with self.db.write() as tx:
             tx.run_many("UPDATE chunks SET serving = 0 WHERE hash = ?", ((hash,) for hash in keyframes))
 
+    def packs_under(self, version: int, before: float) -> list[tuple[str, int]]:
+        """The name and size of each pack made before that time that reading this version needs."""
+        with self.db.read() as tx:
+            return tx.rows(
+                "SELECT DISTINCT p.name, p.size FROM extents e JOIN chunks c ON c.hash = e.hash "
+                "LEFT JOIN chunks b ON b.hash = c.base LEFT JOIN chunks k ON k.hash = b.base "
+                "JOIN packs p ON p.id IN (c.pack, b.pack, k.pack) WHERE e.version = ? AND p.created_at < ?",
+                version,
+                before,
+            )
+
+    def mark_pack_bad(self, name: str) -> None:
+        with self.db.write() as tx:
+            query = (
+                "UPDATE chunks SET bad = 1, serving = 0 WHERE pack = (SELECT id FROM packs WHERE name = ?)"
+            )
+            tx.run(query, name)
+            tx.changed("pack", name.encode())
+
     def is_stored(self, version: int) -> bool:
         with self.db.read() as tx:
             return bool(tx.value("SELECT stored FROM versions WHERE id = ?", version))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.chunks import ROUNDED, Chunk, may_rest_on
 from ckptfs.copies import Copy, read_copy
-from ckptfs.errors import CkptfsError, Damaged
+from ckptfs.errors import Cancelled, CkptfsError
 from ckptfs.reader import ChunkReader
 from ckptfs_accel import Buffer, Codec, DType
 from ckptfs_lifecycle.packing.sketches import SKETCH_BYTES, delta_limit, nearest
@@ -94,7 +94,7 @@ class Bases:
 
 
 def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:
-    """The bytes of these bases by hash, from local files where possible. Damaged ones are left out."""
+    """The bytes of these bases by hash, from local files where possible. Unreadable ones are left out."""
     found: dict[bytes, Buffer] = {}
     cold = []
     for chunk, copies in {
@@ -107,7 +107,7 @@ def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:
     for hash, fetched in reader.fetch(cold) if cold else ():
         if not isinstance(fetched, CkptfsError):
             found[hash] = fetched
-        elif not isinstance(fetched, Damaged):
+        elif isinstance(fetched, Cancelled):
             raise fetched
     return found
 

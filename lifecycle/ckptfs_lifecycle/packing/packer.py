@@ -4,7 +4,9 @@ Reading, encoding and uploading happen on pools. Every decision and every write 
 the calling thread, batch by batch in order, so it needs no locks, and a base always precedes its dependants.
 """
 
+import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -17,12 +19,14 @@ from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.heap import release_buffers, share_buffers
 from ckptfs.locks import locked
 from ckptfs.reader import ChunkReader
-from ckptfs.remote import Remote
+from ckptfs.remote import Denied, Remote
 from ckptfs_accel import Backend
 from ckptfs_lifecycle.packing import stages
 from ckptfs_lifecycle.packing.bases import Bases
 from ckptfs_lifecycle.packing.sources import Batch, Item, Source, Task, batches, sha256_of
 from ckptfs_lifecycle.packing.uploads import Uploads
+
+log = logging.getLogger(__name__)
 
 ROWS_PER_TRANSACTION = 256
 COPIES = 4  # A batch in flight holds its bytes, their bases and their payloads, and may run over its size.
@@ -60,7 +64,33 @@ class Packer:
         writer, or that lost a chunk to gc, is just left unstored. `progress` is told of each step in bytes.
         """
         with locked(self.index.db.path.with_name("packing.lock"), shared=True):
-            return _Run(self, progress, cancel or threading.Event()).run(sources)
+            sources, cancel, started = list(sources), cancel or threading.Event(), time.time()
+            failures = _Run(self, progress, cancel).run(sources)
+            if self._condemn_vanished(sources, started):
+                failures |= _Run(self, None, cancel).run(s for s in sources if s.version not in failures)
+            return failures
+
+    def _condemn_vanished(self, sources: list[Source], before: float) -> bool:
+        """Ask for the last byte of each older pack that these now rest on. A bucket rule may expire it."""
+
+        def is_gone(pack: tuple[str, int]) -> bool:
+            try:
+                self.remote.get(pack[0], pack[1] - 1, 1)
+            except Damaged:
+                return True
+            except Denied:
+                pass
+            return False
+
+        packs = list({pack for source in sources for pack in self.index.packs_under(source.version, before)})
+        with ThreadPoolExecutor(8, "confirm") as pool:
+            gone = [
+                name for (name, _), missing in zip(packs, pool.map(is_gone, packs), strict=True) if missing
+            ]
+        for name in gone:
+            log.error("%s/%s is missing or cut short. Run `ckptfs verify --repair`.", self.remote.url, name)
+            self.index.mark_pack_bad(name)
+        return bool(gone)
 
 
 class _Encoding(NamedTuple):
@@ -74,7 +104,8 @@ class _Run:
         self, packer: Packer, progress: Callable[[int], None] | None, cancel: threading.Event
     ) -> None:
         self._packer, self._index, self._progress, self._cancel = packer, packer.index, progress, cancel
-        self._batch_bytes = min(packer.backend.batch_bytes, packer.memory // (4 * COPIES))
+        share = max(2 << 20, packer.memory // (2 * COPIES * (packer.threads + 2)))  # Work for every thread.
+        self._batch_bytes = min(packer.backend.batch_bytes, share, packer.memory // (4 * COPIES))
         self._window = min(3 * packer.threads, packer.memory // (2 * COPIES * self._batch_bytes))
         self._pool = ThreadPoolExecutor(packer.threads, "pack")
         self._summers = ThreadPoolExecutor(packer.threads, "sha256")

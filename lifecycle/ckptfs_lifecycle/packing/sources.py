@@ -23,6 +23,10 @@ BATCH_ITEMS = 256
 READ_BYTES = 1 << 20
 
 
+class _Gone(OSError):
+    """The bytes are not there, which is no passing fault."""
+
+
 class Source(NamedTuple):
     version: int
     hot: int | None  # None for a file outside the store
@@ -53,9 +57,9 @@ class Task:
             status = os.fstat(fd)
             self._identity = self._identity or (status.st_dev, status.st_ino)
             if not stat.S_ISREG(status.st_mode) or self._identity != (status.st_dev, status.st_ino):
-                raise OSError(errno.ESTALE, "something else has taken its place")
+                raise _Gone(0, "something else has taken its place")
             if status.st_size < self.source.size:
-                raise OSError(errno.EIO, f"it has {status.st_size} of its {self.source.size} bytes")
+                raise _Gone(0, f"it has {status.st_size} of its {self.source.size} bytes")
             yield fd
         finally:
             os.close(fd)
@@ -66,7 +70,8 @@ class Task:
             raise error
         name = self.source.path.decode(errors="replace")
         cause = f"Cannot store {name}, because {self.source.file} cannot be read: {error.strerror}."
-        self.error = self.error or Damaged(cause)
+        lost = isinstance(error, _Gone | FileNotFoundError)
+        self.error = self.error or (Damaged if lost else CkptfsError)(cause)
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +98,7 @@ def read_exactly(fd: int, size: int, offset: int) -> bytes:
     data = os.pread(fd, size, offset)
     while len(data) < size:
         if not (more := os.pread(fd, size - len(data), offset + len(data))):
-            raise OSError(errno.EIO, "it was cut short")
+            raise _Gone(0, "it was cut short")
         data += more
     return data
 
