@@ -62,6 +62,14 @@ def capture_if_closed(store: Store, inode: int) -> bool:
         return True
 
 
+def safe_size(store: Store, inode: Inode) -> int | None:
+    """How much of the start of a file that is being written would survive power loss, if any."""
+    before = store.catalog.versions.find(inode.version) if inode.version else None
+    if before and before.hot == inode.work and before.synced:
+        return max(before.size, inode.fsynced_size or 0)
+    return inode.fsynced_size
+
+
 def seal(store: Store, inode: Inode, **fields: int) -> None:
     """End the writing of a file. Its hot file now belongs to its new version."""
     assert inode.work is not None
@@ -69,10 +77,15 @@ def seal(store: Store, inode: Inode, **fields: int) -> None:
         if not (path := store.hot_path(inode.work)).exists():  # Removed from outside.
             path.touch(0o600)
             fields = {"stored": 0, "damaged": 1}
+        safe = safe_size(store, inode)
         capture(store, inode, **fields)
-        store.catalog.tree.update(inode.id, None, work=None, work_at=None, closed_at=None, fsynced_size=None)
+        store.catalog.tree.update(inode.id, None, work=None, work_at=None, closed_at=None, fsynced_size=safe)
         store.catalog.versions.use_hot(inode.work, complete=True)
 
 
 def begin(store: Store, inode: int, hot: int) -> None:
-    store.catalog.tree.update(inode, None, work=hot, work_at=time.time())
+    catalog = store.catalog
+    same_file = bool(catalog.versions.on_hot_file(hot))
+    catalog.tree.update(
+        inode, None, work=hot, work_at=time.time(), **({} if same_file else {"fsynced_size": None})
+    )

@@ -60,6 +60,13 @@ class Changes:
         with self._db.write() as tx:
             note_name(tx, SUBTREE, parent, name)
 
+    def keep(self, parent: int, name: bytes) -> tuple[str, bytes]:
+        """Have a name in the journal, but not as news, which would start a cut. Return its kind and key."""
+        key = SUBTREE, parent.to_bytes(8) + name
+        with self._db.write() as tx:
+            tx.run("INSERT INTO changes VALUES (?, ?, 1) ON CONFLICT DO NOTHING", *key)
+        return key
+
     def settle(self, changes: list[Change]) -> None:
         """Forget changes that are published, unless they have happened again since."""
         for start in range(0, len(changes), 1000):

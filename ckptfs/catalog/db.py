@@ -11,7 +11,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +58,7 @@ class Transaction:
 
     def next_id(self) -> int:
         """A number never handed out before. All ids come from here, so they also order events."""
-        self.run("UPDATE counter SET last = last + 1")
-        return self.last_id()
+        return int(self.value("UPDATE counter SET last = last + 1 RETURNING last"))
 
     def last_id(self) -> int:
         return int(self.value("SELECT last FROM counter"))
@@ -154,22 +153,19 @@ class Database:
                 connection.execute("ROLLBACK")
             self._idle.append(connection)
 
-    @contextmanager
-    def read(self) -> Iterator[Transaction]:
+    def read(self) -> AbstractContextManager[Transaction]:
         """A consistent view, which holds up no writer."""
-        if outer := getattr(self._current, "tx", None):
-            yield outer
-            return
-        with self._transaction("BEGIN") as tx:
-            yield tx
+        outer = getattr(self._current, "tx", None)
+        return nullcontext(outer) if outer else self._transaction("BEGIN")
+
+    def write(self) -> AbstractContextManager[Transaction]:
+        """The one transaction that may write. Keep it short: saves wait for it."""
+        outer = getattr(self._current, "tx", None)
+        assert not outer or self._current.writing, "a read transaction cannot become a write"
+        return nullcontext(outer) if outer else self._writing()
 
     @contextmanager
-    def write(self) -> Iterator[Transaction]:
-        """The one transaction that may write. Keep it short: saves wait for it."""
-        if outer := getattr(self._current, "tx", None):
-            assert self._current.writing, "a read transaction cannot become a write"
-            yield outer
-            return
+    def _writing(self) -> Iterator[Transaction]:
         with self._exclusive():
             self._make_room()
             with self._transaction("BEGIN IMMEDIATE") as tx:

@@ -82,9 +82,11 @@ class Closing:
         stamp = self._stamp(hot)
         self._store.sync_hot(hot)
         with self._catalog.write():
-            if before.work and stamp and self._names.inode(before.id).work:
+            now = self._names.inode(before.id)
+            version = self._catalog.versions.find(now.version)
+            if before.work and stamp and now.work:
                 self._catalog.tree.update(before.id, None, fsynced_size=stamp[0])
                 self._fsynced[hot] = stamp
-            elif before.version:
-                self._catalog.versions.update(before.version, synced=1)
+            elif version and version.hot == hot and stamp == self._stamp(hot):
+                self._catalog.versions.update(version.id, synced=1)
         self._catalog.sync()

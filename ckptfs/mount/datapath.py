@@ -25,6 +25,7 @@ class OpenFile:
     writable: bool
     may_read: bool
     may_write: bool
+    opener: int
     windows: set[int] = field(default_factory=set)
     """Where a gated file is known to have arrived."""
 
@@ -72,7 +73,7 @@ class DataPath:
     def _unregister(self, backing: int) -> None:
         fcntl.ioctl(self._device, fuse.BACKING_CLOSE, fuse.U32.pack(backing))
 
-    def open(self, node: int, flags: int, reply: bytes, *, created: bool) -> bytes:
+    def open(self, node: int, flags: int, reply: bytes, opener: int, *, created: bool) -> bytes:
         """Take on a handle that the worker made, and return the `fuse_open_out` for the kernel."""
         fh, open_flags, _ = fuse.OPEN_OUT.unpack(reply)
         access, gated = flags & os.O_ACCMODE, fuse.is_gated(fh)
@@ -88,13 +89,23 @@ class DataPath:
                 self._nodes[node] = _Node(0)
             shared = self._nodes[node]
             shared.handles += 1
-            self.files[fh] = OpenFile(node, fd, writable, may_read=not gated, may_write=not gated)
+            self.files[fh] = OpenFile(
+                node, fd, writable, may_read=not gated, may_write=not gated, opener=opener
+            )
         if shared.backing:
             open_flags = fuse.OPEN_PASSTHROUGH
         elif open_flags & fuse.OPEN_DIRECT_IO:
             fit = access == os.O_WRONLY or (access == os.O_RDWR and self._direct_mmap)
             open_flags = fuse.OPEN_DIRECT_IO | fuse.OPEN_PARALLEL_WRITES if fit else 0
         return fuse.OPEN_OUT.pack(fh, open_flags | (0 if writable else fuse.OPEN_NOFLUSH), shared.backing)
+
+    def is_writers_close(self, fh: int, closer: int) -> bool:
+        """A forked child closes what it inherited when it execs or exits, which says nothing of the file."""
+        file = self.files[fh]
+        if not file.writable or closer == file.opener:
+            return file.writable
+        opener_lives = os.path.exists(f"/proc/{file.opener}")  # Else it may have handed the file on.
+        return not opener_lives or os.path.exists(f"/proc/{closer}/task/{file.opener}")
 
     def release(self, fh: int) -> None:
         with self._lock:

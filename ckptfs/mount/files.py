@@ -124,6 +124,8 @@ class Files:
             sealing.begin(self._store, inode.id, hot)
         if not keeps_prefix:
             self._copies.vacate(hot)
+            if inode.work is None:
+                self._catalog.tree.update(inode.id, None, fsynced_size=None)
         self._cached.pop(inode.id, None)
 
     def _resize(self, inode: Inode, size: int) -> int:

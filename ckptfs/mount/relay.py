@@ -125,8 +125,10 @@ class Relay:
         if opcode == fuse.IOCTL:  # Python asks every file that it opens whether it is a terminal.
             self._reply(unique, errno.ENOTTY)
             return
+        pid = fuse.U32.unpack_from(request, fuse.PID_OFFSET)[0]
         if opcode == fuse.DESTROY or (
-            opcode == fuse.FLUSH and not self.data.files[fuse.U64.unpack_from(request, _BODY)[0]].writable
+            opcode == fuse.FLUSH
+            and not self.data.is_writers_close(fuse.U64.unpack_from(request, _BODY)[0], pid)
         ):
             self._reply(unique, 0)
             return
@@ -139,7 +141,7 @@ class Relay:
             if error:
                 self._reply(unique, error)
             elif opcode in (fuse.OPEN, fuse.CREATE):
-                self._opened(unique, node, message, body, created=opcode == fuse.CREATE)
+                self._opened(unique, node, message, body, pid, created=opcode == fuse.CREATE)
             elif opcode == fuse.INIT:
                 body, agreed = fuse.widen_init(bytes(message[_BODY:]), body, passthrough=self._passthrough)
                 self._reply(unique, 0, body)
@@ -150,12 +152,14 @@ class Relay:
 
         self.worker.send(message, on_reply)
 
-    def _opened(self, unique: int, node: int, request: bytearray, body: bytes, *, created: bool) -> None:
+    def _opened(
+        self, unique: int, node: int, request: bytearray, body: bytes, pid: int, *, created: bool
+    ) -> None:
         entry, opened = body[: -fuse.OPEN_OUT.size], body[-fuse.OPEN_OUT.size :]
         node = fuse.U64.unpack_from(entry)[0] if created else node
         flags = fuse.U32.unpack_from(request, _BODY)[0]
         try:
-            self._reply(unique, 0, entry + self.data.open(node, flags, opened, created=created))
+            self._reply(unique, 0, entry + self.data.open(node, flags, opened, pid, created=created))
         except OSError as error:
             self._reply(unique, _errno(error))
             # The kernel never got this handle, so it will not release it. Odd numbers are free for us.

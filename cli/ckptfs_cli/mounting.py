@@ -95,6 +95,8 @@ def sync(target: Target, path: str | None, timeout: float | None) -> None:
     """
     from ckptfs_lifecycle.writing import writer
 
+    if target.locate(path)[0] is None:
+        raise UsageError("A remote alone has nothing to sync. Pass --store, or a path inside the mount.")
     with (
         target.opened(path) as (store, _),
         writer(store, tell) as writing,

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import click
@@ -35,20 +36,28 @@ class Target:
 
     store: str | None
     flags: dict[str, object]
+    usual_remote: str | None = None
+    """From the environment. It does not mean "the remote alone" where that remote is mounted."""
 
     @property
     def _has_remote(self) -> bool:
         return bool(self.flags.get("remote"))
 
+    def locate(self, path: str | None) -> tuple[Path | None, bytes]:
+        found = opening.locate(path, self.store, has_remote=self._has_remote)
+        if found[0] is None and self.usual_remote and (store := opening.store_mounted_on(self.usual_remote)):
+            return opening.locate(path, store, has_remote=True)
+        return found
+
     @contextmanager
     def reading(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
-        store_path, inside = opening.locate(path, self.store, has_remote=self._has_remote)
+        store_path, inside = self.locate(path)
         with opening.reading(store_path, self.flags, tell) as store:
             yield store, inside
 
     @contextmanager
     def opened(self, path: str | None = None, *, create: bool = False) -> Iterator[tuple[Store, bytes]]:
-        store_path, inside = opening.locate(path, self.store, has_remote=self._has_remote)
+        store_path, inside = self.locate(path)
         with opening.opened(store_path, self.flags, create=create or self._has_remote) as store:
             yield store, inside
 
@@ -74,7 +83,8 @@ def with_target(**shown: str) -> Callable[[Callable[..., Any]], Callable[..., An
             from_environment = os.environ.get("CKPTFS_REMOTE", "").replace("\n", ",").split(",")
             if urls := remote or [url for url in from_environment if url.strip()]:
                 flags["remote"] = [normal_url(url) for url in urls]
-            return command(Target(store, flags), **given)
+            usual = normal_url(urls[0]) if urls and not remote else None
+            return command(Target(store, flags, usual), **given)
 
         decorators = [
             click.option(

@@ -142,12 +142,10 @@ def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False)
         diverged = catalog.get("wrote")  # Then the catalog holds more than its last snapshot.
         if diverged:
             set_aside_unpublished(store, tell)
-        with catalog.write() as tx:
+        with catalog.write():
             if diverged:
                 catalog.forget_volume()
             loading.load(catalog, snapshot, found)
-            tx.set("noting", False)
-            tx.set("wrote", False)
         catalog.sync()
         if diverged:
             for name in os.listdir(store.hot_dir):

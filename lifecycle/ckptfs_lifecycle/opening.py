@@ -3,11 +3,11 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptfs import mounttable
-from ckptfs.errors import UsageError
+from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.model import ROOT
 from ckptfs.settings import load_settings
 from ckptfs.store import Store
@@ -52,6 +52,20 @@ def store_for_mount(directory: Path, given: str | None) -> Path:
     return Path(mounted.source) if mounted else default_store(directory)
 
 
+def _mounted_stores() -> list[Path]:
+    sources = {mount.source for mount in mounttable.mounts() if mount.type == mounttable.FS_TYPE}
+    return [Path(source) for source in sorted(sources) if os.access(source, os.W_OK)]
+
+
+def store_mounted_on(url: str) -> str | None:
+    """The store of this user's mount of a remote, if there is one."""
+    for path in _mounted_stores():
+        with suppress(CkptfsError, OSError), Store(path) as store:
+            if store.is_mounted and store.catalog.get("remotes")[0] == url:
+                return str(path)
+    return None
+
+
 def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Path | None, bytes]:
     """The store that a command means, if it names one, and `path` from the volume's root."""
     store = absolute(given) if given else None
@@ -62,9 +76,8 @@ def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Pa
             "/".join(place.relative_to(mount.directory).parts) if path else ""
         )
     if store is None and not has_remote:
-        live = {mount.source for mount in mounttable.mounts() if mount.type == mounttable.FS_TYPE}
-        live = {source for source in live if os.access(source, os.W_OK)}
-        store = Path(live.pop()) if len(live) == 1 else default_store()
+        live = _mounted_stores()
+        store = live[0] if len(live) == 1 else default_store()
     parts = os.path.normpath(path or ".").split("/")
     if ".." in parts:
         raise UsageError(

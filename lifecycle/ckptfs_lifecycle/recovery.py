@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ckptfs import records, sealing
+from ckptfs.hotfiles import stamp
 from ckptfs.model import Inode, Version, show, split
 from ckptfs.sparse import copy_bytes, sync_path
 from ckptfs.store import Store
@@ -27,7 +28,7 @@ def recover(store: Store, tell: Tell) -> None:
         for inode in catalog.handles.clear():
             catalog.tree.forget_if_unused(inode)
         for found in catalog.tree.at_work():
-            _close(store, aside, found, rebooted=rebooted)
+            _close(store, aside, found, tell, rebooted=rebooted)
         if rebooted:
             for version in catalog.versions.unsynced(float("inf")):
                 _doubt(store, aside, version, tell)
@@ -44,26 +45,36 @@ def recover(store: Store, tell: Tell) -> None:
     catalog.keep_ballast()
 
 
-def _close(store: Store, aside: "SetAside", inode: Inode, *, rebooted: bool) -> None:
-    """Seal a file whose writer died with the mount."""
-    hot = inode.work
+def _close(store: Store, aside: "SetAside", inode: Inode, tell: Tell, *, rebooted: bool) -> None:
+    """Seal a file whose writer died with the mount. After a reboot, only as much as is known to be there."""
+    catalog, hot = store.catalog, inode.work
     assert hot is not None
-    path = store.hot_path(hot)
-    if not path.exists():
-        path.touch(0o600)
-        rebooted, inode = True, inode._replace(fsynced_size=None)
-    safe = inode.fsynced_size
-    if rebooted and safe is not None and path.stat().st_size >= safe:
-        if path.stat().st_size > safe:  # What came after the last fsync may be anything.
-            for name in store.catalog.tree.paths(inode.id)[:1]:
-                aside.keep(name, hot, path.stat().st_size)
-            safe = max([safe, *(v.size for v in store.catalog.versions.on_hot_file(hot) if v.synced)])
+    before, path = catalog.versions.find(inode.version), store.hot_path(hot)
+    size, safe = path.stat().st_size if path.exists() else -1, sealing.safe_size(store, inode)
+    if not rebooted:
+        sealing.seal(store, inode)
+    elif safe is not None and size >= safe:
+        if size > safe:
+            _keep_doubted(store, aside, inode, hot, tell)
             os.truncate(path, safe)
         sealing.seal(store, inode, synced=1)
-    elif rebooted:
-        sealing.seal(store, inode, stored=0)  # Even an empty file is in doubt.
+    elif before and before.size and (before.synced or before.stored):  # The version before is sound.
+        _keep_doubted(store, aside, inode, hot, tell)
+        catalog.tree.update(inode.id, work=None, work_at=None, closed_at=None, fsynced_size=None)
+        if before.hot == hot and size > before.size:
+            os.truncate(path, before.size)
     else:
-        sealing.seal(store, inode)
+        sealing.seal(store, inode, stored=0)  # Even an empty file is in doubt.
+
+
+def _keep_doubted(store: Store, aside: "SetAside", inode: Inode, hot: int | None, tell: Tell) -> None:
+    for path in store.catalog.tree.paths(inode.id)[:1]:
+        if hot and store.hot_path(hot).exists():
+            aside.keep(path, hot, store.hot_path(hot).stat().st_size)
+        tell(
+            f"{show(path)} may not have reached the disk before the node went down. "
+            f"What is there is in {aside.path}."
+        )
 
 
 def _doubt(store: Store, aside: "SetAside", version: Version, tell: Tell) -> None:
@@ -74,15 +85,16 @@ def _doubt(store: Store, aside: "SetAside", version: Version, tell: Tell) -> Non
     paths = catalog.tree.paths(inode.id) if inode else []
     if inode is None or not paths:
         return
-    if version.hot and store.hot_path(version.hot).exists():
-        aside.keep(paths[0], version.hot, store.hot_path(version.hot).stat().st_size)
-    tell(
-        f"{show(paths[0])} may not have reached the disk before the node went down. "
-        f"What is there is in {aside.path}."
-    )
-    if not Finder(store, Layouts(store.settings.layouts)).locate(
-        paths[0], inode
-    ):  # Healing sees to checkpoints.
+    _keep_doubted(store, aside, inode, version.hot, tell)
+    if Finder(store, Layouts(store.settings.layouts)).locate(paths[0], inode):
+        return  # Healing sees to checkpoints.
+    found = stamp(store.hot_path(version.hot or 0))
+    if version.hot and found and inode.fsynced_size is not None and found[0] >= inode.fsynced_size:
+        safe = catalog.versions.add(
+            inode.fsynced_size, store.copy_hot(version.hot, inode.fsynced_size), synced=1
+        )
+        catalog.tree.update(inode.id, version=safe)
+    else:
         for path in paths:
             _revert(store, path)
 

@@ -116,3 +116,33 @@ def test_umount_of_a_dead_mount_publishes_what_is_left(node, tmp_path):
     node.kill()
     assert "Cleared the dead mount" in ckptfs("umount", node.dir).stderr
     assert remote_text(node, "f", tmp_path) == "kept"
+
+
+def test_the_mount_stays_for_a_second_run_that_shares_it(new_node, tmp_path):
+    node = new_node()
+
+    def job(signal_file, then):
+        return (
+            "--",
+            "sh",
+            "-c",
+            f"echo go; until [ -e {tmp_path / signal_file} ]; do sleep 0.05; done; {then}",
+        )
+
+    with started(node, "run", *job("first", "true")) as first:
+        assert first.stdout.readline() == "go\n"
+        with started(node, "run", *job("second", f"echo saved > {node.dir}/f")) as second:
+            assert second.stdout.readline() == "go\n"
+            (tmp_path / "first").touch()
+            with pytest.raises(subprocess.TimeoutExpired):
+                first.wait(2)
+            (tmp_path / "second").touch()
+            assert (second.wait(100), first.wait(100)) == (0, 0)
+    assert remote_text(node, "f", tmp_path) == "saved\n"
+
+
+def test_a_remote_in_the_environment_means_its_mount(node, tmp_path):
+    (node / "f").write_text("kept")
+    ckptfs("sync", env={"CKPTFS_REMOTE": str(node.remote)})
+    assert remote_text(node, "f", tmp_path) == "kept"
+    assert "nothing to sync" in ckptfs("sync", "--remote", node.remote, code=2).stderr

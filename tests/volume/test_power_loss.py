@@ -75,3 +75,21 @@ def test_a_crash_without_a_reboot_loses_nothing(node):
     node.kill()
     node.mount()
     assert (node / "model-1.safetensors").read_bytes() == weights(1)
+
+
+def test_an_fsynced_file_outlives_later_appends(node):
+    node.pause("mover")
+    for name in ("reopened", "appended"):
+        with open(node / name, "w") as file:
+            print("safe", file=file, flush=True)
+            os.fsync(file.fileno())
+    for _ in range(2):
+        with open(node / "appended", "a") as file:
+            file.write("in doubt")
+    reopened = os.open(node / "reopened", os.O_WRONLY | os.O_APPEND)
+    node.kill()
+    with contextlib.suppress(OSError):
+        os.close(reopened)
+    lose_power(node, [])
+    node.mount()
+    assert [(node / name).read_text() for name in ("reopened", "appended")] == ["safe\n"] * 2

@@ -7,14 +7,19 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 from support.mounts import CKPTFS, ckptfs, eventually, tree_of
 from support.proxy import LOSE_REPLY
 
 from ckptfs import records, snapshots
+from ckptfs.lease import Lease
 from ckptfs.loading import last_snapshot
 from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.remotes import primary
 from ckptfs.store import Store
+from ckptfs_lifecycle.publishing.publisher import Publisher
 
 
 def noise(size, seed=0):
@@ -134,6 +139,7 @@ def test_sync_captures_a_log_but_not_half_an_overwrite(node, tmp_path):
 
 
 def test_a_file_that_was_closed_but_lives_on_in_a_child_is_synced(node, tmp_path):
+    (node / "weights.dat").write_text("an earlier save")
     with open(node / "weights.dat", "wb") as file:
         child = subprocess.Popen(
             [sys.executable, "-c", "input()"], stdin=subprocess.PIPE, pass_fds=[file.fileno()]
@@ -195,3 +201,41 @@ def test_an_unconfirmed_snapshot_is_superseded_even_if_nothing_differs(new_node,
     os.kill(node.pids()["mover"], signal.SIGKILL)
     node.sync()
     assert os.listdir(restored(node, tmp_path)) == ["kept"]
+
+
+def weights(seed):
+    return save({"w": np.random.default_rng(seed).random(20_000, np.float32)})
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".dat"])
+def test_a_file_moved_away_and_its_successor_stay_two_files(node, new_node, suffix):
+    last, best = f"last{suffix}", f"best{suffix}"
+    (node / last).write_bytes(weights(1))
+    node.sync()
+    (node / last).rename(node / best)
+    with open(node / last, "wb"), Store(node.store) as store:
+        Publisher(store, Lease(primary(store), store.id, store.catalog.get("epoch"), 30)).publish()
+        node.pause("mover")
+    other = new_node()
+    other.mount("--takeover")
+    (other / last).write_bytes(weights(2))
+    assert (other / best).read_bytes() == weights(1) and (other / best).stat().st_nlink == 1
+
+
+def test_what_was_held_back_is_published_once_it_is_no_checkpoint(node, tmp_path):
+    last = node / "run" / "last"
+    last.mkdir(parents=True)
+    (last / "model.safetensors").write_bytes(weights(1))
+    (last / "config.json").write_text("{}")
+    node.sync()
+    (last / "model.safetensors").write_bytes(weights(2)[:1000])
+    (last / "x" / "y").mkdir(parents=True)
+    (last / "notes.txt").write_text("closed")
+    assert "partly overwritten" in node.sync().stderr
+    mover = node.pause("mover")
+    (last / "model.safetensors").unlink()
+    node("ls")
+    (last / "x" / "y" / "f").write_text("deep")
+    os.kill(mover, signal.SIGCONT)
+    node.sync()
+    assert tree_of(restored(node, tmp_path)) == tree_of(node.dir)

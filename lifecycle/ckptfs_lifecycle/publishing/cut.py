@@ -14,6 +14,7 @@ from ckptfs.model import Entry, Inode, join, lineage, split
 from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.guard import follows_newest
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.survey import CUT_HOLDER, View, surveyed
 
@@ -47,10 +48,18 @@ class _Cutter:
         self._store = store
         self._catalog = store.catalog
         self._entries: dict[bytes, Entry | None] = {}
+        self._shown: dict[int, list[bytes]] = {}
+        self._seen = 0
         self._cut = Cut()
 
     def read_tree(self, view: View) -> list[int]:
         tree, places = self._catalog.tree, view.places | dict.fromkeys(view.checkpoints, True)
+        for above in {above for path in places for above in lineage(path)[:-1]}:
+            if self._catalog.published.get(records.path_key(above)) is None:
+                places[above] = True  # No snapshot may have a name without its directory.
+        self._seen = self._catalog.last_id()
+        kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
+        self._shown = {v: tree.paths_of_version(v) for g in kept for v in g.versions().values()}
         for path, deep in places.items():
             if any(places.get(above) for above in lineage(path)[:-1]):
                 continue
@@ -72,7 +81,9 @@ class _Cutter:
         if inode.is_file and (inode.version is None or self._is_lost(inode.version)):
             before = self._catalog.published.get(records.path_key(path))
             entry = records.decode_entry(before) if before else None
-            self._entries[path] = entry if entry and entry.version else None  # The file that was there stays.
+            # The file that was there stays, unless it has only moved: one version is one file.
+            stays = entry and entry.version and not self._catalog.tree.paths_of_version(entry.version)
+            self._entries[path] = entry if stays else None
         else:
             self._entries[path] = inode.entry()
 
@@ -85,17 +96,20 @@ class _Cutter:
         histories = {path: catalog.generations.at(path) for path in view.checkpoints}
         if newest_first:
             cut.postponed = self._backlog([g for history in histories.values() for g in history])
-        self._hold_back(histories)
+        unsettled = self._hold_back(histories)
         for path, entry in self._entries.items():
             self._add(records.path_key(path), entry and records.encode_entry(entry))
             if entry and entry.version:
                 cut.versions[entry.version] = path
-        cut.changes = [change for change in view.changes if change.is_name]
+        cut.changes = [change for change in view.changes if change.is_name and change[:2] not in unsettled]
         self._add_generations()
         return cut
 
-    def _hold_back(self, histories: dict[bytes, list[Generation]]) -> None:
-        """Keep out of the tree the checkpoints that would mix two saves, or lack a file that was lost."""
+    def _hold_back(self, histories: dict[bytes, list[Generation]]) -> set[tuple[str, bytes]]:
+        """Keep out of the tree the checkpoints that would mix two saves, or lack a file that was lost.
+
+        Return the changes that stand for them in the journal, so that every later cut looks at them again.
+        """
         untouched, stand_ins = set(self._cut.postponed), {}
         for path, history in histories.items():
             before = ranking.overwritten(history)
@@ -103,12 +117,30 @@ class _Cutter:
             if shown and any(map(self._is_lost, shown.versions().values())):
                 untouched.add(path)
             elif before:
-                stand_ins[path] = before.files
+                stand_ins[path] = self._own_files(before)
         if held := untouched | stand_ins.keys():
             self._entries = {path: e for path, e in self._entries.items() if held.isdisjoint(lineage(path))}
         for path, files in stand_ins.items():
             self._entries |= dict.fromkeys(self._published(path))
             self._entries |= {join(path, name): entry for name, entry in files.items()}
+        parents = {path: self._catalog.tree.resolve(split(path)[0]) for path in held}
+        return {self._catalog.changes.keep(at.id, split(path)[1]) for path, at in parents.items() if at}
+
+    def _own_files(self, generation: Generation) -> dict[bytes, Entry]:
+        """A generation's files, with a version of its own for each that has since moved to another name."""
+        catalog, clones = self._catalog, dict[int, int]()
+        with catalog.write():
+            for name, version in generation.versions().items():
+                shown = self._shown.get(version)
+                if shown and join(generation.path, name) not in shown:
+                    if version not in clones:
+                        old = catalog.versions[version]
+                        clones[version] = catalog.versions.clone(version, old.hot if old.complete else None)
+                        catalog.versions.update(clones[version], synced=old.synced)
+                    generation.files[name] = generation.files[name]._replace(version=clones[version])
+            if clones:
+                catalog.generations.save(generation)
+        return generation.files
 
     def _backlog(self, generations: list[Generation]) -> set[bytes]:
         """The checkpoints that await uploading behind a newer one. One that a pointer names does not wait."""
@@ -119,15 +151,17 @@ class _Cutter:
         older = defaultdict[bytes, set[bytes]](set)
         for series in ranking.in_series(waiting):
             first = {g.path for g in ranking.newest(series)}
-            older[series[0].run] |= {g.path for g in series if g.path not in first}
+            new = (g for g in series if catalog.published.get(records.path_key(g.path)) is None)
+            older[series[0].run] |= {g.path for g in new if g.path not in first}
         with Contents(self._store) as contents:
-            return {
-                path
-                for run, paths in older.items()
-                if paths
-                for path in paths
-                - {join(run, os.fsencode(p.target)) for p in pointers_in(self._store, contents, run)}
-            }
+            pointers = {run: pointers_in(self._store, contents, run) for run, paths in older.items() if paths}
+        # These are the pointers of now. If one has moved since the view, what it named then is not known.
+        later = {change.place()[1] for change in catalog.changes.since(self._seen) if change.is_name}
+        postponed = set()
+        for run, found in pointers.items():
+            if not any(map(follows_newest, later)) and later.isdisjoint(os.fsencode(p.name) for p in found):
+                postponed |= older[run] - {join(run, os.fsencode(p.target)) for p in found}
+        return postponed
 
     def _add_generations(self) -> None:
         catalog, cut = self._catalog, self._cut

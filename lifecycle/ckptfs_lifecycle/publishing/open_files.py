@@ -1,6 +1,7 @@
 """What a cut does about files that are not sealed."""
 
 import time
+from contextlib import suppress
 
 from ckptfs import sealing
 from ckptfs.model import Inode
@@ -37,17 +38,16 @@ def _is_due(store: Store, finder: Finder, inode: Inode, *, logs: bool) -> bool:
     paths, now = store.catalog.tree.paths(inode.id), time.time()
     if not paths or is_captured(store, inode):
         return False
-    ordinary = not any(finder.locate(path, inode) for path in paths)
-    # A capture must not put half of a new save in the place of a whole old one.
-    replaces = inode.size > 0 and store.catalog.versions[inode.version].hot != inode.work
-    if ordinary and logs:
-        return not replaces or now - inode.work_at > store.settings.capture_interval
-    untouched_since_close = store.hot_path(inode.work).stat().st_mtime <= (inode.closed_at or 0)
-    return (
-        untouched_since_close
-        and now - (inode.closed_at or now) >= RELEASE_SECONDS
-        and not (ordinary and replaces)
-    )
+    closed_at = inode.closed_at or now
+    with suppress(FileNotFoundError):
+        found = store.hot_path(inode.work).stat()
+        if found.st_size and found.st_mtime <= closed_at <= now - RELEASE_SECONDS:
+            return True
+        # A capture must not put half of a new save in the place of a whole old one.
+        replaces = inode.size > 0 and store.catalog.versions[inode.version].hot != inode.work
+        is_log = not replaces or now - inode.work_at > store.settings.capture_interval
+        return logs and is_log and not any(finder.locate(path, inode) for path in paths)
+    return False
 
 
 def still_open(store: Store) -> list[bytes]:

@@ -13,6 +13,7 @@ from ckptfs.model import show, split
 from ckptfs.store import Store
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut, take_cut
+from ckptfs_lifecycle.publishing.open_files import await_releases, capture_open_files
 
 if TYPE_CHECKING:
     from ckptfs_accel import Backend
@@ -73,6 +74,7 @@ class Publisher:
         self,
         *,
         newest_first: bool = False,
+        logs: bool = False,
         compact: bool = False,
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
@@ -80,6 +82,8 @@ class Publisher:
         """Publish one cut. Return whether it had everything, which only `newest_first` can prevent."""
         with locked(self._store.lock_path("publish")):
             while True:
+                await_releases(self._store)
+                capture_open_files(self._store, logs=logs)
                 with take_cut(self._store, newest_first=newest_first) as cut:
                     if self._pack(cut, progress, cancel):
                         self._note_again(cut.postponed)

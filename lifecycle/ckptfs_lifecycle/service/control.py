@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import subprocess
 import time
 from contextlib import suppress
@@ -143,19 +142,25 @@ def hurry(store: Store) -> None:
         store.catalog.set("hurry", True)
 
 
-def detach(store: Store, directory: Path, patience: float, *, lazy: bool = False) -> None:
-    """Unmount, give the mover `patience` seconds for what is left, and wait for the processes to end."""
+def detach(store: Store, directory: Path, patience: float, *, force: bool = False) -> None:
+    """Unmount, give the mover `patience` seconds for what is left, and wait for the processes to end.
+
+    With `force`, a busy mount leaves the directory too, and ends by itself when its last file is closed.
+    """
     store.catalog.set("drain_timeout", patience)
-    pid = store.catalog.get("mount")["pid"]
-    device.unmount(directory, lazy=lazy)
-    deadline = time.monotonic() + (1 if lazy else patience + 30)
-    while store.is_mounted and time.monotonic() < deadline:
+    try:
+        device.unmount(directory)
+    except CkptfsError:
+        store.catalog.set("drain_timeout", None)
+        if not force:
+            raise
+        device.unmount(directory, lazy=True)
+        return
+    deadline = time.monotonic() + patience + 30
+    while store.is_mounted:
+        if time.monotonic() > deadline:
+            raise TimedOut(f"{directory} is unmounted here, but is still in use in another mount namespace.")
         time.sleep(0.01)
-    if store.is_mounted and lazy:  # Something still has a file open. The mount ends when that goes quiet.
-        with suppress(OSError):
-            os.kill(pid, signal.SIGTERM)
-    elif store.is_mounted:
-        raise TimedOut(f"{directory} is unmounted here, but is still in use in another mount namespace.")
 
 
 def unmount(

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from ckptfs import mounttable
 from ckptfs.errors import CkptfsError
 from ckptfs.locks import locked
 from ckptfs.mount import device
@@ -80,7 +81,9 @@ class Daemon:
                 self._store.catalog.set("hurry", True)
                 if self._owner != os.getppid():  # `ckptfs run` unmounts when its job is over.
                     self._outlast_job()
-                    device.unmount(self._directory, lazy=True)
+                    there = mounttable.ckptfs_at(self._directory)
+                    if there and there.source == str(self._store.path):
+                        device.unmount(self._directory, lazy=True)
                     break
         relay.worker.drain(5)
         drained = self._drain()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptfs.errors import CkptfsError
+from ckptfs.locks import locked
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.healing import heal
 from ckptfs_lifecycle.publishing.publisher import Progress
@@ -20,23 +21,30 @@ def run_job(
     store: Store, directory: Path, command: Sequence[str], tell: Tell, progress: Progress | None
 ) -> int:
     """Return the job's exit code, or 1 if that was 0 and the sync failed."""
-    ours = not control.is_live(directory)
+    with locked(store.lock_path("jobs"), shared=True):
+        ours = not control.is_live(directory)
+        if ours:
+            control.mount(store, directory, tell, owned=True)
+        elif not store.catalog.get("mount")["read_only"]:
+            heal(store, tell)
+        code = _supervise(store, command, tell)
+        synced = _sync(store, tell, progress)
     if ours:
-        control.mount(store, directory, tell, owned=True)
-    else:
-        heal(store, tell)
-    code, synced = _supervise(store, command, tell), False
+        with locked(store.lock_path("jobs")):  # Another `run` may have come to share the mount.
+            control.detach(store, directory, store.settings.drain_timeout if synced else 0, force=True)
+    return code or int(not synced)
+
+
+def _sync(store: Store, tell: Tell, progress: Progress | None) -> bool:
     try:
         if not store.catalog.get("mount")["read_only"]:
             writing = Writer(store, None)
             writing.sync(store.settings.drain_timeout, progress).report(tell)
             writing.replicate(tell)
-        synced = True
     except CkptfsError as error:
         tell(str(error))
-    if ours:
-        control.detach(store, directory, store.settings.drain_timeout if synced else 0, lazy=True)
-    return code or int(not synced)
+        return False
+    return True
 
 
 def _supervise(store: Store, command: Sequence[str], tell: Tell) -> int:

@@ -16,7 +16,6 @@ from ckptfs_lifecycle import attaching
 from ckptfs_lifecycle.following import Follower
 from ckptfs_lifecycle.hot_tier import HotTier
 from ckptfs_lifecycle.maintenance import maintain
-from ckptfs_lifecycle.publishing.open_files import await_releases, capture_open_files
 from ckptfs_lifecycle.publishing.publisher import Publisher
 from ckptfs_lifecycle.replicating import Replicator
 from ckptfs_lifecycle.service import process
@@ -150,12 +149,10 @@ class Mover:
         publisher, newest_first = self.publisher(), True
         while True:
             self._abandon.clear()
-            await_releases(self._store)
-            capture_open_files(self._store, logs=logs)
             seen = self._catalog.last_id()
             try:
                 whole = publisher.publish(
-                    newest_first=newest_first, progress=self._progress, cancel=self._abandon
+                    newest_first=newest_first, logs=logs, progress=self._progress, cancel=self._abandon
                 )
             except Cancelled:
                 newest_first = True

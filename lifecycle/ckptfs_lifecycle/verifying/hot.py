@@ -13,8 +13,9 @@ from ckptfs_lifecycle.inspecting import Inspector
 
 
 def _still_has(store: Store, version: Version) -> bool:
-    now = store.catalog.versions.find(version.id)
-    return now is not None and now.hot == version.hot and bool(now.complete)
+    """Whether the hot file is this version's to judge. Where versions share one, it is the latest's."""
+    latest = max(store.catalog.versions.on_hot_file(version.hot or 0), default=None)
+    return latest is not None and latest.id == version.id and bool(latest.complete)
 
 
 def _is_at_work(store: Store, version: Version) -> bool:
