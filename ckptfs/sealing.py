@@ -79,7 +79,7 @@ def seal(store: Store, inode: Inode, **fields: int) -> None:
             fields = {"stored": 0, "damaged": 1}
         safe = safe_size(store, inode)
         capture(store, inode, **fields)
-        store.catalog.tree.update(inode.id, None, work=None, work_at=None, closed_at=None, fsynced_size=safe)
+        store.catalog.tree.update(inode.id, None, work=None, closed_at=None, fsynced_size=safe)
         store.catalog.versions.use_hot(inode.work, complete=True)
 
 

@@ -108,6 +108,10 @@ class Settings:
     maintenance_interval: float = _setting(15 * MINUTE, _schedule)
     follow_interval: float = _setting(5.0, _period)
 
+    tier: str | None = _setting(None, units.one_of("bronze", "silver", "gold", "platinum", "active"))
+    rpo: float | None = _setting(None, _period)
+    rto: float | None = _setting(None, _period)
+
 
 _PARSERS: dict[str, Parser] = {
     each.name: each.metadata["parse"] for each in fields(Settings) if each.metadata

@@ -14,7 +14,7 @@ CREATE TABLE inodes (
     nlink BIGINT NOT NULL,
     version BIGINT,             -- the latest sealed content; none until a new file is first sealed
     work BIGINT,                -- the hot file being written, until it is sealed
-    work_at DOUBLE PRECISION,   -- when that began
+    work_at DOUBLE PRECISION,   -- when that last began
     closed_at DOUBLE PRECISION, -- when a writer last called close() on it
     fsynced_size BIGINT         -- how long it was at its last fsync
 );

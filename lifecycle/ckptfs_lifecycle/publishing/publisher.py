@@ -11,6 +11,7 @@ from ckptfs.lease import Lease
 from ckptfs.locks import locked
 from ckptfs.model import show, split
 from ckptfs.store import Store
+from ckptfs_lifecycle import history
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut, take_cut
 from ckptfs_lifecycle.publishing.open_files import await_releases, capture_open_files
@@ -85,9 +86,11 @@ class Publisher:
                 await_releases(self._store)
                 capture_open_files(self._store, logs=logs)
                 with take_cut(self._store, newest_first=newest_first) as cut:
+                    history.observe(self._store)
                     if self._pack(cut, progress, cancel):
                         self._note_again(cut.postponed)
                         commit(self._catalog, self.lease, cut, compact=compact)
+                        history.observe(self._store)
                         return not cut.postponed
 
     def _note_again(self, paths: Iterable[bytes]) -> None:

@@ -13,7 +13,7 @@ from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
 from ckptfs.locks import is_locked
 from ckptfs.mount import device
 from ckptfs.store import Store
-from ckptfs_lifecycle import attaching, syncing
+from ckptfs_lifecycle import attaching, history, syncing
 from ckptfs_lifecycle.checkpoints.healing import heal
 from ckptfs_lifecycle.publishing.publisher import Progress, open_accel
 from ckptfs_lifecycle.recovery import Tell
@@ -111,6 +111,7 @@ def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> 
         _attach(store, tell)
         heal(store, tell)
         accept_config(store)
+        history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned
         details = {"directory": str(directory), "lock": lock, "owner": os.getpid() if owned else None}
         command = process.command("daemon", store, foreground=foreground, **details)

@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptfs.errors import CkptfsError
 from ckptfs.locks import locked
 from ckptfs.store import Store
+from ckptfs_lifecycle import history
 from ckptfs_lifecycle.checkpoints.healing import heal
 from ckptfs_lifecycle.publishing.publisher import Progress
 from ckptfs_lifecycle.recovery import Tell
@@ -27,7 +28,9 @@ def run_job(
             control.mount(store, directory, tell, owned=True)
         elif not store.catalog.get("mount")["read_only"]:
             heal(store, tell)
+        start = history.record_start(store, "job")
         code = _supervise(store, command, tell)
+        history.record_end(store, start, code)
         synced = _sync(store, tell, progress)
     if ours:
         with locked(store.lock_path("jobs")):  # Another `run` may have come to share the mount.

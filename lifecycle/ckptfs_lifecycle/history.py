@@ -1,0 +1,190 @@
+"""What a store remembers of saves, starts and drills, after the checkpoints themselves are pruned.
+
+Times are seconds since the epoch. The history is the catalog's own: a store that was filled from a remote
+knows the checkpoints that are there, but not how long they took to save or upload.
+"""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ckptfs.catalog.diary import Diary, whole_generations
+from ckptfs.catalog.generations import Generation
+from ckptfs.locks import locked
+from ckptfs.model import join, within
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+
+MOST_SAVES = 5000
+MOST_STARTS = 500
+_RECENT = 200
+"""How far back to look for the save that a new one continues or overwrites."""
+
+
+class Save(NamedTuple):
+    generation: int
+    """Its id in `catalog.generations`, where it may be no longer."""
+    run: str
+    path: str
+    step: int | None
+    size: int
+    started_at: float | None
+    """When its first file was opened for writing. None if that was not seen, as in an import."""
+    whole_at: float
+    durable_at: float | None
+    """None if it is not durable, or became so before this store knew of it."""
+    durable: bool
+    """False for good if it was deleted or overwritten before its turn to be uploaded."""
+    mtime: int
+    """Of its newest file, in nanoseconds. A rename keeps it."""
+
+    @property
+    def save_seconds(self) -> float | None:
+        return None if self.started_at is None else max(0.0, self.whole_at - self.started_at)
+
+    @property
+    def upload_seconds(self) -> float | None:
+        """From whole to durable, with any wait behind a backlog or an outage."""
+        return None if self.durable_at is None else max(0.0, self.durable_at - self.whole_at)
+
+
+class Start(NamedTuple):
+    at: float
+    kind: str
+    """`mount`, or `job` for the command of `ckptfs run`."""
+    ended_at: float | None = None
+    """Of a job. None while it runs, and if `ckptfs run` itself was killed."""
+    code: int | None = None
+
+
+def _saves(store: Store) -> Diary:
+    return Diary(store.catalog, "save", MOST_SAVES)
+
+
+def _starts(store: Store) -> Diary:
+    return Diary(store.catalog, "start", MOST_STARTS)
+
+
+def saves(store: Store, under: bytes = b"") -> list[Save]:
+    """Every known save at or below a path, oldest first. One that was renamed counts once."""
+    with store.catalog.read():
+        known = [Save(*row) for row in _saves(store).last()]
+        known += [_sketch(store, g) for g in _unrecorded(store, {save.generation for save in known}, 0)]
+    first: dict[tuple[object, ...], Save] = {}
+    for save in sorted(known, key=lambda save: (save.whole_at, save.generation)):
+        if within(os.fsencode(save.path), under):
+            twin = first.setdefault(key := (save.run, save.mtime, save.size), save)
+            if save.durable and not twin.durable:
+                first[key] = twin._replace(durable=True, durable_at=save.durable_at)
+    return list(first.values())
+
+
+def _unrecorded(store: Store, recorded: set[int], after: int) -> list[Generation]:
+    ids = (each for each in whole_generations(store.catalog, after) if each not in recorded)
+    return ranking.checkpoints(filter(None, map(store.catalog.generations.find, ids)))
+
+
+def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
+    """A save as its generation shows it. Files opened before `since` are left over from an earlier one."""
+    tree, opened = store.catalog.tree, []
+    for name, version in generation.versions().items():
+        inode = tree.resolve(join(generation.path, name))
+        if inode and inode.version == version and not inode.work and (inode.work_at or 0) > since:
+            opened.append(inode.work_at or 0)
+    changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
+    return Save(
+        generation.id,
+        os.fsdecode(generation.run) or ".",
+        os.fsdecode(generation.path),
+        generation.facts.step,
+        generation.facts.size,
+        min(opened, default=None),
+        min(changed, generation.state_at),
+        None,
+        ranking.is_durable(store.catalog, generation),
+        generation.mtime,
+    )
+
+
+def observe(store: Store) -> None:
+    """Record the saves that have been judged whole, and those that have become durable, since last time."""
+    catalog, diary = store.catalog, _saves(store)
+    with suppress(OSError), locked(store.lock_path("history")):  # A full disk must not stop publishing.
+        with catalog.read() as tx:
+            before: list[int] = tx.get("saves_waiting", [])
+            new = _unrecorded(store, set(diary.numbers()), tx.get("saves_forgotten", 0))
+            waiting = {g.id: g for g in map(catalog.generations.find, before) if g}
+            arrived = [id for id, g in waiting.items() if ranking.is_durable(catalog, g)]
+        recent = {save.path: save for save in map(Save._make, diary.last(_RECENT) if new else ())}
+        for generation in new:
+            save = _record(store, generation, recent.get(os.fsdecode(generation.path)))
+            recent[save.path] = save
+        if new or arrived or len(waiting) < len(before):
+            with catalog.write() as tx:
+                for row in filter(None, map(diary.get, arrived)):
+                    diary.put(row[0], Save(*row)._replace(durable=True, durable_at=time.time()))
+                gone = {*arrived, *set(before) - waiting.keys()}
+                tx.set("saves_waiting", [id for id in tx.get("saves_waiting", []) if id not in gone])
+                if forgotten := diary.trim():
+                    tx.set("saves_forgotten", forgotten)
+
+
+def _record(store: Store, generation: Generation, earlier: Save | None) -> Save:
+    """`earlier` is the last save at the same path. The ledger drops it if this one only adds to it."""
+    catalog, diary = store.catalog, _saves(store)
+    with catalog.read():
+        save, grown = _sketch(store, generation), None
+        if earlier and save.started_at and save.started_at <= earlier.whole_at:
+            if earlier.step == save.step and not catalog.generations.find(earlier.generation):
+                grown, save = earlier, save._replace(started_at=earlier.started_at or save.started_at)
+            else:
+                save = _sketch(store, generation, earlier.whole_at)
+    with catalog.write() as tx:
+        if grown:
+            diary.remove(grown.generation)
+        diary.put(save.generation, save)
+        if not save.durable:
+            tx.set("saves_waiting", [*tx.get("saves_waiting", []), save.generation])
+    return save
+
+
+def starts(store: Store, kind: str | None = None) -> list[Start]:
+    """When mounts and jobs started, oldest first. `ckptfs run` is a job, and a mount if it made one."""
+    return [start for start in map(Start._make, _starts(store).last()) if kind in (None, start.kind)]
+
+
+def record_start(store: Store, kind: str) -> int:
+    """Return a number for `record_end`."""
+    with suppress(OSError), store.catalog.write() as tx:
+        _starts(store).put(number := tx.next_id(), Start(time.time(), kind))
+        _starts(store).trim()
+        return number
+    return 0
+
+
+def record_end(store: Store, number: int, code: int) -> None:
+    with suppress(OSError), store.catalog.write():
+        if row := _starts(store).get(number):
+            _starts(store).put(number, Start(*row)._replace(ended_at=time.time(), code=code))
+
+
+class Drill(NamedTuple):
+    at: float
+    passed: bool
+    """Whether the checkpoint was restored, verified and loaded, however long that took."""
+    seconds: float
+    details: dict[str, Any]
+
+
+def record_drill(
+    store: Store, *, passed: bool, seconds: float, details: Mapping[str, object] | None = None
+) -> None:
+    """`status` holds `seconds` against the RTO. `details` is any JSON, such as `remote`, `path`, `error`."""
+    store.catalog.set("drill", Drill(time.time(), passed, seconds, dict(details or {})))
+
+
+def last_drill(store: Store) -> Drill | None:
+    row = store.catalog.get("drill")
+    return Drill(*row) if row else None
