@@ -1,0 +1,16 @@
+"""ckptfs for launch scripts. docs/api.md describes these names; no other name is a promise."""
+
+from ckptfs.errors import CkptfsError, Damaged, Held, TimedOut, Unreachable, UsageError
+from ckptfs_api._volume import Checkpoint, Volume, open_volume
+
+__all__ = [
+    "Checkpoint",
+    "CkptfsError",
+    "Damaged",
+    "Held",
+    "TimedOut",
+    "Unreachable",
+    "UsageError",
+    "Volume",
+    "open_volume",
+]

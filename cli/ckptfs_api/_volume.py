@@ -1,0 +1,174 @@
+"""A volume by its mount, its store or its remote. Each call opens what it needs, as a command would."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from ckptfs import mounttable
+from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
+from ckptfs.remote.spec import normal_url
+from ckptfs.store import Store
+from ckptfs.units import parse_duration, parse_named
+from ckptfs_lifecycle import opening, restoring
+from ckptfs_lifecycle.checkpoints import healing, reports
+from ckptfs_lifecycle.pruning import pinning
+from ckptfs_lifecycle.writing import Writer, writer
+
+StrPath = str | os.PathLike[str]
+_tell = logging.getLogger("ckptfs").warning
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A checkpoint as it was when it was listed."""
+
+    path: str
+    """From the volume's root."""
+    mounted_path: Path | None
+    """Where a job on this node can read it; None if the volume is not mounted or it is set aside."""
+    run: str
+    step: int | None
+    size: int
+    state: str
+    """writing, local, durable, damaged or quarantined."""
+    saved_at: datetime
+    metrics: Mapping[str, float]
+    pinned: bool
+
+
+class Volume:
+    """Made by `open_volume`. It holds nothing open, so it needs no closing and survives a fork."""
+
+    def __init__(self, store: Path | None, remotes: list[str]) -> None:
+        self._store = store
+        self._flags = {"remote": remotes} if remotes else {}
+
+    def checkpoints(self, run: StrPath = ".") -> list[Checkpoint]:
+        """The checkpoints at or below `run`, by run and then by step. None yet is an empty list."""
+        with self._reading() as store:
+            return [_public(store, found) for found in _listed(store, _inside(store, run))]
+
+    def latest(self, run: StrPath = ".") -> Checkpoint | None:
+        """The newest good checkpoint, or None if the run is empty. Raises Damaged if it has only bad ones."""
+        with self._reading() as store:
+            inside = _inside(store, run)
+            listed = _listed(store, inside)
+            if all(found.state == "quarantined" for found in listed):
+                for found in listed:
+                    _tell(f"{found.path} was set aside, and its run has no other checkpoint.")
+                return None
+            try:
+                return _public(store, reports.latest(store, inside))
+            except (Unreachable, UsageError):
+                raise
+            except CkptfsError as error:
+                raise Damaged(str(error)) from None
+
+    def heal(self) -> list[str]:
+        """Set broken checkpoints aside, and return what `ckptfs heal` would print."""
+        said: list[str] = []
+        with self._writing() as writing:
+            healing.heal(writing.store, said.append)
+            writing.publish_soon()
+        return said
+
+    def sync(self, *, timeout: float | None = None) -> list[str]:
+        """Wait until every file closed so far is durable. Return the paths that are still being written."""
+        if self._store is None:
+            raise UsageError("A remote alone has nothing to sync. Open the volume by its mount or its store.")
+        seconds = None if timeout is None else parse_named("timeout", parse_duration, timeout)
+        with self._writing() as writing:
+            synced = writing.sync(seconds)
+        return sorted(map(os.fsdecode, {*synced.writing, *synced.held_back}))
+
+    def pin(self, checkpoint: Checkpoint | StrPath) -> None:
+        """Keep a checkpoint from every policy and from gc, even if the job deletes it."""
+        with self._writing() as writing:
+            pinning.pin(writing.store, _inside(writing.store, checkpoint))
+            writing.publish_soon()
+
+    def unpin(self, checkpoint: Checkpoint | StrPath) -> None:
+        """Leave a checkpoint to the policy again."""
+        with self._writing() as writing:
+            pinning.unpin(writing.store, _inside(writing.store, checkpoint))
+            writing.publish_soon()
+
+    def restore(self, source: Checkpoint | StrPath, destination: StrPath) -> Path:
+        """Make `destination`, which must be new or empty, the copy of `source`. Return its full path."""
+        target = Path(destination).absolute()
+        with self._reading() as store:
+            restoring.restore(store, _inside(store, source), target, _tell)
+        return target
+
+    def _reading(self) -> AbstractContextManager[Store]:
+        return opening.reading(self._store, self._flags, _tell)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Writer]:
+        with opening.opened(self._store, self._flags) as store, writer(store, _tell) as writing:
+            yield writing
+
+
+def open_volume(
+    mount: StrPath | None = None,
+    *,
+    store: StrPath | None = None,
+    remote: StrPath | Sequence[StrPath] | None = None,
+) -> Volume:
+    """Open a volume by its mount point, by its store, or by its remote alone. It never creates one."""
+    named = [remote] if isinstance(remote, str | os.PathLike) else remote or ()
+    remotes = [normal_url(os.fspath(url)) for url in named]
+    if (mount is None) == (store is None and not remotes):
+        raise UsageError("open_volume needs a mount point, or else store=, remote= or both.")
+    if mount is not None:
+        if (found := mounttable.ckptfs_at(opening.absolute(os.fspath(mount)))) is None:
+            raise UsageError(f"{os.fspath(mount)} is not a ckptfs mount point. Mount it, or pass remote=.")
+        store = found.source
+    volume = Volume(None if store is None else opening.absolute(os.fspath(store)), remotes)
+    with volume._reading():
+        return volume
+
+
+def _mount_point(store: Store) -> Path | None:
+    mounts = (each for each in mounttable.mounts() if each.type == mounttable.FS_TYPE)
+    ours = (each.directory for each in mounts if each.source == str(store.path))
+    return next(ours, None) if store.is_mounted else None
+
+
+def _inside(store: Store, given: Checkpoint | StrPath) -> bytes:
+    """A relative path starts at the volume's root, whatever the working directory is."""
+    if not isinstance(given, Checkpoint | str | os.PathLike):
+        raise TypeError(f"Give a Checkpoint or a path, not {given!r}.")
+    path = Path(os.path.normpath(given.path if isinstance(given, Checkpoint) else given))
+    if path.is_absolute() and (top := _mount_point(store)):
+        place = opening.absolute(path)
+        path = place.relative_to(top) if place.is_relative_to(top) else path
+    if path.is_absolute() or ".." in path.parts:
+        raise UsageError(f"{path} is not in the volume. Give a path from its root, or one inside its mount.")
+    return os.fsencode("/".join(path.parts))
+
+
+def _listed(store: Store, run: bytes) -> list[reports.Checkpoint]:
+    catalog = store.catalog
+    if catalog.tree.resolve(run) is None and not catalog.generations.under(run):
+        return []  # Before its first save, a run has no directory.
+    return reports.list_checkpoints(store, run)
+
+
+def _public(store: Store, found: reports.Checkpoint) -> Checkpoint:
+    top = _mount_point(store) if found.state != "quarantined" else None
+    return Checkpoint(
+        path=found.path,
+        mounted_path=top and top / found.path,
+        run=found.run,
+        step=found.step,
+        size=found.size,
+        state=found.state,
+        saved_at=datetime.fromisoformat(found.time),
+        metrics=found.metrics,
+        pinned=found.pinned,
+    )
