@@ -6,9 +6,9 @@ from contextlib import suppress
 from ckptfs.remote.base import AlreadyExists, Denied, Remote
 
 
-def fences(remote: Remote) -> bool:
+def fences(remote: Remote, key: str | None = None) -> bool:
     """Whether an exclusive put refuses a key that is taken. Some S3 servers just overwrite it."""
-    key = f"tmp/probe-{uuid.uuid4().hex}"
+    key = key or f"tmp/probe-{uuid.uuid4().hex}"
     remote.put(key, b"first", exclusive=True)
     try:
         remote.put(key, b"second", exclusive=True)

@@ -112,6 +112,19 @@ class S3Remote:
         with suppress(NotFound), self._translated("delete", key):
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
+    def drop_versions(self, prefix: str) -> None:
+        """Remove for good what a versioned bucket keeps of a few keys, if we may list versions."""
+        check_key(prefix)
+        with self._translated("delete old versions of", prefix):
+            try:
+                page = self._client.list_object_versions(Bucket=self._bucket, Prefix=self._prefix + prefix)
+            except ClientError as error:
+                if status_of(error) not in (400, 403, 405, 501):
+                    raise
+                return
+            for old in (*page.get("Versions", ()), *page.get("DeleteMarkers", ())):
+                self._client.delete_object(Bucket=self._bucket, Key=old["Key"], VersionId=old["VersionId"])
+
     def _negotiate_put(self, key: str, data: memoryview, exclusive: bool) -> bool:
         """Upload, and say whether the server checked the bytes.
 

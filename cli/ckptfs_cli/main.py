@@ -7,7 +7,7 @@ import sys
 import click
 
 from ckptfs.errors import CkptfsError
-from ckptfs_cli import checkpoints, copying, mounting, retention, status, verifying
+from ckptfs_cli import checkpoints, copying, doctor, fstab, mounting, retention, shell, status, verifying
 from ckptfs_cli.output import tell
 
 
@@ -17,19 +17,24 @@ def cli() -> None:
     """A directory for training checkpoints: saves cost what the local disk costs, and survive the node.
 
     Every setting is also a flag, a CKPTFS_* variable and a key in the store's config.toml.
+
+    \b
+    Example: ckptfs run /ckpt --remote s3://team/run7 -- python train.py --out /ckpt
     """
 
 
-for module in (mounting, copying, checkpoints, verifying, retention, status):
+for module in (doctor, shell, mounting, copying, checkpoints, verifying, retention, status):
     for command in vars(module).values():
         if isinstance(command, click.Command):
+            shell.fit_for_shell(command)
             cli.add_command(command)
 
 
 def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="ckptfs: %(message)s")
     try:
-        cli(prog_name="ckptfs")
+        name = os.path.basename(sys.argv[0])
+        fstab.HELPERS.get(name, cli)(prog_name=name if name in fstab.HELPERS else "ckptfs")
     except CkptfsError as error:
         tell(str(error))
         sys.exit(error.exit_code)

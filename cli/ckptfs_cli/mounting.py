@@ -32,12 +32,16 @@ def mount(target: Target, directory: str) -> None:
 
     Example: ckptfs mount /ckpt --store /nvme/ckptfs --remote s3://team/run7
     """
+    mount_volume(directory, target.store, target.flags)
+
+
+def mount_volume(directory: str, given_store: str | None, flags: dict[str, object]) -> None:
     from ckptfs_lifecycle.service import control
 
     place = opening.absolute(directory)
-    store_path = opening.store_for_mount(place, target.store)
+    store_path = opening.store_for_mount(place, given_store)
     control.prepare_directory(place, store_path, tell)
-    with Store(store_path, target.flags, create=True) as store:
+    with Store(store_path, flags, create=True) as store:
         control.mount(store, place, tell)
 
 

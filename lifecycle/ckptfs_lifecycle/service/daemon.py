@@ -20,6 +20,7 @@ from ckptfs.mount.relay import Relay
 from ckptfs.store import Store
 from ckptfs_lifecycle import replicating, syncing
 from ckptfs_lifecycle.service import process
+from ckptfs_lifecycle.service.notify import notify
 
 log = logging.getLogger(__name__)
 READY = "ready"
@@ -140,7 +141,9 @@ def main() -> None:
             print(error, file=sys.stderr if arguments["foreground"] else sys.stdout, flush=True)
             os._exit(error.exit_code)
         stack.enter_context(locked(store.lock_path("mount")))
-        if not arguments["foreground"]:
+        if arguments["foreground"]:
+            notify("READY=1")
+        else:
             with suppress(OSError):
                 print(READY, flush=True)
         os._exit(daemon.run())

@@ -1,0 +1,42 @@
+"""doctor."""
+
+import sys
+from dataclasses import asdict
+
+import click
+
+from ckptfs_cli import options
+from ckptfs_cli.options import Target
+from ckptfs_cli.output import print_json
+
+
+@click.command()
+@click.argument("path", required=False)
+@options.as_json
+@options.with_target(
+    read_only="Write nothing to the remotes.",
+    allow_other="Try a mount that lets other users in.",
+    accel="cuda, to try the GPU.",
+)
+def doctor(target: Target, path: str | None, as_json: bool) -> None:
+    """Try FUSE, the disk, the catalog, each remote and the GPU. Exit 1 if any fails.
+
+    PATH is a mount point, present or planned. Nothing is created, and nothing is left in a remote.
+    Example: ckptfs doctor --store /nvme/ckptfs --remote s3://team/run7
+    """
+    from ckptfs_lifecycle.doctor.examining import examine, store_meant
+
+    findings, subject = [], None
+    for finding in examine(store_meant(path, target.store, target.flags), target.flags):
+        findings.append(finding)
+        if as_json:
+            continue
+        if finding.subject != subject:
+            click.echo(f"\n{finding.subject}" if (subject := finding.subject) else "")
+        click.echo(f"{finding.state:<4}  {finding.check:<18}  {finding.found}")
+        if finding.remedy:
+            click.echo(f"{'':<26}{finding.remedy}")
+    ok = all(finding.state != "fail" for finding in findings)
+    if as_json:
+        print_json({"ok": ok, "checks": [asdict(finding) for finding in findings]})
+    sys.exit(0 if ok else 1)

@@ -1,0 +1,106 @@
+"""What mount(8) and umount(8) call: ckptfs, through links named mount.fuse.ckptfs and umount.fuse.ckptfs."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+
+import click
+
+from ckptfs import mounttable
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.remote.spec import normal_url
+from ckptfs.settings import Settings, load_settings
+from ckptfs.store import Store
+from ckptfs.units import unknown_key
+from ckptfs_cli import mounting
+from ckptfs_cli.output import tell
+from ckptfs_lifecycle import opening
+
+_SWITCHES = {field.name for field in fields(Settings) if field.metadata and isinstance(field.default, bool)}
+_KNOWN = {"remote", *(field.name for field in fields(Settings) if field.metadata)} - {"foreground"}
+_FOR_OTHERS = {"defaults", "auto", "noauto", "nofail", "_netdev", "comment", "nouser"}
+_ALWAYS_SO = {"rw", "nodev", "nosuid", "noatime", "exec", "async", "default_permissions"}
+
+
+def flags_from(options: str, *, sloppy: bool = False) -> dict[str, object]:
+    """Settings from fstab's fourth field. An option that would have no effect is refused."""
+    flags: dict[str, object] = {}
+    remotes = []
+    for option in filter(None, options.split(",")):
+        key, has_value, value = option.partition("=")
+        name = "read_only" if key == "ro" else key.replace("-", "_")
+        if name in _FOR_OTHERS | _ALWAYS_SO or key.lower().startswith("x-"):
+            continue
+        if name not in _KNOWN:
+            if sloppy:
+                continue
+            raise unknown_key(key, _KNOWN)
+        if not value and (has_value or name not in _SWITCHES):
+            raise UsageError(f"The mount option {key} has no value. Write {key}=VALUE.")
+        if name == "remote":
+            remotes.append(value)
+        else:
+            flags[name] = value or True
+    return flags | ({"remote": remotes} if remotes else {})
+
+
+@click.command("mount.fuse.ckptfs")
+@click.argument("store")
+@click.argument("directory", metavar="DIR")
+@click.option("-o", "options", default="", help="Settings, as in remote=s3://team/run7,hot_size=500GB.")
+@click.option("-f", "fake", is_flag=True, help="Check the options, and mount nothing.")
+@click.option("-s", "sloppy", is_flag=True, help="Pass over unknown options.")
+@click.option("-n", "-v", is_flag=True, expose_value=False, hidden=True)
+@click.option("-t", expose_value=False, hidden=True)
+def mount_helper(store: str, directory: str, options: str, fake: bool, sloppy: bool) -> None:
+    """Mount the volume of STORE on DIR.
+
+    \b
+    Example: mount -t fuse.ckptfs /nvme/ckptfs /ckpt -o remote=s3://team/run7
+    """
+    if not os.path.isabs(store):
+        raise UsageError("The source must be the store's full path. Give the remote as -o remote=URL.")
+    flags = flags_from(options, sloppy=sloppy) | {"foreground": False}
+    if isinstance(urls := flags.get("remote"), list):
+        flags["remote"] = [normal_url(url) for url in urls]
+    if fake:
+        load_settings(opening.absolute(store) / "config.toml", flags)
+    else:
+        mounting.mount_volume(directory, store, flags)
+
+
+@click.command("umount.fuse.ckptfs")
+@click.argument("directory", metavar="DIR")
+@click.option("-l", "-f", "lazy", is_flag=True, help="Do not wait. Uploads go on in the background.")
+@click.option("-n", "-r", "-v", is_flag=True, expose_value=False, hidden=True)
+@click.option("-t", expose_value=False, hidden=True)
+def umount_helper(directory: str, lazy: bool) -> None:
+    """Sync, then unmount.
+
+    \b
+    Example: umount /ckpt
+    """
+    from ckptfs.mount import device
+    from ckptfs_lifecycle.service import control
+
+    place = opening.absolute(directory)
+    if mounttable.ckptfs_at(place) is None:
+        raise UsageError(f"{place} is not a ckptfs mount. Check the path.")
+    store = None if lazy else _own_store(place)
+    if store is None:
+        device.unmount(place, lazy=lazy)
+        return
+    with store:
+        control.unmount(store, place, store.settings.drain_timeout, tell).report(tell)
+
+
+def _own_store(place: Path) -> Store | None:
+    """Root must still be able to unmount what another user mounted, or a mount whose store is gone."""
+    try:
+        return opening.open_store(opening.store_for_mount(place, None), {})
+    except CkptfsError as error:
+        tell(f"{error} Unmounting without waiting for uploads.")
+        return None
+
+
+HELPERS = {command.name: command for command in (mount_helper, umount_helper)}

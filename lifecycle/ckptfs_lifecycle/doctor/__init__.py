@@ -1,0 +1,1 @@
+"""`ckptfs doctor`: trying each thing that a mount needs, and leaving all as it was."""

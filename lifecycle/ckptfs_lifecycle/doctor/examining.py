@@ -1,0 +1,93 @@
+"""Every check in turn. No store, volume or lease is made or changed."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptfs import mounttable
+from ckptfs.catalog import integrity
+from ckptfs.catalog.generations import State
+from ckptfs.errors import CkptfsError
+from ckptfs.mounttable import FS_TYPE
+from ckptfs.remote import RemoteSpec
+from ckptfs.settings import Settings, load_settings
+from ckptfs.store import Store
+from ckptfs_lifecycle import opening
+from ckptfs_lifecycle.doctor import machine, remotes
+from ckptfs_lifecycle.doctor.findings import Finding
+
+
+class _Known(NamedTuple):
+    settings: Settings
+    remotes: tuple[RemoteSpec, ...]
+    catalog: Finding
+    volume: str | None = None
+    largest_checkpoint: int = 0
+
+
+def store_meant(path: str | None, given: str | None, flags: Mapping[str, object]) -> Path:
+    """The store that a mount with these options has, or would have."""
+    urls = flags.get("remote")
+    if given:
+        return opening.absolute(given)
+    if path:
+        mount = mounttable.containing(place := opening.absolute(path))
+        return opening.store_for_mount(mount.directory if mount and mount.type == FS_TYPE else place, None)
+    if isinstance(urls, list) and urls:
+        return Path(
+            opening.store_mounted_on(urls[0]) or opening.default_store(Path("/ckpt")).with_name("new")
+        )
+    return opening.locate(None, None, has_remote=False)[0] or opening.default_store()
+
+
+def examine(path: Path, flags: Mapping[str, object]) -> Iterator[Finding]:
+    """Check the store at `path`, or the place where it is to be."""
+    known = _read_store(path, flags)
+    yield from machine.check_fuse(path, known.settings)
+    yield from machine.check_disk(path, known.largest_checkpoint)
+    yield known.catalog
+    yield from _check_remotes(path, known)
+    yield machine.check_gpu(known.settings)
+
+
+def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
+    settings = load_settings(path / "config.toml", flags)
+    if not (path / "catalog.db").exists():
+        finding = Finding("catalog", "skip", "There is none yet. A mount makes it.")
+        return _Known(settings, settings.remotes, finding)
+    try:
+        with integrity.explained(), opening.open_store(path, flags) as store:
+            integrity.check_pages(store.catalog)
+            sizes = (g.facts.size for g in store.catalog.generations.in_state(State.CURRENT))
+            volume = store.catalog.get("volume")
+            return _Known(
+                store.settings, store.remote_specs(), _standing(store), volume, max(sizes, default=0)
+            )
+    except CkptfsError as error:
+        return _Known(settings, settings.remotes, Finding.of_error("catalog", error))
+
+
+def _standing(store: Store) -> Finding:
+    if store.is_mounted and (fenced := store.catalog.get("fenced")):
+        return Finding.of_error("catalog", CkptfsError(fenced))
+    mount = (
+        f"is mounted on {store.catalog.get('mount')['directory']}" if store.is_mounted else "is not mounted"
+    )
+    return Finding("catalog", "ok", f"It is sound, and {mount}.")
+
+
+def _check_remotes(store: Path, known: _Known) -> Iterator[Finding]:
+    specs, volume = known.remotes, known.volume
+    if not specs and known.catalog.state == "fail":
+        yield Finding("remote", "skip", "The catalog names it, and cannot be read. Pass --remote.")
+    elif all(Path(spec.url).is_relative_to(store) for spec in specs):
+        found = "There is none outside the store, so checkpoints will not survive the node."
+        yield Finding(
+            "remote", "warn", found, "Pass --remote with a bucket, or a directory on other storage."
+        )
+    for index, spec in enumerate(specs):
+        if index == 1 and volume is None:
+            volume = remotes.volume_in(specs[0])
+        yield from remotes.check_remote(
+            spec, volume, is_primary=not index, write=not known.settings.read_only
+        )
