@@ -7,7 +7,20 @@ import sys
 import click
 
 from ckptfs.errors import CkptfsError
-from ckptfs_cli import checkpoints, copying, doctor, fstab, mounting, retention, shell, status, verifying
+from ckptfs_cli import (
+    checkpoints,
+    copying,
+    doctor,
+    drilling,
+    fstab,
+    mounting,
+    planning,
+    reporting,
+    retention,
+    shell,
+    status,
+    verifying,
+)
 from ckptfs_cli.output import tell
 
 
@@ -23,7 +36,19 @@ def cli() -> None:
     """
 
 
-for module in (doctor, shell, mounting, copying, checkpoints, verifying, retention, status):
+for module in (
+    doctor,
+    shell,
+    mounting,
+    copying,
+    checkpoints,
+    verifying,
+    retention,
+    status,
+    drilling,
+    planning,
+    reporting,
+):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             shell.fit_for_shell(command)

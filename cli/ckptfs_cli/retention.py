@@ -41,7 +41,7 @@ _verbose = click.option(
 )
 
 
-def _rules(command: Callable[..., Any]) -> Callable[..., Any]:
+def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for name, (metavar, help) in reversed(_RULES.items()):
         command = click.option(f"--{name}", metavar=metavar, help=help)(command)
     return command
@@ -49,7 +49,7 @@ def _rules(command: Callable[..., Any]) -> Callable[..., Any]:
 
 @click.command()
 @click.argument("run", required=False)
-@_rules
+@rule_options
 @click.option("--quarantined", is_flag=True, help="Give up the checkpoints that healing has set aside.")
 @options.dry_run
 @options.as_json

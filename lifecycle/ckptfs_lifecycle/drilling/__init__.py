@@ -1,0 +1,1 @@
+"""`drill`: a rehearsal of losing the node."""

@@ -1,0 +1,1 @@
+"""`report`: the runs of a store as one HTML page."""
