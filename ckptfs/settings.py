@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ckptfs import retention, units
+from ckptfs import monitor_values, retention, units
 from ckptfs.config_file import checked_keys, read_config
 from ckptfs.errors import UsageError
 from ckptfs.remote.spec import RemoteSpec, normal_url
@@ -111,6 +111,12 @@ class Settings:
     tier: str | None = _setting(None, units.one_of("bronze", "silver", "gold", "platinum", "active"))
     rpo: float | None = _setting(None, _period)
     rto: float | None = _setting(None, _period)
+    metrics_address: tuple[str, int] | None = _setting(None, monitor_values.parse_address)
+    metrics_file: str | None = _setting(None, monitor_values.parse_file)
+    monitor_interval: float = _setting(5.0, _period)
+    hook: tuple[str, ...] = _setting((), monitor_values.parse_command)
+    hook_timeout: float = _setting(MINUTE, _period)
+    log_format: str = _setting("text", units.one_of("text", "json"))
 
 
 _PARSERS: dict[str, Parser] = {

@@ -1,14 +1,41 @@
 """status."""
 
+import json
+import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 import click
 
-from ckptfs.units import format_duration, format_size
+from ckptfs.errors import UsageError
+from ckptfs.units import format_duration, format_size, parse_duration, parse_named
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import describe_savings, print_json, print_table
+
+_MOST_IDLE_RUNS = 20
+_RUN_HEADER = (
+    "RUN",
+    "STATE",
+    "DURABLE STEP",
+    "AGE",
+    "AT RISK",
+    "WAITING",
+    "SAVE",
+    "THROUGHPUT",
+    "TO DURABLE",
+)
+
+
+def _span(seconds: float | None) -> str | None:
+    if seconds is not None and 0 < seconds < 0.1:
+        return f"{max(1, round(seconds * 1000))} ms"
+    return None if seconds is None else format_duration(seconds)
+
+
+def _ago(found: dict[str, Any], moment: float | None) -> str | None:
+    return f"{format_duration(max(0, round(found['time'] - moment)))} ago" if moment else None
 
 
 def _replica(found: dict[str, Any]) -> str:
@@ -17,53 +44,148 @@ def _replica(found: dict[str, Any]) -> str:
     return f"{found['url']} ({state}) {found['error'] or ''}"
 
 
-def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
+def _mount(found: dict[str, Any]) -> str:
     data_path = "passthrough" if found["passthrough"] else f"no passthrough, as {found['why_no_passthrough']}"
-    mount = (
-        f"{found['mount']} ({'read-only, ' * found['read_only']}{data_path})"
-        if found["mount"]
-        else "not mounted"
-    )
+    return f"{found['mount']} ({'read-only, ' * found['read_only']}{data_path})"
+
+
+def _backlog(found: dict[str, Any]) -> str:
+    size, eta = format_size(found["backlog"]), found["backlog_eta"]
+    if not found["backlog"]:
+        return size
+    if eta is None:
+        return f"{size} (no estimate)"
+    return f"{size} (about {format_duration(eta)} at {format_size(found['upload_rate'])}/s)"
+
+
+def _objectives(found: dict[str, Any]) -> str:
+    words = {True: "met", False: "MISSED", None: "not yet measured by `ckptfs drill`"}
+    named = [
+        f"{kind.upper()} {format_duration(found[kind])} ({words[found[f'{kind}_met']]})"
+        for kind in ("rpo", "rto")
+        if found[kind]
+    ]
+    return ", ".join(named) or "none set"
+
+
+def _drill(found: dict[str, Any]) -> str:
+    drill = found["drill"]
+    outcome = f"passed in {format_duration(drill['seconds'])}" if drill["passed"] else "failed"
+    return f"{outcome}, {_ago(found, drill['at'])}"
+
+
+def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
     warning = "" if found["survives_node"] else " (inside the store: it will not survive the node)"
-    age = (
-        found["snapshot_time"]
-        and f"{format_duration(max(0, round(time.time() - found['snapshot_time'])))} ago"
-    )
+    limit = "" if found["hot_size"] is None else f" of {format_size(found['hot_size'])}"
+    counts = ", ".join(f"{count} {state}" for state, count in found["checkpoints"].items())
     return [
-        ("Mount", mount),
+        ("Mount", _mount(found) if found["mount"] else "not mounted"),
         ("Store", found["store"]),
         ("Remote", found["remotes"][0] + warning),
         *(("Replica", _replica(replica)) for replica in found["replicas"]),
-        ("Last snapshot", age),
-        ("Not yet durable", format_size(found["backlog"])),
+        ("Objectives", _objectives(found["objectives"])),
+        ("Last drill", found["drill"] and _drill(found)),
+        ("Last snapshot", _ago(found, found["snapshot_time"])),
+        ("Not yet durable", _backlog(found)),
         ("Being written", ", ".join(found["writing"][:5])),
-        ("Hot files", format_size(found["hot"])),
         (
-            "Checkpoints",
-            ", ".join(f"{count} {state}" for state, count in found["checkpoints"].items()) or "none",
+            "Hot files",
+            f"{format_size(found['hot'])}{limit} ({format_size(found['disk_free'])} free on the disk)",
         ),
+        ("Checkpoints", counts or "none"),
         ("Savings", describe_savings(found["savings"])),
         ("No room", found["full"]),
         ("Prune and gc", found["maintenance_error"]),
+        ("Monitoring", found["monitor_error"]),
         ("Fenced", found["fenced"]),
         ("Last error", found["error"]),
     ]
 
 
+def _run(run: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        run["run"],
+        "RPO missed" if run["rpo_met"] is False else "active" if run["active"] else "idle",
+        run["step"] if run["step"] is not None else run["path"] and run["path"].rpartition("/")[2],
+        _span(run["age"]),
+        _span(run["at_risk"]) if run["active"] else None,
+        run["waiting"],
+        _span(run["save_seconds"]),
+        run["save_rate"] and f"{format_size(run['save_rate'])}/s",
+        _span(run["seconds_to_durable"]),
+    )
+
+
+def _print(found: dict[str, Any]) -> None:
+    print_table((), [row for row in _rows(found) if row[1]])
+    idle = sorted((run for run in found["runs"] if not run["active"]), key=lambda run: run["time"] or 0)
+    hidden = {run["run"] for run in idle[:-_MOST_IDLE_RUNS]}
+    if found["runs"]:
+        click.echo()
+        print_table(_RUN_HEADER, [_run(run) for run in found["runs"] if run["run"] not in hidden])
+    if hidden:
+        click.echo(f"Older idle runs, which --json lists: {len(hidden)}")
+    if found["problems"]:
+        click.echo()
+    for problem in found["problems"]:
+        print_table((), [[problem["message"]]])
+
+
+def _interval(_context: click.Context, _option: click.Parameter, value: str) -> float:
+    if not 0.1 <= (seconds := parse_named("--interval", parse_duration, value)) <= 86400:
+        raise UsageError(f"--interval: {value!r} is out of range. It must be from 100ms to 1d.")
+    return seconds
+
+
 @click.command()
 @click.argument("path", required=False)
+@click.option("--check", is_flag=True, help="Exit 1 if an objective is missed or a checkpoint is damaged.")
+@click.option("--watch", is_flag=True, help="Keep it live, until Ctrl-C or until --check fails.")
+@click.option("--interval", metavar="T", default="2s", callback=_interval, help="The pause in --watch (2s).")
 @options.as_json
-@options.with_target()
-def status(target: Target, path: str | None, as_json: bool) -> None:
-    """Show the mount, the backlog and the savings.
+@click.option("--prometheus", is_flag=True, help="Print the metrics, in Prometheus's text format.")
+@options.with_target(
+    rpo="The most work that may be at risk, such as 15min.",
+    rto="The longest that a drill may take, such as 4h.",
+    tier="Both at once: bronze, silver, gold, platinum or active.",
+)
+def status(
+    target: Target,
+    path: str | None,
+    check: bool,
+    watch: bool,
+    interval: float,
+    as_json: bool,
+    prometheus: bool,
+) -> None:
+    """Show each run's recovery point, the backlog, the remotes and the savings.
 
-    PATH only says which mount is meant. Example: ckptfs status /ckpt
+    PATH only says which mount is meant. Example: ckptfs status /ckpt --check --tier gold
     """
     from ckptfs_lifecycle.status import status as gather
 
-    with target.reading(path) as (store, _):
-        found = gather(store)
-    if as_json:
-        print_json(found)
-    else:
-        print_table((), [row for row in _rows(found) if row[1]])
+    if prometheus and (as_json or watch):
+        raise UsageError("--prometheus goes with neither --json nor --watch. Leave one out.")
+    with suppress(*([KeyboardInterrupt] if watch else [])):
+        while True:
+            with target.reading(path) as (store, _):
+                found = gather(store)
+            if prometheus:
+                from ckptfs_lifecycle.monitoring.metrics import exposition
+
+                click.echo(exposition(found), nl=False)
+            elif as_json and watch:
+                click.echo(json.dumps(found))
+            elif as_json:
+                print_json(found)
+            else:
+                if watch:
+                    click.clear()
+                _print(found)
+            if check and not found["ok"]:
+                sys.exit(1)
+            if not watch:
+                return
+            if not (as_json or sys.stdout.isatty()):
+                click.echo()
+            time.sleep(interval)

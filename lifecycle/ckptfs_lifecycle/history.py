@@ -6,13 +6,13 @@ knows the checkpoints that are there, but not how long they took to save or uplo
 
 import os
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from ckptfs.catalog.diary import Diary, whole_generations
 from ckptfs.catalog.generations import Generation
-from ckptfs.locks import locked
+from ckptfs.locks import is_locked, locked
 from ckptfs.model import join, within
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
@@ -155,8 +155,28 @@ def starts(store: Store, kind: str | None = None) -> list[Start]:
     return [start for start in map(Start._make, _starts(store).last()) if kind in (None, start.kind)]
 
 
+def live_jobs(store: Store) -> list[Start]:
+    """The jobs of `ckptfs run` that are running on this node, oldest first. Each holds a lock file."""
+    numbers = (int(lock.stem[4:]) for lock in store.path.glob("job-*.lock") if is_locked(lock))
+    return sorted(Start(*row) for row in map(_starts(store).get, numbers) if row and row[2] is None)
+
+
+def record_job(store: Store, job: Callable[[], int]) -> int:
+    """Run a job, and return its exit code."""
+    number = record_start(store, "job")
+    lock = store.lock_path(f"job-{number}")
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(locked(lock))
+        stack.callback(lock.unlink, missing_ok=True)
+        record_end(store, number, code := job())
+    return code
+
+
 def record_start(store: Store, kind: str) -> int:
     """Return a number for `record_end`."""
+    for lock in store.path.glob("job-*.lock") if kind == "mount" else ():
+        lock.unlink(missing_ok=True)  # Its job had another mount, which is over.
     with suppress(OSError), store.catalog.write() as tx:
         _starts(store).put(number := tx.next_id(), Start(time.time(), kind))
         _starts(store).trim()

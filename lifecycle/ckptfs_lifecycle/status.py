@@ -1,14 +1,27 @@
-"""What `status` says."""
+"""What `status` says. The metrics and the hook are made from the same facts."""
 
 import os
+import shutil
+import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ckptfs.catalog.generations import State
+from ckptfs.errors import Unreachable
 from ckptfs.loading import last_snapshot
+from ckptfs.remotes import specs_in_use
 from ckptfs.store import Store
-from ckptfs_lifecycle.checkpoints.reports import list_checkpoints
+from ckptfs_lifecycle import history
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.reports import Checkpoint, describe
+from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.monitoring import problems
+from ckptfs_lifecycle.monitoring.runs import runs, upload_rate
+from ckptfs_lifecycle.objectives import Objectives, objectives_of
 from ckptfs_lifecycle.publishing.open_files import still_open
 from ckptfs_lifecycle.replicating import lags
 from ckptfs_lifecycle.syncing import backlog
@@ -25,28 +38,95 @@ def hot_bytes(store: Store) -> int:
 def status(store: Store) -> dict[str, Any]:
     """The JSON of `status`."""
     catalog = store.catalog
+    with suppress(Unreachable, OSError):  # In an outage or on a full disk, say what is known.
+        survey(store)
     mount = catalog.get("mount") if store.is_mounted else None
-    remotes = [spec.url for spec in store.remote_specs()]
-    snapshot = last_snapshot(catalog)
+    remotes, hot = [spec.url for spec in specs_in_use(store)], hot_bytes(store)
+    with catalog.read():
+        snapshot, saves, waiting = last_snapshot(catalog), history.saves(store), backlog(store)
+        shown = (g for g in ranking.checkpoints(catalog.generations.under()) if g.state is not State.DELETED)
+        described = {g.id: describe(store, g) for g in shown}
+        rate = upload_rate(saves)
+        return {
+            "time": (now := time.time()),
+            "store": str(store.path),
+            "volume": catalog.get("volume"),
+            "mount": mount and mount["directory"],
+            "pid": mount and mount["pid"],
+            "read_only": bool(mount and mount["read_only"]),
+            "passthrough": bool(mount and not mount["no_passthrough"]),
+            "why_no_passthrough": mount and mount["no_passthrough"],
+            "remotes": remotes,
+            "survives_node": not all(_is_inside(store, url) for url in remotes),
+            "replicas": lags(store),
+            "snapshot_time": snapshot and snapshot.time,
+            "backlog": waiting,
+            "backlog_eta": _eta(store, waiting, rate),
+            "upload_rate": rate,
+            "writing": [os.fsdecode(path) for path in still_open(store)] if mount else [],
+            "hot": hot,
+            "hot_size": store.settings.hot_size,
+            "disk_free": shutil.disk_usage(store.path).free,
+            "checkpoints": dict(Counter(checkpoint.state for checkpoint in described.values())),
+            "savings": catalog.chunks.savings()._asdict(),
+            **_recovery(store, described, saves, now),
+            "full": catalog.get("full"),
+            "maintenance_error": catalog.get("maintenance_error"),
+            "monitor_error": mount and catalog.get("monitor_error"),
+            "fenced": catalog.get("fenced"),
+            "error": catalog.get("error"),
+        }
+
+
+def _is_inside(store: Store, url: str) -> bool:
+    return Path(url).is_absolute() and Path(url).is_relative_to(store.path)
+
+
+def _eta(store: Store, waiting: int, rate: float | None) -> float | None:
+    """Seconds until the backlog is durable. None while nothing uploads, or before anything has."""
+    if not waiting:
+        return 0.0
+    if not (rate and store.is_mounted) or store.catalog.get("error") or store.catalog.get("fenced"):
+        return None
+    done: int = (store.catalog.get("progress") or [0])[0]
+    return max(0, waiting - done) / rate
+
+
+def _objectives(store: Store) -> Objectives:
+    """A mount may have had its objectives from variables that this process lacks."""
+    own = objectives_of(store.settings)
+    mounts = Objectives(*(store.is_mounted and store.catalog.get("objectives")) or ())
+    return Objectives(own.rpo or mounts.rpo, own.rto or mounts.rto)
+
+
+def _recovery(
+    store: Store, described: dict[int, Checkpoint], saves: Sequence[history.Save], now: float
+) -> dict[str, Any]:
+    visible = {id: each for id, each in described.items() if each.state != State.QUARANTINED}
+    objectives, drill, every = _objectives(store), history.last_drill(store), runs(store, visible, saves, now)
+    found = [
+        *problems.missed_by_runs(objectives.rpo, every),
+        *problems.missed_by_drill(objectives.rto, drill),
+        *problems.damage(visible.values()),
+    ]
+    if _is_inside(store, specs_in_use(store)[0].url):
+        outside = [replica for replica in lags(store) if not _is_inside(store, replica["url"])]
+        found += problems.missed_by_place(objectives, outside)
+    missed = {(problem.kind, problem.run) for problem in found}
+    kinds = {kind for kind, _ in missed}
+
+    def rpo_met(run: str) -> bool | None:
+        return missed.isdisjoint({("rpo", run), ("rpo", None)}) if objectives.rpo else None
+
     return {
-        "store": str(store.path),
-        "volume": catalog.get("volume"),
-        "mount": mount and mount["directory"],
-        "pid": mount and mount["pid"],
-        "read_only": bool(mount and mount["read_only"]),
-        "passthrough": bool(mount and not mount["no_passthrough"]),
-        "why_no_passthrough": mount and mount["no_passthrough"],
-        "remotes": remotes,
-        "survives_node": not all(Path(url).is_relative_to(store.path) for url in remotes),
-        "replicas": lags(store),
-        "snapshot_time": snapshot and snapshot.time,
-        "backlog": backlog(store),
-        "writing": [os.fsdecode(path) for path in still_open(store)] if mount else [],
-        "hot": hot_bytes(store),
-        "checkpoints": dict(Counter(checkpoint.state for checkpoint in list_checkpoints(store))),
-        "savings": catalog.chunks.savings()._asdict(),
-        "full": catalog.get("full"),
-        "maintenance_error": catalog.get("maintenance_error"),
-        "fenced": catalog.get("fenced"),
-        "error": catalog.get("error"),
+        "objectives": {
+            **objectives._asdict(),
+            "rpo_met": "rpo" not in kinds if objectives.rpo else None,
+            "rto_met": False if "rto" in kinds else True if objectives.rto and drill else None,
+        },
+        "runs": [asdict(run) | {"rpo_met": rpo_met(run.run)} for run in every],
+        "drill": drill and drill._asdict(),
+        "unsound": [asdict(each) for each in described.values() if each.state in ("damaged", "quarantined")],
+        "problems": [problem._asdict() for problem in found],
+        "ok": not found,
     }

@@ -28,9 +28,7 @@ def run_job(
             control.mount(store, directory, tell, owned=True)
         elif not store.catalog.get("mount")["read_only"]:
             heal(store, tell)
-        start = history.record_start(store, "job")
-        code = _supervise(store, command, tell)
-        history.record_end(store, start, code)
+        code = history.record_job(store, lambda: _supervise(store, command, tell))
         synced = _sync(store, tell, progress)
     if ours:
         with locked(store.lock_path("jobs")):  # Another `run` may have come to share the mount.

@@ -16,6 +16,7 @@ from ckptfs_lifecycle import attaching
 from ckptfs_lifecycle.following import Follower
 from ckptfs_lifecycle.hot_tier import HotTier
 from ckptfs_lifecycle.maintenance import maintain
+from ckptfs_lifecycle.monitoring.monitor import Monitor
 from ckptfs_lifecycle.publishing.publisher import Publisher
 from ckptfs_lifecycle.replicating import Replicator
 from ckptfs_lifecycle.service import process
@@ -176,11 +177,13 @@ class Mover:
 def main() -> None:
     store, _ = process.start("mover")
     os.nice(NICENESS)
-    mover = Mover(store)
+    mover, monitor = Mover(store), Monitor(store)
     mover.start()
+    monitor.start()
     if os.read(sys.stdin.fileno(), 1) == process.RELEASE:
         with suppress(CkptfsError):
             mover.publisher().lease.release()
+    monitor.stop()
     os._exit(0)
 
 

@@ -1,7 +1,6 @@
 """How a mount's processes are started, and what each does first."""
 
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptfs.store import Store
+from ckptfs_lifecycle.service.logs import start_log
 
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 RELEASE = b"r"
@@ -36,11 +36,9 @@ def start(role: str) -> tuple[Store, dict[str, Any]]:
     os.umask(0o077)
     arguments = json.loads(sys.argv[1])
     path = Path(arguments["store"])
-    logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {role} %(levelname)s %(message)s")
-    for layer in ("ckptfs", "ckptfs_accel", "ckptfs_lifecycle", "__main__"):
-        logging.getLogger(layer).setLevel(logging.INFO)
-    logging.raiseExceptions = False  # The log's disk may be full.
-    return Store(path, arguments["flags"], config=path / MOUNTED_CONFIG), arguments
+    store = Store(path, arguments["flags"], config=path / MOUNTED_CONFIG)
+    start_log(role, store.settings.log_format)
+    return store, arguments
 
 
 MOUNTED_CONFIG = "config.mounted"

@@ -1,0 +1,1 @@
+"""Watching a store: recovery points, missed objectives, metrics, endpoints and the hook."""
