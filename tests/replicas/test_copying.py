@@ -1,14 +1,16 @@
 import shutil
+import threading
+from contextlib import suppress
 
 import pytest
 from support.dataplane import MIB, drift, noise, safetensors, weights
 from support.volumes import Volume, flip, objects, restored
 
-from ckptfs.errors import UsageError
+from ckptfs.errors import Fenced, UsageError
 from ckptfs.remote import Denied, ObjectInfo, RemoteSpec
 from ckptfs.remote.directory import DirectoryRemote
 from ckptfs.snapshots import Segment, Snapshot
-from ckptfs_lifecycle.replicas.copying import Goal, plan_sweep
+from ckptfs_lifecycle.replicas.copying import Copier, Goal, current_goal, plan_sweep
 from ckptfs_lifecycle.replicating import Replicator, lags
 from ckptfs_lifecycle.verifying.report import verify_and_repair
 
@@ -193,6 +195,33 @@ def test_foreign_files_and_other_volumes_are_refused(tmp_path, primary):
     with pytest.raises(UsageError, match="another volume"):
         volume.sync(primary, other)
     assert objects(other) == theirs and [path.name for path in foreign.iterdir()] == ["cat.jpg"]
+
+
+def test_a_sweeper_that_wakes_after_a_takeover_spares_what_its_successor_is_copying(
+    tmp_path, volume, primary, replica, calls
+):
+    volume.save("a", noise(1000, 1))
+    with volume.store() as store:
+        copier, goal = Copier(store, RemoteSpec(str(replica)), threading.Event()), current_goal(store)
+        volume.remotes = (primary,)
+        volume.save("b", noise(1000, 2))  # Committed, though the paused process never learns of it.
+        epoch = store.catalog.get("epoch")
+        successor, seen = Volume(tmp_path / "successor", primary, replica, grace=0), []
+        successor.files = dict(volume.files)
+        with successor.writing() as writing:
+
+            def wake(verb, key):
+                """The successor has sent the pack of "b", but not yet the snapshot that needs it."""
+                if verb == "put" and key.startswith("meta/"):
+                    calls.before = lambda verb, key: None
+                    successor.remove_and_collect("b", writing)
+                    with suppress(Fenced):
+                        copier.sweep(goal, epoch)
+                    seen.append(key)
+
+            calls.before = wake
+            Replicator(writing.store, RemoteSpec(str(replica))).catch_up()
+            assert seen and restored(replica) == volume.files
 
 
 def test_a_sweep_spares_later_epochs_strangers_and_what_the_primary_keeps():

@@ -11,6 +11,7 @@ from typing import NamedTuple, cast
 from ckptfs import packs, records, snapshots
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import Damaged, Fenced, UsageError
+from ckptfs.lease import Lease
 from ckptfs.loading import last_snapshot
 from ckptfs.remote import ObjectInfo, Remote, RemoteSpec, open_remote
 from ckptfs.remotes import BRIEF, PATIENCE
@@ -200,10 +201,12 @@ class Copier:
     def sweep(self, goal: Goal, epoch: int) -> None:
         """Delete what gc has deleted from the primary. The replica must show `goal`.
 
-        Whoever promotes it after the check below starts from `goal`, which needs nothing that goes.
+        The checks come after the listings, so a pause anywhere is harmless. Whoever promotes the replica
+        later starts from `goal`, and whoever takes over the primary from a snapshot at least as new.
         """
         self.forget()
         there, in_primary = list(self._replica.list()), {found.key for found in self._sources[0].list()}
         self._require_ours(self._replica, goal)
+        Lease(self._sources[0], self._store.id, epoch, self._store.settings.lease_time).check()
         for key in plan_sweep(there, goal, in_primary, epoch, time.time()):
             self._replica.delete(key)
