@@ -6,12 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ckptfs.chunks import Extent
 from ckptfs.errors import Damaged
 from ckptfs.model import Version
 from ckptfs.store import Store
 
 if TYPE_CHECKING:
     from ckptfs.reader import ChunkReader
+
+Fill = Callable[[list[Extent], int], None]
+"""Writes these extents into a file descriptor."""
 
 
 def stamp(path: Path) -> tuple[int, int, int] | None:
@@ -35,8 +39,21 @@ def is_being_mended(store: Store, hot: int) -> bool:
     return False
 
 
-def mend(store: Store, version: Version, reader: Callable[[], "ChunkReader"]) -> bool | None:
-    """Check a version's hot file and repair it in place from the remote. Safe beside a mount.
+def downloading(reader: Callable[[], "ChunkReader"]) -> Fill:
+    def fill(extents: list[Extent], fd: int) -> None:
+        from ckptfs.download import Download
+
+        download = Download(reader(), extents, fd)
+        try:
+            download.wait()
+        finally:
+            download.cancel()
+
+    return fill
+
+
+def mend(store: Store, version: Version, fill: Fill) -> bool | None:
+    """Check a version's hot file and repair it in place. Safe beside a mount.
 
     Return whether it was bad; or None, with nothing done, if the file has gone to a writer or been evicted.
     """
@@ -60,7 +77,7 @@ def mend(store: Store, version: Version, reader: Callable[[], "ChunkReader"]) ->
             return False
         if resized:
             os.ftruncate(fd, version.size if length < version.size else longest)
-        return _repair(store, version, fd, reader) or resized
+        return _repair(store, version, fd, fill) or resized
     finally:
         os.close(fd)
 
@@ -72,9 +89,8 @@ def _sharers(store: Store, version: Version) -> list[Version] | None:
     return sharers if not at_work and any(sharer.id == version.id for sharer in sharers) else None
 
 
-def _repair(store: Store, version: Version, fd: int, reader: Callable[[], "ChunkReader"]) -> bool:
+def _repair(store: Store, version: Version, fd: int, fill: Fill) -> bool:
     from ckptfs.check import bad_ranges
-    from ckptfs.download import Download
 
     bad = bad_ranges(fd, version.size, store.catalog.chunks.extents(version.id))
     for gap in (extent for extent in bad if not extent.hash):
@@ -83,9 +99,5 @@ def _repair(store: Store, version: Version, fd: int, reader: Callable[[], "Chunk
             if any(os.pread(fd, length, offset)):
                 os.pwrite(fd, bytes(length), offset)
     if chunks := [extent for extent in bad if extent.hash]:
-        download = Download(reader(), chunks, fd)
-        try:
-            download.wait()
-        finally:
-            download.cancel()
+        fill(chunks, fd)
     return bool(bad)

@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from ckptfs.errors import CkptfsError, Damaged
-from ckptfs.hotfiles import mend, stamp
+from ckptfs.hotfiles import downloading, mend, stamp
 from ckptfs.model import Version, show
 from ckptfs.mount.rules import Hooks, NotReady
 from ckptfs.store import Store
@@ -29,6 +29,7 @@ class Filler:
         self._store = store
         self._versions = store.catalog.versions
         self._reader = cache(open_reader)
+        self._fill = downloading(self._reader)
         self._hooks = hooks
         self._lock = threading.Lock()
         self._checking = [threading.Lock() for _ in range(16)]
@@ -104,7 +105,7 @@ class Filler:
     def _check(self, version: Version) -> None:
         assert version.hot is not None
         with self._checking[version.hot % len(self._checking)]:
-            if self._is_checked(version) or (was_bad := mend(self._store, version, self._reader)) is None:
+            if self._is_checked(version) or (was_bad := mend(self._store, version, self._fill)) is None:
                 return
             if was_bad:
                 log.warning("The hot copy of %s was bad, and was fetched again.", self._name(version))

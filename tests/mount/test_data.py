@@ -262,7 +262,7 @@ def test_a_write_waits_for_a_check_that_would_undo_it(mount, top):
             write = pool.submit(os.pwrite, fd, b"new", 0)
             assert not wait([write], 0.2).done
         assert write.result() == 3
-        assert mend(mount.store, version, reader=None) is None
+        assert mend(mount.store, version, fill=None) is None
     assert (top / "file").read_bytes() == b"new" + OLD[3:]
 
 

@@ -2,11 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ckptfs.check import bad_ranges
 from ckptfs.chunks import MAX_CHUNK, Extent
+from ckptfs.hotfiles import mend
 from ckptfs.model import Version
 from ckptfs.store import Store
 from ckptfs_lifecycle.inspecting import Inspector
@@ -18,13 +17,10 @@ def _still_has(store: Store, version: Version) -> bool:
     return latest is not None and latest.id == version.id and bool(latest.complete)
 
 
-def _is_at_work(store: Store, version: Version) -> bool:
-    return any(inode.work == version.hot for inode in store.catalog.tree.at_work())
-
-
 def _may_be_longer(store: Store, version: Version) -> bool:
     """A file that was appended to holds its earlier versions too."""
-    return _is_at_work(store, version) or not store.catalog.tree.inode_of_version(version.id)
+    tree = store.catalog.tree
+    return any(inode.work == version.hot for inode in tree.at_work()) or not tree.inode_of_version(version.id)
 
 
 def hot_fault(store: Store, version: Version, *, read: bool) -> str | None:
@@ -44,38 +40,17 @@ def hot_fault(store: Store, version: Version, *, read: bool) -> str | None:
     return fault if _still_has(store, version) else None
 
 
-@contextmanager
-def _undisturbed(store: Store, version: Version) -> Iterator[bool]:
-    """Whether the hot file may be written to. A writer gets it in a transaction, so not during this block."""
-    with store.catalog.write():
-        yield _still_has(store, version) and not _is_at_work(store, version)
-
-
 def mend_hot(store: Store, version: Version, inspector: Inspector) -> None:
-    """Rewrite what is bad in a hot file, as far as there are good copies and no writer comes."""
-    assert version.hot is not None
-    with _undisturbed(store, version) as free:
-        if not free:
-            return
-        fd = os.open(store.hot_path(version.hot), os.O_RDWR | os.O_CREAT, 0o600)
-        if os.fstat(fd).st_size < version.size or not _may_be_longer(store, version):
-            os.ftruncate(fd, version.size)
+    """Unlike a read, this goes on past a chunk that is lost, and looks for copies in more places."""
 
-    def write(offset: int, data: bytes | bytearray | memoryview) -> None:
-        with _undisturbed(store, version) as free:
-            if free:
-                os.pwrite(fd, data, offset)
-
-    try:
-        bad = bad_ranges(fd, version.size, store.catalog.chunks.extents(version.id))
-        for gap in (extent for extent in bad if not extent.hash):
-            write(gap.offset, bytes(gap.size))
-        for extent, data in inspector.contents([extent for extent in bad if extent.hash]):
+    def fill(extents: list[Extent], fd: int) -> None:
+        for extent, data in inspector.contents(extents):
             if data is not None:
-                write(extent.offset, data)
+                os.pwrite(fd, data, extent.offset)
         os.fsync(fd)
-    finally:
-        os.close(fd)
+
+    if version.complete:
+        mend(store, version, fill)
 
 
 def sha256_of(version: Version, extents: list[Extent], inspector: Inspector) -> bytes | None:
