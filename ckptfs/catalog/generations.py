@@ -38,6 +38,8 @@ class Facts:
     fault: str | None = None
     by_comparison: bool = False
     """Its only fault is to have less than the checkpoint before it."""
+    compared: bool = False
+    """It was judged against an earlier save, so it is not merely the start of a run's first."""
     writing: bool = False
     staging: bool = False
     pinned: bool = False

@@ -133,8 +133,9 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
 
 @click.command()
 @click.argument("path")
+@click.option("--pinned", is_flag=True, help="Take the last pinned save, though later ones were at PATH.")
 @options.with_target(takeover="Fence the present writer.")
-def undelete(target: Target, path: str) -> None:
+def undelete(target: Target, path: str, pinned: bool) -> None:
     """Bring back a checkpoint that was deleted, overwritten or set aside.
 
     Example: ckptfs undelete /ckpt/run7/checkpoint-800
@@ -143,6 +144,6 @@ def undelete(target: Target, path: str) -> None:
     from ckptfs_lifecycle.writing import writer
 
     with target.opened(path) as (store, inside), writer(store, tell) as writing:
-        back = healing.undelete(store, inside)
+        back = healing.undelete(store, inside, pinned=pinned)
         writing.publish_soon()
     click.echo(f"Brought back {shown(back.path)}.")

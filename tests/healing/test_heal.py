@@ -133,6 +133,20 @@ def test_half_of_a_first_save_is_not_brought_back_as_a_checkpoint(run):
     assert run.names() == []
 
 
+@pytest.mark.parametrize(("saves", "temporary"), [(1, "model.safetensors.tmp"), (2, ".tmpAb3dE9")])
+def test_the_only_checkpoint_outlives_a_kill_in_the_next_saves_temporary_file(run, saves, temporary):
+    for seed in range(saves):
+        run.save("last", seed + 1)
+        run.sync()
+    whole = run.files()
+    for earlier in run.store.catalog.generations.in_run(run.name.encode()):
+        if not earlier.visible:  # As gc does after the grace time.
+            run.store.catalog.generations.remove(earlier.id)
+    run.write(f"last/{temporary}", weights("next")[:5000])
+    run.heal()
+    assert run.files().items() >= whole.items() and run.latest() == "last"
+
+
 def export(run, step):
     run.write(f"checkpoint-{step}/config.json", PRETRAINED)
     run.write(f"checkpoint-{step}/model.safetensors", weights(step))

@@ -191,6 +191,15 @@ def test_plain_temporary_files():
     assert judge("r/step_2", plain() | rewritten(leftover)).fault
 
 
+@pytest.mark.parametrize("form", ["{}.tmp", "{}.tmp.41", ".{}.tmp", "tmp_{}", "{}.part"])
+def test_plain_the_next_saves_temporary_file_takes_nothing_away(form):
+    old = plain()
+    for name, whole in (("model.pt", True), ("new.pt", False)):
+        assert (judge("r/step_2", old | {form.format(name): Node(b"x")}).fault is None) == whole
+    second = rewritten(old) | {"meta.json": old["meta.json"], form.format("meta.json"): Node(b"{")}
+    assert judge("r/step_2", second, replaced=old).fault
+
+
 def test_samples_under_a_step_name_are_foreign():
     verdict = judge("samples/step_2", {"0.png": Node(b"x"), "scores.json": Node(b"{}")})
     assert verdict.foreign and verdict.fault is None

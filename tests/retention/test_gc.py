@@ -178,7 +178,7 @@ def test_a_missing_pack_or_a_newer_snapshot_stops_gc(volume, kept):
     assert deletes(volume) == []
     assert len(volume.paths(deleted=True)) == 3
     check(volume.store, b"", 0, print)
-    assert len(volume.gc().expired) == 3
+    assert volume.gc().expired == ["run/step-1", "run/step-2"]  # step-3 is now the last good one.
 
 
 def test_a_save_does_not_rest_on_a_pack_that_gc_found_missing(volume, kept):

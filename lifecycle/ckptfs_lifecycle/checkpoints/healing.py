@@ -179,14 +179,16 @@ def _describe(run: Run, remedy: Remedy, *, dry_run: bool) -> Iterator[str]:
         )
 
 
-def undelete(store: Store, path: bytes) -> Generation:
+def undelete(store: Store, path: bytes, *, pinned: bool = False) -> Generation:
     """Bring back what was last deleted or set aside at `path`. What is there now trades places with it."""
     catalog = store.catalog
     with surveyed(store):
         history = ranking.checkpoints(catalog.generations.at(path))
-        wanted = max((g for g in history if not g.visible), key=lambda g: (g.state_at, g.id), default=None)
+        gone = (g for g in history if not g.visible and (g.facts.pinned or not pinned))
+        wanted = max(gone, key=lambda g: (g.state_at, g.id), default=None)
         if wanted is None:
-            raise UsageError(f"No deleted checkpoint was at {show(path)}. `ckptfs ls --deleted` lists them.")
+            which = "pinned, deleted" if pinned else "deleted"
+            raise UsageError(f"No {which} checkpoint was at {show(path)}. `ckptfs ls --deleted` lists them.")
         copies = moving.spare_copies(store, wanted)
         with catalog.write():
             for shown in (g for g in history if g.visible):

@@ -118,6 +118,8 @@ class Ledger:
         torn = not new.whole and not new.facts.writing
         if not (torn and old.whole and old.facts.layout == "directory" and self._contains(new, old)):
             return False
+        if old.facts.compared or old.facts.pinned:
+            return False
         others = (g for g in self._run(old).values() if g.whole and g.facts.series == old.facts.series)
         return all(self._contains(new, g) for g in others)
 
@@ -139,8 +141,9 @@ class Ledger:
         replaced = max((g for g in before if g.whole and g.path == generation.path), key=_age, default=None)
         series = [g for g in before if g.facts.series == facts.series and g.path != generation.path]
         earlier = max((g for g in series if g.whole or _is_doubtful(g)), key=_age, default=None)
+        compared = bool(earlier or replaced)
         if replaced and self._contains(generation, replaced):  # The same save, which has grown.
-            earlier, replaced = replaced, None
+            compared, earlier, replaced = replaced.facts.compared, replaced, None
         verdict = self._verdict(generation, earlier, replaced)
         if verdict.foreign:
             return None
@@ -155,6 +158,7 @@ class Ledger:
             best=list(verdict.best),
             fault=verdict.fault,
             by_comparison=verdict.by_comparison,
+            compared=compared,
         )
 
     def _vouch(self, whole: Generation, doubtful: Generation) -> None:

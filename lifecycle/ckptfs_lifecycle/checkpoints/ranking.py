@@ -9,10 +9,10 @@ from ckptfs.catalog.generations import Generation, State
 from ckptfs.model import split
 from ckptfs.records import generation_key
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
+from ckptfs_lifecycle.layouts import names
 
 DAMAGED = "a file in it is damaged"
-WEIGHTS_ONLY = b"weights-only"
-"""The directory in a run for checkpoints whose optimizer state was pruned."""
+WEIGHTS_ONLY = names.WEIGHTS_ONLY.encode()
 
 
 class Health(NamedTuple):
@@ -41,6 +41,19 @@ def is_durable(catalog: Catalog, generation: Generation) -> bool:
         catalog.published.get(generation_key(generation.id)) is not None
         and health(catalog, generation).durable
     )
+
+
+def newest_durable(catalog: Catalog, generations: Iterable[Generation]) -> list[Generation]:
+    """Like `newest`, of those that the remote alone can give back, as far as is known."""
+
+    def is_safe(generation: Generation) -> bool:
+        versions = generation.versions().values()
+        return is_durable(catalog, generation) and not any(map(catalog.chunks.bad_extents, versions))
+
+    left = list(generations)
+    while unsafe := [g.id for g in newest(left) if not is_safe(g)]:
+        left = [g for g in left if g.id not in unsafe]
+    return newest(left)
 
 
 def is_good(catalog: Catalog, generation: Generation) -> bool:
@@ -87,15 +100,15 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
     """The generations of a run that must outlive deletion and the grace time, while its directory exists.
 
     They are the newest good one and the newest good durable one, of the run and of each series in it
-    that goes on; and whatever a save in progress is overwriting.
+    that goes on; and whatever a save in progress is overwriting. A pruned one becomes the newest
+    if those that displaced it turn out to be damaged.
     """
     with catalog.read():
         directory = catalog.tree.resolve(run)
         if directory is None or not directory.is_dir:
             return set()
         every = catalog.generations.in_run(run)
-        good = [g for g in checkpoints(every) if not g.facts.pruned and is_good(catalog, g)]
-        durable = {g.id for g in good if is_durable(catalog, g)}
+        good = [g for g in checkpoints(every) if is_good(catalog, g)]
         shown = {g.path for g in every if g.visible}
         groups = [good] + [
             series
@@ -104,8 +117,7 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
         ]
         groups += [[g for g in good if g.path == torn.path] for torn in every if torn.state is State.PARTIAL]
         links = {g.id for g in every if g.facts.layout == LOST_LINK and not catalog.tree.resolve(g.path)}
-    groups += [[g for g in group if g.id in durable] for group in groups]
-    return links | {g.id for group in groups for g in newest(group)}
+        return links | {g.id for group in groups for g in newest(group) + newest_durable(catalog, group)}
 
 
 def overwritten(history: list[Generation]) -> Generation | None:

@@ -29,10 +29,10 @@ class Run(NamedTuple):
     def points_to(self, generation: Generation) -> bool:
         return any(join(self.path, os.fsencode(p.target)) == generation.path for p in self.pointers)
 
-    def spares(self, among: list[Generation]) -> list[Generation]:
+    def spares(self, among: list[Generation], *, pruned: bool = False) -> list[Generation]:
         """Those that are out of the tree, and fit to come back."""
         deleted = (g for g in ranking.checkpoints(among) if g.state is State.DELETED)
-        return [g for g in deleted if g.id not in self.unfit and not g.facts.pruned]
+        return [g for g in deleted if g.id not in self.unfit and (pruned or not g.facts.pruned)]
 
 
 class Repoint(NamedTuple):
@@ -72,7 +72,8 @@ def plan_healing(run: Run, *, after_read: bool = False) -> Remedy:
     if not remedy.in_progress:
         remedy.repoint = list(_repoint(run, left, remedy))
         if not left:
-            remedy.starts_afresh = bool(remedy.set_aside)
+            earlier = (g for g in run.generations if g.state is State.QUARANTINED and not g.facts.pruned)
+            remedy.starts_afresh = bool(remedy.set_aside) or any(earlier)
             remedy.could_undelete = max(run.spares(run.generations), key=ranking.by_step, default=None)
     return remedy
 
@@ -97,6 +98,8 @@ def _heal_series(run: Run, series: list[Generation], remedy: Remedy, *, after_re
                 sound += before
             else:
                 vacated.append(bad)
+    if not sound and any(g.whole for g in vacated):  # The policy counted on what has turned out unfit.
+        spares = run.spares(series, pruned=True)
     if not writing and (spare := _rotated_too_soon(run, spares, sound, vacated)):
         remedy.bring_back[spare.path] = spare
         sound.append(spare)

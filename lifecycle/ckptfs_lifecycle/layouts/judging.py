@@ -14,7 +14,8 @@ def judge(case: Case, custom: Custom | None) -> Verdict:
         if not foreign:
             _require_data(case, custom is not None or layout is single)
             comparing.require_nothing_deleted(case)
-            leftovers = layout.check(case)
+            thinned = contents.base(case.found.run) == names.WEIGHTS_ONLY and layout is not single
+            leftovers = _check_thinned(case) if thinned else layout.check(case)
     except Fault as error:
         fault = error
     mix = comparing.mix(case, leftovers, custom.marker if custom else None)
@@ -45,6 +46,12 @@ def _layout(case: Case, custom: Custom | None) -> Layout:
     if case.found.layout == "orbax" or contents.directories(case.files, orbax.FILE):
         return orbax
     return plain
+
+
+def _check_thinned(case: Case) -> set[str]:
+    """Its layout would miss the optimizer, which was dropped on purpose."""
+    contents.require_intact(case.files, (name for name in case.files if not contents.is_extra(name)))
+    return set()
 
 
 def _is_foreign(case: Case) -> bool:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 _SURE = (".pth.tar", ".weights.h5", ".pt", ".pth", ".ckpt", ".safetensors", ".keras", ".pdparams", ".pdopt")
 _MAYBE = (".npz", ".h5", ".hdf5", ".bin", ".pkl", ".pickle", ".msgpack", ".nemo", ".eqx")
 STATE_SUFFIXES = (*_SURE, *_MAYBE, ".distcp", ".npy")
+WEIGHTS_ONLY = "weights-only"
+"""The directory in a run for checkpoints whose optimizer state was pruned."""
 
 
 def words(pattern: str) -> re.Pattern[str]:
@@ -24,6 +26,7 @@ _TEMPORARY = re.compile(
     r"(?<![a-z])tmp(?![a-z])|^tmp\w{8}(\.|$)|(^|[._-])(temp|partial|part|incomplete|__lock)([._-][a-z]|$)"
     r"|^\.tmp\w{6}$"
 )
+_TEMPORARY_PART = re.compile(r"^\.?te?mp[-_.]|[-_.](?:te?mp|partial|part|incomplete)(?:[-_.]?[0-9a-f]+$|\b)")
 _STAGING = re.compile(
     r"(?:\.?te?mp[-_.](?P<after>.+))|(?P<before>.+?)(?:\.orbax-checkpoint-tmp(?:-\d+)?|[-_.](?:te?mp|partial))"
 )
@@ -52,6 +55,12 @@ class Parsed(NamedTuple):
 
 def is_temporary(name: str) -> bool:
     return _TEMPORARY.search(name.rpartition("/")[2].lower()) is not None
+
+
+def without_temporary(name: str) -> str:
+    """Guess a temporary file's final name: `model.pt` for `model.pt.tmp.41` or `tmp_model.pt`."""
+    directory, slash, base = name.rpartition("/")
+    return directory + slash + _TEMPORARY_PART.sub("", base).lstrip(".")
 
 
 def final_name(name: str) -> str:

@@ -10,6 +10,13 @@ def describe(case: Case) -> Facts:
     return Facts("dcp" if contents.directories(case.files, dcp.FILE) else "directory")
 
 
+def _begins_next_save(case: Case, temporary: str) -> bool:
+    """`model.pt.tmp` takes nothing from a save that has written its own `model.pt`."""
+    final = names.without_temporary(temporary)
+    now, before = case.files.get(final), case.replaced.get(final)
+    return final != temporary and now is not None and (before is None or before.version != now.version)
+
+
 def check(case: Case) -> set[str]:
     files = case.files
     leftovers = parts.check(case)
@@ -19,7 +26,11 @@ def check(case: Case) -> set[str]:
     )
     marked = any(map(contents.is_done_marker, files))
     for name, node in sorted(files.items()):
-        if names.is_temporary(name) and node.version > newest and not marked:
+        if (
+            names.is_temporary(name)
+            and node.version > newest
+            and not (marked or _begins_next_save(case, name))
+        ):
             raise Fault(f"{name} never got its final name")
     sharded = contents.directories(files, dcp.FILE)
 

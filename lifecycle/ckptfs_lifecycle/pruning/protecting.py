@@ -79,9 +79,10 @@ def protections(
         name = show(join(run, os.fsencode(pointer.name)))
         reasons[join(run, os.fsencode(pointer.target))].append(f"named by {name}")
     best = _best_of_run(store, contents, run)
+    goods = []
     for series in ranking.in_series(g for g in shown if g.run == run):
-        good = [g for g in series if ranking.is_good(catalog, g)]
-        durable = ranking.newest(g for g in good if ranking.is_durable(catalog, g))
+        goods.append(good := [g for g in series if ranking.is_good(catalog, g)])
+        durable = ranking.newest_durable(catalog, good)
         for g in durable:
             reasons[g.path].append("newest durable")
         for g in ranking.newest(good):
@@ -92,12 +93,34 @@ def protections(
         ]
     for name in best:
         reasons[join(run, os.fsencode(name))].append("best model")
+    for g, partner in _awaited(goods):
+        reasons[g.path].append(f"saved with {show(partner.path)}")
     open_under = {above for path in still_open(store) for above in lineage(path)}
     for g in shown:
         saving = g.path in open_under or _in_progress(store, g)
-        reasons[g.path] += ["pinned"] * g.facts.pinned + ["being saved"] * saving
+        reasons[g.path] += ["pinned"] * _is_pinned(store, g) + ["being saved"] * saving
         reasons[g.path] += [f"named by {show(link)}" for link in links.get(g.path, ())[:3]]
     return {g.path: tuple(dict.fromkeys(reasons[g.path])) for g in shown}
+
+
+def _awaited(goods: Sequence[Sequence[Generation]]) -> Iterator[tuple[Generation, Generation]]:
+    """The last but one of a series, with a series that has got only as far as its step.
+
+    `model-N.pt` and `optimizer-N.pt`, or a file for each rank, may be of no use without each other.
+    """
+    counted = ([g for g in good if g.facts.step is not None and "*" in g.facts.series] for good in goods)
+    ordered = [sorted(series, key=ranking.by_step) for series in counted if series]
+    heads = {series[-1].facts.step: series[-1] for series in ordered}
+    for *_, before, last in (series for series in ordered if len(series) > 1):
+        if before.facts.step != last.facts.step and (partner := heads.get(before.facts.step)):
+            yield before, partner
+
+
+def _is_pinned(store: Store, generation: Generation) -> bool:
+    """Editing a file leaves the pin on the save as it was. That protects the edited one too."""
+    now = generation.versions().items()
+    pins = (g for g in store.catalog.generations.at(generation.path) if g.facts.pinned)
+    return generation.facts.pinned or any(not now.isdisjoint(g.versions().items()) for g in pins)
 
 
 def _best_of_run(store: Store, contents: Contents, run: bytes) -> list[str]:
