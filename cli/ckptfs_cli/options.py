@@ -3,13 +3,14 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ckptfs.errors import Unreachable
 from ckptfs.remote.spec import normal_url
 from ckptfs.settings import Settings
 from ckptfs.store import Store
@@ -54,6 +55,19 @@ class Target:
         store_path, inside = self.locate(path)
         with opening.reading(store_path, self.flags, tell) as store:
             yield store, inside
+
+    @contextmanager
+    def remembering(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
+        """Like `reading`, but in an outage it makes do with what the store knows."""
+        with ExitStack() as stack:
+            try:
+                found = stack.enter_context(self.reading(path))
+            except Unreachable as error:
+                found = stack.enter_context(self.opened(path))
+                if found[0].catalog.get("snapshot") is None:
+                    raise
+                tell(f"{error} Going by what the store knows.")
+            yield found
 
     @contextmanager
     def opened(self, path: str | None = None, *, create: bool = False) -> Iterator[tuple[Store, bytes]]:

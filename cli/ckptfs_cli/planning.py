@@ -64,7 +64,7 @@ def plan(target: Target, path: str | None, no_history: bool, as_json: bool, **te
     given = parse_given({name: texts.pop(name) for name in INPUTS})
     asked = make_policy(texts) if any(text is not None for text in texts.values()) else None
     if not no_history and _has_store(target, path):
-        with target.reading(path) as (store, top):
+        with target.remembering(path) as (store, top):
             settings, (run, known, configured) = store.settings, measuring.from_store(store, top)
     else:
         settings = load_settings(Path(os.devnull), target.flags)
@@ -113,8 +113,10 @@ def _describe(rules: dict[str, Any]) -> str:
 
 
 def _print(made: "Plan", run: str | None, policy: tuple[str, str, str]) -> None:
-    from ckptfs_lifecycle.planning.plan import UNITS
+    from ckptfs_lifecycle.planning.plan import UNITS, summary
 
+    if lead := summary(made) + made.notes:
+        click.echo("\n".join(lead) + "\n")
     click.secho(
         "Inputs" if run is None else f"Inputs, with the history of {show(os.fsencode(run))}", bold=True
     )
@@ -126,7 +128,5 @@ def _print(made: "Plan", run: str | None, policy: tuple[str, str, str]) -> None:
     for section, figures in groupby(made.figures.items(), lambda item: item[1].section):
         click.secho(f"\n{section}", bold=True)
         print_table((), [(f"  {n}", format_value(f.value, UNITS[n]), f"= {f.formula}") for n, f in figures])
-    if made.notes:
-        click.echo("\n" + "\n".join(made.notes))
     if wanted := sorted({each for flags in made.missing.values() for each in flags}):
         click.echo(f"\nFor {len(made.missing)} more figures, give {', '.join(wanted)}.")

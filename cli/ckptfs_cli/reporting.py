@@ -35,7 +35,7 @@ def report(target: Target, path: str | None, output: str, as_json: bool) -> None
         raise UsageError("The page and the JSON cannot both go to standard output. Give --output a file.")
     if output != "-" and (Path(output).is_dir() or not Path(output).parent.is_dir()):
         raise UsageError(f"{output} is not a file in a directory that exists. Give another --output.")
-    with target.reading(path) as (store, top):
+    with target.remembering(path) as (store, top):
         found = facts.gather(store, top)
     if output == "-":
         click.echo(page.render(found))

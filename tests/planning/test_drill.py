@@ -10,6 +10,7 @@ from support.mounts import CKPTFS, eventually, tree_of
 from support.runs import weights
 from support.volumes import Volume, flip
 
+from ckptfs.remote import RemoteSpec, open_remote
 from ckptfs_lifecycle import history, restoring
 from ckptfs_lifecycle.drilling.loading import arguments
 
@@ -43,6 +44,14 @@ def test_a_sound_remote_passes_quietly_and_is_only_read(drill, volume, remote):
     said = drill("run/step-10.safetensors", "--remote", remote, "-v").stdout
     assert "Restored and verified run/step-10.safetensors" in said and "No RTO is set" in said
     assert tree_of(remote) == before
+
+
+def test_on_s3_it_passes_until_a_pack_is_lost(drill, s3, tmp_path):
+    volume = Volume(tmp_path / "store", s3.url)
+    volume.save(NEWEST, weights(30))
+    assert drill("--remote", s3.url, "--json")["passed"]
+    open_remote(RemoteSpec(s3.url)).delete(volume.places(NEWEST)[-1].pack)
+    assert NEWEST in drill("--remote", s3.url, "--json", code=1)["problem"]
 
 
 def lose_newest_snapshot(volume, remote):

@@ -1,14 +1,22 @@
 import math
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
+from ckptfs.errors import UsageError
 from ckptfs.retention import make_policy
+from ckptfs.settings import Settings
 from ckptfs.units import DAY, HOUR
 from ckptfs_lifecycle import history
 from ckptfs_lifecycle.history import Save, Start
+from ckptfs_lifecycle.objectives import Objectives
 from ckptfs_lifecycle.planning import measuring
+from ckptfs_lifecycle.planning.inputs import INPUTS, combine, parse_given
+from ckptfs_lifecycle.planning.plan import make_plan, summary
 from ckptfs_lifecycle.planning.retained import retained
 from ckptfs_lifecycle.policy import Candidate, plan_prune
 
@@ -63,6 +71,9 @@ def test_uploads_outages_storage_and_tiers(command, figures):
     assert (slow["keeps_up"], slow["catch_up_time"], slow["tier"]) == (False, None, "none")
     said = command("plan", *base.split(), "--bandwidth", "25MB/s", "--tier", "gold").stdout
     assert "Uploads do not keep up" in said and "misses the RPO" in said and "meets the RTO" in said
+    assert "No interval meets the RPO" in said
+    said = command("plan", *base.split(), "--bandwidth", "500MB/s", "--rpo", "5min").stdout
+    assert "save at least every 3 min." in said and "The tier reached is gold." in said
 
 
 def test_what_cannot_be_known_is_asked_for(command):
@@ -130,6 +141,22 @@ def test_failures_are_counted_from_jobs_or_else_mounts():
     assert measured(Start(0, "job", 400, 137), Start(500, "job")) == {"mtbf": 900, "restart": 100}
     assert measured(Start(0, "job"), Start(600, "mount"), Start(601, "job", 701, 0)) == {"mtbf": 700}
     assert measured(Start(0, "mount"), Start(300, "mount"), Start(900, "mount")) == {"mtbf": 500}
+
+
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+@given(
+    st.dictionaries(
+        st.sampled_from(list(INPUTS)), st.sampled_from(["0", "0.001", "1", "9e8", "9e18"]), max_size=9
+    )
+)
+def test_extreme_figures_give_a_plan_or_a_sentence(texts):
+    usual = {"gpus": "8", "gpu_price": "2", "mtbf": "8h", "restart": "1m", "bandwidth": "1GB"}
+    usual |= {} if "parameters" in texts else {"size": "1GB"}
+    with suppress(UsageError):
+        inputs = combine(parse_given(usual | texts), measuring.from_settings(Settings()))
+        plan = make_plan(inputs, make_policy({"preset": "standard"}), Objectives(900, 3600))
+        assert not plan.missing and len(summary(plan)) == 4
+        assert all(isinstance(each.value, str) or each.value >= 0 for each in plan.figures.values())
 
 
 @pytest.mark.parametrize(

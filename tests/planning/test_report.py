@@ -76,12 +76,20 @@ def test_names_stay_text_and_nothing_is_loaded(report, tmp_path, remote):
 def test_a_remote_alone_and_an_empty_volume(report, command, volume, remote, tmp_path):
     page = report("--remote", remote, "--rpo", "1ms")
     assert page.tags.count("circle.present") == 3 and "RPO missed" not in page.text
-    assert "has not seen a save" in page.text
+    assert "Only the store that saw" in page.text
+    assert "RPO missed" not in report("--store", volume.path, "--rpo", "1ms").text  # Imports are no job.
     Volume(tmp_path / "empty", tmp_path / "nothing").sync()
     assert "No checkpoints yet" in report("--store", tmp_path / "empty").text
     assert command("report", "--remote", remote, "-o", "-").stdout.startswith("<!DOCTYPE html>")
     assert "Give another --output" in command("report", "--remote", remote, "-o", tmp_path, code=2).stderr
     assert "There is no" in command("report", "absent", "--remote", remote, "-o", "-", code=2).stderr
+
+
+def test_a_store_without_a_mount_is_reported_in_an_outage(report, command, volume, remote, tmp_path):
+    (volume.path / "config.toml").write_text(f'remote = "{remote}"\n')
+    remote.rename(tmp_path / "away")
+    assert report("--store", volume.path).tags.count("circle.present") == 3
+    command("report", "--remote", remote, "-o", "-", code=3)
 
 
 def save(whole_at, durable_at):

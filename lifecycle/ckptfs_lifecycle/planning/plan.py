@@ -13,9 +13,15 @@ from ckptfs_lifecycle.planning.formulas import SECTIONS, Formula
 from ckptfs_lifecycle.planning.inputs import ASSUMED, GIVEN, INPUTS, Value, flag, format_value
 
 _FORMULAS = [formula for section in SECTIONS.values() for formula in section]
-UNITS = {"grace": "seconds", "lease_time": "seconds"} | {name: each.unit for name, each in INPUTS.items()}
+UNITS = {name: each.unit for name, each in INPUTS.items()} | {"grace": "seconds", "lease_time": "seconds"}
 UNITS |= {formula.name: formula.unit for formula in _FORMULAS}
 _MOST_WASTE = 0.5
+_SUMMARY = (
+    "The best interval is {best_interval}.",
+    "Stalls, lost work and restarts waste {waste} of the time: {waste_per_day} a day.",
+    "A failure loses up to {rpo} of work, and the job is back in {rto}. The tier reached is {tier}.",
+    "Storage costs {storage_per_month} a month.",
+)
 
 
 class Figure(NamedTuple):
@@ -54,10 +60,7 @@ def make_plan(inputs: Mapping[str, Value], policy: Policy, objectives: Objective
             plan.figures[formula.name] = Figure(section, values[formula.name], text, _worked(text, values))
     used -= set() if policy.keep_every else {"steps_per_save"}
     plan.inputs = {n: inputs[n] for n in UNITS if n in inputs and (n in used or inputs[n].source == GIVEN)}
-    if (
-        values.get("save_time", 0) > values.get("interval", float("inf"))
-        and inputs["interval"].source == GIVEN
-    ):
+    if "interval" in inputs and values.get("save_time", 0) > values["interval"]:
         raise UsageError(
             f"A save takes {format_duration(values['save_time'])}, which is longer than the interval. "
             "Give a longer --interval: it counts from the start of one save to the start of the next."
@@ -69,6 +72,12 @@ def make_plan(inputs: Mapping[str, Value], policy: Policy, objectives: Objective
         )
     plan.notes = _notes(values, plan, policy, objectives)
     return plan
+
+
+def summary(plan: Plan) -> list[str]:
+    """The answers, ahead of their working. A sentence with a figure that is missing is left out."""
+    known = {name: format_value(each.value, UNITS[name]) for name, each in plan.figures.items()}
+    return [text.format_map(known) for text in _SUMMARY if set(re.findall(r"{(\w+)}", text)) <= known.keys()]
 
 
 def _is_basic(formula: Formula) -> bool:
@@ -108,6 +117,13 @@ def _notes(values: Mapping[str, Any], plan: Plan, policy: Policy, objectives: Ob
         if most is not None and name in values:
             verdict = "meets" if values[name] <= most else "misses"
             notes.append(f"This {verdict} the {name.upper()} of {format_duration(most)}.")
+    if objectives.rpo and values.get("rpo", 0) > objectives.rpo:
+        longest = objectives.rpo - values["save_time"] - values["upload_time"]
+        notes.append(
+            f"To meet the RPO, save at least every {format_duration(longest)}."
+            if longest >= max(values["save_time"], values["upload_time"])
+            else "No interval meets the RPO, since saving and uploading take too long."
+        )
     if "kept" in values and not policy.selects and policy.max_size is None:
         notes.append(
             "No rule deletes anything, so every save is kept. Try --keep-last 3 or --preset standard."

@@ -75,9 +75,11 @@ def _recovery_tile(facts: Facts) -> Element:
         return _tile(label, "-", "No save was seen")
     if not rpo:
         return _tile(label, format_duration(worst), "No RPO is set")
+    if not facts.survives_node:
+        return _tile(label, format_duration(worst), "RPO missed: nothing has left the node", bad=True)
     count = sum(len(missed_in(facts, run)) for run in facts.runs)
     times = "once" if count == 1 else f"{count} times"
-    verdict = f"RPO missed {times}; it is" if count else "Within the RPO of"
+    verdict = f"RPO missed {times}. The objective is" if count else "Within the RPO of"
     return _tile(label, format_duration(worst), f"{verdict} {format_duration(rpo)}", bad=bool(count))
 
 
@@ -104,17 +106,19 @@ def _count_tile(facts: Facts) -> Element:
 
 
 def _savings(savings: Savings) -> Element:
-    parts = {name: size for name in ("stored", *_SAVINGS) if (size := getattr(savings, name)) > 0}
+    parts = {
+        name: size for name in ("stored", *_SAVINGS) if (size := getattr(savings, name)) > savings.raw / 200
+    }
     total = sum(parts.values())
     bar = tag("div.split", *(tag(f"i.{name}", style=f"width:{n / total:.2%}") for name, n in parts.items()))
-    labels = {name: f"{name} {format_size(size)}" for name, size in parts.items() if name != "stored"}
+    labels = {name: f"{name} {size / total:.0%}" for name, size in parts.items()}
     value = f"{format_size(savings.raw)} as {format_size(savings.stored)}"
     return _tile("The volume, raw and stored", value, bar, charts.legend(labels))
 
 
 def _run(facts: Facts, run: Run) -> Element:
     missed, rpo, badge = missed_in(facts, run), facts.objectives.rpo, None
-    if rpo and run.curves:
+    if missed or (rpo and run.curves and facts.survives_node):
         badge = tag("span.badge.alarm", "RPO missed") if missed else tag("span.badge", "RPO met")
     alerts = [plots.describe(miss) for miss in missed[-_MOST_MISSES:]]
     alerts += [f"And {len(missed) - _MOST_MISSES} times before that."] * (len(missed) > _MOST_MISSES)

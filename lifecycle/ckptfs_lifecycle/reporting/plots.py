@@ -19,7 +19,7 @@ _FATES = {
     "pending": "not yet durable",
     "bad": "damaged or set aside",
 }
-_NOT_SEEN = "This store has not seen a save of this run. Report from the store that wrote it."
+_NOT_SEEN = "Only the store that saw this run's saves knows this."
 
 
 def plots(run: Run, rpo: float | None, missed: list[Miss]) -> list[Element]:

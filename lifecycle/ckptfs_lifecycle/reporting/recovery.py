@@ -53,6 +53,7 @@ def recovery_point(
         run: [
             _curve(each, resumed.get(each[0], now) if number else now, end_of(each))
             for number, each in enumerate(stretches)
+            if any(save.started_at or save.generation in waiting for save in each)  # Else it is an import.
         ]
         for run, stretches in runs.items()
     }
