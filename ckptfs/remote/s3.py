@@ -137,28 +137,29 @@ class S3Remote:
             if code_of(error) not in _HEADER_REFUSED:
                 raise
         try:
-            self._send(key, data, False, exclusive, self._takes_conditions)
+            checked = self._send(key, data, False, exclusive, self._takes_conditions)
         except ClientError as error:
             if not exclusive or status_of(error) != 501:
                 raise
-            self._send(key, data, False, exclusive, False)
+            checked = self._send(key, data, False, exclusive, False)
             self._takes_conditions = False
         self._takes_crc32 = False
-        return True
+        return checked
 
     def _send(self, key: str, data: memoryview, crc32: bool, exclusive: bool, conditions: bool) -> bool:
         request = self._options(key)
         if crc32:
             request["ChecksumCRC32"] = _base64(zlib.crc32(data).to_bytes(4))
         else:
-            request["ContentMD5"] = _base64(hashlib.md5(data, usedforsecurity=False).digest())
+            md5 = hashlib.md5(data, usedforsecurity=False).digest()
+            request["ContentMD5"] = _base64(md5)
         if exclusive and conditions:
             request["IfNoneMatch"] = "*"
         answer = self._client.put_object(Body=_Body(data, self._cancel), **request)  # type: ignore[arg-type]
         if crc32 and answer.get("ChecksumCRC32") != request["ChecksumCRC32"]:
             self._takes_crc32 = False
             return False
-        return True
+        return crc32 or answer.get("ETag", "").strip('"').lower() == md5.hex()
 
     def _options(self, key: str) -> dict[str, Any]:
         options = {

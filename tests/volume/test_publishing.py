@@ -64,7 +64,27 @@ def test_a_known_store_mounts_during_an_outage_and_a_new_one_does_not(new_node, 
     assert sorted(os.listdir(restored(node, tmp_path))) == ["before", "during"]
 
 
+def test_nothing_is_evicted_on_a_copy_that_the_server_got_wrong(new_node, proxy, s3, tmp_path):
+    """boto3#4398 and #4435: the server checks nothing, and keeps a trailer in each pack."""
+
+    def add_trailer(request):
+        s3.write(request.key, data + b"0\r\nx-amz-checksum-crc32:AAAAAA==\r\n")
+
+    node, data = new_node(s3.url), noise(100_000)
+    proxy.hidden_headers |= {"x-amz-checksum-crc32", "etag"}
+    proxy.inject(None, method="GET", key="packs/", when=add_trailer)
+    node.mount()
+    (node / "file").write_bytes(data)
+    eventually(lambda: len(proxy.seen("GET", "packs/")) >= 2)
+    node("evict", code=None)
+    assert [path.read_bytes() for path in (node.store / "hot").iterdir()] == [data]
+    proxy.heal()
+    node.sync()
+    assert (restored(node, tmp_path) / "file").read_bytes() == data
+
+
 def test_the_writer_sees_none_of_the_servers_faults(new_node, proxy, s3, tmp_path):
+    """returnn#1829"""
     node = new_node(s3.url)
     node.mount()
     proxy.inject(LOSE_REPLY, method="PUT", key="snapshots/")
