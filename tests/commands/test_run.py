@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 from support.mounts import CKPTFS, ckptfs, eventually
+from support.proxy import Gate
 
 from ckptfs import mounttable
 
@@ -95,6 +96,29 @@ def test_sigterm_serves_the_last_save_and_then_drains(new_node, tmp_path):
     assert not mounttable.ckptfs_at(node.dir)
     assert remote_text(node, "last", tmp_path) == "after the signal"
     assert "Waiting" not in new_node().mount().stderr
+
+
+@pytest.mark.parametrize(("drain_timeout", "code"), [("100s", 0), ("0.2s", 1)])
+def test_sigterm_with_uploads_pending(new_node, proxy, s3, tmp_path, drain_timeout, code):
+    """juicefs-csi-driver#1576"""
+    node = new_node(s3.url)
+    with started(
+        node, "mount", "--foreground", "--term-wait", "0", "--drain-timeout", drain_timeout
+    ) as mount:
+        eventually(lambda: mounttable.ckptfs_at(node.dir) and "mover" in node.pids(), 60)
+        gate = proxy.inject(Gate(), times=99, method="PUT", key="packs/")
+        (node / "last").write_text("saved")
+        assert gate.reached.wait(60)
+        mount.terminate()
+        eventually(lambda: not mounttable.ckptfs_at(node.dir))
+        if code:
+            mount.wait(100)
+        proxy.heal()
+        assert mount.wait(100) == code
+    if code:
+        node.mount()
+        node.umount()
+    assert remote_text(node, "last", tmp_path) == "saved"
 
 
 def test_an_unmount_from_outside_drains_too(node, tmp_path):

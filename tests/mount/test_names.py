@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from support.live import MIB, MODES, live, new_store, noise, opened, refused, rename2
 from support.mounts import tree_of
+from support.volumes import restored
 
 NOREPLACE, EXCHANGE, WHITEOUT = 1, 2, 4
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -72,6 +73,7 @@ def test_a_temporary_file_is_sized_written_and_renamed_while_open(mount, top):
     assert (top / "model").read_bytes() == noise(MIB)
     mount.cool(top / "model")
     assert (top / "model").read_bytes() == noise(MIB)
+    assert restored(mount.node.remote, path=top.name.encode()) == {"model": noise(MIB)}
 
 
 def test_a_hard_link_keeps_the_old_bytes_when_the_other_name_is_replaced(mount, top):
@@ -224,6 +226,7 @@ def test_links_special_files_owners_and_times_reach_a_new_store(mount, top, tmp_
         return tree_of(top), {p.name: [getattr(p.lstat(), field) for field in fields] for p in top.iterdir()}
 
     before = details(top)
+    mount.cool(top / "hard")
     with new_store(mount, tmp_path) as other:
         there = other.dir / top.name
         assert details(there) == before
