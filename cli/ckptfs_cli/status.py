@@ -59,10 +59,11 @@ def _backlog(found: dict[str, Any]) -> str:
 
 
 def _objectives(found: dict[str, Any]) -> str:
-    words = {True: "met", False: "MISSED", None: "not yet measured by `ckptfs drill`"}
+    words = {True: "met", False: "MISSED"}
+    unknown = {"rpo": "known only where the volume is written", "rto": "not yet measured by `ckptfs drill`"}
     named = [
-        f"{kind.upper()} {format_duration(found[kind])} ({words[found[f'{kind}_met']]})"
-        for kind in ("rpo", "rto")
+        f"{kind.upper()} {format_duration(found[kind])} ({words.get(found[f'{kind}_met'], unknown[kind])})"
+        for kind in unknown
         if found[kind]
     ]
     return ", ".join(named) or "none set"

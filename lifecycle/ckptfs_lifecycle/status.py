@@ -115,13 +115,16 @@ def _recovery(
     missed = {(problem.kind, problem.run) for problem in found}
     kinds = {kind for kind, _ in missed}
 
+    # A store that only reads the remote cannot see the writer's backlog.
+    no_miss = True if objectives.rpo and store.catalog.get("wrote") else None
+
     def rpo_met(run: str) -> bool | None:
-        return missed.isdisjoint({("rpo", run), ("rpo", None)}) if objectives.rpo else None
+        return no_miss if missed.isdisjoint({("rpo", run), ("rpo", None)}) else False
 
     return {
         "objectives": {
             **objectives._asdict(),
-            "rpo_met": "rpo" not in kinds if objectives.rpo else None,
+            "rpo_met": False if "rpo" in kinds else no_miss,
             "rto_met": False if "rto" in kinds else True if objectives.rto and drill else None,
         },
         "runs": [asdict(run) | {"rpo_met": rpo_met(run.run)} for run in every],
