@@ -55,7 +55,8 @@ class Watched:
 
     def get(self, key, offset=0, length=None):
         self.before("get", key)
-        self.gets.append((key, offset, length))
+        if length != 1:  # That only asks whether a pack still exists.
+            self.gets.append((key, offset, length))
         return self.remote.get(key, offset, length)
 
     def put(self, key, data, **options):
