@@ -2,7 +2,7 @@
 
 from ckptfs.chunks import ROUNDED, Chunk
 from ckptfs.remote.base import Buffer
-from ckptfs_accel import Codec, DecodeError, decode
+from ckptfs_accel import Codec, DecodeError, decode, digest
 
 
 def decode_chunk(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer:
@@ -16,6 +16,15 @@ def decode_chunk(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer:
     except ValueError:
         raise DecodeError(f"unknown codec {chunk.codec}") from None
     return decode(codec, payload, chunk.size, base)
+
+
+def verified(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer | None:
+    """The chunk's bytes, or None unless the payload decodes to its hash."""
+    try:
+        data = decode_chunk(chunk, payload, base)
+    except DecodeError:
+        return None
+    return data if digest(data) == chunk.hash else None
 
 
 def round_to_bf16(master: Buffer) -> bytes:

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from ckptfs.catalog.chunks import ChunkIndex
-from ckptfs.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
+from ckptfs.chunks import MAX_CHAIN, Extent, Place, overlapping
 from ckptfs.copies import Landed, read_copy
-from ckptfs.decoding import decode_chunk
+from ckptfs.decoding import decode_chunk, verified
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.heap import release_buffers, share_buffers
 from ckptfs.remote.base import Buffer, Remote
@@ -188,7 +188,7 @@ class ChunkReader:
                 tried = None
                 continue
             for url, payload in self._copies(place.pack, chunk.start, chunk.length, silent):
-                if (data := _verified(chunk, payload, base)) is not None:
+                if (data := verified(chunk, payload, base)) is not None:
                     return data
                 log.warning("The chunk %s is damaged in %s/%s.", hash.hex()[:16], url, place.pack)
         raise _damaged(hash, "is in no known pack")
@@ -238,14 +238,6 @@ def _decoded(
     chunk = places[hash].chunk
     base = _decoded(chunk.base, places, payloads, known, links - 1) if chunk.base and links > 1 else None
     return decode_chunk(chunk, payloads[hash] if chunk.length else b"", base)
-
-
-def _verified(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer | None:
-    try:
-        data = decode_chunk(chunk, payload, base)
-    except DecodeError:
-        return None
-    return data if digest(data) == chunk.hash else None
 
 
 def _damaged(hash: bytes, what: str) -> Damaged:

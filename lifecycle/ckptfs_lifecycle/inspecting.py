@@ -9,13 +9,13 @@ from ckptfs import packs
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.chunks import Chunk, Extent
-from ckptfs.decoding import decode_chunk
+from ckptfs.decoding import verified
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.reader import ChunkReader
 from ckptfs.remote import Buffer, NotFound, Remote
 from ckptfs.spans import groups
 from ckptfs.store import Store
-from ckptfs_accel import DecodeError, digest
+from ckptfs_accel import digest
 
 
 class Copy(NamedTuple):
@@ -81,7 +81,7 @@ class Inspector:
         for remote in self._reader.remotes if base is not None else ():
             with suppress(Damaged):
                 payload = remote.get(place.pack, chunk.start, chunk.length) if chunk.length else b""
-                if (data := _decoded(chunk, payload, base)) is not None:
+                if (data := verified(chunk, payload, base)) is not None:
                     return data
         return None
 
@@ -112,13 +112,5 @@ class Inspector:
                 payload = view[chunk.start : chunk.start + chunk.length]
                 base = bases.get(chunk.base or b"")
                 if base is not None or not chunk.base:
-                    (failed if _decoded(chunk, payload, base) is None else proven).add(chunk.hash)
+                    (failed if verified(chunk, payload, base) is None else proven).add(chunk.hash)
         return failed, proven
-
-
-def _decoded(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer | None:
-    try:
-        data = decode_chunk(chunk, payload, base)
-    except DecodeError:
-        return None
-    return data if digest(data) == chunk.hash else None

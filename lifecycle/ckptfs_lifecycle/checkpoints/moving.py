@@ -44,15 +44,21 @@ def _add(store: Store, parent: int, name: bytes, entry: Entry) -> int:
     return inode
 
 
+def unchanged(store: Store, generation: Generation) -> dict[bytes, Inode]:
+    """A visible generation's inodes, by path below it. Raises Changed unless they are as it was judged."""
+    top = store.catalog.tree.resolve(generation.path)
+    inodes = dict(store.catalog.tree.walk(top)) if top else {}
+    versions = {name: inode.version for name, inode in inodes.items() if inode.is_file}
+    if not top or versions != generation.versions() or any(inode.work for inode in inodes.values()):
+        raise Changed(f"{show(generation.path)} is being written. Try again when the save is over.")
+    return inodes
+
+
 def take_out(store: Store, generation: Generation, state: State, **facts: Any) -> Generation:
     """Remove a visible generation from the tree, and keep it in `state`."""
     catalog = store.catalog
     with catalog.write():
-        top = catalog.tree.resolve(generation.path)
-        inodes: dict[bytes, Inode] = dict(catalog.tree.walk(top)) if top else {}
-        versions = {name: inode.version for name, inode in inodes.items() if inode.is_file}
-        if not top or versions != generation.versions() or any(inode.work for inode in inodes.values()):
-            raise Changed(f"{show(generation.path)} is being written. Try again when the save is over.")
+        unchanged(store, generation)
         parent, name = split(generation.path)
         catalog.tree.remove(directory_at(store, parent), name, time.time_ns())
         kept = replace(

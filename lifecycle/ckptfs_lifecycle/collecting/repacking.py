@@ -6,12 +6,12 @@ delete their good copies of the old pack.
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
 from ckptfs.catalog.garbage import Garbage, Move, PackUse
 from ckptfs.chunks import Chunk, Place
-from ckptfs.decoding import decode_chunk
+from ckptfs.decoding import verified
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.lease import Lease
 from ckptfs.packs import PackBuilder, new_name
@@ -20,7 +20,6 @@ from ckptfs.remote import Buffer
 from ckptfs.remotes import open_reader
 from ckptfs.spans import coalesce
 from ckptfs.store import Store
-from ckptfs_accel import DecodeError, digest
 
 PACK_BYTES = 16 << 20
 PACK_CHUNKS = 512  # Bounds the transaction that commits a pack.
@@ -62,7 +61,8 @@ class Repacker:
             base = bases[chunk.base] if chunk.base else None
             if isinstance(base, CkptfsError):
                 raise base
-            _check(chunk, payloads.setdefault(chunk.hash, b""), base)
+            if verified(chunk, payloads.setdefault(chunk.hash, b""), base) is None:
+                raise Damaged(f"The chunk {chunk.hash.hex()[:16]} is damaged.")
         return [(chunk, payloads[chunk.hash]) for chunk in chunks]
 
     def _add(self, source: str, chunk: Chunk, payload: Buffer) -> None:
@@ -81,13 +81,6 @@ class Repacker:
         self._garbage.commit_moves(name, self._moves)
         self.written += pack.size
         self._pack, self._moves = PackBuilder(), []
-
-
-def _check(chunk: Chunk, payload: Buffer, base: Buffer | None) -> None:
-    with suppress(DecodeError):
-        if digest(decode_chunk(chunk, payload, base)) == chunk.hash:
-            return
-    raise Damaged(f"The chunk {chunk.hash.hex()[:16]} is damaged.")
 
 
 def _groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:

@@ -44,11 +44,8 @@ def thin(store: Store, generation: Generation, dropped: list[bytes]) -> None:
     """The whole checkpoint counts as pruned, and can be undeleted. The caller is inside `surveyed`."""
     catalog, tree, path = store.catalog, store.catalog.tree, thinned_path(generation)
     with catalog.write():
-        top = tree.resolve(generation.path)
-        inodes = dict(tree.walk(top)) if top else {}
-        versions = {name: inode.version for name, inode in inodes.items() if inode.is_file}
-        if not top or versions != generation.versions() or any(i.work for i in inodes.values()):
-            raise moving.Changed(f"{show(generation.path)} is being written.")
+        inodes = moving.unchanged(store, generation)
+        top = inodes[b""]
         if tree.resolve(path):
             raise moving.Changed(f"{show(path)} is in the way.")
         now, facts = time.time(), generation.facts
