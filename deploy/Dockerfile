@@ -23,8 +23,5 @@ RUN apt-get update \
 COPY --from=build /opt/ckptfs /opt/ckptfs
 COPY deploy/ckptfs-heal-exec /usr/local/bin/
 RUN ln -s /opt/ckptfs/bin/ckptfs /usr/local/bin/ckptfs
-# A store in the container's own layer would get no passthrough, and would end with the container.
-ENV CKPTFS_STORE=/var/lib/ckptfs
-VOLUME /var/lib/ckptfs
 ENTRYPOINT ["tini", "--", "ckptfs"]
 CMD ["--help"]

@@ -10,7 +10,7 @@
 #SBATCH --ntasks=1
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# The warning before the time limit. Allow for one save and its upload.
+# The warning before the time limit. Allow for one save and its upload, and keep it well below --time.
 #SBATCH --signal=B:USR1@600
 set -euo pipefail
 
@@ -52,7 +52,9 @@ done
 # Give the disk back. Whatever is not durable stays.
 ckptfs evict --store "$top/store" >/dev/null || true
 
-if $out_of_time; then
+# Slurm takes a preempted job that ends within its grace time for finished, and does not requeue it.
+preempted_at=$(SLURM_TIME_FORMAT=standard squeue --noheader --jobs="$SLURM_JOB_ID" --Format=PreemptTime) || true
+if $out_of_time || [[ $preempted_at == [0-9]* ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

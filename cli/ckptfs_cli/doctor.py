@@ -19,9 +19,10 @@ from ckptfs_cli.output import print_json
     accel="cuda, to try the GPU.",
 )
 def doctor(target: Target, path: str | None, as_json: bool) -> None:
-    """Try FUSE, the disk, the catalog, each remote and the GPU. Exit 1 if any fails.
+    """Check this machine and its remotes. Exit 1 if a check fails.
 
-    PATH is a mount point, present or planned. Nothing is created, and nothing is left in a remote.
+    It tries FUSE, the disk, the catalog, each remote and the GPU, and leaves nothing behind.
+    PATH is a mount point, present or planned.
     Example: ckptfs doctor --store /nvme/ckptfs --remote s3://team/run7
     """
     from ckptfs_lifecycle.doctor.examining import examine, store_meant

@@ -131,7 +131,7 @@ def test_torchrun_heals_before_its_own_restart(new_node):
     torchrun = ["unshare", "--net", sys.executable, "-c", LOOPBACK_UP, "torchrun", "--local-addr=127.0.0.1"]
     torchrun += ["--standalone", "--nproc-per-node=2", "--max-restarts=1", "--no-python"]
     job = [*torchrun, "ckptfs-heal-exec", node.dir, sys.executable, "-c", WORKER, node / "run"]
-    node.env = {"PATH": PATH}
+    node.env = {"PATH": PATH, "CKPTFS_STORE": str(node.store.with_name("other"))}
     done = node("run", node.dir, "--remote", node.remote, "--settle-time", "1", "--", *job)
     assert sorted(done.stdout.splitlines()) == [f"rank {rank} resumed from b'1'" for rank in "01"]
     assert done.stderr.count("Set aside run/step_2.npz") == 1
@@ -147,6 +147,7 @@ def test_no_worker_starts_without_the_mount(tmp_path):
 SLURM = {
     "srun": 'echo $$ > step.pid; shift; exec "$@"',
     "scancel": 'kill -TERM "$(cat step.pid)"',
+    "squeue": 'echo "${PREEMPTED_AT:-N/A}"',
     "scontrol": 'echo "$@" >> scontrol.log',
 }
 SAVES_ON_TERM = """
@@ -163,10 +164,10 @@ def test_the_slurm_script_saves_requeues_and_resumes_elsewhere(new_node, tmp_pat
         (tools / name).write_text(f"#!/bin/sh\n{text}\n")
         (tools / name).chmod(0o755)
 
-    def attempt(number, remote):
+    def attempt(number, remote, **env):
         node = new_node()
         top = node.dir.parent / f"ckptfs-{os.getuid()}-42"
-        env = {"LOCAL_SCRATCH": str(node.dir.parent), "PATH": f"{tools}:{PATH}"}
+        env |= {"LOCAL_SCRATCH": str(node.dir.parent), "PATH": f"{tools}:{PATH}"}
         env |= {"SLURM_JOB_ID": "42", "SLURM_RESTART_COUNT": str(number)}
         node.dir, node.store = top / "mount", top / "store"
         command = [DEPLOY / "slurm-job.sh", remote, "sh", "-c", SAVES_ON_TERM, "sh", "{}"]
@@ -181,8 +182,9 @@ def test_the_slurm_script_saves_requeues_and_resumes_elsewhere(new_node, tmp_pat
     second = attempt(1, tmp_path / "remote")
     assert second.communicate(timeout=60)[0] == "on time\n" and second.returncode == 7
     assert (tmp_path / "scontrol.log").read_text() == "requeue 42\n"
-    emptied = attempt(2, tools / "gone")
+    emptied = attempt(2, tools / "gone", PREEMPTED_AT="2026-01-01T00:00:00")
     assert emptied.communicate(timeout=60)[0] == "" and emptied.returncode == 3
+    assert (tmp_path / "scontrol.log").read_text() == "requeue 42\n" * 2
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
