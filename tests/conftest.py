@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 from support.proxy import fault_proxy
-from support.s3 import find_tool, s3_server
+from support.s3 import find_tool, forget_own_settings, s3_server
 
 pytest_plugins = ["support.mounts"]
 
@@ -14,15 +14,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    # Nothing of the developer's own may steer a test, least of all to a real bucket.
-    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFS_"))]:
-        del os.environ[name]
-    os.environ.update(
-        AWS_EC2_METADATA_DISABLED="true",
-        AWS_CONFIG_FILE=os.devnull,
-        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-        BOTO_CONFIG=os.devnull,
-    )
+    forget_own_settings()
     if os.environ.get("CI", "").lower() in ("true", "1"):
         if not find_tool("minio"):
             raise pytest.UsageError("CI needs MinIO on PATH or in .tools/bin. Run scripts/setup --dev.")

@@ -74,12 +74,12 @@ class Live:
 
 
 @contextmanager
-def live(top, *flags, remote=None, env=None, store=None):
+def live(top, *flags, remote=None, env=None, store=None, seconds=280):
     """A call that hangs in a mount ignores signals, so a timer ends the mount instead."""
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("needs /dev/fuse")
     node = Node(top / "mnt", store or top / "store", remote or top / "remote", env)
-    watchdog = threading.Timer(280, node.kill)
+    watchdog = threading.Timer(seconds, node.kill)
     watchdog.start()
     try:
         node.mount(*flags)

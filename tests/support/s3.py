@@ -25,6 +25,18 @@ def find_tool(name):
     return shutil.which(name) or shutil.which(name, path=TOOLS)
 
 
+def forget_own_settings():
+    """Nothing of the developer's own may steer a test, least of all to a real bucket."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFS_"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        BOTO_CONFIG=os.devnull,
+    )
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

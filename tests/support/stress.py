@@ -33,7 +33,7 @@ from ckptfs_lifecycle.restoring import restore
 from ckptfs_lifecycle.writing import Writer
 from support.mounts import CKPTFS, Node
 from support.proxy import Gate, fault_proxy
-from support.s3 import s3_server
+from support.s3 import forget_own_settings, s3_server
 from support.stress_models import Model, write
 
 ACTIONS = {"save": 34, "duplicate": 12, "prune": 24, "rename": 6, "delete": 6, "pin": 4, "evict": 8}
@@ -240,9 +240,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
     given, started = parser.parse_args(), time.monotonic()
-    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFS_"))]:
-        del os.environ[name]
-    os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+    forget_own_settings()
     with (
         tempfile.TemporaryDirectory(prefix="ckptfs-stress-") as scratch,
         s3_server(Path(scratch, "s3")) as server,
