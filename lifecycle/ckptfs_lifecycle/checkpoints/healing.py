@@ -15,6 +15,7 @@ from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
+from ckptfs_lifecycle.checkpoints.losses import lost_versions
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.remedies import Remedy, Repoint, Run, plan_healing
 from ckptfs_lifecycle.checkpoints.survey import surveyed
@@ -35,7 +36,8 @@ def heal(store: Store, tell: Tell, *, dry_run: bool = False, nans: bool = False)
     while True:
         unsettled: dict[bytes, float] = {}
         with surveyed(store), Contents(store) as contents:
-            for run in _runs(store, contents, runs, nans=nans):
+            for found in _runs(store, contents, runs, nans=nans):
+                run = _with_losses(store, found, record=not dry_run)
                 remedy = plan_healing(run)
                 left = _changed_at(store, run.path) + settle - time.time() if remedy.acts and settle else 0
                 if left > 0:
@@ -94,6 +96,14 @@ def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bo
             }
             pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]
             yield Run(path, generations, unfit, pointers, children.keys(), max(temporary, default=0))
+
+
+def _with_losses(store: Store, run: Run, *, record: bool) -> Run:
+    lost = lost_versions(store, run)
+    for version in lost if record else ():
+        store.catalog.versions.update(version, damaged=1)
+    hurt = {g.id: ranking.DAMAGED for g in run.generations if lost and lost & {*g.versions().values()}}
+    return run._replace(unfit={**run.unfit, **hurt})
 
 
 def _changed_at(store: Store, run: bytes) -> float:

@@ -1,0 +1,49 @@
+"""Finding out, before a job does, that the checkpoint it would resume from has no good copy left.
+
+A snapshot says which chunks are bad in the primary, but not which files are lost: that depends on the
+reader's replicas and hot files. So the bad chunks are looked for, but only those that a resume would need.
+"""
+
+from contextlib import closing, suppress
+from functools import cache, partial
+
+from ckptfs.catalog.generations import Generation
+from ckptfs.errors import Unreachable, UsageError
+from ckptfs.remote import open_remote
+from ckptfs.remotes import BRIEF, specs_in_use
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.remedies import Run
+
+
+def lost_versions(store: Store, run: Run) -> set[int]:
+    """Of the checkpoints that a pointer names, and of each series from its newest back to a sound one."""
+    lost, is_lost = set[int](), cache(partial(_is_lost, store))
+
+    def is_sound(generation: Generation) -> bool:
+        if generation.id in run.unfit or not generation.whole:
+            return False
+        found = set(filter(is_lost, generation.versions().values()))
+        lost.update(found)
+        return not found
+
+    for series in ranking.in_series(run.generations):
+        for order in (ranking.by_step, ranking.by_time):
+            for generation in sorted(series, key=order, reverse=True):
+                if is_sound(generation) and generation.visible:
+                    break
+        for generation in filter(run.points_to, series):
+            is_sound(generation)
+    return lost
+
+
+def _is_lost(store: Store, version: int) -> bool:
+    """Not if a remote is silent: the good copy may be there."""
+    if bad := store.catalog.chunks.bad_extents(version):
+        from ckptfs_lifecycle.inspecting import Inspector
+
+        with suppress(Unreachable, UsageError):
+            remotes = [open_remote(spec, patience=BRIEF) for spec in specs_in_use(store)]
+            with closing(Inspector(store, remotes)) as inspector:
+                return any(data is None for _, data in inspector.contents(bad))
+    return False

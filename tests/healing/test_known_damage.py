@@ -1,0 +1,41 @@
+"""What one store has found damaged, the next does not resume from."""
+
+import shutil
+
+import pytest
+from support.runs import Run
+from support.volumes import flip
+
+
+@pytest.fixture
+def spoiled(node):
+    """A remote in which `verify` has found the last two of three checkpoints bad, and a sound copy."""
+    with Run(node, "run") as run:
+        packs = []
+        for step in (1, 2, 3):
+            older = set(node.remote.glob("packs/*"))
+            run.save(f"step_{step}")
+            run.write("latest", f"step_{step}".encode())
+            run.sync()
+            packs.append(max(set(node.remote.glob("packs/*")) - older, key=lambda path: path.stat().st_size))
+        shutil.copytree(node.remote, sound := node.remote.with_name("sound"))
+        for pack in packs[1:]:
+            flip(pack, pack.stat().st_size // 3)
+        node("verify", "--read-data", code=1)
+        assert run.heal() == "", "the hot files are good copies"
+        shutil.copytree(node.remote, node.remote.with_name("spoiled"))
+    return node.remote.with_name("spoiled"), sound
+
+
+def test_a_new_store_sets_it_aside_before_any_read(spoiled, new_node):
+    other = new_node(spoiled[0])
+    said = other.mount("--takeover").stderr
+    assert all(f"Set aside run/step_{step}: a file in it is damaged" in said for step in (2, 3))
+    files = Run(other, "run").files()
+    assert files.pop("latest") == b"step_1" and {name[:6] for name in files} == {"step_1"}
+
+
+def test_it_stays_if_a_replica_has_it(spoiled, new_node):
+    other = new_node(spoiled[0])
+    assert "Set aside" not in other.mount("--read-only", "--remote", spoiled[1]).stderr
+    assert len(Run(other, "run").files()) == 7
