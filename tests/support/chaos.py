@@ -1,0 +1,299 @@
+"""Seeded kills of every ckptfs process beside a job that saves, checked against the eight promises.
+
+A round has one kind of weather and a few kills, and may end by losing the relay, the power or the node.
+The seed fixes the choices; how the processes interleave is up to the machine.
+"""
+
+import errno
+import os
+import random
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ckptfs.errors import CkptfsError, TimedOut
+from ckptfs.remote import RemoteSpec
+from ckptfs.store import Store
+from ckptfs_lifecycle import opening, syncing
+from ckptfs_lifecycle.checkpoints.healing import heal
+from ckptfs_lifecycle.restoring import restore
+from support.chaos_job import Broken, Job, require
+from support.disks import Disk
+from support.live import MODES
+from support.mounts import CKPTFS, Node, eventually, tree_of
+from support.proxy import PASSING_FAULTS, Gate, fault_proxy
+
+WEATHER = {"clear": 40, "faults": 36, "timeout": 2, "outage": 10, "full disk": 12}
+VICTIMS = {"worker": 42, "mover": 28, "command": 30}
+ENDINGS = {"none": 48, "relay": 22, "power": 24, "node": 6}
+COMMANDS = ["gc"] * 4 + ["prune --keep-last 1", "heal", "evict", "prefetch", "verify --repair --read-data"]
+UNMOUNTED = ["mount", "mount", "sync", "gc", "heal"]
+CONFIG = (
+    'grace = 0\nmax_unused = 0\nmaintenance_interval = "off"\nspace_wait = 0\nsettle_time = 0\nthreads = 2\n'
+)
+
+
+def quiet(_message):
+    pass
+
+
+class Chaos:
+    def __init__(self, directory, bucket, seed, env=None):
+        self.directory, self.bucket, self.chance = Path(directory), bucket, random.Random(seed)
+        self.disk, self.job = Disk(self.directory / "disk"), Job(self.directory / "mnt", seed)
+        self.kills, self.counts, self.trail, self._env = Counter(), Counter(), [], env or {}
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            stack.enter_context(self.disk)
+            self.proxy = stack.enter_context(fault_proxy(self.bucket))
+            env = self.proxy.env | self._env
+            self.node = Node(self.job.top, self.disk.path / "store", self.bucket.url, env)
+            stack.callback(self.node.clear)
+            self.node.configure(CONFIG)
+            self.mount()
+            self.job.begin()
+            self.sync()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self.node.kill()
+        self.job.stop()
+        self._stack.close()
+
+    def pick(self, weights):
+        return self.chance.choices(list(weights), list(weights.values()))[0]
+
+    def mount(self, *flags):
+        done = self.node.mount(*MODES[self.chance.choice(list(MODES))], *flags, code=None)
+        self.trail.append(done.stderr)
+        require(8, done.returncode == 0, f"mount failed: {done.stderr}")
+
+    def round(self, weather=None, victims=None, ending=None):
+        weather, ending, job = weather or self.pick(WEATHER), ending or self.pick(ENDINGS), self.job
+        victims = victims or [self.pick(VICTIMS) for _ in range(self.chance.randint(2, 7))]
+        self.trail.append(f"{time.strftime('%X')} {weather}; {victims}; {ending}")
+        self.counts[f"rounds with {weather}"] += 1
+        job.start()
+        self.bring(weather)
+        for victim in victims:
+            getattr(self, f"kill_{victim}")()
+        require(1, job.makes_calls(self.chance.randint(1, 30)), f"saves stopped, with {weather}")
+        if ending == "none":
+            job.stop()
+        if ending == "none" and weather == "outage":
+            self.refuse_to_sync()
+        if ending != "none":
+            self.crash(ending)
+        self.counts["S3 faults"] += sum(request.fault is not None for request in self.proxy.requests)
+        self.proxy.requests.clear()
+        self.proxy.heal()
+        if weather == "full disk":
+            self.disk.empty()
+        allowed = {errno.ENOSPC} if weather == "full disk" else set()
+        allowed |= {errno.ENOTCONN, errno.ECONNABORTED} if ending != "none" else set()
+        if job.error and getattr(job.error, "errno", None) not in allowed:
+            raise Broken(1, f"a save failed with {job.error!r}") from job.error
+        self.counts["saves refused for room"] += getattr(job.error, "errno", None) == errno.ENOSPC
+        self.recover(ending)
+        self.sync()
+        self.check_cold()
+        require(8, "Traceback" not in self.node.log, "there is a traceback in the log")
+
+    def bring(self, weather):
+        if weather == "faults":
+            self.proxy.inject_at_random(0.2, self.chance.random(), (*PASSING_FAULTS, 504))
+        elif weather == "timeout":  # The client gives up and tries again. The first request arrives late.
+            gate = self.proxy.inject(Gate(), method="PUT", key=self.chance.choice(["packs", "meta", "snap"]))
+            require(1, gate.reached.wait(60), "nothing is being published")
+            seen = len(self.proxy.seen("PUT", "snap"))
+            eventually(lambda: len(self.proxy.seen("PUT", "snap")) > seen, 90)
+        elif weather == "outage":
+            self.proxy.down = True
+        elif weather == "full disk":
+            self.job.makes_calls(self.chance.randint(1, 30))
+            self.disk.fill(self.chance.randrange(1 << 20))
+            if self.chance.random() < 0.5:  # Also take the room that the catalog has just given itself.
+                self.job.makes_calls(self.chance.randint(1, 9))
+                self.disk.fill(self.chance.randrange(1 << 18))
+
+    def await_call(self):
+        """Return at about the moment when one of the job's calls is being served."""
+        require(1, self.job.makes_calls(self.chance.randint(1, 12)), "saves stopped")
+        self.job.calling.clear()
+        self.job.calling.wait(0.4 * self.job.running)
+        time.sleep(self.chance.uniform(0, 0.002))
+
+    def hold_request(self):
+        """A gate for one of the next requests. Whoever is killed there, the request arrives later."""
+        left = self.chance.randint(1, 9)
+
+        def due(_request):
+            nonlocal left
+            return (left := left - 1) == 0
+
+        return self.proxy.inject(Gate(), when=due)
+
+    def kill(self, role, name=None):
+        pid = eventually(lambda: self.node.pids().get(role))
+        if role == "worker":
+            self.await_call()
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+            self.kills[name or role] += 1
+        eventually(lambda: self.node.pids().get(role) != pid)
+
+    def kill_worker(self):
+        self.kill("worker")
+
+    def kill_mover(self):
+        gate = self.hold_request()
+        at_work = gate.reached.wait(4 if self.job.running and not self.proxy.down else 0.5)
+        if self.chance.random() < 0.5:  # Between two requests instead.
+            gate.opened.set()
+            time.sleep(self.chance.uniform(0, 0.03))
+        self.kill("mover")
+        self.counts["movers killed while talking to S3"] += at_work
+        threading.Timer(self.chance.uniform(0, 2), gate.opened.set).start()
+
+    def kill_command(self, choices=COMMANDS):
+        """Once it has opened the catalog: in a request, or after a moment. If it ends first, no kill counts."""
+        name, *flags = self.chance.choice(choices).split()
+        flags += [self.node.dir] if name == "mount" else []
+        self.trail.append(f"{time.strftime('%X')} {name}")
+        with fault_proxy(self.bucket) as own:
+            own.down, left = self.proxy.down, self.chance.randint(1, 14)
+            gate = own.inject(Gate(), when=lambda _: len(own.requests) >= left)
+            command = [CKPTFS, name, "--store", self.node.store, *flags]
+            env, talks = os.environ | self.node.env | own.env, name in ("gc", "verify", "mount", "sync")
+            with subprocess.Popen(
+                command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+            ) as process:
+                eventually(lambda: process.poll() is not None or _has_catalog(process.pid), 60)
+                wait = (
+                    5 if talks and not own.down and self.chance.random() < 0.8 else self.chance.random() / 12
+                )
+                deadline = time.monotonic() + wait
+                while process.poll() is None and time.monotonic() < deadline and not gate.reached.wait(0.002):
+                    pass
+                process.kill()
+                said = process.stderr.read().decode()
+            self.trail.append(said)
+            require(8, "Internal error" not in said and "Traceback" not in said, f"{name} said: {said}")
+            self.kills["command"] += process.returncode == -signal.SIGKILL
+            if name == "mount":
+                self.node.kill()
+            gate.opened.set()
+            time.sleep(0.02)
+
+    def crash(self, ending):
+        """The power and the node take all three processes at once."""
+        pids = self.node.pids()
+        self.await_call()
+        for role in ["daemon"] if ending == "relay" else sorted(pids, reverse=True):
+            with suppress(ProcessLookupError):
+                os.kill(pids[role], signal.SIGKILL if ending == "relay" else signal.SIGSTOP)
+        if ending != "relay":
+            self.node.kill()
+        self.kills[ending] += 1
+        self.job.stop()
+        if ending == "power":
+            self.node.clear()
+            self.disk.lose_power(self.chance)
+            self.disk.empty()
+            with Store(self.node.store) as store:
+                store.catalog.set("boot", "an earlier boot")
+
+    def recover(self, ending):
+        job = self.job
+        if ending != "none" or self.chance.random() < 0.5:
+            self.check_remote()
+        if ending == "node":
+            self.node.destroy()
+            self.node.configure(CONFIG)
+            self.mount("--takeover")
+        elif ending != "none":
+            if self.chance.random() < 0.5:
+                self.kill_command(UNMOUNTED)
+            self.mount()
+        elif job.error:
+            self.trail.append(self.node("heal", code=None).stderr)
+        for run in job.runs:
+            least = run.durable if ending in ("node", "power") else run.saved
+            found = run.resume(job.top)[0]
+            require(4, found >= least, f"{run.name} resumes from save {found}, not {least}")
+            if ending == "power":
+                require(1, run.keeps(job.top, run.fsynced), f"{run.name} lost the fsynced save {run.fsynced}")
+        wanted = {"node": self._durable_notes, "power": job.safe_notes}.get(ending, job.notes)
+        job.check_notes(job.top, wanted, 8 if ending == "power" else 2)
+        job.restart()
+
+    def check_remote(self, *, synced=False):
+        """What a new node would find, as it is and once it is healed."""
+        flags = {"remote": [RemoteSpec(self.bucket.url, endpoint=self.bucket.endpoint)]}
+        shutil.rmtree(copy := self.directory / "copy", ignore_errors=True)
+        try:
+            with opening.reading(None, flags, quiet) as store:
+                restore(store, b"", copy, quiet)
+                for run in self.job.runs:
+                    run.check_state(copy)
+                if synced:
+                    ours, theirs = tree_of(self.job.top), tree_of(copy)
+                    wrong = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+                    require(6, not wrong, f"after a sync, the remote differs in {sorted(wrong)}")
+                if heal(store, self.trail.append):
+                    shutil.rmtree(copy)
+                    restore(store, b"", copy, quiet)
+        except CkptfsError as error:
+            raise Broken(6, f"the remote does not restore: {error}") from error
+        for run in self.job.runs:
+            found = run.resume(copy)[0]
+            require(4, found >= run.durable, f"in the remote, {run.name} fell from {run.durable} to {found}")
+            run.durable = found
+        self.counts["restores from the remote"] += 1
+
+    def refuse_to_sync(self):
+        self.job.note()
+        with Store(self.node.store) as store, suppress(TimedOut):
+            syncing.wait_for_mover(store, 0.3)
+            raise Broken(1, "a sync succeeded in an outage")
+
+    def sync(self):
+        try:
+            with Store(self.node.store) as store:
+                syncing.wait_for_mover(store, 100)
+                syncing.outcome(store)
+        except CkptfsError as error:
+            raise Broken(8, f"the mount does not sync: {error}") from error
+        for run in self.job.runs:
+            run.durable = run.fsynced = run.saved
+        self._durable_notes = set(self.job.notes)
+        self.job.safe_notes |= self._durable_notes
+        self.check_remote(synced=True)
+
+    def check_cold(self):
+        """Evict about half of what may be evicted, and sometimes read it all back."""
+        with Store(self.node.store) as store:
+            for hot in store.catalog.versions.hot_files():
+                if self.chance.random() < 0.5:
+                    store.catalog.versions.evict(hot)
+            store.collect_garbage()
+        if self.chance.random() < 0.3:
+            try:
+                self.job.check_notes(self.job.top, self.job.notes, 7)
+                for run in self.job.runs:
+                    require(7, run.resume(self.job.top)[0] == run.saved, f"eviction changed {run.name}")
+            except OSError as error:
+                raise Broken(7, f"an evicted file cannot be read: {error}") from error
+
+
+def _has_catalog(pid):
+    with suppress(OSError):
+        return any(os.readlink(fd).endswith("catalog.db") for fd in Path(f"/proc/{pid}/fd").iterdir())
+    return False
