@@ -47,8 +47,8 @@ def capture(store: Store, inode: Inode, **fields: int) -> None:
         )
 
 
-def capture_if_closed(store: Store, inode: int) -> bool:
-    """Before a file is destroyed: keep a save that was closed, though a forked child still has it open."""
+def capture_if_closed(store: Store, inode: int, *, even_empty: bool = False) -> bool:
+    """Before a save is destroyed: keep a file that was closed, though a forked child still has it open."""
     with store.catalog.write():
         found = store.catalog.tree.inode(inode)
         if not (found and found.work and found.closed_at and store.hot_path(found.work).exists()):
@@ -56,7 +56,7 @@ def capture_if_closed(store: Store, inode: int) -> bool:
         now, before = os.stat(store.hot_path(found.work)), store.catalog.versions.find(found.version)
         in_place = before is not None and before.hot == found.work
         captured = in_place and (now.st_size, now.st_mtime_ns) == (found.size, found.mtime)
-        if captured or not now.st_size or now.st_mtime > found.closed_at:
+        if captured or not (now.st_size or even_empty) or now.st_mtime > found.closed_at:
             return False
         capture(store, found)
         return True
@@ -78,6 +78,10 @@ def seal(store: Store, inode: Inode, **fields: int) -> None:
             path.touch(0o600)
             fields = {"stored": 0, "damaged": 1}
         safe = safe_size(store, inode)
+        recorded = any(version.synced for version in store.catalog.versions.on_hot_file(inode.work))
+        if not (fields or recorded) and inode.fsynced_size == path.stat().st_size:
+            store.sync_hot(inode.work)  # The worker that knew whether it has changed since has died.
+            fields = {"synced": 1}
         capture(store, inode, **fields)
         store.catalog.tree.update(inode.id, None, work=None, closed_at=None, fsynced_size=safe)
         store.catalog.versions.use_hot(inode.work, complete=True)

@@ -50,8 +50,8 @@ class Closing:
             if sealing.has_writer(self._store, found.work):
                 return
             fsynced = self._fsynced.pop(found.work, None)
-            synced = fsynced is not None and fsynced == self._stamp(found.work)
-            sealing.seal(self._store, found, **({"synced": 1} if synced else {}))
+            known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
+            sealing.seal(self._store, found, **known)
         self._stragglers.discard(inode)
 
     def seal_stragglers(self) -> None:

@@ -63,6 +63,32 @@ def test_a_directory_with_files_of_two_saves_gives_way_to_the_first(run):
     assert run.files() == mixed
 
 
+@pytest.mark.parametrize("held", ["optimizer.safetensors", "DONE"])
+def test_a_file_that_a_child_holds_past_its_save_mixes_no_saves(run, held):
+    """Its RELEASE comes only when the next save has begun."""
+
+    def files(save):
+        states = {f"{part}.safetensors": weights((run.name, save, part)) for part in ("model", "optimizer")}
+        return {f"last/{name}": data for name, data in (states | {"DONE": b""}).items()}
+
+    for name, data in files(1).items():
+        run.write(name, data)
+    run.sync()
+    with locked(run.store.lock_path("publish")):
+        for name, data in files(2).items():
+            with open(run / name, "wb") as file:
+                file.write(data)
+                if name.endswith(held):
+                    child = os.dup(file.fileno())
+        for name, data in files(3).items():
+            run.write(name, data)
+            if name.endswith("model.safetensors"):
+                os.close(child)
+    with run.unchanged():
+        assert run.heal() == ""
+    assert run.states() == {"last": "durable"}
+
+
 def test_a_save_by_renames_into_one_directory_is_kept_before_anybody_has_looked(run):
     def save(seed, names):
         for name in names:

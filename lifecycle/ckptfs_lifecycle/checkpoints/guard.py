@@ -10,11 +10,13 @@ import os
 import stat
 import time
 
+from ckptfs import sealing
 from ckptfs.catalog.generations import Facts, Generation, State
-from ckptfs.model import Inode, split
+from ckptfs.model import Inode, split, within
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.layouts.contents import is_done_marker
 from ckptfs_lifecycle.layouts.names import is_temporary
 
 LOST_LINK = "link"
@@ -37,6 +39,7 @@ def freeze_before_losing(store: Store, layouts: Layouts, inode: Inode, path: byt
         found = finder.locate(each, inode)
         if found is None or found.staging or _is_temporary(each, inode.is_dir):
             continue
+        _capture_closed(store, os.fsencode(found.path), but=inode.id)
         sighting = finder.sight(found)
         files = sighting.files.items()
         sighting.files = {name: entry for name, entry in files if not _is_temporary(name, not entry.version)}
@@ -45,6 +48,14 @@ def freeze_before_losing(store: Store, layouts: Layouts, inode: Inode, path: byt
             catalog.generations.save(
                 Generation(catalog.tick(), root, sighting.files, State.FROZEN, time.time(), facts)
             )
+
+
+def _capture_closed(store: Store, checkpoint: bytes, *, but: int) -> None:
+    """Else the save would be frozen with a file of the one before, and the next mix would pass for whole."""
+    tree = store.catalog.tree
+    for other in (found.id for found in tree.at_work() if found.closed_at and found.id != but):
+        for path in (path for path in tree.paths(other) if within(path, checkpoint)):
+            sealing.capture_if_closed(store, other, even_empty=is_done_marker(os.fsdecode(split(path)[1])))
 
 
 def _is_temporary(path: bytes, is_dir: bool) -> bool:

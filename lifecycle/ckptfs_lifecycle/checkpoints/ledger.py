@@ -144,7 +144,7 @@ class Ledger:
         compared = bool(earlier or replaced)
         if replaced and self._contains(generation, replaced):  # The same save, which has grown.
             compared, earlier, replaced = replaced.facts.compared, replaced, None
-        verdict = self._verdict(generation, earlier, replaced)
+        verdict = self._verdict(generation, earlier, replaced and self._as_sealed(replaced, generation))
         if verdict.foreign:
             return None
         if earlier and not earlier.whole and not verdict.fault:
@@ -160,6 +160,17 @@ class Ledger:
             by_comparison=verdict.by_comparison,
             compared=compared,
         )
+
+    def _as_sealed(self, old: Generation, new: Generation) -> Generation:
+        """A file that was captured when it was closed, and sealed later, has not been rewritten."""
+        versions, now = self._catalog.versions, new.versions()
+        same = {
+            name: new.files[name]
+            for name, was in old.versions().items()
+            if name in now and self._continues(now[name], was)
+            if versions[now[name]].size == versions[was].size
+        }
+        return replace(old, files=old.files | same)
 
     def _vouch(self, whole: Generation, doubtful: Generation) -> None:
         """Two saves in a row of the smaller shape mean that the job saves so, and both are whole."""
