@@ -86,8 +86,8 @@ def _doubt(store: Store, aside: "SetAside", version: Version, tell: Tell) -> Non
     if inode is None or not paths:
         return
     _keep_doubted(store, aside, inode, version.hot, tell)
-    if Finder(store, Layouts(store.settings.layouts)).locate(paths[0], inode):
-        return  # Healing sees to checkpoints.
+    if Finder(store, Layouts(store.settings.layouts)).is_in_checkpoint(paths[0], inode):
+        return  # Healing sees to those.
     found = stamp(store.hot_path(version.hot or 0))
     if version.hot and found and inode.fsynced_size is not None and found[0] >= inode.fsynced_size:
         safe = catalog.versions.add(

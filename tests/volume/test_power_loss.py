@@ -2,11 +2,16 @@
 
 import contextlib
 import os
+import signal
+import time
 
 import numpy as np
 from safetensors.numpy import save
+from support.mounts import eventually
 
 from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.collecting.expiring import expired
 
 
 def weights(seed):
@@ -93,3 +98,41 @@ def test_an_fsynced_file_outlives_later_appends(node):
     lose_power(node, [])
     node.mount()
     assert [(node / name).read_text() for name in ("reopened", "appended")] == ["safe\n"] * 2
+
+
+def test_no_doubted_file_is_left_to_fail_every_sync(node):
+    """Not in a checkpoint that no resume picks, a staging directory, or a step's samples."""
+    node.pause("mover")
+    lost = ["run/step_1/model.safetensors", "run/step_3.tmp/model.safetensors", "samples/step_1/cat.png"]
+    for name in [*lost, "run/step_2/model.safetensors"]:
+        (node / name).parent.mkdir(parents=True)
+        with open(node / name, "wb", buffering=0) as file:
+            file.write(weights(len(name) * (name in lost)))
+            if name not in lost:
+                os.fsync(file.fileno())
+    node.kill()
+    lose_power(node, [])
+    node.mount()
+    assert [path.parent.name for path in node.dir.rglob("*.*") if path.is_file()] == ["step_2"]
+    node.sync()
+
+
+def test_an_fsynced_checkpoint_outlives_its_worker_and_its_rotation(node):
+    """The next save is not yet on the disk, so gc must keep this one, although the job has deleted it."""
+    node.pause("mover")
+    with open(node / "model-1.safetensors", "wb", buffering=0) as file:
+        file.write(weights(1))
+        os.fsync(file.fileno())
+        os.kill(node.pids()["worker"], signal.SIGKILL)
+    (node / "model-2.safetensors").write_bytes(weights(2))
+    (node / "model-1.safetensors").unlink()
+    with Store(node.store) as store:
+        eventually(lambda: not store.catalog.tree.at_work())
+        survey(store)
+        assert not expired(store.catalog, time.time(), grace=0)
+        store.catalog.sync()
+    lose_power(node, [weights(2)])
+    node.mount()
+    assert {path.name: path.read_bytes() for path in node.dir.iterdir()} == {
+        "model-1.safetensors": weights(1)
+    }

@@ -10,6 +10,7 @@ from ckptfs.model import Entry, Inode, join, split
 from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.layouts import Found, Layouts, Listing
+from ckptfs_lifecycle.layouts.contents import may_be_state
 
 
 @dataclass
@@ -62,6 +63,17 @@ class Finder:
         if inode is None or not (inode.is_dir or inode.is_file):
             return self._layouts.locate(os.fsdecode(split(path)[0]), True, self._has)
         return self._layouts.locate(os.fsdecode(path), inode.is_dir, self._has)
+
+    def is_in_checkpoint(self, path: bytes, inode: Inode) -> bool:
+        """Not in a directory that is only named like one, such as a step's samples."""
+        if (found := self.locate(path, inode)) is None:
+            return False
+        if any(own.name == found.layout for own in self._store.settings.layouts):
+            return True
+        top = self._tree.resolve(os.fsencode(found.path))
+        assert top is not None
+        files = (name for name, each in self._tree.walk(top) if each.is_file)
+        return any(may_be_state(os.fsdecode(name)) for name in files)
 
     def below(self, path: bytes, top: Inode) -> Iterator[Found]:
         """The checkpoint around `path`, or else all those under it."""

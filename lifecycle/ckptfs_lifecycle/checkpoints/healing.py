@@ -81,7 +81,7 @@ def set_aside_damaged(store: Store, version: int, tell: Tell) -> None:
 
 def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bool = False) -> Iterator[Run]:
     catalog, runs = store.catalog, dict[bytes, list[Generation]]()
-    damaged = {version.id for version in catalog.versions.damaged()}
+    damaged = {version.id: version for version in catalog.versions.damaged()}
     for generation in catalog.generations.under():
         resumable = generation.state is not State.FROZEN and not ranking.is_thinned(generation)
         if resumable and (only is None or generation.run in only):
@@ -91,11 +91,11 @@ def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bo
             children = {name: inode for _, name, inode in catalog.tree.children(directory.id)}
             temporary = (inode.mtime for name, inode in children.items() if _TEMPORARY.fullmatch(name))
             unfit = {g.id: "it holds NaNs" for g in generations if nans and ranking.health(catalog, g).nans}
-            unfit |= {
-                g.id: ranking.DAMAGED for g in generations if damaged.intersection(g.versions().values())
-            }
+            hurt = {g.id: [damaged[v] for v in g.versions().values() if v in damaged] for g in generations}
+            unfit |= {number: ranking.DAMAGED for number, versions in hurt.items() if versions}
+            lost = {number for number, versions in hurt.items() if not all(v.stored for v in versions)}
             pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]
-            yield Run(path, generations, unfit, pointers, children.keys(), max(temporary, default=0))
+            yield Run(path, generations, unfit, pointers, children.keys(), max(temporary, default=0), lost)
 
 
 def _with_losses(store: Store, run: Run, *, record: bool) -> Run:

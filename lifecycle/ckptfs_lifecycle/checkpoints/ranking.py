@@ -120,6 +120,19 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
         return links | {g.id for group in groups for g in newest(group) + newest_durable(catalog, group)}
 
 
+def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:
+    """The good generations that would be the newest of their series if the power failed now."""
+
+    def is_safe(generation: Generation) -> bool:
+        versions = map(catalog.versions.__getitem__, generation.versions().values())
+        return all(version.synced or version.stored for version in versions)
+
+    with catalog.read():
+        good = [g for g in checkpoints(catalog.generations.in_run(run)) if is_good(catalog, g)]
+        at_risk = [series for series in in_series(good) if any(g.visible and not is_safe(g) for g in series)]
+        return {g.id for series in at_risk for g in newest(filter(is_safe, series))}
+
+
 def overwritten(history: list[Generation]) -> Generation | None:
     """Among the generations at one path, the whole one that an unfinished save has begun to replace."""
     torn = next((g for g in history if g.state is State.PARTIAL), None)

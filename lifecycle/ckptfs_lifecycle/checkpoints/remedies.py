@@ -25,6 +25,8 @@ class Run(NamedTuple):
     names: Collection[bytes]
     temporary_mtime: int
     """Of the newest temporary file: the trace of a save that was cut short. 0 if there is none."""
+    lost: Collection[int] = ()
+    """Generations with a file that was lost before it was uploaded. No sync succeeds while one shows."""
 
     def points_to(self, generation: Generation) -> bool:
         return any(join(self.path, os.fsencode(p.target)) == generation.path for p in self.pointers)
@@ -80,7 +82,7 @@ def plan_healing(run: Run, *, after_read: bool = False) -> Remedy:
 
 def _heal_series(run: Run, series: list[Generation], remedy: Remedy, *, after_read: bool) -> list[Generation]:
     """Add to the remedy, and return the checkpoints that a resume may pick afterwards."""
-    shown = [g for g in series if g.visible and not g.facts.staging]
+    shown = [g for g in series if g.visible and (not g.facts.staging or g.id in run.lost)]
     broken = [g for g in shown if not g.facts.accepted and (not g.whole or g.id in run.unfit)]
     sound = [g for g in shown if g not in broken]
     writing = [g for g in series if g.visible and g.facts.writing]
@@ -91,7 +93,8 @@ def _heal_series(run: Run, series: list[Generation], remedy: Remedy, *, after_re
     for bad in broken:
         before = [g for g in spares if g.path == bad.path][-1:]
         torn = ranking.overwritten([*before, bad]) is not None
-        if after_read or torn or run.points_to(bad) or bad in ranking.newest([bad, *heads]):
+        picked = run.points_to(bad) or bad in ranking.newest([bad, *heads])
+        if after_read or torn or picked or bad.id in run.lost:
             remedy.set_aside.append(bad)
             if before and (torn or bad.whole):
                 remedy.bring_back[bad.path] = before[0]

@@ -28,7 +28,9 @@ def abandoned(catalog: Catalog, now: float) -> list[Generation]:
 def expired(catalog: Catalog, now: float, grace: float) -> list[Generation]:
     @cache
     def last_good(run: bytes) -> set[int]:
-        return ranking.last_good(catalog, run) if home_of(run) == run else set()
+        if home_of(run) != run:
+            return set()
+        return ranking.last_good(catalog, run) | ranking.newest_on_disk(catalog, run)
 
     with catalog.read():
         given_up = [g for g in catalog.generations.in_state(State.QUARANTINED) if g.facts.pruned]
