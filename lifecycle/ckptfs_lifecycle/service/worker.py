@@ -22,12 +22,16 @@ def _end_with_relay() -> None:
 
 def main() -> None:
     store, arguments = process.start("worker")
-    threading.Thread(target=_end_with_relay, daemon=True).start()
+    (ending := threading.Thread(target=_end_with_relay, daemon=True)).start()
     hooks = MountHooks(store)
     names = Names(store, hooks)
     filler = Filler(store, lambda: open_reader(store, store.settings.read_timeout), hooks)
     worker = Worker(store, names, Files(store, names, filler, hooks), hooks)
-    trio.run(worker.serve, arguments["socket"])
+    try:
+        trio.run(worker.serve, arguments["socket"])
+    except Exception:
+        ending.join(1)  # A relay that dies may close the socket first, which is no fault to report.
+        raise
     os._exit(0)
 
 
