@@ -1,11 +1,15 @@
-"""Seeded random calls, made on the mount and on a plain directory, with syncs and evictions between."""
+"""Seeded reads and writes on a mount and on a plain directory, between syncs, evictions and remounts."""
 
+import itertools
 import mmap
 import os
 import random
+from contextlib import closing
 
-from support.live import MIB, call, libc, new_store, noise
+import pytest
+from support.live import MIB, MODES, call, libc, noise
 from support.mounts import tree_of
+from support.upheavals import UPHEAVALS, troubled_volume
 
 NAMES = ["a", "b", "c", "d/e", "d/f"]
 OPENS = [os.O_RDONLY, os.O_RDWR, os.O_RDWR, os.O_WRONLY, os.O_WRONLY | os.O_APPEND, os.O_RDWR | os.O_TRUNC]
@@ -76,23 +80,29 @@ def shape(top):
     return {name: (mode, content) for name, (mode, _, content) in tree_of(top).items()}
 
 
-def test_against_a_plain_directory(mount, top, tmp_path):
+@pytest.mark.parametrize("mode", MODES)
+def test_against_a_plain_directory(tmp_path, mode):
     """FSX_SEED and FSX_STEPS make it a longer search."""
-    chance = random.Random(int(os.environ.get("FSX_SEED", 1)))
-    ours, plain = Player(top), Player(tmp_path / "plain")
-    try:
-        for step in range(int(os.environ.get("FSX_STEPS", 900))):
-            (verb,), seed = chance.choices(list(WEIGHTS), list(WEIGHTS.values())), chance.random()
-            same = ours.play(verb, seed) == plain.play(verb, seed)
-            assert same, f"step {step}: {verb}"
-            if step % 60 == 59:
-                ours.close()
-                plain.close()
-                mount.cool(*(top / name for name in NAMES if (top / name).exists() and chance.random() < 0.8))
-            elif step % 300 == 25:
-                mount.sync()
-    finally:
-        ours.close()
-        plain.close()
-    with new_store(mount, tmp_path) as other:
-        assert shape(other.dir / top.name) == shape(top) == shape(plain.top)
+    chance, steps = random.Random(int(os.environ.get("FSX_SEED", 1))), int(os.environ.get("FSX_STEPS", 900))
+    evicting = random.Random(chance.random())
+    upheavals = itertools.cycle(UPHEAVALS if mode == "relay" else reversed(UPHEAVALS))
+    with troubled_volume(tmp_path, *MODES[mode], seconds=max(280, steps / 20)) as volume:
+        ours, plain = Player(volume.node.dir), Player(tmp_path / "plain")
+        with closing(ours), closing(plain):
+            for step in range(steps):
+                (verb,), seed = chance.choices(list(WEIGHTS), list(WEIGHTS.values())), chance.random()
+                same = ours.play(verb, seed) == plain.play(verb, seed)
+                assert same, f"step {step}: {verb}"
+                if step % 60 == 59:
+                    ours.close()
+                    plain.close()
+                    if step % 360 == 359:
+                        getattr(volume, next(upheavals))()
+                        ours.top = volume.node.dir
+                    volume.sync()
+                    volume.evict(lambda: evicting.random() < 0.8)
+                elif step % 300 == 25:
+                    volume.sync()
+        volume.sync()
+        volume.restore("", tmp_path / "copy")
+        assert shape(tmp_path / "copy") == shape(ours.top) == shape(plain.top)

@@ -33,9 +33,7 @@ VICTIMS = {"worker": 42, "mover": 28, "command": 30}
 ENDINGS = {"none": 48, "relay": 22, "power": 24, "node": 6}
 COMMANDS = ["gc"] * 4 + ["prune --keep-last 1", "heal", "evict", "prefetch", "verify --repair --read-data"]
 UNMOUNTED = ["mount", "mount", "sync", "gc", "heal"]
-CONFIG = (
-    'grace = 0\nmax_unused = 0\nmaintenance_interval = "off"\nspace_wait = 0\nsettle_time = 0\nthreads = 2\n'
-)
+CONFIG = 'grace = 0\nmax_unused = 0\nmaintenance_interval = "off"\nspace_wait = 0\nthreads = 2\n'
 
 
 def quiet(_message):
@@ -163,7 +161,7 @@ class Chaos:
         threading.Timer(self.chance.uniform(0, 2), gate.opened.set).start()
 
     def kill_command(self, choices=COMMANDS):
-        """Once it has opened the catalog: in a request, or after a moment. If it ends first, no kill counts."""
+        """Once it has opened the catalog: in a request, or after a moment. It may end first."""
         name, *flags = self.chance.choice(choices).split()
         flags += [self.node.dir] if name == "mount" else []
         self.trail.append(f"{time.strftime('%X')} {name}")
@@ -223,7 +221,14 @@ class Chaos:
                 self.kill_command(UNMOUNTED)
             self.mount()
         elif job.error:
-            self.trail.append(self.node("heal", code=None).stderr)
+            self.trail.append(self.node("heal", "--settle-time", "0").stdout)
+        try:
+            self.check_resume(ending)
+        except OSError as error:
+            raise Broken(5, f"a job cannot load what it finds: {error}") from error
+
+    def check_resume(self, ending):
+        job = self.job
         for run in job.runs:
             least = run.durable if ending in ("node", "power") else run.saved
             found = run.resume(job.top)[0]

@@ -47,6 +47,11 @@ def refused(*codes):
     assert caught.value.errno in codes
 
 
+def need_fuse():
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        pytest.skip("needs /dev/fuse")
+
+
 class Live:
     def __init__(self, node, store):
         self.node, self.store, self.catalog, self.dir = node, store, store.catalog, node.dir
@@ -76,8 +81,7 @@ class Live:
 @contextmanager
 def live(top, *flags, remote=None, env=None, store=None, seconds=280):
     """A call that hangs in a mount ignores signals, so a timer ends the mount instead."""
-    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
-        pytest.skip("needs /dev/fuse")
+    need_fuse()
     node = Node(top / "mnt", store or top / "store", remote or top / "remote", env)
     watchdog = threading.Timer(seconds, node.kill)
     watchdog.start()

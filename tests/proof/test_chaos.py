@@ -1,0 +1,44 @@
+"""A sample of `scripts/chaos`, and that it notices a bug."""
+
+import os
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from support.chaos import Chaos
+from support.chaos_job import Broken
+from support.live import need_fuse
+
+TRUSTS_UNSYNCED_FILES = """
+from ckptfs.catalog.versions import Versions
+Versions.unsynced = lambda *_: []
+"""
+
+
+@pytest.fixture
+def start(tmp_path, s3):
+    need_fuse()
+    if os.geteuid() or subprocess.run(["losetup", "--find"], capture_output=True, timeout=30).returncode:
+        pytest.skip("needs root and a loop device, for a disk that can lose power")
+    with ExitStack() as stack:
+        yield lambda seed, env=None: stack.enter_context(Chaos(tmp_path, s3, seed, env))
+
+
+def test_no_promise_breaks(start):
+    chaos = start(1)
+    chaos.round("faults", ["worker", "mover", "command"], "power")
+    chaos.round("full disk", ["worker"], "relay")
+    assert chaos.kills["worker"] == 2 and chaos.counts["S3 faults"]
+
+
+def test_it_catches_a_mount_that_takes_unsynced_files_for_whole(start, tmp_path):
+    (plant := tmp_path / "plant").mkdir()
+    (plant / "sitecustomize.py").write_text(TRUSTS_UNSYNCED_FILES)
+    chaos = start(
+        1, {"PYTHONPATH": os.pathsep.join(filter(None, [str(plant), os.environ.get("PYTHONPATH")]))}
+    )
+    with pytest.raises(
+        Broken, match=r"promise [58]: .*(cannot load|no save wrote|not what was written|lost)"
+    ):
+        for _ in range(20):
+            chaos.round("outage", ["worker"], "power")
