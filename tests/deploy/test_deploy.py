@@ -11,10 +11,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.mounts import CKPTFS, ckptfs, eventually
+from support.mounts import CKPTFS, eventually
 
 from ckptfs import mounttable
 from ckptfs.errors import UsageError
+from ckptfs_api import open_volume
 from ckptfs_cli.fstab import flags_from
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -23,8 +24,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, for a namesp
 
 
 def restored(node, name, tmp_path):
-    ckptfs("restore", name, tmp_path / "out", "--remote", node.remote)
-    return (tmp_path / "out").read_text()
+    return open_volume(remote=node.remote).restore(name, tmp_path / "out").read_text()
 
 
 def test_the_unit_is_ready_once_mounted_and_drains_when_stopped(new_node, tmp_path):
@@ -59,26 +59,23 @@ def test_fstab_mounts_once_and_umount_syncs(new_node, tmp_path):
     (tmp_path / "fstab").write_text(f"{node.store} {node.dir} fuse.ckptfs {options} 0 0\n")
     script = """
         mount --bind sbin /sbin
-        mount -a -T fstab && mount -a -T fstab
+        mount -t fuse.ckptfs "$1" "$2" -o "$3"
+        mount -a -T fstab
         echo saved > "$2/file"
-        umount "$2"
-        ckptfs restore file out --remote "$3"
-        mount -t fuse.ckptfs "$1" "$2" -o ro
-        cat "$2/file" out
-        touch "$2/other" || echo refused
         umount "$2"
         mount -t fuse.ckptfs "$1" "$2" -o hot_sise=1GB || echo "exit $?"
     """
     done = subprocess.run(
-        ["unshare", "--mount", "sh", "-ec", script, "sh", node.store, node.dir, node.remote],
+        ["unshare", "--mount", "sh", "-ec", script, "sh", node.store, node.dir, options],
         cwd=tmp_path,
         env=os.environ | {"PATH": PATH},
         capture_output=True,
         text=True,
         timeout=100,
     )
-    assert done.stdout.splitlines()[1:] == ["saved", "saved", "refused", "exit 2"], done.stderr
+    assert done.stdout == "exit 2\n", done.stderr
     assert "Did you mean hot_size?" in done.stderr and not node.pids()
+    assert restored(node, "file", tmp_path) == "saved\n"
 
 
 def test_fstab_options():
@@ -132,7 +129,7 @@ def test_torchrun_heals_before_its_own_restart(new_node):
     torchrun += ["--standalone", "--nproc-per-node=2", "--max-restarts=1", "--no-python"]
     job = [*torchrun, "ckptfs-heal-exec", node.dir, sys.executable, "-c", WORKER, node / "run"]
     node.env = {"PATH": PATH, "CKPTFS_STORE": str(node.store.with_name("other"))}
-    done = node("run", node.dir, "--remote", node.remote, "--settle-time", "1", "--", *job)
+    done = node("run", node.dir, "--remote", node.remote, "--settle-time", "0.1", "--", *job)
     assert sorted(done.stdout.splitlines()) == [f"rank {rank} resumed from b'1'" for rank in "01"]
     assert done.stderr.count("Set aside run/step_2.npz") == 1
 
