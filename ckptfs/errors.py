@@ -31,6 +31,10 @@ class Unreachable(CkptfsError):
     exit_code = 3
 
 
+class Interrupted(Unreachable):
+    """The connection to the catalog dropped. The transaction under way may or may not have happened."""
+
+
 class Held(CkptfsError):
     """Another writer owns the remote."""
 
@@ -39,3 +43,13 @@ class Held(CkptfsError):
 
 class Fenced(Held):
     """Another writer has taken the remote over from us."""
+
+
+class Buried(Fenced):
+    """The other nodes of the cluster have taken this one for dead."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This node was silent for longer than its lease, so the cluster went on without it. "
+            "Unmount and mount again; that sets aside what it had not uploaded."
+        )

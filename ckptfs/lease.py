@@ -7,12 +7,14 @@ newcomer waits; safety rests on the epochs alone.
 
 import json
 import socket
+import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from ckptfs.errors import Fenced, Held
+from ckptfs.errors import CkptfsError, Fenced, Held
 from ckptfs.remote import AlreadyExists, NotFound, Remote
 from ckptfs.volume import FORMAT
 
@@ -79,6 +81,25 @@ class Lease:
     def release(self) -> None:
         self.check()
         self._write(released=True)
+
+
+@contextmanager
+def renewed(lease: Lease) -> Iterator[None]:
+    """Keep a lease alive in the background. Being fenced shows at the next commit."""
+    over = threading.Event()
+
+    def renew() -> None:
+        while not over.wait(lease.seconds / 3):
+            with suppress(CkptfsError):
+                lease.renew()
+
+    thread = threading.Thread(target=renew, name="lease", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
 
 
 def claim(

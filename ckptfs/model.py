@@ -39,7 +39,19 @@ class Inode(NamedTuple):
     work_at: float | None
     closed_at: float | None
     fsynced_size: int | None
+    closing_size: int | None
     size: int
+    elsewhere: int | None
+    """The other node that is writing it. `work` is only ever this node's."""
+
+    @property
+    def is_captured_elsewhere(self) -> bool:
+        """Whether another node has closed it and made a version of it, though a forked child has it open."""
+        return bool(self.elsewhere and self.closed_at and self.closing_size is None)
+
+    @property
+    def is_being_written(self) -> bool:
+        return bool(self.work or self.elsewhere)
 
     @property
     def is_dir(self) -> bool:
@@ -65,6 +77,14 @@ class Version(NamedTuple):
     damaged: bool
     nans: int
     sha256: bytes | None
+    node: int | None
+    """The one that wrote it. `hot`, `complete` and `synced` are about this node's copy."""
+    elsewhere: bool
+    """Its only copy is on another node, which has yet to upload it."""
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self.damaged and not self.stored)
 
 
 class Handle(NamedTuple):
@@ -72,6 +92,8 @@ class Handle(NamedTuple):
     inode: int
     hot: int
     writable: bool
+    seen_as: int
+    """The number by which the kernel knows its file. See mount/aliases.py."""
 
 
 def join(parent: bytes, name: bytes) -> bytes:

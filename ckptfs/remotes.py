@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
+from ckptfs.awaiting import await_upload
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
 from ckptfs.model import Version
 from ckptfs.remote import Buffer, ObjectInfo, Remote, RemoteSpec, open_remote
@@ -99,6 +100,7 @@ class Contents:
     def read(self, version_id: int, offset: int, size: int) -> bytes:
         versions = self._store.catalog.versions
         while True:
+            await_upload(self._store, versions[version_id])
             version = versions[version_id]
             size = max(0, min(size, version.size - offset))
             data = self._from_hot(version, offset, size)
@@ -106,6 +108,8 @@ class Contents:
                 continue  # It was evicted, or a writer took its file over.
             if len(data) == size:
                 return data
+            if not version.stored and version.node != self._store.catalog.node:
+                raise Damaged("A file in it was lost with the node that wrote it.")
             if not version.stored:
                 raise Damaged("Its only copy was removed or cut short from outside the mount.")
             return self._reader.read(self._store.catalog.chunks.extents(version_id), offset, size)

@@ -74,6 +74,10 @@ def seal(store: Store, inode: Inode, **fields: int) -> None:
     """End the writing of a file. Its hot file now belongs to its new version."""
     assert inode.work is not None
     with store.catalog.write():
+        if store.catalog.shared and not (
+            (now := store.catalog.tree.inode(inode.id)) and now.work == inode.work
+        ):
+            return  # Another node has taken the file meanwhile.
         if not (path := store.hot_path(inode.work)).exists():  # Removed from outside.
             path.touch(0o600)
             fields = {"stored": 0, "damaged": 1}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ckptfs import monitor_values, retention, units
+from ckptfs.catalog.address import check_url
 from ckptfs.config_file import checked_keys, read_config
 from ckptfs.errors import UsageError
 from ckptfs.remote.spec import RemoteSpec, normal_url
@@ -76,6 +77,7 @@ class Settings:
     layouts: tuple[CustomLayout, ...] = ()
     retention: tuple[Policy, ...] = ()
 
+    catalog: str | None = field(default=None, repr=False, metadata={"parse": check_url})
     hot_size: int | None = _setting(None, _limit)
     passthrough: bool = _setting(True, units.parse_switch)
     allow_other: bool = _setting(False, units.parse_switch)
@@ -96,6 +98,7 @@ class Settings:
     memory: int = _setting(192 << 20, _buffer)
 
     lease_time: float = _setting(30.0, _period)
+    catalog_timeout: float = _setting(120.0, _wait)
     read_timeout: float = _setting(120.0, _wait)
     drain_timeout: float = _setting(10 * MINUTE, _wait)
     term_wait: float = _setting(10.0, _wait)

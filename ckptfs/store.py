@@ -3,13 +3,15 @@
 import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from ckptfs import mounttable
+from ckptfs import membership, mounttable
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.errors import UsageError
 from ckptfs.locks import is_locked, locked
+from ckptfs.membership import Membership
 from ckptfs.remote.spec import RemoteSpec
 from ckptfs.settings import Settings, load_settings
 from ckptfs.sparse import copy_bytes, sync_path
@@ -30,6 +32,10 @@ _SHARED_FILE_SYSTEMS = {
 _OWN_NAMES = ("catalog.", "config.toml", "lost+found")
 
 
+def is_store(path: Path) -> bool:
+    return (path / "catalog.db").exists() or (path / membership.FILE).exists()
+
+
 def check_place(path: Path) -> None:
     """Refuse a directory in which a store would not be safe."""
     mount = mounttable.containing(path)
@@ -38,7 +44,7 @@ def check_place(path: Path) -> None:
             f"The store {path} is on {mount.type}, where its catalog would not be safe. "
             "Pass --store with a directory on a local disk."
         )
-    if path.exists() and not (path / "catalog.db").exists():
+    if path.exists() and not is_store(path):
         if not path.is_dir() or any(not name.startswith(_OWN_NAMES) for name in os.listdir(path)):
             raise UsageError(
                 f"{path} holds other files and is not a store. Pass --store with an empty directory."
@@ -58,27 +64,66 @@ class Store:
         scratch: bool = False,
     ) -> None:
         self.path = path
-        self.flags = dict(flags or {})
+        self.flags = {name: value for name, value in (flags or {}).items() if name != "catalog"}
+        """Fit to show, and to pass on a command line: the catalog's URL may hold a password."""
         self.config_path = path / "config.toml"
         self.log_path = path / "ckptfs.log"
         self.hot_dir = path / "hot"
-        self.settings: Settings = load_settings(config or self.config_path, self.flags)
+        self.settings: Settings = load_settings(config or self.config_path, flags or {})
         check_place(path)
         if create:
             path.mkdir(parents=True, exist_ok=True)
             path.chmod(0o700)
-        elif not (path / "catalog.db").exists():
+        elif not is_store(path):
             raise UsageError(
                 f"There is no store at {path}. Pass --store, --remote, or a path inside a mount."
             )
-        self.catalog = Catalog(path / "catalog.db", scratch=scratch)
-        self.hot_dir.mkdir(mode=0o700, exist_ok=True)
+        self._membership = None if scratch else self._find_membership(served=config is not None)
+        if self._membership:
+            patient = config is not None or self.is_mounted
+            self.catalog = Catalog(path, self._membership.connect(self.settings, patient=patient))
+        else:
+            self.catalog = Catalog(path, scratch=scratch)
         if self.catalog.get("store") is None:
             with self.catalog.write() as tx:
                 tx.set("store", tx.get("store") or uuid.uuid4().hex)
             self.catalog.sync()
             sync_path(path)
         self.id: str = self.catalog.get("store")
+        """What the remote's lease knows this writer by. The nodes of a cluster have the same."""
+        if self._membership and self.knows_hot_files:
+            self.adopt_catalog()
+        self.hot_dir.mkdir(mode=0o700, exist_ok=True)
+
+    def _find_membership(self, *, served: bool) -> Membership | None:
+        """A store remembers its catalog, and one that is mounted keeps it whatever is asked for."""
+        known, url = Membership.read(self.path), self.settings.catalog
+        if url is None or served or (is_store(self.path) and self.is_mounted):
+            return known
+        if (self.path / "catalog.db").exists():
+            raise UsageError(
+                f"The store {self.path} has a catalog of its own. To join a cluster, "
+                "unmount it and pass --store with an empty directory."
+            )
+        if known:
+            return known._replace(url=url)
+        with locked(self.lock_path("catalog")), (self.path / "catalog.name").open("a+") as file:
+            if not file.tell():  # Two commands that make one store must agree on its name.
+                file.write(uuid.uuid4().hex)
+            file.seek(0)
+            return Membership(url, file.read())
+
+    @property
+    def knows_hot_files(self) -> bool:
+        """False if they were made under another catalog, such as a database that has been lost."""
+        return self._membership is None or self._membership.catalog in (None, self.id)
+
+    def adopt_catalog(self) -> None:
+        assert self._membership is not None
+        self._membership = self._membership._replace(catalog=self.id)
+        if self._membership != Membership.read(self.path):
+            with locked(self.lock_path("catalog")):
+                self._membership.write(self.path)
 
     def __enter__(self) -> Self:
         return self
@@ -132,15 +177,16 @@ class Store:
             sync_path(self.hot_path(hot))
         sync_path(self.hot_dir)
 
-    def collect_garbage(self) -> None:
-        """Delete the versions and hot files that nobody needs."""
+    def collect_garbage(self, *, wait: bool = True) -> None:
+        """Delete the versions and hot files that nobody needs. Without `wait`, as far as no lock is taken."""
         versions = self.catalog.versions
         if not versions.has_garbage():
             return
         more = True
-        while more:
-            with locked(self.lock_path("reap")):
-                more = versions.reap()
+        with suppress(BlockingIOError):
+            while more:
+                with self.catalog.lock("reap", wait=wait):
+                    more = versions.reap()
         if trash := versions.trash():
             self.catalog.sync()  # Else power loss could bring back a name whose bytes are gone.
             for hot in trash:

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.postgres import postgres_server
 from support.proxy import fault_proxy
 from support.s3 import find_tool, forget_own_settings, s3_server
 
@@ -26,6 +27,23 @@ def pytest_configure():
 def s3_service(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture
+def catalog_url(postgres):
+    return postgres.catalog()
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def new_catalog(request):
+    """Runs a test on both databases. It makes the `catalog` setting of a new store: a URL, or None."""
+    return request.getfixturevalue("postgres").catalog if request.param == "postgres" else lambda: None
 
 
 @pytest.fixture

@@ -1,20 +1,27 @@
 """The catalog's parts, over one database."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ckptfs.catalog import schema
 from ckptfs.catalog.changes import Changes
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.generations import Generations
 from ckptfs.catalog.handles import Handles
+from ckptfs.catalog.nodes import Nodes
 from ckptfs.catalog.published import Published
 from ckptfs.catalog.tree import Tree
 from ckptfs.catalog.versions import Versions
 
+if TYPE_CHECKING:
+    from ckptfs.catalog.postgres import Postgres
+
 
 class Catalog(Database):
-    def __init__(self, path: Path, *, scratch: bool = False) -> None:
-        super().__init__(path, scratch=scratch)
+    def __init__(self, directory: Path, server: "Postgres | None" = None, *, scratch: bool = False) -> None:
+        super().__init__(directory, server, scratch=scratch)
+        self.nodes = Nodes(self)
         self.tree = Tree(self)
         self.chunks = ChunkIndex(self)
         self.versions = Versions(self, self.chunks)
@@ -35,11 +42,11 @@ class Catalog(Database):
     def skip_ids(self, last: int) -> None:
         """Hand out no id up to `last`: another catalog has used them."""
         with self.write() as tx:
-            tx.run("UPDATE counter SET last = ? WHERE last < ?", last, last)
+            tx.skip_ids(last)
 
     def forget_volume(self) -> None:
         """Empty every table but the facts and the counter."""
         with self.write() as tx:
-            for table in tx.column("SELECT name FROM sqlite_master WHERE type = 'table'"):
-                if table not in ("facts", "counter") and not table.startswith(("_", "sqlite")):
+            for table in schema.tables():
+                if table not in ("facts", "counter"):
                     tx.run(f"DELETE FROM {table}")

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ckptfs.catalog.db import Database, Transaction
+from ckptfs.catalog.db import Database
+from ckptfs.catalog.transaction import Transaction
 from ckptfs.model import ROOT
 
 SUBTREE = "subtree"
@@ -59,6 +60,10 @@ class Changes:
     def note(self, parent: int, name: bytes) -> None:
         with self._db.write() as tx:
             note_name(tx, SUBTREE, parent, name)
+
+    def note_generation(self, generation: int) -> None:
+        with self._db.write() as tx:
+            tx.changed(GENERATION, generation.to_bytes(8))
 
     def keep(self, parent: int, name: bytes) -> tuple[str, bytes]:
         """Have a name in the journal, but not as news, which would start a cut. Return its kind and key."""

@@ -1,9 +1,10 @@
 """Packs, the chunks in them, and each version's extents. Every operation joins the caller's transaction."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from ckptfs.catalog.db import Database, Transaction
+from ckptfs.catalog.db import Database
+from ckptfs.catalog.transaction import Transaction
 from ckptfs.chunks import MAX_CHAIN, ROUNDED, Chunk, Extent, Place, Savings, may_rest_on
 from ckptfs.copies import Copy
 from ckptfs.packs import PackRecord, decode_record, encode_record
@@ -75,11 +76,12 @@ class ChunkIndex:
         """A few hot files that should hold this chunk."""
         with self.db.read() as tx:
             rows = tx.rows(
-                "SELECT h.id, e.start FROM extents e JOIN versions v ON v.id = e.version "
-                "JOIN hot_files h ON h.id = v.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 3",
+                "SELECT h.id, e.start FROM extents e "
+                "JOIN residents r ON r.version = e.version AND r.node = @node "
+                "JOIN hot_files h ON h.id = r.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 3",
                 hash,
             )
-        return [(self.db.path.parent / "hot" / str(hot), offset) for hot, offset in rows]
+        return [(self.db.directory / "hot" / str(hot), offset) for hot, offset in rows]
 
     def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
         """Never dedup against this chunk or rest another on it. With `pack`, only if it is still there."""
@@ -106,20 +108,29 @@ class ChunkIndex:
             if pack is None:
                 return
             tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
-            changed = {name}
-            for chunk in chunks:
-                if self.is_known(chunk.hash):
-                    # Others may rest on it. Standing alone, it lengthens no chain and closes no cycle.
-                    if chunk.base or self.good(chunk.hash):
-                        continue
-                    changed.add(_pack_of(tx, chunk.hash) or name)
-                elif chunk.base:
-                    base = self.good(chunk.base)
-                    if not base or not may_rest_on(chunk.codec, base):
-                        continue
-                    if chunk.codec == Codec.DELTA:
-                        tx.run("UPDATE chunks SET serving = 1 WHERE hash = ? AND serving = 0", chunk.base)
+            changed, hashes = {name}, {chunk.hash for chunk in chunks}
+            known = {
+                row[0]
+                for column in ("hash", "base")
+                for row in tx.rows_among(
+                    f"SELECT DISTINCT {column} FROM chunks WHERE {column} IN ({{}})", hashes
+                )
+            }
+            good = _good_among(tx, known)
+            # Others may rest on a bad one. Standing alone, its repair lengthens no chain and closes no cycle.
+            for chunk in (c for c in chunks if c.hash in known and not c.base and c.hash not in good):
+                changed.add(_pack_of(tx, chunk.hash) or name)
                 tx.run(_PUT_CHUNK, pack, *chunk)
+            bases, new = _good_among(tx, {chunk.base for chunk in chunks if chunk.base}), list[Chunk]()
+            for chunk in chunks:
+                base = bases.get(chunk.base or b"")
+                if chunk.hash not in known and (not chunk.base or (base and may_rest_on(chunk.codec, base))):
+                    known.add(chunk.hash)
+                    bases[chunk.hash] = chunk
+                    new.append(chunk)
+            tx.run_many(_PUT_CHUNK, [(pack, *chunk) for chunk in new])
+            keyframes = [(chunk.base,) for chunk in new if chunk.codec == Codec.DELTA]
+            tx.run_many("UPDATE chunks SET serving = 1 WHERE hash = ? AND serving = 0", keyframes)
             for each in changed:
                 tx.changed("pack", each.encode())
 
@@ -148,7 +159,7 @@ class ChunkIndex:
         with self.db.read() as tx:
             return set(
                 tx.column(
-                    "SELECT id FROM versions WHERE hot IS NOT NULL AND id IN "
+                    "SELECT version FROM residents WHERE node + 0 = @node AND version IN "
                     "(SELECT version FROM extents WHERE hash IN (SELECT hash FROM chunks WHERE serving = 1))"
                 )
             )
@@ -173,6 +184,11 @@ class ChunkIndex:
             saved[cause] += size - length - by_planes
         dedup, zeros = max(0, covered - unique), max(0, files - covered)
         return Savings(unique + dedup + zeros, stored, dedup, zeros, packed=packed, **saved)
+
+
+def _good_among(tx: Transaction, hashes: Collection[bytes]) -> dict[bytes, Chunk]:
+    rows = tx.rows_among(f"SELECT {CHUNK} FROM good_chunks c WHERE hash IN ({{}})", hashes)
+    return {chunk.hash: chunk for chunk in map(Chunk._make, rows)}
 
 
 def _pack_of(tx: Transaction, hash: bytes) -> str | None:

@@ -93,7 +93,7 @@ class Generation:
         return cls(id, path, entries, State(state), at, Facts(**json.loads(info)))
 
 
-def _holder(generation: int, state: State) -> bytes:
+def holder_of(generation: int, state: State) -> bytes:
     return (b"u" if state is State.PARTIAL else b"g") + generation.to_bytes(8)
 
 
@@ -142,10 +142,10 @@ class Generations:
                 "?, ?, ?, ?, ?, ?)",
                 *(generation.id, generation.run, *generation.row()),
             )
-            set_holds(tx, _holder(generation.id, generation.state), generation.versions().values())
+            set_holds(tx, holder_of(generation.id, generation.state), generation.versions().values())
 
     def remove(self, generation: int) -> None:
         with self._db.write() as tx:
             if state := tx.value("DELETE FROM generations WHERE id = ? RETURNING state", generation):
-                set_holds(tx, _holder(generation, State(state)), ())
+                set_holds(tx, holder_of(generation, State(state)), ())
             tx.changed(GENERATION, generation.to_bytes(8))

@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.generations import State
-from ckptfs.catalog.versions import IDLE
+from ckptfs.catalog.generations import State, holder_of
+from ckptfs.catalog.versions import AT_WORK, IDLE, LIVED_IN
 
 _SHOWN = "EXISTS (SELECT 1 FROM inodes WHERE version = v.id)"
-_PENDING = "FROM versions v JOIN hot_files ON hot_files.id = v.hot WHERE v.durable = 0"
-_STATES = (
-    "SELECT id, complete, EXISTS (SELECT 1 FROM inodes WHERE work = hot_files.id) "
-    "OR NOT EXISTS (SELECT 1 FROM versions WHERE hot = hot_files.id) FROM hot_files"
+_HERE = (
+    "FROM versions v JOIN residents r ON r.version = v.id AND r.node = @node "
+    "JOIN hot_files ON hot_files.id = r.hot"
 )
+_PENDING = f"{_HERE} WHERE v.durable = 0"
+_STATES = f"SELECT id, complete, {AT_WORK} OR NOT {LIVED_IN} FROM hot_files WHERE node = @node"
 
 
 class HotState(NamedTuple):
@@ -39,30 +40,30 @@ class Saved(NamedTuple):
 class HotIndex:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self._shares: dict[int, int] = {}
 
     def all(self) -> list[int]:
         with self._db.read() as tx:
-            return tx.column("SELECT id FROM hot_files")
+            return tx.column("SELECT id FROM hot_files WHERE node = @node")
 
     def touched(self, since: int, also: Iterable[int]) -> tuple[int, list[HotState]]:
         """The hot files made or written to after the id `since`, and `also`; with the latest id."""
         with self._db.read() as tx:
             written = tx.column(
-                "SELECT hot FROM versions WHERE id > ? UNION ALL "
-                "SELECT work FROM inodes WHERE work IS NOT NULL",
+                "SELECT hot FROM residents WHERE version > ? AND node + 0 = @node UNION ALL "
+                "SELECT work FROM inodes WHERE work IS NOT NULL AND worker = @node",
                 since,
             )
-            rows = tx.rows(f"{_STATES} WHERE id > ?", since)
+            rows = tx.rows(f"{_STATES} AND id > ?", since)
             for hot in {*written, *also}:
-                rows += tx.rows(f"{_STATES} WHERE id = ?", hot) if hot and hot <= since else []
+                rows += tx.rows(f"{_STATES} AND id = ?", hot) if hot and hot <= since else []
             return tx.last_id(), [HotState(*row) for row in rows]
 
     def evictable(self) -> list[Evictable]:
         """Those that nobody has open and whose versions are all durable, oldest first."""
         with self._db.read() as tx:
             rows = tx.rows(
-                "SELECT hot_files.id, used_at, complete, MAX(v.id) "
-                f"FROM hot_files JOIN versions v ON v.hot = hot_files.id WHERE {IDLE} "
+                f"SELECT hot_files.id, used_at, complete, MAX(v.id) {_HERE} WHERE {IDLE} "
                 "GROUP BY hot_files.id HAVING MIN(v.durable) = 1 ORDER BY used_at, hot_files.id"
             )
         return [Evictable(*row) for row in rows]
@@ -79,10 +80,11 @@ class HotIndex:
 
     def bytes_sealed_since(self, since: int) -> int:
         with self._db.read() as tx:
-            return int(tx.value(f"SELECT SUM(size) FROM versions v WHERE id > ? AND {_SHOWN}", since) or 0)
+            query = f"SELECT SUM(size) FROM versions v WHERE id > ? AND node = @node AND {_SHOWN}"
+            return int(tx.value(query, since) or 0)
 
     def recent_saves(self, limit: int) -> list[Saved]:
-        """The latest whole checkpoints, newest first."""
+        """The latest whole checkpoints, newest first. In a cluster, with the size of this node's part."""
         with self._db.read() as tx:
             rows = [
                 row
@@ -93,9 +95,25 @@ class HotIndex:
                 )
             ]
         facts = [(number, run, json.loads(info)) for number, run, info in sorted(rows, reverse=True)]
-        return [Saved(n, (run, info["series"]), info["size"]) for n, run, info in facts if info["size"]][
-            :limit
-        ]
+        if self._db.shared:
+            self._shares = {n: self._shares[n] if n in self._shares else self._share(n) for n, _, _ in facts}
+        saves = (Saved(n, (run, i["series"]), self._shares.get(n, i["size"])) for n, run, i in facts)
+        return [save for save in saves if save.size][:limit]
+
+    def _share(self, generation: int) -> int:
+        with self._db.read() as tx:
+            query = (
+                "SELECT SUM(size) FROM holds JOIN versions ON id = version WHERE holder = ? AND node = @node"
+            )
+            return int(tx.value(query, holder_of(generation, State.CURRENT)) or 0)
+
+    def hot_versions(self, generation: int) -> list[int]:
+        """Those of a whole generation that have a hot file here."""
+        with self._db.read() as tx:
+            query = (
+                "SELECT version FROM holds JOIN residents USING (version) WHERE holder = ? AND node = @node"
+            )
+            return tx.column(query, holder_of(generation, State.CURRENT))
 
     def deleted_generations(self) -> set[int]:
         with self._db.read() as tx:
@@ -104,4 +122,5 @@ class HotIndex:
     def pulse(self) -> tuple[object, ...]:
         """Changes whenever a file may have become evictable: by a snapshot, or by being closed."""
         with self._db.read() as tx:
-            return tx.get("snapshot"), tx.get("noting"), tx.row("SELECT COUNT(*), MAX(id) FROM handles")
+            handles = tx.row("SELECT COUNT(*), MAX(id) FROM handles WHERE node = @node")
+            return tx.get("snapshot"), tx.get("noting"), handles

@@ -65,7 +65,8 @@ class PackingIndex(ChunkIndex):
     def has_hot(self, version: int, hot: int | None) -> bool:
         """Say whether the version still exists and this is still its hot file."""
         with self.db.read() as tx:
-            row = tx.row("SELECT hot FROM versions WHERE id = ?", version)
+            here = "residents r ON version = id AND r.node = @node"
+            row = tx.row(f"SELECT hot FROM versions LEFT JOIN {here} WHERE id = ?", version)
         return row is not None and row[0] == hot
 
     def finish(

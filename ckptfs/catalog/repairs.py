@@ -49,8 +49,9 @@ class Repairs:
         """A few hot files that should hold this chunk, each with the offset and the size."""
         with self._db.read() as tx:
             return tx.rows(
-                "SELECT DISTINCT h.id, e.start, e.size FROM extents e JOIN versions v ON v.id = e.version "
-                "JOIN hot_files h ON h.id = v.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 8",
+                "SELECT DISTINCT h.id, e.start, e.size FROM extents e "
+                "JOIN residents r ON r.version = e.version AND r.node = @node "
+                "JOIN hot_files h ON h.id = r.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 8",
                 hash,
             )
 

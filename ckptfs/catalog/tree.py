@@ -4,18 +4,20 @@ import stat
 from collections.abc import Iterator
 
 from ckptfs.catalog.changes import ATTRIBUTES, SUBTREE, note_inode, note_name
-from ckptfs.catalog.db import Database, Transaction
+from ckptfs.catalog.db import Database
+from ckptfs.catalog.transaction import Transaction
 from ckptfs.catalog.versions import loosen, trash_if_unused
 from ckptfs.model import ROOT, Entry, Inode, join
 
 _COLUMNS = (
     "i.id, i.mode, i.uid, i.gid, i.rdev, i.atime, i.mtime, i.ctime, i.target, i.nlink, i.version, "
-    "i.work, i.work_at, i.closed_at, i.fsynced_size, COALESCE(v.size, 0)"
+    "CASE WHEN i.worker = @node THEN i.work END, i.work_at, i.closed_at, i.fsynced_size, i.closing_size, "
+    "COALESCE(v.size, 0), NULLIF(i.worker, @node)"
 )
 _SIZE = "LEFT JOIN versions v ON v.id = i.version"
 _INODES = f"SELECT {_COLUMNS} FROM inodes i {_SIZE}"
 _NAMED = f"{_COLUMNS} FROM entries e JOIN inodes i ON i.id = e.inode {_SIZE} WHERE e.parent = ?"
-_SETTABLE = frozenset(Inode._fields) - {"id", "nlink", "size"}
+_SETTABLE = frozenset(Inode._fields) - {"id", "nlink", "size", "elsewhere"}
 
 
 class Tree:
@@ -88,10 +90,11 @@ class Tree:
             inode = self.inode_of_version(version)
             return self.paths(inode) if inode else []
 
-    def at_work(self) -> list[Inode]:
-        """The files that have been written to and not yet sealed."""
+    def at_work(self, *, anywhere: bool = False) -> list[Inode]:
+        """The files that have been written to and not yet sealed, on this node or on any."""
+        here = "" if anywhere else "AND i.worker = @node"
         with self._db.read() as tx:
-            return [Inode(*row) for row in tx.rows(f"{_INODES} WHERE i.work IS NOT NULL")]
+            return [Inode(*row) for row in tx.rows(f"{_INODES} WHERE i.work IS NOT NULL {here}")]
 
     def make(self, entry: Entry, inode: int | None = None) -> int:
         """Make an inode that has no name yet."""
@@ -111,12 +114,39 @@ class Tree:
         """Set some of an inode's fields. `note` is the kind of change to publish, if any."""
         assert fields.keys() <= _SETTABLE
         with self._db.write() as tx:
+            if "work" in fields:
+                fields |= {"worker": fields["work"] and self._db.node, "closing_size": None}
+            if "version" in fields and self._db.shared:
+                fields["closing_size"] = None
+                self._leave_readers_behind(tx, inode)
             if "version" in fields:
                 loosen(tx, tx.value("SELECT version FROM inodes WHERE id = ?", inode))
             assignments = ", ".join(f"{name} = ?" for name in fields)
             tx.run(f"UPDATE inodes SET {assignments} WHERE id = ?", *fields.values(), inode)
             if note:
                 note_inode(tx, note, inode)
+
+    def _nameless_copy(self, tx: Transaction, inode: int, columns: str) -> int:
+        columns = f"mode, uid, gid, rdev, atime, mtime, ctime, {columns}"
+        query = f"INSERT INTO inodes (id, nlink, {columns}) SELECT ?, 0, {columns} FROM inodes WHERE id = ?"
+        tx.run(query, copy := tx.next_id(), inode)
+        return copy
+
+    def _leave_readers_behind(self, tx: Transaction, inode: int) -> None:
+        """Before a file gets new content: handles on nodes other than its writer's keep the old."""
+        others = "inode = ? AND hot <> 0 AND node <> (SELECT COALESCE(worker, -1) FROM inodes WHERE id = ?)"
+        if tx.row(f"SELECT 1 FROM handles WHERE {others} LIMIT 1", inode, inode):
+            copy = self._nameless_copy(tx, inode, "version")
+            tx.run(f"UPDATE handles SET inode = ? WHERE {others}", copy, inode, inode)
+
+    def displace_writer(self, inode: Inode) -> None:
+        """Take a file from the node that is writing it. Its handles go on with a file that has no name."""
+        with self._db.write() as tx:
+            copy = self._nameless_copy(tx, inode.id, "work, worker, work_at")
+            query = "UPDATE handles SET inode = ? WHERE inode = ? AND node = ? AND hot <> 0"
+            tx.run(query, copy, inode.id, inode.elsewhere)
+            self.update(inode.id, None, work=None, closed_at=None, fsynced_size=None)
+            self.forget_if_unused(copy)
 
     def link(self, parent: int, name: bytes, inode: int, now: int | None) -> None:
         """Give an inode a name. Without `now`, no time is touched."""

@@ -14,12 +14,14 @@ CREATE TABLE inodes (
     nlink BIGINT NOT NULL,
     version BIGINT,             -- the latest sealed content; none until a new file is first sealed
     work BIGINT,                -- the hot file being written, until it is sealed
+    worker BIGINT,              -- the node that has that file
     work_at DOUBLE PRECISION,   -- when that last began
     closed_at DOUBLE PRECISION, -- when a writer last called close() on it
-    fsynced_size BIGINT         -- how long it was at its last fsync
+    fsynced_size BIGINT,        -- how long it was at its last fsync
+    closing_size BIGINT         -- in a cluster, how long it was at a close() that no version has yet
 );
 CREATE INDEX inodes_by_version ON inodes (version) WHERE version IS NOT NULL;
-CREATE INDEX inodes_at_work ON inodes (work) WHERE work IS NOT NULL;
+CREATE INDEX inodes_at_work ON inodes (worker, work) WHERE work IS NOT NULL;
 
 CREATE TABLE entries (
     parent BIGINT NOT NULL, name BYTEA NOT NULL,
@@ -30,18 +32,26 @@ CREATE TABLE entries (
 CREATE INDEX entries_in_order ON entries (parent, id);
 CREATE INDEX entries_by_inode ON entries (inode);
 
-CREATE TABLE handles (id INTEGER PRIMARY KEY, inode BIGINT NOT NULL, hot BIGINT NOT NULL, writable INTEGER NOT NULL);
+CREATE TABLE handles (
+    id INTEGER PRIMARY KEY, node BIGINT NOT NULL,
+    inode BIGINT NOT NULL, hot BIGINT NOT NULL, writable INTEGER NOT NULL,
+    seen_as BIGINT NOT NULL     -- the kernel's number for the file
+);
 CREATE INDEX handles_by_inode ON handles (inode);
-CREATE INDEX handles_by_hot ON handles (hot);
+CREATE INDEX handles_by_hot ON handles (node, hot);
 
 -- The result of each recent request, so that one that is sent again after a crash is not done twice.
-CREATE TABLE replies (slot INTEGER PRIMARY KEY, request BIGINT NOT NULL, result BIGINT NOT NULL);
+CREATE TABLE replies (
+    slot INTEGER PRIMARY KEY,   -- each node has a range of them
+    request BIGINT NOT NULL, result BIGINT NOT NULL
+);
 
 CREATE TABLE versions (
     id INTEGER PRIMARY KEY,
     size BIGINT NOT NULL,
-    hot BIGINT,                          -- the file whose first `size` bytes are this version
-    synced INTEGER NOT NULL DEFAULT 0,   -- those bytes have reached the local disk
+    node BIGINT,                         -- which wrote it, and is to upload it
+    wanted INTEGER NOT NULL DEFAULT 0,   -- another node is waiting to read it
+    synced INTEGER NOT NULL DEFAULT 0,   -- its bytes have reached its writer's disk
     stored INTEGER NOT NULL DEFAULT 0,   -- its extents are recorded, and their chunks are in the remote
     durable INTEGER NOT NULL DEFAULT 0,  -- a committed snapshot has it
     damaged INTEGER NOT NULL DEFAULT 0,  -- no good copy is known
@@ -49,16 +59,23 @@ CREATE TABLE versions (
     sha256 BYTEA,
     sealed_at DOUBLE PRECISION NOT NULL DEFAULT 0
 );
-CREATE INDEX versions_by_hot ON versions (hot) WHERE hot IS NOT NULL;
-CREATE INDEX versions_waiting ON versions (id) WHERE durable = 0;
+CREATE INDEX versions_waiting ON versions (node, id) WHERE durable = 0;
+
+-- On each node that has a version, the hot file whose first `size` bytes it is.
+CREATE TABLE residents (
+    version BIGINT NOT NULL, node BIGINT NOT NULL, hot BIGINT NOT NULL,
+    PRIMARY KEY (version, node)
+);
+CREATE INDEX residents_by_hot ON residents (node, hot);
 
 CREATE TABLE hot_files (
     id INTEGER PRIMARY KEY,
+    node BIGINT NOT NULL,
     complete INTEGER NOT NULL,  -- 0 while it is being filled
     used_at DOUBLE PRECISION NOT NULL
 );
 CREATE TABLE loose (version INTEGER PRIMARY KEY);  -- lost a user, and may have none left
-CREATE TABLE trash (hot INTEGER PRIMARY KEY);  -- to unlink, once the catalog is synced
+CREATE TABLE trash (hot INTEGER PRIMARY KEY, node BIGINT NOT NULL);  -- to unlink, once the catalog is synced
 
 -- Who needs a version besides its inode: a published record, a cut, a generation.
 CREATE TABLE holds (holder BYTEA NOT NULL, version BIGINT NOT NULL, PRIMARY KEY (holder, version));

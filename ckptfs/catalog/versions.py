@@ -5,23 +5,35 @@ and `reap` looks at it later: so a cut can read the tree, and then hold what it 
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 
 from ckptfs.catalog.changes import VERSION
 from ckptfs.catalog.chunks import ChunkIndex
-from ckptfs.catalog.db import Database, Transaction
+from ckptfs.catalog.db import Database
+from ckptfs.catalog.transaction import Transaction
 from ckptfs.model import Version
 
 _VERSIONS = (
-    "SELECT v.id, v.size, v.hot, COALESCE(h.complete, 0), v.synced, v.stored, v.durable, v.damaged, "
-    "v.nans, v.sha256 FROM versions v LEFT JOIN hot_files h ON h.id = v.hot"
+    "SELECT v.id, v.size, r.hot, COALESCE(h.complete, 0), CASE WHEN v.node = @node THEN v.synced ELSE 0 END, "
+    "v.stored, v.durable, v.damaged, v.nans, v.sha256, v.node, "
+    "v.stored = 0 AND v.damaged = 0 AND v.node <> @node "
+    "FROM versions v LEFT JOIN residents r ON r.version = v.id AND r.node = @node "
+    "LEFT JOIN hot_files h ON h.id = r.hot"
 )
+AT_WORK = "EXISTS (SELECT 1 FROM inodes WHERE worker = hot_files.node AND work = hot_files.id)"
+LIVED_IN = "EXISTS (SELECT 1 FROM residents WHERE node = hot_files.node AND hot = hot_files.id)"
 IDLE = (
-    "NOT EXISTS (SELECT 1 FROM handles WHERE hot = hot_files.id) "
-    "AND NOT EXISTS (SELECT 1 FROM inodes WHERE work = hot_files.id)"
+    f"NOT EXISTS (SELECT 1 FROM handles WHERE node = hot_files.node AND hot = hot_files.id) AND NOT {AT_WORK}"
 )
-_SETTABLE = frozenset(Version._fields) - {"id", "size", "complete"}
+_SETTABLE = frozenset(Version._fields) - {"id", "size", "complete", "elsewhere"}
+IMPORT_HOLDER = b"import"
+"""Its versions have no hot file: the command packs them where they lie."""
+TO_UPLOAD = (
+    "stored = 0 AND damaged = 0 AND (EXISTS (SELECT 1 FROM inodes WHERE version = v.id) "
+    "OR EXISTS (SELECT 1 FROM holds WHERE version = v.id AND holder <> ?))"
+)
+"""Its parameter is IMPORT_HOLDER."""
 BATCH = 500
 
 
@@ -31,18 +43,21 @@ def loosen(tx: Transaction, version: int | None) -> None:
 
 
 def trash_if_unused(tx: Transaction, hot: int | None) -> None:
-    unused = f"{IDLE} AND NOT EXISTS (SELECT 1 FROM versions WHERE hot = hot_files.id)"
-    if hot is not None and tx.run(f"DELETE FROM hot_files WHERE id = ? AND {unused}", hot):
-        tx.run("INSERT INTO trash VALUES (?)", hot)
+    query = f"DELETE FROM hot_files WHERE id = ? AND {IDLE} AND NOT {LIVED_IN} RETURNING node"
+    if hot is not None and (row := tx.row(query, hot)):
+        tx.run("INSERT INTO trash VALUES (?, ?)", hot, row[0])
 
 
 def set_holds(tx: Transaction, holder: bytes, versions: Iterable[int]) -> None:
     """Make `holder` hold exactly these versions."""
     wanted, held = set(versions), set(tx.column("SELECT version FROM holds WHERE holder = ?", holder))
-    for version in held - wanted:
-        tx.run("DELETE FROM holds WHERE holder = ? AND version = ?", holder, version)
-        loosen(tx, version)
+    _release(tx, holder, held - wanted)
     tx.run_many("INSERT INTO holds VALUES (?, ?)", [(holder, version) for version in wanted - held])
+
+
+def _release(tx: Transaction, holder: bytes, versions: Collection[int]) -> None:
+    tx.run_many("DELETE FROM holds WHERE holder = ? AND version = ?", [(holder, each) for each in versions])
+    tx.run_many("INSERT INTO loose VALUES (?) ON CONFLICT DO NOTHING", [(each,) for each in versions])
 
 
 class Versions:
@@ -52,7 +67,7 @@ class Versions:
 
     def _where(self, condition: str, *args: object) -> list[Version]:
         with self._db.read() as tx:
-            return [Version(*row) for row in tx.rows(f"{_VERSIONS} WHERE {condition}", *args)]
+            return sorted(Version(*row) for row in tx.rows(f"{_VERSIONS} WHERE {condition}", *args))
 
     def find(self, version: int | None) -> Version | None:
         found = self._where("v.id = ?", version)
@@ -64,19 +79,70 @@ class Versions:
             raise KeyError(version)
         return found
 
+    def among(self, versions: Iterable[int]) -> list[Version]:
+        """Those of them that exist."""
+        with self._db.read() as tx:
+            rows = tx.rows_among(f"{_VERSIONS} WHERE v.id IN ({{}})", set(versions))
+            return sorted(Version(*row) for row in rows)
+
     def all(self) -> list[Version]:
         return self._where("TRUE")
 
     def on_hot_file(self, hot: int) -> list[Version]:
-        return self._where("v.hot = ?", hot)
+        return self._where("v.id IN (SELECT version FROM residents WHERE node = @node AND hot = ?)", hot)
+
+    def share_a_file(self, one: int, other: int) -> bool:
+        """Whether some node has both in one hot file, so that the shorter is the start of the longer."""
+        with self._db.read() as tx:
+            query = (
+                "SELECT 1 FROM residents a JOIN residents b USING (hot) WHERE a.version = ? AND b.version = ?"
+            )
+            return bool(tx.row(query, one, other))
+
+    def is_crowded_elsewhere(self, version: int) -> bool:
+        """Whether another node has it in a hot file that is being written, or holds another version too."""
+        with self._db.read() as tx:
+            query = (
+                "SELECT 1 FROM residents r JOIN hot_files ON hot_files.id = r.hot "
+                f"WHERE r.version = ? AND r.node <> @node AND ({AT_WORK} OR EXISTS "
+                "(SELECT 1 FROM residents WHERE node = r.node AND hot = r.hot AND version <> r.version))"
+            )
+            return bool(tx.row(query, version))
+
+    def to_upload(self, limit: int) -> list[tuple[Version, bool]]:
+        """This node's that somebody needs and the remote lacks, each with whether a reader waits for it."""
+        with self._db.read() as tx:
+            rows = tx.rows(
+                f"SELECT id, wanted FROM versions v WHERE node = @node AND {TO_UPLOAD} "
+                "ORDER BY wanted DESC, id LIMIT ?",
+                *(IMPORT_HOLDER, limit),
+            )
+            wanted = dict(rows)
+            return [(version, bool(wanted[version.id])) for version in self.among(wanted)]
+
+    def unstored(self) -> list[Version]:
+        """On any node, lost ones too."""
+        return self._where("v.stored = 0 AND v.durable = 0")
+
+    def want(self, version: int) -> None:
+        with self._db.write() as tx:
+            tx.run("UPDATE versions SET wanted = 1 WHERE id = ?", version)
 
     def waiting(self) -> list[Version]:
         """Those that are not durable."""
         return self._where("v.durable = 0")
 
+    def shown_bytes_waiting(self, *, own: bool) -> int:
+        with self._db.read() as tx:
+            query = (
+                f"SELECT SUM(size) FROM versions v WHERE durable = 0 {'AND node = @node' * own} "
+                "AND EXISTS (SELECT 1 FROM inodes WHERE version = v.id)"
+            )
+            return int(tx.value(query) or 0)
+
     def unsynced(self, sealed_before: float) -> list[Version]:
         """Those that power loss would leave in doubt: neither synced nor hashed."""
-        unsafe = "v.durable = 0 AND v.synced = 0 AND v.stored = 0 AND v.damaged = 0"
+        unsafe = "v.node = @node AND v.durable = 0 AND v.synced = 0 AND v.stored = 0 AND v.damaged = 0"
         return self._where(f"{unsafe} AND v.sealed_at <= ?", sealed_before)
 
     def damaged(self) -> list[Version]:
@@ -88,29 +154,48 @@ class Versions:
         with self._db.write() as tx:
             version = version or tx.next_id()
             tx.run(
-                "INSERT INTO versions (id, size, hot, stored, sealed_at) VALUES (?, ?, ?, ?, ?)",
-                *(version, size, hot, int(size == 0), time.time()),
+                "INSERT INTO versions (id, size, node, stored, sealed_at) VALUES (?, ?, @node, ?, ?)",
+                *(version, size, int(size == 0), time.time()),
             )
+            if hot:
+                tx.run("INSERT INTO residents VALUES (?, @node, ?)", version, hot)
             if fields:
                 self.update(version, **fields)
         return version
 
     def clone(self, version: int | None, hot: int | None) -> int:
-        """A new version with the same content, for another inode. `hot` is its own synced copy."""
-        with self._db.write():
+        """A new version with the same content, for another inode. `hot` is its own synced copy.
+
+        If only another node has the content, the two versions share its hot file there.
+        """
+        with self._db.write() as tx:
             old = self[version]
             facts = {name: getattr(old, name) for name in ("stored", "damaged", "nans", "sha256")}
             new = self.add(old.size, hot, None, synced=1, **facts)
+            if old.elsewhere:
+                self.update(new, node=old.node, synced=0)
+                tx.run(
+                    "INSERT INTO residents SELECT ?, node, hot FROM residents WHERE version = ?", new, old.id
+                )
+            elif old.stored and self._db.shared:
+                self.update(new, node=None)  # No job wrote it.
             self._chunks.set_extents(new, self._chunks.extents(old.id))
         return new
 
     def update(self, version: int, **fields: int | bytes | None) -> None:
         assert fields.keys() <= _SETTABLE
         with self._db.write() as tx:
-            before = tx.value("SELECT hot FROM versions WHERE id = ?", version) if "hot" in fields else None
-            assignments = ", ".join(f"{name} = ?" for name in fields)
-            tx.run(f"UPDATE versions SET {assignments} WHERE id = ?", *fields.values(), version)
-            trash_if_unused(tx, before)
+            if "hot" in fields:
+                before = tx.value(
+                    "DELETE FROM residents WHERE version = ? AND node = @node RETURNING hot", version
+                )
+                if hot := fields.pop("hot"):
+                    tx.run(
+                        "INSERT INTO residents SELECT id, @node, ? FROM versions WHERE id = ?", hot, version
+                    )
+                trash_if_unused(tx, before)
+            if assignments := ", ".join(f"{name} = ?" for name in fields):
+                tx.run(f"UPDATE versions SET {assignments} WHERE id = ?", *fields.values(), version)
 
     def vacate(self, version: int) -> list[bytes]:
         """Free an id that another catalog has given to other content. Return its holders, who keep the id.
@@ -122,7 +207,8 @@ class Versions:
             self._chunks.set_extents(moved, self._chunks.extents(version))
             self._chunks.drop_extents(version)
             tx.run("UPDATE versions SET id = ? WHERE id = ?", moved, version)
-            tx.run("UPDATE inodes SET version = ? WHERE version = ?", moved, version)
+            for table in ("inodes", "residents"):
+                tx.run(f"UPDATE {table} SET version = ? WHERE version = ?", moved, version)
             loosen(tx, moved)
             return tx.column("SELECT holder FROM holds WHERE version = ?", version)
 
@@ -137,39 +223,38 @@ class Versions:
         while True:
             with self._db.write() as tx:
                 batch = tx.column("SELECT version FROM holds WHERE holder = ? LIMIT ?", holder, BATCH)
-                for version in batch:
-                    tx.run("DELETE FROM holds WHERE holder = ? AND version = ?", holder, version)
-                    loosen(tx, version)
+                _release(tx, holder, batch)
             if len(batch) < BATCH:
                 return
 
     def has_garbage(self) -> bool:
         with self._db.read() as tx:
-            return bool(tx.row("SELECT 1 FROM loose LIMIT 1") or tx.row("SELECT 1 FROM trash LIMIT 1"))
+            query = "SELECT EXISTS (SELECT 1 FROM loose) OR EXISTS (SELECT 1 FROM trash WHERE node = @node)"
+            return bool(tx.value(query))
 
     def reap(self) -> bool:
         """Delete some of the versions that nobody needs. Return whether there may be more."""
         with self._db.write() as tx:
             batch = tx.column("SELECT version FROM loose LIMIT ?", BATCH // 4)
-            for version in batch:
-                tx.run("DELETE FROM loose WHERE version = ?", version)
-                row = tx.row(
-                    "DELETE FROM versions WHERE id = ? "
-                    "AND NOT EXISTS (SELECT 1 FROM holds WHERE version = ?) "
-                    "AND NOT EXISTS (SELECT 1 FROM inodes WHERE version = ?) RETURNING hot, stored",
-                    *(version, version, version),
-                )
-                if row:
-                    self._chunks.drop_extents(version)
-                    trash_if_unused(tx, row[0])
-                    if row[1]:
-                        tx.changed(VERSION, version.to_bytes(8))
+            tx.run_many("DELETE FROM loose WHERE version = ?", [(version,) for version in batch])
+            gone = tx.rows_among(
+                "DELETE FROM versions WHERE id IN ({}) "
+                "AND NOT EXISTS (SELECT 1 FROM holds WHERE version = versions.id) "
+                "AND NOT EXISTS (SELECT 1 FROM inodes WHERE version = versions.id) RETURNING id, stored",
+                batch,
+            )
+            for version, stored in gone:
+                self._chunks.drop_extents(version)
+                for hot in tx.column("DELETE FROM residents WHERE version = ? RETURNING hot", version):
+                    trash_if_unused(tx, hot)
+                if stored:
+                    tx.changed(VERSION, version.to_bytes(8))
         return bool(batch)
 
     def new_hot(self, *, complete: bool) -> int:
         with self._db.write() as tx:
             hot = tx.next_id()
-            tx.run("INSERT INTO hot_files VALUES (?, ?, ?)", hot, int(complete), time.time())
+            tx.run("INSERT INTO hot_files VALUES (?, @node, ?, ?)", hot, int(complete), time.time())
         return hot
 
     def use_hot(self, hot: int, *, complete: bool) -> bool:
@@ -182,10 +267,15 @@ class Versions:
         with self._db.write() as tx:
             trash_if_unused(tx, hot)
 
+    def drop_unused_hot_files(self) -> None:
+        with self._db.write() as tx:
+            for hot in tx.column(f"SELECT id FROM hot_files WHERE node = @node AND NOT {LIVED_IN}"):
+                trash_if_unused(tx, hot)
+
     def hot_files(self) -> dict[int, float]:
         """Every hot file, with when it was last used."""
         with self._db.read() as tx:
-            return dict(tx.rows("SELECT id, used_at FROM hot_files"))
+            return dict(tx.rows("SELECT id, used_at FROM hot_files WHERE node = @node"))
 
     def evict(self, hot: int) -> bool:
         """Give up a hot file, if nobody has it open and the remote has all that is in it."""
@@ -195,7 +285,7 @@ class Versions:
                 return False
             if not all(self.is_safe(v) if v.complete else v.durable for v in versions):
                 return False
-            tx.run("UPDATE versions SET hot = NULL WHERE hot = ?", hot)
+            tx.run("DELETE FROM residents WHERE node = @node AND hot = ?", hot)
             trash_if_unused(tx, hot)
         return True
 
@@ -206,7 +296,7 @@ class Versions:
 
     def trash(self) -> list[int]:
         with self._db.read() as tx:
-            return tx.column("SELECT hot FROM trash")
+            return tx.column("SELECT hot FROM trash WHERE node = @node")
 
     def forget_trash(self, hots: Iterable[int]) -> None:
         with self._db.write() as tx:

@@ -29,7 +29,8 @@ class Closing:
             inode = self._names.inode(self._names.handle(handle).inode)
             if inode.work is None:
                 return None
-            self._catalog.tree.update(inode.id, None, closed_at=time.time())
+            size = self._names.getattr(inode.id).size if self._catalog.shared else None
+            self._catalog.tree.update(inode.id, None, closed_at=time.time(), closing_size=size)
         return inode.id
 
     def release(self, handle: int) -> bool:
@@ -40,6 +41,8 @@ class Closing:
                 self._catalog.handles.remove(handle)
                 self._catalog.tree.forget_if_unused(found.inode)
                 self.seal_if_closed(found.inode)
+                if self._catalog.shared:  # A reader of a file that had no version yet has an empty one.
+                    self._catalog.versions.drop_hot_if_unused(found.hot)
         self._unreleased.remove(handle)
         return bool(found and found.inode in self._stragglers)
 

@@ -39,8 +39,8 @@ class _Node:
 
 
 class DataPath:
-    def __init__(self, device: int, hot_dir: Path) -> None:
-        self._device = device
+    def __init__(self, device: int, hot_dir: Path, *, shared: bool) -> None:
+        self._device, self._shared = device, shared
         self._hot_dir = hot_dir
         self._lock = threading.Lock()
         self._nodes: dict[int, _Node] = {}
@@ -143,7 +143,12 @@ class DataPath:
         file = self.files[fh]
         if opcode == fuse.WRITE:
             data = request[_BODY + fuse.IO_IN.size :]
-            return fuse.U32.pack(os.pwrite(file.fd, data, offset)) + bytes(4)
+            # In a cluster the kernel's idea of where the file ends may be another node's appends behind.
+            cached, flags = fuse.WRITE_IN.unpack_from(request, _BODY)
+            appends = self._shared and flags & os.O_APPEND and not cached & fuse.WRITE_CACHE
+            return fuse.U32.pack(
+                os.pwritev(file.fd, [data], offset, os.RWF_APPEND if appends else 0)
+            ) + bytes(4)
         if opcode == fuse.READ:
             done = 0  # The kernel takes a short read for the end of the file.
             while done < size and (count := os.preadv(file.fd, [scratch[done:size]], offset + done)):

@@ -7,17 +7,21 @@ While a file has handles they all share one hot file, since the kernel allows an
 file. So to write in place, it is the old version that moves out, to a copy.
 """
 
+import errno
 import os
 import stat
 from typing import NamedTuple
 
 from ckptfs import sealing
+from ckptfs.errors import Interrupted
 from ckptfs.model import Inode, Version
+from ckptfs.mount.aliases import Aliases, named_by
 from ckptfs.mount.closing import Closing
 from ckptfs.mount.copies import Copies
 from ckptfs.mount.filling import Filler
 from ckptfs.mount.names import Names
-from ckptfs.mount.rules import Caller, Hooks
+from ckptfs.mount.rules import Caller, Hooks, Refused
+from ckptfs.mount.sharing import Sharing
 from ckptfs.store import Store
 
 _REMEMBERED = 100_000
@@ -46,11 +50,15 @@ class Files:
         self._hooks = hooks
         self._copies = Copies(store)
         self._cached: dict[int, int | None] = {}
+        self._sharing = Sharing(store, names, filler)
+        self.aliases = Aliases(store.catalog)
         self.closing = Closing(store, names)
 
     def create(self, caller: Caller, parent: int, name: bytes, mode: int, flags: int) -> tuple[Opened, Inode]:
         def change() -> int:
             self._hooks.admit()
+            if self._catalog.shared and not flags & os.O_EXCL and self._names.has(parent, name):
+                raise Refused(errno.ESTALE)  # Another node was quicker. The kernel looks again, and opens it.
             inode = self._names.make(caller, parent, name, mode)
             hot = self._store.new_hot()
             sealing.begin(self._store, inode, hot)
@@ -58,43 +66,76 @@ class Files:
 
         with self._catalog.write():
             handle = self._names.handle(self._names.once(caller, change))
+            self.aliases.opening(handle.seen_as)
             opened = Opened(handle.id, gated=False, direct=_may_skip_cache(flags, mode))
             return opened, self._names.getattr(handle.inode)
 
-    def open(self, caller: Caller, inode: int, flags: int) -> Opened:
-        truncates = bool(flags & os.O_TRUNC)
+    def open(self, caller: Caller, number: int, flags: int) -> Opened:
+        """`number` is the kernel's for the file."""
+        truncates, appends = bool(flags & os.O_TRUNC), bool(flags & os.O_APPEND)
         writable = truncates or flags & os.O_ACCMODE != os.O_RDONLY
 
         def change() -> int:
-            found = self._names.inode(inode)
+            found = self._names.inode(self.aliases.inode(number))
+            if not writable:
+                return handles.add(found.id, self._for_reading(self._names.settled(found)), False, number)
+            found = self._claim(caller, number, found, truncates=truncates, appends=appends)
             if truncates:
                 self._hooks.admit()
-                return self._catalog.handles.add(inode, self._resize(found, 0), True)
-            hot = found.work or self._filler.hot_file(self._version(found))
+                return handles.add(found.id, self._resize(found, 0), True, number)
             # A file that is opened for writing often is only read, so its copy can wait for the first
-            # write. But a handle that is already open may have passthrough, and then this one gets it.
-            appends = bool(flags & os.O_APPEND)
-            if writable and (found.work or appends or self._catalog.handles.on(inode)):
+            # write. But a handle that is already open may have passthrough, and then this one gets it;
+            # and another node might come between.
+            if found.work or appends or self._catalog.shared or handles.on(found.id):
+                hot = found.work or self._filler.hot_file(self._version(found))
                 self._make_writable(found, hot, keeps_prefix=appends)
-            elif not found.work:
-                self._catalog.versions.use_hot(hot, complete=self._version(found).complete)
-            return self._catalog.handles.add(inode, hot, writable)
+            else:
+                hot = self._for_reading(found)
+            return handles.add(found.id, hot, True, number)
 
+        handles = self._catalog.handles
         if truncates:
-            sealing.capture_if_closed(self._store, inode)
+            sealing.capture_if_closed(self._store, self.aliases.inode(number))
+        self.aliases.opening(number)
         handle = self._names.once(caller, change)
         try:
             self._copies.commit()
+            with self._catalog.read():
+                found = self._names.inode(self._names.handle(handle).inode)
+                opened = self._opened(handle, found._replace(id=number), writable)
             if truncates:
-                self._cut(inode, 0)
-            found = self._names.inode(inode)
-            return self._opened(handle, found, writable)._replace(direct=_may_skip_cache(flags, found.mode))
+                self._cut(found, 0)
+            return opened._replace(direct=_may_skip_cache(flags, found.mode))
+        except Interrupted:
+            raise  # The rule is run again, and finds its handle.
         except Exception:
             self.closing.release(handle)
             raise
 
-    def _opened(self, handle: int, inode: Inode, writable: bool) -> Opened:
+    def _for_reading(self, inode: Inode) -> int:
         if inode.work:
+            return inode.work
+        if inode.version is None:  # Another node is making it, and has closed nothing yet.
+            return next((each.hot for each in self._catalog.handles.on(inode.id)), 0) or self._store.new_hot()
+        version = self._version(inode)
+        self._catalog.versions.use_hot(hot := self._filler.hot_file(version), complete=version.complete)
+        return hot
+
+    def _claim(self, caller: Caller, number: int, inode: Inode, *, truncates: bool, appends: bool) -> Inode:
+        """The file that a writer is to get, which no other node is writing."""
+        if not self._catalog.shared:
+            return inode
+        if inode.id != named_by(number) and not inode.nlink:
+            raise Refused(errno.ESTALE)  # It was replaced since the kernel looked. Writes would be lost.
+        if appends and not truncates:
+            target = self._sharing.append_target(caller, inode)
+            if target.id != inode.id:
+                self.aliases.require_unused(number)
+            inode = target
+        return self._sharing.claim(self._names.settled(inode), replacing=truncates)
+
+    def _opened(self, handle: int, inode: Inode, writable: bool) -> Opened:
+        if inode.work or inode.version is None:
             self._cached.pop(inode.id, None)
             return Opened(handle, gated=False)
         if len(self._cached) > _REMEMBERED:
@@ -147,31 +188,34 @@ class Files:
             self._catalog.tree.update(inode.id, None, fsynced_size=None)
         return hot
 
-    def _cut(self, inode: int, size: int) -> None:
+    def _cut(self, inode: Inode, size: int) -> None:
         """Cut the hot file, once the catalog has committed that no version lives there any more."""
-        hot = self._names.inode(inode).work
-        assert hot is not None
-        path = self._store.hot_path(hot)
+        assert inode.work is not None
+        path = self._store.hot_path(inode.work)
         if size or path.stat().st_size:  # A needless truncation makes ext4 flush the file when it is closed.
             os.truncate(path, size)
         else:
             os.utime(path)
 
-    def truncate(self, inode: int, size: int) -> None:
+    def truncate(self, number: int, size: int) -> None:
         with self._catalog.write():
-            self._resize(self._names.inode(inode), size)
+            found = self._names.settled(self._names.inode(self.aliases.inode(number)))
+            if found.id != named_by(number) and not found.work:
+                raise Refused(errno.ESTALE)
+            hot = self._resize(self._sharing.claim(found, replacing=size == 0), size)
         try:
             self._copies.commit()
-            self._cut(inode, size)
+            self._cut(found._replace(work=hot), size)
         finally:
-            self.closing.seal_if_closed(inode)
+            self.closing.seal_if_closed(found.id)
 
     def before_read(self, handle: int, offset: int, size: int) -> bool:
         """Wait for a range of a cold file. Return whether the whole file is there."""
-        inode = self._names.inode(self._names.handle(handle).inode)
-        if inode.work is not None:
-            return True
-        version = self._version(inode)
+        with self._catalog.read():
+            inode = self._names.inode(self._names.handle(handle).inode)
+            if inode.work is not None:
+                return True
+            version = self._version(inode)
         self._filler.require(version, offset, size)
         return bool(version.complete)
 
@@ -185,3 +229,4 @@ class Files:
         self.closing.catch_up()
         self._copies.drop_unused()
         self._names.drop_ghosts()
+        self.aliases.tidy()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
+from ckptfs.awaiting import await_upload
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.hotfiles import downloading, mend, stamp
 from ckptfs.model import Version, show
@@ -39,13 +40,15 @@ class Filler:
 
     def hot_file(self, version: Version) -> int:
         """The hot file to open a version with. It is sound, or is being filled."""
-        if version.damaged and not version.stored:
+        if version.elsewhere:
+            raise NotReady(lambda: await_upload(self._store, version))
+        if version.is_lost:
             raise Damaged(f"{self._name(version)} was lost before it reached the remote. Run `ckptfs heal`.")
         if version.hot is None and not version.size:
             self._versions.update(version.id, hot=(hot := self._store.new_hot()))
             return hot
         if version.hot is None or not (version.complete or version.hot in self._downloads):
-            raise NotReady(lambda: self._guarded(version, self._start))
+            raise NotReady(lambda: self.begin(version))
         if version.complete and not self._is_checked(version):
             raise NotReady(lambda: self._guarded(version, self._check))
         return version.hot
@@ -67,6 +70,10 @@ class Filler:
                         self._arrived.add(key)
 
             raise NotReady(lambda: self._guarded(version, wait))
+
+    def begin(self, version: Version) -> None:
+        """Start to fetch a version. Slow, so not a rule."""
+        self._guarded(version, self._start)
 
     def abandon(self, hot: int) -> None:
         """Stop filling a hot file that is about to be truncated."""
@@ -105,7 +112,10 @@ class Filler:
     def _check(self, version: Version) -> None:
         assert version.hot is not None
         with self._checking[version.hot % len(self._checking)]:
-            if self._is_checked(version) or (was_bad := mend(self._store, version, self._fill)) is None:
+            if self._is_checked(version):
+                return
+            if (was_bad := mend(self._store, version, self._fill)) is None:
+                time.sleep(0.01)  # The rule may come straight back.
                 return
             if was_bad:
                 log.warning("The hot copy of %s was bad, and was fetched again.", self._name(version))

@@ -1,4 +1,4 @@
-"""The rules for names. The kernel has already checked permissions, types and directory loops."""
+"""The rules for names. The kernel has already checked permissions, and what else it could see."""
 
 import errno
 import os
@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Callable
 
 from ckptfs import sealing
+from ckptfs.awaiting import await_closing
 from ckptfs.catalog.changes import ATTRIBUTES
-from ckptfs.model import NAME_MAX, Entry, Handle, Inode, join
-from ckptfs.mount.rules import Caller, Hooks, Refused
+from ckptfs.model import NAME_MAX, ROOT, Entry, Handle, Inode, join
+from ckptfs.mount.rules import Caller, Hooks, NotReady, Refused
 from ckptfs.store import Store
 
 RENAME_NOREPLACE = 1
@@ -43,6 +44,12 @@ class Names:
             raise Refused(errno.ESTALE)  # The kernel then looks the path up again, once.
         return found
 
+    def settled(self, inode: Inode) -> Inode:
+        """Before a file is read or destroyed: what another node has closed must first become its version."""
+        if inode.elsewhere and inode.closing_size is not None:
+            raise NotReady(lambda: await_closing(self._store, inode))
+        return inode
+
     def handle(self, handle: int) -> Handle:
         found = self._catalog.handles.find(handle)
         if found is None:
@@ -51,7 +58,8 @@ class Names:
 
     def _keep_ghost(self, inode: Inode) -> None:
         """A reader has lately lost a race with a rename, between LOOKUP and OPEN. Its retry must not."""
-        if (now := time.monotonic()) < self._raced_until and not inode.is_dir:
+        now = time.monotonic()
+        if (now < self._raced_until or self._catalog.shared) and not inode.is_dir:
             self._ghosts.append((now + _GHOST_SECONDS, self._catalog.handles.add_ghost(inode.id)))
 
     def drop_ghosts(self) -> None:
@@ -65,7 +73,7 @@ class Names:
     def _live(self, inode: Inode) -> Inode:
         """Writes go straight to the hot file, so only it knows the size and mtime meanwhile."""
         if inode.work is None:
-            return inode
+            return inode if inode.closing_size is None else inode._replace(size=inode.closing_size)
         try:
             found = os.stat(self._store.hot_path(inode.work))
         except FileNotFoundError:  # Removed from outside. The name must still be listed, and deletable.
@@ -80,6 +88,9 @@ class Names:
         if len(name) > NAME_MAX:
             raise Refused(errno.ENAMETOOLONG)
         return self._tree.lookup(parent, name)
+
+    def has(self, parent: int, name: bytes) -> bool:
+        return self._find(parent, name) is not None
 
     def _existing(self, parent: int, name: bytes) -> Inode:
         found = self._find(parent, name)
@@ -133,6 +144,8 @@ class Names:
     def link(self, caller: Caller, inode: int, parent: int, name: bytes) -> Inode:
         def change() -> None:
             self._vacant(parent, name)
+            if not self.inode(inode).nlink:
+                raise Refused(errno.ENOENT)
             self._tree.link(parent, name, self.inode(inode).id, time.time_ns())
 
         self.once(caller, change)
@@ -144,7 +157,7 @@ class Names:
     def _remove(self, parent: int, name: bytes, inode: Inode) -> None:
         if inode.is_dir and self._tree.children(inode.id, limit=1):
             raise Refused(errno.ENOTEMPTY)
-        if inode.work and sealing.capture_if_closed(self._store, inode.id):
+        if self.settled(inode).work and sealing.capture_if_closed(self._store, inode.id):
             inode = self.inode(inode.id)
         self._before_losing(parent, name, inode)
         self._tree.unlink(parent, name, inode.id, time.time_ns())
@@ -169,6 +182,10 @@ class Names:
                 raise Refused(errno.ENOENT)
             if target and target.id == source.id:
                 return source.id
+            if self._catalog.shared:
+                self._check_move(source, new_parent, None if flags == RENAME_EXCHANGE else target)
+                if target and flags == RENAME_EXCHANGE:
+                    self._check_move(target, parent, None)
             now = time.time_ns()
             self._before_losing(parent, name, source)
             if target and flags == RENAME_EXCHANGE:
@@ -184,6 +201,15 @@ class Names:
             return source.id
 
         return self.once(caller, change)
+
+    def _check_move(self, source: Inode, directory: int, target: Inode | None) -> None:
+        """The kernel has checked this, but another node may have changed the tree since."""
+        if target and target.is_dir != source.is_dir:
+            raise Refused(errno.EISDIR if target.is_dir else errno.ENOTDIR)
+        while source.is_dir and directory != ROOT:
+            if directory == source.id:
+                raise Refused(errno.EINVAL)
+            directory = self._tree.parent(directory)
 
     def set_attributes(self, inode: int, changes: dict[str, int]) -> Inode:
         """Set any of mode, uid, gid, atime and mtime."""

@@ -20,6 +20,7 @@ PID_OFFSET = 32
 U32 = Struct("=I")
 U64 = Struct("=Q")
 IO_IN = Struct("=QQI20x")  # handle, offset, size
+WRITE_IN = Struct("=20xI8xI")  # of a WRITE: its flags, and those of its file
 IO_HEAD = Struct("=QQI")  # its start, which LSEEK shares; there the third field is whence
 FALLOCATE_IN = Struct("=QQQI")  # handle, offset, length, mode
 OPEN_OUT = Struct("=QIi")  # handle, flags, backing id
@@ -36,6 +37,7 @@ OPEN_DIRECT_IO, OPEN_NOFLUSH, OPEN_PARALLEL_WRITES, OPEN_PASSTHROUGH = 1, 1 << 5
 BACKING_OPEN, BACKING_CLOSE = 0x4010E501, 0x4004E502
 BACKING_MAP = Struct("=iIQ")
 
+WRITE_CACHE = 1
 MAX_IO = 1 << 20
 ASK_TO_WRITE = 1
 WHOLE_FILE = b"\1"

@@ -53,12 +53,13 @@ class Relay:
         spawn: Callable[[int], subprocess.Popen[bytes]],
         *,
         passthrough: bool,
+        shared: bool,
     ) -> None:
         self._device = device
         self._passthrough = passthrough
         self._reading = threading.Lock()
         self._scratch = memoryview(bytearray(fuse.MAX_IO))
-        self.data = DataPath(device, hot_dir)
+        self.data = DataPath(device, hot_dir, shared=shared)
         self.worker = WorkerLink(spawn)
         self.requests = 0
         """How many may have changed something."""

@@ -13,7 +13,7 @@ CACHE_SECONDS = 1.0
 
 def let_kernel_forget(store: Store) -> None:
     """Wait until a live mount shows a change that was made behind it."""
-    if store.is_mounted:
+    if store.is_mounted and not store.catalog.shared:
         time.sleep(CACHE_SECONDS + 0.05)
 
 

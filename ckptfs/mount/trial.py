@@ -25,7 +25,7 @@ def try_mount(disk: Path | None, *, allow_other: bool) -> str | None:
             # The source is no directory, so that no other command takes this for a store's mount.
             fd = device.mount(directory, store / "none", allow_other=allow_other, read_only=True)
             try:
-                data = DataPath(fd, store / "hot")
+                data = DataPath(fd, store / "hot", shared=False)
                 data.negotiated(_answer_init(fd), wanted=True)
                 return data.why_no_passthrough
             finally:

@@ -10,15 +10,18 @@ import logging
 import os
 import stat
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar, cast
 
 import pyfuse3
 import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, InodeT, RequestContext
 
+from ckptfs.catalog.db import retrying
 from ckptfs.errors import CkptfsError
 from ckptfs.model import NAME_MAX, Inode
 from ckptfs.mount import protocol
+from ckptfs.mount.aliases import named_by
 from ckptfs.mount.files import Files, Opened
 from ckptfs.mount.names import Names
 from ckptfs.mount.rules import CACHE_SECONDS, Caller, Hooks, NotReady, Refused
@@ -41,7 +44,7 @@ def _errno(error: Exception) -> int:
     return cast(int, cast(OSError, error).errno) if expected else errno.EIO
 
 
-def _attributes(inode: Inode) -> EntryAttributes:
+def _attributes(inode: Inode, *, shared: bool) -> EntryAttributes:
     result = EntryAttributes()
     result.st_ino = InodeT(inode.id)
     result.st_mode = pyfuse3.ModeT(inode.mode)
@@ -55,7 +58,8 @@ def _attributes(inode: Inode) -> EntryAttributes:
     result.st_blksize = 1 << 17
     result.st_blocks = (result.st_size + 511) // 512
     result.st_atime_ns, result.st_mtime_ns, result.st_ctime_ns = inode.atime, inode.mtime, inode.ctime
-    result.entry_timeout = result.attr_timeout = CACHE_SECONDS
+    result.entry_timeout = 0 if shared else CACHE_SECONDS
+    result.attr_timeout = 0 if shared and not inode.is_dir else CACHE_SECONDS
     return result
 
 
@@ -73,19 +77,23 @@ class Worker(pyfuse3.Operations):
 
     def __init__(self, store: Store, names: Names, files: Files, hooks: Hooks) -> None:
         self._store, self._names, self._files, self._hooks = store, names, files, hooks
-        self._closing = files.closing
+        self._closing, self._aliases = files.closing, files.aliases
+        self._attributes = partial(_attributes, shared=store.catalog.shared)
         self._limiter = trio.CapacityLimiter(_SLOW_THREADS)
 
     async def _slow(self, work: Callable[..., T], *args: object) -> T:
         try:
-            return await trio.to_thread.run_sync(work, *args, limiter=self._limiter, abandon_on_cancel=True)
+            call = partial(work, *args)
+            return await trio.to_thread.run_sync(
+                retrying, call, limiter=self._limiter, abandon_on_cancel=True
+            )
         except Exception as error:
             raise pyfuse3.FUSEError(_errno(error)) from None
 
     async def _rule(self, rule: Callable[..., T], *args: object) -> T:
         while True:
             try:
-                return rule(*args)
+                return retrying(partial(rule, *args))
             except NotReady as waiting:
                 work = waiting.work
             except Exception as error:
@@ -111,18 +119,27 @@ class Worker(pyfuse3.Operations):
 
     async def _tidy(self) -> None:
         while True:
-            await trio.sleep(0.25)
+            await trio.sleep(1 if self._store.catalog.shared else 0.25)
             try:
-                await self._slow(self._store.collect_garbage)
+                await self._slow(partial(self._store.collect_garbage, wait=False))
                 await self._rule(self._files.tidy)
             except pyfuse3.FUSEError:
                 await trio.sleep(2)
 
     async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
-        return _attributes(await self._rule(self._names.lookup, parent_inode, name))
+        def rule() -> Inode:
+            with self._store.catalog.read():
+                return self._aliases.shown(self._names.lookup(parent_inode, name))
+
+        return self._attributes(await self._rule(rule))
+
+    async def _about(self, number: InodeT, rule: Callable[[int], Inode]) -> EntryAttributes:
+        """Run a rule on the inode that the kernel knows by this number."""
+        found = await self._rule(lambda: rule(self._aliases.inode(number)))
+        return self._attributes(found._replace(id=number))
 
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        return _attributes(await self._rule(self._names.getattr, inode))
+        return await self._about(inode, self._names.getattr)
 
     async def setattr(
         self,
@@ -140,7 +157,7 @@ class Worker(pyfuse3.Operations):
         }
         if fields.update_size:
             await self._destructive(self._files.truncate, inode, attr.st_size)
-        return _attributes(await self._rule(self._names.set_attributes, inode, changes))
+        return await self._about(inode, partial(self._names.set_attributes, changes=changes))
 
     async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
         return FileNameT((await self._rule(self._names.inode, inode)).target or b"")
@@ -148,7 +165,9 @@ class Worker(pyfuse3.Operations):
     async def mknod(
         self, parent_inode: InodeT, name: FileNameT, mode: int, rdev: int, ctx: RequestContext
     ) -> EntryAttributes:
-        return _attributes(await self._rule(self._names.mknod, _caller(ctx), parent_inode, name, mode, rdev))
+        return self._attributes(
+            await self._rule(self._names.mknod, _caller(ctx), parent_inode, name, mode, rdev)
+        )
 
     async def mkdir(
         self, parent_inode: InodeT, name: FileNameT, mode: int, ctx: RequestContext
@@ -161,14 +180,15 @@ class Worker(pyfuse3.Operations):
         mode = stat.S_IFLNK | 0o777
         made = await self._rule(self._names.mknod, _caller(ctx), parent_inode, name, mode, 0, target)
         await self._completed(made.id)
-        return _attributes(made)
+        return self._attributes(made)
 
     async def link(
         self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
     ) -> EntryAttributes:
-        linked = await self._rule(self._names.link, _caller(ctx), inode, new_parent_inode, new_name)
-        await self._completed(inode)
-        return _attributes(linked)
+        link = partial(self._names.link, _caller(ctx), parent=new_parent_inode, name=new_name)
+        linked = await self._about(inode, link)
+        await self._completed(named_by(inode))
+        return linked
 
     async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
         await self._destructive(self._names.remove, _caller(ctx), parent_inode, name)
@@ -195,8 +215,13 @@ class Worker(pyfuse3.Operations):
         return FileHandleT(inode)
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        for cookie, name, inode in await self._rule(self._names.readdir, fh, start_id, 200):
-            if not pyfuse3.readdir_reply(token, FileNameT(name), _attributes(inode), cookie):
+        def rule() -> list[tuple[int, bytes, Inode]]:
+            with self._store.catalog.read():
+                entries = self._names.readdir(fh, start_id, 200)
+                return [(cookie, name, self._aliases.shown(inode)) for cookie, name, inode in entries]
+
+        for cookie, name, inode in await self._rule(rule):
+            if not pyfuse3.readdir_reply(token, FileNameT(name), self._attributes(inode), cookie):
                 return
 
     async def releasedir(self, fh: FileHandleT) -> None:
@@ -217,7 +242,7 @@ class Worker(pyfuse3.Operations):
         self, parent_inode: InodeT, name: FileNameT, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
         opened, inode = await self._rule(self._files.create, _caller(ctx), parent_inode, name, mode, flags)
-        return _file_info(opened), _attributes(inode)
+        return _file_info(opened), self._attributes(inode)
 
     async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> FileInfo:
         run = self._rule if flags & (os.O_ACCMODE | os.O_TRUNC) == os.O_RDONLY else self._destructive

@@ -1,5 +1,6 @@
 """The entry point, and the one place where an error becomes a message and an exit code."""
 
+import itertools
 import logging
 import os
 import sys
@@ -55,7 +56,20 @@ for module in (
             cli.add_command(command)
 
 
+def _hide_catalog() -> None:
+    """Start again with the catalog's URL in the environment, since `ps` shows arguments to every user."""
+    arguments = sys.argv[1:]
+    for index, word in enumerate(itertools.takewhile(lambda word: word != "--", arguments)):
+        option, equals, url = word.partition("=")
+        url = url if equals else "".join(arguments[index + 1 : index + 2])
+        if option == "--catalog" and url:
+            del arguments[index : index + 2 - len(equals)]
+            interpreter = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+            os.execve(sys.executable, [*interpreter, *arguments], os.environ | {"CKPTFS_CATALOG": url})
+
+
 def main() -> None:
+    _hide_catalog()
     logging.basicConfig(level=logging.WARNING, format="ckptfs: %(message)s")
     try:
         name = os.path.basename(sys.argv[0])

@@ -13,6 +13,7 @@ from ckptfs_cli.output import progress_bar, tell
 from ckptfs_lifecycle import opening
 
 _MOUNT_OPTIONS = {
+    "catalog": "postgresql://user@host/database, to share the directory between nodes.",
     "hot_size": "Keep at most this much on the local disk, such as 500GB.",
     "read_only": "Take no lease, write nothing, and follow new snapshots.",
     "prefetch": "With --read-only, keep each run's newest checkpoint hot.",

@@ -97,6 +97,8 @@ def with_target(**shown: str) -> Callable[[Callable[..., Any]], Callable[..., An
             from_environment = os.environ.get("CKPTFS_REMOTE", "").replace("\n", ",").split(",")
             if urls := remote or [url for url in from_environment if url.strip()]:
                 flags["remote"] = [normal_url(url) for url in urls]
+            if catalog := os.environ.get("CKPTFS_CATALOG", "").strip():
+                flags.setdefault("catalog", catalog)
             usual = normal_url(urls[0]) if urls and not remote else None
             return command(Target(store, flags, usual), **given)
 

@@ -14,6 +14,7 @@ from ckptfs.errors import UsageError
 from ckptfs.model import show
 from ckptfs.retention import Policy, make_policy
 from ckptfs.settings import load_settings
+from ckptfs.store import is_store
 from ckptfs_cli import options, retention
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import print_json, print_table
@@ -41,7 +42,7 @@ def _has_store(target: Target, path: str | None) -> bool:
         found, _ = target.locate(None)
     except UsageError:
         return False
-    return found is not None and (found / "catalog.db").exists()
+    return found is not None and is_store(found)
 
 
 @click.command()

@@ -82,6 +82,7 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
     return [
         ("Mount", _mount(found) if found["mount"] else "not mounted"),
         ("Store", found["store"]),
+        ("Catalog", found["catalog"]),
         ("Remote", found["remotes"][0] + warning),
         *(("Replica", _replica(replica)) for replica in found["replicas"]),
         ("Objectives", _objectives(found["objectives"])),
@@ -117,8 +118,18 @@ def _run(run: dict[str, Any]) -> tuple[object, ...]:
     )
 
 
+def _node(node: dict[str, Any]) -> tuple[object, ...]:
+    name, heard = f"{node['id']}{' (this)' * node['self']}", format_duration(max(0, round(node["silent"])))
+    return name, node["host"], node["state"], f"{heard} ago", format_size(node["backlog"]), node["error"]
+
+
 def _print(found: dict[str, Any]) -> None:
     print_table((), [row for row in _rows(found) if row[1]])
+    if found["nodes"]:
+        click.echo()
+        print_table(
+            ("NODE", "HOST", "STATE", "HEARD", "TO UPLOAD", "ERROR"), list(map(_node, found["nodes"]))
+        )
     idle = sorted((run for run in found["runs"] if not run["active"]), key=lambda run: run["time"] or 0)
     hidden = {run["run"] for run in idle[:-_MOST_IDLE_RUNS]}
     if found["runs"]:

@@ -5,17 +5,17 @@ from contextlib import suppress
 
 from ckptfs import loading, records, snapshots
 from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
-from ckptfs.lease import Lease, claim
-from ckptfs.model import join
+from ckptfs.lease import Lease, claim, renewed
 from ckptfs.remote import Remote, RemoteSpec, fences, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.remotes import BRIEF, PATIENCE, primary
 from ckptfs.snapshots import Snapshot
 from ckptfs.store import Store
 from ckptfs.volume import create_volume
+from ckptfs_lifecycle.cluster.burying import strand
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut
-from ckptfs_lifecycle.recovery import SetAside, Tell
+from ckptfs_lifecycle.recovery import SetAside, Tell, version_names
 from ckptfs_lifecycle.replicas import roles
 from ckptfs_lifecycle.replicas.promoting import not_caught_up, promote
 
@@ -144,6 +144,8 @@ def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False)
             set_aside_unpublished(store, tell)
         with catalog.write():
             if diverged:
+                for node in catalog.nodes.others():
+                    strand(store, node.id, stored_too=True)
                 catalog.forget_volume()
             loading.load(catalog, snapshot, found)
         catalog.sync()
@@ -168,9 +170,10 @@ def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False)
 
 def set_aside_unpublished(store: Store, tell: Tell) -> None:
     catalog, aside, count = store.catalog, SetAside(store), 0
-    names = {v: join(g.path, name) for g in catalog.generations.under() for name, v in g.versions().items()}
-    for version in reversed(catalog.versions.waiting()):
-        name = next(iter(catalog.tree.paths_of_version(version.id)), names.get(version.id))
+    waiting = catalog.versions.waiting()
+    names = version_names(store, [version.id for version in waiting])
+    for version in reversed(waiting):
+        name = names.get(version.id)
         if name and version.hot and version.complete and store.hot_path(version.hot).exists():
             size = min(version.size, store.hot_path(version.hot).stat().st_size)
             aside.keep(name, version.hot, size, link=True)
@@ -216,6 +219,14 @@ def _root_only(store: Store) -> Cut:
     root = store.catalog.tree.resolve(b"")
     assert root is not None
     return Cut(records={records.path_key(b""): records.encode_entry(root.entry())})
+
+
+def become_writer(store: Store, tell: Tell, *, create: bool, wait: bool, mending: bool = False) -> None:
+    remote = open_primary(store, tell, create=create)
+    lease = claim_lease(store, remote, tell, wait=wait)
+    with renewed(lease):
+        catch_up(store, remote, tell, mending=mending)
+        begin_writing(store, lease)
 
 
 def claim_late(store: Store) -> Lease:

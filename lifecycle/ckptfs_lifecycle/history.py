@@ -19,6 +19,8 @@ from ckptfs_lifecycle.checkpoints import ranking
 
 MOST_SAVES = 5000
 MOST_STARTS = 500
+_ONE_START_SECONDS = 60
+"""In a cluster, starts this close together are those of one job on its nodes."""
 _RECENT = 200
 """How far back to look for the save that a new one continues or overwrites."""
 
@@ -111,7 +113,7 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
 def observe(store: Store) -> None:
     """Record the saves that have been judged whole, and those that have become durable, since last time."""
     catalog, diary = store.catalog, _saves(store)
-    with suppress(OSError), locked(store.lock_path("history")):  # A full disk must not stop publishing.
+    with suppress(OSError), store.catalog.lock("history"):  # A full disk must not stop publishing.
         with catalog.read() as tx:
             before: list[int] = tx.get("saves_waiting", [])
             new = _unrecorded(store, set(diary.numbers()), tx.get("saves_forgotten", 0))
@@ -152,7 +154,14 @@ def _record(store: Store, generation: Generation, earlier: Save | None) -> Save:
 
 def starts(store: Store, kind: str | None = None) -> list[Start]:
     """When mounts and jobs started, oldest first. `ckptfs run` is a job, and a mount if it made one."""
-    return [start for start in map(Start._make, _starts(store).last()) if kind in (None, start.kind)]
+    found: list[Start] = []
+    latest: dict[str, float] = {}
+    for start in map(Start._make, _starts(store).last()):
+        on_another_node = store.catalog.shared and start.at - latest.get(start.kind, 0) < _ONE_START_SECONDS
+        latest[start.kind] = start.at
+        if kind in (None, start.kind) and not on_another_node:
+            found.append(start)
+    return found
 
 
 def live_jobs(store: Store) -> list[Start]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs import mounttable
+from ckptfs.catalog.versions import IMPORT_HOLDER
 from ckptfs.errors import CkptfsError, UsageError
-from ckptfs.locks import locked
 from ckptfs.model import Entry, is_valid_name, join, show, split
 from ckptfs.mount.rules import let_kernel_forget
 from ckptfs.store import Store
@@ -18,8 +18,6 @@ from ckptfs_lifecycle.checkpoints.moving import directory_at
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.publishing.publisher import Progress, counting
 from ckptfs_lifecycle.writing import Writer
-
-_HOLDER = b"import"
 
 
 class _Item(NamedTuple):
@@ -62,14 +60,14 @@ def import_tree(
     items = list(_scan(source, path))
     _check_places(store, items)
     files = {item.identity: item for item in items if stat.S_ISREG(item.status.st_mode)}
-    with locked(store.lock_path("import")):
+    with store.catalog.lock("import"):
         try:
             versions = _store_files(writer, files, progress)
             with catalog.write():  # All at once, so that no snapshot has a marker without its files.
                 _check_places(store, items)
                 _place(store, items, versions)
         finally:
-            catalog.versions.let_go(_HOLDER)
+            catalog.versions.let_go(IMPORT_HOLDER)
     writer.sync()
     let_kernel_forget(store)
     return len(files), sum(item.status.st_size for item in files.values())
@@ -83,7 +81,7 @@ def _check_places(store: Store, items: list[_Item]) -> None:
                 raise UsageError(
                     f"{show(item.path)} is in the way of {item.source}. Remove it, or choose another path."
                 )
-            if there and there.work:
+            if there and there.is_being_written:
                 raise CkptfsError(f"{show(item.path)} is being written. Try again when it is closed.")
 
 
@@ -97,7 +95,7 @@ def _store_files(
     for item in order:
         with catalog.write():
             versions[item.identity] = catalog.versions.add(item.status.st_size, None, synced=1)
-            catalog.versions.hold(_HOLDER, [versions[item.identity]])
+            catalog.versions.hold(IMPORT_HOLDER, [versions[item.identity]])
     packer, step = writer.publisher().packer(), counting(progress, sum(i.status.st_size for i in order))
     for _ in range(3):  # gc may take a chunk that nothing refers to yet.
         order = [item for item in order if not catalog.versions[versions[item.identity]].stored]

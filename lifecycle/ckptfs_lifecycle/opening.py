@@ -10,7 +10,7 @@ from ckptfs import mounttable
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.model import ROOT
 from ckptfs.settings import load_settings
-from ckptfs.store import Store
+from ckptfs.store import Store, is_store
 from ckptfs_lifecycle.recovery import Tell
 
 _FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
@@ -39,7 +39,7 @@ def default_store(directory: Path | None = None) -> Path:
     stores = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "ckptfs"
     if directory:
         return absolute(stores / f"{directory.name[:100]}-{sha256(bytes(directory)).hexdigest()[:8]}")
-    known = sorted(catalog.parent for catalog in stores.glob("*/catalog.db"))
+    known = sorted(filter(is_store, stores.glob("*")))
     if len(known) > 1:
         raise UsageError(f"There are several stores in {stores}. Pass --store, or a path inside a mount.")
     return absolute(known[0] if known else stores / "default")
@@ -116,8 +116,11 @@ def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = Fal
 @contextmanager
 def reading(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Iterator[Store]:
     """A store to read from. A new one first loads the remote's newest snapshot."""
-    with opened(path, flags, create=bool(flags.get("remote"))) as store:
-        if store.catalog.tree.inode(ROOT) is None or (store.settings.remotes and not store.is_mounted):
+    with opened(path, flags, create=bool(flags.get("remote") or flags.get("catalog"))) as store:
+        if store.catalog.shared:  # It is the writer's, and is filled by the first node that mounts.
+            if store.catalog.tree.inode(ROOT) is None:
+                raise UsageError("The catalog is empty. Mount it with --remote, or leave --catalog out.")
+        elif store.catalog.tree.inode(ROOT) is None or (store.settings.remotes and not store.is_mounted):
             from ckptfs_lifecycle import attaching
             from ckptfs_lifecycle.writing import taken
 

@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ckptfs import records, sealing
 from ckptfs.hotfiles import stamp
-from ckptfs.model import Inode, Version, show, split
+from ckptfs.model import Inode, Version, join, show, split
 from ckptfs.sparse import copy_bytes, sync_path
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
@@ -22,27 +22,65 @@ def boot_id() -> str:
 
 def recover(store: Store, tell: Tell) -> None:
     catalog = store.catalog
+    if not store.knows_hot_files:
+        _disown_hot_files(store, tell)
     rebooted = catalog.get("boot", boot_id()) != boot_id()
     aside = SetAside(store)
     with catalog.write() as tx:
-        for inode in catalog.handles.clear():
+        for inode in catalog.handles.clear(catalog.node):
             catalog.tree.forget_if_unused(inode)
         for found in catalog.tree.at_work():
             _close(store, aside, found, tell, rebooted=rebooted)
         if rebooted:
             for version in catalog.versions.unsynced(float("inf")):
                 _doubt(store, aside, version, tell)
-        for name in ("fenced", "error", "progress", "full", "hurry"):
+        for name in ("error", "full", "hurry", *(() if catalog.shared else ("fenced", "progress"))):
             tx.set(name, None)
         tx.set("boot", boot_id())
-        known = catalog.versions.hot_files()
-        for hot in known:
-            catalog.versions.drop_hot_if_unused(hot)
+        catalog.versions.drop_unused_hot_files()
     catalog.sync()
-    for name in set(os.listdir(store.hot_dir)) - set(map(str, known)):
-        (store.hot_dir / name).unlink()
-    store.collect_garbage()
+    sweep_hot_files(store, tell)
+    store.collect_garbage(wait=False)
     catalog.keep_ballast()
+
+
+def sweep_hot_files(store: Store, tell: Tell) -> None:
+    """Remove those that the catalog does not know, once those that it left a note of are set aside."""
+    catalog, aside = store.catalog, SetAside(store)
+    with catalog.write() as tx:  # A file is made inside the transaction that enters it.
+        unknown = set(os.listdir(store.hot_dir)) - set(map(str, catalog.versions.hot_files()))
+        stranded = [row for row in tx.get("stranded") or () if str(row[1]) in unknown]
+    for name, hot, size in stranded:
+        length = store.hot_path(hot).stat().st_size
+        aside.keep(os.fsencode(name), hot, length if size is None else min(size, length), link=True)
+    if stranded:
+        tell(f"The cluster went on without this node. What it had not uploaded is now in {aside.path}.")
+    for name in unknown:
+        (store.hot_dir / name).unlink()
+
+
+def _disown_hot_files(store: Store, tell: Tell) -> None:
+    """Some may never have been uploaded, and only the other catalog knew which, or what they were called."""
+    if any(store.hot_dir.iterdir()):
+        aside = SetAside(store).path
+        aside.mkdir(parents=True, exist_ok=True)
+        store.hot_dir.rename(aside / "hot")
+        store.hot_dir.mkdir(0o700)
+        sync_path(store.path)
+        tell(
+            f"This store had another catalog before. Its hot files are now in {aside}; delete them when sure."
+        )
+    store.adopt_catalog()
+
+
+def version_names(store: Store, versions: Collection[int]) -> dict[int, bytes]:
+    """A path for each that is in the tree, or was in a checkpoint."""
+    catalog = store.catalog
+    names = {version: paths[0] for version in versions if (paths := catalog.tree.paths_of_version(version))}
+    if missing := set(versions) - names.keys():
+        for g in catalog.generations.under():
+            names |= {v: join(g.path, name) for name, v in g.versions().items() if v in missing}
+    return names
 
 
 def _close(store: Store, aside: "SetAside", inode: Inode, tell: Tell, *, rebooted: bool) -> None:
@@ -96,10 +134,10 @@ def _doubt(store: Store, aside: "SetAside", version: Version, tell: Tell) -> Non
         catalog.tree.update(inode.id, version=safe)
     else:
         for path in paths:
-            _revert(store, path)
+            revert(store, path)
 
 
-def _revert(store: Store, path: bytes) -> None:
+def revert(store: Store, path: bytes) -> None:
     """Put in a file's place the version that the remote has, if there is one."""
     catalog, (directory, name) = store.catalog, split(path)
     parent = catalog.tree.resolve(directory)

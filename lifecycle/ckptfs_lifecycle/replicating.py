@@ -2,8 +2,10 @@
 
 import logging
 import math
+import os
 import threading
 import time
+import zlib
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -68,7 +70,8 @@ class Replicator:
         if self._tried == (goal, drain) and time.monotonic() < self._retry_at:
             return
         try:
-            self._advance(now, goal[1])
+            with catalog.lock(f"replica-{zlib.crc32(os.fsencode(url)):08x}"):
+                self._advance(now, goal[1])
         except Cancelled:
             return
         except (CkptfsError, OSError) as error:

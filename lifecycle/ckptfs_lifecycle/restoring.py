@@ -13,9 +13,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from ckptfs.awaiting import await_upload
 from ckptfs.check import bad_ranges
 from ckptfs.errors import Damaged, UsageError
-from ckptfs.locks import locked
 from ckptfs.model import Entry, Version, join, show, split, within
 from ckptfs.sparse import copy_bytes
 from ckptfs.store import Store
@@ -30,7 +30,7 @@ def restore(
     store: Store, path: bytes, destination: Path, tell: Tell, progress: Progress | None = None
 ) -> tuple[int, int]:
     """Make `destination` the copy of `path`. Return how many files and bytes that is."""
-    with locked(store.lock_path("restore"), shared=True):  # While nobody has it, gc may release our holds.
+    with store.catalog.lock("restore", shared=True):  # While nobody has it, gc may release our holds.
         return _restore(store, path, destination, tell, progress)
 
 
@@ -65,7 +65,7 @@ def _restore(
 def _held_entries(store: Store, path: bytes, holder: bytes, tell: Tell) -> dict[bytes, Entry]:
     """The tree at `path`, as a snapshot would show it. Its versions are held for `holder`."""
     catalog = store.catalog
-    with locked(store.lock_path("reap")):
+    with store.catalog.lock("reap"):
         with catalog.read():
             top = catalog.tree.resolve(path)
             if top is None or (top.is_file and top.version is None):
@@ -142,6 +142,9 @@ def _fill(
 ) -> None:
     """From the hot file if that is sound, else from the remote."""
     catalog = store.catalog
+    if version.elsewhere:
+        await_upload(store, version)
+        version = catalog.versions[version.id]
     while version.hot and version.complete and (version.stored or not version.damaged):
         sound = False
         with suppress(FileNotFoundError), store.hot_path(version.hot).open("rb") as hot:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptfs.catalog.generations import State
-from ckptfs.errors import Unreachable
+from ckptfs.errors import Buried, Unreachable
 from ckptfs.loading import last_snapshot
 from ckptfs.remotes import specs_in_use
 from ckptfs.store import Store
@@ -59,6 +59,8 @@ def status(store: Store) -> dict[str, Any]:
             "remotes": remotes,
             "survives_node": not all(_is_inside(store, url) for url in remotes),
             "replicas": lags(store),
+            "catalog": catalog.server and catalog.server.address,
+            "nodes": _nodes(store),
             "snapshot_time": snapshot and snapshot.time,
             "backlog": waiting,
             "backlog_eta": _eta(store, waiting, rate),
@@ -73,9 +75,37 @@ def status(store: Store) -> dict[str, Any]:
             "full": catalog.get("full"),
             "maintenance_error": catalog.get("maintenance_error"),
             "monitor_error": mount and catalog.get("monitor_error"),
-            "fenced": catalog.get("fenced"),
+            "fenced": catalog.get("fenced") or (mount and _burial(store)),
             "error": catalog.get("error"),
         }
+
+
+def _nodes(store: Store) -> list[dict[str, Any]]:
+    catalog = store.catalog
+    nodes = catalog.nodes.all()
+    backlogs = catalog.nodes.backlogs() if nodes else {}
+    leader = next((node for node in nodes if node.is_live and node.mounted), None)
+    with catalog.read() as tx:
+        return [
+            {
+                "id": node.id,
+                "host": node.host,
+                "state": "leading" if node == leader else node.state,
+                "self": node.id == catalog.node,
+                "silent": node.silent,
+                "backlog": backlogs.get(node.id, 0),
+                "error": tx.get("error", node=node.id) or tx.get("full", node=node.id),
+            }
+            for node in nodes
+        ]
+
+
+def _burial(store: Store) -> str | None:
+    try:
+        store.catalog.nodes.check()
+    except Buried as error:
+        return str(error)
+    return None
 
 
 def _is_inside(store: Store, url: str) -> bool:

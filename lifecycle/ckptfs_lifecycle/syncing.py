@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ckptfs.catalog.db import retrying
 from ckptfs.catalog.generations import State
 from ckptfs.errors import Damaged, Fenced, TimedOut, Unreachable
 from ckptfs.model import show
 from ckptfs.store import Store
 from ckptfs.units import format_duration, format_size
 from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.publishing.open_files import still_open
+from ckptfs_lifecycle.publishing.open_files import capture_open_files, still_open
 from ckptfs_lifecycle.publishing.publisher import Progress
 
 
@@ -27,19 +28,32 @@ class Synced(NamedTuple):
             tell(f"{show(path)} is only partly overwritten, so the remote shows the save before.")
 
 
-def backlog(store: Store) -> int:
-    """Bytes in the tree that are not yet durable."""
-    catalog = store.catalog
-    with catalog.read():
-        return sum(v.size for v in catalog.versions.waiting() if catalog.tree.inode_of_version(v.id))
+def backlog(store: Store, *, own: bool = False) -> int:
+    """Bytes in the tree that are not yet durable. With `own`, those that this node wrote."""
+    return retrying(lambda: store.catalog.versions.shown_bytes_waiting(own=own))
+
+
+def check_losses(store: Store, since: int) -> None:
+    """Healing hides what a dead node took with it, and a sync that waited for that must not."""
+    when, message = store.catalog.get("loss", (0, ""))
+    if when > since:
+        raise Damaged(f"{message} All else is durable.")
 
 
 def wait_for_mover(store: Store, timeout: float | None, progress: Progress | None = None) -> None:
     catalog = store.catalog
-    with catalog.write() as tx:
-        tx.set("sync_wanted", ticket := tx.next_id())
-    started = time.monotonic()
+
+    def ask() -> int:
+        catalog.nodes.check()
+        if catalog.shared:  # The mover that answers may be another node's.
+            capture_open_files(store, logs=True)
+        with catalog.write() as tx:
+            tx.set("sync_wanted", ticket := tx.next_id())
+        return ticket
+
+    ticket, started = retrying(ask), time.monotonic()
     while catalog.get("sync_done", 0) < ticket:
+        retrying(catalog.nodes.check)
         if fenced := catalog.get("fenced"):
             raise Fenced(fenced)
         if not store.is_mounted:
@@ -50,15 +64,20 @@ def wait_for_mover(store: Store, timeout: float | None, progress: Progress | Non
             raise TimedOut(f"{left} is not yet durable after {format_duration(timeout)}. {error}")
         if progress and (state := catalog.get("progress")):
             progress(*state)
-        time.sleep(0.01)
+        time.sleep(min(0.25, 0.02 + (time.monotonic() - started) / 20) if catalog.shared else 0.01)
+    check_losses(store, ticket)
 
 
 def outcome(store: Store) -> Synced:
     """What a finished sync could not cover. Raises if a closed file is among that."""
+    return retrying(lambda: _outcome(store))
+
+
+def _outcome(store: Store) -> Synced:
     catalog = store.catalog
     with catalog.read():
         lost = [
-            p for v in catalog.versions.damaged() if not v.stored for p in catalog.tree.paths_of_version(v.id)
+            p for v in catalog.versions.unstored() if v.is_lost for p in catalog.tree.paths_of_version(v.id)
         ]
         partial = catalog.generations.in_state(State.PARTIAL)
         held = [g.path for g in partial if ranking.overwritten(catalog.generations.at(g.path))]

@@ -4,13 +4,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
+from ckptfs.catalog.db import retrying
 from ckptfs.errors import Cancelled, CkptfsError, Fenced, TimedOut, Unreachable, UsageError
-from ckptfs.lease import Lease
+from ckptfs.lease import Lease, renewed
 from ckptfs.locks import locked
 from ckptfs.remotes import primary
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, replicating, syncing
+from ckptfs_lifecycle.cluster.joining import joined
 from ckptfs_lifecycle.publishing.publisher import Progress, Publisher
 from ckptfs_lifecycle.recovery import Tell, recover
 from ckptfs_lifecycle.syncing import Synced
@@ -31,27 +34,8 @@ def taken(store: Store, tell: Tell) -> Iterator[int | None]:
                     told = True
                 time.sleep(0.02)
         if lock is not None:
-            recover(store, tell)
+            retrying(lambda: recover(store, tell))
         yield lock
-
-
-@contextmanager
-def renewed(lease: Lease) -> Iterator[None]:
-    """Keep a lease alive in the background. Being fenced shows at the next commit."""
-    over = threading.Event()
-
-    def renew() -> None:
-        while not over.wait(lease.seconds / 3):
-            with suppress(CkptfsError):
-                lease.renew()
-
-    thread = threading.Thread(target=renew, name="lease", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join()
 
 
 class Writer:
@@ -84,17 +68,19 @@ class Writer:
         if self._own_lease is None:
             syncing.wait_for_mover(self.store, timeout, progress)
             return syncing.outcome(self.store)
-        late = threading.Event()
+        late, started = threading.Event(), self.store.catalog.last_id()
         timer = threading.Timer(threading.TIMEOUT_MAX if timeout is None else timeout, late.set)
         timer.start()
         try:
             publisher = self.publisher()
-            if not publisher.publish(newest_first=True, progress=progress, cancel=late):
-                publisher.publish(progress=progress, cancel=late)
+            publish = partial(publisher.publish, progress=progress, cancel=late)
+            if not retrying(partial(publish, newest_first=True)):
+                retrying(publish)
         except Cancelled:
             raise TimedOut(f"Not everything is durable after {timeout:g} s. Allow more time.") from None
         finally:
             timer.cancel()
+        syncing.check_losses(self.store, started)
         return syncing.outcome(self.store)
 
     def replicate(self, tell: Tell) -> None:
@@ -116,6 +102,12 @@ def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = Fa
                     f"The store {store.path} is mounted read-only. Run this where the volume is written."
                 )
             yield Writer(store, None)
+            return
+        if store.catalog.shared:
+            attach = partial(attaching.become_writer, store, tell, create=create, wait=False, mending=mending)
+            with joined(store, tell, attach), renewed(lease := Writer(store, None).publisher().lease):
+                yield (own := Writer(store, lease))
+                own.replicate(tell)
             return
         remote = attaching.open_primary(store, tell, create=create)
         lease = attaching.claim_lease(store, remote, tell, wait=False)

@@ -3,11 +3,11 @@ from support.dataplane import Node, directory
 
 
 @pytest.fixture
-def make_node(tmp_path):
+def make_node(tmp_path, new_catalog):
     nodes = []
 
     def make(remote):
-        nodes.append(Node(tmp_path / f"store-{len(nodes)}", remote))
+        nodes.append(Node(tmp_path / f"store-{len(nodes)}", remote, new_catalog()))
         return nodes[-1]
 
     yield make

@@ -10,7 +10,6 @@ import pytest
 from support.dataplane import MIB, bf16, drift, noise, safetensors, weights
 
 from ckptfs.errors import Cancelled, Damaged, Unreachable
-from ckptfs.locks import locked
 from ckptfs_accel import Codec, open_backend
 
 
@@ -83,7 +82,7 @@ def test_an_unreadable_source_does_not_stop_the_others(node):
 
 def test_a_file_handed_to_a_writer_stays_unstored(node):
     source = node.add(noise(1000))
-    once_before_put(node, lambda: node.sql("UPDATE versions SET hot = NULL"))
+    once_before_put(node, lambda: node.sql("DELETE FROM residents"))
     assert node.packer().pack([source]) == {}
     assert not node.column(source, "stored")
     assert node.index.extents(source.version) == []
@@ -115,7 +114,7 @@ def test_the_intent_and_the_lock_come_before_the_upload(node):
 
     def look():
         seen.extend(node.sql("SELECT state FROM packs"))
-        with pytest.raises(BlockingIOError), locked(node.root / "packing.lock", wait=False):
+        with pytest.raises(BlockingIOError), node.db.lock("packing", wait=False):
             pass
 
     once_before_put(node, look)

@@ -6,7 +6,7 @@ from support.runs import Run
 
 
 @pytest.fixture(scope="module")
-def shared_node(tmp_path_factory):
+def shared_node(tmp_path_factory, new_catalog):
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("needs /dev/fuse")
     top = tmp_path_factory.mktemp("healing")
@@ -16,7 +16,7 @@ def shared_node(tmp_path_factory):
         "[[layout]]\nname = \"mine\"\npattern = 'save-(?P<step>\\d+)'\n"
         'required = ["shard-*.dat"]\nmarker = "COMMIT"\n'
     )
-    node.mount()
+    node.mount(*(("--catalog", url) if (url := new_catalog()) else ()))
     yield node
     node.clear()
     assert "Traceback" not in node.log, node.log

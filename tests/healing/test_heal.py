@@ -8,8 +8,6 @@ import shutil
 import pytest
 from support.runs import Run, weights
 
-from ckptfs.locks import locked
-
 PRETRAINED = json.dumps({"model_type": "llama", "transformers_version": "5.0.0"}).encode()
 
 
@@ -95,7 +93,7 @@ def test_a_save_by_renames_into_one_directory_is_kept_before_anybody_has_looked(
             run.write(f"last/{name}.tmp", weights((seed, name)))
             (run / f"last/{name}.tmp").rename(run / f"last/{name}.safetensors")
 
-    with locked(run.store.lock_path("survey")):
+    with run.store.catalog.lock("survey"):
         save(1, ["model", "optimizer"])
         save(2, ["model", "optimizer"])
         whole = run.files()

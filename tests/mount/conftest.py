@@ -3,14 +3,15 @@ import itertools
 import pytest
 from support.live import MODES, live
 
-from ckptfs.locks import locked
-
 _numbers = itertools.count()
 
 
-@pytest.fixture(scope="module", params=MODES)
+@pytest.fixture(scope="module", params=[*MODES, "postgres"])
 def mount(request, tmp_path_factory):
-    with live(tmp_path_factory.mktemp("mount"), *MODES[request.param]) as mounted:
+    flags = MODES.get(request.param, ())
+    if request.param == "postgres":
+        flags = ("--catalog", request.getfixturevalue("postgres").catalog())
+    with live(tmp_path_factory.mktemp("mount"), *flags) as mounted:
         if request.param == "passthrough" and (why := mounted.catalog.get("mount")["no_passthrough"]):
             pytest.skip(f"no passthrough: {why}")
         yield mounted
@@ -27,5 +28,5 @@ def top(mount):
 @pytest.fixture
 def paused(mount):
     """Nothing is published meanwhile."""
-    with locked(mount.store.lock_path("publish")):
+    with mount.catalog.lock("publish"):
         yield

@@ -234,7 +234,7 @@ def test_an_unlinked_file_lives_until_it_is_closed(mount, top, cold):
     if cold:
         mount.cool(top / "file")
     with opened(top / "file", os.O_RDWR) as fd:
-        hot = mount.store.hot_path(mount.version(top / "file").hot)
+        hot = mount.store.hot_path(mount.catalog.handles.on(mount.inode(top / "file").id)[0].hot)
         (top / "file").unlink()
         mount.sync()
         os.pwrite(fd, b"still", 0)
@@ -253,6 +253,8 @@ def test_a_hot_file_that_rotted_is_fetched_again(mount, top):
 
 
 def test_a_write_waits_for_a_check_that_would_undo_it(mount, top):
+    if mount.catalog.shared:
+        pytest.skip("a cluster makes a file writable when it is opened")
     (top / "file").write_bytes(OLD)
     mount.sync()
     version = mount.version(top / "file")

@@ -114,9 +114,10 @@ class Volume:
 
 
 @pytest.fixture
-def volume(tmp_path):
+def volume(tmp_path, new_catalog):
+    flags = {"remote": [str(tmp_path / "remote")], "catalog": new_catalog()}
     with (
-        Store(tmp_path / "store", {"remote": [str(tmp_path / "remote")]}, create=True) as store,
+        Store(tmp_path / "store", flags, create=True) as store,
         writer(store, print, create=True) as writing,
     ):
         yield Volume(tmp_path, store, writing)

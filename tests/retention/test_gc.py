@@ -10,7 +10,6 @@ from ckptfs import packs, snapshots
 from ckptfs.catalog.garbage import PackUse
 from ckptfs.errors import Damaged, Fenced, Unreachable
 from ckptfs.lease import claim
-from ckptfs.locks import locked
 from ckptfs.remote import Denied
 from ckptfs.retention import make_policy
 from ckptfs_lifecycle.collecting import forecast, planning
@@ -212,7 +211,7 @@ def test_gc_neither_waits_for_a_packer_nor_takes_its_upload(volume, kept):
     before, uploading = volume.packed(), packs.new_name(1)
     volume.store.catalog.chunks.begin_pack(uploading, 4)
     volume.watched.put(uploading, b"half")
-    with locked(volume.store.lock_path("packing"), shared=True):
+    with volume.store.catalog.lock("packing", shared=True):
         volume.gc()
     assert uploading in volume.objects()
     assert volume.packed() < before * 0.7
@@ -256,7 +255,7 @@ def test_a_restore_holds_its_files_only_while_it_runs(volume, kept):
     versions = volume.store.catalog.versions
     versions.hold(b"restore " + b"\xff" * 16, [version.id for version in versions.all()])
     volume.remove("run")
-    with locked(volume.store.lock_path("restore"), shared=True):
+    with volume.store.catalog.lock("restore", shared=True):
         volume.gc()
     assert volume.packed() > sum(map(len, kept.values()))
     volume.gc()

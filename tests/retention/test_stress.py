@@ -1,7 +1,7 @@
 import pytest
 from support.stress import TROUBLES, Lost, Stress
 
-from ckptfs.catalog.db import Transaction
+from ckptfs.catalog.transaction import Transaction
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import numpy as np
 
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.postgres import Postgres
 from ckptfs.download import Download
 from ckptfs.reader import ChunkReader
 from ckptfs.remote import RemoteSpec, open_remote
@@ -70,10 +71,10 @@ def directory(path):
 
 
 class Node:
-    def __init__(self, root, remote):
+    def __init__(self, root, remote, url=None):
         (root / "hot").mkdir(parents=True)
         self.root, self.remote = root, remote
-        self.db = Database(root / "catalog.db")
+        self.db = Database(root, url and Postgres(url, root.name, lease=600, patience=5))
         self.index = ChunkIndex(self.db)
         self.reader = ChunkReader(self.index, [remote], threads=2)
 
@@ -85,8 +86,9 @@ class Node:
         size = len(data) if size is None else size
         with self.db.write() as tx:
             version, hot = tx.next_id(), tx.next_id()
-            tx.run("INSERT INTO versions (id, size, hot) VALUES (?, ?, ?)", version, size, hot)
-            tx.run("INSERT INTO hot_files VALUES (?, 1, 0)", hot)
+            tx.run("INSERT INTO versions (id, size, node) VALUES (?, ?, @node)", version, size)
+            tx.run("INSERT INTO residents VALUES (?, @node, ?)", version, hot)
+            tx.run("INSERT INTO hot_files VALUES (?, @node, 1, 0)", hot)
         file = self.root / "hot" / str(hot)
         file.write_bytes(data)
         return Source(version, hot, file, size, f"run/{version}".encode())
@@ -102,12 +104,12 @@ class Node:
 
     def evict(self, *sources):
         for source in sources:
-            self.sql("UPDATE versions SET hot = NULL WHERE id = ?", source.version)
+            self.sql("DELETE FROM residents WHERE version = ?", source.version)
             source.file.unlink()
 
     def sql(self, statement, *args):
         with self.db.write() as tx:
-            return tx.rows(statement, *args)
+            return (tx.rows if statement.startswith("SELECT") else tx.run)(statement, *args)
 
     def column(self, source, name):
         return self.sql(f"SELECT {name} FROM versions WHERE id = ?", source.version)[0][0]

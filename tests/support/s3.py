@@ -27,7 +27,7 @@ def find_tool(name):
 
 def forget_own_settings():
     """Nothing of the developer's own may steer a test, least of all to a real bucket."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFS_"))]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFS_", "PG"))]:
         del os.environ[name]
     os.environ.update(
         AWS_EC2_METADATA_DISABLED="true",

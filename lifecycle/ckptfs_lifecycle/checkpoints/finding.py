@@ -94,6 +94,8 @@ class Finder:
 
     def _is_unfinished(self, inode: Inode) -> bool:
         """A file that was closed and then captured whole only awaits its RELEASE."""
+        if inode.elsewhere:
+            return not inode.is_captured_elsewhere
         return inode.work is not None and not (inode.closed_at and is_captured(self._store, inode))
 
 
@@ -124,17 +126,17 @@ class _Node:
 def listing(store: Store, contents: Contents, files: dict[bytes, Entry]) -> Listing:
     """Files in the form that the layouts judge."""
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
-    with store.catalog.read():
-        return {
-            os.fsdecode(name): _Node(
-                kinds.get(stat.S_IFMT(entry.mode), "other"),
-                version.size
-                if entry.version and (version := store.catalog.versions.find(entry.version))
-                else 0,
-                entry.mtime,
-                entry.version or 0,
-                (entry.target and os.fsdecode(entry.target)) or None,
-                contents,
-            )
-            for name, entry in files.items()
-        }
+    sizes = {
+        v.id: v.size for v in store.catalog.versions.among(e.version for e in files.values() if e.version)
+    }
+    return {
+        os.fsdecode(name): _Node(
+            kinds.get(stat.S_IFMT(entry.mode), "other"),
+            sizes.get(entry.version or 0, 0),
+            entry.mtime,
+            entry.version or 0,
+            (entry.target and os.fsdecode(entry.target)) or None,
+            contents,
+        )
+        for name, entry in files.items()
+    }

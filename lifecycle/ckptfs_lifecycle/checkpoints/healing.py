@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from ckptfs.catalog.db import retrying
 from ckptfs.catalog.generations import Generation, State
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.model import join, show, split
@@ -19,6 +20,7 @@ from ckptfs_lifecycle.checkpoints.losses import lost_versions
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.remedies import Remedy, Repoint, Run, plan_healing
 from ckptfs_lifecycle.checkpoints.survey import surveyed
+from ckptfs_lifecycle.cluster.waiting import await_uploads, roll_call
 from ckptfs_lifecycle.layouts import Layouts
 
 Tell = Callable[[str], None]
@@ -26,12 +28,22 @@ _TEMPORARY = re.compile(rb"\.tmp.*|.*\.(tmp|part)(\..*)?", re.DOTALL)
 _MOST_WAITS = 6
 
 
-def heal(store: Store, tell: Tell, *, dry_run: bool = False, nans: bool = False) -> bool:
+def heal(
+    store: Store, tell: Tell, *, dry_run: bool = False, nans: bool = False, starting: bool = False
+) -> bool:
     """Heal every run, and return whether anything was wrong. On a live mount, wait out fresh changes.
 
-    With `nans`, a checkpoint in which NaNs have been counted is treated like a damaged one.
+    With `nans`, a checkpoint in which NaNs have been counted is treated like a damaged one. A node that is
+    `starting` leaves alone every run in which a job on another node has written and may still be running.
     """
-    settle = store.settings.settle_time if store.is_mounted else 0
+    if store.catalog.shared and not dry_run:
+        roll_call(store, tell)
+        await_uploads(store, tell, of_ended_jobs=starting)
+    return retrying(lambda: _heal(store, tell, dry_run=dry_run, nans=nans, starting=starting))
+
+
+def _heal(store: Store, tell: Tell, *, dry_run: bool, nans: bool, starting: bool) -> bool:
+    settle = store.settings.settle_time if store.is_mounted or store.catalog.nodes.others() else 0
     healed, waits, runs = False, 0, None
     while True:
         unsettled: dict[bytes, float] = {}
@@ -39,6 +51,14 @@ def heal(store: Store, tell: Tell, *, dry_run: bool = False, nans: bool = False)
             for found in _runs(store, contents, runs, nans=nans):
                 run = _with_losses(store, found, record=not dry_run)
                 remedy = plan_healing(run)
+                if remedy.acts and starting and (host := _other_writer(store, run)):
+                    remedy = Remedy() if (only := plan_healing(run, after_read=True)).in_progress else only
+                    if not remedy.set_aside:
+                        tell(
+                            f"{host} may be saving in {show(run.path)}, so it was left alone. "
+                            "If that job is over, run `ckptfs heal`."
+                        )
+                        continue
                 left = _changed_at(store, run.path) + settle - time.time() if remedy.acts and settle else 0
                 if left > 0:
                     unsettled[run.path] = left
@@ -64,17 +84,38 @@ def heal(store: Store, tell: Tell, *, dry_run: bool = False, nans: bool = False)
     return healed
 
 
+def _other_writer(store: Store, run: Run) -> str | None:
+    """A live node that has written in the run since a job on it last began or ended."""
+    catalog = store.catalog
+    others = {node.id: node for node in catalog.nodes.others()}
+    versions = catalog.versions.among(v for g in run.generations for v in g.versions().values() if others)
+    return next(
+        (node.host for v in versions if (node := others.get(v.node or 0)) and v.id > node.since), None
+    )
+
+
+def set_aside_lost(store: Store, tell: Tell) -> None:
+    """Heal the runs in which a node's death has cost a file. One with a save in progress must wait."""
+    catalog = store.catalog
+    lost = {v.id for v in catalog.versions.unstored() if v.is_lost and catalog.tree.inode_of_version(v.id)}
+    if lost:
+        _set_aside(store, lost, (State.CURRENT, State.PARTIAL), tell)
+
+
 def set_aside_damaged(store: Store, version: int, tell: Tell) -> None:
     """Heal the runs whose checkpoints need a version that a read has just found damaged."""
+    _set_aside(store, {version}, (State.CURRENT,), tell)
+
+
+def _set_aside(store: Store, versions: set[int], states: tuple[State, ...], tell: Tell) -> None:
     catalog = store.catalog
     with suppress(moving.Changed, Unreachable), surveyed(store), Contents(store) as contents:
-        hurt = {
-            g.run for g in catalog.generations.in_state(State.CURRENT) if version in g.versions().values()
-        }
+        shown = (g for state in states for g in catalog.generations.in_state(state))
+        hurt = {g.run for g in shown if not versions.isdisjoint(g.versions().values())}
         for run in _runs(store, contents, hurt):
             remedy = plan_healing(run, after_read=True)
             _apply(store, contents, run, remedy)
-            for line in _describe(run, remedy, dry_run=False):
+            for line in _describe(run, remedy, dry_run=False) if remedy.acts else ():
                 tell(line)
     let_kernel_forget(store)
 

@@ -14,15 +14,23 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
 from ckptfs_lifecycle.layouts import Layouts, Verdict
 
+UPLOADING = "other nodes are still uploading its files"
+
 
 class Ledger:
     def __init__(self, store: Store, layouts: Layouts, contents: Contents) -> None:
         self._store, self._layouts, self._contents = store, layouts, contents
         self._catalog = store.catalog
         self._runs: dict[bytes, dict[int, Generation]] = {}
+        self._unjudged: list[Generation] = []
 
-    def update(self, frozen: Sequence[Generation], sightings: Mapping[bytes, Sighting | None]) -> None:
-        """Judge in the order of saving, since each checkpoint is compared with the one before."""
+    def update(
+        self, frozen: Sequence[Generation], sightings: Mapping[bytes, Sighting | None]
+    ) -> list[Generation]:
+        """Judge in the order of saving, since each checkpoint is compared with the one before.
+
+        Return those that must wait, because some of their files are still only on other nodes.
+        """
         steps: list[tuple[float, Callable[[], None]]]
         steps = [(_sealed(g.versions()), partial(self._frozen, g)) for g in frozen]
         steps += [
@@ -37,8 +45,17 @@ class Ledger:
                 self._follow_rename(path, sightings)
                 self._show(path, None)
         for generation in frozen:
-            if self._run(generation).get(generation.id, generation).state is State.FROZEN:
+            judged = self._run(generation).get(generation.id, generation)
+            if judged.state is State.FROZEN and generation not in self._unjudged:
                 self._remove(generation)  # It was not whole, or was known already.
+        return self._unjudged
+
+    def _out_of_reach(self, versions: dict[bytes, int]) -> str | None:
+        """Why a checkpoint's files cannot be read from here just now, if they cannot."""
+        found = self._catalog.versions.among(versions.values()) if self._catalog.shared else []
+        if not any(version.elsewhere for version in found):
+            return None
+        return ranking.DAMAGED if any(version.is_lost for version in found) else UPLOADING
 
     def _follow_rename(self, vacated: bytes, sightings: Mapping[bytes, Sighting | None]) -> None:
         """Move a pin to where its checkpoint now is."""
@@ -67,7 +84,10 @@ class Ledger:
 
     def _frozen(self, frozen: Generation) -> None:
         known = any(g.whole and g.versions() == frozen.versions() for g in self._history(frozen.path))
-        facts = None if known else self._judge(frozen)
+        obstacle = None if known else self._out_of_reach(frozen.versions())
+        facts = None if known or obstacle else self._judge(frozen)
+        if obstacle == UPLOADING:
+            self._unjudged.append(frozen)
         if facts and not facts.fault:
             self._save(replace(frozen, state=State.DELETED, facts=replace(facts, writing=False)))
         elif facts and facts.by_comparison:  # The next save may yet vouch for it.
@@ -75,22 +95,32 @@ class Ledger:
 
     def _live(self, path: bytes, sighting: Sighting) -> None:
         writing, versions = bool(sighting.writing), sighting.versions()
+        obstacle = "it is being written" if writing else self._out_of_reach(versions)
         for known in reversed(self._history(path)):
+            still_waits = obstacle == known.facts.fault == UPLOADING
             if (
                 known.versions() == versions
-                and known.facts.writing == writing
+                and (known.facts.writing == writing or still_waits)
                 and (known.whole or known.visible)
             ):
                 state = State.CURRENT if known.whole else State.PARTIAL
                 self._show(path, replace(known, files=sighting.files, state=state))
+                self._unjudged += [known] * still_waits
                 return
         new = Generation(
             self._catalog.tick(), path, sighting.files, State.PARTIAL, time.time(), sighting.facts()
         )
-        size = sum(self._catalog.versions[version].size for version in versions.values())
-        facts = replace(new.facts, fault="it is being written", size=size) if writing else self._judge(new)
+        if obstacle == UPLOADING:
+            new.facts.writing = True
+            self._unjudged.append(new)
+        facts = replace(new.facts, fault=obstacle, size=self._size(new)) if obstacle else self._judge(new)
         state = State.PARTIAL if facts and facts.fault else State.CURRENT
         self._show(path, replace(new, state=state, facts=facts) if facts else None)
+
+    def _size(self, generation: Generation) -> int:
+        versions = generation.versions().values()
+        sizes = {version.id: version.size for version in self._catalog.versions.among(versions)}
+        return sum(sizes[version] for version in versions)
 
     def _show(self, path: bytes, new: Generation | None) -> None:
         """Make `new` what the tree shows at `path`, and retire what it showed."""
@@ -129,10 +159,7 @@ class Ledger:
         return all(name in now and self._continues(now[name], was) for name, was in old.versions().items())
 
     def _continues(self, now: int, before: int) -> bool:
-        if now == before:
-            return True
-        new, old = self._catalog.versions[now], self._catalog.versions[before]
-        return new.hot is not None and new.hot == old.hot and now > before
+        return now == before or (now > before and self._catalog.versions.share_a_file(now, before))
 
     def _judge(self, generation: Generation) -> Facts | None:
         """A generation's facts, or None if it turns out to be no checkpoint."""
@@ -153,7 +180,7 @@ class Ledger:
             facts,
             layout=verdict.layout or facts.layout,
             step=facts.step if verdict.step is None else verdict.step,
-            size=sum(self._catalog.versions[version].size for version in generation.versions().values()),
+            size=self._size(generation),
             metrics=verdict.metrics,
             best=list(verdict.best),
             fault=verdict.fault,

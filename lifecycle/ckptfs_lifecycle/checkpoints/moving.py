@@ -49,7 +49,11 @@ def unchanged(store: Store, generation: Generation) -> dict[bytes, Inode]:
     top = store.catalog.tree.resolve(generation.path)
     inodes = dict(store.catalog.tree.walk(top)) if top else {}
     versions = {name: inode.version for name, inode in inodes.items() if inode.is_file}
-    if not top or versions != generation.versions() or any(inode.work for inode in inodes.values()):
+    if (
+        not top
+        or versions != generation.versions()
+        or any(inode.is_being_written for inode in inodes.values())
+    ):
         raise Changed(f"{show(generation.path)} is being written. Try again when the save is over.")
     return inodes
 
@@ -81,7 +85,16 @@ def spare_copies(store: Store, generation: Generation, *, every: bool = False) -
             or any(inode.work == version.hot for inode in catalog.tree.at_work())
             or (version.complete and (stamp(store.hot_path(version.hot)) or [0])[0] > version.size)
         )
-        if every or shares or catalog.tree.inode_of_version(number):
+        if (
+            every
+            or shares
+            or catalog.tree.inode_of_version(number)
+            or catalog.versions.is_crowded_elsewhere(number)
+        ):
+            if version.elsewhere:
+                raise Changed(
+                    f"{show(generation.path)} is still being uploaded. Try again after `ckptfs sync`."
+                )
             copies[number] = None
             if version.hot and version.complete:
                 try:

@@ -23,10 +23,7 @@ class Health(NamedTuple):
 
 
 def health(catalog: Catalog, generation: Generation) -> Health:
-    with catalog.read():
-        versions = [
-            found for each in generation.versions().values() if (found := catalog.versions.find(each))
-        ]
+    versions = catalog.versions.among(generation.versions().values())
     return Health(
         all(version.stored for version in versions),
         all(version.durable for version in versions),

@@ -88,7 +88,7 @@ def _heal_series(run: Run, series: list[Generation], remedy: Remedy, *, after_re
     writing = [g for g in series if g.visible and g.facts.writing]
     remedy.in_progress += writing
     if after_read or writing:  # Beside a save, a partial checkpoint may be on its way in or out.
-        broken = [g for g in broken if g.whole]
+        broken = [g for g in broken if g.whole or (g.id in run.lost and not writing)]
     spares, heads, vacated = run.spares(series), ranking.newest(sound), []
     for bad in broken:
         before = [g for g in spares if g.path == bad.path][-1:]

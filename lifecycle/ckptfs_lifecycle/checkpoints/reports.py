@@ -81,7 +81,7 @@ def _is_durable(store: Store, generation: Generation) -> bool:
         if there is None or there.version is None or there.mtime != entry.mtime:
             return False
         old, new = catalog.versions[there.version], catalog.versions[entry.version]
-        return old == new or (old.hot is not None and (old.hot, old.size) == (new.hot, new.size))
+        return old == new or (old.size == new.size and catalog.versions.share_a_file(old.id, new.id))
 
     with catalog.read():
         return ranking.is_durable(catalog, generation) or all(

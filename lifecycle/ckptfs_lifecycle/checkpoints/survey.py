@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from ckptfs.catalog.changes import SUBTREE, Change
 from ckptfs.catalog.generations import Generation, State
-from ckptfs.locks import locked
 from ckptfs.model import join, lineage
 from ckptfs.remotes import Contents
 from ckptfs.store import Store
@@ -31,6 +30,8 @@ class View:
     """Changed paths, each with whether all below it may have changed too."""
     checkpoints: dict[bytes, Sighting | None] = field(default_factory=dict)
     """The checkpoints that they touch: None where there is one no longer."""
+    unjudged: list[Generation] = field(default_factory=list)
+    """Those that cannot be judged until other nodes have uploaded their files."""
 
 
 def _look(store: Store, layouts: Layouts) -> View:
@@ -71,9 +72,9 @@ def surveyed(store: Store, also: Callable[[View], Iterable[int]] | None = None) 
     `also` reads from the same view of the catalog. The versions that it returns are held for CUT_HOLDER.
     """
     catalog, layouts = store.catalog, Layouts(store.settings.layouts)
-    with locked(store.lock_path("survey")):
+    with store.catalog.lock("survey"):
         try:
-            with locked(store.lock_path("reap")):
+            with store.catalog.lock("reap"):
                 with catalog.read():
                     view = _look(store, layouts)
                     seen = also(view) if also else None
@@ -81,7 +82,7 @@ def surveyed(store: Store, also: Callable[[View], Iterable[int]] | None = None) 
                 catalog.versions.hold(_HOLDER, sighted)
                 catalog.versions.hold(CUT_HOLDER, seen or ())
             with Contents(store) as contents:
-                Ledger(store, layouts, contents).update(view.frozen, view.checkpoints)
+                view.unjudged = Ledger(store, layouts, contents).update(view.frozen, view.checkpoints)
         finally:
             catalog.versions.let_go(_HOLDER)
         yield view

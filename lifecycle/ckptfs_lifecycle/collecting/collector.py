@@ -17,7 +17,6 @@ from ckptfs.catalog.packing import PackingIndex
 from ckptfs.chunks import MAX_CHAIN
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.loading import last_snapshot
-from ckptfs.locks import locked
 from ckptfs.model import show
 from ckptfs.remote import Denied, ObjectInfo
 from ckptfs.store import Store
@@ -52,7 +51,7 @@ class Collected:
 
 def collect(store: Store, publisher: Publisher, cancel: threading.Event | None = None) -> Collected:
     """Free what the store's `grace` and `max_unused` allow. A second gc waits its turn."""
-    with locked(store.lock_path("gc")):
+    with store.catalog.lock("gc"):
         return _Collector(store, publisher, cancel).run()
 
 
@@ -116,7 +115,7 @@ class _Collector:
 
     def _horizon(self, now: float) -> tuple[int, bool]:
         """The id from which packs may be a running packer's, and whether none runs. It waits for nobody."""
-        with suppress(BlockingIOError), locked(self._store.lock_path("packing"), wait=False):
+        with suppress(BlockingIOError), self._catalog.lock("packing", wait=False):
             return self._catalog.tick(), True
         self._again.append(now)
         return self._garbage.oldest_work(now - UPLOAD_SECONDS), False
@@ -124,7 +123,7 @@ class _Collector:
     def _release_stale_holds(self) -> None:
         """Those of a command that was killed. A running one has the lock of its name."""
         for command in ("import", "restore"):
-            with suppress(BlockingIOError), locked(self._store.lock_path(command), wait=False):
+            with suppress(BlockingIOError), self._catalog.lock(command, wait=False):
                 for holder in self._garbage.holders(command.encode()):
                     self._catalog.versions.let_go(holder)
 
@@ -180,7 +179,7 @@ class _Collector:
         if snapshot and planning.wants_compacting(snapshot, self._garbage.record_bytes(), self._max_unused):
             self._publish(compact=True)
         for _ in range(_COMMIT_ATTEMPTS):
-            with locked(self._store.lock_path("publish")):  # Else a segment might be a commit's in progress.
+            with self._catalog.lock("publish"):  # Else a segment might be a commit's in progress.
                 snapshot = last_snapshot(catalog)
                 if snapshot and snapshot.key == catalog.get("attempted") and not catalog.get("noting"):
                     found = list(chain(*map(self._remote.list, (snapshots.SNAPSHOTS, snapshots.SEGMENTS))))

@@ -11,7 +11,7 @@ from ckptfs.errors import CkptfsError
 from ckptfs.mounttable import FS_TYPE
 from ckptfs.remote import RemoteSpec
 from ckptfs.settings import Settings, load_settings
-from ckptfs.store import Store
+from ckptfs.store import Store, is_store
 from ckptfs_lifecycle import opening
 from ckptfs_lifecycle.doctor import machine, remotes
 from ckptfs_lifecycle.doctor.findings import Finding
@@ -52,7 +52,9 @@ def examine(path: Path, flags: Mapping[str, object]) -> Iterator[Finding]:
 
 def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
     settings = load_settings(path / "config.toml", flags)
-    if not (path / "catalog.db").exists():
+    if not is_store(path) and settings.catalog:
+        return _Known(settings, settings.remotes, _check_server(settings.catalog))
+    if not is_store(path):
         finding = Finding("catalog", "skip", "There is none yet. A mount makes it.")
         return _Known(settings, settings.remotes, finding)
     try:
@@ -67,7 +69,16 @@ def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
         return _Known(settings, settings.remotes, Finding.of_error("catalog", error))
 
 
+def _check_server(url: str) -> Finding:
+    try:
+        return Finding("catalog", "ok", f"{integrity.check_server(url)} answers, and may be written to.")
+    except CkptfsError as error:
+        return Finding.of_error("catalog", error)
+
+
 def _standing(store: Store) -> Finding:
+    if store.is_mounted:
+        store.catalog.nodes.check()
     if store.is_mounted and (fenced := store.catalog.get("fenced")):
         return Finding.of_error("catalog", CkptfsError(fenced))
     mount = (

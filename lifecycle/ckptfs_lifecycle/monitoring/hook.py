@@ -24,7 +24,7 @@ class Hook:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._queue = Diary(store.catalog, f"hook-{store.id}", MOST_QUEUED)
+        self._queue = Diary(store.catalog, "hook", MOST_QUEUED)
         self._news = threading.Event()
         self._deadline: float | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)

@@ -29,8 +29,9 @@ _REST = 20
 
 
 class Monitor:
-    def __init__(self, store: Store) -> None:
-        self._store, self._catalog = store, store.catalog
+    def __init__(self, store: Store, leads: Callable[[], bool] = lambda: True) -> None:
+        """In a cluster, only the mover that `leads` announces events, so that each is told once."""
+        self._store, self._catalog, self._leads = store, store.catalog, leads
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._endpoints: Endpoints | None = None
@@ -67,7 +68,7 @@ class Monitor:
                 log.warning("%s", problem)
         problems.append(self._hook.problem if self._hook and self._store.settings.hook else None)
         self._problems = list(filter(None, problems))
-        with suppress(OSError):
+        with suppress(OSError, CkptfsError):
             self._note("monitor_error", " ".join(self._problems) or None)
 
     def _attempt(self, work: Callable[[], None]) -> str | None:
@@ -106,13 +107,15 @@ class Monitor:
             self._note("objectives", list(objectives) if any(objectives) else None)
         if not (any(objectives) or exports or settings.hook):
             self._since = time.time()
-            self._note(f"told-{self._store.id}", None)
+            if self._leads():
+                self._note("told", None)
             return
         from ckptfs_lifecycle.status import status
 
         found = status(self._store)
         with suppress(OSError):
-            self._announce(found)
+            if self._leads():
+                self._announce(found)
         if exports:
             self._export(found | {"mount": None} if last else found)
 
@@ -120,7 +123,7 @@ class Monitor:
         from ckptfs_lifecycle.monitoring.events import Told, news
         from ckptfs_lifecycle.monitoring.hook import Hook
 
-        fact, wanted = f"told-{self._store.id}", self._store.settings.hook
+        fact, wanted = "told", self._store.settings.hook
         known = self._catalog.get(fact)
         events, told = news(found, history.saves(self._store), Told(*known or (self._since, [])))
         if wanted and not self._hook:

@@ -17,7 +17,6 @@ from ckptfs.catalog.packing import PackingIndex
 from ckptfs.chunks import Extent
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.heap import release_buffers, share_buffers
-from ckptfs.locks import locked
 from ckptfs.reader import ChunkReader
 from ckptfs.remote import Denied, Remote
 from ckptfs_accel import Backend
@@ -63,7 +62,7 @@ class Packer:
         Returns the versions whose file was of no use, each with the cause. A version whose file went to a
         writer, or that lost a chunk to gc, is just left unstored. `progress` is told of each step in bytes.
         """
-        with locked(self.index.db.path.with_name("packing.lock"), shared=True):
+        with self.index.db.lock("packing", shared=True):
             sources, cancel, started = list(sources), cancel or threading.Event(), time.time()
             failures = _Run(self, progress, cancel).run(sources)
             if self._condemn_vanished(sources, started):

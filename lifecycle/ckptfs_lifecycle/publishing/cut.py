@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -17,6 +17,7 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.survey import CUT_HOLDER, View, surveyed
+from ckptfs_lifecycle.layouts import Layouts
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Cut:
     """All that the records name, each with one of its paths."""
     postponed: set[bytes] = field(default_factory=set)
     """Older checkpoints, left for the next cut so that the newest is durable first."""
+    unjudged: list[Generation] = field(default_factory=list)
+    """Those that cannot be judged until other nodes have uploaded their files."""
+    closing: bool = False
+    """Another node has closed a file that is not yet a version, so a marker may be ahead of it."""
 
 
 @contextmanager
@@ -50,6 +55,7 @@ class _Cutter:
         self._entries: dict[bytes, Entry | None] = {}
         self._shown: dict[int, list[bytes]] = {}
         self._seen = 0
+        self._lost: set[int] = set()
         self._cut = Cut()
 
     def read_tree(self, view: View) -> list[int]:
@@ -58,8 +64,10 @@ class _Cutter:
             if self._catalog.published.get(records.path_key(above)) is None:
                 places[above] = True  # No snapshot may have a name without its directory.
         self._seen = self._catalog.last_id()
+        self._cut.closing = any(i.closing_size is not None for i in tree.at_work(anywhere=True))
+        self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
         kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
-        self._shown = {v: tree.paths_of_version(v) for g in kept for v in g.versions().values()}
+        self._shown = {v: tree.paths_of_version(v) for v in {v for g in kept for v in g.versions().values()}}
         for path, deep in places.items():
             if any(places.get(above) for above in lineage(path)[:-1]):
                 continue
@@ -88,13 +96,13 @@ class _Cutter:
             self._entries[path] = inode.entry()
 
     def _is_lost(self, version: int) -> bool:
-        found = self._catalog.versions[version]
-        return bool(found.damaged and not found.stored)
+        return version in self._lost
 
     def finish(self, view: View, *, newest_first: bool) -> Cut:
         catalog, cut = self._catalog, self._cut
         histories = {path: catalog.generations.at(path) for path in view.checkpoints}
-        if newest_first:
+        cut.unjudged = view.unjudged
+        if newest_first and not catalog.shared:  # Each node uploads in its own order.
             cut.postponed = self._backlog([g for history in histories.values() for g in history])
         unsettled = self._hold_back(histories)
         for path, entry in self._entries.items():
@@ -115,7 +123,7 @@ class _Cutter:
             before = ranking.overwritten(history)
             shown = before or next((g for g in history if g.visible), None)
             if shown and any(map(self._is_lost, shown.versions().values())):
-                untouched.add(path)
+                untouched |= {path, *self._resting_on(path, histories)}
             elif before:
                 stand_ins[path] = self._own_files(before)
         if held := untouched | stand_ins.keys():
@@ -125,6 +133,15 @@ class _Cutter:
             self._entries |= {join(path, name): entry for name, entry in files.items()}
         parents = {path: self._catalog.tree.resolve(split(path)[0]) for path in held}
         return {self._catalog.changes.keep(at.id, split(path)[1]) for path, at in parents.items() if at}
+
+    def _resting_on(self, lost: bytes, checkpoints: Collection[bytes]) -> Iterator[bytes]:
+        """The pointers beside a checkpoint, and the checkpoints that were deleted in its favour."""
+        for path, entry in self._entries.items():
+            run, name = split(path)
+            if path and run == split(lost)[0]:
+                points = Layouts.is_pointer_name(os.fsdecode(name)) or (entry and entry.target)
+                if points or (entry is None and path in checkpoints):
+                    yield path
 
     def _own_files(self, generation: Generation) -> dict[bytes, Entry]:
         """A generation's files, with a version of its own for each that has since moved to another name."""

@@ -1,9 +1,11 @@
 """What a cut does about files that are not sealed."""
 
+import threading
 import time
 from contextlib import suppress
 
 from ckptfs import sealing
+from ckptfs.errors import Cancelled
 from ckptfs.model import Inode
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder, is_captured
@@ -23,6 +25,26 @@ def await_releases(store: Store) -> None:
         time.sleep(0.005)
 
 
+def await_other_nodes(store: Store, cancel: threading.Event | None) -> None:
+    """Wait until what they have closed so far is a version, or until they are buried."""
+
+    def closings() -> set[tuple[int, float | None]]:
+        files = store.catalog.tree.at_work(anywhere=True)
+        return {(i.id, i.closed_at) for i in files if i.elsewhere and i.closing_size is not None}
+
+    pending = closings()
+    while pending:
+        if (cancel or threading.Event()).wait(0.01):
+            raise Cancelled("Publishing was cancelled.")
+        pending &= closings()
+
+
+def awaits_capture(store: Store, inode: Inode) -> bool:
+    """Whether other nodes have the wrong idea of a file that was closed a while ago and is still held."""
+    stale = inode.closed_at is not None and inode.closed_at <= time.time() - RELEASE_SECONDS
+    return stale and (inode.closing_size is not None or not is_captured(store, inode))
+
+
 def capture_open_files(store: Store, *, logs: bool) -> None:
     """Take a version of each file that was closed but is held elsewhere, and with `logs` of each log."""
     catalog, layouts = store.catalog, Layouts(store.settings.layouts)
@@ -31,6 +53,9 @@ def capture_open_files(store: Store, *, logs: bool) -> None:
             inode = catalog.tree.inode(stale.id)
             if inode and inode.work and _is_due(store, Finder(store, layouts), inode, logs=logs):
                 sealing.capture(store, inode)
+            elif inode and inode.work and catalog.shared and awaits_capture(store, inode):
+                closed_at = inode.closed_at if is_captured(store, inode) else None  # Else writing goes on.
+                catalog.tree.update(inode.id, closed_at=closed_at, closing_size=None)
 
 
 def _is_due(store: Store, finder: Finder, inode: Inode, *, logs: bool) -> bool:
@@ -53,4 +78,6 @@ def _is_due(store: Store, finder: Finder, inode: Inode, *, logs: bool) -> bool:
 def still_open(store: Store) -> list[bytes]:
     catalog = store.catalog
     with catalog.read():
-        return sorted(path for inode in catalog.tree.at_work() for path in catalog.tree.paths(inode.id))
+        return sorted(
+            path for inode in catalog.tree.at_work(anywhere=True) for path in catalog.tree.paths(inode.id)
+        )

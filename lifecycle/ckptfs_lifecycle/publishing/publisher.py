@@ -2,19 +2,20 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ckptfs.errors import CkptfsError, Damaged, UsageError
+from ckptfs.errors import Cancelled, CkptfsError, Damaged, UsageError
 from ckptfs.lease import Lease
-from ckptfs.locks import locked
-from ckptfs.model import show, split
+from ckptfs.model import Version, show, split
 from ckptfs.store import Store
 from ckptfs_lifecycle import history
+from ckptfs_lifecycle.checkpoints.healing import set_aside_lost
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut, take_cut
-from ckptfs_lifecycle.publishing.open_files import await_releases, capture_open_files
+from ckptfs_lifecycle.publishing.open_files import await_other_nodes, await_releases, capture_open_files
 
 if TYPE_CHECKING:
     from ckptfs_accel import Backend
@@ -81,48 +82,87 @@ class Publisher:
         cancel: threading.Event | None = None,
     ) -> bool:
         """Publish one cut. Return whether it had everything, which only `newest_first` can prevent."""
-        with locked(self._store.lock_path("publish")):
+        store, retakes, judged = self._store, 0, False
+        with self._catalog.lock("publish"):
             while True:
-                await_releases(self._store)
-                capture_open_files(self._store, logs=logs)
-                with take_cut(self._store, newest_first=newest_first) as cut:
-                    history.observe(self._store)
-                    if self._pack(cut, progress, cancel):
-                        self._note_again(cut.postponed)
-                        commit(self._catalog, self.lease, cut, compact=compact)
-                        history.observe(self._store)
-                        return not cut.postponed
+                await_releases(store)
+                capture_open_files(store, logs=logs)
+                if self._catalog.shared:
+                    await_other_nodes(store, cancel)
+                    set_aside_lost(store, log.warning)
+                with take_cut(store, newest_first=newest_first) as cut:
+                    history.observe(store)
+                    if cut.closing and (retakes := retakes + 1) < _ATTEMPTS:
+                        continue
+                    if not (self._await_uploads if self._catalog.shared else self._pack)(
+                        cut, progress, cancel
+                    ):
+                        continue
+                    self._note_again(cut)
+                    commit(self._catalog, self.lease, cut, compact=compact)
+                    history.observe(store)
+                if judged or not cut.unjudged:
+                    return not cut.postponed
+                judged = True  # Their files are up now, so one more cut says which are whole.
 
-    def _note_again(self, paths: Iterable[bytes]) -> None:
-        for directory, name in map(split, paths):
+    def _note_again(self, cut: Cut) -> None:
+        for directory, name in map(split, cut.postponed | {g.path for g in cut.unjudged if g.visible}):
             if parent := self._catalog.tree.resolve(directory):
                 self._catalog.changes.note(parent.id, name)
+        for generation in cut.unjudged:
+            self._catalog.changes.note_generation(generation.id)
+
+    def _await_uploads(self, cut: Cut, progress: Progress | None, cancel: threading.Event | None) -> bool:
+        """Like `_pack`, in a cluster: there each node's uploader stores what that node wrote."""
+        needed = cut.versions.keys() | {v for g in cut.unjudged for v in g.versions().values()}
+        total = None
+        while waiting := [version for version in self._catalog.versions.unstored() if version.id in needed]:
+            if any(version.is_lost and version.id in cut.versions for version in waiting):
+                return False
+            if not (left := sum(version.size for version in waiting if not version.is_lost)):
+                break
+            total = total or left
+            if progress:
+                progress(total - left, total)
+            if (cancel or threading.Event()).wait(min(0.25, 0.02 + len(waiting) / 5000)):
+                raise Cancelled("Publishing was cancelled.")
+        return True
 
     def _pack(self, cut: Cut, progress: Progress | None, cancel: threading.Event | None) -> bool:
         """Store the cut's versions. Return False if one turns out to be lost: the cut must go without it."""
-        from ckptfs_lifecycle.packing import Source
-
-        versions, failures = self._catalog.versions, dict[int, CkptfsError]()
         for _ in range(_ATTEMPTS):
-            with self._catalog.read():
-                waiting = [
-                    found for found in map(versions.__getitem__, sorted(cut.versions)) if not found.stored
-                ]
+            waiting = [
+                version for version in self._catalog.versions.among(cut.versions) if not version.stored
+            ]
             if not waiting:
                 return True
-            sources = [
-                Source(v.id, v.hot, self._store.hot_path(v.hot or 0), v.size, cut.versions[v.id])
-                for v in waiting
-            ]
-            failures = self.packer().pack(sources, counting(progress, sum(v.size for v in waiting)), cancel)
+            if not self.pack(waiting, cut.versions, progress, cancel):
+                return False
+        raise CkptfsError("Files kept changing while they were packed. Try again.")
+
+    def pack(
+        self,
+        waiting: Sequence[Version],
+        names: Mapping[int, bytes],
+        progress: Progress | None,
+        cancel: threading.Event | None,
+    ) -> bool:
+        """Try once to store these from their hot files. Return False if one turns out to be lost."""
+        from ckptfs_lifecycle.packing import Source
+
+        sources = [
+            Source(v.id, v.hot, self._store.hot_path(v.hot or 0), v.size, names[v.id]) for v in waiting
+        ]
+        failures = self.packer().pack(sources, counting(progress, sum(v.size for v in waiting)), cancel)
+        with self._catalog.write() if failures else nullcontext():
+            hot_now = {v.id: v.hot for v in self._catalog.versions.among(failures)}
             lost = [
-                v for v in waiting if isinstance(failures.get(v.id), Damaged) and versions[v.id].hot == v.hot
+                v for v in waiting if isinstance(failures.get(v.id), Damaged) and hot_now.get(v.id) == v.hot
             ]
             for version in lost:
-                log.error("%s is lost: %s", show(cut.versions[version.id]), failures[version.id])
-                versions.update(version.id, damaged=1)
-            if lost:
-                return False
-        raise next(
-            iter(failures.values()), CkptfsError("Files kept changing while they were packed. Try again.")
-        )
+                log.error("%s is lost: %s", show(names[version.id]), failures[version.id])
+                self._catalog.versions.update(version.id, damaged=1)
+        for error in failures.values():
+            if not lost and not isinstance(error, Damaged):
+                raise error
+        return not lost

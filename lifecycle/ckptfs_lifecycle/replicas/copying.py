@@ -208,5 +208,6 @@ class Copier:
         there, in_primary = list(self._replica.list()), {found.key for found in self._sources[0].list()}
         self._require_ours(self._replica, goal)
         Lease(self._sources[0], self._store.id, epoch, self._store.settings.lease_time).check()
+        self._store.catalog.last_id()  # In a cluster this fails once another node has the replica's lock.
         for key in plan_sweep(there, goal, in_primary, epoch, time.time()):
             self._replica.delete(key)

@@ -15,6 +15,7 @@ from ckptfs.mount import device
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, history, syncing
 from ckptfs_lifecycle.checkpoints.healing import heal
+from ckptfs_lifecycle.cluster.joining import joined
 from ckptfs_lifecycle.publishing.publisher import Progress, open_accel
 from ckptfs_lifecycle.recovery import Tell
 from ckptfs_lifecycle.replicas.promoting import IsReplica
@@ -22,7 +23,7 @@ from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
 from ckptfs_lifecycle.syncing import Synced
-from ckptfs_lifecycle.writing import Writer, renewed, taken, writer
+from ckptfs_lifecycle.writing import Writer, taken, writer
 
 
 def is_live(directory: Path) -> bool:
@@ -56,23 +57,16 @@ def prepare_directory(directory: Path, store: Path, tell: Tell) -> None:
     directory.mkdir(parents=True, exist_ok=True)
 
 
-def _attach_writer(store: Store, tell: Tell) -> None:
-    remote = attaching.open_primary(store, tell, create=not store.settings.must_exist)
-    lease = attaching.claim_lease(store, remote, tell, wait=True)
-    with renewed(lease):
-        attaching.catch_up(store, remote, tell)
-        attaching.begin_writing(store, lease)
-
-
 def _attach(store: Store, tell: Tell) -> None:
     settings, catalog = store.settings, store.catalog
     catalog.set("epoch", None)
-    catalog.set("drain_timeout", None)
     try:
         if not settings.read_only:
             try:
-                return _attach_writer(store, tell)
+                return attaching.become_writer(store, tell, create=not settings.must_exist, wait=True)
             except IsReplica as error:
+                if catalog.shared:
+                    raise
                 tell(f"{error} Mounting it read-only.")
                 store.flags["read_only"] = True
                 store.settings = settings = replace(settings, read_only=True)
@@ -108,8 +102,13 @@ def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> 
             raise UsageError(
                 f"The store {store.path} is in use by the mount on {where}. Pass another --store."
             )
-        _attach(store, tell)
-        heal(store, tell)
+        store.catalog.set("drain_timeout", None)
+        if store.catalog.shared:
+            with joined(store, tell, lambda: _attach(store, tell), staying=True):
+                heal(store, tell, starting=True)
+        else:
+            _attach(store, tell)
+            heal(store, tell)
         accept_config(store)
         history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned
@@ -139,7 +138,7 @@ def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> 
 
 def hurry(store: Store) -> None:
     """The node is about to go: publish the newest checkpoint first."""
-    with suppress(OSError):
+    with suppress(OSError, CkptfsError):
         store.catalog.set("hurry", True)
 
 
@@ -188,7 +187,7 @@ def unmount(
         raise
     writing.replicate(tell)
     detach(store, directory, timeout)
-    if syncing.backlog(store):
+    if syncing.backlog(store, own=True):
         raise TimedOut(
             "Files written during the unmount are not yet durable. Run `ckptfs sync` with this store."
         )

@@ -46,6 +46,7 @@ class Daemon:
             store.hot_dir,
             lambda socket: process.spawn("worker", store, [socket, self._lock], socket=socket),
             passthrough=settings.passthrough,
+            shared=store.catalog.shared,
         )
         self._mover = process.spawn("mover", store, [self._lock])
         if not self._relay.ready.wait(_START_SECONDS):
@@ -79,7 +80,8 @@ class Daemon:
         while not relay.unmounted.wait(0.2):
             if self._stopping.is_set():
                 self._stopping.clear()
-                self._store.catalog.set("hurry", True)
+                with suppress(OSError, CkptfsError):
+                    self._store.catalog.set("hurry", True)
                 if self._owner != os.getppid():  # `ckptfs run` unmounts when its job is over.
                     self._outlast_job()
                     there = mounttable.ckptfs_at(self._directory)
@@ -99,7 +101,7 @@ class Daemon:
 
     def _outlast_job(self) -> None:
         """The job got the signal too, and may be about to save once more. Wait until it has gone quiet."""
-        settings, tree = self._store.settings, self._store.catalog.tree
+        settings = self._store.settings
         log.info("Stopping, once nothing has been written for %g s.", settings.term_wait)
         started = quiet_since = time.monotonic()
         seen = self._relay.requests
@@ -108,8 +110,14 @@ class Daemon:
         ) - quiet_since < settings.term_wait and now - started < settings.drain_timeout:
             if self._relay.unmounted.wait(0.05):
                 return
-            if seen != self._relay.requests or tree.at_work():
+            if seen != self._relay.requests or self._may_be_writing():
                 seen, quiet_since = self._relay.requests, time.monotonic()
+
+    def _may_be_writing(self) -> bool:
+        try:
+            return bool(self._store.catalog.tree.at_work())
+        except CkptfsError:
+            return True
 
     def _drain(self) -> bool:
         store = self._store

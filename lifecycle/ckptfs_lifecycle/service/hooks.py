@@ -5,14 +5,16 @@ import os
 
 from ckptfs import sealing
 from ckptfs.catalog.generations import State
-from ckptfs.errors import Fenced
+from ckptfs.errors import Damaged, Fenced
 from ckptfs.model import Inode, split
 from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle import syncing
+from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Finder, is_captured
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
 from ckptfs_lifecycle.checkpoints.healing import set_aside_damaged
+from ckptfs_lifecycle.checkpoints.ledger import UPLOADING
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.hot_tier import HotTier
@@ -69,9 +71,17 @@ class MountHooks:
                 sealing.capture(store, found)
         if checkpoint:
             survey(store)
-            due = any(g.state is State.CURRENT for g in catalog.generations.at(os.fsencode(checkpoint.path)))
+            history = catalog.generations.at(os.fsencode(checkpoint.path))
+            due = any(g.state is State.CURRENT or (g.visible and g.facts.fault == UPLOADING) for g in history)
         else:
             with Contents(store) as contents:
                 due = any(os.fsencode(p.name) == name and p.target for p in pointers_in(store, contents, run))
-        if due:
-            syncing.wait_for_mover(store, store.settings.drain_timeout)
+        try:
+            if due:
+                syncing.wait_for_mover(store, store.settings.drain_timeout)
+        except Damaged:  # A node has died meanwhile. If this checkpoint still stands, it was another's loss.
+            if not checkpoint or not any(
+                g.state is State.CURRENT and ranking.is_durable(catalog, g)
+                for g in catalog.generations.at(os.fsencode(checkpoint.path))
+            ):
+                raise

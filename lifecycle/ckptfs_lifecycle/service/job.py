@@ -4,8 +4,10 @@ import signal
 import subprocess
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from ckptfs.catalog.db import retrying
 from ckptfs.errors import CkptfsError
 from ckptfs.locks import locked
 from ckptfs.store import Store
@@ -27,13 +29,22 @@ def run_job(
         if ours:
             control.mount(store, directory, tell, owned=True)
         elif not store.catalog.get("mount")["read_only"]:
-            heal(store, tell)
+            _mark(store)
+            heal(store, tell, starting=True)
         code = history.record_job(store, lambda: _supervise(store, command, tell))
+        _mark(store)
         synced = _sync(store, tell, progress)
     if ours:
         with locked(store.lock_path("jobs")):  # Another `run` may have come to share the mount.
             control.detach(store, directory, store.settings.drain_timeout if synced else 0, force=True)
     return code or int(not synced)
+
+
+def _mark(store: Store) -> None:
+    """Let the other nodes of a cluster know that what this one has written is no save in progress."""
+    with suppress(CkptfsError):
+        if store.catalog.shared and not history.live_jobs(store):
+            retrying(store.catalog.nodes.mark)
 
 
 def _sync(store: Store, tell: Tell, progress: Progress | None) -> bool:

@@ -1,4 +1,7 @@
-"""The mover process: it publishes, keeps the lease, and syncs sealed files to the local disk."""
+"""The mover process: it publishes, keeps the lease, and syncs sealed files to the local disk.
+
+In a cluster every mover uploads, and the oldest leads: it alone publishes, maintains and replicates.
+"""
 
 import logging
 import os
@@ -8,11 +11,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ckptfs.errors import Cancelled, CkptfsError, Fenced, Held
+from ckptfs.errors import Buried, Cancelled, CkptfsError, Fenced, Held
 from ckptfs.lease import Lease
 from ckptfs.remotes import primary
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching
+from ckptfs_lifecycle.cluster.joining import leave
+from ckptfs_lifecycle.cluster.member import Member
 from ckptfs_lifecycle.following import Follower
 from ckptfs_lifecycle.hot_tier import HotTier
 from ckptfs_lifecycle.maintenance import maintain
@@ -43,20 +48,43 @@ class Mover:
         self._published = 0
         self._logs_at = time.monotonic()
         self._progress_at = 0.0
+        self._member = Member(store, mounted=True) if store.catalog.shared else None
+
+    def leads(self, among: int = 1) -> bool:
+        return self._member is None or self._member.rank in range(among)
 
     def start(self) -> None:
         store = self._store
-        self._every(lambda: 0.5, self._keep_house)
-        self._every(lambda: 0.5, HotTier(store).tend)
+        pace = 1.5 if self._member else 0.5  # Every look at a shared catalog is a request to its server.
+        if self._member:
+            self._member.start()
+            self._member.start_uploading()
+        self._every(lambda: pace, self._keep_house)
+        self._every(lambda: pace, HotTier(store).tend)
         if store.settings.read_only:
             self._every(lambda: store.settings.follow_interval, Follower(store).follow)
         else:
             for spec in store.remote_specs()[1:]:
-                self._every(lambda: 0.25, Replicator(store, spec).catch_up)
-            self._every(lambda: 0.5, self._maintain)
-            self._every(lambda: self._store.settings.lease_time / 3, lambda: self.publisher().lease.renew())
-            self._every(lambda: 0.5, self._sync_locally)
+                self._every(lambda: 0.25, self._as_leader(Replicator(store, spec).catch_up))
+            self._every(lambda: 0.5, self._as_leader(self._maintain))
+            self._every(lambda: self._store.settings.lease_time / 3, self._renew)
+            self._every(lambda: pace, self._sync_locally)
             self._every(lambda: 0, self._publish)
+
+    def stop(self, *, drained: bool) -> None:
+        if self._member:
+            self._member.stop()
+            leave(self._store)
+        elif drained:
+            with suppress(CkptfsError):
+                self.publisher().lease.release()
+
+    def _as_leader(self, work: Callable[[], object]) -> Callable[[], object]:
+        return lambda: self.leads() and work()
+
+    def _renew(self) -> None:
+        if self.leads(among=2):  # The next in line too, so that the lease outlives a leader.
+            self.publisher().lease.renew()
 
     def _every(self, pause: Callable[[], float], work: Callable[[], object]) -> None:
         """Do `work` again and again on a thread of its own. No failure but being fenced ends that."""
@@ -66,8 +94,12 @@ class Mover:
             while True:
                 try:
                     work()
+                    if last and not self.leads():  # A leader's next snapshot clears it.
+                        self._note("error", None)
                     last = None
                     time.sleep(pause())
+                except Buried:
+                    return
                 except Held as error:
                     if self._note("fenced", str(error)):
                         log.error("%s", error)
@@ -81,7 +113,7 @@ class Mover:
         threading.Thread(target=loop, daemon=True).start()
 
     def _note(self, fact: str, value: object) -> bool:
-        with suppress(OSError):  # The disk may be full.
+        with suppress(OSError, CkptfsError):  # The disk may be full, or the catalog away.
             self._catalog.set(fact, value)
             return True
         return False
@@ -92,7 +124,8 @@ class Mover:
             if fenced := self._catalog.get("fenced"):
                 raise Fenced(fenced)
             if self._publisher is None:
-                epoch = self._catalog.get("epoch") or attaching.claim_late(store).epoch
+                with self._catalog.lock("attach"):
+                    epoch = self._catalog.get("epoch") or attaching.claim_late(store).epoch
                 self._publisher = Publisher(
                     store, Lease(primary(store), store.id, epoch, store.settings.lease_time)
                 )
@@ -130,6 +163,8 @@ class Mover:
         """Return when a cut is due: with the sync that it must satisfy, if any, and whether logs are due."""
         catalog, first, seen, seen_at = self._catalog, None, 0, 0.0
         while True:
+            while not self.leads():
+                time.sleep(POLL_SECONDS)
             now = time.monotonic()
             with catalog.read() as tx:
                 wanted, done = tx.get("sync_wanted", 0), tx.get("sync_done", 0)
@@ -165,7 +200,7 @@ class Mover:
         with self._catalog.write() as tx:
             tx.set("progress", None)
             tx.set("error", None)
-            if ticket:
+            if ticket > tx.get("sync_done", 0):
                 tx.set("sync_done", ticket)
 
     def _progress(self, done: int, total: int) -> None:
@@ -177,12 +212,11 @@ class Mover:
 def main() -> None:
     store, _ = process.start("mover")
     os.nice(NICENESS)
-    mover, monitor = Mover(store), Monitor(store)
+    mover = Mover(store)
+    monitor = Monitor(store, mover.leads)
     mover.start()
     monitor.start()
-    if os.read(sys.stdin.fileno(), 1) == process.RELEASE:
-        with suppress(CkptfsError):
-            mover.publisher().lease.release()
+    mover.stop(drained=os.read(sys.stdin.fileno(), 1) == process.RELEASE)
     monitor.stop()
     os._exit(0)
 

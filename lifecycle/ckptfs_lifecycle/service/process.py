@@ -37,6 +37,8 @@ def start(role: str) -> tuple[Store, dict[str, Any]]:
     arguments = json.loads(sys.argv[1])
     path = Path(arguments["store"])
     store = Store(path, arguments["flags"], config=path / MOUNTED_CONFIG)
+    if store.catalog.shared:
+        store.catalog.nodes.act_as_member(role != "relay")
     start_log(role, store.settings.log_format)
     return store, arguments
 

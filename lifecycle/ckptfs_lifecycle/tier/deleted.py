@@ -9,7 +9,6 @@ from functools import cache, partial
 from ckptfs.catalog.generations import Generation, State
 from ckptfs.catalog.hot import HotIndex
 from ckptfs.errors import Unreachable
-from ckptfs.locks import locked
 from ckptfs.model import show
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
@@ -36,11 +35,11 @@ class Sweeper:
         if now == self._seen:
             return
         keyframes = cache(catalog.chunks.keyframe_versions)
-        for generation in filter(None, map(catalog.generations.find, sorted(deleted - self._cold))):
-            found = map(catalog.versions.find, generation.versions().values())
-            hot = {v.hot: v for v in found if v and v.hot and not self._is_shown(v.hot)}
-            if not hot:
-                self._cold.add(generation.id)
+        for each in sorted(deleted - self._cold):
+            found = catalog.versions.among(self._index.hot_versions(each))
+            hot = {v.hot: v for v in found if v.hot and not self._is_shown(v.hot)}
+            if not hot or not (generation := catalog.generations.find(each)):
+                self._cold.add(each)
             elif any(version.durable for version in hot.values()) and not self._awaits_successor(generation):
                 serving = keyframes() if catalog.tree.resolve(generation.run) else set()
                 for number, version in hot.items():
@@ -68,7 +67,7 @@ def judged(store: Store) -> Iterator[None]:
         try:
             stack.enter_context(surveyed(store))
         except Unreachable:
-            stack.enter_context(locked(store.lock_path("survey")))
+            stack.enter_context(store.catalog.lock("survey"))
         yield
 
 

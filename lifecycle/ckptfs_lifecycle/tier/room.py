@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ckptfs.catalog.db import BALLAST_BYTES
 from ckptfs.catalog.hot import Saved
+from ckptfs.catalog.sqlite import BALLAST_BYTES
 from ckptfs.units import format_size
 
 MOST_RESERVE = 256 << 20

@@ -4,7 +4,6 @@ from contextlib import closing
 
 from ckptfs import packs
 from ckptfs.catalog.repairs import Repairs
-from ckptfs.locks import locked
 from ckptfs.remote import Remote, open_remote
 from ckptfs.remotes import PATIENCE, specs_in_use
 from ckptfs.store import Store
@@ -69,7 +68,7 @@ def _repair_pack(
         if chunk.hash in payloads:
             pack.add(chunk._replace(bad=0) if chunk.hash in proven else chunk, payloads.pop(chunk.hash))
     pack.seal()
-    with locked(store.lock_path("packing"), shared=True):
+    with store.catalog.lock("packing", shared=True):
         store.catalog.chunks.begin_pack(new, pack.size)
         primary.put(new, pack.take())
         repairs.move(pack.chunks, name, new)

@@ -1,0 +1,37 @@
+"""A catalog's URL, which may hold a password. No message repeats it."""
+
+from ckptfs.errors import Unreachable, UsageError
+
+_FORM = "Write it as postgresql://user:password@host/database, with %40 for an @ in the password."
+
+
+def parse_address(url: str) -> tuple[dict[str, str], str]:
+    """Return libpq's parameters, and a URL that is fit to show."""
+    try:
+        from psycopg import Error
+        from psycopg.conninfo import conninfo_to_dict
+    except ImportError:
+        raise UsageError("A catalog in PostgreSQL needs psycopg. Install ckptfs[postgres].") from None
+    try:
+        parameters = {name: str(value) for name, value in conninfo_to_dict(check_url(url)).items()}
+    except Error:
+        raise UsageError(f"The catalog's URL cannot be read. {_FORM}") from None
+    host, port, database = (parameters.get(name, "") for name in ("host", "port", "dbname"))
+    # An @ or / in the password would push the rest of it into one of these.
+    if "@" in host + database or port.strip("0123456789,"):
+        raise UsageError(f"The catalog's URL cannot be read. {_FORM}")
+    return parameters, f"postgresql://{host}{port and ':'}{port}/{database}"
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or ["no reason given"])[0].rstrip(".")
+
+
+def unreachable(address: str, error: BaseException) -> Unreachable:
+    return Unreachable(f"The catalog {address} cannot be reached: {first_line(error)}. Check --catalog.")
+
+
+def check_url(value: object) -> str:
+    if not isinstance(value, str) or not value.startswith(("postgresql://", "postgres://")):
+        raise UsageError(f"It is not a PostgreSQL URL. {_FORM}")
+    return value

@@ -1,0 +1,257 @@
+"""The catalog in PostgreSQL, shared by the nodes of a cluster.
+
+As in SQLite, one transaction writes at a time: each begins by taking the same advisory lock. So the SQL
+above needs no second reading for races, and ids order events across nodes.
+
+A lock on the volume is an advisory lock of a session. Its holder could lose the session, and go on unaware
+beside the next holder. So a thread that holds one runs all its transactions on that very session.
+"""
+
+import itertools
+import re
+import socket
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.types.numeric import Int8Dumper, IntLoader
+
+from ckptfs.catalog import schema
+from ckptfs.catalog.address import first_line, parse_address, unreachable
+from ckptfs.catalog.transaction import Transaction
+from ckptfs.errors import Buried, CkptfsError, Interrupted, UsageError
+
+T = TypeVar("T")
+Connection = psycopg.Connection[Any]
+_SPARE_CONNECTIONS = 2
+_TCP = {"connect_timeout": "5", "keepalives_idle": "10", "keepalives_interval": "5", "keepalives_count": "3"}
+_SESSION = (
+    "SET enable_seqscan = off; SET jit = off; SET statement_timeout = 0; SET lock_timeout = 0; "
+    "SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3; "
+    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+)
+"""Every query has an index, and statistics lag behind tables that fill and empty with each save."""
+
+
+class _Integer(Int8Dumper):
+    """All are BIGINT, booleans too, so that a statement is prepared once."""
+
+    def dump(self, obj: int) -> bytes:
+        return b"%d" % obj
+
+
+@lru_cache(1024)
+def _translate(sql: str, node: int) -> bytes:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).replace("@node", str(node)).encode()
+
+
+class Postgres:
+    def __init__(self, url: str, name: str, *, lease: float, patience: float, patient: bool = False) -> None:
+        """`name` is the node's. A lost server is waited for; one that is away at first, only if `patient`."""
+        parameters, self.address = parse_address(url)
+        self._parameters: dict[str, Any] = _TCP | {"tcp_user_timeout": "25000"} | parameters
+        self._parameters["application_name"] = _application(name)
+        self._idle_ms = int(1000 * max(2, lease / 3))
+        self._spare: list[Connection] = []
+        self._held = threading.local()
+        self._patience = patience if patient else 0
+        self.member = False
+        """Whether this process works as one of the cluster's nodes, and so must stop once that is buried."""
+        try:
+            with self._session(lambda connection: self._prepare(connection, name)) as (_, found):
+                self._space, self.node = found
+        except psycopg.Error as error:
+            raise UsageError(
+                f"The catalog {self.address} cannot be used: {first_line(error)}. "
+                "Give ckptfs an empty database or schema in which it may create tables."
+            ) from None
+        self._patience = patience
+
+    def _connect(self) -> Connection:
+        connection = psycopg.connect(
+            **self._parameters, autocommit=True, prepare_threshold=1, cursor_factory=psycopg.RawCursor
+        )
+        connection.prepared_max = 512
+        for kind in (int, bool):
+            connection.adapters.register_dumper(kind, _Integer)
+        connection.adapters.register_loader("numeric", IntLoader)
+        connection.execute(_SESSION, prepare=False)
+        return connection
+
+    def _prepare(self, connection: Connection, name: str) -> tuple[int, int]:
+        """Return what sets this volume's locks apart from others in the database, and the node's number."""
+        with connection.transaction():
+            connection.execute("SELECT pg_advisory_xact_lock(0, $1::int)", [_number("create")])
+            known = (
+                "SELECT 1 FROM pg_tables WHERE schemaname = current_schema AND tablename = 'ckptfs_format'"
+            )
+            if not connection.execute(known).fetchone():
+                script = ";".join(schema.statements("cluster.sql")).replace("INTEGER", "BIGINT")
+                connection.execute(script.encode(), prepare=False)
+                connection.execute("INSERT INTO ckptfs_format VALUES ($1)", [schema.VERSION])
+            query = "SELECT version, 'ckptfs_format'::regclass::oid::int FROM ckptfs_format"
+            ((version, space),) = connection.execute(query).fetchall()
+            schema.is_current(version, self.address)
+            row = connection.execute("SELECT id FROM nodes WHERE name = $1", [name]).fetchone()
+            if row is None:
+                (row,) = connection.execute(
+                    "INSERT INTO nodes (id, name, host) SELECT COALESCE(MAX(id), 0) + 1, $1, $2 FROM nodes "
+                    "RETURNING id",
+                    [name, socket.gethostname()],
+                ).fetchall()
+        return space, row[0]
+
+    def _begin(self, first: Callable[[Connection], T]) -> tuple[Connection, T]:
+        """A connection on which `first` has succeeded. That alone is safe to try again."""
+        deadline = None
+        while True:
+            connection = None
+            with suppress(IndexError):
+                connection = self._spare.pop()
+            was_spare = connection is not None
+            try:
+                connection = connection or self._connect()
+                return connection, first(connection)
+            except BaseException as error:
+                lost = isinstance(error, psycopg.Error) and (connection is None or connection.closed)
+                if connection:
+                    connection.close()
+                if not lost:
+                    raise
+                deadline = deadline or time.monotonic() + self._patience
+                if not was_spare and time.monotonic() >= deadline:
+                    raise unreachable(self.address, error) from None
+                time.sleep(0 if was_spare else 0.2)
+
+    @contextmanager
+    def _session(self, first: Callable[[Connection], T]) -> Iterator[tuple[Connection, T]]:
+        held: Connection | None = getattr(self._held, "connection", None)
+        connection, result = (held, None) if held else self._begin(first)
+        try:
+            yield connection, first(connection) if held else result  # type: ignore[misc]
+        except psycopg.Error as error:
+            if connection.closed:
+                raise Interrupted(
+                    f"The connection to the catalog {self.address} was lost. Try again."
+                ) from None
+            if isinstance(error, psycopg.OperationalError):
+                raise CkptfsError(f"The catalog {self.address} failed: {first_line(error)}.") from None
+            raise
+        finally:
+            if not held:
+                is_clean = connection.info.transaction_status == TransactionStatus.IDLE
+                if is_clean and len(self._spare) < _SPARE_CONNECTIONS:
+                    self._spare.append(connection)
+                else:
+                    connection.close()
+
+    def _begin_writing(self, connection: Connection) -> tuple[int, str]:
+        """The server ends a writer that stops in mid-transaction, since every node would wait for it."""
+        script = (
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; "
+            f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_ms}; "
+            f"SELECT pg_advisory_xact_lock({self._space}, 0); "
+            f"SELECT last, (SELECT state FROM nodes WHERE id = {self.node}) FROM counter"
+        )
+        cursor = connection.execute(script.encode(), prepare=False)
+        while cursor.nextset():
+            pass
+        ((last, state),) = cursor.fetchall()
+        return last, state
+
+    @staticmethod
+    def _begin_reading(connection: Connection) -> tuple[None, None]:
+        connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", prepare=False)
+        return None, None
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[Transaction]:
+        begin: Callable[[Connection], tuple[int | None, str | None]]
+        begin = self._begin_writing if write else self._begin_reading
+        with self._session(begin) as (connection, (last, state)):
+
+            def many(sql: str, rows: Any) -> None:
+                if rows := list(rows):
+                    connection.cursor().executemany(_translate(sql, self.node), rows)
+
+            try:
+                if self.member and state == "dead":
+                    raise Buried()
+                tx = Transaction(
+                    lambda sql, args: connection.execute(_translate(sql, self.node), args),
+                    many,
+                    self.node,
+                    last,
+                )
+                yield tx
+                counting = f"UPDATE counter SET last = {tx.counted:d}; " if tx.counted else ""
+                connection.execute(f"{counting}COMMIT".encode(), prepare=False)
+            finally:
+                if connection.info.transaction_status in (
+                    TransactionStatus.INTRANS,
+                    TransactionStatus.INERROR,
+                ):
+                    # psycopg forgets its prepared statements at a ROLLBACK that it sees.
+                    with suppress(psycopg.Error):
+                        connection.pgconn.exec_(b"ROLLBACK")
+
+    def aside(self, sql: str, *args: object) -> Sequence[Any]:
+        """Run a statement without waiting for the writers' lock, which a stopped node may hold."""
+        statement = _translate(sql, self.node)
+        with self._session(lambda connection: connection.execute(statement, args).fetchall()) as (_, rows):
+            return rows
+
+    def disconnect(self, node: str) -> None:
+        """End every session of the node with this name."""
+        query = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = ?"
+        self.aside(query, _application(node))
+
+    @contextmanager
+    def lock(self, name: str, *, shared: bool, wait: bool) -> Iterator[None]:
+        call = f"lock{'_shared' * shared}({self._space}, {_number(name)})"
+
+        def take(connection: Connection) -> bool:
+            query = f"SELECT pg_advisory_{call} IS NOT NULL" if wait else f"SELECT pg_try_advisory_{call}"
+            return bool(connection.execute(query.encode()).fetchall()[0][0])
+
+        names: tuple[str, ...] = getattr(self._held, "names", ())
+        if name in names and not (wait or shared):  # The server would grant a session its own lock.
+            raise BlockingIOError(name)
+        with self._session(take) as (connection, taken):
+            if not taken:
+                raise BlockingIOError(name)
+            self._held.connection, self._held.names = connection, (*names, name)
+            try:
+                yield
+            finally:
+                self._held.connection, self._held.names = connection if names else None, names
+                try:
+                    connection.execute(f"SELECT pg_advisory_un{call}".encode())
+                except psycopg.Error:
+                    connection.close()
+
+    def sync(self) -> None:
+        """A commit returns only once it is on the server's disk."""
+
+    def keep_ballast(self) -> None:
+        """The store's disk holds nothing of this catalog."""
+
+    def close(self) -> None:
+        while self._spare:
+            self._spare.pop().close()
+
+
+def _application(node: str) -> str:
+    """How the server knows a node's sessions."""
+    return f"ckptfs {node}"
+
+
+def _number(lock: str) -> int:
+    return zlib.crc32(lock.encode()) >> 1

@@ -1,0 +1,130 @@
+"""What the catalog's SQL runs in, and what it needs of a database.
+
+SQL is written once for SQLite and PostgreSQL. `?` marks a parameter, and `@node` stands for this store's
+number, which is 0 outside a cluster.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+NODE_FACTS = frozenset(
+    {"boot", "mount", "drain_timeout", "error", "full", "hurry", "stranded", "objectives", "monitor_error"}
+)
+"""Each node has its own. All other facts are the volume's."""
+_MOST_PARAMETERS = 512
+
+
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+
+    def fetchall(self) -> list[Any]: ...
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+
+class Transaction:
+    """One connection, inside a transaction."""
+
+    def __init__(
+        self,
+        execute: Callable[[str, Sequence[object]], Cursor],
+        execute_many: Callable[[str, Iterable[Sequence[object]]], object],
+        node: int,
+        last_id: int | None = None,
+    ) -> None:
+        self._execute, self._execute_many, self._node = execute, execute_many, node
+        self._last_id = last_id
+        self.counted: int | None = None
+        """The last id, if this transaction has moved it. The engine stores it at the commit."""
+
+    def run(self, sql: str, *args: object) -> int:
+        """Run a statement and return how many rows it changed."""
+        return self._execute(sql, args).rowcount
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        self._execute_many(sql, rows)
+
+    def rows(self, sql: str, *args: object) -> list[Any]:
+        return self._execute(sql, args).fetchall()
+
+    def rows_among(self, sql: str, values: Collection[object]) -> Iterator[Any]:
+        """The rows of a query with `IN ({})` in it. Lists come in few lengths, so few need preparing."""
+        listed = list(values)
+        for start in range(0, len(listed), _MOST_PARAMETERS):
+            batch = listed[start : start + _MOST_PARAMETERS]
+            batch += batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
+            yield from self.rows(sql.format(", ".join("?" * len(batch))), *batch)
+
+    def stream(self, sql: str, *args: object) -> Iterator[Any]:
+        """Like `rows`, for results that may not fit in memory."""
+        return iter(self._execute(sql, args))
+
+    def row(self, sql: str, *args: object) -> Any:
+        """The first row, or None."""
+        found = self.rows(sql, *args)
+        return found[0] if found else None
+
+    def value(self, sql: str, *args: object) -> Any:
+        """The first column of the first row, or None."""
+        found = self.rows(sql, *args)
+        return found[0][0] if found else None
+
+    def column(self, sql: str, *args: object) -> list[Any]:
+        return [row[0] for row in self._execute(sql, args)]
+
+    def next_id(self) -> int:
+        """A number never handed out before. All ids come from here, so they also order events."""
+        self.skip_ids(self.last_id() + 1)
+        return self.last_id()
+
+    def skip_ids(self, last: int) -> None:
+        """Hand out no id up to `last`."""
+        self._last_id = self.counted = max(last, self.last_id())
+
+    def last_id(self) -> int:
+        if self._last_id is None:
+            self._last_id = int(self.value("SELECT last FROM counter"))
+        return self._last_id
+
+    def _key(self, key: str, node: int | None) -> str:
+        return f"{key}@{self._node if node is None else node}" if key in NODE_FACTS else key
+
+    def get(self, key: str, default: Any = None, node: int | None = None) -> Any:
+        """Read one of the catalog's small facts."""
+        text = self.value("SELECT value FROM facts WHERE key = ?", self._key(key, node))
+        return default if text is None else json.loads(text)
+
+    def set(self, key: str, value: object, node: int | None = None) -> None:
+        self.run(
+            "INSERT INTO facts VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value",
+            self._key(key, node),
+            json.dumps(value),
+        )
+
+    def changed(self, kind: str, name: bytes) -> None:
+        """Note that the next snapshot must look at this record again."""
+        self.run(
+            "INSERT INTO changes VALUES (?, ?, ?) ON CONFLICT (kind, name) DO UPDATE SET id = excluded.id",
+            kind,
+            name,
+            self.next_id(),
+        )
+
+
+class Engine(Protocol):
+    """A database. At most one transaction writes at a time, in all processes on all nodes."""
+
+    node: int
+
+    def transaction(self, *, write: bool) -> AbstractContextManager[Transaction]: ...
+
+    def lock(self, name: str, *, shared: bool, wait: bool) -> AbstractContextManager[object]: ...
+
+    def sync(self) -> None: ...
+
+    def keep_ballast(self) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,76 @@
+"""Going on without a node. What only it had is marked lost, and a note is left for its return."""
+
+import logging
+import os
+
+from ckptfs.model import Inode, show
+from ckptfs.store import Store
+from ckptfs_lifecycle.checkpoints.finding import Finder
+from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.recovery import revert, version_names
+
+log = logging.getLogger(__name__)
+
+
+def bury_overdue(store: Store) -> None:
+    catalog = store.catalog
+    for node in catalog.nodes.disconnect_overdue():
+        with catalog.write():
+            was_live = any(other.id == node for other in catalog.nodes.others())
+            message = catalog.nodes.declare_dead(node) and _bury(store, node)
+        if message and was_live:
+            log.warning("%s", message)
+
+
+def strand(store: Store, node: int, *, stored_too: bool = False) -> None:
+    """List the files that a node must set aside when it is next used, since the catalog is to forget them."""
+    catalog = store.catalog
+    with catalog.write() as tx:
+        unsafe = [row for row in catalog.nodes.unsafe_files(node) if stored_too or not row.stored]
+        names = version_names(store, [row.version for row in unsafe])
+        open_files = [
+            (p, hot, None) for i, hot in catalog.nodes.open_files(node) for p in catalog.tree.paths(i)[:1]
+        ]
+        sealed = [(names[row.version], row.hot, row.size) for row in unsafe if row.version in names]
+        files = [(os.fsdecode(path), hot, size) for path, hot, size in (*open_files, *sealed)]
+        tx.set("stranded", files, node)
+
+
+def _bury(store: Store, node: int) -> str:
+    catalog, finder = store.catalog, Finder(store, Layouts(store.settings.layouts))
+    strand(store, node)
+    for inode in catalog.handles.clear(node):
+        catalog.tree.forget_if_unused(inode)
+    closed = [v.id for v in catalog.versions.unstored() if v.node == node and not v.damaged]
+    lost = list(version_names(store, closed).values())
+    for version in closed:
+        catalog.versions.update(version, damaged=1)
+    hurt = set(filter(None, map(catalog.tree.inode_of_version, closed)))
+    for found in filter(None, (catalog.tree.inode(inode) for inode, _ in catalog.nodes.open_files(node))):
+        lost += catalog.tree.paths(found.id)[:1] if found.closing_size is not None else []
+        _end_writing(store, finder, found)
+        hurt.add(found.id)
+    for found in filter(None, map(catalog.tree.inode, sorted(hurt))):
+        for path in catalog.tree.paths(found.id):
+            if not found.is_being_written and catalog.versions[found.version].is_lost:
+                if finder.locate(path, found):  # Healing sees to checkpoints.
+                    catalog.tree.update(found.id, ctime=found.ctime)
+                else:
+                    revert(store, path)
+    catalog.nodes.forget_store(node)
+    message = f"{catalog.nodes.host(node)} has been silent for longer than its lease, and is taken for dead."
+    if lost:
+        more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        message += f" It had not uploaded {show(min(lost))}{more}."
+        with catalog.write() as tx:
+            tx.set("loss", [tx.next_id(), message])
+    return message
+
+
+def _end_writing(store: Store, finder: Finder, inode: Inode) -> None:
+    """A file in a checkpoint is lost, unless it was captured whole. Any other keeps its last version."""
+    catalog = store.catalog
+    catalog.tree.update(inode.id, work=None, closed_at=None, fsynced_size=None)
+    in_checkpoint = any(finder.locate(path, inode) for path in catalog.tree.paths(inode.id))
+    if inode.version is None or (in_checkpoint and not inode.is_captured_elsewhere):
+        catalog.tree.update(inode.id, version=catalog.versions.add(0, None, stored=0, damaged=1))
