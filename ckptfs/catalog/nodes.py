@@ -112,14 +112,14 @@ class Nodes:
         with self._db.write() as tx:
             tx.run("UPDATE nodes SET since = ? WHERE id = @node", tx.next_id())
 
-    def beat(self, *, mounted: bool) -> int | None:
+    def beat(self, lease: float, *, mounted: bool) -> int | None:
         """Return how many of the mounts that joined before this one are live, up to 2. None if it is not."""
         rows = self._server.aside(
-            f"UPDATE nodes me SET mounted = ?, seen_at = {_NOW}, "
+            f"UPDATE nodes me SET mounted = ?, lease = ?, seen_at = {_NOW}, "
             f"steady_at = CASE WHEN seen_at < {_NOW} - lease / 2 THEN {_NOW} ELSE steady_at END "
             f"WHERE id = @node AND {_LIVE} RETURNING (SELECT COUNT(*) FROM "
             f"(SELECT 1 FROM nodes WHERE {_LIVE} AND mounted = 1 AND joined < me.joined LIMIT 2) ahead)",
-            mounted,
+            *(mounted, lease),
         )
         return int(rows[0][0]) if rows else None
 

@@ -72,7 +72,7 @@ def test_a_file_that_a_child_holds_past_its_save_mixes_no_saves(run, held):
     for name, data in files(1).items():
         run.write(name, data)
     run.sync()
-    with locked(run.store.lock_path("publish")):
+    with run.store.catalog.lock("publish"):
         for name, data in files(2).items():
             with open(run / name, "wb") as file:
                 file.write(data)

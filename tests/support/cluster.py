@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptfs.catalog.db import retrying
 from ckptfs.store import Store
 from ckptfs_lifecycle import syncing
 from support.mounts import Node, eventually
@@ -26,9 +27,8 @@ class ClusterNode(Node):
         return syncing.outcome(self.opened)
 
     def state_of(self, other):
-        return next(
-            (n.state for n in self.opened.catalog.nodes.all() if n.id == other.opened.catalog.node), None
-        )
+        nodes = retrying(self.opened.catalog.nodes.all)
+        return next((node.state for node in nodes if node.id == other.opened.catalog.node), None)
 
     def await_burial(self, other):
         eventually(lambda: self.state_of(other) == "dead", 60)

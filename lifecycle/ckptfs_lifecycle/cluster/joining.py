@@ -34,7 +34,7 @@ def joined(
                 attach()
             catalog.nodes.set_state(State.JOINED)
 
-    retrying(lambda: catalog.nodes.join(store.settings.lease_time, impatient=store.settings.takeover))
+    retrying(lambda: catalog.nodes.join(member.lease, impatient=store.settings.takeover))
     member.start()
     stays = False
     try:

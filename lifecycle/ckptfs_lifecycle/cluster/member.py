@@ -11,12 +11,15 @@ from ckptfs_lifecycle.cluster.burying import bury_overdue
 from ckptfs_lifecycle.cluster.uploading import Uploader
 
 log = logging.getLogger(__name__)
+_HANDOVER_SECONDS = 30.0
+"""The least lease of a command: nobody beats between its end and the start of a mount's mover."""
 
 
 class Member:
     def __init__(self, store: Store, *, mounted: bool) -> None:
         self._store, self._nodes, self._mounted = store, store.catalog.nodes, mounted
         self._pulse = min(1.0, store.settings.lease_time / 8)
+        self.lease = max(store.settings.lease_time, 0 if mounted else _HANDOVER_SECONDS)
         self._over = threading.Event()
         self._threads: list[threading.Thread] = []
         self._had_jobs = False
@@ -55,7 +58,7 @@ class Member:
         self._threads[-1].start()
 
     def _beat(self) -> float:
-        self.rank = self._nodes.beat(mounted=self._mounted)
+        self.rank = self._nodes.beat(self.lease, mounted=self._mounted)
         if self.rank is None:
             raise Buried()
         return self._pulse
