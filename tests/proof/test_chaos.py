@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 from support.chaos import Chaos
-from support.chaos_job import Broken
+from support.chaos_runs import Broken
 from support.live import need_fuse
 
 TRUSTS_UNSYNCED_FILES = """

@@ -180,15 +180,19 @@ class Calls(RuleBasedStateMachine):
         """They are slow, so they take turns instead of being drawn."""
         if self.calls < CALLS_BETWEEN_UPHEAVALS:
             return
-        self.calls, kind = 0, next(self.upheavals)
+        kind = next(self.upheavals)
         self.done[kind] += 1
         if kind == "kill_worker":
             self.volume.kill_worker()
+            for pick in range(len(self.fds)):
+                self.write(pick, b"after", 1)
+            self.close_all()  # Like the others: what Hypothesis may draw must not depend on the turn.
         else:
             self.close_all()
             before = tree_of(self.ours)
             getattr(self.volume, kind)()
             assert tree_of(self.ours) == before, kind
+        self.calls = 0
 
     def teardown(self):
         try:

@@ -7,7 +7,6 @@ The seed fixes the choices; how the processes interleave is up to the machine.
 import errno
 import os
 import random
-import shutil
 import signal
 import subprocess
 import threading
@@ -16,28 +15,23 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ckptfs.errors import CkptfsError, TimedOut
-from ckptfs.remote import RemoteSpec
 from ckptfs.store import Store
-from ckptfs_lifecycle import opening, syncing
-from ckptfs_lifecycle.checkpoints.healing import heal
-from ckptfs_lifecycle.restoring import restore
-from support.chaos_job import Broken, Job, require
+from support.chaos_checks import Checks
+from support.chaos_job import Job
+from support.chaos_runs import Broken, require
 from support.disks import Disk
 from support.live import MODES
-from support.mounts import CKPTFS, Node, eventually, tree_of
+from support.mounts import CKPTFS, Node, eventually
 from support.proxy import PASSING_FAULTS, Gate, fault_proxy
+from support.stress_models import Model, write
 
 WEATHER = {"clear": 40, "faults": 36, "timeout": 2, "outage": 10, "full disk": 12}
 VICTIMS = {"worker": 42, "mover": 28, "command": 30}
 ENDINGS = {"none": 48, "relay": 22, "power": 24, "node": 6}
 COMMANDS = ["gc"] * 4 + ["prune --keep-last 1", "heal", "evict", "prefetch", "verify --repair --read-data"]
+COMMANDS += ["import", "pin overwriting/last"]
 UNMOUNTED = ["mount", "mount", "sync", "gc", "heal"]
 CONFIG = 'grace = 0\nmax_unused = 0\nmaintenance_interval = "off"\nspace_wait = 0\nthreads = 2\n'
-
-
-def quiet(_message):
-    pass
 
 
 class Chaos:
@@ -56,7 +50,9 @@ class Chaos:
             self.node.configure(CONFIG)
             self.mount()
             self.job.begin()
-            self.sync()
+            self.checks = Checks(self)
+            self.checks.sync()
+            write(self.directory / "source", Model().train())
             self._stack = stack.pop_all()
         return self
 
@@ -82,11 +78,13 @@ class Chaos:
         self.bring(weather)
         for victim in victims:
             getattr(self, f"kill_{victim}")()
+            if weather == "clear" and self.chance.random() < 0.15:
+                self.checks.sync()
         require(1, job.makes_calls(self.chance.randint(1, 30)), f"saves stopped, with {weather}")
         if ending == "none":
             job.stop()
         if ending == "none" and weather == "outage":
-            self.refuse_to_sync()
+            self.checks.refuse_to_sync()
         if ending != "none":
             self.crash(ending)
         self.counts["S3 faults"] += sum(request.fault is not None for request in self.proxy.requests)
@@ -94,14 +92,18 @@ class Chaos:
         self.proxy.heal()
         if weather == "full disk":
             self.disk.empty()
+            for run in job.runs:  # What the job has since deleted may have been dropped for room.
+                run.fsynced = min(run.fsynced, run.durable)
         allowed = {errno.ENOSPC} if weather == "full disk" else set()
         allowed |= {errno.ENOTCONN, errno.ECONNABORTED} if ending != "none" else set()
         if job.error and getattr(job.error, "errno", None) not in allowed:
             raise Broken(1, f"a save failed with {job.error!r}") from job.error
         self.counts["saves refused for room"] += getattr(job.error, "errno", None) == errno.ENOSPC
         self.recover(ending)
-        self.sync()
-        self.check_cold()
+        self.checks.check_imports(self.directory / "source")
+        self.checks.sync()
+        self.checks.check_remote(synced=True)
+        self.checks.check_cold()
         require(8, "Traceback" not in self.node.log, "there is a traceback in the log")
 
     def bring(self, weather):
@@ -163,13 +165,15 @@ class Chaos:
     def kill_command(self, choices=COMMANDS):
         """Once it has opened the catalog: in a request, or after a moment. It may end first."""
         name, *flags = self.chance.choice(choices).split()
-        flags += [self.node.dir] if name == "mount" else []
+        imported = [self.directory / "source", f"imported{self.kills.total()}x"]
+        flags += {"mount": [self.node.dir], "import": imported}.get(name, [])
         self.trail.append(f"{time.strftime('%X')} {name}")
         with fault_proxy(self.bucket) as own:
             own.down, left = self.proxy.down, self.chance.randint(1, 14)
             gate = own.inject(Gate(), when=lambda _: len(own.requests) >= left)
             command = [CKPTFS, name, "--store", self.node.store, *flags]
-            env, talks = os.environ | self.node.env | own.env, name in ("gc", "verify", "mount", "sync")
+            env = os.environ | self.node.env | own.env
+            talks = name in ("gc", "verify", "import", "mount", "sync")
             with subprocess.Popen(
                 command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
             ) as process:
@@ -211,7 +215,7 @@ class Chaos:
     def recover(self, ending):
         job = self.job
         if ending != "none" or self.chance.random() < 0.5:
-            self.check_remote()
+            self.checks.check_remote()
         if ending == "node":
             self.node.destroy()
             self.node.configure(CONFIG)
@@ -223,79 +227,9 @@ class Chaos:
         elif job.error:
             self.trail.append(self.node("heal", "--settle-time", "0").stdout)
         try:
-            self.check_resume(ending)
+            self.checks.check_resume(ending)
         except OSError as error:
             raise Broken(5, f"a job cannot load what it finds: {error}") from error
-
-    def check_resume(self, ending):
-        job = self.job
-        for run in job.runs:
-            least = run.durable if ending in ("node", "power") else run.saved
-            found = run.resume(job.top)[0]
-            require(4, found >= least, f"{run.name} resumes from save {found}, not {least}")
-            if ending == "power":
-                require(1, run.keeps(job.top, run.fsynced), f"{run.name} lost the fsynced save {run.fsynced}")
-        wanted = {"node": self._durable_notes, "power": job.safe_notes}.get(ending, job.notes)
-        job.check_notes(job.top, wanted, 8 if ending == "power" else 2)
-        job.restart()
-
-    def check_remote(self, *, synced=False):
-        """What a new node would find, as it is and once it is healed."""
-        flags = {"remote": [RemoteSpec(self.bucket.url, endpoint=self.bucket.endpoint)]}
-        shutil.rmtree(copy := self.directory / "copy", ignore_errors=True)
-        try:
-            with opening.reading(None, flags, quiet) as store:
-                restore(store, b"", copy, quiet)
-                for run in self.job.runs:
-                    run.check_state(copy)
-                if synced:
-                    ours, theirs = tree_of(self.job.top), tree_of(copy)
-                    wrong = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
-                    require(6, not wrong, f"after a sync, the remote differs in {sorted(wrong)}")
-                if heal(store, self.trail.append):
-                    shutil.rmtree(copy)
-                    restore(store, b"", copy, quiet)
-        except CkptfsError as error:
-            raise Broken(6, f"the remote does not restore: {error}") from error
-        for run in self.job.runs:
-            found = run.resume(copy)[0]
-            require(4, found >= run.durable, f"in the remote, {run.name} fell from {run.durable} to {found}")
-            run.durable = found
-        self.counts["restores from the remote"] += 1
-
-    def refuse_to_sync(self):
-        self.job.note()
-        with Store(self.node.store) as store, suppress(TimedOut):
-            syncing.wait_for_mover(store, 0.3)
-            raise Broken(1, "a sync succeeded in an outage")
-
-    def sync(self):
-        try:
-            with Store(self.node.store) as store:
-                syncing.wait_for_mover(store, 100)
-                syncing.outcome(store)
-        except CkptfsError as error:
-            raise Broken(8, f"the mount does not sync: {error}") from error
-        for run in self.job.runs:
-            run.durable = run.fsynced = run.saved
-        self._durable_notes = set(self.job.notes)
-        self.job.safe_notes |= self._durable_notes
-        self.check_remote(synced=True)
-
-    def check_cold(self):
-        """Evict about half of what may be evicted, and sometimes read it all back."""
-        with Store(self.node.store) as store:
-            for hot in store.catalog.versions.hot_files():
-                if self.chance.random() < 0.5:
-                    store.catalog.versions.evict(hot)
-            store.collect_garbage()
-        if self.chance.random() < 0.3:
-            try:
-                self.job.check_notes(self.job.top, self.job.notes, 7)
-                for run in self.job.runs:
-                    require(7, run.resume(self.job.top)[0] == run.saved, f"eviction changed {run.name}")
-            except OSError as error:
-                raise Broken(7, f"an evicted file cannot be read: {error}") from error
 
 
 def _has_catalog(pid):

@@ -1,9 +1,5 @@
-"""The job that the chaos sweep troubles: four ways of saving, some ordinary files, and what each may expect.
+"""The job that the chaos sweep troubles. It saves four runs and some ordinary files."""
 
-Saves are numbered in the order in which they began. What a directory holds is told from its bytes alone.
-"""
-
-import hashlib
 import itertools
 import os
 import random
@@ -11,146 +7,8 @@ import threading
 import time
 from contextlib import suppress
 
+from support.chaos_runs import Overwriting, Pointing, Single, Staging, digest, require
 from support.stress_models import Model
-
-FILES = ("model.safetensors", "optimizer.safetensors")
-
-
-class Broken(AssertionError):
-    def __init__(self, promise, how):
-        super().__init__(f"promise {promise}: {how}")
-        self.promise = promise
-
-
-def require(promise, holds, how):
-    if not holds:
-        raise Broken(promise, how)
-
-
-def _digest(data):
-    return hashlib.blake2b(data, digest_size=16).digest()
-
-
-def _step(path):
-    return int(path.name.removeprefix("step-"))
-
-
-class Style:
-    """A run, with the newest save that had returned, that was fsynced, and that was in the remote."""
-
-    names = FILES
-
-    def __init__(self, job):
-        self.job, self.name = job, type(self).__name__.lower()
-        self.saved = self.fsynced = self.durable = self.step = 0
-
-    def save(self):
-        job, run = self.job, self.job.top / self.name
-        number, files = job.train()
-        job.fsyncing = job.chance.random() < 0.25
-        self.write(run, {name: files[name] for name in self.names})
-        if job.fsyncing:
-            job.fsync(run)
-            self.fsynced = number
-        self.saved, self.step = number, self.step + 1
-
-    def held_in(self, directory, promise):
-        """The save that a directory has all of, or None if files are missing. Any other content is wrong."""
-        there = [directory / name for name in self.names if (directory / name).exists()]
-        saves = {self.job.saves.get(_digest(path.read_bytes())) for path in there}
-        require(promise, None not in saves, f"{directory} has a file that no save wrote")
-        require(promise, len(saves) < 2, f"{directory} mixes the saves {saves}")
-        return saves.pop() if len(there) == len(self.names) else None
-
-    def finished(self, run):
-        """The directories that say that they hold a finished save. A job resumes from the last."""
-        return [run]
-
-    def check_state(self, top):
-        """Of a remote that nothing has healed."""
-        for directory in self.finished(top / self.name):
-            whole = self.held_in(directory, 3) or directory.name in self.job.deleting[self.name]
-            require(3, whole, f"{directory} got there before its files")
-
-    def resume(self, top):
-        """The save that a job would load, and its directory."""
-        found = self.finished(top / self.name)
-        require(5, found, f"{top / self.name} has nothing to resume from")
-        require(5, number := self.held_in(found[-1], 5), f"{found[-1]} would be loaded, and lacks a file")
-        return number, found[-1]
-
-    def keeps(self, top, number):
-        return self.resume(top)[0] >= number
-
-    def restart(self):
-        self.saved, directory = self.resume(self.job.top)
-        self.fsynced = min(self.fsynced, self.saved)
-        self.step = _step(directory) if directory.name.startswith("step-") else 0
-
-
-class Single(Style):
-    """One file, opened with O_TRUNC each time."""
-
-    names = FILES[:1]
-
-    def write(self, run, files):
-        self.job.write_all(run, files)
-
-
-class Overwriting(Style):
-    """One directory, saved into again and again."""
-
-    def write(self, run, files):
-        self.job.write_all(run / "last", files)
-
-    def finished(self, run):
-        return [run / "last"]
-
-
-class Staging(Style):
-    """Has room for one checkpoint: deletes it, saves under another name, and renames."""
-
-    def write(self, run, files):
-        job, final = self.job, run / f"step-{self.step + 1}"
-        job.call((run / f"{final.name}.tmp").mkdir, exist_ok=True)
-        for old in self.finished(run):
-            job.remove(old)
-        job.write_all(run / f"{final.name}.tmp", files)
-        job.call(os.rename, run / f"{final.name}.tmp", final)
-
-    def finished(self, run):
-        return sorted((path for path in run.glob("step-*") if not path.suffix), key=_step)
-
-
-class Pointing(Style):
-    """A marker ends each save, and `latest` commits it. Two are kept."""
-
-    def write(self, run, files):
-        job, name = self.job, f"step-{self.step + 1}"
-        job.write_all(run / name, files | {"DONE": b""})
-        job.write(run / "latest", name.encode())
-        for old in run.glob("step-*"):
-            if _step(old) < self.step:
-                job.remove(old)
-
-    def finished(self, run):
-        pointer = run / "latest"
-        name = pointer.read_text() if pointer.exists() else ""
-        return [run / name] if name else []
-
-    def check_state(self, top):
-        for directory in [*self.finished(top / self.name), *self._marked(top)]:
-            whole = self.held_in(directory, 3) or directory.name in self.job.deleting[self.name]
-            require(3, whole, f"a marker or pointer got there before the files of {directory}")
-
-    def _marked(self, top):
-        return [marker.parent for marker in (top / self.name).glob("*/DONE")]
-
-    def keeps(self, top, number):
-        """A pointer that was not synced may fall back, while the checkpoint itself must stay."""
-        with suppress(Broken):
-            return any((self.held_in(each, 5) or 0) >= number for each in reversed(self._marked(top)))
-        return super().keeps(top, number)
 
 
 class Job:
@@ -163,7 +21,7 @@ class Job:
         self.notes, self.safe_notes = {}, set()
         self.calls, self.fsyncing, self.error = 0, False, None
         self.calling, self._stopping, self._thread = threading.Event(), threading.Event(), None
-        self._numbers = itertools.count(1)
+        self._numbers, self._held = itertools.count(1), []
 
     def begin(self):
         (self.top / "notes").mkdir()
@@ -173,21 +31,27 @@ class Job:
 
     def train(self):
         number, files = next(self._numbers), self._model.train()
-        self.saves |= {_digest(data): number for data in files.values()}
+        self.saves |= {digest(data): number for data in files.values()}
         return number, files
 
     def call(self, function, *arguments, **options):
         """Now and then the job pauses for long enough that the mover takes a cut in mid-save."""
         if self.running and self.chance.random() < 0.04:
             self._stopping.wait(0.3)
+        if self._held and self.chance.random() < 0.15:
+            with suppress(OSError):
+                os.close(self._held.pop(0))
         self.calling.set()
         result = function(*arguments, **options)
         self.calls += 1
         return result
 
     def write(self, path, data):
+        """Now and then a copy of the descriptor lives on for a few calls, as in a forked child."""
         fd = self.call(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
         try:
+            if self.running and self.chance.random() < 0.1:
+                self._held.append(os.dup(fd))
             while data:
                 data = data[self.call(os.write, fd, data[:150_000]) :]
             if self.fsyncing:
@@ -264,6 +128,9 @@ class Job:
                     self.chance.choice([self.note, *(run.save for run in self.runs)])()
             except BaseException as error:
                 self.error = error
+            while self._held:
+                with suppress(OSError):
+                    os.close(self._held.pop())
 
         self._stopping.clear()
         self._thread = threading.Thread(target=work, daemon=True)
