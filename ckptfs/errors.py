@@ -11,6 +11,10 @@ class Damaged(CkptfsError):
     """Stored bytes are missing, or are not the bytes that were written."""
 
 
+class BrokenCatalog(CkptfsError):
+    """The catalog's own file is at fault. It is no `Damaged`, which would be held against a checkpoint."""
+
+
 class TimedOut(CkptfsError):
     """A wait ran out."""
 

@@ -1,28 +1,9 @@
 """The database's own checks."""
 
-import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from ckptfs.catalog.address import parse_address, unreachable
 from ckptfs.catalog.db import Database
-from ckptfs.errors import Damaged, UsageError
-
-
-def _damaged(fault: object) -> Damaged:
-    return Damaged(
-        f"The catalog is damaged ({fault}). Mount the remote on a new store, and keep this one, "
-        "whose hot/ may hold saves that are not durable."
-    )
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    """A broken page can show in any query."""
-    try:
-        yield
-    except sqlite3.DatabaseError as error:
-        raise _damaged(error) from error
+from ckptfs.catalog.sqlite import broken
+from ckptfs.errors import UsageError
 
 
 def check_server(url: str) -> str:
@@ -45,6 +26,6 @@ def check_pages(catalog: Database) -> None:
     """It reads every page, and holds up no writer. A server looks after its own."""
     if catalog.shared:
         return
-    with explained(), catalog.read() as tx:
+    with catalog.read() as tx:
         if (verdict := tx.value("PRAGMA quick_check(1)")) != "ok":
-            raise _damaged(verdict.splitlines()[-1])
+            raise broken(catalog.directory / "catalog.db", verdict.splitlines()[-1])

@@ -15,11 +15,19 @@ from pathlib import Path
 
 from ckptfs.catalog import schema
 from ckptfs.catalog.transaction import Transaction
-from ckptfs.errors import Damaged
+from ckptfs.errors import BrokenCatalog
 from ckptfs.locks import locked
 
 BALLAST_BYTES = 32 << 20
 WAL_PAGES = 8000
+_FAULTS_OF_THE_FILE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_IOERR)
+
+
+def broken(path: Path, fault: object) -> BrokenCatalog:
+    return BrokenCatalog(
+        f"The catalog {path} cannot be read ({fault}). Check the disk. If the file is damaged, mount the "
+        "remote on a new store, and keep this one, whose hot/ may hold saves that are not durable."
+    )
 
 
 @lru_cache(512)
@@ -40,10 +48,7 @@ class Sqlite:
                 self._idle.append(self._connect())
                 self._upgrade(self._idle[0], scratch=scratch)
             except sqlite3.DatabaseError as error:
-                raise Damaged(
-                    f"The catalog {path} cannot be read ({error}). Check the disk; "
-                    "if the file is broken, mount the remote on a new store."
-                ) from error
+                raise broken(path, error) from error
         self._lock_fd = os.open(path.with_suffix(".lock"), os.O_RDWR)
 
     def _connect(self) -> sqlite3.Connection:
@@ -80,12 +85,26 @@ class Sqlite:
                 if file.tell() < BALLAST_BYTES:
                     os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 
+    def _explain(self, error: sqlite3.DatabaseError) -> None:
+        """Raise what a user can act on, unless the error is a bug. A broken page can show in any query."""
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_FULL:
+            raise OSError(errno.ENOSPC, "No space left for the catalog", str(self._path)) from error
+        if code in _FAULTS_OF_THE_FILE:
+            raise broken(self._path, error) from error
+
+    def _take(self) -> sqlite3.Connection:
+        with suppress(IndexError):
+            return self._idle.pop()
+        try:
+            return self._connect()
+        except sqlite3.DatabaseError as error:
+            self._explain(error)
+            raise
+
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Transaction]:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self._connect()
+        connection = self._take()
         try:
             if write:
                 fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
@@ -100,9 +119,8 @@ class Sqlite:
             if tx.counted:
                 connection.execute("UPDATE counter SET last = ?", (tx.counted,))
             connection.execute("COMMIT")
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
-                raise OSError(errno.ENOSPC, "No space left for the catalog", str(self._path)) from error
+        except sqlite3.DatabaseError as error:
+            self._explain(error)
             raise
         finally:
             try:

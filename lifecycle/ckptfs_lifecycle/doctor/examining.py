@@ -58,7 +58,7 @@ def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
         finding = Finding("catalog", "skip", "There is none yet. A mount makes it.")
         return _Known(settings, settings.remotes, finding)
     try:
-        with integrity.explained(), opening.open_store(path, flags) as store:
+        with opening.open_store(path, flags) as store:
             integrity.check_pages(store.catalog)
             sizes = (g.facts.size for g in store.catalog.generations.in_state(State.CURRENT))
             volume = store.catalog.get("volume")
