@@ -104,10 +104,8 @@ class ChunkIndex:
         unsafe, is passed over, and so is the whole pack if gc has claimed it.
         """
         with self.db.write() as tx:
-            pack = tx.value("SELECT id FROM packs WHERE name = ? AND state = 'pending'", name)
-            if pack is None:
+            if (pack := _mark_stored(tx, name)) is None:
                 return
-            tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
             changed, hashes = {name}, {chunk.hash for chunk in chunks}
             known = {
                 row[0]
@@ -133,6 +131,29 @@ class ChunkIndex:
             tx.run_many("UPDATE chunks SET serving = 1 WHERE hash = ? AND serving = 0", keyframes)
             for each in changed:
                 tx.changed("pack", each.encode())
+
+    def commit_moves(self, name: str, moves: Sequence[Place], *, proven: Collection[bytes] = ()) -> None:
+        """Give chunks their place in an uploaded pack, unless gc or a repair has come between.
+
+        Each move has the pack that a chunk was read from, and its new start. The `proven` cease to be bad.
+        """
+        with self.db.write() as tx:
+            if (pack := _mark_stored(tx, name)) is None:
+                return
+            tx.run_many(
+                "UPDATE chunks SET pack = ?, start = ?, bad = bad * ? "
+                "WHERE hash = ? AND pack = (SELECT id FROM packs WHERE name = ?)",
+                [(pack, c.start, int(c.hash not in proven), c.hash, source) for source, c in moves],
+            )
+            for each in {name, *(move.pack for move in moves)}:
+                tx.changed("pack", each.encode())
+
+    def in_pack(self, name: str) -> list[Chunk]:
+        with self.db.read() as tx:
+            query = (
+                f"SELECT {CHUNK} FROM chunks c JOIN packs p ON p.id = c.pack WHERE name = ? ORDER BY start"
+            )
+            return [Chunk(*row) for row in tx.rows(query, name)]
 
     def pack_record(self, name: str) -> bytes | None:
         """All that a new node needs to know of a stored pack."""
@@ -184,6 +205,15 @@ class ChunkIndex:
             saved[cause] += size - length - by_planes
         dedup, zeros = max(0, covered - unique), max(0, files - covered)
         return Savings(unique + dedup + zeros, stored, dedup, zeros, packed=packed, **saved)
+
+
+def _mark_stored(tx: Transaction, name: str) -> int | None:
+    """The id of a pack that was pending. None if gc has claimed it."""
+    query = (
+        "UPDATE packs SET state = 'stored', state_at = ? WHERE name = ? AND state = 'pending' RETURNING id"
+    )
+    pack: int | None = tx.value(query, time.time(), name)
+    return pack
 
 
 def _good_among(tx: Transaction, hashes: Collection[bytes]) -> dict[bytes, Chunk]:

@@ -4,13 +4,10 @@ A pack is `pending`, then `stored`. Once it has no chunks it is `condemned`, and
 lacks it, `forgotten`. Its row goes after its object.
 """
 
-import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
-from ckptfs.catalog.chunks import CHUNK
 from ckptfs.catalog.db import Database
-from ckptfs.chunks import Chunk
 
 _LIVE = (
     "WITH RECURSIVE live (hash) AS (SELECT hash FROM extents WHERE version NOT IN ({}) "
@@ -30,13 +27,6 @@ class PackUse(NamedTuple):
     live_bytes: int
     bad: int
     """How many of the live ones are known to be damaged."""
-
-
-class Move(NamedTuple):
-    hash: bytes
-    source: str
-    """The pack that the chunk was read from."""
-    start: int
 
 
 class Garbage:
@@ -111,29 +101,6 @@ class Garbage:
     def remove(self, name: str) -> None:
         with self._db.write() as tx:
             tx.run("DELETE FROM packs WHERE name = ? AND state = 'forgotten'", name)
-
-    def chunks_in(self, pack: int) -> list[Chunk]:
-        with self._db.read() as tx:
-            rows = tx.rows(f"SELECT {CHUNK} FROM chunks c WHERE pack = ? ORDER BY start", pack)
-        return [Chunk(*row) for row in rows]
-
-    def commit_moves(self, name: str, moves: Iterable[Move]) -> None:
-        """Give chunks their place in a pack that was just uploaded, unless a repair has moved them."""
-        with self._db.write() as tx:
-            pack = tx.value("SELECT id FROM packs WHERE name = ? AND state = 'pending'", name)
-            if pack is None:
-                return
-            tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
-            changed = {name}
-            for hash, source, start in moves:
-                tx.run(
-                    "UPDATE chunks SET pack = ?, start = ? "
-                    "WHERE hash = ? AND pack = (SELECT id FROM packs WHERE name = ?)",
-                    *(pack, start, hash, source),
-                )
-                changed.add(source)
-            for each in changed:
-                tx.changed("pack", each.encode())
 
     def record_bytes(self) -> int:
         """What the last snapshot's records would take in one segment, before compression."""

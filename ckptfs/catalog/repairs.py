@@ -1,11 +1,9 @@
 """What checking, copying and repairing packs ask of the catalog."""
 
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from ckptfs.catalog.chunks import CHUNK
 from ckptfs.catalog.db import Database
-from ckptfs.chunks import MAX_CHAIN, Chunk
+from ckptfs.chunks import MAX_CHAIN
 
 
 class Repairs:
@@ -25,13 +23,6 @@ class Repairs:
                 "AND EXISTS (SELECT 1 FROM chunks c WHERE c.pack = p.id AND c.bad = ?)"
             )
             return set(tx.column(query, int(bad)))
-
-    def chunks_in(self, pack: str) -> list[Chunk]:
-        with self._db.read() as tx:
-            query = (
-                f"SELECT {CHUNK} FROM chunks c JOIN packs p ON p.id = c.pack WHERE name = ? ORDER BY start"
-            )
-            return [Chunk(*row) for row in tx.rows(query, pack)]
 
     def users(self, hashes: Iterable[bytes]) -> set[int]:
         """The versions that need one of these chunks, itself or as a base."""
@@ -64,18 +55,3 @@ class Repairs:
         with self._db.write() as tx:
             if sum(tx.run(query, hash, pack) for hash in hashes):
                 tx.changed("pack", pack.encode())
-
-    def move(self, chunks: Sequence[Chunk], old: str, new: str) -> None:
-        """Give chunks their place in the uploaded pack `new`, unless gc has come between."""
-        with self._db.write() as tx:
-            pack = tx.value("SELECT id FROM packs WHERE name = ? AND state = 'pending'", new)
-            if pack is None:
-                return
-            tx.run("UPDATE packs SET state = 'stored', state_at = ? WHERE id = ?", time.time(), pack)
-            tx.run_many(
-                "UPDATE chunks SET pack = ?, start = ?, bad = ? "
-                "WHERE hash = ? AND pack = (SELECT id FROM packs WHERE name = ?)",
-                [(pack, chunk.start, chunk.bad, chunk.hash, old) for chunk in chunks],
-            )
-            for name in (old, new):
-                tx.changed("pack", name.encode())

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
-from ckptfs.catalog.garbage import Garbage, Move, PackUse
+from ckptfs.catalog.garbage import PackUse
 from ckptfs.chunks import Chunk, Place
 from ckptfs.decoding import verified
 from ckptfs.errors import CkptfsError, Damaged
@@ -29,10 +29,10 @@ GROUP_BYTES = 4 << 20  # Decoded bytes that one thread holds.
 class Repacker:
     def __init__(self, store: Store, lease: Lease) -> None:
         self._store = store
-        self._catalog, self._garbage = store.catalog, Garbage(store.catalog)
+        self._catalog = store.catalog
         self._remote, self._epoch, self._threads = lease.remote, lease.epoch, min(4, store.settings.threads)
         self._pack = PackBuilder()
-        self._moves: list[Move] = []
+        self._moves: list[Place] = []
         self.written = 0
         self.damaged: list[str] = []
 
@@ -41,7 +41,7 @@ class Repacker:
         reader = open_reader(self._store)  # For bases. It must ask every remote before it calls one bad.
         with closing(reader), ThreadPoolExecutor(self._threads, "repack") as pool:
             for source in sources:
-                groups = _groups(self._garbage.chunks_in(source.id))
+                groups = _groups(self._catalog.chunks.in_pack(source.name))
                 try:
                     read = list(pool.map(partial(self._read, reader, source.name), groups))
                 except Damaged:
@@ -67,7 +67,7 @@ class Repacker:
 
     def _add(self, source: str, chunk: Chunk, payload: Buffer) -> None:
         self._pack.add(chunk, payload)
-        self._moves.append(Move(chunk.hash, source, self._pack.chunks[-1].start))
+        self._moves.append(Place(source, self._pack.chunks[-1]))
         if self._pack.size >= PACK_BYTES or len(self._moves) >= PACK_CHUNKS:
             self._flush()
 
@@ -78,7 +78,7 @@ class Repacker:
         pack.seal()
         self._catalog.chunks.begin_pack(name, pack.size)
         self._remote.put(name, pack.take())
-        self._garbage.commit_moves(name, self._moves)
+        self._catalog.chunks.commit_moves(name, self._moves)
         self.written += pack.size
         self._pack, self._moves = PackBuilder(), []
 

@@ -67,15 +67,17 @@ class PackCheck:
             elsewhere = self._scope is not None and failed and failed.isdisjoint(self._scope)
             if name in still[remote] and not elsewhere:
                 found.problems.append(Problem("pack", remote.url, name, text))
-                found.hurt |= repairs.users(failed & {chunk.hash for chunk in repairs.chunks_in(name)})
+                found.hurt |= repairs.users(
+                    failed & {chunk.hash for chunk in self._catalog.chunks.in_pack(name)}
+                )
 
     def _matters(self, pack: str) -> bool:
         """One that only awaits gc does not, nor one that a repair has emptied."""
-        chunks = self._repairs.chunks_in(pack)
+        chunks = self._catalog.chunks.in_pack(pack)
         return any(not chunk.bad for chunk in chunks) or bool(self._repairs.users(c.hash for c in chunks))
 
     def _read(self, inspector: Inspector, name: str) -> tuple[int, list[_Fault]]:
-        places, chunks, read, faults = self._places, self._repairs.chunks_in(name), 0, []
+        places, chunks, read, faults = self._places, self._catalog.chunks.in_pack(name), 0, []
         for remote, held in places.held.items():
             if name not in (held.wanted or ()) or remote.url in self._found.unreachable:
                 continue

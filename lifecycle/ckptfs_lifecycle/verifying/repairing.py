@@ -4,6 +4,7 @@ from contextlib import closing
 
 from ckptfs import packs
 from ckptfs.catalog.repairs import Repairs
+from ckptfs.chunks import Place
 from ckptfs.remote import Remote, open_remote
 from ckptfs.remotes import PATIENCE, specs_in_use
 from ckptfs.store import Store
@@ -46,7 +47,7 @@ def _repair_pack(
 ) -> None:
     """Put a whole copy back. If there is none, move the chunks that are good in any copy to a new pack."""
     repairs, primary = Repairs(store.catalog), publisher.lease.remote
-    size, chunks = repairs.pack_sizes().get(name), repairs.chunks_in(name)
+    size, chunks = repairs.pack_sizes().get(name), store.catalog.chunks.in_pack(name)
     payloads: dict[bytes, bytes] = {}
     proven: set[bytes] = set()
     for remote in sorted(remotes, key=lambda each: each in bad):
@@ -66,18 +67,18 @@ def _repair_pack(
     pack, new = packs.PackBuilder(), packs.new_name(publisher.lease.epoch)
     for chunk in chunks:
         if chunk.hash in payloads:
-            pack.add(chunk._replace(bad=0) if chunk.hash in proven else chunk, payloads.pop(chunk.hash))
+            pack.add(chunk, payloads.pop(chunk.hash))
     pack.seal()
     with store.catalog.lock("packing", shared=True):
         store.catalog.chunks.begin_pack(new, pack.size)
         primary.put(new, pack.take())
-        repairs.move(pack.chunks, name, new)
+        store.catalog.chunks.commit_moves(new, [Place(name, chunk) for chunk in pack.chunks], proven=proven)
 
 
 def _store_again(store: Store, publisher: Publisher) -> None:
     """Store the bad chunks that hot files have. That also mends the cold files that rest on them."""
     catalog, repairs = store.catalog, Repairs(store.catalog)
-    bad = [c.hash for pack in repairs.packs_with(bad=True) for c in repairs.chunks_in(pack) if c.bad]
+    bad = [c.hash for pack in repairs.packs_with(bad=True) for c in catalog.chunks.in_pack(pack) if c.bad]
     names = versions_under(store, b"") if bad else {}
     for number in sorted(repairs.users(bad)):  # Oldest first: with its keyframe back, a delta needs nothing.
         version = catalog.versions.find(number)
