@@ -1,7 +1,8 @@
 """Generations: a checkpoint's files as they were at one moment, held apart from the visible tree."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import msgpack
@@ -10,6 +11,8 @@ from ckptfs.catalog.changes import GENERATION
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.versions import set_holds
 from ckptfs.model import Entry, split
+
+_PAGE = 32
 
 
 class State(StrEnum):
@@ -85,7 +88,7 @@ class Generation:
 
     def row(self) -> tuple[bytes, bytes, str, float, str]:
         files: bytes = msgpack.packb(list(self.files.items()))
-        return self.path, files, self.state.value, self.state_at, json.dumps(asdict(self.facts))
+        return self.path, files, self.state.value, self.state_at, json.dumps(vars(self.facts))
 
     @classmethod
     def from_row(cls, id: int, path: bytes, files: bytes, state: str, at: float, info: str) -> "Generation":
@@ -101,11 +104,11 @@ class Generations:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def _where(self, condition: str, *args: object) -> list[Generation]:
+    def _where(self, condition: str, *args: object, order: str = "id") -> list[Generation]:
         with self._db.read() as tx:
             query = (
-                "SELECT id, path, files, state, state_at, "
-                f"info FROM generations WHERE {condition} ORDER BY id"
+                f"SELECT id, path, files, state, state_at, info FROM generations WHERE {condition} "
+                f"ORDER BY {order}"
             )
             return [Generation.from_row(*row) for row in tx.rows(query, *args)]
 
@@ -123,6 +126,13 @@ class Generations:
 
     def in_run(self, run: bytes) -> list[Generation]:
         return self._where("run = ?", run)
+
+    def latest_first(self, run: bytes) -> Iterator[Generation]:
+        """A run from its highest id down. It is read in pages, as far as it is consumed."""
+        below = 1 << 62
+        while page := self._where("run = ? AND id < ?", run, below, order=f"id DESC LIMIT {_PAGE}"):
+            below = page[-1].id
+            yield from page
 
     def in_state(self, state: State) -> list[Generation]:
         return self._where("state = ?", state.value)

@@ -10,7 +10,7 @@ from ckptfs.catalog.versions import AT_WORK, IDLE, LIVED_IN
 
 _SHOWN = "EXISTS (SELECT 1 FROM inodes WHERE version = v.id)"
 _HERE = (
-    "FROM versions v JOIN residents r ON r.version = v.id AND r.node = @node "
+    "FROM versions v JOIN residents r ON r.version = v.id AND r.node + 0 = @node "
     "JOIN hot_files ON hot_files.id = r.hot"
 )
 _PENDING = f"{_HERE} WHERE v.durable = 0"

@@ -92,7 +92,7 @@ CREATE TABLE generations (
     info TEXT NOT NULL
 );
 CREATE INDEX generations_by_path ON generations (path, id);
-CREATE INDEX generations_by_run ON generations (run);
+CREATE INDEX generations_by_run ON generations (run, id);
 CREATE INDEX generations_by_state ON generations (state);
 
 -- What the next snapshot must look at.

@@ -23,6 +23,7 @@ _ONE_START_SECONDS = 60
 """In a cluster, starts this close together are those of one job on its nodes."""
 _RECENT = 200
 """How far back to look for the save that a new one continues or overwrites."""
+_BATCH = 200
 
 
 class Save(NamedTuple):
@@ -120,9 +121,8 @@ def observe(store: Store) -> None:
             waiting = {g.id: g for g in map(catalog.generations.find, before) if g}
             arrived = [id for id, g in waiting.items() if ranking.is_durable(catalog, g)]
         recent = {save.path: save for save in map(Save._make, diary.last(_RECENT) if new else ())}
-        for generation in new:
-            save = _record(store, generation, recent.get(os.fsdecode(generation.path)))
-            recent[save.path] = save
+        for start in range(0, len(new), _BATCH):
+            _record(store, new[start : start + _BATCH], recent)
         if new or arrived or len(waiting) < len(before):
             with catalog.write() as tx:
                 for row in filter(None, map(diary.get, arrived)):
@@ -133,23 +133,28 @@ def observe(store: Store) -> None:
                     tx.set("saves_forgotten", forgotten)
 
 
-def _record(store: Store, generation: Generation, earlier: Save | None) -> Save:
-    """`earlier` is the last save at the same path. The ledger drops it if this one only adds to it."""
+def _record(store: Store, generations: list[Generation], recent: dict[str, Save]) -> None:
+    """`recent` has the last save at each path. The ledger drops that if a new one only adds to it."""
     catalog, diary = store.catalog, _saves(store)
+    found: dict[int, Save] = {}
+    grown: list[int] = []
     with catalog.read():
-        save, grown = _sketch(store, generation), None
-        if earlier and save.started_at and save.started_at <= earlier.whole_at:
-            if earlier.step == save.step and not catalog.generations.find(earlier.generation):
-                grown, save = earlier, save._replace(started_at=earlier.started_at or save.started_at)
-            else:
-                save = _sketch(store, generation, earlier.whole_at)
+        for generation in generations:
+            save = _sketch(store, generation)
+            if (earlier := recent.get(save.path)) and save.started_at and save.started_at <= earlier.whole_at:
+                if earlier.step == save.step and not catalog.generations.find(earlier.generation):
+                    grown.append(earlier.generation)
+                    save = save._replace(started_at=earlier.started_at or save.started_at)
+                else:
+                    save = _sketch(store, generation, earlier.whole_at)
+            found[save.generation] = recent[save.path] = save
     with catalog.write() as tx:
-        if grown:
-            diary.remove(grown.generation)
-        diary.put(save.generation, save)
-        if not save.durable:
-            tx.set("saves_waiting", [*tx.get("saves_waiting", []), save.generation])
-    return save
+        for number, save in found.items():
+            diary.put(number, save)
+        for number in grown:
+            diary.remove(number)
+        if waiting := [number for number, save in found.items() if not save.durable]:
+            tx.set("saves_waiting", [*tx.get("saves_waiting", []), *waiting])
 
 
 def starts(store: Store, kind: str | None = None) -> list[Start]:

@@ -10,14 +10,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ckptfs.catalog.generations import State
+from ckptfs.catalog.generations import Generation, State
 from ckptfs.errors import Buried, Unreachable
 from ckptfs.loading import last_snapshot
 from ckptfs.remotes import specs_in_use
 from ckptfs.store import Store
 from ckptfs_lifecycle import history
 from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.checkpoints.reports import Checkpoint, describe
+from ckptfs_lifecycle.checkpoints.reports import Checkpoint, describe_all
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.monitoring import problems
 from ckptfs_lifecycle.monitoring.runs import runs, upload_rate
@@ -44,8 +44,8 @@ def status(store: Store) -> dict[str, Any]:
     remotes, hot = [spec.url for spec in specs_in_use(store)], hot_bytes(store)
     with catalog.read():
         snapshot, saves, waiting = last_snapshot(catalog), history.saves(store), backlog(store)
-        shown = (g for g in ranking.checkpoints(catalog.generations.under()) if g.state is not State.DELETED)
-        described = {g.id: describe(store, g) for g in shown}
+        every = ranking.checkpoints(catalog.generations.under())
+        described = describe_all(store, [g for g in every if g.state is not State.DELETED])
         rate = upload_rate(saves)
         return {
             "time": (now := time.time()),
@@ -71,7 +71,7 @@ def status(store: Store) -> dict[str, Any]:
             "disk_free": shutil.disk_usage(store.path).free,
             "checkpoints": dict(Counter(checkpoint.state for checkpoint in described.values())),
             "savings": catalog.chunks.savings()._asdict(),
-            **_recovery(store, described, saves, now),
+            **_recovery(store, every, described, saves, now),
             "full": catalog.get("full"),
             "maintenance_error": catalog.get("maintenance_error"),
             "monitor_error": mount and catalog.get("monitor_error"),
@@ -130,10 +130,15 @@ def _objectives(store: Store) -> Objectives:
 
 
 def _recovery(
-    store: Store, described: dict[int, Checkpoint], saves: Sequence[history.Save], now: float
+    store: Store,
+    generations: Sequence[Generation],
+    described: dict[int, Checkpoint],
+    saves: Sequence[history.Save],
+    now: float,
 ) -> dict[str, Any]:
     visible = {id: each for id, each in described.items() if each.state != State.QUARANTINED}
-    objectives, drill, every = _objectives(store), history.last_drill(store), runs(store, visible, saves, now)
+    objectives, drill = _objectives(store), history.last_drill(store)
+    every = runs(store, generations, visible, saves, now)
     found = [
         *problems.missed_by_runs(objectives.rpo, every),
         *problems.missed_by_drill(objectives.rto, drill),

@@ -12,6 +12,7 @@ from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
+from ckptfs_lifecycle.checkpoints.lookback import Lookback, age, sealed
 from ckptfs_lifecycle.layouts import Layouts, Verdict
 
 UPLOADING = "other nodes are still uploading its files"
@@ -21,7 +22,7 @@ class Ledger:
     def __init__(self, store: Store, layouts: Layouts, contents: Contents) -> None:
         self._store, self._layouts, self._contents = store, layouts, contents
         self._catalog = store.catalog
-        self._runs: dict[bytes, dict[int, Generation]] = {}
+        self._runs: dict[bytes, Lookback] = {}
         self._unjudged: list[Generation] = []
 
     def update(
@@ -32,9 +33,9 @@ class Ledger:
         Return those that must wait, because some of their files are still only on other nodes.
         """
         steps: list[tuple[float, Callable[[], None]]]
-        steps = [(_sealed(g.versions()), partial(self._frozen, g)) for g in frozen]
+        steps = [(sealed(g.versions()), partial(self._frozen, g)) for g in frozen]
         steps += [
-            (_sealed(seen.versions()) or math.inf, partial(self._live, path, seen))
+            (sealed(seen.versions()) or math.inf, partial(self._live, path, seen))
             for path, seen in sightings.items()
             if seen
         ]
@@ -45,7 +46,7 @@ class Ledger:
                 self._follow_rename(path, sightings)
                 self._show(path, None)
         for generation in frozen:
-            judged = self._run(generation).get(generation.id, generation)
+            judged = self._run(generation).as_put(generation)
             if judged.state is State.FROZEN and generation not in self._unjudged:
                 self._remove(generation)  # It was not whole, or was known already.
         return self._unjudged
@@ -65,10 +66,9 @@ class Ledger:
                 self._save(replace(new, facts=replace(new.facts, pinned=True)))
                 self._save(replace(old, facts=replace(old.facts, pinned=False)))
 
-    def _run(self, member: Generation) -> dict[int, Generation]:
+    def _run(self, member: Generation) -> Lookback:
         if member.run not in self._runs:
-            judged = ranking.checkpoints(self._catalog.generations.in_run(member.run))
-            self._runs[member.run] = {g.id: g for g in judged}
+            self._runs[member.run] = Lookback(self._catalog, member.run)
         return self._runs[member.run]
 
     def _history(self, path: bytes) -> list[Generation]:
@@ -76,11 +76,11 @@ class Ledger:
 
     def _save(self, generation: Generation) -> None:
         self._catalog.generations.save(generation)
-        self._run(generation)[generation.id] = generation
+        self._run(generation).put(generation)
 
     def _remove(self, generation: Generation) -> None:
         self._catalog.generations.remove(generation.id)
-        self._run(generation).pop(generation.id, None)
+        self._run(generation).drop(generation.id)
 
     def _frozen(self, frozen: Generation) -> None:
         known = any(g.whole and g.versions() == frozen.versions() for g in self._history(frozen.path))
@@ -91,7 +91,7 @@ class Ledger:
         if facts and not facts.fault:
             self._save(replace(frozen, state=State.DELETED, facts=replace(facts, writing=False)))
         elif facts and facts.by_comparison:  # The next save may yet vouch for it.
-            self._run(frozen)[frozen.id] = replace(frozen, facts=facts)
+            self._run(frozen).put(replace(frozen, facts=facts))
 
     def _live(self, path: bytes, sighting: Sighting) -> None:
         writing, versions = bool(sighting.writing), sighting.versions()
@@ -150,7 +150,7 @@ class Ledger:
             return False
         if old.facts.compared or old.facts.pinned:
             return False
-        others = (g for g in self._run(old).values() if g.whole and g.facts.series == old.facts.series)
+        others = (g for g in self._run(old).in_series(old.facts.series) if g.whole)
         return all(self._contains(new, g) for g in others)
 
     def _contains(self, new: Generation, old: Generation) -> bool:
@@ -163,11 +163,12 @@ class Ledger:
 
     def _judge(self, generation: Generation) -> Facts | None:
         """A generation's facts, or None if it turns out to be no checkpoint."""
-        facts, sealed = generation.facts, _sealed(generation.versions())
-        before = [g for g in self._run(generation).values() if _sealed(g.versions()) <= sealed]
-        replaced = max((g for g in before if g.whole and g.path == generation.path), key=_age, default=None)
-        series = [g for g in before if g.facts.series == facts.series and g.path != generation.path]
-        earlier = max((g for g in series if g.whole or _is_doubtful(g)), key=_age, default=None)
+        facts, path, latest = generation.facts, generation.path, sealed(generation.versions())
+        here = (g for g in self._history(path) if g.whole and sealed(g.versions()) <= latest)
+        replaced = max(here, key=age, default=None)
+        earlier = self._run(generation).before(
+            generation, lambda g: g.path != path and (g.whole or _is_doubtful(g))
+        )
         compared = bool(earlier or replaced)
         if replaced and self._contains(generation, replaced):  # The same save, which has grown.
             compared, earlier, replaced = replaced.facts.compared, replaced, None
@@ -223,12 +224,3 @@ class Ledger:
 def _is_doubtful(generation: Generation) -> bool:
     """Whether it is either unfinished, or the first of a smaller shape."""
     return generation.facts.by_comparison and generation.state is not State.QUARANTINED
-
-
-def _sealed(versions: dict[bytes, int]) -> int:
-    """When the last file was sealed, in the order of ids."""
-    return max(versions.values(), default=0)
-
-
-def _age(generation: Generation) -> tuple[int, int]:
-    return _sealed(generation.versions()), generation.id

@@ -1,12 +1,13 @@
 """Which generations are good, and which are newest."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.generations import Generation, State
-from ckptfs.model import split
+from ckptfs.model import Version, split
 from ckptfs.records import generation_key
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
 from ckptfs_lifecycle.layouts import names
@@ -23,7 +24,17 @@ class Health(NamedTuple):
 
 
 def health(catalog: Catalog, generation: Generation) -> Health:
-    versions = catalog.versions.among(generation.versions().values())
+    return _health(catalog.versions.among(generation.versions().values()))
+
+
+def healths(catalog: Catalog, generations: Collection[Generation]) -> dict[int, Health]:
+    """By id. It takes far fewer queries than asking for each."""
+    numbers = {g.id: set(g.versions().values()) for g in generations}
+    found = {v.id: v for v in catalog.versions.among(set().union(*numbers.values()))}
+    return {id: _health([found[number] for number in own if number in found]) for id, own in numbers.items()}
+
+
+def _health(versions: Collection[Version]) -> Health:
     return Health(
         all(version.stored for version in versions),
         all(version.durable for version in versions),
@@ -32,25 +43,22 @@ def health(catalog: Catalog, generation: Generation) -> Health:
     )
 
 
-def is_durable(catalog: Catalog, generation: Generation) -> bool:
+def is_durable(catalog: Catalog, generation: Generation, known: Health | None = None) -> bool:
     """Whether a committed snapshot has it. Its files alone can get there sooner, under another name."""
     return (
         catalog.published.get(generation_key(generation.id)) is not None
-        and health(catalog, generation).durable
+        and (known or health(catalog, generation)).durable
     )
+
+
+def _is_restorable(catalog: Catalog, generation: Generation) -> bool:
+    versions = generation.versions().values()
+    return is_durable(catalog, generation) and not any(map(catalog.chunks.bad_extents, versions))
 
 
 def newest_durable(catalog: Catalog, generations: Iterable[Generation]) -> list[Generation]:
     """Like `newest`, of those that the remote alone can give back, as far as is known."""
-
-    def is_safe(generation: Generation) -> bool:
-        versions = generation.versions().values()
-        return is_durable(catalog, generation) and not any(map(catalog.chunks.bad_extents, versions))
-
-    left = list(generations)
-    while unsafe := [g.id for g in newest(left) if not is_safe(g)]:
-        left = [g for g in left if g.id not in unsafe]
-    return newest(left)
+    return newest_that(lambda g: _is_restorable(catalog, g), generations)
 
 
 def is_good(catalog: Catalog, generation: Generation) -> bool:
@@ -86,6 +94,15 @@ def newest(generations: Iterable[Generation]) -> list[Generation]:
     )
 
 
+def newest_that(fits: Callable[[Generation], bool], generations: Iterable[Generation]) -> list[Generation]:
+    """Like `newest`, of those that fit. Older ones are not asked about."""
+    found = list(generations)
+    firsts = (
+        next(filter(fits, sorted(found, key=order, reverse=True)), None) for order in (by_step, by_time)
+    )
+    return newest(filter(None, firsts))
+
+
 def in_series(generations: Iterable[Generation]) -> list[list[Generation]]:
     series = defaultdict(list)
     for generation in checkpoints(generations):
@@ -105,16 +122,18 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
         if directory is None or not directory.is_dir:
             return set()
         every = catalog.generations.in_run(run)
-        good = [g for g in checkpoints(every) if is_good(catalog, g)]
+        whole, good = [g for g in checkpoints(every) if g.whole], partial(is_good, catalog)
         shown = {g.path for g in every if g.visible}
-        groups = [good] + [
+        groups = [whole] + [
             series
-            for series in in_series(good)
-            if any(g.path in shown or g.facts.step is not None for g in series)
+            for series in in_series(whole)
+            if any((g.path in shown or g.facts.step is not None) and good(g) for g in series)
         ]
-        groups += [[g for g in good if g.path == torn.path] for torn in every if torn.state is State.PARTIAL]
+        torn = {g.path for g in every if g.state is State.PARTIAL}
+        groups += [[g for g in checkpoints(catalog.generations.at(path)) if g.whole] for path in torn]
         links = {g.id for g in every if g.facts.layout == LOST_LINK and not catalog.tree.resolve(g.path)}
-        return links | {g.id for group in groups for g in newest(group) + newest_durable(catalog, group)}
+        tests = (good, lambda g: good(g) and _is_restorable(catalog, g))
+        return links | {g.id for group in groups for fits in tests for g in newest_that(fits, group)}
 
 
 def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 from ckptfs import records
 from ckptfs.catalog.generations import Generation, State
@@ -43,8 +45,15 @@ class File:
     sha256: str | None
 
 
-def describe(store: Store, generation: Generation) -> Checkpoint:
-    facts, found = generation.facts, ranking.health(store.catalog, generation)
+def describe_all(store: Store, generations: Sequence[Generation]) -> dict[int, Checkpoint]:
+    """By id, in the order given."""
+    with store.catalog.read():
+        healths = ranking.healths(store.catalog, generations)
+        return {g.id: describe(store, g, healths[g.id]) for g in generations}
+
+
+def describe(store: Store, generation: Generation, known: ranking.Health | None = None) -> Checkpoint:
+    facts, found = generation.facts, known or ranking.health(store.catalog, generation)
     if not generation.visible:
         state = generation.state.value
     elif found.damaged:
@@ -52,7 +61,7 @@ def describe(store: Store, generation: Generation) -> Checkpoint:
     elif generation.state is State.PARTIAL:
         state = "writing" if facts.writing or facts.staging or _is_fresh(store, generation) else "damaged"
     else:
-        state = "durable" if _is_durable(store, generation) else "local"
+        state = "durable" if _is_durable(store, generation, found) else "local"
     saved = datetime.fromtimestamp(generation.mtime / 1e9, UTC).isoformat(timespec="seconds")
     fault = facts.fault or (ranking.DAMAGED if found.damaged else None)
     path, run = os.fsdecode(generation.path), os.fsdecode(generation.run) or "."
@@ -71,7 +80,7 @@ def describe(store: Store, generation: Generation) -> Checkpoint:
     )
 
 
-def _is_durable(store: Store, generation: Generation) -> bool:
+def _is_durable(store: Store, generation: Generation, found: ranking.Health) -> bool:
     """A file that was published while its close() waited gets a second, equal version when it is released."""
     catalog = store.catalog
 
@@ -84,7 +93,7 @@ def _is_durable(store: Store, generation: Generation) -> bool:
         return old == new or (old.size == new.size and catalog.versions.share_a_file(old.id, new.id))
 
     with catalog.read():
-        return ranking.is_durable(catalog, generation) or all(
+        return ranking.is_durable(catalog, generation, found) or all(
             is_published(join(generation.path, name), generation.files[name])
             for name in generation.versions()
         )
@@ -107,14 +116,15 @@ def _under(store: Store, path: bytes) -> list[Generation]:
 
 
 def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) -> list[Checkpoint]:
-    return [describe(store, g) for g in _under(store, path) if (g.state is State.DELETED) == deleted]
+    wanted = [g for g in _under(store, path) if (g.state is State.DELETED) == deleted]
+    return list(describe_all(store, wanted).values())
 
 
 def latest(store: Store, run: bytes = b"") -> Checkpoint:
     """The newest good checkpoint of a run, by step; of several runs or series, the one saved last."""
-    good = [g for g in _under(store, run) if g.visible and ranking.is_good(store.catalog, g)]
-    good = [g for g in good if not ranking.is_thinned(g) or within(run, g.run)]
-    heads = [max(series, key=ranking.by_step) for series in ranking.in_series(good)]
+    shown = [g for g in _under(store, run) if g.visible and (not ranking.is_thinned(g) or within(run, g.run))]
+    good = partial(ranking.is_good, store.catalog)
+    heads = [g for series in ranking.in_series(shown) for g in ranking.newest_that(good, series)[:1]]
     if not heads:
         raise CkptfsError(f"There is no good checkpoint in {show(run)}. `ckptfs ls` says why.")
     # `last.pt` is written just after the numbered file that it copies, and says less.

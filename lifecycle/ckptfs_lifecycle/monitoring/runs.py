@@ -46,15 +46,24 @@ class Run:
     seconds_to_durable: float | None
 
 
-def runs(store: Store, described: Mapping[int, Checkpoint], saves: Sequence[Save], now: float) -> list[Run]:
-    """`described` has the visible checkpoints, by generation."""
+def runs(
+    store: Store,
+    generations: Iterable[Generation],
+    described: Mapping[int, Checkpoint],
+    saves: Sequence[Save],
+    now: float,
+) -> list[Run]:
+    """`generations` are all that have been judged, and `described` has the visible ones, by id."""
+    members_of = defaultdict[str, list[Generation]](list)
+    for generation in generations:
+        members_of[os.fsdecode(generation.run) or "."].append(generation)
     saves_of = defaultdict[str, list[Save]](list)
     for save in saves:
         saves_of[save.run].append(save)
     starts, worked_on = [start.at for start in history.starts(store)], _worked_on(store, saves)
     found = []
     for name in sorted({checkpoint.run for checkpoint in described.values()}):
-        members = ranking.checkpoints(store.catalog.generations.in_run(os.fsencode(name) * (name != ".")))
+        members = members_of[name]
         if not members or ranking.is_thinned(members[0]):
             continue
         members.sort(key=ranking.by_time, reverse=True)

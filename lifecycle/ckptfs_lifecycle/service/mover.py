@@ -30,6 +30,8 @@ from ckptfs_lifecycle.service.config import ConfigWatcher
 log = logging.getLogger(__name__)
 NICENESS = 10
 POLL_SECONDS = 0.025
+IDLE_POLL_SECONDS = 0.25
+"""The pace once nothing has happened for PATIENCE_SECONDS, unless a save may be under way."""
 QUIET_SECONDS = 0.25
 """A cut waits for a lull this long in the changes, but no longer than PATIENCE_SECONDS."""
 PATIENCE_SECONDS = 2.0
@@ -162,13 +164,15 @@ class Mover:
     def _await_work(self) -> tuple[int, bool]:
         """Return when a cut is due: with the sync that it must satisfy, if any, and whether logs are due."""
         catalog, first, seen, seen_at = self._catalog, None, 0, 0.0
+        idle_from = time.monotonic() + PATIENCE_SECONDS
         while True:
             while not self.leads():
-                time.sleep(POLL_SECONDS)
+                time.sleep(IDLE_POLL_SECONDS)
             now = time.monotonic()
             with catalog.read() as tx:
                 wanted, done = tx.get("sync_wanted", 0), tx.get("sync_done", 0)
                 newest = catalog.changes.newest(urgent=True)
+                idle = now > idle_from and first is None and not self._may_be_saving()
             logs = now - self._logs_at > self._store.settings.capture_interval
             if wanted > done or logs:
                 self._logs_at = now
@@ -178,7 +182,12 @@ class Mover:
                 seen, seen_at = newest, seen_at if newest == seen else now
                 if now - seen_at > QUIET_SECONDS or now - first > PATIENCE_SECONDS:
                     return 0, False
-            time.sleep(POLL_SECONDS)
+            time.sleep(IDLE_POLL_SECONDS if idle else POLL_SECONDS)
+
+    def _may_be_saving(self) -> bool:
+        """A file that has been open for longer than this is taken for a log."""
+        since = time.time() - self._store.settings.capture_interval
+        return self._catalog.tree.has_work_since(since)
 
     def _publish(self) -> None:
         ticket, logs = self._await_work()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
-from ckptfs.catalog.generations import Generation, State
+from ckptfs.catalog.generations import State
 from ckptfs.catalog.hot import HotIndex
 from ckptfs.errors import Unreachable
 from ckptfs.model import show
@@ -34,13 +34,13 @@ class Sweeper:
         now = (deleted, self._index.pulse(), time.monotonic() // _AGAIN_SECONDS)
         if now == self._seen:
             return
-        keyframes = cache(catalog.chunks.keyframe_versions)
+        keyframes, awaiting = cache(catalog.chunks.keyframe_versions), cache(self._awaiting_successor)
         for each in sorted(deleted - self._cold):
             found = catalog.versions.among(self._index.hot_versions(each))
             hot = {v.hot: v for v in found if v.hot and not self._is_shown(v.hot)}
             if not hot or not (generation := catalog.generations.find(each)):
                 self._cold.add(each)
-            elif any(version.durable for version in hot.values()) and not self._awaits_successor(generation):
+            elif any(version.durable for version in hot.values()) and each not in awaiting(generation.run):
                 serving = keyframes() if catalog.tree.resolve(generation.run) else set()
                 for number, version in hot.items():
                     if version.id not in serving:
@@ -51,13 +51,14 @@ class Sweeper:
     def _is_shown(self, hot: int) -> bool:
         return any(self._catalog.tree.inode_of_version(v.id) for v in self._catalog.versions.on_hot_file(hot))
 
-    def _awaits_successor(self, generation: Generation) -> bool:
-        """Whether the next save is on its way up. Only packing it shows which keyframes serve."""
-        catalog = self._catalog
-        later = [g for g in catalog.generations.in_run(generation.run) if g.id > generation.id]
-        return any(g.visible for g in later) and not any(
-            g.whole and ranking.is_durable(catalog, g) for g in reversed(later)
-        )
+    def _awaiting_successor(self, run: bytes) -> range:
+        """The ids after which a save is on its way up. Only packing it shows which keyframes serve."""
+        shown = 0
+        for generation in self._catalog.generations.latest_first(run):
+            shown = shown or generation.id * generation.visible
+            if generation.whole and ranking.is_durable(self._catalog, generation):
+                return range(generation.id, shown)
+        return range(shown)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from functools import partial
 from typing import NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
@@ -30,13 +31,9 @@ def newest_good(catalog: Catalog) -> list[Generation]:
     runs: dict[bytes, list[Generation]] = {}
     for generation in catalog.generations.in_state(State.CURRENT):
         runs.setdefault(generation.run, []).append(generation)
-    found = {}
-    for generations in runs.values():
-        for order in (ranking.by_step, ranking.by_time):
-            latest = sorted(generations, key=order, reverse=True)
-            if good := next((g for g in latest if ranking.is_good(catalog, g)), None):
-                found[good.id] = good
-    return sorted(found.values(), key=ranking.by_time, reverse=True)
+    good = partial(ranking.is_good, catalog)
+    found = (g for generations in runs.values() for g in ranking.newest_that(good, generations))
+    return sorted(found, key=ranking.by_time, reverse=True)
 
 
 def queues(catalog: Catalog, keep: Collection[int] = ()) -> Queues:
