@@ -11,12 +11,11 @@ from ckptfs import records
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.generations import Facts, Generation, State
 from ckptfs.errors import Damaged
+from ckptfs.limits import MOST_ID
 from ckptfs.model import Entry, is_valid_name, join, lineage, show, split
 from ckptfs.records import Content
 from ckptfs.snapshots import Snapshot
 
-MOST_ID = 1 << 42
-"""A handle has room for a hot file's id up to this."""
 _TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR, stat.S_IFBLK)
 _PATH_MAX = 4096
 

@@ -9,6 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from ckptfs.errors import CkptfsError
+from ckptfs.limits import MOST_ID
+
 NODE_FACTS = frozenset(
     {"boot", "mount", "drain_timeout", "error", "full", "hurry", "stranded", "objectives", "monitor_error"}
 )
@@ -77,6 +80,8 @@ class Transaction:
 
     def next_id(self) -> int:
         """A number never handed out before. All ids come from here, so they also order events."""
+        if self.last_id() + 1 >= MOST_ID:
+            raise CkptfsError("This volume has used up its ids. Restore it, and import that into a new one.")
         self.skip_ids(self.last_id() + 1)
         return self.last_id()
 

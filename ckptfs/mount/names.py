@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ckptfs import sealing
 from ckptfs.awaiting import await_closing
 from ckptfs.catalog.changes import ATTRIBUTES
+from ckptfs.limits import MOST_LINKS, MOST_SHARED_DIRECTORY_BYTES
 from ckptfs.model import NAME_MAX, ROOT, Entry, Handle, Inode, join
 from ckptfs.mount.rules import Caller, Hooks, NotReady, Refused
 from ckptfs.store import Store
@@ -119,6 +120,8 @@ class Names:
         self, caller: Caller, parent: int, name: bytes, mode: int, rdev: int = 0, target: bytes | None = None
     ) -> int:
         directory = self._vacant(parent, name)
+        if stat.S_ISDIR(mode) and self._catalog.shared:
+            self._check_depth(parent, name)
         gid = caller.gid
         if directory.mode & stat.S_ISGID:
             gid = directory.gid
@@ -144,8 +147,10 @@ class Names:
     def link(self, caller: Caller, inode: int, parent: int, name: bytes) -> Inode:
         def change() -> None:
             self._vacant(parent, name)
-            if not self.inode(inode).nlink:
+            if not (links := self.inode(inode).nlink):
                 raise Refused(errno.ENOENT)
+            if links >= MOST_LINKS:
+                raise Refused(errno.EMLINK)
             self._tree.link(parent, name, self.inode(inode).id, time.time_ns())
 
         self.once(caller, change)
@@ -183,9 +188,9 @@ class Names:
             if target and target.id == source.id:
                 return source.id
             if self._catalog.shared:
-                self._check_move(source, new_parent, None if flags == RENAME_EXCHANGE else target)
+                self._check_move(source, new_parent, new_name, None if flags == RENAME_EXCHANGE else target)
                 if target and flags == RENAME_EXCHANGE:
-                    self._check_move(target, parent, None)
+                    self._check_move(target, parent, name, None)
             now = time.time_ns()
             self._before_losing(parent, name, source)
             if target and flags == RENAME_EXCHANGE:
@@ -202,14 +207,25 @@ class Names:
 
         return self.once(caller, change)
 
-    def _check_move(self, source: Inode, directory: int, target: Inode | None) -> None:
+    def _check_move(self, source: Inode, parent: int, name: bytes, target: Inode | None) -> None:
         """The kernel has checked this, but another node may have changed the tree since."""
         if target and target.is_dir != source.is_dir:
             raise Refused(errno.EISDIR if target.is_dir else errno.ENOTDIR)
+        directory = parent
         while source.is_dir and directory != ROOT:
             if directory == source.id:
                 raise Refused(errno.EINVAL)
             directory = self._tree.parent(directory)
+        if source.is_dir:
+            self._check_depth(parent, name, source)
+
+    def _check_depth(self, parent: int, name: bytes, moving: Inode | None = None) -> None:
+        """A path that the catalog's server cannot index would stop every snapshot."""
+        paths = [join(b"".join(self._tree.paths(parent)), name)]
+        if moving and len(paths[0]) > len(self._tree.paths(moving.id)[0]):
+            paths = [path for path, inode in self._tree.walk(moving, paths[0]) if inode.is_dir]
+        if max(map(len, paths)) > MOST_SHARED_DIRECTORY_BYTES:
+            raise Refused(errno.ENAMETOOLONG)
 
     def set_attributes(self, inode: int, changes: dict[str, int]) -> Inode:
         """Set any of mode, uid, gid, atime and mtime."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckptfs import mounttable
 from ckptfs.catalog.versions import IMPORT_HOLDER
 from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.limits import MOST_SHARED_DIRECTORY_BYTES
 from ckptfs.model import Entry, is_valid_name, join, show, split
 from ckptfs.mount.rules import let_kernel_forget
 from ckptfs.store import Store
@@ -76,6 +77,12 @@ def import_tree(
 def _check_places(store: Store, items: list[_Item]) -> None:
     with store.catalog.read():
         for item in items:
+            directory = item.path if stat.S_ISDIR(item.status.st_mode) else split(item.path)[0]
+            if store.catalog.shared and len(directory) > MOST_SHARED_DIRECTORY_BYTES:
+                raise UsageError(
+                    f"{show(directory):.100}... is too deep: in a cluster, a directory's path may have "
+                    f"{MOST_SHARED_DIRECTORY_BYTES:,} bytes. Choose shorter names."
+                )
             there = store.catalog.tree.resolve(item.path)
             if there and there.is_dir != stat.S_ISDIR(item.status.st_mode):
                 raise UsageError(

@@ -6,9 +6,13 @@ from itertools import chain
 from ckptfs import records, snapshots
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import PACK, VERSION, Change
+from ckptfs.errors import CkptfsError
 from ckptfs.lease import Lease
+from ckptfs.limits import MOST_RECORD_BYTES
 from ckptfs.loading import last_snapshot
+from ckptfs.model import show
 from ckptfs.snapshots import Snapshot
+from ckptfs.units import format_size
 from ckptfs_lifecycle.publishing.cut import Cut
 
 _BATCH = 200
@@ -18,6 +22,7 @@ def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -
     """Publish a cut whose versions are all stored. With `compact`, rewrite all the metadata as well."""
     new, changes = _content_records(catalog, cut)
     new |= cut.records
+    _check_sizes(new, cut)
     last = last_snapshot(catalog)
     compact = compact or catalog.get("noting", False)  # A crash left `published` between two snapshots.
     # After an unconfirmed attempt, or in a new epoch, the remote's newest snapshot may not be `last`.
@@ -37,6 +42,18 @@ def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -
         lease.check()
         _note(catalog, snapshot, new)
     catalog.changes.settle(cut.changes + changes)
+
+
+def _check_sizes(new: dict[bytes, bytes | None], cut: Cut) -> None:
+    """No node could load such a snapshot, so the one before must stay the newest."""
+    for key, value in new.items():
+        if value and len(value) > MOST_RECORD_BYTES and key[:1] in (records.VERSION, records.GENERATION):
+            is_file, named = key[:1] == records.VERSION, cut.versions.get(records.number_of(key), b"A file")
+            path = named if is_file else records.decode_generation(key, value).path
+            raise CkptfsError(
+                f"{show(path)} cannot be published: its list of {'chunks' if is_file else 'files'} takes "
+                f"over {format_size(MOST_RECORD_BYTES)}. Move it out of the volume, or split it."
+            )
 
 
 def _content_records(catalog: Catalog, cut: Cut) -> tuple[dict[bytes, bytes | None], list[Change]]:
