@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from ckptfs.awaiting import await_upload
+from ckptfs.chunks import Extent
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
 from ckptfs.model import Version
 from ckptfs.remote import Buffer, ObjectInfo, Remote, RemoteSpec, open_remote
@@ -85,6 +86,8 @@ class Contents:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._cold: tuple[Version, list[Extent]] | None = None
+        """The last that was read from the remote. A parser reads one file many times."""
 
     def __enter__(self) -> Self:
         return self
@@ -99,12 +102,13 @@ class Contents:
 
     def read(self, version_id: int, offset: int, size: int) -> bytes:
         versions = self._store.catalog.versions
-        while True:
-            await_upload(self._store, versions[version_id])
-            version = versions[version_id]
+        while self._cold is None or self._cold[0].id != version_id:
+            if (version := versions[version_id]).elsewhere:
+                await_upload(self._store, version)
+                version = versions[version_id]
             size = max(0, min(size, version.size - offset))
             data = self._from_hot(version, offset, size)
-            if versions[version_id].hot != version.hot:
+            if version.hot and versions[version_id].hot != version.hot:
                 continue  # It was evicted, or a writer took its file over.
             if len(data) == size:
                 return data
@@ -112,7 +116,10 @@ class Contents:
                 raise Damaged("A file in it was lost with the node that wrote it.")
             if not version.stored:
                 raise Damaged("Its only copy was removed or cut short from outside the mount.")
-            return self._reader.read(self._store.catalog.chunks.extents(version_id), offset, size)
+            self._cold = version, self._store.catalog.chunks.extents(version_id)
+        version, extents = self._cold
+        size = max(0, min(size, version.size - offset))
+        return self._reader.read(extents, offset, size)
 
     def _from_hot(self, version: Version, offset: int, size: int) -> bytes:
         if version.hot is None or not version.complete:

@@ -14,6 +14,7 @@ GROWTH = "growth"
 VERSION = "version"
 PACK = "pack"
 GENERATION = "generation"
+_KEPT = 1
 
 
 class Change(NamedTuple):
@@ -69,15 +70,17 @@ class Changes:
         """Have a name in the journal, but not as news, which would start a cut. Return its kind and key."""
         key = SUBTREE, parent.to_bytes(8) + name
         with self._db.write() as tx:
-            tx.run("INSERT INTO changes VALUES (?, ?, 1) ON CONFLICT DO NOTHING", *key)
+            tx.run("INSERT INTO changes VALUES (?, ?, ?) ON CONFLICT DO NOTHING", *key, _KEPT)
         return key
 
     def settle(self, changes: list[Change]) -> None:
         """Forget changes that are published, unless they have happened again since."""
         for start in range(0, len(changes), 1000):
-            with self._db.write() as tx:
+            batch = changes[start : start + 1000]
+            with self._db.write() as tx:  # Only those that were kept share an id.
+                tx.run_among("DELETE FROM changes WHERE id IN ({})", [c.id for c in batch if c.id != _KEPT])
                 query = "DELETE FROM changes WHERE kind = ? AND name = ? AND id = ?"
-                tx.run_many(query, changes[start : start + 1000])
+                tx.run_many(query, [change for change in batch if change.id == _KEPT])
 
     def clear(self) -> None:
         with self._db.write() as tx:

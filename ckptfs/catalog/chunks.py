@@ -11,6 +11,7 @@ from ckptfs.packs import PackRecord, decode_record, encode_record
 from ckptfs_accel import Codec
 
 CHUNK = ", ".join(f"c.{field}" for field in Chunk._fields)
+_PACKS_A_QUERY = 128
 _PUT_CHUNK = (
     f"INSERT INTO chunks (pack, {', '.join(Chunk._fields)}) VALUES (?{', ?' * len(Chunk._fields)}) "
     "ON CONFLICT (hash) DO UPDATE SET "
@@ -27,10 +28,26 @@ class ChunkIndex:
             rows = tx.rows("SELECT start, size, hash FROM extents WHERE version = ? ORDER BY start", version)
         return [Extent(*row) for row in rows]
 
+    def extents_of(self, versions: Collection[int]) -> dict[int, list[Extent]]:
+        found: dict[int, list[Extent]] = {version: [] for version in versions}
+        with self.db.read() as tx:
+            query = "SELECT version, start, size, hash FROM extents WHERE version IN ({}) ORDER BY 1, 2"
+            for version, *extent in tx.rows_among(query, found):
+                found[version].append(Extent(*extent))
+        return found
+
+    def with_bad_extents(self, versions: Collection[int]) -> set[int]:
+        with self.db.read() as tx:
+            query = (
+                "SELECT version FROM extents e WHERE version IN ({}) "
+                "AND (SELECT 1 FROM good_chunks c WHERE c.hash = e.hash) IS NULL"
+            )
+            return {version for (version,) in tx.rows_among(query, versions)}
+
     def set_extents(self, version: int, extents: Iterable[Extent]) -> None:
         with self.db.write() as tx:
             self.drop_extents(version)
-            tx.run_many("INSERT INTO extents VALUES (?, ?, ?, ?)", ((version, *extent) for extent in extents))
+            tx.insert("INSERT INTO extents VALUES {}", ((version, *extent) for extent in extents))
 
     def drop_extents(self, version: int) -> None:
         with self.db.write() as tx:
@@ -61,14 +78,14 @@ class ChunkIndex:
         """The places of these chunks and of their bases, bad or not. Unknown ones are left out."""
         places: dict[bytes, Place] = {}
         wanted = set(hashes)
+        query = (
+            f"SELECT (SELECT name FROM packs WHERE id = c.pack), {CHUNK} FROM chunks c WHERE hash IN ({{}})"
+        )
         with self.db.read() as tx:
             for _ in range(MAX_CHAIN):
-                for hash in wanted:
-                    if row := tx.row(
-                        f"SELECT p.name, {CHUNK} FROM chunks c JOIN packs p ON p.id = c.pack WHERE hash = ?",
-                        hash,
-                    ):
-                        places[hash] = Place(row[0], Chunk(*row[1:]))
+                for name, *fields in tx.rows_among(query, wanted):
+                    if name:
+                        places[fields[0]] = Place(name, Chunk(*fields))
                 wanted = {base for _, chunk in places.values() if (base := chunk.base) and base not in places}
         return places
 
@@ -126,9 +143,13 @@ class ChunkIndex:
                     known.add(chunk.hash)
                     bases[chunk.hash] = chunk
                     new.append(chunk)
-            tx.run_many(_PUT_CHUNK, [(pack, *chunk) for chunk in new])
-            keyframes = [(chunk.base,) for chunk in new if chunk.codec == Codec.DELTA]
-            tx.run_many("UPDATE chunks SET serving = 1 WHERE hash = ? AND serving = 0", keyframes)
+            maker = (self.db.node,) * self.db.shared
+            columns = ", ".join(("pack", *Chunk._fields, *("node",) * self.db.shared))
+            tx.insert(
+                f"INSERT INTO chunks ({columns}) VALUES {{}}", [(pack, *chunk, *maker) for chunk in new]
+            )
+            keyframes = {chunk.base for chunk in new if chunk.codec == Codec.DELTA}
+            tx.run_among("UPDATE chunks SET serving = 1 WHERE hash IN ({}) AND serving + 0 = 0", keyframes)
             for each in changed:
                 tx.changed("pack", each.encode())
 
@@ -157,12 +178,20 @@ class ChunkIndex:
 
     def pack_record(self, name: str) -> bytes | None:
         """All that a new node needs to know of a stored pack."""
+        return self.pack_records([name]).get(name)
+
+    def pack_records(self, names: Sequence[str]) -> dict[str, bytes]:
+        found: dict[str, bytes] = {}
         with self.db.read() as tx:
-            pack = tx.row("SELECT id, size, created_at FROM packs WHERE name = ? AND state = 'stored'", name)
-            if pack is None:
-                return None
-            rows = tx.rows(f"SELECT {CHUNK} FROM chunks c WHERE pack = ? ORDER BY start, hash", pack[0])
-        return encode_record(PackRecord(pack[1], pack[2], rows))
+            for start in range(0, len(names), _PACKS_A_QUERY):
+                query = "SELECT id, name, size, created_at FROM packs WHERE name IN ({}) AND state = 'stored'"
+                packs = list(tx.rows_among(query, names[start : start + _PACKS_A_QUERY]))
+                chunks: dict[int, list[Chunk]] = {pack[0]: [] for pack in packs}
+                query = f"SELECT pack, {CHUNK} FROM chunks c WHERE pack IN ({{}}) ORDER BY pack, start, hash"
+                for pack, *fields in tx.rows_among(query, chunks):
+                    chunks[pack].append(Chunk(*fields))
+                found |= {name: encode_record(PackRecord(size, at, chunks[n])) for n, name, size, at in packs}
+        return found
 
     def load_pack(self, name: str, record: bytes | None) -> None:
         """The reverse of `pack_record`. Records of one snapshot may be loaded in any order."""
@@ -178,6 +207,14 @@ class ChunkIndex:
     def keyframe_versions(self) -> set[int]:
         """The versions whose hot files hold keyframes that the next checkpoint is likely to refer to."""
         with self.db.read() as tx:
+            if self.db.shared:  # Most keyframes are other nodes', so start from this one's files.
+                return set(
+                    tx.column(
+                        "SELECT version FROM residents r WHERE node = @node AND (SELECT 1 FROM extents e "
+                        "WHERE version = r.version AND (SELECT serving FROM chunks WHERE hash = e.hash) = 1 "
+                        "LIMIT 1) = 1"
+                    )
+                )
             return set(
                 tx.column(
                     "SELECT version FROM residents WHERE node + 0 = @node AND version IN "

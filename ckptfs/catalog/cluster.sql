@@ -16,6 +16,11 @@ CREATE TABLE nodes (
 );
 CREATE INDEX nodes_in_line ON nodes (joined) WHERE state IN ('joining', 'joined');
 
+ALTER TABLE chunks ADD COLUMN node BIGINT;           -- which packed it, if that is known
+CREATE INDEX chunks_by_maker ON chunks (slot, node, born) WHERE slot IS NOT NULL;
+
+CREATE INDEX versions_by_node ON versions (node, id);
+CREATE INDEX versions_damaged ON versions (id) WHERE damaged = 1;
 CREATE INDEX hot_files_by_node ON hot_files (node, id);
 CREATE INDEX trash_by_node ON trash (node);
 CREATE INDEX handles_by_alias ON handles (node, seen_as);

@@ -124,6 +124,13 @@ class Generations:
             return self._where("TRUE")
         return self._where("path = ? OR (path > ? AND path < ?)", top, top + b"/", top + b"0")
 
+    def shown_under(self, top: bytes) -> list[bytes]:
+        """The paths of the visible ones."""
+        below = (top + b"/", top + b"0") if top else (b"", b"\xff" * 256)
+        with self._db.read() as tx:
+            rows = tx.rows("SELECT path, state FROM generations WHERE path > ? AND path < ?", *below)
+        return [path for path, state in rows if state in (State.CURRENT, State.PARTIAL)]
+
     def in_run(self, run: bytes) -> list[Generation]:
         return self._where("run = ?", run)
 

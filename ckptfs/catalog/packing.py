@@ -6,11 +6,28 @@ from ckptfs.catalog.chunks import CHUNK, ChunkIndex
 from ckptfs.chunks import Chunk, Extent
 from ckptfs_accel import Codec
 
+ANYONES_KEYFRAMES = 32
+_IN_STORED_PACK = "(SELECT state FROM packs WHERE id = c.pack) = 'stored'"
+
 
 class PackingIndex(ChunkIndex):
     def sketches(self, slot: int, limit: int) -> list[tuple[bytes, bytes]]:
-        """The hash and sketch of a slot's keyframes, newest first."""
+        """The hash and sketch of a slot's keyframes, newest first.
+
+        In a cluster, thousands of ranks may have the same slot. A rank's own past is then among the
+        keyframes that its node packed, so only a few of the other nodes' are offered.
+        """
         with self.db.read() as tx:
+            if self.db.shared:
+                newest = (
+                    "SELECT hash, sketch, born FROM chunks c WHERE slot = ? AND bad = 0 AND "
+                    + _IN_STORED_PACK
+                )
+                return tx.rows(
+                    f"SELECT hash, sketch FROM (({newest} AND node = @node ORDER BY born DESC LIMIT ?) "
+                    f"UNION ({newest} ORDER BY born DESC LIMIT ?)) offered ORDER BY born DESC",
+                    *(slot, limit, slot, ANYONES_KEYFRAMES),
+                )
             return tx.rows(
                 "SELECT hash, sketch FROM intact_chunks WHERE slot = ? ORDER BY born DESC LIMIT ?",
                 slot,
@@ -37,7 +54,7 @@ class PackingIndex(ChunkIndex):
     def retire(self, keyframes: Iterable[bytes]) -> None:
         """Note that these keyframes have had their day, so their hot files may go."""
         with self.db.write() as tx:
-            tx.run_many("UPDATE chunks SET serving = 0 WHERE hash = ?", ((hash,) for hash in keyframes))
+            tx.run_among("UPDATE chunks SET serving = 0 WHERE hash IN ({})", set(keyframes))
 
     def packs_under(self, version: int, before: float) -> list[tuple[str, int]]:
         """The name and size of each pack made before that time that reading this version needs."""

@@ -1,9 +1,9 @@
 """The catalog's copy of the last committed snapshot, record by record."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.versions import set_holds
+from ckptfs.catalog.versions import set_all_holds
 
 
 class Published:
@@ -14,6 +14,14 @@ class Published:
         with self._db.read() as tx:
             value: bytes | None = tx.value("SELECT value FROM records WHERE key = ?", key)
         return value
+
+    def has(self, key: bytes) -> bool:
+        with self._db.read() as tx:
+            return bool(tx.row("SELECT 1 FROM records WHERE key = ? AND value IS NOT NULL", key))
+
+    def among(self, keys: Collection[bytes]) -> dict[bytes, bytes | None]:
+        with self._db.read() as tx:
+            return dict(tx.rows_among("SELECT key, value FROM records WHERE key IN ({})", keys))
 
     def keys(self, start: bytes = b"", stop: bytes = b"\xff") -> list[bytes]:
         """The keys that have a value, from `start` up to but not including `stop`."""
@@ -28,13 +36,16 @@ class Published:
 
     def put(self, key: bytes, value: bytes | None, segment: int, versions: Iterable[int]) -> None:
         """Note a committed record. It holds the versions that it names."""
+        self.put_all([(key, value, versions)], segment)
+
+    def put_all(self, records: Sequence[tuple[bytes, bytes | None, Iterable[int]]], segment: int) -> None:
         with self._db.write() as tx:
-            tx.run(
-                "INSERT INTO records VALUES (?, ?, ?) "
+            tx.insert(
+                "INSERT INTO records VALUES {} "
                 "ON CONFLICT (key) DO UPDATE SET value = excluded.value, segment = excluded.segment",
-                *(key, value, segment),
+                [(key, value, segment) for key, value, _ in records],
             )
-            set_holds(tx, b"r" + key, versions)
+            set_all_holds(tx, {b"r" + key: versions for key, _, versions in records})
 
     def merge(self, first: int) -> None:
         """Note that segment `first` now stands for all later ones. The bottom one needs no deletions."""

@@ -19,6 +19,13 @@ NODE_FACTS = frozenset(
 _MOST_PARAMETERS = 512
 
 
+def _padded(values: Collection[object]) -> Iterator[list[object]]:
+    listed = list(values)
+    for start in range(0, len(listed), _MOST_PARAMETERS):
+        batch = listed[start : start + _MOST_PARAMETERS]
+        yield batch + batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
+
+
 class Cursor(Protocol):
     @property
     def rowcount(self) -> int: ...
@@ -53,13 +60,25 @@ class Transaction:
     def rows(self, sql: str, *args: object) -> list[Any]:
         return self._execute(sql, args).fetchall()
 
-    def rows_among(self, sql: str, values: Collection[object]) -> Iterator[Any]:
+    def rows_among(self, sql: str, values: Collection[object], *before: object) -> Iterator[Any]:
         """The rows of a query with `IN ({})` in it. Lists come in few lengths, so few need preparing."""
-        listed = list(values)
-        for start in range(0, len(listed), _MOST_PARAMETERS):
-            batch = listed[start : start + _MOST_PARAMETERS]
-            batch += batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
-            yield from self.rows(sql.format(", ".join("?" * len(batch))), *batch)
+        for batch in _padded(values):
+            yield from self.rows(sql.format(", ".join("?" * len(batch))), *before, *batch)
+
+    def run_among(self, sql: str, values: Collection[object], *before: object) -> None:
+        """Run an UPDATE or a DELETE with `IN ({})` in it."""
+        for batch in _padded(values):
+            self.run(sql.format(", ".join("?" * len(batch))), *before, *batch)
+
+    def insert(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        """Run a statement with `VALUES {}` in it, for many rows at a time."""
+        listed, start = list(rows), 0
+        while left := len(listed) - start:
+            width = len(listed[start])
+            count = 1 << (min(left, _MOST_PARAMETERS // width).bit_length() - 1)
+            values = ", ".join([f"({', '.join('?' * width)})"] * count)
+            self.run(sql.format(values), *(value for row in listed[start : start + count] for value in row))
+            start += count
 
     def stream(self, sql: str, *args: object) -> Iterator[Any]:
         """Like `rows`, for results that may not fit in memory."""

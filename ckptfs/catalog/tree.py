@@ -1,7 +1,7 @@
 """Names and inodes. Every change is noted for the next snapshot."""
 
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ckptfs.catalog.changes import ATTRIBUTES, SUBTREE, note_inode, note_name
 from ckptfs.catalog.db import Database
@@ -41,6 +41,11 @@ class Tree:
             for name in path.split(b"/") if path else ():
                 found = found and self.lookup(found.id, name)
         return found
+
+    def lookup_all(self, parent: int, names: Collection[bytes]) -> dict[bytes, Inode]:
+        with self._db.read() as tx:
+            rows = tx.rows_among(f"SELECT e.name, {_NAMED} AND e.name IN ({{}})", names, parent)
+            return {row[0]: Inode(*row[1:]) for row in rows}
 
     def children(self, parent: int, after: int = 0, limit: int = 1 << 62) -> list[tuple[int, bytes, Inode]]:
         """A directory's (cookie, name, inode) in the order they were made, from past the cookie `after`."""
@@ -89,6 +94,19 @@ class Tree:
         with self._db.read():
             inode = self.inode_of_version(version)
             return self.paths(inode) if inode else []
+
+    def paths_of_versions(self, versions: Collection[int]) -> dict[int, list[bytes]]:
+        """For those that have any."""
+        found: dict[int, list[bytes]] = {}
+        query = (
+            "SELECT version, parent, name FROM inodes i JOIN entries ON inode = i.id WHERE version IN ({})"
+        )
+        with self._db.read() as tx:
+            rows = list(tx.rows_among(query, versions))
+            directories = {parent: self.paths(parent)[0] for parent in {row[1] for row in rows}}
+        for version, parent, name in rows:
+            found.setdefault(version, []).append(join(directories[parent], name))
+        return found
 
     def at_work(self, *, anywhere: bool = False) -> list[Inode]:
         """The files that have been written to and not yet sealed, on this node or on any."""

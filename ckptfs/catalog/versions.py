@@ -5,7 +5,8 @@ and `reap` looks at it later: so a cut can read the tree, and then hold what it 
 """
 
 import time
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 
 from ckptfs.catalog.changes import VERSION
@@ -50,14 +51,26 @@ def trash_if_unused(tx: Transaction, hot: int | None) -> None:
 
 def set_holds(tx: Transaction, holder: bytes, versions: Iterable[int]) -> None:
     """Make `holder` hold exactly these versions."""
-    wanted, held = set(versions), set(tx.column("SELECT version FROM holds WHERE holder = ?", holder))
-    _release(tx, holder, held - wanted)
-    tx.run_many("INSERT INTO holds VALUES (?, ?)", [(holder, version) for version in wanted - held])
+    set_all_holds(tx, {holder: versions})
 
 
-def _release(tx: Transaction, holder: bytes, versions: Collection[int]) -> None:
-    tx.run_many("DELETE FROM holds WHERE holder = ? AND version = ?", [(holder, each) for each in versions])
-    tx.run_many("INSERT INTO loose VALUES (?) ON CONFLICT DO NOTHING", [(each,) for each in versions])
+def set_all_holds(tx: Transaction, holders: Mapping[bytes, Iterable[int]]) -> None:
+    wanted = {(holder, version) for holder, versions in holders.items() for version in versions}
+    held = set(tx.rows_among("SELECT holder, version FROM holds WHERE holder IN ({})", holders))
+    _release(tx, held - wanted)
+    tx.insert("INSERT INTO holds VALUES {}", wanted - held)
+
+
+def _release(tx: Transaction, holds: Collection[tuple[bytes, int]]) -> None:
+    by_holder = defaultdict(list)
+    for holder, version in holds:
+        by_holder[holder].append(version)
+    for holder, versions in by_holder.items():
+        if len(versions) > 1:
+            tx.run_among("DELETE FROM holds WHERE holder = ? AND version IN ({})", versions, holder)
+    alone = [(holder, versions[0]) for holder, versions in by_holder.items() if len(versions) == 1]
+    tx.run_many("DELETE FROM holds WHERE holder = ? AND version = ?", alone)
+    tx.insert("INSERT INTO loose VALUES {} ON CONFLICT DO NOTHING", {(version,) for _, version in holds})
 
 
 class Versions:
@@ -197,6 +210,10 @@ class Versions:
             if assignments := ", ".join(f"{name} = ?" for name in fields):
                 tx.run(f"UPDATE versions SET {assignments} WHERE id = ?", *fields.values(), version)
 
+    def mark_durable(self, versions: Collection[int]) -> None:
+        with self._db.write() as tx:
+            tx.run_among("UPDATE versions SET durable = 1 WHERE id IN ({})", versions)
+
     def vacate(self, version: int) -> list[bytes]:
         """Free an id that another catalog has given to other content. Return its holders, who keep the id.
 
@@ -217,13 +234,13 @@ class Versions:
         rows = ((holder, version) for version in versions)
         while batch := list(islice(rows, BATCH)):
             with self._db.write() as tx:
-                tx.run_many("INSERT INTO holds VALUES (?, ?) ON CONFLICT DO NOTHING", batch)
+                tx.insert("INSERT INTO holds VALUES {} ON CONFLICT DO NOTHING", batch)
 
     def let_go(self, holder: bytes) -> None:
         while True:
             with self._db.write() as tx:
                 batch = tx.column("SELECT version FROM holds WHERE holder = ? LIMIT ?", holder, BATCH)
-                _release(tx, holder, batch)
+                _release(tx, [(holder, version) for version in batch])
             if len(batch) < BATCH:
                 return
 
@@ -236,7 +253,7 @@ class Versions:
         """Delete some of the versions that nobody needs. Return whether there may be more."""
         with self._db.write() as tx:
             batch = tx.column("SELECT version FROM loose LIMIT ?", BATCH // 4)
-            tx.run_many("DELETE FROM loose WHERE version = ?", [(version,) for version in batch])
+            tx.run_among("DELETE FROM loose WHERE version IN ({})", batch)
             gone = tx.rows_among(
                 "DELETE FROM versions WHERE id IN ({}) "
                 "AND NOT EXISTS (SELECT 1 FROM holds WHERE version = versions.id) "

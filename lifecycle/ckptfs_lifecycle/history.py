@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ckptfs.catalog.diary import Diary, whole_generations
 from ckptfs.catalog.generations import Generation
 from ckptfs.locks import is_locked, locked
-from ckptfs.model import join, within
+from ckptfs.model import within
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 
@@ -92,8 +92,10 @@ def _unrecorded(store: Store, recorded: set[int], after: int) -> list[Generation
 def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
     """A save as its generation shows it. Files opened before `since` are left over from an earlier one."""
     tree, opened = store.catalog.tree, []
+    top = tree.resolve(generation.path)
+    inodes = dict(tree.walk(top)) if top else {}
     for name, version in generation.versions().items():
-        inode = tree.resolve(join(generation.path, name))
+        inode = inodes.get(name)
         if inode and inode.version == version and not inode.work and (inode.work_at or 0) > since:
             opened.append(inode.work_at or 0)
     changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9

@@ -23,7 +23,7 @@ def lost_versions(store: Store, run: Run) -> set[int]:
     def is_sound(generation: Generation) -> bool:
         if generation.id in run.unfit or not generation.whole:
             return False
-        found = set(filter(is_lost, generation.versions().values()))
+        found = set(filter(is_lost, suspects(store, generation)))
         lost.update(found)
         return not found
 
@@ -35,6 +35,21 @@ def lost_versions(store: Store, run: Run) -> set[int]:
         for generation in filter(run.points_to, series):
             is_sound(generation)
     return lost
+
+
+def suspects(store: Store, generation: Generation) -> set[int]:
+    """Its versions with a bad chunk. Every node of a job asks, so the first to find none says so."""
+    catalog = store.catalog
+    with catalog.read() as tx:
+        moment = [tx.get("snapshot"), catalog.changes.newest()]  # A chunk that goes bad is a change.
+        then, sound = tx.get("sound", (None, []))
+        sound = sound if then == moment else []
+        if generation.id in sound:
+            return set()
+        found = catalog.chunks.with_bad_extents(set(generation.versions().values()))
+    if catalog.shared and not found:
+        catalog.set("sound", [moment, [*sound, generation.id]])
+    return found
 
 
 def _is_lost(store: Store, version: int) -> bool:

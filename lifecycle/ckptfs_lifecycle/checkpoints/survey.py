@@ -1,13 +1,15 @@
 """Finding the checkpoints that have changed, so that the ledger can judge them."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import SUBTREE, Change
 from ckptfs.catalog.generations import Generation, State
-from ckptfs.model import join, lineage
+from ckptfs.model import join, lineage, split
 from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder, Sighting
@@ -16,6 +18,8 @@ from ckptfs_lifecycle.layouts import Layouts
 
 _HOLDER = b"survey"
 CUT_HOLDER = b"cut"
+_CROWD = 8
+"""With this many changes in one directory, it is cheaper to ask about all of it."""
 
 
 @dataclass
@@ -34,31 +38,46 @@ class View:
     """Those that cannot be judged until other nodes have uploaded their files."""
 
 
+def _shown_near(catalog: Catalog, places: dict[bytes, bool]) -> set[bytes]:
+    """The known checkpoints that are at or above a changed path, or below one that changed deeply."""
+    generations, siblings = catalog.generations, Counter(split(path)[0] for path in places if path)
+    crowded = {directory for directory, count in siblings.items() if count >= _CROWD}
+    touched = {above for place in places for above in lineage(place)}
+    found = {p for p in touched if split(p)[0] not in crowded and any(g.visible for g in generations.at(p))}
+    alone = {path for path, deep in places.items() if deep and (not path or split(path)[0] not in crowded)}
+    for path in (path for top in crowded | alone for path in generations.shown_under(top)):
+        if path in touched or any(places.get(above) for above in (b"", *lineage(path))):
+            found.add(path)
+    return found
+
+
 def _look(store: Store, layouts: Layouts) -> View:
     catalog = store.catalog
     view = View(catalog.last_id(), catalog.changes.since(), catalog.generations.in_state(State.FROZEN))
     directories: dict[int, list[bytes]] = {}
+    names: dict[int, set[bytes]] = defaultdict(set)
     for change in view.changes:
         if change.is_name:
             parent, name = change.place()
+            names[parent].add(name)
             if parent not in directories:
                 directories[parent] = catalog.tree.paths(parent)
             for path in (join(directory, name) for directory in directories[parent]):
                 view.places[path] = view.places.get(path, False) or change.kind == SUBTREE
 
     finder = Finder(store, layouts)
-    known = [
-        g
-        for path in {p for place in view.places for p in lineage(place)}
-        for g in catalog.generations.at(path)
-    ]
-    suspects = set()
+    suspects = _shown_near(catalog, view.places)
+    inodes = {b"": catalog.tree.resolve(b"")}
+    for parent, wanted in names.items():
+        children = catalog.tree.lookup_all(parent, wanted) if directories[parent] else {}
+        inodes |= {
+            join(above, name): child for above in directories[parent] for name, child in children.items()
+        }
     for path, deep in view.places.items():
-        inode = catalog.tree.resolve(path)
-        known += catalog.generations.under(path) if deep else []
+        inode = inodes.get(path)
         founds = finder.below(path, inode) if deep and inode else [finder.locate(path, inode)]
         suspects |= {os.fsencode(found.path) for found in founds if found}
-    for path in suspects | {generation.path for generation in known if generation.visible}:
+    for path in suspects:
         inode = catalog.tree.resolve(path)
         found = finder.locate(path, inode) if inode else None
         view.checkpoints[path] = finder.sight(found) if found and os.fsencode(found.path) == path else None

@@ -16,6 +16,7 @@ from ckptfs.units import format_size
 from ckptfs_lifecycle.publishing.cut import Cut
 
 _BATCH = 200
+_VERSIONS_A_QUERY = 32
 
 
 def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -> None:
@@ -61,19 +62,21 @@ def _content_records(catalog: Catalog, cut: Cut) -> tuple[dict[bytes, bytes | No
     new: dict[bytes, bytes | None] = {}
     with catalog.read():
         changes = [change for change in catalog.changes.since() if change.kind in (PACK, VERSION)]
-        for change in changes:
-            if change.kind == PACK:
-                new[records.pack_key(change.name)] = catalog.chunks.pack_record(change.name.decode())
-        for number in cut.versions.keys() | {int.from_bytes(c.name) for c in changes if c.kind == VERSION}:
-            version = catalog.versions.find(number)
-            if version is None:
-                new[records.version_key(number)] = None
-            elif not version.durable or number not in cut.versions:
+        names = [change.name.decode() for change in changes if change.kind == PACK]
+        packs = catalog.chunks.pack_records(names)
+        new |= {records.pack_key(name.encode()): packs.get(name) for name in names}
+        numbers = cut.versions.keys() | {int.from_bytes(c.name) for c in changes if c.kind == VERSION}
+        found = catalog.versions.among(numbers)
+        new |= dict.fromkeys(map(records.version_key, numbers - {version.id for version in found}))
+        due = [version for version in found if not version.durable or version.id not in cut.versions]
+        for start in range(0, len(due), _VERSIONS_A_QUERY):
+            batch = due[start : start + _VERSIONS_A_QUERY]
+            extents = catalog.chunks.extents_of([version.id for version in batch])
+            for version in batch:
                 assert version.stored
-                new[records.version_key(number)] = records.encode_version(
-                    version, catalog.chunks.extents(number)
-                )
-        return {key: value for key, value in new.items() if catalog.published.get(key) != value}, changes
+                new[records.version_key(version.id)] = records.encode_version(version, extents[version.id])
+        before = catalog.published.among(new)
+        return {key: value for key, value in new.items() if before.get(key) != value}, changes
 
 
 def _note(catalog: Catalog, snapshot: Snapshot, new: dict[bytes, bytes | None]) -> None:
@@ -83,11 +86,13 @@ def _note(catalog: Catalog, snapshot: Snapshot, new: dict[bytes, bytes | None]) 
         tx.set("snapshot", snapshot)
         tx.set("noting", True)
     for start in range(0, len(keys), _BATCH):
+        batch = [
+            (key, new[key], records.versions_named(key, new[key])) for key in keys[start : start + _BATCH]
+        ]
+        durable = [records.number_of(key) for key, value, _ in batch if key[:1] == records.VERSION and value]
         with catalog.write():
-            for key in keys[start : start + _BATCH]:
-                catalog.published.put(key, new[key], top, records.versions_named(key, new[key]))
-                if key[:1] == records.VERSION and new[key] is not None:
-                    catalog.versions.update(records.number_of(key), durable=1)
+            catalog.published.put_all(batch, top)
+            catalog.versions.mark_durable(durable)
     with catalog.write() as tx:
         catalog.published.merge(top)
         tx.set("noting", False)

@@ -54,6 +54,7 @@ class _Cutter:
         self._catalog = store.catalog
         self._entries: dict[bytes, Entry | None] = {}
         self._shown: dict[int, list[bytes]] = {}
+        self._without_content: list[bytes] = []
         self._seen = 0
         self._lost: set[int] = set()
         self._cut = Cut()
@@ -67,7 +68,7 @@ class _Cutter:
         self._cut.closing = any(i.closing_size is not None for i in tree.at_work(anywhere=True))
         self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
         kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
-        self._shown = {v: tree.paths_of_version(v) for v in {v for g in kept for v in g.versions().values()}}
+        self._shown = tree.paths_of_versions({v for g in kept for v in g.versions().values()})
         for path, deep in places.items():
             if any(places.get(above) for above in lineage(path)[:-1]):
                 continue
@@ -80,6 +81,7 @@ class _Cutter:
         for directory in {split(path)[0] for path in places} - self._entries.keys():
             if inode := tree.resolve(directory):
                 self._take(directory, inode)
+        self._keep_earlier_files()
         return [entry.version for entry in self._entries.values() if entry and entry.version]
 
     def _published(self, top: bytes) -> list[bytes]:
@@ -87,13 +89,17 @@ class _Cutter:
 
     def _take(self, path: bytes, inode: Inode) -> None:
         if inode.is_file and (inode.version is None or self._is_lost(inode.version)):
-            before = self._catalog.published.get(records.path_key(path))
-            entry = records.decode_entry(before) if before else None
-            # The file that was there stays, unless it has only moved: one version is one file.
-            stays = entry and entry.version and not self._catalog.tree.paths_of_version(entry.version)
-            self._entries[path] = entry if stays else None
+            self._without_content.append(path)
+            self._entries[path] = None
         else:
             self._entries[path] = inode.entry()
+
+    def _keep_earlier_files(self) -> None:
+        """The file that was there stays, unless it has only moved: one version is one file."""
+        before = self._catalog.published.among([records.path_key(path) for path in self._without_content])
+        entries = {key[1:]: records.decode_entry(value) for key, value in before.items() if value}
+        moved = self._catalog.tree.paths_of_versions({e.version for e in entries.values() if e.version})
+        self._entries |= {path: e for path, e in entries.items() if e.version and e.version not in moved}
 
     def _is_lost(self, version: int) -> bool:
         return version in self._lost
@@ -111,6 +117,8 @@ class _Cutter:
                 cut.versions[entry.version] = path
         cut.changes = [change for change in view.changes if change.is_name and change[:2] not in unsettled]
         self._add_generations()
+        before = catalog.published.among(cut.records)
+        cut.records = {key: value for key, value in cut.records.items() if before.get(key) != value}
         return cut
 
     def _hold_back(self, histories: dict[bytes, list[Generation]]) -> set[tuple[str, bytes]]:
@@ -213,5 +221,4 @@ class _Cutter:
             self._cut.versions.setdefault(version, join(generation.path, name))
 
     def _add(self, key: bytes, value: bytes | None) -> None:
-        if self._catalog.published.get(key) != value:
-            self._cut.records[key] = value
+        self._cut.records[key] = value

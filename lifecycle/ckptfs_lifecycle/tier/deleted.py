@@ -10,6 +10,7 @@ from ckptfs.catalog.generations import State
 from ckptfs.catalog.hot import HotIndex
 from ckptfs.errors import Unreachable
 from ckptfs.model import show
+from ckptfs.records import generation_key
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.survey import surveyed
@@ -56,7 +57,7 @@ class Sweeper:
         shown = 0
         for generation in self._catalog.generations.latest_first(run):
             shown = shown or generation.id * generation.visible
-            if generation.whole and ranking.is_durable(self._catalog, generation):
+            if generation.whole and self._catalog.published.has(generation_key(generation.id)):
                 return range(generation.id, shown)
         return range(shown)
 
