@@ -13,11 +13,11 @@ def _fuse():
 
 @pytest.fixture
 def new_cluster(tmp_path, postgres):
-    """Makes clusters, with a short lease and no wait before healing."""
+    """Makes clusters, with no wait before healing."""
     with ExitStack() as stack:
 
         def make(remote=None, env=None, *, name="cluster", catalog=None, **settings):
-            settings = {"lease_time": "4s", "settle_time": "0s"} | settings
+            settings = {"settle_time": "0s"} | settings
             cluster = Cluster(tmp_path / name, catalog or postgres.catalog(), remote, env, **settings)
             return stack.enter_context(cluster)
 

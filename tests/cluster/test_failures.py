@@ -1,0 +1,189 @@
+"""Nodes die, pause and start; the server goes away. Leases are long, and the tests move the clock."""
+
+import errno
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.cluster_faults import FAULTS, Faults
+from support.live import refused
+from support.mounts import ckptfs, eventually, tree_of
+from support.postgres import postgres_server
+from support.proxy import Gate
+from support.runs import files_of, weights
+
+
+def save(nodes, step, run="run"):
+    for rank, node in enumerate(nodes):
+        (node / run / f"step_{step}").mkdir(parents=True, exist_ok=True)
+        (node / run / f"step_{step}" / f"shard-{rank}.safetensors").write_bytes(weights((run, step, rank)))
+    (nodes[-1] / run / "latest").write_text(f"step_{step}")
+
+
+def outlive(postgres, cluster, node):
+    """As if the node had been silent for a lease, and all others heard throughout."""
+    silent = f"CASE WHEN id = {node.opened.catalog.node} THEN 1000 ELSE 0 END"
+    postgres.sql(f"UPDATE nodes SET steady_at = 0, seen_at = seen_at - {silent}", cluster.catalog)
+
+
+def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3, proxy, tmp_path):
+    cluster = new_cluster(s3.url, s3.env, read_timeout="1s")
+    doomed, survivor = nodes = cluster.new(proxy.env), cluster.new()
+    for node in nodes:
+        node.mount()
+    save(nodes, 1)
+    survivor.quick_sync()
+    first = files_of(doomed / "run")
+
+    proxy.inject(Gate(), method="PUT", key="packs/", times=99)
+    save(nodes, 2)
+    shutil.rmtree(survivor / "run/step_1")
+    (doomed / "notes").write_text("only here")
+    save([survivor], 1, run="other")
+    with refused(errno.EIO):
+        (survivor / "run/step_2/shard-0.safetensors").read_bytes()
+    assert survivor.states("run") == {"run/step_2": "writing"}
+    assert "not yet durable" in survivor("sync", "--timeout", "1s", code=1).stderr
+
+    with ThreadPoolExecutor() as pool:
+        asked = survivor.opened.catalog.get("sync_wanted")
+        syncing = pool.submit(survivor.sync, code=1)
+        eventually(lambda: survivor.opened.catalog.get("sync_wanted") > asked)
+        doomed.kill()
+        outlive(postgres, cluster, doomed)
+        assert "It had not uploaded notes and 1 more" in syncing.result().stderr
+    survivor.quick_sync()
+    assert files_of(survivor / "run") == first and not (survivor / "notes").exists()
+    assert survivor.states()["other/step_1"] == "durable"
+    ckptfs("restore", "run", tmp_path / "copy", "--remote", s3.url, env=s3.env)
+    assert files_of(tmp_path / "copy") == first
+
+    proxy.heal()
+    assert "went on without this node" in doomed.mount().stderr
+    (aside,) = (doomed.store / "set-aside").iterdir()
+    assert files_of(aside) == {
+        "notes": b"only here",
+        "run/step_2/shard-0.safetensors": weights(("run", 2, 0)),
+    }
+    assert files_of(doomed / "run") == first
+
+
+def test_a_node_that_wakes_after_its_burial_can_change_nothing(new_cluster, postgres):
+    cluster = new_cluster()
+    sleeper, other = cluster.mount(2)
+    (sleeper / "log").write_text("durable\n")
+    other.quick_sync()
+    log = (sleeper / "log").open("ab", buffering=0)
+    log.write(b"never closed\n")
+    with sleeper.stopped():
+        outlive(postgres, cluster, sleeper)
+        other.await_burial(sleeper)
+        with (other / "log").open("a") as file:
+            file.write("carried on\n")
+        other.quick_sync()
+    with refused(errno.EIO, errno.EBADF):
+        log.close()
+    with refused(errno.EIO):
+        (sleeper / "log").unlink()
+    assert "went on without it" in sleeper("sync", code=3).stderr
+    assert [node["state"] for node in other.json("status")["nodes"] if not node["self"]] == ["dead"]
+    assert (other / "log").read_text() == "durable\ncarried on\n"
+
+
+def test_a_starting_node_spares_a_slow_save_and_heals_that_of_a_job_that_ended(new_cluster):
+    cluster = new_cluster()
+    (saver,) = cluster.mount(1)
+    save([saver, saver], 1)
+    (saver / "run/step_2").mkdir()
+    (saver / "run/step_2/shard-0.safetensors").write_bytes(weights(2))
+    saver.quick_sync()
+    late = cluster.new()
+    assert "may be saving in run" in late.mount().stderr
+    assert (late / "run/step_2").exists()
+    saver("run", saver.dir, "--", "true")
+    assert late.states() == {"run/step_1": "durable", "run/step_2": "quarantined"}
+
+
+def test_calls_wait_for_the_server_and_then_fail_and_nothing_is_lost(new_cluster):
+    with postgres_server() as server:
+        cluster = new_cluster(catalog=server.catalog(), catalog_timeout="3s")
+        (node,) = cluster.mount(1)
+        with (node / "f").open("wb", buffering=0) as file, ThreadPoolExecutor() as pool:
+            server.stop(crash=True)
+            with refused(errno.EIO):
+                (node / "d").mkdir()
+            file.write(b"written while it was away")
+            server.start()
+            server.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name <> ''")
+            server.stop()
+            waiting = pool.submit((node / "d").mkdir)
+            time.sleep(0.2)
+            assert not waiting.done()
+            server.start()
+            waiting.result()
+        node.umount()
+        assert server.password not in node.log
+    ckptfs("restore", "f", cluster.top / "copy", "--remote", node.remote)
+    assert (cluster.top / "copy").read_bytes() == b"written while it was away"
+
+
+def test_the_remote_alone_moves_a_volume_between_catalogs(new_node, new_cluster, postgres):
+    single = new_node()
+    single.mount()
+    save([single], 1, run="alone")
+    single.umount()
+    assert "catalog of its own" in single.mount("--catalog", postgres.catalog(), code=2).stderr
+
+    cluster = new_cluster(single.remote)
+    nodes = cluster.mount(2, "--must-exist")
+    save(nodes, 1)
+    nodes[0].quick_sync()
+    saved = tree_of(nodes[1].dir)
+    assert (
+        "The other nodes use"
+        in cluster.new()("mount", cluster.top / "m", "--remote", cluster.top / "r", code=2).stderr
+    )
+    for node in nodes:
+        node.clear()
+
+    reborn = nodes[0]
+    reborn.env["CKPTFS_CATALOG"] = postgres.catalog()  # The database is lost.
+    assert "had another catalog" in reborn.mount("--takeover").stderr
+    assert tree_of(reborn.dir) == saved and set(reborn.states().values()) == {"durable"}
+    assert any(reborn.store.glob("set-aside/*/hot/*"))
+    reborn.umount()
+
+    last = new_node()
+    assert last.mount().stderr == ""
+    assert tree_of(last.dir) == saved
+
+
+@pytest.mark.parametrize(
+    ("url", "flags", "code", "words"),
+    [
+        ("mysql://u:hunter2@127.0.0.1/db", ["--remote", "r"], 2, "not a PostgreSQL URL"),
+        ("postgresql://u:hun@ter2@127.0.0.1/db", ["--remote", "r"], 2, "cannot be read"),
+        ("postgresql://u:hunter2%zz@127.0.0.1/db", ["--remote", "r"], 2, "cannot be read"),
+        (
+            "postgresql://ckptfs:hunter2@127.0.0.1:{port}/postgres",
+            ["--remote", "r"],
+            3,
+            "authentication failed",
+        ),
+        ("{good}", [], 2, "Pass --remote"),
+        ("{good}", ["--remote", "r", "--read-only"], 2, "read-only"),
+    ],
+)
+def test_bad_input_is_refused_without_the_password(postgres, tmp_path, url, flags, code, words):
+    url = url.format(port=postgres.port, good=postgres.catalog())
+    said = ckptfs("mount", "m", "--store", "s", f"--catalog={url}", *flags, code=code, cwd=tmp_path).stderr
+    assert words in said and "ter2" not in said and postgres.password not in said
+    assert not (tmp_path / "r").exists()
+
+
+def test_a_sample_of_random_faults(tmp_path, s3):
+    with postgres_server() as server, Faults(tmp_path, server, s3, seed=3, nodes=2, lease=4) as faults:
+        for fault in FAULTS:
+            faults.round(fault)
+    assert faults.counts["gcs"]
