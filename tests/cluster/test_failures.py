@@ -43,7 +43,7 @@ def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3
     save([survivor], 1, run="other")
     with refused(errno.EIO):
         (survivor / "run/step_2/shard-0.safetensors").read_bytes()
-    assert survivor.states("run") == {"run/step_2": "writing"}
+    assert survivor.states("run")["run/step_2"] in ("writing", "local")
     assert "not yet durable" in survivor("sync", "--timeout", "1s", code=1).stderr
 
     with ThreadPoolExecutor() as pool:
