@@ -13,9 +13,10 @@ from ckptfs.snapshots import Snapshot
 from ckptfs.store import Store
 from ckptfs.volume import create_volume
 from ckptfs_lifecycle.cluster.burying import strand
+from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut
-from ckptfs_lifecycle.recovery import SetAside, Tell, version_names
+from ckptfs_lifecycle.recovery import SetAside, version_names
 from ckptfs_lifecycle.replicas import roles
 from ckptfs_lifecycle.replicas.promoting import not_caught_up, promote
 

@@ -16,8 +16,8 @@ from ckptfs.mount.rules import let_kernel_forget
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
 from ckptfs_lifecycle.checkpoints.moving import directory_at
+from ckptfs_lifecycle.feedback import Progress, counting
 from ckptfs_lifecycle.layouts import Layouts
-from ckptfs_lifecycle.publishing.publisher import Progress, counting
 from ckptfs_lifecycle.writing import Writer
 
 

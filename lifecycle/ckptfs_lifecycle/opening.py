@@ -11,7 +11,7 @@ from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.model import ROOT
 from ckptfs.settings import load_settings
 from ckptfs.store import Store, is_store
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Tell
 
 _FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
 

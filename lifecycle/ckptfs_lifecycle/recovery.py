@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 from ckptfs import records, sealing
@@ -11,9 +11,8 @@ from ckptfs.model import Inode, Version, join, show, split
 from ckptfs.sparse import copy_bytes, sync_path
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
+from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.layouts import Layouts
-
-Tell = Callable[[str], None]
 
 
 def boot_id() -> str:

@@ -15,7 +15,7 @@ from ckptfs.loading import last_snapshot
 from ckptfs.remote import Denied, RemoteSpec, open_remote
 from ckptfs.remotes import PATIENCE, specs_in_use
 from ckptfs.store import Store
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Tell
 
 if TYPE_CHECKING:
     from ckptfs_lifecycle.replicas.copying import Copier

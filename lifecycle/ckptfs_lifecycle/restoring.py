@@ -21,9 +21,8 @@ from ckptfs.sparse import copy_bytes
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.feedback import Progress, Tell, counting
 from ckptfs_lifecycle.fetching import Fetcher
-from ckptfs_lifecycle.publishing.publisher import Progress, counting
-from ckptfs_lifecycle.recovery import Tell
 
 
 def restore(

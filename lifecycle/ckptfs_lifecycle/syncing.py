@@ -1,7 +1,6 @@
 """Asking a mount's mover to publish, and waiting for it."""
 
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptfs.catalog.db import retrying
@@ -11,8 +10,8 @@ from ckptfs.model import show
 from ckptfs.store import Store
 from ckptfs.units import format_duration, format_size
 from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.publishing.open_files import capture_open_files, still_open
-from ckptfs_lifecycle.publishing.publisher import Progress
 
 
 class Synced(NamedTuple):
@@ -21,7 +20,7 @@ class Synced(NamedTuple):
     held_back: list[bytes]
     """Checkpoints whose overwriting is unfinished. The remote shows them as they were before."""
 
-    def report(self, tell: Callable[[str], None]) -> None:
+    def report(self, tell: Tell) -> None:
         for path in self.writing:
             tell(f"{show(path)} is still being written.")
         for path in self.held_back:

@@ -9,8 +9,8 @@ from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.model import Version, show, within
 from ckptfs.store import Store
 from ckptfs.units import format_size
+from ckptfs_lifecycle.feedback import Progress, counting
 from ckptfs_lifecycle.hot_tier import HotTier
-from ckptfs_lifecycle.publishing.publisher import Progress, counting
 
 
 def _versions(store: Store, path: bytes) -> dict[Version, bytes]:

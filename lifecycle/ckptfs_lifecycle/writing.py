@@ -14,8 +14,9 @@ from ckptfs.remotes import primary
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, replicating, syncing
 from ckptfs_lifecycle.cluster.joining import joined
-from ckptfs_lifecycle.publishing.publisher import Progress, Publisher
-from ckptfs_lifecycle.recovery import Tell, recover
+from ckptfs_lifecycle.feedback import Progress, Tell
+from ckptfs_lifecycle.publishing.publisher import Publisher
+from ckptfs_lifecycle.recovery import recover
 from ckptfs_lifecycle.syncing import Synced
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -21,9 +21,9 @@ from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.remedies import Remedy, Repoint, Run, plan_healing
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.cluster.waiting import await_uploads, roll_call
+from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.layouts import Layouts
 
-Tell = Callable[[str], None]
 _TEMPORARY = re.compile(rb"\.tmp.*|.*\.(tmp|part)(\..*)?", re.DOTALL)
 _MOST_WAITS = 6
 

@@ -13,7 +13,8 @@ from ckptfs.store import Store
 from ckptfs_lifecycle import syncing
 from ckptfs_lifecycle.cluster.member import Member
 from ckptfs_lifecycle.cluster.waiting import roll_call
-from ckptfs_lifecycle.recovery import Tell, sweep_hot_files
+from ckptfs_lifecycle.feedback import Tell
+from ckptfs_lifecycle.recovery import sweep_hot_files
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import time
 from ckptfs.catalog.db import retrying
 from ckptfs.store import Store
 from ckptfs.units import format_size
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Tell
 
 _POLL_SECONDS = 0.1
 _QUIET_SECONDS = 3.0

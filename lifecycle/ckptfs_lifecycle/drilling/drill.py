@@ -25,8 +25,8 @@ from ckptfs_lifecycle import history, opening, restoring
 from ckptfs_lifecycle.checkpoints import ranking, reports
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint
 from ckptfs_lifecycle.drilling import loading, scratch
+from ckptfs_lifecycle.feedback import Progress
 from ckptfs_lifecycle.objectives import objectives_of
-from ckptfs_lifecycle.publishing.publisher import Progress
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from ckptfs.model import Version, show, split
 from ckptfs.store import Store
 from ckptfs_lifecycle import history
 from ckptfs_lifecycle.checkpoints.healing import set_aside_lost
+from ckptfs_lifecycle.feedback import Progress, counting
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut, take_cut
 from ckptfs_lifecycle.publishing.open_files import await_other_nodes, await_releases, capture_open_files
@@ -22,23 +23,7 @@ if TYPE_CHECKING:
     from ckptfs_lifecycle.packing import Packer
 
 log = logging.getLogger(__name__)
-Progress = Callable[[int, int], None]
-"""Takes the bytes done and the bytes in all."""
 _ATTEMPTS = 5
-
-
-def counting(progress: Progress | None, total: int) -> Callable[[int], None]:
-    """Turn steps in bytes, from any thread, into calls of `progress`."""
-    lock, done = threading.Lock(), 0
-
-    def step(size: int) -> None:
-        nonlocal done
-        with lock:
-            done += size
-            if progress:
-                progress(min(done, total), total)
-
-    return step
 
 
 def open_accel(store: Store) -> "Backend":

@@ -8,7 +8,7 @@ from ckptfs.loading import last_snapshot
 from ckptfs.remote import AlreadyExists, Remote, RemoteSpec, open_remote
 from ckptfs.remotes import BRIEF
 from ckptfs.store import Store
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.replicas import roles
 from ckptfs_lifecycle.replicas.roles import Role
 

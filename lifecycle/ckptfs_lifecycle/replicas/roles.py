@@ -13,7 +13,7 @@ from ckptfs import lease, snapshots
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.remote import NotFound, Remote
 from ckptfs.volume import FORMAT, MARKER, Unmarked, read_volume
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Tell
 
 PROMOTION_GAP = 10_000
 """A promotion skips this many epochs, since the old primary's writer may go on counting."""

@@ -16,8 +16,8 @@ from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, history, syncing
 from ckptfs_lifecycle.checkpoints.healing import heal
 from ckptfs_lifecycle.cluster.joining import joined
-from ckptfs_lifecycle.publishing.publisher import Progress, open_accel
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Progress, Tell
+from ckptfs_lifecycle.publishing.publisher import open_accel
 from ckptfs_lifecycle.replicas.promoting import IsReplica
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import accept_config

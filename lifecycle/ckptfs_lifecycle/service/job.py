@@ -13,8 +13,7 @@ from ckptfs.locks import locked
 from ckptfs.store import Store
 from ckptfs_lifecycle import history
 from ckptfs_lifecycle.checkpoints.healing import heal
-from ckptfs_lifecycle.publishing.publisher import Progress
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.service import control
 from ckptfs_lifecycle.service.process import JOB_SIGNALS
 from ckptfs_lifecycle.writing import Writer

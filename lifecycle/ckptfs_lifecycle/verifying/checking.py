@@ -5,9 +5,8 @@ from contextlib import closing
 from ckptfs.errors import UsageError
 from ckptfs.model import Version, join, show, within
 from ckptfs.store import Store
+from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.inspecting import Inspector
-from ckptfs_lifecycle.publishing.publisher import Progress
-from ckptfs_lifecycle.recovery import Tell
 from ckptfs_lifecycle.verifying import hot
 from ckptfs_lifecycle.verifying.findings import Findings, Problem
 from ckptfs_lifecycle.verifying.places import Places

@@ -10,7 +10,7 @@ from ckptfs.remote import Remote, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.remotes import specs_in_use
 from ckptfs.store import Store
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.replicas import roles
 from ckptfs_lifecycle.replicating import standing
 from ckptfs_lifecycle.verifying import holdings

@@ -8,8 +8,8 @@ from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.chunks import Chunk
 from ckptfs.remote import Remote
+from ckptfs_lifecycle.feedback import Progress, counting
 from ckptfs_lifecycle.inspecting import Copy, Inspector
-from ckptfs_lifecycle.publishing.publisher import Progress, counting
 from ckptfs_lifecycle.verifying.findings import Findings, Problem
 from ckptfs_lifecycle.verifying.places import Places
 

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from ckptfs.store import Store
 from ckptfs_lifecycle import replicating
-from ckptfs_lifecycle.publishing.publisher import Progress
-from ckptfs_lifecycle.recovery import Tell
+from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.verifying.checking import check
 from ckptfs_lifecycle.verifying.findings import Findings
 from ckptfs_lifecycle.writing import writer
