@@ -46,8 +46,11 @@ class Place(NamedTuple):
     chunk: Chunk
 
 
+SAVING_CAUSES = ("dedup", "zeros", "pairing", "delta", "planes", "zstd")
+
+
 class Savings(NamedTuple):
-    """Bytes. `raw` less the six savings is `stored`; `packed` adds pack indexes and dead space."""
+    """Bytes. `raw` less the SAVING_CAUSES is `stored`; `packed` adds pack indexes and dead space."""
 
     raw: int
     stored: int

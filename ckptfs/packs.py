@@ -45,12 +45,6 @@ def new_name(epoch: int) -> str:
     return f"{PREFIX}{epoch:08d}-{secrets.token_hex(12)}"
 
 
-def epoch_of(name: str) -> int | None:
-    """The epoch of the writer that made this object, or None if it is not named like a pack."""
-    digits, dash, _ = name.removeprefix(PREFIX).partition("-")
-    return int(digits) if name.startswith(PREFIX) and dash and digits.isascii() and digits.isdigit() else None
-
-
 class PackBuilder:
     """Add chunks, `seal`, then `take` the bytes. Only that last step copies, so any thread can do it."""
 

@@ -14,19 +14,7 @@ from ckptfs.config_file import checked_keys, read_config
 from ckptfs.errors import UsageError
 from ckptfs.remote.spec import RemoteSpec, normal_url
 from ckptfs.retention import Policy, make_policy
-from ckptfs.units import HOUR, MINUTE, format_duration, format_size, parse_duration, parse_named, parse_size
-
-__all__ = [
-    "CustomLayout",
-    "Policy",
-    "Settings",
-    "format_duration",
-    "format_size",
-    "load_settings",
-    "make_policy",
-    "parse_duration",
-    "parse_size",
-]
+from ckptfs.units import HOUR, MINUTE, parse_duration, parse_named, parse_size
 
 T = TypeVar("T")
 Parser = Callable[[object], object]

@@ -12,6 +12,7 @@ from ckptfs.errors import UsageError
 T = TypeVar("T")
 
 MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
+LAST_DATE = 253_370_764_800  # the year 9999, past which a wild mtime has no calendar day
 
 _NUMBER = r"(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e\+?\d{1,2})?"
 _SIZE = re.compile(

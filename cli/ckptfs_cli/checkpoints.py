@@ -110,7 +110,7 @@ def show(target: Target, path: str, as_json: bool) -> None:
 @click.option("--nans", is_flag=True, help="Also set aside checkpoints with NaNs that a resume would pick.")
 @options.with_target(
     settle_time="On a live mount, wait out changes newer than this (10s).",
-    takeover="Fence the present writer.",
+    takeover=options.TAKEOVER,
 )
 def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
     """Set broken checkpoints aside, so that a job resumes from the newest whole one.
@@ -134,7 +134,7 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
 @click.command()
 @click.argument("path")
 @click.option("--pinned", is_flag=True, help="Take the last pinned save, though later ones were at PATH.")
-@options.with_target(takeover="Fence the present writer.")
+@options.with_target(takeover=options.TAKEOVER)
 def undelete(target: Target, path: str, pinned: bool) -> None:
     """Bring back a checkpoint that was deleted, overwritten or set aside.
 

@@ -40,7 +40,7 @@ class _WithCommand(click.Command):
 @click.option("--scratch", metavar="DIR", help="Where to restore to ($TMPDIR, else /var/tmp).")
 @options.timeout
 @options.as_json
-@click.option("-v", "--verbose", is_flag=True, help="Say what was done, even when not at a terminal.")
+@options.verbose
 @options.with_target(rto="Fail if it takes longer than this.")
 def drill(
     target: Target,

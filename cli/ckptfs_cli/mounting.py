@@ -18,7 +18,7 @@ _MOUNT_OPTIONS = {
     "read_only": "Take no lease, write nothing, and follow new snapshots.",
     "prefetch": "With --read-only, keep each run's newest checkpoint hot.",
     "must_exist": "Refuse to create a new volume.",
-    "takeover": "Fence the present writer at once.",
+    "takeover": options.TAKEOVER,
     "passthrough": "Use kernel passthrough where it is allowed (the default).",
     "allow_other": "Let other users in, as far as modes allow.",
     "durability": "local, or remote to make each save wait until it is durable.",
@@ -49,7 +49,7 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
 @click.command()
 @click.argument("directory", metavar="DIR")
 @click.argument("command", metavar="-- CMD...", nargs=-1, required=True)
-@options.with_target(**_MOUNT_OPTIONS, drain_timeout="How long the last sync may take (10m).")
+@options.with_target(**_MOUNT_OPTIONS, drain_timeout="How long the last sync may take (10min).")
 def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
     """Mount, heal, run a job, sync and unmount.
 
@@ -76,7 +76,7 @@ def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
 def umount(target: Target, directory: str, timeout: float | None) -> None:
     """Sync, then unmount.
 
-    Example: ckptfs umount /ckpt --timeout 5m
+    Example: ckptfs umount /ckpt --timeout 5min
     """
     from ckptfs_lifecycle.service import control
 
@@ -96,7 +96,7 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
 def sync(target: Target, path: str | None, timeout: float | None) -> None:
     """Wait until every file closed so far is durable.
 
-    PATH only says which mount is meant. Example: ckptfs sync /ckpt --timeout 10m
+    PATH only says which mount is meant. Example: ckptfs sync /ckpt --timeout 10min
     """
     from ckptfs_lifecycle.writing import writer
 

@@ -20,14 +20,18 @@ from ckptfs_lifecycle import opening
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SETTINGS = {field.name: field for field in fields(Settings) if field.metadata}
+TAKEOVER = "Fence the present writer at once."
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would be done, and do nothing.")
+verbose = click.option(
+    "-v", "--verbose", is_flag=True, help="Say what was done, even when not at a terminal."
+)
 timeout = click.option(
     "--timeout",
     metavar="T",
     callback=lambda _context, _option, value: value and parse_named("--timeout", parse_duration, value),
-    help="Give up after this long, such as 90s or 10m.",
+    help="Give up after this long, such as 90s or 10min.",
 )
 
 
@@ -84,7 +88,7 @@ def _setting(name: str, help: str | None) -> Decorator:
     return click.option(f"--{flag}", name, metavar="VALUE", help=help, hidden=hidden)
 
 
-def with_target(**shown: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def with_target(**shown: str) -> Decorator:
     """Give a command `--store`, `--remote` and every setting, as one first argument.
 
     Only the settings named here, with their help, appear in `--help`.

@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 
 import click
 
+from ckptfs.chunks import SAVING_CAUSES
 from ckptfs.units import format_size
-
-_SAVINGS = ("dedup", "zeros", "pairing", "delta", "planes", "zstd")
 
 
 def tell(message: str) -> None:
@@ -35,7 +34,7 @@ def _cell(value: object) -> str:
 
 def describe_savings(savings: dict[str, int]) -> str:
     raw, stored = savings["raw"], savings["stored"]
-    parts = ", ".join(f"{name} {format_size(savings[name])}" for name in _SAVINGS if savings[name] > 0)
+    parts = ", ".join(f"{name} {format_size(savings[name])}" for name in SAVING_CAUSES if savings[name] > 0)
     saved = f" ({1 - stored / raw:.0%} saved: {parts})" if parts and stored < raw else ""
     return f"{format_size(raw)} stored as {format_size(stored)}{saved}"
 

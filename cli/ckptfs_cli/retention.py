@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ckptfs_lifecycle.collecting.collector import Collected
     from ckptfs_lifecycle.pruning.pruner import Pruned
 
-_TAKEOVER = "Fence the present writer."
 _RULES = {
     "keep-last": ("N", "Keep the newest N."),
     "keep-within": ("T", "Keep all saved within this time, such as 36h."),
@@ -36,9 +35,6 @@ _RULES = {
     "weights-only-after": ("T", "Drop optimizer state from checkpoints older than this."),
     "preset": ("standard", "Keep all for 24 hours, one a day for a week, then one a week."),
 }
-_verbose = click.option(
-    "-v", "--verbose", is_flag=True, help="Say what was done, even when not at a terminal."
-)
 
 
 def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,8 +49,8 @@ def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--quarantined", is_flag=True, help="Give up the checkpoints that healing has set aside.")
 @options.dry_run
 @options.as_json
-@_verbose
-@options.with_target(takeover=_TAKEOVER)
+@options.verbose
+@options.with_target(takeover=options.TAKEOVER)
 def prune(
     target: Target,
     run: str | None,
@@ -138,7 +134,7 @@ def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
 
 @click.command()
 @click.argument("path")
-@options.with_target(takeover=_TAKEOVER)
+@options.with_target(takeover=options.TAKEOVER)
 def pin(target: Target, path: str) -> None:
     """Keep a checkpoint from every policy and from gc, even if the job deletes it.
 
@@ -156,7 +152,7 @@ def pin(target: Target, path: str) -> None:
 
 @click.command()
 @click.argument("path")
-@options.with_target(takeover=_TAKEOVER)
+@options.with_target(takeover=options.TAKEOVER)
 def unpin(target: Target, path: str) -> None:
     """Leave a pinned checkpoint to the policy again.
 
@@ -175,11 +171,11 @@ def unpin(target: Target, path: str) -> None:
 @click.argument("path", required=False)
 @options.dry_run
 @options.as_json
-@_verbose
+@options.verbose
 @options.with_target(
     grace="How long deleted checkpoints can still be undeleted (1h).",
     max_unused="The percentage of dead bytes that may stay in packs (10).",
-    takeover=_TAKEOVER,
+    takeover=options.TAKEOVER,
 )
 def gc(target: Target, path: str | None, dry_run: bool, as_json: bool, verbose: bool) -> None:
     """Free the space in the remote that nothing refers to.

@@ -6,7 +6,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
-_PATHS = {"directory", "path", "run", "source", "destination", "store", "remote"}
+_PATHS = {"directory", "path", "run", "source", "destination", "store", "remote", "scratch", "output"}
 
 
 @click.command()

@@ -12,13 +12,11 @@ from datetime import datetime, tzinfo
 from fnmatch import fnmatchcase
 
 from ckptfs.errors import UsageError
-from ckptfs.retention import ALL, Policy, make_policy
-
-__all__ = ["Candidate", "Policy", "Verdict", "make_policy", "plan_prune", "plan_run", "policy_for"]
+from ckptfs.retention import ALL, Policy
+from ckptfs.units import LAST_DATE
 
 NEWEST_GOOD = "newest good"
 NEVER_THINNED = 2
-_LAST_DATE = 253_370_764_800  # the year 9999, past which a wild mtime has no calendar day
 
 _PERIODS: dict[str, Callable[[datetime], Hashable]] = {
     "hourly": lambda moment: (moment.date(), moment.hour, moment.utcoffset()),  # an hour can repeat
@@ -177,7 +175,7 @@ def _first(ordered: list[Candidate], count: int) -> list[Candidate]:
 
 
 def _moment(time: float, tz: tzinfo | None) -> datetime:
-    moment = datetime.fromtimestamp(min(max(time, 0), _LAST_DATE), tz)
+    moment = datetime.fromtimestamp(min(max(time, 0), LAST_DATE), tz)
     return moment if tz else moment.astimezone()
 
 

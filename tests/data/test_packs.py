@@ -30,7 +30,7 @@ def test_a_pack_describes_itself_and_notices_any_change_to_its_frame(node):
     ((name, stored),) = node.chain(source)
     pack = node.remote.get(name)
     assert [each[:8] for each in packs.read_index(name, pack)] == [stored[:8]]
-    assert packs.epoch_of(name) == 7
+    assert name.startswith("packs/00000007-")
     for position in (*range(stored.start), *range(stored.start + stored.length, len(pack))):
         changed = bytearray(pack)
         changed[position] ^= 1

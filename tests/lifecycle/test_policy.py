@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptfs.errors import UsageError
-from ckptfs_lifecycle.policy import Candidate, Policy, make_policy, plan_prune, policy_for
+from ckptfs.retention import Policy, make_policy
+from ckptfs_lifecycle.policy import Candidate, plan_prune, policy_for
 
 HOUR, DAY = 3600, 86400
 NOW = datetime(2025, 6, 15, 12, tzinfo=UTC).timestamp()

@@ -8,7 +8,8 @@ import pytest
 
 from ckptfs.errors import UsageError
 from ckptfs.remote import RemoteSpec
-from ckptfs.settings import CustomLayout, Policy, Settings, load_settings
+from ckptfs.retention import Policy
+from ckptfs.settings import CustomLayout, Settings, load_settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 SAMPLE = r"""# Café

@@ -9,11 +9,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from ckptfs.chunks import SAVING_CAUSES
 from ckptfs_lifecycle.monitoring.problems import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _STATES = ("writing", "local", "durable", "damaged", "quarantined")
-_CAUSES = ("dedup", "zeros", "pairing", "delta", "planes", "zstd")
 _OF_STORE = {
     "time": ("status_timestamp_seconds", "When these figures were taken."),
     "read_only": ("read_only", "1 if the mount is read-only."),
@@ -88,7 +88,7 @@ class _Status(Collector):
             yield each(*words, "run", ((run["run"], run[key]) for run in found["runs"]))
         yield one("raw_bytes", "What is stored, before it was shrunk.", savings["raw"])
         yield one("stored_bytes", "What is stored, after it was shrunk.", savings["stored"])
-        yield each("saved_bytes", "Bytes saved, by cause.", "cause", ((c, savings[c]) for c in _CAUSES))
+        yield each("saved_bytes", "Bytes saved, by cause.", "cause", ((c, savings[c]) for c in SAVING_CAUSES))
         counts = ((state, found["checkpoints"].get(state, 0)) for state in _STATES)
         yield each("checkpoints", "Checkpoints, by state.", "state", counts)
         limits = ((kind, objectives[kind]) for kind in ("rpo", "rto"))

@@ -12,11 +12,12 @@ from ckptfs.catalog.generations import Generation, State
 from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.model import lineage, show, within
 from ckptfs.remotes import Contents
+from ckptfs.retention import Policy
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.collecting.expiring import expired, versions_freed
-from ckptfs_lifecycle.policy import Candidate, Policy, plan_run, policy_for
+from ckptfs_lifecycle.policy import Candidate, plan_run, policy_for
 from ckptfs_lifecycle.pruning import protecting, thinning
 
 

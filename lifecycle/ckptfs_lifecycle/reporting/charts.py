@@ -6,12 +6,11 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from ckptfs.units import DAY, HOUR, MINUTE, format_duration, format_size
+from ckptfs.units import DAY, HOUR, LAST_DATE, MINUTE, format_duration, format_size
 from ckptfs_lifecycle.reporting.markup import tag
 
 _WIDTH, _HEIGHT = 540, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 68.0, 524.0, 12.0, 164.0
-_LAST_DATE = 253_370_764_800  # the year 9999
 _CLOCK_STEPS = [
     unit * count
     for unit, counts in (
@@ -31,7 +30,7 @@ class Axis(NamedTuple):
 
 
 def date(time: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
-    return datetime.fromtimestamp(min(max(time, 0), _LAST_DATE), UTC).strftime(form)
+    return datetime.fromtimestamp(min(max(time, 0), LAST_DATE), UTC).strftime(form)
 
 
 def _round_step(least: float) -> float:

@@ -4,7 +4,7 @@ from importlib.resources import files
 from statistics import median
 from xml.etree.ElementTree import Element
 
-from ckptfs.chunks import Savings
+from ckptfs.chunks import SAVING_CAUSES, Savings
 from ckptfs.units import format_duration, format_size
 from ckptfs_lifecycle.reporting import charts, plots
 from ckptfs_lifecycle.reporting.facts import GONE, Facts, Row, Run
@@ -13,7 +13,6 @@ from ckptfs_lifecycle.reporting.recovery import Miss, misses
 
 _MOST_ROWS = 500
 _MOST_MISSES = 5
-_SAVINGS = ("dedup", "zeros", "pairing", "delta", "planes", "zstd")
 _COLUMNS = ("Checkpoint", "Step", "Saved", "State", "Raw", "Stored", "Save", "To durable", "Retention")
 
 
@@ -107,7 +106,9 @@ def _count_tile(facts: Facts) -> Element:
 
 def _savings(savings: Savings) -> Element:
     parts = {
-        name: size for name in ("stored", *_SAVINGS) if (size := getattr(savings, name)) > savings.raw / 200
+        name: size
+        for name in ("stored", *SAVING_CAUSES)
+        if (size := getattr(savings, name)) > savings.raw / 200
     }
     total = sum(parts.values())
     bar = tag("div.split", *(tag(f"i.{name}", style=f"width:{n / total:.2%}") for name, n in parts.items()))
