@@ -11,7 +11,9 @@ def parse_address(url: str) -> tuple[dict[str, str], str]:
         from psycopg import Error
         from psycopg.conninfo import conninfo_to_dict
     except ImportError:
-        raise UsageError("A catalog in PostgreSQL needs psycopg. Install ckptfs[postgres].") from None
+        raise UsageError(
+            "A catalog in PostgreSQL needs psycopg. Run `pip install '.[postgres]'` in ckptfs's source."
+        ) from None
     try:
         parameters = {name: str(value) for name, value in conninfo_to_dict(check_url(url)).items()}
     except Error:

@@ -154,7 +154,7 @@ def test_chunks_too_big_for_the_cap_or_not_for_planes_stay_on_the_cpu(install):
 @pytest.mark.parametrize(
     ("machine", "options", "reason"),
     [
-        (None, {}, r"pip install 'ckptfs\[cuda\]'"),
+        (None, {}, r"pip install '\.\[cuda\]'"),
         ({"devices": 0}, {}, "no CUDA-capable device"),
         ({"devices": 2}, {"device": 2}, "has 2 CUDA devices"),
         ({"memory": 40 << 20}, {}, "out of memory"),

@@ -47,7 +47,9 @@ def open_lanes(device: int, count: int, size: int) -> list[Lane]:
     try:
         cupy = importlib.import_module("cupy")
     except ModuleNotFoundError as error:
-        raise DeviceError(f"{error.name} is not installed (pip install 'ckptfs[cuda]')") from error
+        raise DeviceError(
+            f"{error.name} is not installed (run `pip install '.[cuda]'` in ckptfs's source)"
+        ) from error
     present = cupy.cuda.runtime.getDeviceCount()
     if not 0 <= device < present:
         raise DeviceError(f"this machine has {present} CUDA device{'' if present == 1 else 's'}")
