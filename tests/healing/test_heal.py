@@ -61,8 +61,8 @@ def test_a_directory_with_files_of_two_saves_gives_way_to_the_first(run):
     assert run.files() == mixed
 
 
-@pytest.mark.parametrize("held", ["optimizer.safetensors", "DONE"])
-def test_a_file_that_a_child_holds_past_its_save_mixes_no_saves(run, held):
+@pytest.mark.parametrize(("held", "more"), [("optimizer", []), ("optimizer", [4]), ("DONE", [4])])
+def test_a_file_that_a_child_holds_past_its_save_mixes_no_saves(run, held, more):
     """Its RELEASE comes only when the next save has begun."""
 
     def files(save):
@@ -76,12 +76,15 @@ def test_a_file_that_a_child_holds_past_its_save_mixes_no_saves(run, held):
         for name, data in files(2).items():
             with open(run / name, "wb") as file:
                 file.write(data)
-                if name.endswith(held):
+                if held in name:
                     child = os.dup(file.fileno())
         for name, data in files(3).items():
             run.write(name, data)
             if name.endswith("model.safetensors"):
                 os.close(child)
+        for save in more:
+            for name, data in files(save).items():
+                run.write(name, data)
     with run.unchanged():
         assert run.heal() == ""
     assert run.states() == {"last": "durable"}

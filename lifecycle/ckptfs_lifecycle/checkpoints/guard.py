@@ -12,7 +12,7 @@ import time
 
 from ckptfs import sealing
 from ckptfs.catalog.generations import Facts, Generation, State
-from ckptfs.model import Inode, split, within
+from ckptfs.model import Entry, Inode, split, within
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.layouts import Layouts
@@ -41,13 +41,39 @@ def freeze_before_losing(store: Store, layouts: Layouts, inode: Inode, path: byt
             continue
         _capture_closed(store, os.fsencode(found.path), but=inode.id)
         sighting = finder.sight(found)
-        files = sighting.files.items()
-        sighting.files = {name: entry for name, entry in files if not _is_temporary(name, not entry.version)}
+        seen = sighting.files.items()
+        sighting.files = {name: entry for name, entry in seen if not _is_temporary(name, not entry.version)}
         if not all(map(catalog.generations.keeps, sighting.versions().values())):
             root, facts = os.fsencode(found.path), sighting.facts()
+            files = sighting.files | _rest_of_save(store, inode, root, sighting.versions())
             catalog.generations.save(
-                Generation(catalog.tick(), root, sighting.files, State.FROZEN, time.time(), facts)
+                Generation(catalog.tick(), root, files, State.FROZEN, time.time(), facts)
             )
+
+
+def _rest_of_save(store: Store, inode: Inode, root: bytes, now: dict[bytes, int]) -> dict[bytes, Entry]:
+    """If this file was sealed only after its save was kept: the files of that save that have gone since.
+
+    What stands in their place is the next save's, which must not count as kept before it is finished.
+    """
+    catalog = store.catalog
+    struck = [name for name, version in now.items() if version == inode.version]
+    version = catalog.versions.find(inode.version)
+    if not (version and version.hot and len(catalog.versions.on_hot_file(version.hot)) > 1):
+        return {}
+    for kept in (g for g in reversed(catalog.generations.at(root)) if g.state is not State.PARTIAL):
+        same = {name for name, was in kept.versions().items() if is_resealed(store, now.get(name), was)}
+        if same.intersection(struck):
+            return {name: entry for name, entry in kept.files.items() if name not in same}
+    return {}
+
+
+def is_resealed(store: Store, now: int | None, was: int) -> bool:
+    """Whether `was` is a file as it was captured when it was closed, and `now` the same as it was sealed."""
+    versions = store.catalog.versions
+    if now is None or now <= was or not versions.share_a_file(now, was):
+        return False
+    return versions[now].size == versions[was].size
 
 
 def _capture_closed(store: Store, checkpoint: bytes, *, but: int) -> None:

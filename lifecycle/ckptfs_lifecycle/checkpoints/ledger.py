@@ -12,6 +12,7 @@ from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
+from ckptfs_lifecycle.checkpoints.guard import is_resealed
 from ckptfs_lifecycle.checkpoints.lookback import Lookback, age, sealed
 from ckptfs_lifecycle.layouts import Layouts, Verdict
 
@@ -191,14 +192,9 @@ class Ledger:
 
     def _as_sealed(self, old: Generation, new: Generation) -> Generation:
         """A file that was captured when it was closed, and sealed later, has not been rewritten."""
-        versions, now = self._catalog.versions, new.versions()
-        same = {
-            name: new.files[name]
-            for name, was in old.versions().items()
-            if name in now and self._continues(now[name], was)
-            if versions[now[name]].size == versions[was].size
-        }
-        return replace(old, files=old.files | same)
+        now = new.versions()
+        same = (name for name, was in old.versions().items() if is_resealed(self._store, now.get(name), was))
+        return replace(old, files=old.files | {name: new.files[name] for name in same})
 
     def _vouch(self, whole: Generation, doubtful: Generation) -> None:
         """Two saves in a row of the smaller shape mean that the job saves so, and both are whole."""
