@@ -168,7 +168,7 @@ def _public(store: Store, found: reports.Checkpoint) -> Checkpoint:
         step=found.step,
         size=found.size,
         state=found.state,
-        saved_at=datetime.fromisoformat(found.time),
+        saved_at=datetime.fromisoformat(found.saved_at),
         metrics=found.metrics,
         pinned=found.pinned,
     )

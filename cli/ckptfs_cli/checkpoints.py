@@ -38,7 +38,7 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
     rows = []
     for c in found:
         notes = ["pinned"] * c.pinned + [f"{c.nans} NaNs"] * bool(c.nans) + ([c.fault] if c.fault else [])
-        rows.append((c.path, c.step, format_size(c.size), _local(c.time), c.state, "; ".join(notes)))
+        rows.append((c.path, c.step, format_size(c.size), _local(c.saved_at), c.state, "; ".join(notes)))
     print_table(("PATH", "STEP", "SIZE", "SAVED", "STATE", "NOTES"), rows)
 
 
@@ -91,7 +91,7 @@ def show(target: Target, path: str, as_json: bool) -> None:
             name = file.path.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
             click.echo(os.fsencode("\\" * (name != file.path) + f"{file.sha256}  {name}"))
     else:
-        facts = asdict(found) | {"size": format_size(found.size), "time": _local(found.time)}
+        facts = asdict(found) | {"size": format_size(found.size), "saved_at": _local(found.saved_at)}
         facts["metrics"] = ", ".join(f"{name} {value:g}" for name, value in found.metrics.items())
         print_table(
             (), [(name, value) for name, value in facts.items() if value or (name == "step" and value == 0)]

@@ -14,7 +14,7 @@ from ckptfs.model import show
 from ckptfs.units import format_duration, format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_json, progress_bar, tell
+from ckptfs_cli.output import outcome_json, print_json, progress_bar, tell
 from ckptfs_lifecycle import opening
 
 if TYPE_CHECKING:
@@ -86,8 +86,7 @@ def drill(
 
 def _as_json(outcome: "Outcome") -> dict[str, object]:
     return {
-        "passed": outcome.problem is None,
-        "problem": outcome.problem,
+        **outcome_json([outcome.problem] if outcome.problem else []),
         "remote": outcome.remote,
         "checkpoint": outcome.checkpoint and asdict(outcome.checkpoint),
         "files": outcome.files,
@@ -109,7 +108,8 @@ def _print(outcome: "Outcome") -> None:
         return
     click.echo(
         f"Restored and verified {show(os.fsencode(found.path))} from {outcome.remote}: "
-        f"{outcome.files} file{'s' * (outcome.files != 1)}, {format_size(found.size)}, saved {found.time}."
+        f"{outcome.files} file{'s' * (outcome.files != 1)}, {format_size(found.size)}, "
+        f"saved {found.saved_at}."
     )
     phases = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in outcome.phases.items())
     against = "No RTO is set."

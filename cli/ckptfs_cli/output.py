@@ -20,6 +20,11 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def outcome_json(problems: Sequence[object]) -> dict[str, object]:
+    """`ok` and `problems`, in the shape that `status` and `verify` give them too."""
+    return {"ok": not problems, "problems": [{"message": str(problem)} for problem in problems]}
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     lines = [[_cell(cell) for cell in row] for row in ([header] if header else []) + list(rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -14,7 +14,7 @@ from ckptfs.retention import make_policy
 from ckptfs.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_json, print_table, tell
+from ckptfs_cli.output import outcome_json, print_json, print_table, tell
 
 if TYPE_CHECKING:
     from ckptfs_lifecycle.collecting.collector import Collected
@@ -87,7 +87,7 @@ def prune(
             if done.changed:
                 let_kernel_forget(store)
     if as_json:
-        print_json(_pruned_json(done, dry_run=dry_run))
+        print_json(_pruned_json(done, dry_run=dry_run) | outcome_json(done.problems))
     elif speak and done.decisions:
         _print_pruned(done, dry_run=dry_run)
     for problem in done.problems:
@@ -107,13 +107,7 @@ def _pruned_json(done: "Pruned", *, dry_run: bool) -> dict[str, object]:
         }
         for each in done.decisions
     ]
-    problems = [str(problem) for problem in done.problems]
-    return {
-        "dry_run": dry_run,
-        "checkpoints": checkpoints,
-        "freed_bytes": done.freed_bytes,
-        "problems": problems,
-    }
+    return {"dry_run": dry_run, "checkpoints": checkpoints, "freed_bytes": done.freed_bytes}
 
 
 def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
@@ -194,7 +188,7 @@ def gc(target: Target, path: str | None, dry_run: bool, as_json: bool, verbose: 
             done = collector.collect(store, writing.publisher())
             writing.publish_soon()
     if as_json:
-        print_json({"dry_run": dry_run} | asdict(done))
+        print_json({"dry_run": dry_run} | asdict(done) | outcome_json(done.problems))
     elif dry_run or verbose or sys.stdout.isatty():
         _print_collected(done, dry_run=dry_run)
     for problem in done.problems:

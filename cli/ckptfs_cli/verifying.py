@@ -29,7 +29,7 @@ def _share_and_path(read_data: str | None, path: str | None) -> tuple[float, str
 
 
 def _print(report: dict[str, Any]) -> None:
-    lines = [[f"{'Repaired: ' * each['repaired']}{each['text']}." for each in report["problems"]]]
+    lines = [[f"{'Repaired: ' * each['repaired']}{each['message']}." for each in report["problems"]]]
     for kind in ("checkpoints", "files"):
         lines.append(
             [

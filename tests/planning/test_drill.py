@@ -39,7 +39,7 @@ def test_a_sound_remote_passes_quietly_and_is_only_read(drill, volume, remote):
     done = drill("--remote", remote)
     assert (done.stdout, done.stderr) == ("", "")
     found = drill("--remote", remote, "--json", "--rto", "1h")
-    assert (found["passed"], found["rto_met"], found["checkpoint"]["path"]) == (True, True, NEWEST)
+    assert (found["ok"], found["rto_met"], found["checkpoint"]["path"]) == (True, True, NEWEST)
     assert found["seconds"] == pytest.approx(sum(found["phases"].values()))
     said = drill("run/step-10.safetensors", "--remote", remote, "-v").stdout
     assert "Restored and verified run/step-10.safetensors" in said and "No RTO is set" in said
@@ -49,9 +49,9 @@ def test_a_sound_remote_passes_quietly_and_is_only_read(drill, volume, remote):
 def test_on_s3_it_passes_until_a_pack_is_lost(drill, s3, tmp_path):
     volume = Volume(tmp_path / "store", s3.url)
     volume.save(NEWEST, weights(30))
-    assert drill("--remote", s3.url, "--json")["passed"]
+    assert drill("--remote", s3.url, "--json")["ok"]
     open_remote(RemoteSpec(s3.url)).delete(volume.places(NEWEST)[-1].pack)
-    assert NEWEST in drill("--remote", s3.url, "--json", code=1)["problem"]
+    assert NEWEST in drill("--remote", s3.url, "--json", code=1)["problems"][0]["message"]
 
 
 def lose_newest_snapshot(volume, remote):
@@ -114,7 +114,7 @@ def test_a_copy_that_goes_bad_in_scratch_fails(drill, volume, remote, monkeypatc
 def test_the_time_is_held_against_the_configured_rto(drill, volume):
     (volume.path / "config.toml").write_text('rto = "1ms"\n')
     found = drill("--store", volume.path, "--json", code=1)
-    assert (found["passed"], found["rto_met"]) == (False, False) and "RTO" in found["problem"]
+    assert (found["ok"], found["rto_met"]) == (False, False) and "RTO" in found["problems"][0]["message"]
     assert last_drill(volume)[1:3] == (True, found["seconds"])
 
 

@@ -27,7 +27,7 @@ class Checkpoint:
     state: str
     """writing, local, durable, damaged, quarantined; or deleted, where those were asked for."""
     layout: str
-    time: str
+    saved_at: str
     metrics: dict[str, float]
     nans: int
     pinned: bool

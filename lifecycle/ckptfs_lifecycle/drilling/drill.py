@@ -149,7 +149,7 @@ def _newest(store: Store, top: bytes, outcome: Outcome) -> Checkpoint:
 
 
 def _order(checkpoint: Checkpoint) -> tuple[int, str]:
-    return checkpoint.step or 0, checkpoint.time
+    return checkpoint.step or 0, checkpoint.saved_at
 
 
 def _verify(store: Store, path: bytes, copy: Path) -> None:

@@ -40,7 +40,9 @@ def news(found: Mapping[str, Any], saves: Sequence[Save], told: Told) -> tuple[l
         fault = str(bad["fault"] or "it was set aside").rstrip(".")
         message = f"{printable(bad['path'])} is damaged: {fault}."
         facts = bad["run"], bad["path"], bad["step"], bad["size"]
-        standing[f"damaged {bad['time']} {bad['path']}"] = Event("damaged", message, found["time"], *facts)
+        standing[f"damaged {bad['saved_at']} {bad['path']}"] = Event(
+            "damaged", message, found["time"], *facts
+        )
     for miss in found["problems"]:
         if (kind := miss["kind"]) != "damaged":
             standing[f"{kind} {miss['run'] or ''}"] = Event(

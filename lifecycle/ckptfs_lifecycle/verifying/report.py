@@ -40,7 +40,7 @@ class Report(NamedTuple):
             "remotes": found.remotes,
             "unreachable": [{"url": url, "error": error} for url, error in left.unreachable.items()],
             "problems": [
-                p._asdict() | {"text": str(p), "repaired": key not in remaining}
+                p._asdict() | {"message": str(p), "repaired": key not in remaining}
                 for key, p in problems.items()
             ],
             "checkpoints": states(found.checkpoints, left.checkpoints),
