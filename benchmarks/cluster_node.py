@@ -1,0 +1,147 @@
+"""A simulated node for cluster_catalog.py: a mount's rules and a mover's steps, called one at a time.
+
+Its shards are miniatures. Each tensor is one chunk of 16 KiB, where a real chunk has 1 or 2 MiB.
+"""
+
+import itertools
+import json
+import os
+import stat
+import threading
+from collections.abc import Callable
+from concurrent.futures import wait
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from ckptfs.catalog.handles import HOT_SHIFT
+from ckptfs.catalog.nodes import State
+from ckptfs.formats.cutting import SMALL_TENSOR
+from ckptfs.model import ROOT, Inode
+from ckptfs.mount.files import Files
+from ckptfs.mount.filling import Filler
+from ckptfs.mount.names import Names
+from ckptfs.mount.rules import Caller, NotReady
+from ckptfs.remotes import open_reader
+from ckptfs.store import Store
+from ckptfs_lifecycle import attaching
+from ckptfs_lifecycle.checkpoints.healing import heal
+from ckptfs_lifecycle.cluster import uploading
+from ckptfs_lifecycle.cluster.burying import bury_overdue
+from ckptfs_lifecycle.hot_tier import HotTier
+from ckptfs_lifecycle.packing import uploads
+from ckptfs_lifecycle.service.hooks import MountHooks
+
+T = TypeVar("T")
+SHARDS = 8
+CHUNKS_A_PACK = 16
+"""A pack has 19 MiB with the default `memory`, and a chunk of 2 MiB is taken to shrink to 1.2."""
+_LEASE = 86400
+
+
+def scale_to_miniatures() -> None:
+    """Have the uploader take one shard at a time, and fill packs with as many chunks, as at full size."""
+    uploading.BATCH_BYTES, uploads.MAX_CHUNKS = 0, CHUNKS_A_PACK
+
+
+def shard(rank: int, step: int, chunks: int) -> bytes:
+    """A safetensors file. Every rank has the same names, and each step moves the values a little."""
+    values = np.random.default_rng(rank).standard_normal(chunks * SMALL_TENSOR // 4, np.float32)
+    values = values.view(np.uint32) + np.random.default_rng([rank, step]).integers(
+        256, size=len(values), dtype="u4"
+    )
+    tensor = {"dtype": "F32", "shape": [SMALL_TENSOR // 4]}
+    index = {
+        f"t{n}": tensor | {"data_offsets": [n * SMALL_TENSOR, (n + 1) * SMALL_TENSOR]} for n in range(chunks)
+    }
+    header = json.dumps({"__metadata__": {"of": f"{rank} {step}"}} | index).encode()
+    return len(header).to_bytes(8, "little") + header + values.tobytes()
+
+
+def _name(rank: int) -> bytes:
+    return b"rank-%d.safetensors" % rank
+
+
+def _rule(rule: Callable[..., T], *arguments: object) -> T:
+    while True:
+        try:
+            return rule(*arguments)
+        except NotReady as waiting:
+            waiting.work()
+
+
+class Node:
+    def __init__(self, number: int, top: Path, catalog: str, chunks: int) -> None:
+        flags = {"catalog": catalog, "remote": [str(top / "remote")], "lease_time": _LEASE, "threads": 1}
+        self.store = store = Store(top / f"store{number}", flags, create=True)
+        self.ranks, self._chunks = range(number * SHARDS, (number + 1) * SHARDS), chunks
+        store.catalog.nodes.join(_LEASE, impatient=False)
+        if not number:
+            attaching.become_writer(store, lambda _: None, create=True, wait=False)
+        store.catalog.nodes.set_state(State.JOINED)
+        hooks = MountHooks(store)
+        self._names = Names(store, hooks)
+        self._files = Files(store, self._names, Filler(store, lambda: open_reader(store), hooks), hooks)
+        self._uploader, self._tier = uploading.Uploader(store, threading.Event()), HotTier(store)
+        self._callers = (Caller(request, 0, 0) for request in itertools.count(1))
+        self._handles: list[int] = []
+
+    def _lookup(self, *path: bytes) -> Inode:
+        """The kernel keeps no names in a cluster, so it asks for each part of each path."""
+        parent = ROOT
+        for name in path:
+            with self.store.catalog.read():
+                found = self._files.aliases.shown(self._names.lookup(parent, name))
+            parent = found.id
+        return found
+
+    def make_directory(self, name: bytes) -> None:
+        _rule(self._names.mknod, next(self._callers), ROOT, name, stat.S_IFDIR | 0o755)
+
+    def begin_save(self, directory: bytes, step: int) -> None:
+        for rank in self.ranks:
+            parent = self._lookup(directory).id
+            assert not self._names.has(parent, _name(rank))
+            place = parent, _name(rank), stat.S_IFREG | 0o644
+            opened, _ = _rule(self._files.create, next(self._callers), *place, os.O_WRONLY | os.O_CREAT)
+            self.store.hot_path(opened.handle >> HOT_SHIFT).write_bytes(shard(rank, step, self._chunks))
+            self._handles.append(opened.handle)
+
+    def end_save(self) -> None:
+        while self._handles:
+            self._files.closing.flush(handle := self._handles.pop(0))
+            self._files.closing.release(handle)
+
+    def upload(self) -> None:
+        while self._uploader.step() == uploading.BUSY_SECONDS:
+            wait([batch.future for batch in self._uploader._lanes.values()])
+
+    def poll(self) -> None:
+        """One turn of each loop that a mount runs, whether or not there is work."""
+        self.store.catalog.nodes.beat(mounted=True, lease=_LEASE)
+        bury_overdue(self.store)
+        self._uploader.step()
+        self._tier.tend()
+        self.store.catalog.versions.unsynced(0)
+        self.store.collect_garbage(wait=False)
+        self._files.tidy()
+
+    def delete(self, directory: bytes) -> None:
+        parent = self._lookup(directory).id
+        for _, name, _ in self._names.readdir(parent, 2, 1 << 30):
+            self._lookup(directory, name)
+            _rule(self._names.remove, next(self._callers), parent, name)
+        _rule(self._names.remove, next(self._callers), ROOT, directory)
+
+    def look_for_damage(self) -> None:
+        """What `ckptfs run` does before it starts a job."""
+        assert not heal(self.store, print, dry_run=True, starting=True)
+
+    def resume(self, directory: bytes, step: int, ranks: range) -> None:
+        for rank in ranks:
+            found = self._lookup(directory, _name(rank))
+            handle = _rule(self._files.open, next(self._callers), found.id, os.O_RDONLY).handle
+            _rule(self._files.before_read, handle, 0, None)
+            assert self.store.hot_path(handle >> HOT_SHIFT).read_bytes() == shard(rank, step, self._chunks)
+            self._files.closing.release(handle)
