@@ -1,4 +1,4 @@
-"""What series.py and memory.py share: a scratch directory, MinIO, mounts, timed commands and tables."""
+"""What the benchmarks share: a scratch directory, MinIO, mounts, timed commands and tables."""
 
 import argparse
 import filecmp
@@ -40,7 +40,7 @@ def cache_bytecode(directory: Path) -> None:
 
 def tool(name: str) -> str:
     found: str | None = s3.find_tool(name)
-    return found or sys.exit(f"This benchmark needs {name}. scripts/setup installs it.")
+    return found or sys.exit(f"This benchmark needs {name}. scripts/setup --bench installs it.")
 
 
 @contextmanager
@@ -67,6 +67,11 @@ def mounted(directory: Path, remote: str | Path, env: Mapping[str, str] | None =
     finally:
         node.clear()
         shutil.rmtree(node.store, ignore_errors=True)
+
+
+def rclone_env(bucket: Any) -> dict[str, str]:
+    env = {"RCLONE_S3_PROVIDER": "Minio", "RCLONE_S3_ENDPOINT": bucket.endpoint, "RCLONE_S3_ENV_AUTH": "true"}
+    return env | {"RCLONE_CONFIG": os.devnull, "AWS_CA_BUNDLE": ""}
 
 
 def run(command: Sequence[object], env: Mapping[str, str]) -> None:

@@ -135,8 +135,7 @@ def round_trip(name: str, series: Path, server: Any, top: Path) -> Trip:
             up = [rig.mounts.CKPTFS, "import", series, "run", "--remote", bucket.url]
             down = [rig.mounts.CKPTFS, "restore", "run", back, "--remote", bucket.url]
         elif name == "rclone":
-            env |= {"RCLONE_S3_PROVIDER": "Minio", "RCLONE_S3_ENDPOINT": bucket.endpoint}
-            env |= {"RCLONE_S3_ENV_AUTH": "true", "RCLONE_CONFIG": os.devnull, "AWS_CA_BUNDLE": ""}
+            env |= rig.rclone_env(bucket)
             up = [rig.tool(name), "copy", series, f":s3:{bucket.name}"]
             down = [rig.tool(name), "copy", f":s3:{bucket.name}", back]
         else:

@@ -1,0 +1,76 @@
+"""Loading a checkpoint that only the bucket has, with 30 ms added to every request.
+
+    python benchmarks/cold_load.py [--size MB] [--rounds N] [--delay SECONDS]
+
+Each load is through a live mount, of a file that was just evicted. `restore` of the same file, as a whole
+command and in turn with it, is the yardstick. A figure is the median of the rounds' own ratios.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import rig
+import torch
+from mount_speed import JOBS, State, make_state, train
+
+
+def rows(
+    node: Any, proxy: Any, state: State, scratch: Path, rounds: int, delay: float
+) -> Iterator[list[str]]:
+    for _, name, save, loads in JOBS:
+        if loads is None:
+            continue
+        train(state)
+        proxy.delay, size = 0, sum(tensor.nbytes for tensor in state.values())
+        save(state, node / name)
+        node.sync()
+        proxy.delay, pairs = delay, []
+        for _ in range(rounds):
+            node("evict")
+            os.sync()
+            started = time.perf_counter()
+            node("restore", name, scratch / "copy")
+            restoring = time.perf_counter() - started
+            (scratch / "copy").unlink()
+            started = time.perf_counter()
+            loaded = loads[1](node / name)
+            pairs.append((restoring, time.perf_counter() - started))
+            if not all(torch.equal(loaded[key], tensor) for key, tensor in state.items()):
+                sys.exit(f"{name} did not load as it was saved.")
+        (node / name).unlink()
+        node.sync()
+        node("gc", "--grace", "0")  # Else the next file would be stored as a delta of this one.
+        rates = (f"{size / 1e6 / median(seconds):.0f}" for seconds in zip(*pairs, strict=True))
+        yield [loads[0], *rates, f"{median(a / b for a, b in pairs):.0%}"]
+
+
+def main() -> None:
+    parser = rig.parser(__doc__)
+    parser.add_argument("--size", type=int, default=600, metavar="MB")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--delay", type=float, default=0.03, metavar="SECONDS")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    with (
+        rig.scratch(options.scratch) as scratch,
+        rig.minio(scratch) as server,
+        server.bucket() as bucket,
+        rig.proxy.fault_proxy(bucket) as proxy,
+    ):
+        rig.cache_bytecode(scratch)
+        with rig.mounted(scratch, proxy.url, proxy.env) as node:
+            rig.print_table(
+                f"Cold loads of {options.size} MB at {options.delay * 1000:g} ms a request, "
+                f"medians of {options.rounds}",
+                ["", "`restore`, MB/s", "Load, MB/s", "Share of `restore`'s speed"],
+                rows(node, proxy, make_state(options.size * 10**6), scratch, options.rounds, options.delay),
+            )
+
+
+if __name__ == "__main__":
+    main()
