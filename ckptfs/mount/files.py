@@ -1,10 +1,7 @@
-"""The rules for open files: which hot file a handle gets, and when a version is kept.
+"""The rules for open files: which hot file a handle gets. rewriting.py keeps the version that was in it.
 
 File data never comes here. The relay serves it from the hot file, after asking first (`before_read`,
 `before_write`) if the handle is *gated*: its file is cold, or has not yet been made writable.
-
-While a file has handles they all share one hot file, since the kernel allows an inode one backing
-file. So to write in place, it is the old version that moves out, to a copy.
 """
 
 import errno
@@ -20,6 +17,7 @@ from ckptfs.mount.closing import Closing
 from ckptfs.mount.copies import Copies
 from ckptfs.mount.filling import Filler
 from ckptfs.mount.names import Names
+from ckptfs.mount.rewriting import Rewriting
 from ckptfs.mount.rules import Caller, Hooks, Refused
 from ckptfs.mount.sharing import Sharing
 from ckptfs.store import Store
@@ -50,6 +48,9 @@ class Files:
         self._hooks = hooks
         self._copies = Copies(store)
         self._cached: dict[int, int | None] = {}
+        self._rewriting = Rewriting(
+            store, names, filler, hooks, self._copies, lambda inode: self._cached.pop(inode, None)
+        )
         self._sharing = Sharing(store, names, filler)
         self.aliases = Aliases(store.catalog)
         self.closing = Closing(store, names)
@@ -82,13 +83,13 @@ class Files:
             found = self._claim(caller, number, found, truncates=truncates, appends=appends)
             if truncates:
                 self._hooks.admit()
-                return handles.add(found.id, self._resize(found, 0), True, number)
+                return handles.add(found.id, self._rewriting.resize(found, 0), True, number)
             # A file that is opened for writing often is only read, so its copy can wait for the first
             # write. But a handle that is already open may have passthrough, and then this one gets it;
             # and another node might come between.
             if found.work or appends or self._catalog.shared or handles.on(found.id):
                 hot = found.work or self._filler.hot_file(self._version(found))
-                self._make_writable(found, hot, keeps_prefix=appends)
+                self._rewriting.make_writable(found, hot, keeps_prefix=appends)
             else:
                 hot = self._for_reading(found)
             return handles.add(found.id, hot, True, number)
@@ -104,7 +105,7 @@ class Files:
                 found = self._names.inode(self._names.handle(handle).inode)
                 opened = self._opened(handle, found._replace(id=number), writable)
             if truncates:
-                self._cut(found, 0)
+                self._rewriting.cut(found, 0)
             return opened._replace(direct=_may_skip_cache(flags, found.mode))
         except Interrupted:
             raise  # The rule is run again, and finds its handle.
@@ -147,65 +148,15 @@ class Files:
     def _version(self, inode: Inode) -> Version:
         return self._catalog.versions[inode.version]
 
-    def _make_writable(self, inode: Inode, hot: int, *, keeps_prefix: bool) -> None:
-        """Hand the file's hot file to its writers, without losing a version that lives in it."""
-        if inode.work is None:
-            self._filler.require(self._version(inode))
-            self._hooks.admit()
-        self._take_over(inode, hot, keeps_prefix=keeps_prefix)
-        if inode.work is None:
-            os.utime(self._store.hot_path(hot), ns=(0, inode.mtime))
-
-    def _take_over(self, inode: Inode, hot: int, *, keeps_prefix: bool) -> None:
-        self._copies.prepare(hot, keeps_prefix=keeps_prefix)
-        if inode.work is None or (inode.closed_at and not keeps_prefix):
-            self._hooks.before_losing(inode)
-            self._catalog.tree.update(inode.id, None, closed_at=None)
-        if inode.work is None:
-            sealing.begin(self._store, inode.id, hot)
-        if not keeps_prefix:
-            self._copies.vacate(hot)
-            if inode.work is None:
-                self._catalog.tree.update(inode.id, None, fsynced_size=None)
-        self._cached.pop(inode.id, None)
-
-    def _resize(self, inode: Inode, size: int) -> int:
-        """Ready a file to be truncated or extended, and return the hot file that it is then written in."""
-        handles = self._catalog.handles.on(inode.id)
-        if size == 0 and inode.work is None and not handles:
-            hot = self._store.new_hot()
-            self._take_over(inode, hot, keeps_prefix=True)
-            return hot
-        if size == 0 and inode.work is None:
-            hot = handles[0].hot
-            self._filler.abandon(hot)
-            self._take_over(inode, hot, keeps_prefix=False)
-            self._catalog.versions.use_hot(hot, complete=True)
-        else:
-            hot = inode.work or self._filler.hot_file(self._version(inode))
-            self._make_writable(inode, hot, keeps_prefix=size >= self._names.getattr(inode.id).size)
-        if inode.fsynced_size is not None and inode.fsynced_size > size:
-            self._catalog.tree.update(inode.id, None, fsynced_size=None)
-        return hot
-
-    def _cut(self, inode: Inode, size: int) -> None:
-        """Cut the hot file, once the catalog has committed that no version lives there any more."""
-        assert inode.work is not None
-        path = self._store.hot_path(inode.work)
-        if size or path.stat().st_size:  # A needless truncation makes ext4 flush the file when it is closed.
-            os.truncate(path, size)
-        else:
-            os.utime(path)
-
     def truncate(self, number: int, size: int) -> None:
         with self._catalog.write():
             found = self._names.settled(self._names.inode(self.aliases.inode(number)))
             if found.id != named_by(number) and not found.work:
                 raise Refused(errno.ESTALE)
-            hot = self._resize(self._sharing.claim(found, replacing=size == 0), size)
+            hot = self._rewriting.resize(self._sharing.claim(found, replacing=size == 0), size)
         try:
             self._copies.commit()
-            self._cut(found._replace(work=hot), size)
+            self._rewriting.cut(found._replace(work=hot), size)
         finally:
             self.closing.seal_if_closed(found.id)
 
@@ -222,7 +173,7 @@ class Files:
     def before_write(self, handle: int) -> None:
         with self._catalog.write():
             found = self._names.handle(handle)
-            self._make_writable(self._names.inode(found.inode), found.hot, keeps_prefix=False)
+            self._rewriting.make_writable(self._names.inode(found.inode), found.hot, keeps_prefix=False)
         self._copies.commit()
 
     def tidy(self) -> None:
