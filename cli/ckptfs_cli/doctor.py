@@ -28,7 +28,7 @@ def doctor(target: Target, path: str | None, as_json: bool) -> None:
     from ckptfs_lifecycle.doctor.examining import examine, store_meant
 
     findings, subject = [], None
-    for finding in examine(store_meant(path, target.store, target.flags), target.flags):
+    for finding in examine(store_meant(path, target.store_for(path), target.flags), target.flags):
         findings.append(finding)
         if as_json:
             continue

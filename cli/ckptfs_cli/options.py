@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from ckptfs.errors import Unreachable
+from ckptfs.errors import Unreachable, UsageError
 from ckptfs.remote.spec import normal_url
 from ckptfs.settings import Settings
 from ckptfs.store import Store
@@ -43,13 +44,24 @@ class Target:
     flags: dict[str, object]
     usual_remote: str | None = None
     """From the environment. It does not mean "the remote alone" where that remote is mounted."""
+    store_is_usual: bool = False
+    """It is from the environment, and gives way to the mount that contains a path."""
+
+    def store_for(self, path: str | None) -> str | None:
+        """The store that was given, unless `path` is in the mount of another."""
+        if path and self.store and (other := opening.other_store_at(path, self.store)):
+            if self.store_is_usual:
+                return str(other)
+            if os.path.isabs(path):
+                raise UsageError(f"{path} is in the mount of the store {other}. Leave --store out.")
+        return self.store
 
     @property
     def _has_remote(self) -> bool:
         return bool(self.flags.get("remote"))
 
     def locate(self, path: str | None) -> tuple[Path | None, bytes]:
-        found = opening.locate(path, self.store, has_remote=self._has_remote)
+        found = opening.locate(path, self.store_for(path), has_remote=self._has_remote)
         if found[0] is None and self.usual_remote and (store := opening.store_mounted_on(self.usual_remote)):
             return opening.locate(path, store, has_remote=True)
         return found
@@ -104,7 +116,8 @@ def with_target(**shown: str) -> Decorator:
             if catalog := os.environ.get("CKPTFS_CATALOG", "").strip():
                 flags.setdefault("catalog", catalog)
             usual = normal_url(urls[0]) if urls and not remote else None
-            return command(Target(store, flags, usual), **given)
+            source = click.get_current_context().get_parameter_source("store")
+            return command(Target(store, flags, usual, source is ParameterSource.ENVIRONMENT), **given)
 
         decorators = [
             click.option(

@@ -66,6 +66,14 @@ def store_mounted_on(url: str) -> str | None:
     return None
 
 
+def other_store_at(path: str, store: str) -> Path | None:
+    """The store of the mount that contains `path`, unless it is `store`, or only another container has it."""
+    if (mount := _mount_of(absolute(path))) and os.path.exists(mount.source):
+        ours = absolute(store)
+        return None if os.path.exists(ours) and ours.samefile(mount.source) else Path(mount.source)
+    return None
+
+
 def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Path | None, bytes]:
     """The store that a command means, if it names one, and `path` from the volume's root."""
     store = absolute(given) if given else None
