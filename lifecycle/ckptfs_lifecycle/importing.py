@@ -12,7 +12,7 @@ from ckptfs.catalog.versions import IMPORT_HOLDER
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.limits import MOST_SHARED_DIRECTORY_BYTES
 from ckptfs.model import Entry, is_valid_name, join, show, split
-from ckptfs.mount.rules import let_kernel_forget
+from ckptfs.mount.rules import NotReady, let_kernel_forget
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
 from ckptfs_lifecycle.checkpoints.moving import directory_at
@@ -67,6 +67,8 @@ def import_tree(
             with catalog.write():  # All at once, so that no snapshot has a marker without its files.
                 _check_places(store, items)
                 _place(store, items, versions)
+        except NotReady:
+            raise CkptfsError(f"Another node is saving in {show(path)}. Try again when it is done.") from None
         finally:
             catalog.versions.let_go(IMPORT_HOLDER)
     writer.sync()

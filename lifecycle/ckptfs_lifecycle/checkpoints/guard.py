@@ -9,10 +9,13 @@ by the first blow to it. Temporary files are left out: they belong to the save t
 import os
 import stat
 import time
+from functools import partial
 
 from ckptfs import sealing
+from ckptfs.awaiting import await_closing
 from ckptfs.catalog.generations import Facts, Generation, State
 from ckptfs.model import Entry, Inode, split, within
+from ckptfs.mount.rules import NotReady
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.layouts import Layouts
@@ -29,6 +32,7 @@ def follows_newest(name: bytes) -> bool:
 
 
 def freeze_before_losing(store: Store, layouts: Layouts, inode: Inode, path: bytes | None) -> None:
+    """Raises NotReady while another node has closed a file of that checkpoint and made no version of it."""
     catalog = store.catalog
     if path and stat.S_ISLNK(inode.mode) and follows_newest(split(path)[1]):
         _remember_link(store, path, inode)
@@ -79,9 +83,11 @@ def is_resealed(store: Store, now: int | None, was: int) -> bool:
 def _capture_closed(store: Store, checkpoint: bytes, *, but: int) -> None:
     """Else the save would be frozen with a file of the one before, and the next mix would pass for whole."""
     tree = store.catalog.tree
-    for other in (found.id for found in tree.at_work() if found.closed_at and found.id != but):
-        for path in (path for path in tree.paths(other) if within(path, checkpoint)):
-            sealing.capture_if_closed(store, other, even_empty=is_done_marker(os.fsdecode(split(path)[1])))
+    for other in (found for found in tree.at_work(anywhere=True) if found.closed_at and found.id != but):
+        for path in (path for path in tree.paths(other.id) if within(path, checkpoint)):
+            if other.elsewhere and other.closing_size is not None:
+                raise NotReady(partial(await_closing, store, other))
+            sealing.capture_if_closed(store, other.id, even_empty=is_done_marker(os.fsdecode(split(path)[1])))
 
 
 def _is_temporary(path: bytes, is_dir: bool) -> bool:

@@ -1,6 +1,7 @@
 """Judging checkpoints, and recording each as a generation. The caller holds the survey's lock."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -52,11 +53,12 @@ class Ledger:
                 self._remove(generation)  # It was not whole, or was known already.
         return self._unjudged
 
-    def _out_of_reach(self, versions: dict[bytes, int]) -> str | None:
-        """Why a checkpoint's files cannot be read from here just now, if they cannot."""
+    def _out_of_reach(self, versions: dict[bytes, int], run: bytes, series: str) -> str | None:
+        """Why a checkpoint's files, or those it is to be compared with, cannot be read from here just now."""
         found = self._catalog.versions.among(versions.values()) if self._catalog.shared else []
         if not any(version.elsewhere for version in found):
-            return None
+            follows = any((g.run, g.facts.series) == (run, series) for g in self._unjudged)
+            return UPLOADING if follows and not any(version.is_lost for version in found) else None
         return ranking.DAMAGED if any(version.is_lost for version in found) else UPLOADING
 
     def _follow_rename(self, vacated: bytes, sightings: Mapping[bytes, Sighting | None]) -> None:
@@ -85,7 +87,7 @@ class Ledger:
 
     def _frozen(self, frozen: Generation) -> None:
         known = any(g.whole and g.versions() == frozen.versions() for g in self._history(frozen.path))
-        obstacle = None if known else self._out_of_reach(frozen.versions())
+        obstacle = None if known else self._out_of_reach(frozen.versions(), frozen.run, frozen.facts.series)
         facts = None if known or obstacle else self._judge(frozen)
         if obstacle == UPLOADING:
             self._unjudged.append(frozen)
@@ -96,7 +98,8 @@ class Ledger:
 
     def _live(self, path: bytes, sighting: Sighting) -> None:
         writing, versions = bool(sighting.writing), sighting.versions()
-        obstacle = "it is being written" if writing else self._out_of_reach(versions)
+        run, series = os.fsencode(sighting.found.run), sighting.found.series
+        obstacle = "it is being written" if writing else self._out_of_reach(versions, run, series)
         for known in reversed(self._history(path)):
             still_waits = obstacle == known.facts.fault == UPLOADING
             if (

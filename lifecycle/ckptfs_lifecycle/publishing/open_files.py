@@ -1,15 +1,17 @@
 """What a cut does about files that are not sealed."""
 
+import os
 import threading
 import time
 from contextlib import suppress
 
 from ckptfs import sealing
 from ckptfs.errors import Cancelled
-from ckptfs.model import Inode
+from ckptfs.model import Inode, split
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder, is_captured
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.layouts.contents import is_done_marker
 
 RELEASE_SECONDS = 1.0
 
@@ -66,7 +68,9 @@ def _is_due(store: Store, finder: Finder, inode: Inode, *, logs: bool) -> bool:
     closed_at = inode.closed_at or now
     with suppress(FileNotFoundError):
         found = store.hot_path(inode.work).stat()
-        if found.st_size and found.st_mtime <= closed_at <= now - RELEASE_SECONDS:
+        # The guard of another node cannot capture an empty marker, as this node's would.
+        is_marker = store.catalog.shared and is_done_marker(os.fsdecode(split(paths[0])[1]))
+        if (found.st_size or is_marker) and found.st_mtime <= closed_at <= now - RELEASE_SECONDS:
             return True
         # A capture must not put half of a new save in the place of a whole old one.
         replaces = inode.size > 0 and store.catalog.versions[inode.version].hot != inode.work
