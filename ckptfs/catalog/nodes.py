@@ -52,7 +52,7 @@ class UnsafeFile(NamedTuple):
 
 
 class Nodes:
-    """Outside a cluster there are none, and only `all`, `others`, `host` and `check` may be called."""
+    """Outside a cluster there are none, and only `all`, `others`, `host`, `check` and `note_loss` work."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -84,6 +84,12 @@ class Nodes:
     def check(self) -> None:
         if self._where("id = @node AND state = 'dead'"):
             raise Buried()
+
+    def note_loss(self, message: str) -> None:
+        """Fail every sync that is waiting. A cluster heals by itself, after which none could tell."""
+        if self._db.shared:
+            with self._db.write() as tx:
+                tx.set("loss", [tx.next_id(), message])
 
     def now(self) -> float:
         return float(self._server.aside(f"SELECT {_NOW}")[0][0])

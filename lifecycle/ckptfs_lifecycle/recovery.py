@@ -122,6 +122,7 @@ def _doubt(store: Store, aside: "SetAside", version: Version, tell: Tell) -> Non
     paths = catalog.tree.paths(inode.id) if inode else []
     if inode is None or not paths:
         return
+    catalog.nodes.note_loss(f"{show(paths[0])} was not uploaded before its node went down.")
     _keep_doubted(store, aside, inode, version.hot, tell)
     if Finder(store, Layouts(store.settings.layouts)).is_in_checkpoint(paths[0], inode):
         return  # Healing sees to those.

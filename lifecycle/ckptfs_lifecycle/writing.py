@@ -102,6 +102,8 @@ def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = Fa
                 raise UsageError(
                     f"The store {store.path} is mounted read-only. Run this where the volume is written."
                 )
+            if store.catalog.shared:  # Nobody would upload what a buried node wrote, and cuts would wait.
+                store.catalog.nodes.act_as_member(True)
             yield Writer(store, None)
             return
         if store.catalog.shared:

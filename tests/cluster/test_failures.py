@@ -40,6 +40,8 @@ def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3
     save(nodes, 2)
     shutil.rmtree(survivor / "run/step_1")
     (doomed / "notes").write_text("only here")
+    (doomed / "samples/step_2").mkdir(parents=True)  # It is only named like a checkpoint.
+    (doomed / "samples/step_2/cat.png").write_text("a cat")
     save([survivor], 1, run="other")
     with refused(errno.EIO):
         (survivor / "run/step_2/shard-0.safetensors").read_bytes()
@@ -52,7 +54,7 @@ def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3
         eventually(lambda: survivor.opened.catalog.get("sync_wanted") > asked)
         doomed.kill()
         outlive(postgres, cluster, doomed)
-        assert "It had not uploaded notes and 1 more" in syncing.result().stderr
+        assert "It had not uploaded notes and 2 more" in syncing.result().stderr
     survivor.quick_sync()
     assert files_of(survivor / "run") == first and not (survivor / "notes").exists()
     assert survivor.states()["other/step_1"] == "durable"
@@ -64,6 +66,7 @@ def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3
     (aside,) = (doomed.store / "set-aside").iterdir()
     assert files_of(aside) == {
         "notes": b"only here",
+        "samples/step_2/cat.png": b"a cat",
         "run/step_2/shard-0.safetensors": weights(("run", 2, 0)),
     }
     assert files_of(doomed / "run") == first

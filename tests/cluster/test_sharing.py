@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from support.cluster import Cluster
 from support.live import MIB, noise, opened, refused
-from support.mounts import eventually, tree_of
+from support.mounts import ckptfs, eventually, tree_of
+from support.runs import weights
 
 _numbers = itertools.count()
 
@@ -197,6 +198,72 @@ def test_a_directory_cannot_be_moved_into_itself_by_way_of_another_node(tops):
         with refused(errno.EINVAL):
             os.rename(a / "x", "x", dst_dir_fd=y)
     assert os.listdir(b / "x") == ["y"]
+
+
+@pytest.mark.parametrize("held", ["optimizer.safetensors", "DONE"])
+def test_a_file_that_a_child_on_another_node_holds_past_its_save_mixes_no_saves(nodes, held):
+    a, b = (node / f"held-{held[:4]}/last" for node in nodes)
+    a.mkdir(parents=True)
+
+    def files(save):
+        paths = a / "model.safetensors", b / "optimizer.safetensors"
+        shards = {path: weights((path, save)) for path in paths}
+        return shards | ({b / "DONE": b""} if held == "DONE" else {})
+
+    for path, data in files(1).items():
+        path.write_bytes(data)
+    nodes[0].quick_sync()
+    with nodes[0].opened.catalog.lock("publish"):
+        for path, data in files(2).items():
+            with path.open("wb") as file:
+                file.write(data)
+                if path.name == held:
+                    child = os.dup(file.fileno())
+        (a / "model.safetensors").write_bytes(weights(3))
+        os.close(child)
+    assert bytes(a.relative_to(nodes[0].dir)) in nodes[0].quick_sync().held_back
+    copy = nodes[0].store.with_name(f"copy-{held}")
+    ckptfs("restore", a.relative_to(nodes[0].dir), copy, "--remote", nodes[0].remote)
+    assert all((copy / path.name).read_bytes() == data for path, data in files(2).items())
+
+
+def test_a_save_is_not_judged_before_the_one_that_it_is_compared_with(nodes):
+    a, b = (node / "queue" for node in nodes)
+    with nodes[0].opened.catalog.lock("packing"):  # Nothing is uploaded.
+        for path in (
+            a / "step_1/shard-0.safetensors",
+            b / "step_1/shard-1.safetensors",
+            a / "step_2/shard-0.safetensors",
+        ):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(weights(path))
+        assert nodes[0].states("queue") == {"queue/step_1": "writing", "queue/step_2": "writing"}
+    nodes[0].quick_sync()
+    assert nodes[0]("latest", "queue").stdout.strip().endswith("queue/step_1")
+
+
+def test_a_sync_fails_for_a_shard_that_a_live_node_loses_meanwhile(nodes):
+    a, b = nodes
+    (b / "losing/step_1").mkdir(parents=True)
+    catalog = b.opened.catalog
+    with ThreadPoolExecutor() as pool:
+        with catalog.lock("packing"):
+            (b / "losing/step_1/shard-0.safetensors").write_bytes(weights("lost"))
+            inode = b"losing/step_1/shard-0.safetensors"
+            version = eventually(lambda: catalog.versions.find(catalog.tree.resolve(inode).version))
+            b.opened.hot_path(version.hot).unlink()
+            asked = catalog.get("sync_wanted", 0)
+            syncing = pool.submit(a.sync, code=1)
+            eventually(lambda: catalog.get("sync_wanted", 0) > asked)
+        assert "shard-0.safetensors was lost" in syncing.result().stderr
+    a.quick_sync()
+
+
+def test_a_path_in_one_mount_is_never_taken_to_the_store_of_another(nodes):
+    a, b = nodes
+    status = ckptfs("status", "--json", a.dir, env={"CKPTFS_STORE": str(b.store)}).stdout
+    assert str(a.store) in status and str(b.store) not in status
+    assert "Leave --store out" in b("ls", a.dir, code=2).stderr
 
 
 def test_content_is_stored_once_and_deleted_files_leave_every_disk(nodes):

@@ -53,7 +53,7 @@ def _bury(store: Store, node: int) -> str:
     for found in filter(None, map(catalog.tree.inode, sorted(hurt))):
         for path in catalog.tree.paths(found.id):
             if not found.is_being_written and catalog.versions[found.version].is_lost:
-                if finder.locate(path, found):  # Healing sees to checkpoints.
+                if finder.is_in_checkpoint(path, found):  # Healing sees to checkpoints.
                     catalog.tree.update(found.id, ctime=found.ctime)
                 else:
                     revert(store, path)
@@ -62,8 +62,7 @@ def _bury(store: Store, node: int) -> str:
     if lost:
         more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
         message += f" It had not uploaded {show(min(lost))}{more}."
-        with catalog.write() as tx:
-            tx.set("loss", [tx.next_id(), message])
+        catalog.nodes.note_loss(message)
     return message
 
 
@@ -71,6 +70,6 @@ def _end_writing(store: Store, finder: Finder, inode: Inode) -> None:
     """A file in a checkpoint is lost, unless it was captured whole. Any other keeps its last version."""
     catalog = store.catalog
     catalog.tree.update(inode.id, work=None, closed_at=None, fsynced_size=None)
-    in_checkpoint = any(finder.locate(path, inode) for path in catalog.tree.paths(inode.id))
+    in_checkpoint = any(finder.is_in_checkpoint(path, inode) for path in catalog.tree.paths(inode.id))
     if inode.version is None or (in_checkpoint and not inode.is_captured_elsewhere):
         catalog.tree.update(inode.id, version=catalog.versions.add(0, None, stored=0, damaged=1))

@@ -147,6 +147,7 @@ class Publisher:
             for version in lost:
                 log.error("%s is lost: %s", show(names[version.id]), failures[version.id])
                 self._catalog.versions.update(version.id, damaged=1)
+                self._catalog.nodes.note_loss(f"{show(names[version.id])} was lost before it was uploaded.")
         for error in failures.values():
             if not lost and not isinstance(error, Damaged):
                 raise error

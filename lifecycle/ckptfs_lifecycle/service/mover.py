@@ -225,8 +225,9 @@ def main() -> None:
     monitor = Monitor(store, mover.leads)
     mover.start()
     monitor.start()
-    mover.stop(drained=os.read(sys.stdin.fileno(), 1) == process.RELEASE)
+    drained = os.read(sys.stdin.fileno(), 1) == process.RELEASE
     monitor.stop()
+    mover.stop(drained=drained)  # Last: a thread that outlived the lease would renew it, or fence its heir.
     os._exit(0)
 
 
