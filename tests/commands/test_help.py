@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 from click.testing import CliRunner
 from support.mounts import CKPTFS, ckptfs
 
+from ckptfs import retention
+from ckptfs.settings import Settings
 from ckptfs_cli.main import cli
 
 
@@ -33,6 +36,21 @@ def test_the_program_has_an_example_and_a_version():
     ((name, *arguments),) = examples()
     cli.commands[name].make_context(name, arguments)
     assert ckptfs("--version").stdout.split()[-1] == metadata.version("ckptfs")
+
+
+def test_the_manual_names_every_command_and_setting():
+    def named_in(page):
+        lines = (Path(__file__).parents[2] / "docs" / page).read_text().splitlines()
+        return {
+            name
+            for line in lines
+            if line.startswith("|")
+            for name in re.findall(r"`(\w+)", line.split("|")[1])
+        }
+
+    settings = {field.name for field in fields(Settings) if field.metadata}
+    assert set(cli.commands) <= named_in("commands.md")
+    assert settings | set(retention.PARSERS) <= named_in("configuration.md")
 
 
 def test_an_example_is_not_wrapped():
