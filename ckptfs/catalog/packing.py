@@ -7,7 +7,13 @@ from ckptfs.chunks import Chunk, Extent
 from ckptfs_accel import Codec
 
 ANYONES_KEYFRAMES = 32
-_IN_STORED_PACK = "(SELECT state FROM packs WHERE id = c.pack) = 'stored'"
+_KEYFRAMES = "SELECT hash, sketch, born, slot, pack, bad FROM chunks"
+_OFFERED = (
+    f"SELECT hash, sketch FROM (({_KEYFRAMES} WHERE slot = ? AND node = @node ORDER BY born DESC LIMIT ?) "
+    f"UNION ({_KEYFRAMES} WHERE slot <= (SELECT CAST(? AS BIGINT)) ORDER BY slot DESC, born DESC LIMIT ?)) c "
+    "WHERE slot = ? AND bad = 0 AND (SELECT state FROM packs WHERE id = c.pack) = 'stored' ORDER BY born DESC"
+)
+"""The `<=` has the index walked in order, where stale statistics would have a whole slot read and sorted."""
 
 
 class PackingIndex(ChunkIndex):
@@ -19,15 +25,7 @@ class PackingIndex(ChunkIndex):
         """
         with self.db.read() as tx:
             if self.db.shared:
-                newest = (
-                    "SELECT hash, sketch, born FROM chunks c WHERE slot = ? AND bad = 0 AND "
-                    + _IN_STORED_PACK
-                )
-                return tx.rows(
-                    f"SELECT hash, sketch FROM (({newest} AND node = @node ORDER BY born DESC LIMIT ?) "
-                    f"UNION ({newest} ORDER BY born DESC LIMIT ?)) offered ORDER BY born DESC",
-                    *(slot, limit, slot, ANYONES_KEYFRAMES),
-                )
+                return tx.rows(_OFFERED, slot, limit, slot, ANYONES_KEYFRAMES, slot)
             return tx.rows(
                 "SELECT hash, sketch FROM intact_chunks WHERE slot = ? ORDER BY born DESC LIMIT ?",
                 slot,
