@@ -114,7 +114,7 @@ class Node:
             self._files.closing.release(handle)
 
     def upload(self) -> None:
-        while self._uploader.step() == uploading.BUSY_SECONDS:
+        while self._uploader.step() != uploading.IDLE_SECONDS:
             wait([batch.future for batch in self._uploader._lanes.values()])
 
     def poll(self) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ _MOST_FILES = 512
 class _Batch(NamedTuple):
     versions: list[Version]
     future: Future[object]
+    started: float
 
 
 class Uploader:
@@ -52,8 +53,15 @@ class Uploader:
             free = [version for version, wanted in waiting if version.id not in taken and wanted >= urgent]
             if free and urgent not in self._lanes and (publisher := self._connect()):
                 versions = _first_batch(free)
-                self._lanes[urgent] = _Batch(versions, self._pool.submit(self._pack, publisher, versions))
-        return BUSY_SECONDS if waiting or any(i.closed_at for i in open_files) else IDLE_SECONDS
+                future = self._pool.submit(self._pack, publisher, versions)
+                self._lanes[urgent] = _Batch(versions, future, time.monotonic())
+        closing = any(inode.closed_at for inode in open_files)
+        if self._lanes and not closing:  # Every node of a job is here for as long as its shards take.
+            age = time.monotonic() - max(batch.started for batch in self._lanes.values())
+            futures = [batch.future for batch in self._lanes.values()]
+            wait(futures, min(IDLE_SECONDS, BUSY_SECONDS + age / 4), FIRST_COMPLETED)
+            return 0
+        return BUSY_SECONDS if waiting or closing else IDLE_SECONDS
 
     def _collect(self) -> None:
         for urgent, batch in list(self._lanes.items()):
