@@ -61,6 +61,16 @@ def test_a_directory_with_files_of_two_saves_gives_way_to_the_first(run):
     assert run.files() == mixed
 
 
+def test_an_older_save_that_was_brought_back_is_not_mixed_with_the_next(run):
+    for seed in (1, 2):
+        run.save("last", seed)
+        run.sync()
+    run.undelete("last")
+    with run.unchanged():
+        run.write("last/model.safetensors", weights(3))
+        assert "model.safetensors is from a newer save" in run.heal()
+
+
 @pytest.mark.parametrize(("held", "more"), [("optimizer", []), ("optimizer", [4]), ("DONE", [4])])
 def test_a_file_that_a_child_holds_past_its_save_mixes_no_saves(run, held, more):
     """Its RELEASE comes only when the next save has begun."""

@@ -169,7 +169,8 @@ class Ledger:
         """A generation's facts, or None if it turns out to be no checkpoint."""
         facts, path, latest = generation.facts, generation.path, sealed(generation.versions())
         here = (g for g in self._history(path) if g.whole and sealed(g.versions()) <= latest)
-        replaced = max(here, key=age, default=None)
+        files = generation.versions().items()  # An older save shares more of them if it was brought back.
+        replaced = max(here, key=lambda g: (len(g.versions().items() & files), age(g)), default=None)
         earlier = self._run(generation).before(
             generation, lambda g: g.path != path and (g.whole or _is_doubtful(g))
         )
