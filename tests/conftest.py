@@ -47,6 +47,16 @@ def new_catalog(request):
 
 
 @pytest.fixture
+def primary(tmp_path):
+    return tmp_path / "primary"
+
+
+@pytest.fixture
+def replica(tmp_path):
+    return tmp_path / "replica"
+
+
+@pytest.fixture
 def s3(s3_service, monkeypatch):
     """A new bucket. Its `env` is also this process's, for the length of the test."""
     with s3_service.bucket() as bucket:

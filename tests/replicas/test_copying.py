@@ -16,16 +16,6 @@ from ckptfs_lifecycle.verifying.report import verify_and_repair
 
 
 @pytest.fixture
-def primary(tmp_path):
-    return tmp_path / "primary"
-
-
-@pytest.fixture
-def replica(tmp_path):
-    return tmp_path / "replica"
-
-
-@pytest.fixture
 def volume(tmp_path, primary, replica):
     return Volume(tmp_path / "store", primary, replica, grace=0, max_unused=0)
 

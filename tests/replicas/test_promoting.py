@@ -13,16 +13,6 @@ EVERYTHING = ("packs", "meta", "snapshots", "epochs")
 
 
 @pytest.fixture
-def primary(tmp_path):
-    return tmp_path / "primary"
-
-
-@pytest.fixture
-def replica(tmp_path):
-    return tmp_path / "replica"
-
-
-@pytest.fixture
 def old(tmp_path, primary, replica):
     volume = Volume(tmp_path / "old", primary, replica, grace=0, max_unused=0)
     volume.save("a", noise(MIB))

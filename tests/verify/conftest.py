@@ -9,15 +9,5 @@ def surroundings(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def primary(tmp_path):
-    return tmp_path / "primary"
-
-
-@pytest.fixture
-def replica(tmp_path):
-    return tmp_path / "replica"
-
-
-@pytest.fixture
 def volume(tmp_path, primary):
     return Volume(tmp_path / "store", primary)

@@ -2,7 +2,6 @@
 
 import time
 
-from ckptfs import snapshots
 from ckptfs.catalog.garbage import Garbage
 from ckptfs.loading import last_snapshot
 from ckptfs.model import show
@@ -12,6 +11,7 @@ from ckptfs_lifecycle.checkpoints.ranking import checkpoints
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.collecting import expiring, planning
 from ckptfs_lifecycle.collecting.collector import Collected
+from ckptfs_lifecycle.replicas.roles import epoch_in
 
 
 def is_worthwhile(store: Store) -> bool:
@@ -36,7 +36,7 @@ def estimate(store: Store, remote: Remote) -> Collected:
     dead = {p.name for p in usage if not p.live and (p.state != "forgotten" or p.state_at <= now)}
     doomed = [each for each in objects if each.key in dead]
     if snapshot:
-        epoch = catalog.get("epoch") or int(snapshot.key.removeprefix(snapshots.SNAPSHOTS)[:8])
+        epoch = catalog.get("epoch") or epoch_in(snapshot.key)
         strays = planning.stray_packs(objects, Garbage(catalog).pack_names(), epoch)
         doomed += planning.older(strays + planning.temporaries(objects), now, settings.grace)
         doomed += planning.old_metadata(objects, snapshot, epoch) + planning.old_epochs(objects, epoch)
