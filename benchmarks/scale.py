@@ -4,6 +4,7 @@
 
   file         One safetensors file of random fp32 weights, written through a mount and read on a new node
   files        Small files in one directory, written through a mount
+  imported     As many files, imported, which is quicker and leaves them cold
   checkpoints  One run of small checkpoints, imported
   chunks       A generated catalog. Its chunks are published, but their packs do not exist
   quiet        `--help`, `status`, and the requests that an idle mount makes to MinIO
@@ -151,21 +152,36 @@ def one_file(b: Bench, size: int, idle: float) -> None:
         sys.exit("The file came back changed.")
 
 
-def many_files(b: Bench, size: int, idle: float) -> None:
-    def write() -> None:
-        for number in range(size):
-            (b.node / f"samples/{number}.txt").write_text(f"{number}\n" * 20)
-        b.command("sync")
+def fill(directory: Path, size: int) -> None:
+    directory.mkdir()
+    for number in range(size):
+        (directory / f"{number}.txt").write_text(f"{number}\n" * 20)
 
+
+def use_files(b: Bench, size: int, idle: float) -> None:
     def list_them() -> None:
         if sum(entry.stat().st_size > 0 for entry in os.scandir(b.node / "samples")) != size + REPEATS + 1:
             sys.exit("Files are missing on the new node.")
 
-    b.mount()
-    (b.node / "samples").mkdir()
-    b.step("write and `sync`", write)
     b.in_use(b.small_file("samples"), idle)
     b.step("list and `stat` them there", list_them)
+
+
+def many_files(b: Bench, size: int, idle: float) -> None:
+    def write() -> None:
+        fill(b.node / "samples", size)
+        b.command("sync")
+
+    b.mount()
+    b.step("write and `sync`", write)
+    use_files(b, size, idle)
+
+
+def imported_files(b: Bench, size: int, idle: float) -> None:
+    fill(source := b.node.store.with_name("source"), size)
+    b.step("`import`", lambda: b.command("import", source, "samples", "--remote", b.node.remote))
+    b.step("`mount`", b.mount)
+    use_files(b, size, idle)
 
 
 def save(run: Path, step: int) -> None:
@@ -243,6 +259,7 @@ def quiet(scratch: Path, idle: float) -> None:
 CASES: dict[str, Any] = {
     "file": one_file,
     "files": many_files,
+    "imported": imported_files,
     "checkpoints": many_checkpoints,
     "chunks": many_chunks,
 }
@@ -263,7 +280,7 @@ def main() -> None:
         rig.cache_bytecode(top)
         for case in args.cases or [*CASES, "quiet"]:
             for part in {"small": [10], "large": [1], None: [10, 1]}[args.only] if case in CASES else ():
-                size = getattr(args, case) // part
+                size = getattr(args, "files" if case == "imported" else case) // part
                 with rig.scratch(top) as here, bench(f"{case}: {size:,}", here, here / "remote") as b:
                     CASES[case](b, size, args.idle)
             if case == "quiet":
