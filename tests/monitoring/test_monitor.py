@@ -68,7 +68,7 @@ def test_a_taken_port_and_a_bad_textfile_are_reported_and_stop_nothing(mount, ru
 def test_the_hook_hears_each_event_once_with_names_as_text(mount, run, tmp_path):
     events = tmp_path / "events"
     mount.node.configure(f"hook = {json.dumps([sys.executable, '-IS', '-c', RECORD, str(events)])}")
-    eventually(lambda: mount.catalog.get(f"told-{mount.store.id}"))
+    eventually(lambda: mount.catalog.get("told"))
     eventually(lambda: not mount.catalog.get("monitor_error"))
 
     def of(kind):
@@ -78,7 +78,7 @@ def test_the_hook_hears_each_event_once_with_names_as_text(mount, run, tmp_path)
     eventually(lambda: of("durable"))
     run.write("step-2.safetensors", weights(2)[:999])
     eventually(lambda: of("damaged"))
-    eventually(lambda: not Diary(mount.catalog, f"hook-{mount.store.id}", 1).numbers())
+    eventually(lambda: not Diary(mount.catalog, "hook", 1).numbers())
     os.kill(mount.node.pids()["mover"], signal.SIGKILL)
     run.write("step-3.safetensors", weights(3))
     eventually(lambda: "3" in of("durable"))
@@ -95,7 +95,7 @@ def test_a_stuck_hook_holds_nothing_up_and_the_next_mount_runs_it_again(new_node
     (node / "step-1.safetensors").write_bytes(weights(1))
     pid = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     eventually(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
-    assert sorted(os.listdir(f"/proc/{pid}/fd")) == ["0", "1", "2"]
+    eventually(lambda: sorted(os.listdir(f"/proc/{pid}/fd")) == ["0", "1", "2"])  # Once it has loaded.
     ignored = int(Path(f"/proc/{pid}/status").read_text().split("SigIgn:")[1].split()[0], 16)
     assert not ignored & 1 << signal.SIGTERM - 1
     (node / "step-2.safetensors").write_bytes(weights(2))
