@@ -72,7 +72,9 @@ def mend(store: Store, version: Version, fill: Fill) -> bool | None:
         length, longest = os.fstat(fd).st_size, max(sharer.size for sharer in sharers)
         resized = not version.size <= length <= longest  # A later version may have been appended.
         if not any(sharer.stored for sharer in sharers if sharer.id == version.id):
-            if resized:
+            if catalog.shared and length > longest:  # An appender went on after another node took the file.
+                os.ftruncate(fd, longest)
+            elif resized:
                 raise Damaged(f"Its only copy, {path}, was removed or resized from outside the mount.")
             return False
         if resized:

@@ -62,7 +62,9 @@ class Store:
         create: bool = False,
         config: Path | None = None,
         scratch: bool = False,
+        mounting: bool = False,
     ) -> None:
+        """Only a store that is `mounting` may go over to another catalog."""
         self.path = path
         self.flags = {name: value for name, value in (flags or {}).items() if name != "catalog"}
         """Fit to show, and to pass on a command line: the catalog's URL may hold a password."""
@@ -93,6 +95,12 @@ class Store:
         """What the remote's lease knows this writer by. The nodes of a cluster have the same."""
         if self._membership and self.knows_hot_files:
             self.adopt_catalog()
+        elif self._membership and not mounting:
+            self.catalog.close()
+            raise UsageError(
+                f"The store {path} belongs to another catalog. Check --catalog and CKPTFS_CATALOG. "
+                "To move it to this one, mount it."
+            )
         self.hot_dir.mkdir(mode=0o700, exist_ok=True)
 
     def _find_membership(self, *, served: bool) -> Membership | None:

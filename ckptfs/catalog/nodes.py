@@ -48,7 +48,6 @@ class UnsafeFile(NamedTuple):
     version: int
     hot: int
     size: int
-    stored: bool
 
 
 class Nodes:
@@ -120,6 +119,7 @@ class Nodes:
 
     def beat(self, lease: float, *, mounted: bool) -> int | None:
         """Return how many of the mounts that joined before this one are live, up to 2. None if it is not."""
+        self._server.reserve_connection()
         rows = self._server.aside(
             f"UPDATE nodes me SET mounted = ?, lease = ?, seen_at = {_NOW}, "
             f"steady_at = CASE WHEN seen_at < {_NOW} - lease / 2 THEN {_NOW} ELSE steady_at END "
@@ -145,7 +145,7 @@ class Nodes:
         """The versions that it wrote and that are not durable, newest first."""
         with self._db.read() as tx:
             rows = tx.rows(
-                "SELECT v.id, r.hot, v.size, v.stored FROM versions v JOIN residents r ON r.version = v.id "
+                "SELECT v.id, r.hot, v.size FROM versions v JOIN residents r ON r.version = v.id "
                 "AND r.node = v.node WHERE v.node = ? AND v.durable = 0 ORDER BY v.id DESC",
                 node,
             )

@@ -61,6 +61,7 @@ class Postgres:
         self._idle_ms = int(1000 * max(2, lease / 3))
         self._spare: list[Connection] = []
         self._held = threading.local()
+        self._away_since: float | None = None
         self._patience = patience if patient else 0
         self.member = False
         """Whether this process works as one of the cluster's nodes, and so must stop once that is buried."""
@@ -110,25 +111,38 @@ class Postgres:
 
     def _begin(self, first: Callable[[Connection], T]) -> tuple[Connection, T]:
         """A connection on which `first` has succeeded. That alone is safe to try again."""
-        deadline = None
         while True:
             connection = None
             with suppress(IndexError):
-                connection = self._spare.pop()
+                connection = self._spares().pop()
             was_spare = connection is not None
             try:
                 connection = connection or self._connect()
-                return connection, first(connection)
+                result, self._away_since = first(connection), None
+                return connection, result
             except BaseException as error:
                 lost = isinstance(error, psycopg.Error) and (connection is None or connection.closed)
                 if connection:
                     connection.close()
                 if not lost:
                     raise
-                deadline = deadline or time.monotonic() + self._patience
-                if not was_spare and time.monotonic() >= deadline:
-                    raise unreachable(self.address, error) from None
-                time.sleep(0 if was_spare else 0.2)
+                if not was_spare:
+                    self._wait_for_server(error)
+
+    def _wait_for_server(self, error: BaseException) -> None:
+        """Calls queue behind one another, so they share one wait."""
+        since = self._away_since = self._away_since or time.monotonic()
+        if time.monotonic() - since >= self._patience:
+            raise unreachable(self.address, error) from None
+        time.sleep(0.2)
+
+    def _spares(self) -> list[Connection]:
+        spares: list[Connection] = getattr(self._held, "spare", self._spare)
+        return spares
+
+    def reserve_connection(self) -> None:
+        """Keep this thread's connection for it alone, so that a server that is full cannot shut it out."""
+        vars(self._held).setdefault("spare", [])
 
     @contextmanager
     def _session(self, first: Callable[[Connection], T]) -> Iterator[tuple[Connection, T]]:
@@ -147,8 +161,8 @@ class Postgres:
         finally:
             if not held:
                 is_clean = connection.info.transaction_status == TransactionStatus.IDLE
-                if is_clean and len(self._spare) < _SPARE_CONNECTIONS:
-                    self._spare.append(connection)
+                if is_clean and len(self._spares()) < _SPARE_CONNECTIONS:
+                    self._spares().append(connection)
                 else:
                     connection.close()
 

@@ -13,7 +13,18 @@ from ckptfs.errors import CkptfsError
 from ckptfs.limits import MOST_ID
 
 NODE_FACTS = frozenset(
-    {"boot", "mount", "drain_timeout", "error", "full", "hurry", "stranded", "objectives", "monitor_error"}
+    {
+        "boot",
+        "mount",
+        "drain_timeout",
+        "error",
+        "full",
+        "hurry",
+        "stranded",
+        "own_loss",
+        "objectives",
+        "monitor_error",
+    }
 )
 """Each node has its own. All other facts are the volume's."""
 _MOST_PARAMETERS = 512

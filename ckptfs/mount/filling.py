@@ -115,11 +115,21 @@ class Filler:
             if self._is_checked(version):
                 return
             if (was_bad := mend(self._store, version, self._fill)) is None:
-                time.sleep(0.01)  # The rule may come straight back.
+                self._move_from_displaced_writer(version)
                 return
             if was_bad:
                 log.warning("The hot copy of %s was bad, and was fetched again.", self._name(version))
             self._remember(version.hot)
+
+    def _move_from_displaced_writer(self, version: Version) -> None:
+        """A node that loses a file to another goes on appending to the hot file of its last version."""
+        catalog, hot = self._store.catalog, version.hot
+        if hot and any(inode.work == hot and not inode.nlink for inode in catalog.tree.at_work()):
+            copy = self._store.copy_hot(hot, version.size)
+            with catalog.write():
+                if version.id in (each.id for each in self._versions.on_hot_file(hot)):
+                    self._versions.update(version.id, hot=copy)
+                self._versions.drop_hot_if_unused(copy)
 
     def _remember(self, hot: int) -> None:
         if len(self._checked) > _REMEMBERED:

@@ -42,7 +42,7 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
     place = opening.absolute(directory)
     store_path = opening.store_for_mount(place, given_store)
     control.prepare_directory(place, store_path, tell)
-    with Store(store_path, flags, create=True) as store:
+    with Store(store_path, flags, create=True, mounting=True) as store:
         control.mount(store, place, tell)
 
 
@@ -63,7 +63,9 @@ def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
     if live is None or live.source != str(store_path):
         control.prepare_directory(place, store_path, tell)
     store = (
-        opening.open_store(store_path, target.flags) if live else Store(store_path, target.flags, create=True)
+        opening.open_store(store_path, target.flags)
+        if live
+        else Store(store_path, target.flags, create=True, mounting=True)
     )
     with store, progress_bar("Syncing") as progress:
         sys.exit(job.run_job(store, place, command, tell, progress))

@@ -146,7 +146,7 @@ def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False)
         with catalog.write():
             if diverged:
                 for node in catalog.nodes.others():
-                    strand(store, node.id, stored_too=True)
+                    strand(store, node.id)
                 catalog.forget_volume()
             loading.load(catalog, snapshot, found)
         catalog.sync()

@@ -33,7 +33,13 @@ def recover(store: Store, tell: Tell) -> None:
         if rebooted:
             for version in catalog.versions.unsynced(float("inf")):
                 _doubt(store, aside, version, tell)
-        for name in ("error", "full", "hurry", *(() if catalog.shared else ("fenced", "progress"))):
+        for name in (
+            "error",
+            "full",
+            "hurry",
+            "own_loss",
+            *(() if catalog.shared else ("fenced", "progress")),
+        ):
             tx.set(name, None)
         tx.set("boot", boot_id())
         catalog.versions.drop_unused_hot_files()
@@ -53,7 +59,7 @@ def sweep_hot_files(store: Store, tell: Tell) -> None:
         length = store.hot_path(hot).stat().st_size
         aside.keep(os.fsencode(name), hot, length if size is None else min(size, length), link=True)
     if stranded:
-        tell(f"The cluster went on without this node. What it had not uploaded is now in {aside.path}.")
+        tell(f"The cluster went on without this node. What was not yet durable is now in {aside.path}.")
     for name in unknown:
         (store.hot_dir / name).unlink()
 

@@ -1,5 +1,6 @@
 """Asking a mount's mover to publish, and waiting for it."""
 
+import os
 import time
 from typing import NamedTuple
 
@@ -33,8 +34,18 @@ def backlog(store: Store, *, own: bool = False) -> int:
 
 
 def check_losses(store: Store, since: int) -> None:
-    """Healing hides what a dead node took with it, and a sync that waited for that must not."""
-    when, message = store.catalog.get("loss", (0, ""))
+    """Healing hides what a dead node took with it, and a sync that waited for that must not.
+
+    Nor may the next sync of a node that saved part of it, unless the run has a later checkpoint by then.
+    """
+    catalog = store.catalog
+    when, message = catalog.get("loss", (0, ""))
+    if own := catalog.get("own_loss"):
+        catalog.set("own_loss", None)
+        whole = (g for g in catalog.generations.in_run(os.fsencode(own[2])) if g.state is State.CURRENT)
+        later = catalog.versions.among(v for g in whole for v in g.versions().values() if v > own[0])
+        if not any(version.node for version in later):  # What healing brings back has no node.
+            raise Damaged(f"{own[1]} All else is durable.")
     if when > since:
         raise Damaged(f"{message} All else is durable.")
 

@@ -72,6 +72,19 @@ def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3
     assert files_of(doomed / "run") == first
 
 
+def test_a_loss_before_a_sync_is_told_once_to_the_nodes_that_saved_the_rest(new_cluster, postgres, s3, proxy):
+    cluster = new_cluster(s3.url, s3.env)
+    (survivor,), doomed = cluster.mount(1), cluster.new(proxy.env)
+    doomed.mount()
+    proxy.inject(Gate(), method="PUT", key="packs/", times=99)
+    save([doomed, survivor], 1)
+    doomed.kill()
+    outlive(postgres, cluster, doomed)
+    eventually(lambda: not (survivor / "run/step_1").exists())
+    assert "had not uploaded run/step_1/shard-0" in survivor.sync(code=1).stderr
+    survivor.quick_sync()
+
+
 def test_a_node_that_wakes_after_its_burial_can_change_nothing(new_cluster, postgres):
     cluster = new_cluster()
     sleeper, other = cluster.mount(2)
@@ -119,6 +132,7 @@ def test_calls_wait_for_the_server_and_then_fail_and_nothing_is_lost(new_cluster
             file.write(b"written while it was away")
             server.start()
             server.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name <> ''")
+            assert not (node / "d").exists()
             server.stop()
             waiting = pool.submit((node / "d").mkdir)
             time.sleep(0.2)
@@ -152,6 +166,7 @@ def test_the_remote_alone_moves_a_volume_between_catalogs(new_node, new_cluster,
 
     reborn = nodes[0]
     reborn.env["CKPTFS_CATALOG"] = postgres.catalog()  # The database is lost.
+    assert "belongs to another catalog" in reborn("ls", code=2).stderr
     assert "had another catalog" in reborn.mount("--takeover").stderr
     assert tree_of(reborn.dir) == saved and set(reborn.states().values()) == {"durable"}
     assert any(reborn.store.glob("set-aside/*/hot/*"))

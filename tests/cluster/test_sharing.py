@@ -126,6 +126,14 @@ def test_of_two_that_replace_one_file_the_later_to_open_wins(tops):
     assert (a / "f").read_bytes() == (b / "f").read_bytes() == b"late"
 
 
+def test_an_appender_that_has_lost_its_file_does_not_show_in_it(tops):
+    a, b = tops
+    (a / "log").write_bytes(b"before\n")
+    with (a / "log").open("ab", buffering=0) as held, (b / "log").open("wb"):
+        held.write(b"into nothing\n")
+        assert (a / "log").read_bytes() == b"before\n"
+
+
 def test_every_node_saves_the_same_paths_at_once(tops):
     contents = [noise(200_000, rank) for rank in range(2)]
 

@@ -6,7 +6,7 @@ import os
 from ckptfs.model import Inode, show
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
-from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.layouts import Found, Layouts
 from ckptfs_lifecycle.recovery import revert, version_names
 
 log = logging.getLogger(__name__)
@@ -22,11 +22,11 @@ def bury_overdue(store: Store) -> None:
             log.warning("%s", message)
 
 
-def strand(store: Store, node: int, *, stored_too: bool = False) -> None:
+def strand(store: Store, node: int) -> None:
     """List the files that a node must set aside when it is next used, since the catalog is to forget them."""
     catalog = store.catalog
     with catalog.write() as tx:
-        unsafe = [row for row in catalog.nodes.unsafe_files(node) if stored_too or not row.stored]
+        unsafe = catalog.nodes.unsafe_files(node)
         names = version_names(store, [row.version for row in unsafe])
         open_files = [
             (p, hot, None) for i, hot in catalog.nodes.open_files(node) for p in catalog.tree.paths(i)[:1]
@@ -50,11 +50,13 @@ def _bury(store: Store, node: int) -> str:
         lost += catalog.tree.paths(found.id)[:1] if found.closing_size is not None else []
         _end_writing(store, finder, found)
         hurt.add(found.id)
+    broken = set()
     for found in filter(None, map(catalog.tree.inode, sorted(hurt))):
         for path in catalog.tree.paths(found.id):
             if not found.is_being_written and catalog.versions[found.version].is_lost:
                 if finder.is_in_checkpoint(path, found):  # Healing sees to checkpoints.
                     catalog.tree.update(found.id, ctime=found.ctime)
+                    broken.add(finder.locate(path, found))
                 else:
                     revert(store, path)
     catalog.nodes.forget_store(node)
@@ -63,7 +65,17 @@ def _bury(store: Store, node: int) -> str:
         more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
         message += f" It had not uploaded {show(min(lost))}{more}."
         catalog.nodes.note_loss(message)
+        for checkpoint in filter(None, broken):
+            _tell_partners(store, finder, checkpoint, message)
     return message
+
+
+def _tell_partners(store: Store, finder: Finder, checkpoint: Found, message: str) -> None:
+    """The nodes that saved the rest of it hear at their next sync, however much later that starts."""
+    parts = store.catalog.versions.among(finder.sight(checkpoint).versions().values())
+    with store.catalog.write() as tx:
+        for node in {version.node for version in parts if version.node and not version.is_lost}:
+            tx.set("own_loss", [tx.last_id(), message, checkpoint.run], node)
 
 
 def _end_writing(store: Store, finder: Finder, inode: Inode) -> None:

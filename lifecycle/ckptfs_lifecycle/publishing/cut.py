@@ -28,7 +28,7 @@ class Cut:
     versions: dict[int, bytes] = field(default_factory=dict)
     """All that the records name, each with one of its paths."""
     postponed: set[bytes] = field(default_factory=set)
-    """Older checkpoints, left for the next cut so that the newest is durable first."""
+    """Checkpoints left for the next cut: older ones behind a backlog, and those with a file `closing`."""
     unjudged: list[Generation] = field(default_factory=list)
     """Those that cannot be judged until other nodes have uploaded their files."""
     closing: bool = False
@@ -65,7 +65,11 @@ class _Cutter:
             if self._catalog.published.get(records.path_key(above)) is None:
                 places[above] = True  # No snapshot may have a name without its directory.
         self._seen = self._catalog.last_id()
-        self._cut.closing = any(i.closing_size is not None for i in tree.at_work(anywhere=True))
+        closing = [inode.id for inode in tree.at_work(anywhere=True) if inode.closing_size is not None]
+        self._cut.closing = bool(closing)
+        self._cut.postponed = {
+            top for inode in closing for path in tree.paths(inode) for top in lineage(path)
+        } & view.checkpoints.keys()
         self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
         kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
         self._shown = tree.paths_of_versions({v for g in kept for v in g.versions().values()})
@@ -127,6 +131,8 @@ class _Cutter:
         Return the changes that stand for them in the journal, so that every later cut looks at them again.
         """
         untouched, stand_ins = set(self._cut.postponed), {}
+        if self._cut.closing:
+            untouched.update(*(self._resting_on(path, histories) for path in self._cut.postponed))
         for path, history in histories.items():
             before = ranking.overwritten(history)
             shown = before or next((g for g in history if g.visible), None)

@@ -29,6 +29,8 @@ def run_job(
             control.mount(store, directory, tell, owned=True)
         elif not store.catalog.get("mount")["read_only"]:
             _mark(store)
+            if store.catalog.get("own_loss"):  # It was an earlier job's.
+                store.catalog.set("own_loss", None)
             heal(store, tell, starting=True)
         code = history.record_job(store, lambda: _supervise(store, command, tell))
         _mark(store)
