@@ -39,3 +39,14 @@ def test_it_stays_if_a_replica_has_it(spoiled, new_node):
     other = new_node(spoiled[0])
     assert "Set aside" not in other.mount("--read-only", "--remote", spoiled[1]).stderr
     assert len(Run(other, "run").files()) == 7
+
+
+def test_a_pointer_with_no_good_copy_is_written_again(node):
+    node.pause("mover")
+    run = Run(node, "run")
+    run.save("step_1")
+    run.write("latest", b"step_1")
+    node.kill()
+    next(hot for hot in (node.store / "hot").iterdir() if hot.read_bytes() == b"step_1").unlink()
+    assert "Pointed run/latest to run/step_1" in node.mount().stderr
+    assert (run / "latest").read_bytes() == b"step_1"

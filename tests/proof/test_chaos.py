@@ -38,7 +38,7 @@ def test_it_catches_a_mount_that_takes_unsynced_files_for_whole(start, tmp_path)
         1, {"PYTHONPATH": os.pathsep.join(filter(None, [str(plant), os.environ.get("PYTHONPATH")]))}
     )
     with pytest.raises(
-        Broken, match=r"promise [58]: .*(cannot load|no save wrote|not what was written|lost)"
+        Broken, match=r"promise [58]: .*(cannot load|no save wrote|was written|lost|only copy)"
     ):
         for _ in range(20):
             chaos.round("outage", ["worker"], "power")

@@ -17,7 +17,7 @@ from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
 from ckptfs_lifecycle.checkpoints.losses import lost_versions
-from ckptfs_lifecycle.checkpoints.pointing import pointers_in
+from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in
 from ckptfs_lifecycle.checkpoints.remedies import Remedy, Repoint, Run, plan_healing
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.cluster.waiting import await_uploads, roll_call
@@ -47,7 +47,7 @@ def _heal(store: Store, tell: Tell, *, dry_run: bool, nans: bool, starting: bool
     healed, waits, runs = False, 0, None
     while True:
         unsettled: dict[bytes, float] = {}
-        with surveyed(store), Contents(store) as contents:
+        with surveyed(store), LenientContents(store) as contents:
             for found in _runs(store, contents, runs, nans=nans):
                 run = _with_losses(store, found, record=not dry_run)
                 remedy = plan_healing(run)
@@ -109,7 +109,7 @@ def set_aside_damaged(store: Store, version: int, tell: Tell) -> None:
 
 def _set_aside(store: Store, versions: set[int], states: tuple[State, ...], tell: Tell) -> None:
     catalog = store.catalog
-    with suppress(moving.Changed, Unreachable), surveyed(store), Contents(store) as contents:
+    with suppress(moving.Changed, Unreachable), surveyed(store), LenientContents(store) as contents:
         shown = (g for state in states for g in catalog.generations.in_state(state))
         hurt = {g.run for g in shown if not versions.isdisjoint(g.versions().values())}
         for run in _runs(store, contents, hurt):

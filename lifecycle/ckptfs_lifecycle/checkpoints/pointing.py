@@ -1,9 +1,20 @@
 """A run's pointers, such as `latest`, as the catalog has them."""
 
+from ckptfs.errors import Damaged
 from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.layouts import Layouts, Pointer
+
+
+class LenientContents(Contents):
+    """For healing, to which a pointer with no good copy is an empty one. It stops `prune`."""
+
+    def read(self, version_id: int, offset: int, size: int) -> bytes:
+        try:
+            return super().read(version_id, offset, size)
+        except Damaged:
+            return b""
 
 
 def pointers_in(store: Store, contents: Contents, run: bytes) -> list[Pointer]:
