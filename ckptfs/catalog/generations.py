@@ -9,7 +9,7 @@ import msgpack
 
 from ckptfs.catalog.changes import GENERATION
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.versions import set_holds
+from ckptfs.catalog.holds import set_holds
 from ckptfs.model import Entry, split
 
 _PAGE = 32

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.generations import State, holder_of
-from ckptfs.catalog.versions import AT_WORK, IDLE, LIVED_IN
+from ckptfs.catalog.hot_files import AT_WORK, IDLE, LIVED_IN
 
 _SHOWN = "EXISTS (SELECT 1 FROM inodes WHERE version = v.id)"
 _HERE = (

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.versions import set_all_holds
+from ckptfs.catalog.holds import set_all_holds
 
 
 class Published:

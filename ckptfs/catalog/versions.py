@@ -1,18 +1,14 @@
-"""Versions, their hot files, and who needs them.
-
-A version lives while an inode shows it or a holder holds it. One that loses a user becomes *loose*,
-and `reap` looks at it later: so a cut can read the tree, and then hold what it saw.
-"""
+"""Versions and their hot files. holds.py says how long one lives."""
 
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from itertools import islice
 
 from ckptfs.catalog.changes import VERSION
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.transaction import Transaction
+from ckptfs.catalog.holds import loosen, release
+from ckptfs.catalog.hot_files import AT_WORK, IDLE, LIVED_IN, trash_if_unused
 from ckptfs.model import Version
 
 _VERSIONS = (
@@ -21,11 +17,6 @@ _VERSIONS = (
     "v.stored = 0 AND v.damaged = 0 AND v.node <> @node "
     "FROM versions v LEFT JOIN residents r ON r.version = v.id AND r.node = @node "
     "LEFT JOIN hot_files h ON h.id = r.hot"
-)
-AT_WORK = "EXISTS (SELECT 1 FROM inodes WHERE worker = hot_files.node AND work = hot_files.id)"
-LIVED_IN = "EXISTS (SELECT 1 FROM residents WHERE node = hot_files.node AND hot = hot_files.id)"
-IDLE = (
-    f"NOT EXISTS (SELECT 1 FROM handles WHERE node = hot_files.node AND hot = hot_files.id) AND NOT {AT_WORK}"
 )
 _SETTABLE = frozenset(Version._fields) - {"id", "size", "complete", "elsewhere"}
 IMPORT_HOLDER = b"import"
@@ -36,41 +27,6 @@ TO_UPLOAD = (
 )
 """Its parameter is IMPORT_HOLDER."""
 BATCH = 500
-
-
-def loosen(tx: Transaction, version: int | None) -> None:
-    if version is not None:
-        tx.run("INSERT INTO loose VALUES (?) ON CONFLICT DO NOTHING", version)
-
-
-def trash_if_unused(tx: Transaction, hot: int | None) -> None:
-    query = f"DELETE FROM hot_files WHERE id = ? AND {IDLE} AND NOT {LIVED_IN} RETURNING node"
-    if hot is not None and (row := tx.row(query, hot)):
-        tx.run("INSERT INTO trash VALUES (?, ?)", hot, row[0])
-
-
-def set_holds(tx: Transaction, holder: bytes, versions: Iterable[int]) -> None:
-    """Make `holder` hold exactly these versions."""
-    set_all_holds(tx, {holder: versions})
-
-
-def set_all_holds(tx: Transaction, holders: Mapping[bytes, Iterable[int]]) -> None:
-    wanted = {(holder, version) for holder, versions in holders.items() for version in versions}
-    held = set(tx.rows_among("SELECT holder, version FROM holds WHERE holder IN ({})", holders))
-    _release(tx, held - wanted)
-    tx.insert("INSERT INTO holds VALUES {}", wanted - held)
-
-
-def _release(tx: Transaction, holds: Collection[tuple[bytes, int]]) -> None:
-    by_holder = defaultdict(list)
-    for holder, version in holds:
-        by_holder[holder].append(version)
-    for holder, versions in by_holder.items():
-        if len(versions) > 1:
-            tx.run_among("DELETE FROM holds WHERE holder = ? AND version IN ({})", versions, holder)
-    alone = [(holder, versions[0]) for holder, versions in by_holder.items() if len(versions) == 1]
-    tx.run_many("DELETE FROM holds WHERE holder = ? AND version = ?", alone)
-    tx.insert("INSERT INTO loose VALUES {} ON CONFLICT DO NOTHING", {(version,) for _, version in holds})
 
 
 class Versions:
@@ -240,7 +196,7 @@ class Versions:
         while True:
             with self._db.write() as tx:
                 batch = tx.column("SELECT version FROM holds WHERE holder = ? LIMIT ?", holder, BATCH)
-                _release(tx, [(holder, version) for version in batch])
+                release(tx, [(holder, version) for version in batch])
             if len(batch) < BATCH:
                 return
 

@@ -1,0 +1,39 @@
+"""Who needs a version.
+
+A version lives while an inode shows it or a holder holds it. One that loses a user becomes *loose*,
+and `Versions.reap` looks at it later: so a cut can read the tree, and then hold what it saw.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from ckptfs.catalog.transaction import Transaction
+
+
+def loosen(tx: Transaction, version: int | None) -> None:
+    if version is not None:
+        tx.run("INSERT INTO loose VALUES (?) ON CONFLICT DO NOTHING", version)
+
+
+def set_holds(tx: Transaction, holder: bytes, versions: Iterable[int]) -> None:
+    """Make `holder` hold exactly these versions."""
+    set_all_holds(tx, {holder: versions})
+
+
+def set_all_holds(tx: Transaction, holders: Mapping[bytes, Iterable[int]]) -> None:
+    wanted = {(holder, version) for holder, versions in holders.items() for version in versions}
+    held = set(tx.rows_among("SELECT holder, version FROM holds WHERE holder IN ({})", holders))
+    release(tx, held - wanted)
+    tx.insert("INSERT INTO holds VALUES {}", wanted - held)
+
+
+def release(tx: Transaction, holds: Collection[tuple[bytes, int]]) -> None:
+    by_holder = defaultdict(list)
+    for holder, version in holds:
+        by_holder[holder].append(version)
+    for holder, versions in by_holder.items():
+        if len(versions) > 1:
+            tx.run_among("DELETE FROM holds WHERE holder = ? AND version IN ({})", versions, holder)
+    alone = [(holder, versions[0]) for holder, versions in by_holder.items() if len(versions) == 1]
+    tx.run_many("DELETE FROM holds WHERE holder = ? AND version = ?", alone)
+    tx.insert("INSERT INTO loose VALUES {} ON CONFLICT DO NOTHING", {(version,) for _, version in holds})
