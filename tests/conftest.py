@@ -14,6 +14,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+LONGEST = ("cluster/test_workloads.py", "healing/test_kill_sweep.py", "cluster/test_failures.py")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the slow tests, and start the longest files first, so that no worker is left alone with one."""
+
+    def is_slow(item):
+        marks = item.iter_markers("slow")
+        return any("on" not in mark.kwargs or mark.kwargs["on"] in item.name for mark in marks)
+
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
+    items.sort(key=lambda item: not str(item.path).endswith(LONGEST))
+
+
 def pytest_configure():
     forget_own_settings()
     if os.environ.get("CI", "").lower() in ("true", "1"):

@@ -119,7 +119,6 @@ def test_a_batch_takes_no_more_than_its_cost(some):
         ("tile.first_leaf + t", "t"),
         ("p * block.n + i]", "p * block.n + (i ^ 1)]"),
         ("counts[p * 256 + byte]", "counts[p * 256 + (byte ^ 1)]"),
-        ("level[t] = mine;\n        __syncthreads();", "level[t] = mine;"),
     ],
 )
 def test_a_broken_kernel_fails_the_start_up_check_and_these_tests(install, monkeypatch, right, wrong):

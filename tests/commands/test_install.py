@@ -19,6 +19,7 @@ def run(*command, **options):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow(on="git")
 def test_an_installed_copy(new_node, tmp_path, origin):
     """It installs the last commit. Dependencies come from this environment, so no index is needed."""
     requirement = f"git+file://{REPOSITORY}"

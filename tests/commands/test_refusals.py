@@ -10,6 +10,7 @@ from support.mounts import CKPTFS, ckptfs
 
 from ckptfs import mounttable, store
 from ckptfs.errors import UsageError
+from ckptfs_lifecycle.opening import default_store
 
 
 def refused(done, *words):
@@ -123,7 +124,7 @@ def test_a_broken_config_is_refused_at_mount_and_ignored_by_a_live_one(node):
     assert (node / "f").read_text() == "still serving"
 
 
-def test_the_default_store_and_remote(new_node, tmp_path):
+def test_the_default_store_and_remote(new_node, tmp_path, monkeypatch):
     node, env = new_node(), {"XDG_DATA_HOME": str(tmp_path / "data, home")}
     ckptfs("mount", node.dir, env=env)
     try:
@@ -131,4 +132,7 @@ def test_the_default_store_and_remote(new_node, tmp_path):
         refused(ckptfs("ls", node / "absent", env=env, code=2), "no absent")
     finally:
         ckptfs("umount", node.dir, env=env)
-    assert "not mounted" in ckptfs("status", env=env).stdout
+    monkeypatch.setenv(
+        "XDG_DATA_HOME", env["XDG_DATA_HOME"]
+    )  # The command would prefer another test's mount.
+    assert "not mounted" in ckptfs("status", "--store", default_store()).stdout

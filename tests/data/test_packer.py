@@ -56,6 +56,7 @@ def test_a_huge_hole_costs_nothing(node):
     assert node.reader.read(node.index.extents(source.version), source.size - 6, 6) == b"\0\0tail"
 
 
+@pytest.mark.slow(on="postgres")
 def test_small_files_share_packs(node):
     sources = node.save(*(f"file {number}".encode() for number in range(1500)))
     assert len(node.remote.puts) == 3

@@ -9,6 +9,8 @@ from support.runs import weights
 
 SIZE = 2 * len(weights(0))
 
+pytestmark = pytest.mark.slow(on="postgres")
+
 
 @pytest.fixture(params=["mount", "remote"])
 def ask(request, run):

@@ -6,6 +6,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support.mounts import eventually
 from support.proxy import Gate
 from support.runs import Run, weights
@@ -13,6 +14,8 @@ from support.runs import Run, weights
 from ckptfs import records, snapshots
 from ckptfs.remote import open_remote
 from ckptfs.remote.spec import RemoteSpec
+
+pytestmark = pytest.mark.slow(on="postgres")
 
 
 def digest(data):

@@ -14,6 +14,8 @@ from support.proxy import Gate
 
 EXCHANGE = 2
 
+pytestmark = pytest.mark.slow(on="postgres")
+
 
 def kill(mount, role):
     pid = eventually(lambda: mount.node.pids().get(role))

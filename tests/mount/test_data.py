@@ -121,6 +121,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.slow(on="postgres")
 def test_edits_hot_cold_and_on_a_new_store(mount, top, tmp_path):
     cases = [(edit, top / f"{edit.__name__}.{state}") for state in ("cold", "durable") for edit in EDITS]
     for _, path in cases:

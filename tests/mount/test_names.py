@@ -151,6 +151,7 @@ def test_of_eight_renamers_one_wins(top):
     assert contents(top) == {"done/weights": "W"}
 
 
+@pytest.mark.slow(on="postgres")
 def test_a_reader_never_misses_a_file_that_is_replaced_by_rename(top):
     write(top, pointer="0")
     done = threading.Event()
@@ -172,6 +173,7 @@ def test_a_reader_never_misses_a_file_that_is_replaced_by_rename(top):
     assert all(reader.result() == sorted(reader.result()) for reader in readers)
 
 
+@pytest.mark.slow(on="postgres")
 def test_a_big_directory_is_listed_once_while_it_is_emptied(top):
     names = {f"{number:0100}" for number in range(450)}
     for name in names:

@@ -17,6 +17,8 @@ POOL = noise(2 * MIB)
 WEIGHTS = {"open": 8, "close": 9, "write": 9, "read": 8, "size": 2, "ftruncate": 2, "punch": 1, "store": 2}
 WEIGHTS |= {"fsync": 0.3, "load": 4, "save": 2, "truncate": 1, "rename": 1, "link": 1, "unlink": 1}
 
+pytestmark = pytest.mark.slow(on="postgres")
+
 
 class Player:
     def __init__(self, top):

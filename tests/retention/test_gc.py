@@ -99,6 +99,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.slow(on="postgres")
 def test_gc_can_die_at_every_request_that_writes(volume, moment):
     model = Model()
     for number in itertools.count():

@@ -11,6 +11,10 @@ WORKLOADS = Path(__file__).parents[1] / "workloads"
 PROGRAMS = sorted(path.stem for path in WORKLOADS.glob("[a-z]*.py"))
 
 
+QUICK = {"torch_save": "--passthrough", "h5_npz": "--no-passthrough"}
+"""The kill sweep's sample resumes every program on a new store too."""
+
+
 def train(program, action, directory):
     command = [sys.executable, WORKLOADS / f"{program}.py", action, directory]
     done = subprocess.run(command, capture_output=True, text=True, timeout=280)
@@ -22,8 +26,14 @@ def test_every_program_is_covered():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("flag", ["--passthrough", "--no-passthrough"])
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize(
+    ("program", "flag"),
+    [
+        pytest.param(program, flag, marks=() if QUICK.get(program) == flag else pytest.mark.slow)
+        for program in PROGRAMS
+        for flag in ("--passthrough", "--no-passthrough")
+    ],
+)
 def test_resumes_on_a_new_node(new_node, s3, program, flag):
     node = new_node(s3.url)
     node.mount(flag)
