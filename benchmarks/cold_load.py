@@ -6,6 +6,7 @@ Each load is through a live mount, of a file that was just evicted. `restore` of
 command and in turn with it, is the yardstick. A figure is the median of the rounds' own ratios.
 """
 
+import multiprocessing
 import os
 import sys
 import time
@@ -16,7 +17,25 @@ from typing import Any
 
 import rig
 import torch
-from mount_speed import JOBS, State, make_state, train
+from mount_speed import JOBS, Load, State, make_state, train
+
+
+def timed_load(load: Load, path: Path, state: State) -> float:
+    """In a child, since a page fault keeps the interpreter's lock from the proxy that must answer it."""
+    seconds = multiprocessing.Value("d", 0.0)
+
+    def work() -> None:
+        started = time.perf_counter()
+        loaded = load(path)
+        seconds.value = time.perf_counter() - started
+        sys.exit(not all(torch.equal(loaded[key], tensor) for key, tensor in state.items()))
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    if child.exitcode:
+        sys.exit(f"{path.name} did not load as it was saved.")
+    return float(seconds.value)
 
 
 def rows(
@@ -37,11 +56,7 @@ def rows(
             node("restore", name, scratch / "copy")
             restoring = time.perf_counter() - started
             (scratch / "copy").unlink()
-            started = time.perf_counter()
-            loaded = loads[1](node / name)
-            pairs.append((restoring, time.perf_counter() - started))
-            if not all(torch.equal(loaded[key], tensor) for key, tensor in state.items()):
-                sys.exit(f"{name} did not load as it was saved.")
+            pairs.append((restoring, timed_load(loads[1], node / name, state)))
         (node / name).unlink()
         node.sync()
         node("gc", "--grace", "0")  # Else the next file would be stored as a delta of this one.

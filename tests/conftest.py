@@ -22,7 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out the slow tests, and start the longest files first, so that no worker is left alone with one."""
+    """Leave out the slow tests, and start the longest files first, so that the workers end together."""
 
     def is_slow(item):
         marks = item.iter_markers("slow")
