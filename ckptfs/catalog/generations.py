@@ -40,7 +40,7 @@ class Facts:
     best: list[str] = field(default_factory=list)
     fault: str | None = None
     by_comparison: bool = False
-    """Its only fault is to have less than the checkpoint before it."""
+    """Its only fault is to have less than the checkpoint before it. If whole, the next vouched for it."""
     compared: bool = False
     """It was judged against an earlier save, so it is not merely the start of a run's first."""
     writing: bool = False

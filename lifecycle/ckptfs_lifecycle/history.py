@@ -106,7 +106,7 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
         generation.facts.step,
         generation.facts.size,
         min(opened, default=None),
-        min(changed, generation.state_at),
+        max([min(changed, generation.state_at), *opened]),  # The kernel's clock for ctime runs a tick late.
         None,
         ranking.is_durable(store.catalog, generation),
         generation.mtime,

@@ -209,12 +209,39 @@ def test_a_series_of_exports_is_whole(run, rotate):
     assert set(run.states().values()) == {"durable"}
 
 
-def test_a_larger_save_does_not_vouch_for_a_partial_one(run):
+@pytest.mark.parametrize("seen_halfway", [False, True])
+def test_a_larger_save_does_not_vouch_for_a_partial_one(run, seen_halfway):
     run.save("step_1")
     run.write("step_2/model.safetensors", weights(2))
-    run.save("step_3")
+    run.write("step_3/model.safetensors", weights(3))
+    if seen_halfway:
+        run.sync()
+    run.write("step_3/optimizer.safetensors", weights(4))
     run.sync()
     assert run.states() == {"step_1": "durable", "step_2": "damaged", "step_3": "durable"}
+
+
+def test_a_deleted_checkpoint_that_was_vouched_for_in_error_is_set_aside_and_not_lost(run):
+    run.save("step_1")
+    run.write("step_2/model.safetensors", weights(2))
+    run.write("step_3/model.safetensors", weights(3))
+    run.sync()
+    shutil.rmtree(run / "step_2")
+    run.sync()
+    run.write("step_3/optimizer.safetensors", weights(4))
+    run.sync()
+    assert run.states()["step_2"] == "quarantined"
+    run.undelete("step_2")
+    assert (run / "step_2/model.safetensors").read_bytes() == weights(2)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors"])
+def test_a_first_checkpoint_is_not_whole_without_any_one_of_its_files(run, name):
+    run.save("step_1")
+    run.sync()
+    (run / "step_1" / name).unlink()
+    run.sync()
+    assert run.states() == {"step_1": "damaged"}
 
 
 def test_a_layout_of_the_users_own(run):

@@ -133,6 +133,14 @@ def test_history_has_each_save_once_and_outlives_the_checkpoints(run):
         assert start <= save.started_at < save.durable_at <= end and save.whole_at < save.durable_at
 
 
+def test_no_save_is_whole_before_it_starts(run):
+    for step in range(10):
+        run.write(f"step-{step}/model.safetensors", weights(step, count=10))
+        run.sync()
+    saves = [save for save in history.saves(run.store, run.name.encode()) if save.started_at]
+    assert saves and all(save.started_at <= save.whole_at for save in saves)
+
+
 def test_history_is_bounded(mount, run, monkeypatch):
     for step in range(4):
         run.save(f"step-{step}")

@@ -168,10 +168,14 @@ class Ledger:
     def _judge(self, generation: Generation) -> Facts | None:
         """A generation's facts, or None if it turns out to be no checkpoint."""
         facts, path, latest = generation.facts, generation.path, sealed(generation.versions())
-        here = (g for g in self._history(path) if g.whole and sealed(g.versions()) <= latest)
         files = generation.versions().items()  # An older save shares more of them if it was brought back.
+        here = (  # A save seems later than what is left of it, once its last file is deleted.
+            g
+            for g in self._history(path)
+            if g.whole and (sealed(g.versions()) <= latest or (files and files < g.versions().items()))
+        )
         replaced = max(here, key=lambda g: (len(g.versions().items() & files), age(g)), default=None)
-        earlier = self._run(generation).before(
+        earlier = previous = self._run(generation).before(
             generation, lambda g: g.path != path and (g.whole or _is_doubtful(g))
         )
         compared = bool(earlier or replaced)
@@ -182,6 +186,8 @@ class Ledger:
             return None
         if earlier and not earlier.whole and not verdict.fault:
             self._vouch(generation, earlier)
+        elif previous and previous is not earlier and previous.whole and previous.facts.by_comparison:
+            self._reconsider(generation, previous)
         return replace(
             facts,
             layout=verdict.layout or facts.layout,
@@ -203,10 +209,17 @@ class Ledger:
     def _vouch(self, whole: Generation, doubtful: Generation) -> None:
         """Two saves in a row of the smaller shape mean that the job saves so, and both are whole."""
         if not self._verdict(doubtful, whole, None).fault:
-            facts = replace(doubtful.facts, fault=None, by_comparison=False, writing=False)
+            facts = replace(doubtful.facts, fault=None, writing=False)
             self._save(
                 replace(doubtful, state=State.CURRENT if doubtful.visible else State.DELETED, facts=facts)
             )
+
+    def _reconsider(self, grown: Generation, vouched: Generation) -> None:
+        """A save that was seen between two of its files only seemed to have the smaller shape."""
+        verdict = self._verdict(vouched, grown, None)
+        if verdict.by_comparison and not vouched.facts.pinned:
+            state = State.PARTIAL if vouched.visible else State.QUARANTINED
+            self._save(replace(vouched, state=state, facts=replace(vouched.facts, fault=verdict.fault)))
 
     def _verdict(
         self, generation: Generation, earlier: Generation | None, replaced: Generation | None
