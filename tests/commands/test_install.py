@@ -46,6 +46,7 @@ def test_an_installed_copy(new_node, tmp_path, origin):
     assert (tmp_path / "out").read_text() == run("seq", 100000)
 
 
+@pytest.mark.slow
 def test_the_demo(new_node):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     said = run(REPOSITORY / "scripts/demo", env=os.environ | {"CKPTFS_DEMO_READY": "1", "PATH": path})

@@ -6,6 +6,7 @@ from ckptfs.errors import Damaged
 from ckptfs_accel import DELTA_THRESHOLD, Codec
 from ckptfs_lifecycle.packing.sketches import delta_limit
 
+pytestmark = pytest.mark.slow(on="postgres")
 PLANES, DELTA, PAIR = Codec.PLANES, Codec.DELTA, Codec.PAIR
 W = weights(0)
 

@@ -11,6 +11,8 @@ from ckptfs.errors import Cancelled, Damaged, Unreachable
 from ckptfs.reader import ChunkReader
 from ckptfs.remote import RemoteSpec, open_remote
 
+pytestmark = pytest.mark.slow(on="postgres")
+
 
 def replicate(node, path):
     replica = directory(path)

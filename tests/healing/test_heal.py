@@ -8,6 +8,7 @@ import shutil
 import pytest
 from support.runs import Run, weights
 
+pytestmark = pytest.mark.slow(on="postgres")
 PRETRAINED = json.dumps({"model_type": "llama", "transformers_version": "5.0.0"}).encode()
 
 

@@ -12,6 +12,14 @@ REPORTED = {
     "hf_trainer-full": Kill("close full/checkpoint-8/rng_state.pth", 1, torn=False),  # transformers#35525
     "lightning_fit-copy": Kill("write copy/last.ckpt", 4, torn=True),  # pytorch-lightning#19970
 }
+QUICK = {
+    *REPORTED,
+    "torch_save",
+    "safetensors_io",
+    "megatron-legacy",
+    "deletes_first-files",
+    "same_directory-files",
+}
 
 
 def sample(job, every):
@@ -20,12 +28,14 @@ def sample(job, every):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(tmp_path_factory, pytestconfig):
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("needs /dev/fuse")
     sweep = Sweep(tmp_path_factory.mktemp("sweep"))
     try:
-        return sweep.sweep(JOBS, sample)
+        return sweep.sweep(
+            [job for job in JOBS if job.name in QUICK or pytestconfig.getoption("--all")], sample
+        )
     finally:
         sweep.close()
 
@@ -34,7 +44,9 @@ def test_every_workload_is_swept():
     assert set(PROGRAMS) <= {job.name.partition("-")[0] for job in JOBS}
 
 
-@pytest.mark.parametrize("name", [job.name for job in JOBS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(job.name, marks=() if job.name in QUICK else pytest.mark.slow) for job in JOBS]
+)
 def test_a_killed_job_resumes_from_the_newest_whole_checkpoint(outcomes, name):
     failures = {str(kill): outcome.failures for (job, kill), outcome in outcomes.items() if job == name}
     assert failures and not any(failures.values()), failures

@@ -11,6 +11,8 @@ from support.saved import PROGRAMS, saved
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import healing
 
+pytestmark = pytest.mark.slow(on="postgres")
+
 
 def test_no_workload_needs_healing_here_or_on_a_new_store(node, new_node):
     for program in PROGRAMS:

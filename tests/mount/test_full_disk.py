@@ -32,6 +32,7 @@ def fill(path):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow(on="relay")
 def test_a_full_disk_refuses_writes_mounts_again_and_is_freed_by_deleting(disk, tmp_path, proxy, mode):
     flags = (*MODES[mode], "--space-wait", "0")
     with live(tmp_path, *flags, remote=proxy.url, env=proxy.env, store=disk / "store") as mount:

@@ -83,6 +83,7 @@ def shape(top):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow(on="passthrough")
 def test_against_a_plain_directory(tmp_path, mode):
     """FSX_SEED and FSX_STEPS make it a longer search."""
     chance, steps = random.Random(int(os.environ.get("FSX_SEED", 1))), int(os.environ.get("FSX_STEPS", 900))

@@ -31,6 +31,7 @@ def test_no_promise_breaks(start):
     assert chaos.kills["worker"] == 2 and chaos.counts["S3 faults"]
 
 
+@pytest.mark.slow
 def test_it_catches_a_mount_that_takes_unsynced_files_for_whole(start, tmp_path):
     (plant := tmp_path / "plant").mkdir()
     (plant / "sitecustomize.py").write_text(TRUSTS_UNSYNCED_FILES)

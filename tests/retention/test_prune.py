@@ -12,6 +12,7 @@ from ckptfs_lifecycle.importing import import_tree
 from ckptfs_lifecycle.policy import Candidate, plan_run
 from ckptfs_lifecycle.pruning import pinning, protecting, pruner
 
+pytestmark = pytest.mark.slow(on="postgres")
 DAY = 86400
 
 

@@ -97,6 +97,7 @@ def change_the_follower(store, chance):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow(on="[1]")
 def test_following_equals_loading_afresh(tmp_path, seed):
     chance = random.Random(seed)
     with (

@@ -130,6 +130,7 @@ def test_deleting_frees_a_full_disk_during_an_outage(tmp_path, small_disk):
         assert is_intact(run, 2, 24 * MIB) and is_intact(run, 3, 24 * MIB)
 
 
+@pytest.mark.slow
 def test_a_run_twenty_times_the_tier_outlives_an_outage_and_then_the_primary(tmp_path, s3, proxy):
     replica, steps = tmp_path / "replica", range(60)
     with live(tmp_path, "--hot-size", 3 * MIB, "--remote", replica, remote=proxy.url, env=proxy.env) as mount:

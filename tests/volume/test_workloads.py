@@ -12,7 +12,7 @@ PROGRAMS = sorted(path.stem for path in WORKLOADS.glob("[a-z]*.py"))
 
 
 QUICK = {"torch_save": "--passthrough", "h5_npz": "--no-passthrough"}
-"""The kill sweep's sample resumes every program on a new store too."""
+"""The kill sweep's sample and the cluster's tests resume the other programs on a new store."""
 
 
 def train(program, action, directory):
