@@ -13,6 +13,9 @@ from support.postgres import postgres_server
 from support.proxy import Gate
 from support.runs import files_of, weights
 
+from ckptfs.catalog.generations import State
+from ckptfs_lifecycle.checkpoints.survey import survey
+
 
 def save(nodes, step, run="run"):
     for rank, node in enumerate(nodes):
@@ -83,6 +86,39 @@ def test_a_loss_before_a_sync_is_told_once_to_the_nodes_that_saved_the_rest(new_
     eventually(lambda: not (survivor / "run/step_1").exists())
     assert "had not uploaded run/step_1/shard-0" in survivor.sync(code=1).stderr
     survivor.quick_sync()
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_lost_save_that_is_half_overwritten_is_not_whole(new_cluster, postgres, s3, proxy, closed):
+    def write(node, rank, attempt):
+        (node / f"run/last/optim-{rank}.safetensors").write_bytes(weights((rank, attempt)))
+
+    cluster = new_cluster(s3.url, s3.env)
+    (survivor,), doomed = cluster.mount(1), cluster.new(proxy.env)
+    doomed.mount()
+    (survivor / "run/last").mkdir(parents=True)
+    write(survivor, 0, 1)
+    write(doomed, 1, 1)
+    survivor.quick_sync()
+    first = files_of(survivor / "run")
+
+    proxy.inject(Gate(), method="PUT", key="packs/", times=99)
+    write(survivor, 0, 2)
+    write(doomed, 1, 2)
+    with (survivor / "run/last/optim-1.safetensors").open("wb") as file:  # This hides the lost one.
+        file.write(weights((1, 3)))
+        if closed:
+            file.close()
+        doomed.kill()
+        outlive(postgres, cluster, doomed)
+        survivor.await_burial(doomed)
+        survey(survivor.opened)
+    survivor.sync(code=None)
+    (survivor / "run/last/notes.txt").write_text("It is judged again.")
+    assert "is from a newer save" in survivor("heal").stdout
+    assert files_of(survivor / "run") == first
+    survivor.quick_sync()
+    assert not survivor.opened.catalog.generations.in_state(State.FROZEN)
 
 
 def test_a_node_that_wakes_after_its_burial_can_change_nothing(new_cluster, postgres):

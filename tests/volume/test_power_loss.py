@@ -66,6 +66,27 @@ def test_unsynced_files_are_set_aside_and_fsynced_ones_are_kept(node):
     node.umount()
 
 
+def test_an_unsynced_save_that_was_half_overwritten_does_not_pass_for_whole(node):
+    def write(name, seed, *, fsync):
+        with (node / f"last/{name}.safetensors").open("wb", buffering=0) as file:
+            file.write(weights(seed))
+            if fsync:
+                os.fsync(file.fileno())
+
+    (node / "last").mkdir()
+    write("model", 1, fsync=True)
+    write("optimizer", 2, fsync=True)
+    node.sync()
+    node.pause("mover")
+    write("model", 3, fsync=False)
+    write("optimizer", 4, fsync=True)
+    write("model", 5, fsync=True)
+    lose_power(node, [weights(3)])
+
+    assert "is from a newer save" in node.mount().stderr
+    assert [path.read_bytes() for path in sorted((node / "last").iterdir())] == [weights(1), weights(2)]
+
+
 def test_a_published_file_that_the_disk_lost_is_fetched_again(node):
     (node / "model-1.safetensors").write_bytes(weights(1))
     node.sync()

@@ -13,7 +13,7 @@ from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
-from ckptfs_lifecycle.checkpoints.guard import is_resealed
+from ckptfs_lifecycle.checkpoints.guard import LOST_LINK, is_resealed
 from ckptfs_lifecycle.checkpoints.lookback import Lookback, age, sealed
 from ckptfs_lifecycle.layouts import Layouts, Verdict
 
@@ -50,7 +50,9 @@ class Ledger:
         for generation in frozen:
             judged = self._run(generation).as_put(generation)
             if judged.state is State.FROZEN and generation not in self._unjudged:
-                self._remove(generation)  # It was not whole, or was known already.
+                torn = (g for g in self._history(generation.path) if g.state is State.PARTIAL)
+                if not any(self._is_lost_under(each, generation) for each in torn):
+                    self._remove(generation)  # It was not whole, or was known already.
         return self._unjudged
 
     def _out_of_reach(self, versions: dict[bytes, int], run: bytes, series: str) -> str | None:
@@ -165,16 +167,34 @@ class Ledger:
     def _continues(self, now: int, before: int) -> bool:
         return now == before or (now > before and self._catalog.versions.share_a_file(now, before))
 
+    def _is_lost_under(self, new: Generation, old: Generation) -> bool:
+        """Whether `old` lost a file before it could be judged, and `new` still has some of its files.
+
+        Only `old` can then show that `new` mixes two saves, so it stays frozen until `new` is gone or whole.
+        """
+        own = self._catalog.versions.among(old.versions().values()) if old.state is State.FROZEN else []
+        if not any(version.is_lost for version in own):
+            return False
+        return bool(self._as_sealed(old, new).versions().items() & new.versions().items())
+
+    def _replaced(self, new: Generation) -> Generation | None:
+        """The save that `new` grew from, overwrote, or is what is left of."""
+        files, latest = new.versions().items(), sealed(new.versions())
+
+        def fits(old: Generation) -> bool:
+            if sealed(old.versions()) > latest and not (files and files < old.versions().items()):
+                return False
+            if old.whole:
+                return old.facts.layout != LOST_LINK
+            return self._is_lost_under(new, old) and not self._contains(new, old)
+
+        # An older save shares more files with it if it was brought back.
+        here = filter(fits, self._catalog.generations.at(new.path))
+        return max(here, key=lambda old: (len(old.versions().items() & files), age(old)), default=None)
+
     def _judge(self, generation: Generation) -> Facts | None:
         """A generation's facts, or None if it turns out to be no checkpoint."""
-        facts, path, latest = generation.facts, generation.path, sealed(generation.versions())
-        files = generation.versions().items()  # An older save shares more of them if it was brought back.
-        here = (  # A save seems later than what is left of it, once its last file is deleted.
-            g
-            for g in self._history(path)
-            if g.whole and (sealed(g.versions()) <= latest or (files and files < g.versions().items()))
-        )
-        replaced = max(here, key=lambda g: (len(g.versions().items() & files), age(g)), default=None)
+        facts, path, replaced = generation.facts, generation.path, self._replaced(generation)
         earlier = previous = self._run(generation).before(
             generation, lambda g: g.path != path and (g.whole or _is_doubtful(g))
         )
