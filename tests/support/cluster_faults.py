@@ -61,6 +61,8 @@ class Faults:
         attempt, step, deletes_first = self.attempt, self.step + 1, self.attempt % 5 == 0
         barrier = barrier or threading.Barrier(self.size)
         ranks = self.nodes[attempt % self.size :] + self.nodes[: attempt % self.size]
+        # A rank stays on the mount that it began on. By name, it could write under a dead one's mount point.
+        tops = [os.open(node.dir, os.O_PATH) for node in ranks]
 
         def write(path, data):
             self.origin[hashlib.sha256(data).digest()] = attempt
@@ -76,7 +78,7 @@ class Faults:
             event()
 
         def work(rank):
-            run = ranks[rank] / "run"
+            run = Path(f"/proc/self/fd/{tops[rank]}/run")
             try:
                 if rank == 0 and deletes_first:
                     rotate(run)
@@ -93,6 +95,8 @@ class Faults:
             except BaseException:
                 barrier.abort()
                 raise
+            finally:
+                os.close(tops[rank])
 
         with ThreadPoolExecutor(self.size) as pool:
             list(pool.map(work, range(self.size)))

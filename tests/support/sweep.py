@@ -32,6 +32,8 @@ class Job(NamedTuple):
     """The first event of the last save."""
     commits: list[str]
     """For each thing that a resume reads: the events that must all have happened for it to be new."""
+    repeats: tuple[str, ...] = ()
+    """Events whose last occurrence changes no byte: HDF5 ends by writing the same superblock again."""
 
 
 JOBS = [
@@ -42,6 +44,7 @@ JOBS = [
         (3, 4),
         "open epoch-04.weights.h5",
         ["write epoch-04.weights.h5", "write latest.weights.h5", "write epoch-04.npz"],
+        ("write epoch-04.weights.h5", "write latest.weights.h5"),
     ),
     Job("dcp", (3, 4), "mkdir step-4", ["rename step-4/.metadata"]),
     Job("deepspeed_zero", (2, 3), "mkdir global_step3", ["rename latest"]),
@@ -100,7 +103,7 @@ def kills(job, events):
 
 
 def right_steps(job, all_events, events):
-    missing = Counter(all_events) - Counter(events)
+    missing = Counter(all_events) - Counter(events) - Counter(job.repeats)
     return [job.steps[not any(fnmatchcase(event, commit) for event in missing)] for commit in job.commits]
 
 
