@@ -3,6 +3,7 @@
 close() sends FLUSH and waits; RELEASE follows on its own time; and under passthrough the kernel may
 hold the hot file open for longer still, a moment or as long as a mapping lives. A file that could not
 be sealed at its RELEASE is a *straggler*, and is tried again before every call that could destroy it.
+It is also tried before the next RELEASE, since the order of versions is taken for the order of saving.
 """
 
 import os
@@ -36,6 +37,7 @@ class Closing:
     def release(self, handle: int) -> bool:
         """Return whether the file is now a straggler."""
         self._unreleased.add(handle)  # The kernel never asks twice, even if the catalog's disk is full.
+        self.seal_stragglers()
         with self._catalog.write():
             if found := self._catalog.handles.find(handle):
                 self._catalog.handles.remove(handle)
@@ -58,7 +60,7 @@ class Closing:
         self._stragglers.discard(inode)
 
     def seal_stragglers(self) -> None:
-        for inode in list(self._stragglers):
+        for inode in sorted(self._stragglers):
             self.seal_if_closed(inode)
 
     def catch_up(self) -> None:

@@ -6,6 +6,7 @@ import fcntl
 import mmap
 import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -284,3 +285,17 @@ def test_a_second_load_is_neither_checked_nor_copied_again(mount, top):
         assert (top / "file").read_bytes() == OLD
         costs.append(bytes_read() - before)
     assert costs[0] >= len(OLD) > 2 * costs[1]
+
+
+def test_a_file_that_a_mapping_kept_open_is_sealed_before_the_next(mount, top):
+    names = [top / f"{number:02}" for number in range(20)]
+    for mapped, written in zip(names[::2], names[1::2], strict=True):
+        with opened(mapped, os.O_RDWR | os.O_CREAT) as fd:
+            os.ftruncate(fd, 4096)
+            _, unmap = raw_map(fd, 4096)
+        time.sleep(0.02)  # The worker's own second try passes.
+        unmap()
+        written.write_bytes(b"later")
+    eventually(lambda: not mount.catalog.tree.at_work())
+    versions = [mount.catalog.tree.resolve(bytes(name.relative_to(mount.dir))).version for name in names]
+    assert versions == sorted(versions)
