@@ -222,6 +222,29 @@ def test_a_larger_save_does_not_vouch_for_a_partial_one(run, seen_halfway):
     assert run.states() == {"step_1": "durable", "step_2": "damaged", "step_3": "durable"}
 
 
+def test_half_a_save_that_vouched_in_error_is_not_brought_back(run):
+    run.save("step_1")
+    run.write("step_2/model.safetensors", weights(2))
+    run.write("step_3/model.safetensors", weights(3))
+    run.sync()
+    run.write("step_3/optimizer.safetensors", weights(4)[:999])
+    run.heal()
+    assert run.names() == ["step_1"]
+
+
+def test_an_export_that_comes_and_goes_harms_no_checkpoint(run):
+    run.save("step_1")
+    run.write("step_1/ema.safetensors", weights(1))
+    run.save("step_2")
+    run.save("step_3")
+    run.sync()
+    run.write("step_3/model_fp16.safetensors", weights(3))
+    run.sync()
+    assert set(run.states().values()) == {"durable"}
+    (run / "step_3/model_fp16.safetensors").unlink()
+    assert run.heal() == "" and set(run.states().values()) == {"durable"}
+
+
 def test_a_deleted_checkpoint_that_was_vouched_for_in_error_is_set_aside_and_not_lost(run):
     run.save("step_1")
     run.write("step_2/model.safetensors", weights(2))

@@ -182,7 +182,9 @@ class Ledger:
         files, latest = new.versions().items(), sealed(new.versions())
 
         def fits(old: Generation) -> bool:
-            if sealed(old.versions()) > latest and not (files and files < old.versions().items()):
+            # With no save before it, only its former self can show that its last file was deleted.
+            shrunk = files and files < old.versions().items() and not old.facts.compared
+            if sealed(old.versions()) > latest and not shrunk:
                 return False
             if old.whole:
                 return old.facts.layout != LOST_LINK
@@ -206,8 +208,8 @@ class Ledger:
             return None
         if earlier and not earlier.whole and not verdict.fault:
             self._vouch(generation, earlier)
-        elif previous and previous is not earlier and previous.whole and previous.facts.by_comparison:
-            self._reconsider(generation, previous)
+        elif previous and earlier and previous is not earlier:
+            self._reconsider(generation, earlier, previous)
         return replace(
             facts,
             layout=verdict.layout or facts.layout,
@@ -234,12 +236,20 @@ class Ledger:
                 replace(doubtful, state=State.CURRENT if doubtful.visible else State.DELETED, facts=facts)
             )
 
-    def _reconsider(self, grown: Generation, vouched: Generation) -> None:
-        """A save that was seen between two of its files only seemed to have the smaller shape."""
-        verdict = self._verdict(vouched, grown, None)
-        if verdict.by_comparison and not vouched.facts.pinned:
+    def _reconsider(self, grown: Generation, half: Generation, vouched: Generation) -> None:
+        """A save that was seen between two of its files, as `half`, only seemed to have the smaller shape."""
+        if not (vouched.whole and vouched.facts.by_comparison) or vouched.facts.pinned or half.facts.pinned:
+            return
+        larger = self._run(vouched).before(vouched, lambda g: g.whole and g.path != vouched.path)
+        gained = grown.versions().keys() - half.versions().keys()
+        if vouched.facts.compared and not (larger and gained & larger.versions().keys()):
+            return  # It is something new, such as an export.
+        if (verdict := self._verdict(vouched, grown, None)).by_comparison:
             state = State.PARTIAL if vouched.visible else State.QUARANTINED
-            self._save(replace(vouched, state=state, facts=replace(vouched.facts, fault=verdict.fault)))
+            with self._catalog.write():
+                self._save(replace(vouched, state=state, facts=replace(vouched.facts, fault=verdict.fault)))
+                if half.whole:
+                    self._remove(half)
 
     def _verdict(
         self, generation: Generation, earlier: Generation | None, replaced: Generation | None
