@@ -22,7 +22,7 @@ class Closing:
         self._names = names
         self._fsynced: dict[int, tuple[int, int]] = {}
         self._unreleased: set[int] = set()
-        self._stragglers = {inode.id for inode in store.catalog.tree.at_work()}
+        self._stragglers = dict.fromkeys(inode.id for inode in store.catalog.tree.at_work())
 
     def flush(self, handle: int) -> int | None:
         """Note a writer's close(). Return the inode, if it was written."""
@@ -51,23 +51,23 @@ class Closing:
     def seal_if_closed(self, inode: int) -> None:
         found = self._catalog.tree.inode(inode)
         if found and found.work and not any(handle.writable for handle in self._catalog.handles.on(inode)):
-            self._stragglers.add(inode)
+            self._stragglers[inode] = None
             if sealing.has_writer(self._store, found.work):
                 return
             fsynced = self._fsynced.pop(found.work, None)
             known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
             sealing.seal(self._store, found, **known)
-        self._stragglers.discard(inode)
+        self._stragglers.pop(inode, None)
 
     def seal_stragglers(self) -> None:
-        for inode in sorted(self._stragglers):
+        for inode in list(self._stragglers):
             self.seal_if_closed(inode)
 
     def catch_up(self) -> None:
         """Do what a full disk or a crash has left undone."""
         for handle in list(self._unreleased):
             self.release(handle)
-        self._stragglers.update(inode.id for inode in self._catalog.tree.at_work())
+        self._stragglers |= dict.fromkeys(inode.id for inode in self._catalog.tree.at_work())
         self.seal_stragglers()
         for hot in list(self._fsynced):
             if not self._store.hot_path(hot).exists():
