@@ -33,6 +33,8 @@ class Checks:
             if ending == "power":
                 require(1, run.keeps(job.top, run.fsynced), f"{run.name} lost the fsynced save {run.fsynced}")
         durable = self._durable_notes
+        if ending == "node":
+            job.drop_captured_notes(durable)
         wanted = {"node": durable, "power": job.safe_notes | durable}.get(ending, job.notes)
         job.check_notes(job.top, wanted, 8 if ending == "power" else 2)
         job.restart()

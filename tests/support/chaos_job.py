@@ -99,6 +99,12 @@ class Job:
             self.call((folder / old).unlink)
             self.call((folder / f"{old}.link").unlink, missing_ok=True)
 
+    def drop_captured_notes(self, durable):
+        """A sync publishes an open ordinary file as it stands, and the node may be lost before the rest."""
+        for name in self.notes.keys() - durable:
+            if (path := self.top / "notes" / name).exists() and not path.stat().st_size:
+                del self.notes[name]
+
     def check_notes(self, top, wanted, promise):
         """Those in `wanted` must be there. Any that is there must be right."""
         for name, data in self.notes.items():
