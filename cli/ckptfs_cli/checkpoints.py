@@ -26,7 +26,7 @@ def _local(time: str) -> str:
 def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
     """List checkpoints.
 
-    Example: ckptfs ls /ckpt/run7
+    Example: ckptfs ls /mnt/ckpt/run7
     """
     from ckptfs_lifecycle.checkpoints.reports import list_checkpoints
 
@@ -49,7 +49,7 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
 def latest(target: Target, run: str | None, as_json: bool) -> None:
     """Print the newest good checkpoint's path: from the volume's root, or in full if RUN is given so.
 
-    Example: python train.py --resume "$(ckptfs latest /ckpt/run7)"
+    Example: python train.py --resume "$(ckptfs latest /mnt/ckpt/run7)"
     """
     from ckptfs_lifecycle.checkpoints import reports
 
@@ -74,7 +74,7 @@ def latest(target: Target, run: str | None, as_json: bool) -> None:
 def show(target: Target, path: str, as_json: bool) -> None:
     """Show one checkpoint in detail.
 
-    Example: ckptfs show /ckpt/run7/checkpoint-900
+    Example: ckptfs show /mnt/ckpt/run7/checkpoint-900
     """
     from ckptfs_lifecycle.checkpoints.reports import details
 
@@ -115,7 +115,7 @@ def show(target: Target, path: str, as_json: bool) -> None:
 def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
     """Set broken checkpoints aside, so that a job resumes from the newest whole one.
 
-    PATH only says which mount is meant. Example: ckptfs heal /ckpt --dry-run
+    PATH only says which mount is meant. Example: ckptfs heal /mnt/ckpt --dry-run
     """
     from ckptfs_lifecycle.checkpoints import healing
     from ckptfs_lifecycle.writing import writer
@@ -138,7 +138,7 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
 def undelete(target: Target, path: str, pinned: bool) -> None:
     """Bring back a checkpoint that was deleted, overwritten or set aside.
 
-    Example: ckptfs undelete /ckpt/run7/checkpoint-800
+    Example: ckptfs undelete /mnt/ckpt/run7/checkpoint-800
     """
     from ckptfs_lifecycle.checkpoints import healing
     from ckptfs_lifecycle.writing import writer

@@ -67,7 +67,7 @@ def restore(target: Target, path: str, destination: Path, as_json: bool) -> None
 def prefetch(target: Target, path: str | None) -> None:
     """Fetch cold files to the local disk.
 
-    Example: ckptfs prefetch /ckpt/run7/checkpoint-900
+    Example: ckptfs prefetch /mnt/ckpt/run7/checkpoint-900
     """
     from ckptfs_lifecycle import warming
 
@@ -81,7 +81,7 @@ def prefetch(target: Target, path: str | None) -> None:
 def evict(target: Target, path: str | None) -> None:
     """Drop the local copies of durable files.
 
-    Example: ckptfs evict /ckpt/run6
+    Example: ckptfs evict /mnt/ckpt/run6
     """
     from ckptfs_lifecycle import warming
 

@@ -54,7 +54,7 @@ def drill(
     """Restore the newest checkpoint in PATH from one remote alone, verify it, and time it against the RTO.
 
     CMD is then run on the copy, whose path replaces {} or else comes last. It is stopped after --timeout, by
-    default the RTO. Example: ckptfs drill /ckpt/run7 --remote s3://backup/run7 -- python load.py {}
+    default the RTO. Example: ckptfs drill /mnt/ckpt/run7 --remote s3://backup/run7 -- python load.py {}
     """
     from ckptfs_lifecycle.drilling import drill as drilling
 

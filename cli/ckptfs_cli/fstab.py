@@ -56,7 +56,7 @@ def mount_helper(store: str, directory: str, options: str, fake: bool, sloppy: b
     """Mount the volume of STORE on DIR.
 
     \b
-    Example: mount -t fuse.ckptfs /nvme/ckptfs /ckpt -o remote=s3://team/run7
+    Example: mount -t fuse.ckptfs /nvme/ckptfs /mnt/ckpt -o remote=s3://team/run7
     """
     if not os.path.isabs(store):
         raise UsageError("The source must be the store's full path. Give the remote as -o remote=URL.")
@@ -78,7 +78,7 @@ def umount_helper(directory: str, lazy: bool) -> None:
     """Sync, then unmount.
 
     \b
-    Example: umount /ckpt
+    Example: umount /mnt/ckpt
     """
     from ckptfs.mount import device
     from ckptfs_lifecycle.service import control

@@ -33,7 +33,7 @@ def cli() -> None:
     Every setting is also a flag, a CKPTFS_* variable and a key in the store's config.toml.
 
     \b
-    Example: ckptfs run /ckpt --remote s3://team/run7 -- python train.py --out /ckpt
+    Example: ckptfs run /mnt/ckpt --remote s3://team/run7 -- python train.py --out /mnt/ckpt
     """
 
 

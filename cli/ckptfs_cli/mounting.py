@@ -31,7 +31,7 @@ _MOUNT_OPTIONS = {
 def mount(target: Target, directory: str) -> None:
     """Mount a volume, creating it if it is new.
 
-    Example: ckptfs mount /ckpt --store /nvme/ckptfs --remote s3://team/run7
+    Example: ckptfs mount /mnt/ckpt --store /nvme/ckptfs --remote s3://team/run7
     """
     mount_volume(directory, target.store, target.flags)
 
@@ -53,7 +53,7 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
 def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
     """Mount, heal, run a job, sync and unmount.
 
-    Example: ckptfs run /ckpt --remote s3://team/run7 -- python train.py --out /ckpt
+    Example: ckptfs run /mnt/ckpt --remote s3://team/run7 -- python train.py --out /mnt/ckpt
     """
     from ckptfs_lifecycle.service import control, job
 
@@ -78,7 +78,7 @@ def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
 def umount(target: Target, directory: str, timeout: float | None) -> None:
     """Sync, then unmount.
 
-    Example: ckptfs umount /ckpt --timeout 5min
+    Example: ckptfs umount /mnt/ckpt --timeout 5min
     """
     from ckptfs_lifecycle.service import control
 
@@ -98,7 +98,7 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
 def sync(target: Target, path: str | None, timeout: float | None) -> None:
     """Wait until every file closed so far is durable.
 
-    PATH only says which mount is meant. Example: ckptfs sync /ckpt --timeout 10min
+    PATH only says which mount is meant. Example: ckptfs sync /mnt/ckpt --timeout 10min
     """
     from ckptfs_lifecycle.writing import writer
 

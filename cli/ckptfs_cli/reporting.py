@@ -27,7 +27,7 @@ from ckptfs_cli.output import print_json
 def report(target: Target, path: str | None, output: str, as_json: bool) -> None:
     """Write one self-contained HTML page with plots of the runs at or below PATH.
 
-    Example: ckptfs report /ckpt/run7 --output run7.html
+    Example: ckptfs report /mnt/ckpt/run7 --output run7.html
     """
     from ckptfs_lifecycle.reporting import facts, page
 

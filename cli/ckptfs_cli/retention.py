@@ -63,7 +63,7 @@ def prune(
     """Delete the checkpoints that no rule keeps, in every run at or below RUN.
 
     Rules add up. With none, the policies in config.toml apply. What is pruned can be undeleted until `gc`
-    frees it. Example: ckptfs prune /ckpt/run7 --keep-last 3 --keep-daily 7
+    frees it. Example: ckptfs prune /mnt/ckpt/run7 --keep-last 3 --keep-daily 7
     """
     from ckptfs.mount.rules import let_kernel_forget
     from ckptfs_lifecycle.pruning import pruner
@@ -132,7 +132,7 @@ def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
 def pin(target: Target, path: str) -> None:
     """Keep a checkpoint from every policy and from gc, even if the job deletes it.
 
-    Example: ckptfs pin /ckpt/run7/checkpoint-900
+    Example: ckptfs pin /mnt/ckpt/run7/checkpoint-900
     """
     from ckptfs_lifecycle.pruning import pinning
     from ckptfs_lifecycle.writing import writer
@@ -150,7 +150,7 @@ def pin(target: Target, path: str) -> None:
 def unpin(target: Target, path: str) -> None:
     """Leave a pinned checkpoint to the policy again.
 
-    Example: ckptfs unpin /ckpt/run7/checkpoint-900
+    Example: ckptfs unpin /mnt/ckpt/run7/checkpoint-900
     """
     from ckptfs_lifecycle.pruning import pinning
     from ckptfs_lifecycle.writing import writer
@@ -174,7 +174,7 @@ def unpin(target: Target, path: str) -> None:
 def gc(target: Target, path: str | None, dry_run: bool, as_json: bool, verbose: bool) -> None:
     """Free the space in the remote that nothing refers to.
 
-    PATH only says which mount is meant. Example: ckptfs gc /ckpt --grace 6h
+    PATH only says which mount is meant. Example: ckptfs gc /mnt/ckpt --grace 6h
     """
     from ckptfs.remotes import primary
     from ckptfs_lifecycle.collecting import collector, forecast

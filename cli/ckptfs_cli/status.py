@@ -172,7 +172,7 @@ def status(
 ) -> None:
     """Show each run's recovery point, the backlog, the remotes and the savings.
 
-    PATH only says which mount is meant. Example: ckptfs status /ckpt --check --tier gold
+    PATH only says which mount is meant. Example: ckptfs status /mnt/ckpt --check --tier gold
     """
     from ckptfs_lifecycle.status import status as gather
 

@@ -72,7 +72,7 @@ def _verdict(report: dict[str, Any]) -> str:
 def verify(target: Target, path: str | None, read_data: str | None, repair: bool, as_json: bool) -> None:
     """Check that everything is there, on every remote. Exit 1 on damage, 3 if a remote does not answer.
 
-    Example: ckptfs verify /ckpt --read-data 5% --repair
+    Example: ckptfs verify /mnt/ckpt --read-data 5% --repair
     """
     from ckptfs_lifecycle.verifying import report
 

@@ -30,7 +30,7 @@ def restored(node, name, tmp_path):
 def test_the_unit_is_ready_once_mounted_and_drains_when_stopped(new_node, tmp_path):
     node, unit = new_node(), configparser.ConfigParser(interpolation=None)
     unit.read(DEPLOY / "ckptfs.service")
-    ours = {"/usr/local/bin/ckptfs": CKPTFS, "/ckpt": node.dir, "/nvme/ckptfs": node.store}
+    ours = {"/usr/local/bin/ckptfs": CKPTFS, "/mnt/ckpt": node.dir, "/nvme/ckptfs": node.store}
     command = [ours.get(word, word) for word in shlex.split(unit["Service"]["ExecStart"])]
     address = f"ckptfs-test-{os.getpid()}"
     env = {"NOTIFY_SOCKET": f"@{address}", "CKPTFS_REMOTE": str(node.remote), "CKPTFS_TERM_WAIT": "0.1"}

@@ -38,10 +38,10 @@ def page(proxy, tmp_path, undisturbed):
             block = re.findall(r"```sh\n(.*?)```", text.split("\n## ")[0], re.DOTALL)[number]
             block = re.sub(r"(.*?) +# exits 1", r"\1 && exit 99 || test $? = 1", block)
             names = {
-                "train.py /ckpt/llama": f"{TRAIN} {node / 'llama'} {LAST_STEP}",
+                "train.py /mnt/ckpt/llama": f"{TRAIN} {node / 'llama'} {LAST_STEP}",
                 "/nvme/ckptfs-new": self.new_store,
                 "/nvme/ckptfs": node.store,
-                "/ckpt": node.dir,
+                "/mnt/ckpt": node.dir,
                 "/nfs": tmp_path / "nfs",
                 "s3://team/run7": proxy.url,
                 "s3://team-backup/run7": self.backup,

@@ -35,7 +35,7 @@ def store_meant(path: str | None, given: str | None, flags: Mapping[str, object]
         return opening.store_for_mount(mount.directory if mount and mount.type == FS_TYPE else place, None)
     if isinstance(urls, list) and urls:
         return Path(
-            opening.store_mounted_on(urls[0]) or opening.default_store(Path("/ckpt")).with_name("new")
+            opening.store_mounted_on(urls[0]) or opening.default_store(Path("/mnt/ckpt")).with_name("new")
         )
     return opening.locate(None, None, has_remote=False)[0] or opening.default_store()
 
