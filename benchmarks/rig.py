@@ -35,7 +35,7 @@ def cache_bytecode(directory: Path) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPYCACHEPREFIX"] = str(directory / "bytecode")
     modules = "ckptfs_cli.main, ckptfs.remote.s3, ckptfs_lifecycle.packing, ckptfs_lifecycle.importing"
-    run([sys.executable, "-c", f"import {modules}, ckptfs_lifecycle.restoring, sqlite_utils"], {})
+    run([sys.executable, "-c", f"import {modules}, ckptfs_lifecycle.restoring"], {})
 
 
 def tool(name: str) -> str:

@@ -85,7 +85,7 @@ class Store:
             patient = config is not None or self.is_mounted
             self.catalog = Catalog(path, self._membership.connect(self.settings, patient=patient))
         else:
-            self.catalog = Catalog(path, scratch=scratch)
+            self.catalog = Catalog(path)
         if self.catalog.get("store") is None:
             with self.catalog.write() as tx:
                 tx.set("store", tx.get("store") or uuid.uuid4().hex)

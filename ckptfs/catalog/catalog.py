@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 
 class Catalog(Database):
-    def __init__(self, directory: Path, server: "Postgres | None" = None, *, scratch: bool = False) -> None:
-        super().__init__(directory, server, scratch=scratch)
+    def __init__(self, directory: Path, server: "Postgres | None" = None) -> None:
+        super().__init__(directory, server)
         self.nodes = Nodes(self)
         self.tree = Tree(self)
         self.chunks = ChunkIndex(self)

@@ -30,9 +30,9 @@ def retrying(work: Callable[[], T]) -> T:
 class Database:
     """Threads and processes share it, and with a `server` nodes. A transaction inside another joins it."""
 
-    def __init__(self, directory: Path, server: "Postgres | None" = None, *, scratch: bool = False) -> None:
+    def __init__(self, directory: Path, server: "Postgres | None" = None) -> None:
         self.directory, self.server = directory, server
-        self._engine: Engine = server or Sqlite(directory / "catalog.db", scratch=scratch)
+        self._engine: Engine = server or Sqlite(directory / "catalog.db")
         self.node = self._engine.node
         self.shared = server is not None
         self._current = threading.local()

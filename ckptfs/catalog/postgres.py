@@ -24,6 +24,7 @@ from psycopg.types.numeric import Int8Dumper, IntLoader
 
 from ckptfs.catalog import schema
 from ckptfs.catalog.address import first_line, parse_address, unreachable
+from ckptfs.catalog.postgres_upgrade import APPLICATION, upgrade
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.errors import Buried, CkptfsError, Interrupted, UsageError
 
@@ -57,8 +58,12 @@ class Postgres:
         """`name` is the node's. A lost server is waited for; one that is away at first, only if `patient`."""
         parameters, self.address = parse_address(url)
         self._parameters: dict[str, Any] = _TCP | {"tcp_user_timeout": "25000"} | parameters
-        self._parameters["application_name"] = _application(name)
-        self._idle_ms = int(1000 * max(2, lease / 3))
+        self._parameters["application_name"] = APPLICATION
+        self._writing = (
+            "ISOLATION LEVEL READ COMMITTED; "
+            f"SET LOCAL idle_in_transaction_session_timeout = {int(1000 * max(2, lease / 3))}"
+        )
+        """The server ends a writer that stops in mid-transaction, since every node would wait for it."""
         self._spare: list[Connection] = []
         self._held = threading.local()
         self._away_since: float | None = None
@@ -74,6 +79,7 @@ class Postgres:
                 "Give ckptfs an empty database or schema in which it may create tables."
             ) from None
         self._patience = patience
+        self._parameters["application_name"] = _application(name)
 
     def _connect(self) -> Connection:
         connection = psycopg.connect(
@@ -89,17 +95,10 @@ class Postgres:
     def _prepare(self, connection: Connection, name: str) -> tuple[int, int]:
         """Return what sets this volume's locks apart from others in the database, and the node's number."""
         with connection.transaction():
+            connection.execute(f"SET TRANSACTION {self._writing}".encode(), prepare=False)
             connection.execute("SELECT pg_advisory_xact_lock(0, $1::int)", [_number("create")])
-            known = (
-                "SELECT 1 FROM pg_tables WHERE schemaname = current_schema AND tablename = 'ckptfs_format'"
-            )
-            if not connection.execute(known).fetchone():
-                script = ";".join(schema.statements("cluster.sql")).replace("INTEGER", "BIGINT")
-                connection.execute(script.encode(), prepare=False)
-                connection.execute("INSERT INTO ckptfs_format VALUES ($1)", [schema.VERSION])
-            query = "SELECT version, 'ckptfs_format'::regclass::oid::int FROM ckptfs_format"
-            ((version, space),) = connection.execute(query).fetchall()
-            schema.is_current(version, self.address)
+            space = upgrade(connection, self.address)
+            connection.execute("SELECT set_config('application_name', $1, false)", [_application(name)])
             row = connection.execute("SELECT id FROM nodes WHERE name = $1", [name]).fetchone()
             if row is None:
                 (row,) = connection.execute(
@@ -167,17 +166,19 @@ class Postgres:
                     connection.close()
 
     def _begin_writing(self, connection: Connection) -> tuple[int, str]:
-        """The server ends a writer that stops in mid-transaction, since every node would wait for it."""
+        """The format is checked too: the catalog may have been upgraded while this node was cut off."""
         script = (
-            f"BEGIN ISOLATION LEVEL READ COMMITTED; "
-            f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_ms}; "
-            f"SELECT pg_advisory_xact_lock({self._space}, 0); "
-            f"SELECT last, (SELECT state FROM nodes WHERE id = {self.node}) FROM counter"
+            f"BEGIN {self._writing}; SELECT pg_advisory_xact_lock({self._space}, 0); "
+            f"SELECT last, (SELECT state FROM nodes WHERE id = {self.node}), "
+            "(SELECT version FROM ckptfs_format) FROM counter"
         )
         cursor = connection.execute(script.encode(), prepare=False)
         while cursor.nextset():
             pass
-        ((last, state),) = cursor.fetchall()
+        ((last, state, found),) = cursor.fetchall()
+        if found != schema.newest():
+            connection.pgconn.exec_(b"ROLLBACK")
+            raise schema.unknown_format(found, self.address)
         return last, state
 
     @staticmethod
@@ -264,7 +265,7 @@ class Postgres:
 
 def _application(node: str) -> str:
     """How the server knows a node's sessions."""
-    return f"ckptfs {node}"
+    return f"{APPLICATION} {node}"
 
 
 def _number(lock: str) -> int:

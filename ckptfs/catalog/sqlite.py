@@ -8,19 +8,32 @@ import errno
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
-from ckptfs.catalog import schema
-from ckptfs.catalog.transaction import Transaction
-from ckptfs.errors import BrokenCatalog
+from ckptfs.catalog import returning, schema
+from ckptfs.catalog.transaction import Cursor, Transaction
+from ckptfs.errors import BrokenCatalog, UsageError
 from ckptfs.locks import locked
 
 BALLAST_BYTES = 32 << 20
 WAL_PAGES = 8000
+OLDEST = (3, 24, 0)
+"""The first with ON CONFLICT in an INSERT."""
+_BUSY_SECONDS = 60
+_BEGUN = "SELECT 1 FROM sqlite_master WHERE name = 'counter'"
+"""0.1.0 made the tables in one transaction and recorded their format in the next, if it lived that long."""
 _FAULTS_OF_THE_FILE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_IOERR)
+
+
+def check_library() -> None:
+    if sqlite3.sqlite_version_info < OLDEST:
+        raise UsageError(
+            f"This Python uses SQLite {sqlite3.sqlite_version}, and a store needs {OLDEST[0]}.{OLDEST[1]} "
+            "or newer. Upgrade the system's SQLite, or install ckptfs in a Python from conda or uv."
+        )
 
 
 def broken(path: Path, fault: object) -> BrokenCatalog:
@@ -35,40 +48,78 @@ def _translate(sql: str) -> str:
     return sql.replace("@node", "0")
 
 
+def _execute(connection: sqlite3.Connection, sql: str, args: Sequence[object]) -> Cursor:
+    if "RETURNING" in sql:
+        return returning.execute(connection, _translate(sql), args)
+    return connection.execute(_translate(sql), args)
+
+
+def _apply_steps(connection: sqlite3.Connection, found: int) -> None:
+    steps = schema.sqlite_script(found)
+    connection.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {schema.newest()}; COMMIT")
+
+
 class Sqlite:
     node = 0
 
-    def __init__(self, path: Path, *, scratch: bool) -> None:
-        """A `scratch` catalog ends with its command, so it needs no record of migrations."""
+    def __init__(self, path: Path) -> None:
+        check_library()
         self._path = path
         self._ballast = path.with_suffix(".ballast")
-        self._idle: list[sqlite3.Connection] = []
         with locked(path.with_suffix(".lock")):
             try:
-                self._idle.append(self._connect())
-                self._upgrade(self._idle[0], scratch=scratch)
+                self._idle = [self._open()]
             except sqlite3.DatabaseError as error:
+                self._explain(error)
                 raise broken(path, error) from error
         self._lock_fd = os.open(path.with_suffix(".lock"), os.O_RDWR)
 
     def _connect(self) -> sqlite3.Connection:
         self._make_room()
         connection = sqlite3.connect(
-            self._path, timeout=60, isolation_level=None, check_same_thread=False, cached_statements=512
+            self._path,
+            timeout=_BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=512,
         )
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute(f"PRAGMA wal_autocheckpoint = {WAL_PAGES}")
         return connection
 
-    def _upgrade(self, connection: sqlite3.Connection, *, scratch: bool) -> None:
-        if schema.is_current(connection.execute("PRAGMA user_version").fetchone()[0], str(self._path)):
-            return
-        if scratch:
-            connection.executescript(";".join(["BEGIN", *schema.statements(), "COMMIT"]))
-        else:
-            _migrate(connection)
-        connection.execute(f"PRAGMA user_version = {schema.VERSION}")
+    def _open(self) -> sqlite3.Connection:
+        """The first connection, to a catalog that has had every step. Closing one rolls it back."""
+        connection = self._connect()
+        try:
+            (found,) = connection.execute("PRAGMA user_version").fetchone()
+            if not found and connection.execute(_BEGUN).fetchone():
+                found = 1
+                connection.execute("PRAGMA user_version = 1")
+            if not found:
+                _apply_steps(connection, 0)
+            elif not schema.is_current(found, str(self._path)):
+                self._upgrade(connection, found)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _upgrade(self, connection: sqlite3.Connection, found: int) -> None:
+        """It locks the whole file, which SQLite refuses while any other connection is open, even an idle one.
+
+        It does not wait, because an older mount's saves are waiting for the lock that the caller holds.
+        """
+        connection.executescript("PRAGMA busy_timeout = 0; PRAGMA locking_mode = EXCLUSIVE")
+        try:
+            _apply_steps(connection, found)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
+                raise schema.in_use(found, str(self._path), "on this machine") from None
+            raise schema.failed(found, str(self._path), str(error)) from error
+        connection.executescript(
+            f"PRAGMA locking_mode = NORMAL; BEGIN IMMEDIATE; COMMIT; PRAGMA busy_timeout = {_BUSY_SECONDS}000"
+        )
 
     def _make_room(self) -> None:
         """Give up the ballast when the disk is nearly full, so that deleting files still works."""
@@ -111,7 +162,7 @@ class Sqlite:
                 self._make_room()
             connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             tx = Transaction(
-                lambda sql, args: connection.execute(_translate(sql), args),
+                partial(_execute, connection),
                 lambda sql, rows: connection.executemany(_translate(sql), rows),
                 self.node,
             )
@@ -149,16 +200,3 @@ class Sqlite:
                 self._idle.pop().close()
         finally:
             os.close(self._lock_fd)
-
-
-def _migrate(connection: sqlite3.Connection) -> None:
-    import sqlite_utils  # Slow to import, and rarely needed.
-
-    migrations = sqlite_utils.Migrations("ckptfs")
-
-    @migrations()
-    def create_tables(db: sqlite_utils.Database) -> None:
-        for statement in schema.statements():
-            db.execute(statement)
-
-    migrations.apply(sqlite_utils.Database(connection, recursive_triggers=False, execute_plugins=False))

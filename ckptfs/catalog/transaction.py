@@ -1,7 +1,8 @@
 """What the catalog's SQL runs in, and what it needs of a database.
 
 SQL is written once for SQLite and PostgreSQL. `?` marks a parameter, and `@node` stands for this store's
-number, which is 0 outside a cluster.
+number, which is 0 outside a cluster. It must run on SQLite 3.24, but for the RETURNING that returning.py
+provides.
 """
 
 import json

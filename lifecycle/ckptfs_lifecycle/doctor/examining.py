@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs import mounttable
-from ckptfs.catalog import integrity
+from ckptfs.catalog import integrity, sqlite
 from ckptfs.catalog.generations import State
 from ckptfs.errors import CkptfsError
 from ckptfs.mounttable import FS_TYPE
@@ -55,8 +55,7 @@ def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
     if not is_store(path) and settings.catalog:
         return _Known(settings, settings.remotes, _check_server(settings.catalog))
     if not is_store(path):
-        finding = Finding("catalog", "skip", "There is none yet. A mount makes it.")
-        return _Known(settings, settings.remotes, finding)
+        return _Known(settings, settings.remotes, _check_library())
     try:
         with opening.open_store(path, flags) as store:
             integrity.check_pages(store.catalog)
@@ -67,6 +66,14 @@ def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
             )
     except CkptfsError as error:
         return _Known(settings, settings.remotes, Finding.of_error("catalog", error))
+
+
+def _check_library() -> Finding:
+    try:
+        sqlite.check_library()
+    except CkptfsError as error:
+        return Finding.of_error("catalog", error)
+    return Finding("catalog", "skip", "There is none yet. A mount makes it.")
 
 
 def _check_server(url: str) -> Finding:
