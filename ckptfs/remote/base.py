@@ -31,6 +31,14 @@ class NoSuchRoot(Unreachable):
     """A directory remote has been missing ever since it was opened: not mounted, or mistyped."""
 
 
+class NoCredentials(Unreachable, UsageError):
+    """There are no valid credentials at the moment. They may be about to arrive, or never have been set."""
+
+
+class FixedCredentials(NoCredentials):
+    """Those in the environment have expired. Waiting is of no use, and a new process may have others."""
+
+
 class Remote(Protocol):
     """Safe to share between threads, but not across a fork."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ckptfs.errors import Cancelled, Unreachable
-from ckptfs.remote.base import Buffer, NoSuchRoot, ObjectInfo, Remote
+from ckptfs.remote.base import Buffer, FixedCredentials, NoSuchRoot, ObjectInfo, Remote
 
 T = TypeVar("T")
 
@@ -55,8 +55,8 @@ class Retrying:
             except Unreachable as error:
                 deadline = deadline or time.monotonic() + self._patience
                 left = deadline - time.monotonic()
-                mistyped = isinstance(error, NoSuchRoot) and self._patience != math.inf
-                if (left <= 0 or mistyped) and not self._cancel.is_set():
+                futile = isinstance(error, NoSuchRoot | FixedCredentials) and self._patience != math.inf
+                if (left <= 0 or futile) and not self._cancel.is_set():
                     raise
             self._cancel.wait(min(left, random.uniform(pause / 2, pause)))
             pause = min(pause * 2, LONGEST_PAUSE)

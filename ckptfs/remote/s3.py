@@ -12,24 +12,32 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import cache
-from typing import TYPE_CHECKING, Any, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import botocore.session
-from botocore.awsrequest import AWSRequest
-from botocore.config import Config
+from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.exceptions import ClientError
-from botocore.loaders import Loader, create_loader
 
-from ckptfs.errors import Unreachable, UsageError
-from ckptfs.remote.base import Buffer, NotFound, ObjectInfo, already_exists, check_key, check_range
-from ckptfs.remote.s3_errors import FAULTS, code_of, explain, status_of
-from ckptfs.remote.spec import RemoteSpec, check_endpoint
+from ckptfs.errors import Unreachable
+from ckptfs.remote import rotation
+from ckptfs.remote.base import (
+    Buffer,
+    Denied,
+    NoCredentials,
+    NotFound,
+    ObjectInfo,
+    already_exists,
+    check_key,
+    check_range,
+)
+from ckptfs.remote.s3_client import connect, new_session
+from ckptfs.remote.s3_credentials import Renewable
+from ckptfs.remote.s3_errors import FAULTS, blames_credentials, code_of, explain, status_of
+from ckptfs.remote.spec import RemoteSpec
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-CONNECTIONS = 64
 ASK_FIRST_ABOVE = 1 << 20
 _HEADER_REFUSED = ("NotImplemented", "InvalidArgument", "InvalidRequest", "UnsupportedHeader", "501")
 
@@ -43,8 +51,26 @@ class S3Remote:
         self._prefix = f"{prefix}/" if prefix else ""
         self._takes_crc32 = True
         self._takes_conditions = True
-        with self._translated("open", ""):
-            self._client = _connect(spec, timeout)
+        self._timeout = timeout
+        self._credentials = Renewable(partial(new_session, spec, timeout))
+        self._connecting = threading.Lock()
+        self._connected: S3Client | None = None
+        with suppress(NoCredentials), self._translated("open", ""):
+            _ = self._client  # Wrong settings are refused now.
+
+    @property
+    def _client(self) -> "S3Client":
+        with self._connecting:
+            if self._connected is None:
+                client = connect(self._spec, self._timeout, self._credentials)
+                client.meta.events.register("before-sign.s3.PutObject", _send_small_bodies_at_once)
+                client.meta.events.register("after-call.s3", self._note_answer)
+                self._connected = client
+            return self._connected
+
+    def _note_answer(self, http_response: AWSResponse, **_: object) -> None:
+        if http_response.status_code < 300:
+            rotation.note_accepted(self._spec)
 
     def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
         check_key(key)
@@ -183,39 +209,13 @@ class S3Remote:
         try:
             yield
         except FAULTS as error:
+            fixed, rotating = self._credentials.method == "env", rotation.may_be_rotating(self._spec)
+            found = explain(error, verb, f"{self.url}/{key}".rstrip("/"), fixed=fixed, rotating=rotating)
+            # A revoked session is just denied. Credentials that may not delete are common, and stay so.
+            if blames_credentials(error) or (isinstance(found, Denied) and verb != "delete"):
+                self._credentials.doubt()
             # Not chained: botocore's text can quote credentials, and tracebacks reach the log.
-            raise explain(error, verb, f"{self.url}/{key}".rstrip("/")) from None
-
-
-def _connect(spec: RemoteSpec, timeout: float) -> "S3Client":
-    config = Config(
-        connect_timeout=min(timeout, 20),  # also bounds the sending of each block of a body
-        read_timeout=timeout,
-        retries={"mode": "standard", "total_max_attempts": 1},
-        max_pool_connections=CONNECTIONS,
-        tcp_keepalive=True,
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-        s3={"payload_signing_enabled": False},
-    )
-    session = botocore.session.Session(profile=spec.profile)
-    session.register_component("data_loader", _loader())
-    try:
-        client: Any = session.create_client("s3", endpoint_url=spec.endpoint or None, config=config)
-    except ValueError:
-        raise UsageError(
-            f"Cannot open {spec.url}: the endpoint or the region is malformed. "
-            "AWS_ENDPOINT_URL takes a URL such as https://s3.example.com:9000."
-        ) from None
-    check_endpoint(client.meta.endpoint_url)
-    client.meta.events.register("before-sign.s3.PutObject", _send_small_bodies_at_once)
-    return cast("S3Client", client)
-
-
-@cache
-def _loader() -> Loader:
-    """Reading S3's description is most of the cost of a client, so it is done once a process."""
-    return create_loader()
+            raise found from None
 
 
 def _send_small_bodies_at_once(request: AWSRequest, **_: object) -> None:

@@ -4,15 +4,27 @@ A server's own text is left out where it could quote a key id or a signature.
 """
 
 import http.client
+import os
+from contextlib import suppress
 
 import urllib3.exceptions
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
+from botocore.session import Session
 
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
-from ckptfs.remote.base import Denied, not_found
+from ckptfs.remote.base import Denied, FixedCredentials, NoCredentials, not_found
+
+
+class CredentialsFailed(Exception):
+    """No request was sent, because the source of credentials raised `cause`."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.cause = cause
+
 
 FAULTS = (
+    CredentialsFailed,
     boto.BotoCoreError,
     boto.ClientError,
     ResponseParserError,
@@ -25,19 +37,17 @@ _PASSING = {
     "BadDigest",
     "IncompleteBody",
     "RequestTimeout",
+    "IDPCommunicationError",
+    "RequestLimitExceeded",
     "SlowDown",
+    "Throttling",
     "ThrottlingException",
+    "TooManyRequestsException",
     "KMS.ThrottlingException",
     "XAmzContentChecksumMismatch",
 }
-_BAD_CREDENTIALS = {
-    "ExpiredToken",
-    "InvalidAccessKeyId",
-    "InvalidToken",
-    "InvalidTokenId",
-    "SignatureDoesNotMatch",
-    "TokenRefreshRequired",
-}
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+_WRONG = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
 _ADVICE = {
     "AuthorizationHeaderMalformed": "Check AWS_DEFAULT_REGION and the access key.",
     "InvalidObjectState": "The object was archived; restore it, and exempt this prefix from archiving.",
@@ -45,7 +55,9 @@ _ADVICE = {
     "PermanentRedirect": "Set AWS_DEFAULT_REGION to the bucket's region.",
     "RequestTimeTooSkewed": "Set this machine's clock.",
 }
+_CHECK_SETTINGS = "Check the AWS_* variables and the files in ~/.aws."
 _SET_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile."
+_RENEW_VARIABLES = "Renew the AWS_* variables and start again. A profile can be renewed while ckptfs runs."
 
 
 def status_of(error: boto.ClientError) -> int:
@@ -56,17 +68,26 @@ def code_of(error: boto.ClientError) -> str:
     return error.response.get("Error", {}).get("Code") or str(status_of(error))
 
 
-def explain(error: Exception, verb: str, where: str) -> CkptfsError:
+def blames_credentials(error: Exception) -> bool:
+    return isinstance(error, boto.ClientError) and code_of(error) in _EXPIRED | _WRONG
+
+
+def explain(error: Exception, verb: str, where: str, *, fixed: bool, rotating: bool) -> CkptfsError:
+    """`fixed` credentials come from the environment. `rotating` ones have worked before."""
     what = f"Cannot {verb} {where}"
     match error:
+        case boto.ClientError() if code_of(error) in _EXPIRED:
+            return _expired(f"{what}: the credentials have expired ({code_of(error)}).", fixed=fixed)
+        case boto.ClientError() if code_of(error) in _WRONG:
+            cause = f"{what}: the credentials are wrong or have expired ({code_of(error)})."
+            return (NoCredentials if rotating and not fixed else Denied)(f"{cause} {_SET_CREDENTIALS}")
         case boto.ClientError():
             return _explain_answer(code_of(error), status_of(error), what, where)
-        case boto.NoCredentialsError() | boto.PartialCredentialsError():
-            return UsageError(f"{what}: no credentials were found. {_SET_CREDENTIALS}")
-        case boto.ProfileNotFound():
-            return UsageError(f"{what}: the AWS profile is not defined. Check its name and ~/.aws/config.")
-        case boto.CredentialRetrievalError():
-            return Unreachable(f"{what}: the source of credentials failed. Check the profile or the role.")
+        case CredentialsFailed() | boto.ProfileNotFound() | boto.ConfigParseError():
+            source = error.cause if isinstance(error, CredentialsFailed) else error
+            found = _explain_source(source, what, fixed=fixed)
+            # A file that is being rewritten in place is incomplete for a moment.
+            return NoCredentials(str(found)) if rotating and type(found) is UsageError else found
         case boto.SSLError() if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return UsageError(f"{what}: the server's certificate is not trusted. Set AWS_CA_BUNDLE.")
         case boto.HTTPClientError() if "Invalid header value" in str(error):
@@ -74,9 +95,48 @@ def explain(error: Exception, verb: str, where: str) -> CkptfsError:
         case boto.ConnectionError() | boto.HTTPClientError() | boto.IncompleteReadError():
             pass
         case boto.BotoCoreError():
-            kind = type(error).__name__
-            return UsageError(f"{what}: {kind}. Check the AWS_* variables and the files in ~/.aws.")
+            return UsageError(f"{what}: {type(error).__name__}. {_CHECK_SETTINGS}")
     return Unreachable(f"{what}: {_network_cause(error)}. Check the network and the endpoint.")
+
+
+def _expired(cause: str, *, fixed: bool) -> NoCredentials:
+    return FixedCredentials(f"{cause} {_RENEW_VARIABLES}") if fixed else NoCredentials(f"{cause} Renew them.")
+
+
+def _explain_source(error: Exception, what: str, *, fixed: bool) -> CkptfsError:
+    match error:
+        case boto.NoCredentialsError():
+            return NoCredentials(f"{what}: no credentials were found. {_SET_CREDENTIALS}")
+        case boto.PartialCredentialsError():
+            return UsageError(f"{what}: no credentials were found. {_SET_CREDENTIALS}")
+        case boto.ProfileNotFound():
+            # Beside other profiles the name is mistyped. With none, the file may be yet to be written.
+            kind = UsageError if _has_profiles() else NoCredentials
+            return kind(f"{what}: the AWS profile is not defined. Check its name and ~/.aws/config.")
+        case boto.ClientError():
+            cause = f"{what}: {error.operation_name} answers {code_of(error)} when asked for credentials."
+            if _is_passing(code_of(error), status_of(error)) or code_of(error) in _EXPIRED:
+                return NoCredentials(f"{cause} Try again later.")
+            return UsageError(f"{cause} Check the role and who may assume it.")
+        case RuntimeError() if "expired" in str(error):
+            return _expired(f"{what}: the credentials have expired.", fixed=fixed)
+        case ValueError() | TypeError() if os.environ.get("AWS_CREDENTIAL_EXPIRATION"):
+            return UsageError(f"{what}: AWS_CREDENTIAL_EXPIRATION is not a time with a zone. Correct it.")
+        case boto.CredentialRetrievalError() | boto.ConnectionError() | boto.HTTPClientError():
+            pass
+        case boto.BotoCoreError():
+            return UsageError(f"{what}: {type(error).__name__}. {_CHECK_SETTINGS}")
+    return NoCredentials(f"{what}: the source of credentials failed. Check the profile or the role.")
+
+
+def _has_profiles() -> bool:
+    with suppress(boto.ConfigParseError):
+        return bool(Session().available_profiles)
+    return False
+
+
+def _is_passing(code: str, status: int) -> bool:
+    return code in _PASSING or status in (408, 409, 429) or (status >= 500 and status != 501)
 
 
 def _explain_answer(code: str, status: int, what: str, where: str) -> CkptfsError:
@@ -86,9 +146,7 @@ def _explain_answer(code: str, status: int, what: str, where: str) -> CkptfsErro
         return UsageError(
             f"{what}: the bucket does not exist. Create it, or check its name and the endpoint."
         )
-    if code in _BAD_CREDENTIALS:
-        return Denied(f"{what}: the credentials are wrong or have expired ({code}). {_SET_CREDENTIALS}")
-    if code in _PASSING or status in (408, 409, 429) or (status >= 500 and status != 501):
+    if _is_passing(code, status):
         return Unreachable(f"{what}: the server answers {code}. Try again when it has recovered.")
     if code in _ADVICE:
         return UsageError(f"{what}: the server answers {code}. {_ADVICE[code]}")

@@ -5,9 +5,12 @@ with fault_proxy(bucket) as proxy:      # give proxy.env to the program under te
     proxy.bandwidth = 50e6              # bytes a second in each direction, over all connections
     proxy.inject(503, times=2, method="PUT", key="packs/")
     with proxy.outage(): ...
+    keys = Credentials(proxy, path)     # give keys.env instead; then keys.expire() and keys.renew()
 """
 
+import os
 import random
+import secrets
 import socket
 import sys
 import threading
@@ -17,6 +20,8 @@ from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from support.s3 import REGION
 
 # A fault is one of these, an HTTP status, a pair of status and S3 error code, a page (bytes) or a Gate.
 DROP = "drop"  # hang up; the server sees nothing
@@ -42,6 +47,10 @@ class Request:
     status: int | None = None
     fault: object = None
 
+    @property
+    def access_key(self):
+        return self.headers.get("authorization", "").partition("Credential=")[2].partition("/")[0]
+
 
 @dataclass
 class Gate:
@@ -65,6 +74,8 @@ class Proxy(ThreadingHTTPServer):
         self.delay = 0.0
         self.bandwidth = None
         self.hidden_headers = set()  # lower-case names to leave out of replies
+        self.refused_keys = {}  # the fault for each access key; heal() leaves them refused
+        self.issued_keys = set()  # access keys that stand for the server's own
         self._rules = []
         self._gates = []
         self._free_at = {"up": 0.0, "down": 0.0}
@@ -116,7 +127,8 @@ class Proxy(ThreadingHTTPServer):
         with self._lock:
             self.requests.append(request)
             faults = (rule(request) for rule in self._rules)
-            request.fault = DROP if self.down else next(filter(None, faults), None)
+            refusal = self.refused_keys.get(request.access_key)
+            request.fault = DROP if self.down else refusal or next(filter(None, faults), None)
 
     def pace(self, direction, size):
         if bandwidth := self.bandwidth:
@@ -130,6 +142,34 @@ class Proxy(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), OSError | HTTPException):  # clients get killed on purpose
             super().handle_error(request, client_address)
+
+
+class Credentials:
+    """A credentials file with temporary keys, which the proxy takes until they expire."""
+
+    def __init__(self, proxy, path):
+        self.proxy, self.path = proxy, path
+        self.env = proxy.env | {
+            "AWS_ACCESS_KEY_ID": "",
+            "AWS_SECRET_ACCESS_KEY": "",
+            "AWS_SHARED_CREDENTIALS_FILE": str(path),
+        }
+        self.renew()
+
+    def renew(self):
+        """Replace the file with one that has new keys."""
+        self.key = f"ASIA{secrets.token_hex(8)}"
+        self.proxy.issued_keys.add(self.key)
+        draft = self.path.with_suffix(".new")
+        draft.write_text(
+            f"[default]\naws_access_key_id={self.key}\naws_secret_access_key=hunter2\n"
+            f"aws_session_token={secrets.token_hex(8)}\n"
+        )
+        os.replace(draft, self.path)
+
+    def expire(self, refusal=(400, "ExpiredToken")):
+        """Refuse every key that has been in the file."""
+        self.proxy.refused_keys |= dict.fromkeys(self.proxy.issued_keys, refusal)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -180,6 +220,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def forward(self, request, blocks):
         headers = {name: value for name, value in request.headers.items() if name != "expect"}
+        if request.access_key in self.server.issued_keys:
+            headers = self.signed_again(headers)
         self.upstream.request(self.command, self.path, None, headers)
         for block in blocks:
             with suppress(ConnectionError):  # the server may refuse a body before it has read it
@@ -190,6 +232,18 @@ class _Handler(BaseHTTPRequestHandler):
             self.upstream.close()
         length = answer.getheader("content-length", 0) if self.command == "HEAD" else len(data)
         return answer.status, answer.getheaders(), length, data
+
+    def signed_again(self, headers):
+        from botocore import auth, awsrequest, credentials
+
+        server = self.server.bucket.server
+        kept = {k: v for k, v in headers.items() if k not in ("authorization", "x-amz-security-token")}
+        request = awsrequest.AWSRequest(self.command, self.server.endpoint + self.path, kept)
+        signer = auth.S3SigV4Auth(credentials.Credentials(server.access_key, server.secret_key), "s3", REGION)
+        signer.payload = lambda _: headers["x-amz-content-sha256"]
+        signer._should_sha256_sign_payload = lambda _: True
+        signer.add_auth(request)
+        return dict(request.headers)
 
     def reply(self, request, status, headers, length, data):
         self.send_response_only(status)

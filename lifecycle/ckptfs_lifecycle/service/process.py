@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ckptfs.remote.rotation import expect_rotation
 from ckptfs.store import Store
 from ckptfs_lifecycle.service.logs import start_log
 
@@ -34,6 +35,7 @@ def start(role: str) -> tuple[Store, dict[str, Any]]:
     for number in (*JOB_SIGNALS, signal.SIGIO):
         signal.signal(number, signal.SIG_IGN)
     os.umask(0o077)
+    expect_rotation()
     arguments = json.loads(sys.argv[1])
     path = Path(arguments["store"])
     store = Store(path, arguments["flags"], config=path / MOUNTED_CONFIG)

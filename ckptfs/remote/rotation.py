@@ -1,0 +1,23 @@
+"""Whether credentials that are refused were wrong all along, or are being replaced.
+
+The server's answer does not say. Wrong ones should fail at once, and replaced ones are worth waiting for.
+"""
+
+from ckptfs.remote.spec import RemoteSpec
+
+_accepted: set[RemoteSpec] = set()
+_expected = False
+
+
+def note_accepted(spec: RemoteSpec) -> None:
+    _accepted.add(spec)
+
+
+def expect_rotation() -> None:
+    """For a mount's processes: the command that started them has already tried the credentials."""
+    global _expected
+    _expected = True
+
+
+def may_be_rotating(spec: RemoteSpec) -> bool:
+    return _expected or spec in _accepted

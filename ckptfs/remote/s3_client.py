@@ -1,0 +1,58 @@
+"""Makes the botocore client for a remote."""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any, cast
+
+from botocore.config import Config
+from botocore.loaders import Loader, create_loader
+from botocore.session import Session
+
+from ckptfs.errors import UsageError
+from ckptfs.remote.s3_credentials import Renewable
+from ckptfs.remote.spec import RemoteSpec, check_endpoint
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+CONNECTIONS = 64
+
+
+def new_session(spec: RemoteSpec, timeout: float) -> Session:
+    """A session that has yet to read ~/.aws. Its clients, such as one for STS, make one attempt a call."""
+    session = Session(profile=spec.profile)
+    session.register_component("data_loader", _loader())
+    session.set_default_client_config(
+        Config(
+            connect_timeout=min(timeout, 20),  # also bounds the sending of each block of a body
+            read_timeout=timeout,
+            retries={"mode": "standard", "total_max_attempts": 1},
+        )
+    )
+    return session
+
+
+def connect(spec: RemoteSpec, timeout: float, credentials: Renewable) -> "S3Client":
+    config = Config(
+        max_pool_connections=CONNECTIONS,
+        tcp_keepalive=True,
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        s3={"payload_signing_enabled": False},
+    )
+    session = new_session(spec, timeout)
+    session.register_component("credential_provider", credentials)
+    try:
+        client: Any = session.create_client("s3", endpoint_url=spec.endpoint or None, config=config)
+    except ValueError:
+        raise UsageError(
+            f"Cannot open {spec.url}: the endpoint or the region is malformed. "
+            "AWS_ENDPOINT_URL takes a URL such as https://s3.example.com:9000."
+        ) from None
+    check_endpoint(client.meta.endpoint_url)
+    return cast("S3Client", client)
+
+
+@cache
+def _loader() -> Loader:
+    """Reading S3's description is most of the cost of a client, so it is done once a process."""
+    return create_loader()
