@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ckptfs import mounttable
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
-from ckptfs.remote.spec import normal_url
+from ckptfs.escaping import escaped
+from ckptfs.paths import check_path, given_remote
 from ckptfs.store import Store
 from ckptfs.units import parse_duration, parse_named
 from ckptfs_lifecycle import opening, restoring
@@ -19,7 +20,10 @@ from ckptfs_lifecycle.pruning import pinning
 from ckptfs_lifecycle.writing import Writer, writer
 
 StrPath = str | os.PathLike[str]
-_tell = logging.getLogger("ckptfs").warning
+
+
+def _tell(message: str) -> None:
+    logging.getLogger("ckptfs").warning("%s", escaped(message))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +78,7 @@ class Volume:
         with self._writing() as writing:
             healing.heal(writing.store, said.append)
             writing.publish_soon()
-        return said
+        return list(map(escaped, said))
 
     def sync(self, *, timeout: float | None = None) -> list[str]:
         """Wait until every file closed so far is durable. Return the paths that are still being written."""
@@ -99,6 +103,7 @@ class Volume:
 
     def restore(self, source: Checkpoint | StrPath, destination: StrPath) -> Path:
         """Make `destination`, which must be new or empty, the copy of `source`. Return its full path."""
+        check_path("destination", destination)
         target = Path(destination).absolute()
         with self._reading() as store:
             restoring.restore(store, _inside(store, source), target, _tell)
@@ -121,9 +126,11 @@ def open_volume(
 ) -> Volume:
     """Open a volume by its mount point, by its store, or by its remote alone. It never creates one."""
     named = [remote] if isinstance(remote, str | os.PathLike) else remote or ()
-    remotes = [normal_url(os.fspath(url)) for url in named]
+    remotes = [given_remote(os.fspath(url), _tell) for url in named]
     if (mount is None) == (store is None and not remotes):
         raise UsageError("open_volume needs a mount point, or else store=, remote= or both.")
+    check_path("mount", mount or "")
+    check_path("store", store or "")
     if mount is not None:
         if (found := mounttable.ckptfs_at(opening.absolute(os.fspath(mount)))) is None:
             raise UsageError(f"{os.fspath(mount)} is not a ckptfs mount point. Mount it, or pass remote=.")
@@ -143,6 +150,8 @@ def _inside(store: Store, given: Checkpoint | StrPath) -> bytes:
     """A relative path starts at the volume's root, whatever the working directory is."""
     if not isinstance(given, Checkpoint | str | os.PathLike):
         raise TypeError(f"Give a Checkpoint or a path, not {given!r}.")
+    if not isinstance(given, Checkpoint):
+        check_path("A place in the volume", given)
     path = Path(os.path.normpath(given.path if isinstance(given, Checkpoint) else given))
     if path.is_absolute() and (top := _mount_point(store)):
         place = opening.absolute(path)

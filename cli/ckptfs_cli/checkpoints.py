@@ -11,7 +11,7 @@ from ckptfs.model import show as shown
 from ckptfs.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_json, print_table, tell
+from ckptfs_cli.output import print_for_scripts, print_json, print_table, say, tell
 
 
 def _local(time: str) -> str:
@@ -58,13 +58,10 @@ def latest(target: Target, run: str | None, as_json: bool) -> None:
     if as_json:
         print_json(asdict(found))
     elif run and os.path.isabs(run):
-        click.echo(
-            os.fsencode(
-                os.path.normpath(os.path.join(run, os.path.relpath(found.path, os.fsdecode(inside) or ".")))
-            )
-        )
+        below = os.path.relpath(found.path, os.fsdecode(inside) or ".")
+        print_for_scripts(os.path.normpath(os.path.join(run, below)))
     else:
-        click.echo(os.fsencode(found.path))
+        print_for_scripts(found.path)
 
 
 @click.command()
@@ -89,14 +86,14 @@ def show(target: Target, path: str, as_json: bool) -> None:
             )
         for file in files:
             name = file.path.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
-            click.echo(os.fsencode("\\" * (name != file.path) + f"{file.sha256}  {name}"))
+            print_for_scripts("\\" * (name != file.path) + f"{file.sha256}  {name}")
     else:
         facts = asdict(found) | {"size": format_size(found.size), "saved_at": _local(found.saved_at)}
         facts["metrics"] = ", ".join(f"{name} {value:g}" for name, value in found.metrics.items())
         print_table(
             (), [(name, value) for name, value in facts.items() if value or (name == "step" and value == 0)]
         )
-        click.echo()
+        say()
         places = [
             ", ".join(name for name in ("hot", "durable", "damaged") if getattr(f, name)) for f in files
         ]
@@ -122,12 +119,12 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
 
     if dry_run:
         with target.reading(path) as (store, _):
-            healing.heal(store, click.echo, dry_run=True, nans=nans)
+            healing.heal(store, say, dry_run=True, nans=nans)
         return
     with target.opened(path) as (store, _), writer(store, tell) as writing:
         if nans:  # They are counted on the way to the remote.
             writing.sync(store.settings.drain_timeout)
-        healing.heal(store, click.echo, nans=nans)
+        healing.heal(store, say, nans=nans)
         writing.publish_soon()
 
 
@@ -146,4 +143,4 @@ def undelete(target: Target, path: str, pinned: bool) -> None:
     with target.opened(path) as (store, inside), writer(store, tell) as writing:
         back = healing.undelete(store, inside, pinned=pinned)
         writing.publish_soon()
-    click.echo(f"Brought back {shown(back.path)}.")
+    say(f"Brought back {shown(back.path)}.")

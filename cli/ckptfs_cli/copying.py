@@ -8,7 +8,7 @@ from ckptfs.model import show
 from ckptfs.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import describe_savings, print_json, progress_bar, tell
+from ckptfs_cli.output import describe_savings, print_json, progress_bar, say, tell
 
 
 @click.command("import")
@@ -38,7 +38,7 @@ def import_(target: Target, source: Path, path: str | None, as_json: bool) -> No
     if as_json:
         print_json({"files": files, "size": size, "savings": savings})
     else:
-        click.echo(f"Imported {files} files into {show(inside)}: {describe_savings(savings)}.")
+        say(f"Imported {files} files into {show(inside)}: {describe_savings(savings)}.")
 
 
 @click.command()
@@ -58,7 +58,7 @@ def restore(target: Target, path: str, destination: Path, as_json: bool) -> None
     if as_json:
         print_json({"files": files, "size": size})
     else:
-        click.echo(f"Restored {files} files, {format_size(size)}.")
+        say(f"Restored {files} files, {format_size(size)}.")
 
 
 @click.command()
@@ -72,7 +72,7 @@ def prefetch(target: Target, path: str | None) -> None:
     from ckptfs_lifecycle import warming
 
     with target.reading(path) as (store, inside), progress_bar("Fetching") as progress:
-        click.echo(f"Fetched {format_size(warming.prefetch(store, inside, progress))}.")
+        say(f"Fetched {format_size(warming.prefetch(store, inside, progress))}.")
 
 
 @click.command()
@@ -89,4 +89,4 @@ def evict(target: Target, path: str | None) -> None:
         freed, kept = warming.evict(store, inside)
     if kept:
         tell(f"Kept {len(kept)} files that are open or not yet durable, such as {show(kept[0])}.")
-    click.echo(f"Freed {format_size(freed)}.")
+    say(f"Freed {format_size(freed)}.")

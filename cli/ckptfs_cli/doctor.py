@@ -7,7 +7,7 @@ import click
 
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_json
+from ckptfs_cli.output import print_json, say
 
 
 @click.command()
@@ -33,10 +33,12 @@ def doctor(target: Target, path: str | None, as_json: bool) -> None:
         if as_json:
             continue
         if finding.subject != subject:
-            click.echo(f"\n{finding.subject}" if (subject := finding.subject) else "")
-        click.echo(f"{finding.state:<4}  {finding.check:<18}  {finding.found}")
+            say()
+            if subject := finding.subject:
+                say(subject)
+        say(f"{finding.state:<4}  {finding.check:<18}  {finding.found}")
         if finding.remedy:
-            click.echo(f"{'':<26}{finding.remedy}")
+            say(f"{'':<26}{finding.remedy}")
     ok = all(finding.state != "fail" for finding in findings)
     if as_json:
         print_json({"ok": ok, "checks": [asdict(finding) for finding in findings]})

@@ -14,7 +14,7 @@ from ckptfs.model import show
 from ckptfs.units import format_duration, format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import outcome_json, print_json, progress_bar, tell
+from ckptfs_cli.output import outcome_json, print_json, progress_bar, say, tell
 from ckptfs_lifecycle import opening
 
 if TYPE_CHECKING:
@@ -100,13 +100,13 @@ def _as_json(outcome: "Outcome") -> dict[str, object]:
 
 
 def _print(outcome: "Outcome") -> None:
-    if outcome.load_output:
-        click.echo(outcome.load_output.rstrip("\n"), err=True)
+    for line in (outcome.load_output or "").splitlines():
+        say(line.expandtabs(), err=True)
     for note in outcome.notes:
         tell(note)
     if outcome.error or not (found := outcome.checkpoint):
         return
-    click.echo(
+    say(
         f"Restored and verified {show(os.fsencode(found.path))} from {outcome.remote}: "
         f"{outcome.files} file{'s' * (outcome.files != 1)}, {format_size(found.size)}, "
         f"saved {found.saved_at}."
@@ -115,4 +115,4 @@ def _print(outcome: "Outcome") -> None:
     against = "No RTO is set."
     if outcome.rto is not None:
         against = f"That is {'over' if outcome.late else 'within'} the RTO of {format_duration(outcome.rto)}."
-    click.echo(f"It took {format_duration(outcome.seconds)} ({phases}). {against}")
+    say(f"It took {format_duration(outcome.seconds)} ({phases}). {against}")

@@ -8,7 +8,7 @@ import click
 
 from ckptfs import mounttable
 from ckptfs.errors import CkptfsError, UsageError
-from ckptfs.remote.spec import normal_url
+from ckptfs.paths import check_path, given_remote
 from ckptfs.settings import Settings, load_settings
 from ckptfs.store import Store
 from ckptfs.units import unknown_key
@@ -60,9 +60,10 @@ def mount_helper(store: str, directory: str, options: str, fake: bool, sloppy: b
     """
     if not os.path.isabs(store):
         raise UsageError("The source must be the store's full path. Give the remote as -o remote=URL.")
+    check_path("DIR", directory)
     flags = flags_from(options, sloppy=sloppy) | {"foreground": False}
     if isinstance(urls := flags.get("remote"), list):
-        flags["remote"] = [normal_url(url) for url in urls]
+        flags["remote"] = [given_remote(url, tell) for url in urls]
     if fake:
         load_settings(opening.absolute(store) / "config.toml", flags)
     else:

@@ -8,6 +8,7 @@ import sys
 import click
 
 from ckptfs.errors import CkptfsError
+from ckptfs.escaping import escaped
 from ckptfs_cli import (
     checkpoints,
     copying,
@@ -23,9 +24,18 @@ from ckptfs_cli import (
     verifying,
 )
 from ckptfs_cli.output import tell
+from ckptfs_lifecycle.service.logs import TextFormatter
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:  # It may quote a file name that the shell put in for a `*`.
+            raise click.UsageError(escaped(error.format_message()), error.ctx) from None
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="ckptfs")
 def cli() -> None:
     """A directory for training checkpoints: saves cost what the local disk costs, and survive the node.
@@ -70,7 +80,8 @@ def _hide_catalog() -> None:
 
 def main() -> None:
     _hide_catalog()
-    logging.basicConfig(level=logging.WARNING, format="ckptfs: %(message)s")
+    (handler := logging.StreamHandler()).setFormatter(TextFormatter("ckptfs: %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     try:
         name = os.path.basename(sys.argv[0])
         fstab.HELPERS.get(name, cli)(prog_name=name if name in fstab.HELPERS else "ckptfs")

@@ -12,6 +12,7 @@ import click
 from click.core import ParameterSource
 
 from ckptfs.errors import Unreachable, UsageError
+from ckptfs.paths import given_remote
 from ckptfs.remote.spec import normal_url
 from ckptfs.settings import Settings
 from ckptfs.store import Store
@@ -112,7 +113,7 @@ def with_target(**shown: str) -> Decorator:
             flags = {name: value for name in _SETTINGS if (value := given.pop(name)) is not None}
             from_environment = os.environ.get("CKPTFS_REMOTE", "").replace("\n", ",").split(",")
             if urls := remote or [url for url in from_environment if url.strip()]:
-                flags["remote"] = [normal_url(url) for url in urls]
+                flags["remote"] = [given_remote(url, tell) for url in urls]
             if catalog := os.environ.get("CKPTFS_CATALOG", "").strip():
                 flags.setdefault("catalog", catalog)
             usual = normal_url(urls[0]) if urls and not remote else None

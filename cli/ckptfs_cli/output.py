@@ -1,6 +1,10 @@
-"""What commands print. Results go to standard output; all else goes to standard error."""
+"""What commands print. Results go to standard output; all else goes to standard error.
+
+Everything leaves through here, so that no file name or host name can send a terminal its control codes.
+"""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,16 +12,31 @@ from contextlib import contextmanager, suppress
 import click
 
 from ckptfs.chunks import SAVING_CAUSES
+from ckptfs.escaping import escaped
 from ckptfs.units import format_size
+
+
+def say(line: str = "", *, bold: bool = False, err: bool = False) -> None:
+    click.echo(click.style(escaped(line), bold=True) if bold else escaped(line), err=err)
+
+
+def print_for_scripts(line: str) -> None:
+    """Print a line with a path in it: byte for byte into a pipe or a file, and escaped at a terminal."""
+    click.echo(escaped(line) if sys.stdout.isatty() else os.fsencode(line))
+
+
+def print_document(document: bytes) -> None:
+    """Print what has a format, and so an escaping, of its own."""
+    click.echo(document, nl=not document.endswith(b"\n"))
 
 
 def tell(message: str) -> None:
     with suppress(OSError):  # A terminal that has hung up must not stop a final sync.
-        click.echo(f"ckptfs: {message}", err=True)
+        say(f"ckptfs: {message}", err=True)
 
 
-def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    click.echo(json.dumps(value, indent=indent))
 
 
 def outcome_json(problems: Sequence[object]) -> dict[str, object]:
@@ -29,12 +48,11 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     lines = [[_cell(cell) for cell in row] for row in ([header] if header else []) + list(rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+        say("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def _cell(value: object) -> str:
-    text = "-" if value is None else str(value)
-    return text if text.isprintable() else text.encode("unicode_escape").decode()
+    return "-" if value is None else escaped(str(value))
 
 
 def describe_savings(savings: dict[str, int]) -> str:

@@ -17,7 +17,7 @@ from ckptfs.settings import load_settings
 from ckptfs.store import is_store
 from ckptfs_cli import options, retention
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_json, print_table
+from ckptfs_cli.output import print_json, print_table, say
 from ckptfs_lifecycle.planning.inputs import INPUTS, combine, flag, format_value, parse_given
 
 if TYPE_CHECKING:
@@ -117,17 +117,18 @@ def _print(made: "Plan", run: str | None, policy: tuple[str, str, str]) -> None:
     from ckptfs_lifecycle.planning.plan import UNITS, summary
 
     if lead := summary(made) + made.notes:
-        click.echo("\n".join(lead) + "\n")
-    click.secho(
-        "Inputs" if run is None else f"Inputs, with the history of {show(os.fsencode(run))}", bold=True
-    )
+        for line in (*lead, ""):
+            say(line)
+    say("Inputs" if run is None else f"Inputs, with the history of {show(os.fsencode(run))}", bold=True)
     rows = [
         (f"  {name}", format_value(each.number, UNITS[name]), ": ".join(filter(None, each[1:])))
         for name, each in made.inputs.items()
     ]
     print_table((), rows + [("  policy", "", f"{policy[2]}: {policy[1]}")] * ("kept" in made.figures))
     for section, figures in groupby(made.figures.items(), lambda item: item[1].section):
-        click.secho(f"\n{section}", bold=True)
+        say()
+        say(section, bold=True)
         print_table((), [(f"  {n}", format_value(f.value, UNITS[n]), f"= {f.formula}") for n, f in figures])
     if wanted := sorted({each for flags in made.missing.values() for each in flags}):
-        click.echo(f"\nFor {len(made.missing)} more figures, give {', '.join(wanted)}.")
+        say()
+        say(f"For {len(made.missing)} more figures, give {', '.join(wanted)}.")

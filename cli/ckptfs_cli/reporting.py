@@ -10,7 +10,7 @@ import click
 from ckptfs.errors import UsageError
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_json
+from ckptfs_cli.output import print_document, print_json, say
 
 
 @click.command()
@@ -38,7 +38,7 @@ def report(target: Target, path: str | None, output: str, as_json: bool) -> None
     with target.remembering(path) as (store, top):
         found = facts.gather(store, top)
     if output == "-":
-        click.echo(page.render(found))
+        print_document(page.render(found))
         return
     _write(Path(output), page.render(found))
     if as_json:
@@ -53,7 +53,7 @@ def report(target: Target, path: str | None, output: str, as_json: bool) -> None
         ]
         print_json({"output": os.path.abspath(output), "rpo": found.objectives.rpo, "runs": runs})
     elif sys.stdout.isatty():
-        click.echo(f"Wrote {click.format_filename(output)}.")
+        say(f"Wrote {output}.")
 
 
 def _write(path: Path, data: bytes) -> None:

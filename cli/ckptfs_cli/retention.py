@@ -14,7 +14,7 @@ from ckptfs.retention import make_policy
 from ckptfs.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import outcome_json, print_json, print_table, tell
+from ckptfs_cli.output import outcome_json, print_json, print_table, say, tell
 
 if TYPE_CHECKING:
     from ckptfs_lifecycle.collecting.collector import Collected
@@ -123,7 +123,7 @@ def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
     )
     thinned = f" and {thin} {actions.count('thin')}" if "thin" in actions else ""
     freed = f" gc {frees} {format_size(done.freed_bytes)} after the grace time." if done.freed_bytes else ""
-    click.echo(f"{delete} {actions.count('delete')}{thinned} of {len(actions)} checkpoints.{freed}")
+    say(f"{delete} {actions.count('delete')}{thinned} of {len(actions)} checkpoints.{freed}")
 
 
 @click.command()
@@ -201,12 +201,10 @@ def _print_collected(done: "Collected", *, dry_run: bool) -> None:
         ("Would expire", "Would delete", "rewrite") if dry_run else ("Expired", "Deleted", "rewrote")
     )
     for path in done.expired:
-        click.echo(f"{expire} {path}.")
-    click.echo(
+        say(f"{expire} {path}.")
+    say(
         f"{delete} {format_size(done.deleted_bytes)} in {done.deleted_objects} objects and {rewrite} "
         f"{format_size(done.rewritten_bytes)}, leaving {format_size(done.unused_bytes)} unused."
     )
     if done.waiting_bytes:
-        click.echo(
-            f"A later gc deletes {format_size(done.waiting_bytes)} more, which readers may still need."
-        )
+        say(f"A later gc deletes {format_size(done.waiting_bytes)} more, which readers may still need.")

@@ -1,10 +1,14 @@
-"""completion, and what makes every command's help and completion fit a shell."""
+"""completion, and what makes every command's paths and help fit a shell."""
 
 import inspect
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import CompletionItem, get_completion_class
+
+from ckptfs.paths import check_path
+from ckptfs_cli.output import print_document
 
 _PATHS = {"directory", "path", "run", "source", "destination", "store", "remote", "scratch", "output"}
 
@@ -19,16 +23,18 @@ def completion(context: click.Context, shell: str) -> None:
     """
     kind = get_completion_class(shell)
     assert kind is not None
-    click.echo(kind(context.find_root().command, {}, "ckptfs", "_CKPTFS_COMPLETE").source())
+    print_document(kind(context.find_root().command, {}, "ckptfs", "_CKPTFS_COMPLETE").source().encode())
 
 
 class _AnyPath(click.types.StringParamType):
-    """Completes like click.Path. That one would also look at the path, which may be on a dead mount."""
+    """Refuses a URL, and completes like click.Path. That one would look at a path on a dead mount."""
 
     def __init__(self, inner: "click.ParamType[Any]") -> None:
         self.name, self._inner = inner.name, inner
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if param and ctx and param.name != "remote" and (param.name, value) != ("output", "-"):
+            check_path(_name_of(param, ctx), value)
         return self._inner.convert(value, param, ctx)
 
     def shell_complete(
@@ -37,8 +43,15 @@ class _AnyPath(click.types.StringParamType):
         return [CompletionItem(incomplete, type="file")]
 
 
+def _name_of(parameter: click.Parameter, context: click.Context) -> str:
+    if isinstance(parameter, click.Argument):
+        return parameter.human_readable_name
+    source = context.get_parameter_source(parameter.name or "")
+    return str(parameter.envvar) if source is ParameterSource.ENVIRONMENT else parameter.opts[-1]
+
+
 def fit_for_shell(command: click.Command) -> None:
-    """Complete its paths, and keep its example on a line of its own, where it can be copied."""
+    """Check and complete its paths, and keep its example on a line of its own, where it can be copied."""
     for parameter in command.params:
         if parameter.name in _PATHS:
             parameter.type = _AnyPath(parameter.type)

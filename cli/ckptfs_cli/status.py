@@ -1,6 +1,5 @@
 """status."""
 
-import json
 import sys
 import time
 from contextlib import suppress
@@ -12,7 +11,7 @@ from ckptfs.errors import UsageError
 from ckptfs.units import format_duration, format_size, parse_duration, parse_named
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import describe_savings, print_json, print_table
+from ckptfs_cli.output import describe_savings, print_document, print_json, print_table, say
 
 _MOST_IDLE_RUNS = 20
 _RUN_HEADER = (
@@ -126,19 +125,19 @@ def _node(node: dict[str, Any]) -> tuple[object, ...]:
 def _print(found: dict[str, Any]) -> None:
     print_table((), [row for row in _rows(found) if row[1]])
     if found["nodes"]:
-        click.echo()
+        say()
         print_table(
             ("NODE", "HOST", "STATE", "HEARD", "TO UPLOAD", "ERROR"), list(map(_node, found["nodes"]))
         )
     idle = sorted((run for run in found["runs"] if not run["active"]), key=lambda run: run["time"] or 0)
     hidden = {run["run"] for run in idle[:-_MOST_IDLE_RUNS]}
     if found["runs"]:
-        click.echo()
+        say()
         print_table(_RUN_HEADER, [_run(run) for run in found["runs"] if run["run"] not in hidden])
     if hidden:
-        click.echo(f"Older idle runs, which --json lists: {len(hidden)}")
+        say(f"Older idle runs, which --json lists: {len(hidden)}")
     if found["problems"]:
-        click.echo()
+        say()
     for problem in found["problems"]:
         print_table((), [[problem["message"]]])
 
@@ -185,9 +184,9 @@ def status(
             if prometheus:
                 from ckptfs_lifecycle.monitoring.metrics import exposition
 
-                click.echo(exposition(found), nl=False)
+                print_document(exposition(found))
             elif as_json and watch:
-                click.echo(json.dumps(found))
+                print_json(found, indent=None)
             elif as_json:
                 print_json(found)
             else:
@@ -199,5 +198,5 @@ def status(
             if not watch:
                 return
             if not (as_json or sys.stdout.isatty()):
-                click.echo()
+                say()
             time.sleep(interval)

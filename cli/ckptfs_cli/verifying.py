@@ -8,10 +8,11 @@ import click
 
 from ckptfs.errors import UsageError
 from ckptfs.model import show
+from ckptfs.paths import check_path
 from ckptfs.units import format_size, parse_named, parse_percent
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_json, progress_bar, tell
+from ckptfs_cli.output import print_json, progress_bar, say, tell
 
 _MOST_LINES = 50
 
@@ -21,6 +22,7 @@ def _share_and_path(read_data: str | None, path: str | None) -> tuple[float, str
     if read_data is None:
         return 0, path
     if path is None and not read_data.endswith("%"):
+        check_path("PATH", read_data)
         return 1, read_data
     percent = parse_named("--read-data", parse_percent, read_data)
     if not percent:
@@ -39,12 +41,12 @@ def _print(report: dict[str, Any]) -> None:
         )
     for group in lines:
         for line in group[:_MOST_LINES]:
-            click.echo(line)
+            say(line)
         if len(group) > _MOST_LINES:
-            click.echo(f"And {len(group) - _MOST_LINES} more, which --json lists.")
+            say(f"And {len(group) - _MOST_LINES} more, which --json lists.")
     checked = report["checked"]
     read = f", and read {format_size(checked['read'])}" if checked["read"] else ""
-    click.echo(f"Checked {checked['files']} files and {checked['objects']} objects{read}. {_verdict(report)}")
+    say(f"Checked {checked['files']} files and {checked['objects']} objects{read}. {_verdict(report)}")
 
 
 def _verdict(report: dict[str, Any]) -> str:

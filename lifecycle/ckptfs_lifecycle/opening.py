@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptfs import mounttable
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.model import ROOT
+from ckptfs.paths import check_path
 from ckptfs.settings import load_settings
 from ckptfs.store import Store, is_store
 from ckptfs_lifecycle.feedback import Tell
@@ -36,6 +37,7 @@ def default_store(directory: Path | None = None) -> Path:
     """Each mount point has a default store of its own."""
     from hashlib import sha256
 
+    check_path("XDG_DATA_HOME", os.environ.get("XDG_DATA_HOME", ""))
     stores = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "ckptfs"
     if directory:
         return absolute(stores / f"{directory.name[:100]}-{sha256(bytes(directory)).hexdigest()[:8]}")

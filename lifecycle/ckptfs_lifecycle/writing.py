@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from ckptfs.catalog.db import retrying
 from ckptfs.errors import Cancelled, CkptfsError, Fenced, TimedOut, Unreachable, UsageError
@@ -37,6 +38,16 @@ def taken(store: Store, tell: Tell) -> Iterator[int | None]:
         if lock is not None:
             retrying(lambda: recover(store, tell))
         yield lock
+
+
+def warn_of_inner_remotes(store: Store, tell: Tell) -> None:
+    """A relative remote in config.toml starts at the store, and may be a bucket with `s3://` forgotten."""
+    for spec in store.settings.remotes:
+        if Path(spec.url).is_relative_to(store.path):
+            tell(
+                f"The remote {spec.url} is inside the store on this machine, and will not survive the node. "
+                "For a bucket, start it with s3://."
+            )
 
 
 class Writer:
@@ -112,6 +123,8 @@ def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = Fa
                 yield (own := Writer(store, lease))
                 own.replicate(tell)
             return
+        if create:
+            warn_of_inner_remotes(store, tell)
         remote = attaching.open_primary(store, tell, create=create)
         lease = attaching.claim_lease(store, remote, tell, wait=False)
         try:

@@ -23,7 +23,7 @@ from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
 from ckptfs_lifecycle.syncing import Synced
-from ckptfs_lifecycle.writing import Writer, taken, writer
+from ckptfs_lifecycle.writing import Writer, taken, warn_of_inner_remotes, writer
 
 
 def is_live(directory: Path) -> bool:
@@ -94,6 +94,7 @@ def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> 
     for spec in store.remote_specs():
         if Path(spec.url).is_relative_to(directory):
             raise UsageError(f"The remote {spec.url} is inside the mount point. Keep them apart.")
+    warn_of_inner_remotes(store, tell)
     if store.settings.accel == "cuda":
         open_accel(store)
     with taken(store, tell) as lock:

@@ -14,6 +14,7 @@ from typing import Any
 
 from ckptfs import mounttable
 from ckptfs.errors import CkptfsError
+from ckptfs.escaping import escaped
 from ckptfs.locks import locked
 from ckptfs.mount import device
 from ckptfs.mount.relay import Relay
@@ -146,7 +147,7 @@ def main() -> None:
         try:
             daemon.start()
         except CkptfsError as error:
-            print(error, file=sys.stderr if arguments["foreground"] else sys.stdout, flush=True)
+            print(escaped(str(error)), file=sys.stderr if arguments["foreground"] else sys.stdout, flush=True)
             os._exit(error.exit_code)
         stack.enter_context(locked(store.lock_path("mount")))
         if arguments["foreground"]:

@@ -4,6 +4,18 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from ckptfs.escaping import escaped
+
+
+class TextFormatter(logging.Formatter):
+    """One line a message, with no control characters. Only a traceback has more lines."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return escaped(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(escaped, super().format(record).split("\n")))
+
 
 class _Json(logging.Formatter):
     def __init__(self, role: str) -> None:
@@ -24,7 +36,7 @@ class _Json(logging.Formatter):
 
 def start_log(role: str, log_format: str) -> None:
     handler = logging.StreamHandler()
-    text = logging.Formatter(f"%(asctime)s {role} %(levelname)s %(message)s")
+    text = TextFormatter(f"%(asctime)s {role} %(levelname)s %(message)s")
     handler.setFormatter(_Json(role) if log_format == "json" else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
