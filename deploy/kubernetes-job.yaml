@@ -61,7 +61,10 @@ spec:
           volumeMounts:
             - {name: shared, mountPath: /ckptfs, mountPropagation: HostToContainer}
             - {name: store, mountPath: /store}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
+        # Data loaders and NCCL need more than the 64 MiB that a container gets.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
         - {name: shared, emptyDir: {}}
         # On the node's disk. It should hold three checkpoints.
         - {name: store, emptyDir: {}}

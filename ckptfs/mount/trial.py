@@ -3,8 +3,12 @@
 import os
 import select
 import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptfs import mounttable
 from ckptfs.errors import CkptfsError
 from ckptfs.mount import device
 from ckptfs.mount import protocol as fuse
@@ -14,25 +18,43 @@ _PROTOCOL = 7, 31
 _SECONDS = 10
 
 
-def try_mount(disk: Path | None, *, allow_other: bool) -> str | None:
-    """Mount and unmount. Return why a store on the disk of this directory would get no passthrough."""
+def try_mount(disk: Path | None, place: Path | None, *, allow_other: bool) -> str | None:
+    """Mount and unmount. Return why a store on the disk of the directory `disk` would get no passthrough.
+
+    AppArmor decides by the mount point's path, so the trial is on `place` itself, if that is given.
+    """
     device.check_fuse()
-    with tempfile.TemporaryDirectory(prefix=".ckptfs-trial-", dir=disk) as name:
+    with (
+        tempfile.TemporaryDirectory(prefix=".ckptfs-trial-", dir=disk) as name,
+        _borrowed(place) as directory,
+    ):
         store = Path(name)
         (store / "catalog.lock").touch()
-        directory = Path(tempfile.mkdtemp(prefix="ckptfs-trial-")).resolve()
+        source = store / "none"  # No such directory, so no other command takes this for a store's mount.
+        fd = device.mount(directory, source, allow_other=allow_other, read_only=True)
         try:
-            # The source is no directory, so that no other command takes this for a store's mount.
-            fd = device.mount(directory, store / "none", allow_other=allow_other, read_only=True)
-            try:
-                data = DataPath(fd, store / "hot", shared=False)
-                data.negotiated(_answer_init(fd), wanted=True)
-                return data.why_no_passthrough
-            finally:
-                os.close(fd)  # First, or the unmount could wait for an answer from us.
-                device.unmount(directory, lazy=True)
+            data = DataPath(fd, store / "hot", shared=False)
+            data.negotiated(_answer_init(fd), wanted=True)
+            return data.why_no_passthrough
         finally:
-            directory.rmdir()
+            os.close(fd)  # First, or the unmount could wait for an answer from us.
+            if (there := mounttable.ckptfs_at(directory)) and there.source == str(source):
+                device.unmount(directory, lazy=True)
+
+
+@contextmanager
+def _borrowed(place: Path | None) -> Iterator[Path]:
+    """Yield an empty directory, and afterwards remove whatever had to be made for it."""
+    place = place or Path(tempfile.gettempdir(), f"ckptfs-trial-{uuid.uuid4().hex}").resolve()
+    device.check_empty(place)
+    missing = [each for each in (place, *place.parents) if not each.exists()]
+    try:
+        device.make_directory(place)
+        yield place
+    finally:
+        for each in missing:
+            with suppress(OSError):
+                each.rmdir()
 
 
 def _answer_init(fd: int) -> int:

@@ -23,12 +23,12 @@ def doctor(target: Target, path: str | None, as_json: bool) -> None:
 
     It tries FUSE, the disk, the catalog, each remote and the GPU, and leaves nothing behind.
     PATH is a mount point, present or planned.
-    Example: ckptfs doctor --store /nvme/ckptfs --remote s3://team/run7
+    Example: ckptfs doctor /mnt/ckpt --store /nvme/ckptfs --remote s3://team/run7
     """
     from ckptfs_lifecycle.doctor.examining import examine, store_meant
 
     findings, subject = [], None
-    for finding in examine(store_meant(path, target.store_for(path), target.flags), target.flags):
+    for finding in examine(store_meant(path, target.store_for(path), target.flags), target.flags, path):
         findings.append(finding)
         if as_json:
             continue

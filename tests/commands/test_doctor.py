@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from support.mounts import CKPTFS, ckptfs, tree_of
+from support.privileges import UNPRIVILEGED
 from support.proxy import FLIP_DOWNLOAD
 
 from ckptfs import mounttable
@@ -110,7 +111,10 @@ def test_a_damaged_catalog_fails(tmp_path, start):
 def test_no_fusermount_an_unfit_store_no_remote_and_no_gpu(new_node, tmp_path):
     (tmp_path / "notes.txt").touch()
     flags = ("--store", tmp_path, "--accel", "cuda", "--gpu-device", "99")
-    lines = ckptfs("doctor", *flags, env={"PATH": "/nonexistent"}, code=1).stdout.splitlines()
+    command = [*UNPRIVILEGED, "env", "PATH=/nonexistent", CKPTFS, "doctor", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    lines = done.stdout.splitlines()
     states = {line[6:24].strip(): line[:4] for line in lines if line[:4].strip()}
     assert states == {"fuse": "fail", "disk": "fail", "catalog": "skip", "remote": "warn", "gpu": "fail"}
     assert lines[1].strip() == "Install the fuse3 package."

@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -11,10 +12,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from support.mounts import CKPTFS, eventually
 
 from ckptfs import mounttable
 from ckptfs.errors import UsageError
+from ckptfs.units import parse_size
 from ckptfs_api import open_volume
 from ckptfs_cli.fstab import flags_from
 
@@ -182,6 +185,16 @@ def test_the_slurm_script_saves_requeues_and_resumes_elsewhere(new_node, tmp_pat
     emptied = attempt(2, tools / "gone", PREEMPTED_AT="2026-01-01T00:00:00")
     assert emptied.communicate(timeout=60)[0] == "" and emptied.returncode == 3
     assert (tmp_path / "scontrol.log").read_text() == "requeue 42\n" * 2
+
+
+def test_containers_have_shared_memory_for_data_loaders():
+    pod = yaml.safe_load((DEPLOY / "kubernetes-job.yaml").read_text())["spec"]["template"]["spec"]
+    names = {mount["mountPath"]: mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
+    assert "/dev/shm" in names
+    (shm,) = (volume["emptyDir"] for volume in pod["volumes"] if volume["name"] == names["/dev/shm"])
+    assert shm["medium"] == "Memory" and parse_size(shm["sizeLimit"]) >= 8 << 30
+    (docker,) = re.findall(r"docker run [^`]*", (DEPLOY.parent / "docs/deployment.md").read_text())
+    assert parse_size(re.search(r"--shm-size (\S+)", docker)[1]) >= 8 << 30
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")

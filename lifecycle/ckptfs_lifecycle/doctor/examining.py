@@ -40,10 +40,12 @@ def store_meant(path: str | None, given: str | None, flags: Mapping[str, object]
     return opening.locate(None, None, has_remote=False)[0] or opening.default_store()
 
 
-def examine(path: Path, flags: Mapping[str, object]) -> Iterator[Finding]:
+def examine(path: Path, flags: Mapping[str, object], mount_point: str | None = None) -> Iterator[Finding]:
     """Check the store at `path`, or the place where it is to be."""
     known = _read_store(path, flags)
-    yield from machine.check_fuse(path, known.settings)
+    yield from machine.check_fuse(
+        path, known.settings, opening.absolute(mount_point) if mount_point else None
+    )
     yield from machine.check_disk(path, known.largest_checkpoint)
     yield known.catalog
     yield from _check_remotes(path, known)

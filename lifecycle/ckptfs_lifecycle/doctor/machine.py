@@ -20,29 +20,28 @@ SLOW_DISK = 100_000_000
 LITTLE_ROOM = 1_000_000_000
 _BLOCK, _MOST_BLOCKS, _MOST_SECONDS = 4 << 20, 64, 2.0
 _OTHER_DISK = "Pass --store with a directory on a local disk, such as ext4 or XFS on NVMe."
-_TO_MOUNT = (
-    "A container needs CAP_SYS_ADMIN and no AppArmor profile that forbids mounts; a user needs a setuid "
-    "fusermount3, and `user_allow_other` in /etc/fuse.conf for --allow-other."
-)
 _FOR_PASSTHROUGH = {
     "the kernel does not offer it": "Use Linux 6.9 or newer, built with CONFIG_FUSE_PASSTHROUGH.",
     "it needs root": "Mount as root outside any user namespace, with --allow-other.",
 }
 
 
-def check_fuse(store: Path, settings: Settings) -> Iterator[Finding]:
+def check_fuse(store: Path, settings: Settings, place: Path | None = None) -> Iterator[Finding]:
+    """Try a mount on `place`. A temporary directory stands in if that is not given, or is in a mount."""
     disk = nearest_directory(store)
+    mount = place and mounttable.containing(place)
+    free = None if mount and mount.type == mounttable.FS_TYPE else place
     usable = os.access(disk, os.W_OK)
     try:
-        why_not = try_mount(disk if usable else None, allow_other=settings.allow_other)
+        why_not = try_mount(disk if usable else None, free, allow_other=settings.allow_other)
     except OSError as error:
         found = f"No trial mount could be made: {error.strerror}."
         yield Finding("fuse", "fail", found, f"Check that {disk} and TMPDIR can be written and have room.")
     except CkptfsError as error:
-        refused = "cannot be mounted" in str(error)
-        yield Finding("fuse", "fail", str(error), _TO_MOUNT) if refused else Finding.of_error("fuse", error)
+        yield Finding.of_error("fuse", error)
     else:
-        yield Finding("fuse", "ok", "This user can mount.")
+        advice = None if place else "Name the mount point to try that, since AppArmor may allow only some."
+        yield Finding("fuse", "ok", f"This user can mount on {free or 'a temporary directory'}.", advice)
         if not settings.passthrough:
             yield Finding("passthrough", "skip", "It is switched off.")
         elif not usable:

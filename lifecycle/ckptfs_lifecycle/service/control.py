@@ -49,12 +49,8 @@ def prepare_directory(directory: Path, store: Path, tell: Tell) -> None:
         tell(f"Cleared the dead mount that a crash left on {directory}.")
     if store.is_relative_to(directory) or directory.is_relative_to(store):
         raise UsageError(f"The store {store} and the mount point {directory} overlap. Keep them apart.")
-    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-        raise UsageError(
-            f"{directory} is not an empty directory, and a mount would hide what is in it. "
-            "Choose an empty one, and copy files in with `ckptfs import`."
-        )
-    directory.mkdir(parents=True, exist_ok=True)
+    device.check_empty(directory)
+    device.make_directory(directory)
 
 
 def _attach(store: Store, tell: Tell) -> None:
