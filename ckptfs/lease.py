@@ -6,6 +6,7 @@ newcomer waits; safety rests on the epochs alone.
 """
 
 import json
+import math
 import socket
 import threading
 import time
@@ -47,6 +48,8 @@ def current_holder(remote: Remote, after: int = 0) -> Holder | None:
     try:
         body = json.loads(remote.get(claims[-1].key))
         times = float(body["renewed_at"]), float(body["seconds"])
+        if not (all(map(math.isfinite, times)) and times[1] > 0):
+            raise ValueError(times)
         return Holder(epoch, str(body["store"]), str(body["host"]), *times, body["released"] is True)
     except (NotFound, ValueError, KeyError, TypeError):
         return Holder(epoch, "", "an unknown host", claims[-1].modified, 30, False)
@@ -109,15 +112,27 @@ def claim(
     *,
     takeover: bool = False,
     wait: Callable[[str], None] | None = None,
+    watch: Callable[[str], None] | None = None,
 ) -> Lease:
-    """Become the writer. With `wait`, which is told why, wait out a lease that was not released."""
+    """Become the writer. `wait` and `watch` each get past a lease that was not released, and are told why.
+
+    `wait` waits for as long as the lease says that it has left. `watch` trusts no other machine's clock,
+    and takes the lease only once it has seen it go unrenewed for its whole length.
+    """
     holder = current_holder(remote)
     if holder and not (takeover or holder.released or holder.store == store):
-        if wait is None:
+        if watch:
+            advice = "Its lease is being renewed, so run this command there."
+            _wait_out(remote, holder, holder.seconds, watch, advice)
+        elif wait:
+            left = min(holder.seconds, holder.renewed_at + holder.seconds - time.time())
+            advice = "Stop that mount, add --read-only, or pass --takeover if the node is gone."
+            _wait_out(remote, holder, left, wait, advice)
+        else:
             raise Held(
-                f"{holder.held_by(remote.url)} Run this command there, or pass --takeover if it is gone."
+                f"{holder.held_by(remote.url)} Run this command there, or pass --take-expired to go ahead "
+                "if its lease has run out. --takeover would fence it even if it is alive."
             )
-        _wait_out(remote, holder, wait)
     lease = Lease(remote, store, holder.epoch + 1 if holder else 1, seconds)
     try:
         lease._write(exclusive=True)
@@ -127,18 +142,14 @@ def claim(
     return lease
 
 
-def _wait_out(remote: Remote, holder: Holder, tell: Callable[[str], None]) -> None:
-    left = min(holder.seconds, holder.renewed_at + holder.seconds - time.time())
+def _wait_out(remote: Remote, holder: Holder, left: float, tell: Callable[[str], None], advice: str) -> None:
     if left > 0:
         tell(f"{holder.held_by(remote.url)} Waiting up to {left:.0f} s for its lease to run out.")
-    deadline = time.monotonic() + left
-    while (left := deadline - time.monotonic()) > 0:
-        time.sleep(min(left, 1))
+    while left > 0:
+        time.sleep(pause := min(left, 1))
+        left -= pause  # Time in requests does not count: an outage may be holding up the writer's too.
         now = current_holder(remote) or holder
         if now.released and now.epoch == holder.epoch:
             return
         if now != holder:
-            raise Held(
-                f"{now.held_by(remote.url)} Stop that mount, add --read-only, "
-                "or pass --takeover if the node is gone."
-            )
+            raise Held(f"{now.held_by(remote.url)} {advice}")

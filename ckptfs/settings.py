@@ -72,6 +72,7 @@ class Settings:
     read_only: bool = _setting(False, units.parse_switch)
     must_exist: bool = _setting(False, units.parse_switch)
     takeover: bool = _setting(False, units.parse_switch)
+    take_expired: bool = _setting(False, units.parse_switch)
     foreground: bool = _setting(False, units.parse_switch)
     prefetch: bool = _setting(False, units.parse_switch)
     durability: str = _setting("local", units.one_of("local", "remote"))

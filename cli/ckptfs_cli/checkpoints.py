@@ -107,7 +107,7 @@ def show(target: Target, path: str, as_json: bool) -> None:
 @click.option("--nans", is_flag=True, help="Also set aside checkpoints with NaNs that a resume would pick.")
 @options.with_target(
     settle_time="On a live mount, wait out changes newer than this (10s).",
-    takeover=options.TAKEOVER,
+    **options.LEASE,
 )
 def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
     """Set broken checkpoints aside, so that a job resumes from the newest whole one.
@@ -131,7 +131,7 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
 @click.command()
 @click.argument("path")
 @click.option("--pinned", is_flag=True, help="Take the last pinned save, though later ones were at PATH.")
-@options.with_target(takeover=options.TAKEOVER)
+@options.with_target(**options.LEASE)
 def undelete(target: Target, path: str, pinned: bool) -> None:
     """Bring back a checkpoint that was deleted, overwritten or set aside.
 

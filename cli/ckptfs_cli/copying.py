@@ -15,7 +15,7 @@ from ckptfs_cli.output import describe_savings, print_json, progress_bar, say, t
 @click.argument("source", metavar="SRC", type=Path)
 @click.argument("path", required=False)
 @options.as_json
-@options.with_target(takeover=options.TAKEOVER)
+@options.with_target(**options.LEASE)
 def import_(target: Target, source: Path, path: str | None, as_json: bool) -> None:
     """Copy SRC in, without FUSE. PATH becomes its copy; the default is its own name.
 

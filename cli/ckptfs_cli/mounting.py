@@ -94,7 +94,7 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
 @click.command()
 @click.argument("path", required=False)
 @options.timeout
-@options.with_target()
+@options.with_target(take_expired=options.TAKE_EXPIRED)
 def sync(target: Target, path: str | None, timeout: float | None) -> None:
     """Wait until every file closed so far is durable.
 

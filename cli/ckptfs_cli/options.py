@@ -23,6 +23,9 @@ from ckptfs_lifecycle import opening
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SETTINGS = {field.name: field for field in fields(Settings) if field.metadata}
 TAKEOVER = "Fence the present writer at once."
+TAKE_EXPIRED = "Take the lease of a writer that has died, after watching that it is not renewed."
+LEASE = {"take_expired": TAKE_EXPIRED, "takeover": TAKEOVER}
+"""The options of a command that writes, and may do so without a mount."""
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would be done, and do nothing.")

@@ -50,7 +50,7 @@ def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @options.dry_run
 @options.as_json
 @options.verbose
-@options.with_target(takeover=options.TAKEOVER)
+@options.with_target(**options.LEASE)
 def prune(
     target: Target,
     run: str | None,
@@ -128,7 +128,7 @@ def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
 
 @click.command()
 @click.argument("path")
-@options.with_target(takeover=options.TAKEOVER)
+@options.with_target(**options.LEASE)
 def pin(target: Target, path: str) -> None:
     """Keep a checkpoint from every policy and from gc, even if the job deletes it.
 
@@ -146,7 +146,7 @@ def pin(target: Target, path: str) -> None:
 
 @click.command()
 @click.argument("path")
-@options.with_target(takeover=options.TAKEOVER)
+@options.with_target(**options.LEASE)
 def unpin(target: Target, path: str) -> None:
     """Leave a pinned checkpoint to the policy again.
 
@@ -169,7 +169,7 @@ def unpin(target: Target, path: str) -> None:
 @options.with_target(
     grace="How long deleted checkpoints can still be undeleted (1h).",
     max_unused="The percentage of dead bytes that may stay in packs (10).",
-    takeover=options.TAKEOVER,
+    **options.LEASE,
 )
 def gc(target: Target, path: str | None, dry_run: bool, as_json: bool, verbose: bool) -> None:
     """Free the space in the remote that nothing refers to.

@@ -14,6 +14,8 @@ from ckptfs_cli.options import Target
 from ckptfs_cli.output import describe_savings, print_document, print_json, print_table, say
 
 _MOST_IDLE_RUNS = 20
+_NOT_KNOWN = "not known here, only where the volume is written"
+_ACTIVITY = {True: "active", False: "idle", None: "not known"}
 _RUN_HEADER = (
     "RUN",
     "STATE",
@@ -37,9 +39,9 @@ def _ago(found: dict[str, Any], moment: float | None) -> str | None:
     return f"{format_duration(max(0, round(found['time'] - moment)))} ago" if moment else None
 
 
-def _replica(found: dict[str, Any]) -> str:
-    lag = found["lag"]
-    state = "not yet copied" if lag is None else f"{format_duration(lag)} behind" if lag else "up to date"
+def _replica(found: dict[str, Any], *, seen: bool) -> str:
+    lag, unknown = found["lag"], "not yet copied" if seen else _NOT_KNOWN
+    state = unknown if lag is None else f"{format_duration(lag)} behind" if lag else "up to date"
     return f"{found['url']} ({state}) {found['error'] or ''}"
 
 
@@ -49,12 +51,29 @@ def _mount(found: dict[str, Any]) -> str:
 
 
 def _backlog(found: dict[str, Any]) -> str:
+    if found["backlog"] is None:
+        return _NOT_KNOWN
     size, eta = format_size(found["backlog"]), found["backlog_eta"]
     if not found["backlog"]:
         return size
     if eta is None:
         return f"{size} (no estimate)"
     return f"{size} (about {format_duration(eta)} at {format_size(found['upload_rate'])}/s)"
+
+
+def _writer(found: dict[str, Any]) -> str:
+    if not (writer := found["writer"]):
+        return "not known"
+    seen = _ago(found, writer["renewed_at"])
+    if writer["released"]:
+        return f"none ({writer['host']} released the lease {seen})"
+    overdue = found["time"] - writer["renewed_at"] > writer["lease_time"]
+    return f"{writer['host']} (last seen {seen}{', so its lease seems to have run out' * overdue})"
+
+
+def _hot(found: dict[str, Any]) -> str:
+    limit = "" if found["hot_size"] is None else f" of {format_size(found['hot_size'])}"
+    return f"{format_size(found['hot'])}{limit} ({format_size(found['disk_free'])} free on the disk)"
 
 
 def _objectives(found: dict[str, Any]) -> str:
@@ -76,23 +95,21 @@ def _drill(found: dict[str, Any]) -> str:
 
 def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
     warning = "" if found["survives_node"] else " (inside the store: it will not survive the node)"
-    limit = "" if found["hot_size"] is None else f" of {format_size(found['hot_size'])}"
+    has_store, sees_backlog = found["hot"] is not None, found["backlog"] is not None
     counts = ", ".join(f"{count} {state}" for state, count in found["checkpoints"].items())
     return [
-        ("Mount", _mount(found) if found["mount"] else "not mounted"),
-        ("Store", found["store"]),
+        ("Mount", _mount(found) if found["mount"] else has_store and "not mounted"),
+        ("Store", has_store and found["store"]),
         ("Catalog", found["catalog"]),
         ("Remote", found["remotes"][0] + warning),
-        *(("Replica", _replica(replica)) for replica in found["replicas"]),
+        *(("Replica", _replica(replica, seen=sees_backlog)) for replica in found["replicas"]),
+        ("Writer", not sees_backlog and _writer(found)),
         ("Objectives", _objectives(found["objectives"])),
         ("Last drill", found["drill"] and _drill(found)),
         ("Last snapshot", _ago(found, found["snapshot_time"])),
         ("Not yet durable", _backlog(found)),
-        ("Being written", ", ".join(found["writing"][:5])),
-        (
-            "Hot files",
-            f"{format_size(found['hot'])}{limit} ({format_size(found['disk_free'])} free on the disk)",
-        ),
+        ("Being written", ", ".join((found["writing"] or ())[:5])),
+        ("Hot files", has_store and _hot(found)),
         ("Checkpoints", counts or "none"),
         ("Savings", describe_savings(found["savings"])),
         ("No room", found["full"]),
@@ -106,7 +123,7 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
 def _run(run: dict[str, Any]) -> tuple[object, ...]:
     return (
         run["run"],
-        "RPO missed" if run["rpo_met"] is False else "active" if run["active"] else "idle",
+        "RPO missed" if run["rpo_met"] is False else _ACTIVITY[run["active"]],
         run["step"] if run["step"] is not None else run["path"] and run["path"].rpartition("/")[2],
         _span(run["age"]),
         _span(run["at_risk"]) if run["active"] else None,
@@ -180,7 +197,7 @@ def status(
     with suppress(*([KeyboardInterrupt] if watch else [])):
         while True:
             with target.reading(path) as (store, _):
-                found = gather(store)
+                found = gather(store, remote_alone=target.locate(path)[0] is None, ask_lease=not prometheus)
             if prometheus:
                 from ckptfs_lifecycle.monitoring.metrics import exposition
 

@@ -70,7 +70,9 @@ def _verdict(report: dict[str, Any]) -> str:
 )
 @click.option("--repair", is_flag=True, help="Rebuild what is damaged from any good copy.")
 @options.as_json
-@options.with_target(takeover="With --repair, fence the present writer at once.")
+@options.with_target(
+    take_expired=options.TAKE_EXPIRED, takeover="With --repair, fence the present writer at once."
+)
 def verify(target: Target, path: str | None, read_data: str | None, repair: bool, as_json: bool) -> None:
     """Check that everything is there, on every remote. Exit 1 on damage, 3 if a remote does not answer.
 

@@ -18,7 +18,7 @@ from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut
 from ckptfs_lifecycle.recovery import SetAside, version_names
 from ckptfs_lifecycle.replicas import roles
-from ckptfs_lifecycle.replicas.promoting import not_caught_up, promote
+from ckptfs_lifecycle.replicas.promoting import claim_as_set, not_caught_up, promote
 
 
 def open_volume(store: Store, tell: Tell) -> Remote:
@@ -192,9 +192,7 @@ def claim_lease(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Leas
     if role := roles.replica_role(remote):
         lease = promote(store, remote, role, tell, wait=wait)
     else:
-        lease = claim(
-            remote, store.id, settings.lease_time, takeover=settings.takeover, wait=tell if wait else None
-        )
+        lease = claim_as_set(store, remote, tell, wait=wait)
         # With epochs/ lost, this writer's snapshots would sort before those that are there.
         if (used := roles.epoch_in(snapshots.newest_key(remote) or "")) >= lease.epoch:
             Lease(remote, store.id, used, settings.lease_time).release()

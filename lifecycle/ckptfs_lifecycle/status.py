@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ckptfs.catalog.generations import Generation, State
-from ckptfs.errors import Buried, Unreachable
+from ckptfs.errors import Buried, CkptfsError, Unreachable
+from ckptfs.lease import current_holder
 from ckptfs.loading import last_snapshot
-from ckptfs.remotes import specs_in_use
+from ckptfs.remote import open_remote
+from ckptfs.remotes import BRIEF, specs_in_use
 from ckptfs.store import Store
 from ckptfs_lifecycle import history
 from ckptfs_lifecycle.checkpoints import ranking
@@ -26,6 +28,9 @@ from ckptfs_lifecycle.publishing.open_files import still_open
 from ckptfs_lifecycle.replicating import lags
 from ckptfs_lifecycle.syncing import backlog
 
+_IDLE_OR_NOT = dict.fromkeys(("active", "at_risk", "waiting"))
+"""What only the writer knows of a run."""
+
 
 def hot_bytes(store: Store) -> int:
     total = 0
@@ -35,8 +40,40 @@ def hot_bytes(store: Store) -> int:
     return total
 
 
-def status(store: Store) -> dict[str, Any]:
-    """The JSON of `status`."""
+def status(store: Store, *, remote_alone: bool = False, ask_lease: bool = False) -> dict[str, Any]:
+    """The JSON of `status`. With `remote_alone` the store is a temporary one, whose disk is of no interest.
+
+    `ask_lease` costs requests to the remote, which a mount's monitor must not wait for.
+    """
+    found: dict[str, Any] = {**_of_store(store), "writer": None}
+    if not _sees_backlog(store, found):
+        found |= dict.fromkeys(("backlog", "backlog_eta", "writing"))
+        found["runs"] = [run if run["active"] else run | _IDLE_OR_NOT for run in found["runs"]]
+        found["replicas"] = [{"url": each["url"], "lag": None, "error": None} for each in found["replicas"]]
+        found["writer"] = _writer(store) if ask_lease else None
+    return found | dict.fromkeys(("hot", "hot_size", "disk_free") if remote_alone else ())
+
+
+def _sees_backlog(store: Store, found: dict[str, Any]) -> bool:
+    """A store that only reads the remote cannot. One that wrote before may still have files of its own."""
+    return bool(found["backlog"] or (store.catalog.get("wrote") and not found["read_only"]))
+
+
+def _writer(store: Store) -> dict[str, Any] | None:
+    """Who has the primary's lease, or had it last. None if the remote does not say."""
+    with suppress(CkptfsError):
+        holder = current_holder(open_remote(specs_in_use(store)[0], patience=BRIEF))
+        if holder and holder.store:
+            return {
+                "host": holder.host,
+                "renewed_at": holder.renewed_at,
+                "lease_time": holder.seconds,
+                "released": holder.released,
+            }
+    return None
+
+
+def _of_store(store: Store) -> dict[str, Any]:
     catalog = store.catalog
     with suppress(Unreachable, OSError):  # In an outage or on a full disk, say what is known.
         survey(store)
@@ -151,7 +188,8 @@ def _recovery(
     kinds = {kind for kind, _ in missed}
 
     # A store that only reads the remote cannot see the writer's backlog.
-    no_miss = True if objectives.rpo and store.catalog.get("wrote") else None
+    follows = store.is_mounted and store.catalog.get("mount")["read_only"]
+    no_miss = True if objectives.rpo and store.catalog.get("wrote") and not follows else None
 
     def rpo_met(run: str) -> bool | None:
         return no_miss if missed.isdisjoint({("rpo", run), ("rpo", None)}) else False

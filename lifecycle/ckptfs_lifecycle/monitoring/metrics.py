@@ -36,6 +36,8 @@ _FLAGS = {
     "maintenance_error": ("maintenance_failing", "1 if the last prune or gc failed."),
     "monitor_error": ("monitor_failing", "1 if the hook, the textfile or the endpoint is failing."),
 }
+_OF_WRITER = ("full", "fenced", "error", "maintenance_error", "writing", "local", "replica")
+"""The flags, states and replicas that only the writer's store knows about."""
 _OF_RUN = {
     "active": ("run_active", "1 if the run has work that is not durable."),
     "step": ("run_durable_step", "The step of the newest good durable checkpoint."),
@@ -82,14 +84,20 @@ class _Status(Collector):
         found, one, each = self._found, self._one, self._each
         savings, objectives, replicas = found["savings"], found["objectives"], found["replicas"]
         yield from (one(*words, found[key]) for key, words in _OF_STORE.items())
-        yield from (one(*words, bool(found[key])) for key, words in _FLAGS.items())
+        unseen = _OF_WRITER if found["backlog"] is None else ()
+
+        def known(name: str, value: float) -> float | None:
+            """A reader of the remote cannot tell none from none that it sees."""
+            return None if name in unseen and not value else value
+
+        yield from (one(*words, known(key, bool(found[key]))) for key, words in _FLAGS.items())
         yield from (one(*words, (found["drill"] or {}).get(key)) for key, words in _OF_DRILL.items())
         for key, words in _OF_RUN.items():
             yield each(*words, "run", ((run["run"], run[key]) for run in found["runs"]))
         yield one("raw_bytes", "What is stored, before it was shrunk.", savings["raw"])
         yield one("stored_bytes", "What is stored, after it was shrunk.", savings["stored"])
         yield each("saved_bytes", "Bytes saved, by cause.", "cause", ((c, savings[c]) for c in SAVING_CAUSES))
-        counts = ((state, found["checkpoints"].get(state, 0)) for state in _STATES)
+        counts = ((state, known(state, found["checkpoints"].get(state, 0))) for state in _STATES)
         yield each("checkpoints", "Checkpoints, by state.", "state", counts)
         limits = ((kind, objectives[kind]) for kind in ("rpo", "rto"))
         yield each("objective_seconds", "The objectives that are set.", "objective", limits)
@@ -97,7 +105,7 @@ class _Status(Collector):
         yield each("objective_met", "1 if the objective is met.", "objective", met)
         lags = ((replica["url"], replica["lag"]) for replica in replicas)
         yield each("replica_lag_seconds", "How far a replica is behind the primary.", "remote", lags)
-        errors = ((replica["url"], bool(replica["error"])) for replica in replicas)
+        errors = ((replica["url"], known("replica", bool(replica["error"]))) for replica in replicas)
         yield each("replica_failing", "1 if the last copy to a replica failed.", "remote", errors)
 
 

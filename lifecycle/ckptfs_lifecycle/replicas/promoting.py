@@ -25,6 +25,17 @@ def not_caught_up(url: str, primary: str) -> UsageError:
     )
 
 
+def claim_as_set(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Lease:
+    """Claim a primary's lease, as far as `takeover` and `take_expired` allow."""
+    settings = store.settings
+    return claim(
+        *(remote, store.id, settings.lease_time),
+        takeover=settings.takeover,
+        wait=tell if wait else None,
+        watch=tell if settings.take_expired else None,
+    )
+
+
 def promote(store: Store, remote: Remote, role: Role, tell: Tell, *, wait: bool) -> Lease:
     """Claim a replica's lease. An old primary that answers is fenced, and becomes a replica itself."""
     catalog, settings = store.catalog, store.settings
@@ -43,10 +54,7 @@ def promote(store: Store, remote: Remote, role: Role, tell: Tell, *, wait: bool)
             f"{remote.url} is a replica, and {before} is not its primary; --takeover would promote it."
         )
     _require_caught_up(store, remote, role, others)
-    leases = [
-        claim(old, store.id, settings.lease_time, takeover=settings.takeover, wait=tell if wait else None)
-        for old in primaries
-    ]
+    leases = [claim_as_set(store, old, tell, wait=wait) for old in primaries]
     newest = _require_caught_up(store, remote, role, primaries)  # Now that nobody else can add to them.
     used = max([role.epoch, roles.epoch_in(newest), *(lease.epoch for lease in leases)])
     # Demote first: a crash in between must leave no primary rather than two.

@@ -4,14 +4,16 @@ import errno
 import os
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ckptfs import loading, mounttable
 from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
+from ckptfs.lease import Lease, renewed
 from ckptfs.locks import is_locked
 from ckptfs.mount import device
+from ckptfs.remotes import primary
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, history, syncing
 from ckptfs_lifecycle.checkpoints.healing import heal
@@ -82,6 +84,13 @@ def _attach(store: Store, tell: Tell) -> None:
         catalog.set("wrote", catalog.get("wrote") or not settings.read_only)
 
 
+def _keeping_lease(store: Store) -> AbstractContextManager[None]:
+    """Healing may take longer than the lease lasts, and there is no mover yet to renew it."""
+    if (epoch := store.catalog.get("epoch")) is None:
+        return nullcontext()
+    return renewed(Lease(primary(store), store.id, epoch, store.settings.lease_time))
+
+
 def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> None:
     """Return when the mount is ready; in the foreground, become the mount instead.
 
@@ -101,11 +110,12 @@ def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> 
             )
         store.catalog.set("drain_timeout", None)
         if store.catalog.shared:
-            with joined(store, tell, lambda: _attach(store, tell), staying=True):
+            with joined(store, tell, lambda: _attach(store, tell), staying=True), _keeping_lease(store):
                 heal(store, tell, starting=True)
         else:
             _attach(store, tell)
-            heal(store, tell)
+            with _keeping_lease(store):
+                heal(store, tell)
         accept_config(store)
         history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned

@@ -86,7 +86,9 @@ class Mover:
 
     def _renew(self) -> None:
         if self.leads(among=2):  # The next in line too, so that the lease outlives a leader.
-            self.publisher().lease.renew()
+            lease = self.publisher().lease
+            lease.seconds = self._store.settings.lease_time  # config.toml may have changed the pace.
+            lease.renew()
 
     def _every(self, pause: Callable[[], float], work: Callable[[], object]) -> None:
         """Do `work` again and again on a thread of its own. No failure but being fenced ends that."""
