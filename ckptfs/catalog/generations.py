@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 
 import msgpack
 
@@ -13,6 +14,7 @@ from ckptfs.catalog.holds import set_holds
 from ckptfs.model import Entry, split
 
 _PAGE = 32
+_REMEMBERED = 16
 
 
 class State(StrEnum):
@@ -103,6 +105,7 @@ def holder_of(generation: int, state: State) -> bytes:
 class Generations:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self._names = lru_cache(_REMEMBERED)(self._read_names)
 
     def _where(self, condition: str, *args: object, order: str = "id") -> list[Generation]:
         with self._db.read() as tx:
@@ -150,6 +153,23 @@ class Generations:
             return any(
                 h[:1] == b"g" for h in tx.column("SELECT holder FROM holds WHERE version = ?", version)
             )
+
+    def kept_as(self, version: int) -> Iterator[bytes]:
+        """The names that a version has in the generations that keep it, latest first."""
+        with self._db.read() as tx:
+            query = "SELECT holder FROM holds WHERE version = ?"
+            keepers = [int.from_bytes(h[1:]) for h in tx.column(query, version) if h[:1] == b"g"]
+        for generation in sorted(keepers, reverse=True):
+            if version not in self._names(generation):  # The id was first used in a failed transaction.
+                self._names.cache_clear()
+            yield from self._names(generation).get(version, ())
+
+    def _read_names(self, generation: int) -> dict[int, list[bytes]]:
+        """A generation's versions never change, so this can be remembered."""
+        names: dict[int, list[bytes]] = {}
+        for name, version in found.versions().items() if (found := self.find(generation)) else ():
+            names.setdefault(version, []).append(name)
+        return names
 
     def save(self, generation: Generation) -> None:
         with self._db.write() as tx:

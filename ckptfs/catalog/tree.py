@@ -109,6 +109,11 @@ class Tree:
             found.setdefault(version, []).append(join(directories[parent], name))
         return found
 
+    def versions_after(self, after: int, ctime: int) -> list[int]:
+        """The versions past an id that are shown by inodes which have changed since `ctime`."""
+        with self._db.read() as tx:
+            return tx.column("SELECT version FROM inodes WHERE version > ? AND ctime > ?", after, ctime)
+
     def at_work(self, *, anywhere: bool = False) -> list[Inode]:
         """The files that have been written to and not yet sealed, on this node or on any."""
         here = "" if anywhere else "AND i.worker = @node"

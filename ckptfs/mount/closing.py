@@ -2,8 +2,8 @@
 
 close() sends FLUSH and waits; RELEASE follows on its own time; and under passthrough the kernel may
 hold the hot file open for longer still, a moment or as long as a mapping lives. A file that could not
-be sealed at its RELEASE is a *straggler*, and is tried again before every call that could destroy it.
-It is also tried before the next RELEASE, since the order of versions is taken for the order of saving.
+be sealed at its RELEASE is a *straggler*. Once it can be, it is sealed before any call that could destroy
+it, and also before the next RELEASE, since the order of versions is taken for the order of saving.
 """
 
 import os
@@ -12,6 +12,7 @@ import time
 from ckptfs import sealing
 from ckptfs.catalog.handles import HOT_SHIFT
 from ckptfs.mount.names import Names
+from ckptfs.mount.stragglers import Stragglers
 from ckptfs.store import Store
 
 
@@ -22,7 +23,8 @@ class Closing:
         self._names = names
         self._fsynced: dict[int, tuple[int, int]] = {}
         self._unreleased: set[int] = set()
-        self._stragglers = dict.fromkeys(inode.id for inode in store.catalog.tree.at_work())
+        self._stragglers = Stragglers(store)
+        self._find_stragglers()
 
     def flush(self, handle: int) -> int | None:
         """Note a writer's close(). Return the inode, if it was written."""
@@ -51,24 +53,32 @@ class Closing:
     def seal_if_closed(self, inode: int) -> None:
         found = self._catalog.tree.inode(inode)
         if found and found.work and not any(handle.writable for handle in self._catalog.handles.on(inode)):
-            self._stragglers[inode] = None
+            self._stragglers.add(inode, found.work)
             if sealing.has_writer(self._store, found.work):
                 return
             fsynced = self._fsynced.pop(found.work, None)
             known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
             sealing.seal(self._store, found, **known)
-        self._stragglers.pop(inode, None)
+        self._stragglers.discard(inode)
 
-    def seal_stragglers(self) -> None:
-        for inode in list(self._stragglers):
+    def seal_stragglers(self, *, thorough: bool = False) -> None:
+        for inode in self._stragglers.ready(thorough=thorough):
             self.seal_if_closed(inode)
+
+    def _find_stragglers(self) -> None:
+        with self._catalog.read():
+            files = [inode for inode in self._catalog.tree.at_work() if inode.id not in self._stragglers]
+            still_open = {h.inode for h in self._catalog.handles.all() if h.writable} if files else set()
+        for inode in sorted(files, key=lambda inode: inode.closed_at or 0):
+            if inode.work and inode.id not in still_open:
+                self._stragglers.add(inode.id, inode.work)
 
     def catch_up(self) -> None:
         """Do what a full disk or a crash has left undone."""
         for handle in list(self._unreleased):
             self.release(handle)
-        self._stragglers |= dict.fromkeys(inode.id for inode in self._catalog.tree.at_work())
-        self.seal_stragglers()
+        self._find_stragglers()
+        self.seal_stragglers(thorough=True)
         for hot in list(self._fsynced):
             if not self._store.hot_path(hot).exists():
                 self._fsynced.pop(hot, None)

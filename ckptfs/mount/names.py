@@ -156,8 +156,11 @@ class Names:
         self.once(caller, change)
         return self.getattr(inode)
 
-    def _before_losing(self, parent: int, name: bytes, inode: Inode) -> None:
-        self._hooks.before_losing(inode, join(self._tree.paths(parent)[0], name))
+    def _before_losing(self, parent: int, name: bytes, inode: Inode, to: bytes | None = None) -> None:
+        self._hooks.before_losing(inode, self._path(parent, name), to)
+
+    def _path(self, parent: int, name: bytes) -> bytes:
+        return join(b"".join(self._tree.paths(parent)), name)
 
     def _remove(self, parent: int, name: bytes, inode: Inode) -> None:
         if inode.is_dir and self._tree.children(inode.id, limit=1):
@@ -192,7 +195,7 @@ class Names:
                 if target and flags == RENAME_EXCHANGE:
                     self._check_move(target, parent, name, None)
             now = time.time_ns()
-            self._before_losing(parent, name, source)
+            self._before_losing(parent, name, source, self._path(new_parent, new_name))
             if target and flags == RENAME_EXCHANGE:
                 self._before_losing(new_parent, new_name, target)
                 self._tree.unlink(new_parent, new_name, target.id, now)
@@ -221,7 +224,7 @@ class Names:
 
     def _check_depth(self, parent: int, name: bytes, moving: Inode | None = None) -> None:
         """A path that the catalog's server cannot index would stop every snapshot."""
-        paths = [join(b"".join(self._tree.paths(parent)), name)]
+        paths = [self._path(parent, name)]
         if moving and len(paths[0]) > len(self._tree.paths(moving.id)[0]):
             paths = [path for path, inode in self._tree.walk(moving, paths[0]) if inode.is_dir]
         if max(map(len, paths)) > MOST_SHARED_DIRECTORY_BYTES:

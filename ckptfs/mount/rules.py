@@ -44,8 +44,8 @@ class Hooks(Protocol):
     def admit(self) -> None:
         """Before a file is created or rewritten. May refuse or wait."""
 
-    def before_losing(self, inode: Inode, path: bytes | None = None) -> None:
-        """Inside the transaction that overwrites `inode`, or takes the name `path` from it."""
+    def before_losing(self, inode: Inode, path: bytes | None = None, to: bytes | None = None) -> None:
+        """Inside the transaction that overwrites `inode`, or takes its name `path`, maybe for `to`."""
 
     def make_room(self, size: int) -> None:
         """Before a cold file is fetched. May take long."""

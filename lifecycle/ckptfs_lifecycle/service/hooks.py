@@ -40,8 +40,8 @@ class MountHooks:
             raise Fenced(fenced)
         self._hot_tier.admit()
 
-    def before_losing(self, inode: Inode, path: bytes | None = None) -> None:
-        freeze_before_losing(self._store, self._layouts, inode, path)
+    def before_losing(self, inode: Inode, path: bytes | None = None, to: bytes | None = None) -> None:
+        freeze_before_losing(self._store, self._layouts, inode, path, to)
 
     def make_room(self, size: int) -> None:
         self._hot_tier.make_room(size)

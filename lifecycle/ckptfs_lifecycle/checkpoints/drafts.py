@@ -1,0 +1,50 @@
+"""Telling the scaffolding of a save from its files. Names are relative to the checkpoint."""
+
+import os
+import re
+from collections import Counter
+
+from ckptfs_lifecycle.layouts import contents, names
+
+_UNFINISHED = {"new", "next", "tmp", "temp", "draft", "writing", "saving", "staging", "pending", "inprogress"}
+
+
+def is_draft_of(draft: bytes, final: bytes) -> bool:
+    """Whether a rename from one to the other finishes a file, as that of `shard.bin.new` to `shard.bin` does.
+
+    The rename of `shard.bin` to `shard.bin.old` does not: it is the first blow to the save before.
+    """
+    if draft == final:
+        return False
+    before, after = os.fsdecode(draft), os.fsdecode(final)
+    if _UNFINISHED.intersection(_words(before) - _words(after)) or _scratch(before) > _scratch(after):
+        return True
+    old, new = before.split("/"), after.split("/")
+    return len(old) == len(new) and all(a == b or _has_mark(a, b) for a, b in zip(old, new, strict=True))
+
+
+def is_placeholder(name: bytes) -> bool:
+    """Whether an empty file of this name is a lock, or a file of tensors that is yet to be filled."""
+    return os.fsdecode(name).lower().endswith((*names.STATE_SUFFIXES, ".lock"))
+
+
+def is_scratch_directory(name: bytes) -> bool:
+    return bool(_scratch(os.fsdecode(name)) or _UNFINISHED.intersection(_words(os.fsdecode(name))))
+
+
+def _words(path: str) -> Counter[str]:
+    return Counter(re.findall("[a-z]+", path.lower()))
+
+
+def _scratch(path: str) -> int:
+    return sum(map(names.is_temporary, path.split("/")))
+
+
+def _has_mark(draft: str, final: str) -> bool:
+    """Whether `draft` is `final` with an ending that no loader reads: `.41`, `~`, or rsync's `.Xk3a9Q`."""
+    if draft.lower().endswith(names.STATE_SUFFIXES) or not contents.may_be_state(draft):
+        return False
+    bare = draft if final.startswith(".") else draft.removeprefix(".")
+    if bare.startswith(final) and not bare[len(final) :][:1].isalnum():
+        return True
+    return final.lower().endswith(names.STATE_SUFFIXES) and draft.startswith(final.rpartition(".")[0] + ".")
