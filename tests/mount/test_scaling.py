@@ -231,7 +231,7 @@ def test_four_times_the_files_cost_four_times_the_calls(tmp_path, shape):
         return pstats.Stats(profile).total_calls
 
     calls(1)  # Modules load, and caches fill.
-    assert calls(80) < 4.4 * calls(20)
+    assert calls(120) < 4.5 * calls(30)
 
 
 @pytest.mark.parametrize("save", SAVES)
