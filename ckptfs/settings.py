@@ -64,6 +64,8 @@ class Settings:
     remotes: tuple[RemoteSpec, ...] = ()
     layouts: tuple[CustomLayout, ...] = ()
     retention: tuple[Policy, ...] = ()
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The names of those that came from a flag, a variable or the file."""
 
     catalog: str | None = field(default=None, repr=False, metadata={"parse": check_url})
     hot_size: int | None = _setting(None, _limit)
@@ -130,7 +132,7 @@ def load_settings(
         elif text := environ.get(variable, "").strip():
             value = re.split(r"\s*[,\n]\s*", text.strip(",")) if name == "remote" else text
             values[name] = parse_named(variable, parse, value)
-    return Settings(remotes=values.pop("remote"), **values)
+    return Settings(remotes=values.pop("remote"), given=frozenset(values), **values)
 
 
 def _from_file(path: Path) -> dict[str, Any]:

@@ -45,7 +45,8 @@ def check_place(path: Path) -> None:
             "Pass --store with a directory on a local disk."
         )
     if path.exists() and not is_store(path):
-        if not path.is_dir() or any(not name.startswith(_OWN_NAMES) for name in os.listdir(path)):
+        foreign = not path.is_dir() or any(not name.startswith(_OWN_NAMES) for name in os.listdir(path))
+        if foreign and not is_store(path):  # Another command may have just made it one.
             raise UsageError(
                 f"{path} holds other files and is not a store. Pass --store with an empty directory."
             )

@@ -12,6 +12,7 @@ from ckptfs.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import print_for_scripts, print_json, print_table, say, tell
+from ckptfs_lifecycle.deadlines import for_drain
 
 
 def _local(time: str) -> str:
@@ -123,7 +124,7 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
         return
     with target.opened(path) as (store, _), writer(store, tell) as writing:
         if nans:  # They are counted on the way to the remote.
-            writing.sync(store.settings.drain_timeout)
+            writing.sync(for_drain(store))
         healing.heal(store, say, nans=nans)
         writing.publish_soon()
 

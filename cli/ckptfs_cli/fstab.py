@@ -92,7 +92,7 @@ def umount_helper(directory: str, lazy: bool) -> None:
         device.unmount(place, lazy=lazy)
         return
     with store:
-        control.unmount(store, place, store.settings.drain_timeout, tell).report(tell)
+        control.unmount(store, place, None, tell).report(tell)
 
 
 def _own_store(place: Path) -> Store | None:

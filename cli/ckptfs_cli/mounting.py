@@ -37,38 +37,34 @@ def mount(target: Target, directory: str) -> None:
 
 
 def mount_volume(directory: str, given_store: str | None, flags: dict[str, object]) -> None:
-    from ckptfs_lifecycle.service import control
+    from ckptfs_lifecycle.service import control, starting
 
     place = opening.absolute(directory)
     store_path = opening.store_for_mount(place, given_store)
-    control.prepare_directory(place, store_path, tell)
-    with Store(store_path, flags, create=True, mounting=True) as store:
-        control.mount(store, place, tell)
+    with starting.turn(store_path, place, flags, tell):
+        control.prepare_directory(place, store_path, tell)
+        with Store(store_path, flags, create=True, mounting=True) as store:
+            control.mount(store, place, tell)
 
 
 @click.command()
 @click.argument("directory", metavar="DIR")
 @click.argument("command", metavar="-- CMD...", nargs=-1, required=True)
-@options.with_target(**_MOUNT_OPTIONS, drain_timeout="How long the last sync may take (10min).")
+@options.with_target(
+    **_MOUNT_OPTIONS,
+    drain_timeout="How long the last sync may take. By default, until it has stalled for 10min.",
+)
 def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
     """Mount, heal, run a job, sync and unmount.
 
     Example: ckptfs run /mnt/ckpt --remote s3://team/run7 -- python train.py --out /mnt/ckpt
     """
-    from ckptfs_lifecycle.service import control, job
+    from ckptfs_lifecycle.service import job
 
     place = opening.absolute(directory)
     store_path = opening.store_for_mount(place, target.store)
-    live = mounttable.ckptfs_at(place) if control.is_live(place) else None
-    if live is None or live.source != str(store_path):
-        control.prepare_directory(place, store_path, tell)
-    store = (
-        opening.open_store(store_path, target.flags)
-        if live
-        else Store(store_path, target.flags, create=True, mounting=True)
-    )
-    with store, progress_bar("Syncing") as progress:
-        sys.exit(job.run_job(store, place, command, tell, progress))
+    with progress_bar("Syncing") as progress:
+        sys.exit(job.run_job(store_path, target.flags, place, command, tell, progress))
 
 
 @click.command()
@@ -87,8 +83,7 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
         raise UsageError(f"{place} is not a ckptfs mount. Check the path.")
     store = opening.open_store(opening.store_for_mount(place, None), target.flags)
     with store, progress_bar("Syncing") as progress:
-        patience = store.settings.drain_timeout if timeout is None else timeout
-        control.unmount(store, place, patience, tell, progress).report(tell)
+        control.unmount(store, place, timeout, tell, progress).report(tell)
 
 
 @click.command()

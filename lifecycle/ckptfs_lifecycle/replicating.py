@@ -15,6 +15,7 @@ from ckptfs.loading import last_snapshot
 from ckptfs.remote import Denied, RemoteSpec, open_remote
 from ckptfs.remotes import PATIENCE, specs_in_use
 from ckptfs.store import Store
+from ckptfs_lifecycle.deadlines import Deadline, how_to_finish
 from ckptfs_lifecycle.feedback import Tell
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ def lags(store: Store) -> list[dict[str, Any]]:
     return found
 
 
-def drain(store: Store, timeout: float, tell: Tell) -> bool:
+def drain(store: Store, deadline: Deadline, tell: Tell) -> bool:
     """Bring the replicas up to the last snapshot, through the mover if there is one. Return whether all are.
 
     It gives up on a replica once a fresh attempt has failed, so a dead one does not use up the timeout.
@@ -155,11 +156,10 @@ def drain(store: Store, timeout: float, tell: Tell) -> bool:
 
     own = () if store.is_mounted else specs
     threads = [threading.Thread(target=work, args=(spec,), daemon=True) for spec in own]
-    deadline = time.monotonic() + timeout
     for thread in threads:
         thread.start()
     try:
-        while not all(map(is_settled, specs)) and time.monotonic() < deadline and not catalog.get("fenced"):
+        while not all(map(is_settled, specs)) and not deadline.passed() and not catalog.get("fenced"):
             if not (store.is_mounted or any(thread.is_alive() for thread in threads)):
                 break
             time.sleep(0.02)
@@ -170,5 +170,5 @@ def drain(store: Store, timeout: float, tell: Tell) -> bool:
     behind = [spec.url for spec in specs if not has_snapshot(spec)]
     for url in behind:
         cause = standing(catalog, url).error or "It needs more time."
-        tell(f"The replica {url} is not up to date. {cause} The next mount or `ckptfs sync` goes on with it.")
+        tell(f"The replica {url} is not up to date. {cause} {how_to_finish(store)}")
     return not behind

@@ -9,8 +9,9 @@ from ckptfs.catalog.generations import State
 from ckptfs.errors import Damaged, Fenced, TimedOut, Unreachable
 from ckptfs.model import show
 from ckptfs.store import Store
-from ckptfs.units import format_duration, format_size
+from ckptfs.units import format_size
 from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.deadlines import Deadline, Timeout, as_deadline, how_to_finish
 from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.publishing.open_files import capture_open_files, still_open
 
@@ -50,8 +51,13 @@ def check_losses(store: Store, since: int) -> None:
         raise Damaged(f"{message} All else is durable.")
 
 
-def wait_for_mover(store: Store, timeout: float | None, progress: Progress | None = None) -> None:
-    catalog = store.catalog
+def timed_out(store: Store, deadline: Deadline) -> TimedOut:
+    late = f"{format_size(backlog(store))} is not yet durable after {deadline}."
+    return TimedOut(" ".join(filter(None, (late, store.catalog.get("error"), how_to_finish(store)))))
+
+
+def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = None) -> None:
+    catalog, deadline = store.catalog, as_deadline(timeout)
 
     def ask() -> int:
         catalog.nodes.check()
@@ -67,13 +73,13 @@ def wait_for_mover(store: Store, timeout: float | None, progress: Progress | Non
         if fenced := catalog.get("fenced"):
             raise Fenced(fenced)
         if not store.is_mounted:
-            raise Unreachable("The mount ended before everything was durable. Run `ckptfs sync` again.")
-        if timeout is not None and time.monotonic() - started > timeout:
-            error = catalog.get("error") or "Allow more time."
-            left = format_size(backlog(store))
-            raise TimedOut(f"{left} is not yet durable after {format_duration(timeout)}. {error}")
-        if progress and (state := catalog.get("progress")):
-            progress(*state)
+            raise Unreachable(f"The mount ended before everything was durable. {how_to_finish(store)}")
+        if state := catalog.get("progress"):
+            deadline.note(*state)
+            if progress:
+                progress(*state)
+        if deadline.passed():
+            raise timed_out(store, deadline)
         time.sleep(min(0.25, 0.02 + (time.monotonic() - started) / 20) if catalog.shared else 0.01)
     check_losses(store, ticket)
 

@@ -1,6 +1,5 @@
 """Being the volume's writer for the length of a command, beside a mount or without one."""
 
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,13 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from ckptfs.catalog.db import retrying
-from ckptfs.errors import Cancelled, CkptfsError, Fenced, TimedOut, Unreachable, UsageError
+from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable, UsageError
 from ckptfs.lease import Lease, renewed
 from ckptfs.locks import locked
 from ckptfs.remotes import primary
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, replicating, syncing
 from ckptfs_lifecycle.cluster.joining import joined
+from ckptfs_lifecycle.deadlines import Deadline, Timeout, alarm, as_deadline, for_drain
 from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.publishing.publisher import Publisher
 from ckptfs_lifecycle.recovery import recover
@@ -54,7 +54,7 @@ class Writer:
     def __init__(self, store: Store, lease: Lease | None) -> None:
         self.store = store
         self._own_lease = lease
-        self._deadline: float | None = None
+        self._deadline: Deadline | None = None
 
     def publisher(self) -> Publisher:
         """For work that needs the remote itself. Beside a mount it shares the mount's epoch."""
@@ -74,31 +74,33 @@ class Writer:
         if self._own_lease:
             self.sync()
 
-    def sync(self, timeout: float | None = None, progress: Progress | None = None) -> Synced:
+    def sync(self, timeout: Timeout = None, progress: Progress | None = None) -> Synced:
         """Return once every file closed so far is durable, which means in the primary."""
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = as_deadline(timeout)
+        self._deadline = None if timeout is None else deadline
         if self._own_lease is None:
-            syncing.wait_for_mover(self.store, timeout, progress)
+            syncing.wait_for_mover(self.store, deadline, progress)
             return syncing.outcome(self.store)
-        late, started = threading.Event(), self.store.catalog.last_id()
-        timer = threading.Timer(threading.TIMEOUT_MAX if timeout is None else timeout, late.set)
-        timer.start()
+
+        def note(done: int, total: int) -> None:
+            deadline.note(done, total)
+            if progress:
+                progress(done, total)
+
+        started = self.store.catalog.last_id()
         try:
-            publisher = self.publisher()
-            publish = partial(publisher.publish, progress=progress, cancel=late)
-            if not retrying(partial(publish, newest_first=True)):
-                retrying(publish)
+            with alarm(deadline) as late:
+                publish = partial(self.publisher().publish, progress=note, cancel=late)
+                if not retrying(partial(publish, newest_first=True)):
+                    retrying(publish)
         except Cancelled:
-            raise TimedOut(f"Not everything is durable after {timeout:g} s. Allow more time.") from None
-        finally:
-            timer.cancel()
+            raise syncing.timed_out(self.store, deadline) from None
         syncing.check_losses(self.store, started)
         return syncing.outcome(self.store)
 
     def replicate(self, tell: Tell) -> None:
         """Give the replicas what is left of the last sync's timeout, and name those that stay behind."""
-        left = self._deadline - time.monotonic() if self._deadline else self.store.settings.drain_timeout
-        replicating.drain(self.store, left, tell)
+        replicating.drain(self.store, self._deadline or for_drain(self.store), tell)
 
 
 @contextmanager

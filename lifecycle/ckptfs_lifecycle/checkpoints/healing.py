@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -26,23 +26,34 @@ from ckptfs_lifecycle.layouts import Layouts
 
 _TEMPORARY = re.compile(rb"\.tmp.*|.*\.(tmp|part)(\..*)?", re.DOTALL)
 _MOST_WAITS = 6
+InUse = Callable[[bytes, float], bool]
+"""Takes a run and when it last changed, and says whether another job on this node may be saving in it."""
 
 
 def heal(
-    store: Store, tell: Tell, *, dry_run: bool = False, nans: bool = False, starting: bool = False
+    store: Store,
+    tell: Tell,
+    *,
+    dry_run: bool = False,
+    nans: bool = False,
+    starting: bool = False,
+    in_use: InUse | None = None,
 ) -> bool:
     """Heal every run, and return whether anything was wrong. On a live mount, wait out fresh changes.
 
     With `nans`, a checkpoint in which NaNs have been counted is treated like a damaged one. A node that is
     `starting` leaves alone every run in which a job on another node has written and may still be running.
+    It does the same with those that are `in_use`.
     """
     if store.catalog.shared and not dry_run:
         roll_call(store, tell)
         await_uploads(store, tell, of_ended_jobs=starting)
-    return retrying(lambda: _heal(store, tell, dry_run=dry_run, nans=nans, starting=starting))
+    return retrying(lambda: _heal(store, tell, dry_run=dry_run, nans=nans, starting=starting, in_use=in_use))
 
 
-def _heal(store: Store, tell: Tell, *, dry_run: bool, nans: bool, starting: bool) -> bool:
+def _heal(
+    store: Store, tell: Tell, *, dry_run: bool, nans: bool, starting: bool, in_use: InUse | None
+) -> bool:
     settle = store.settings.settle_time if store.is_mounted or store.catalog.nodes.others() else 0
     healed, waits, runs = False, 0, None
     while True:
@@ -51,7 +62,7 @@ def _heal(store: Store, tell: Tell, *, dry_run: bool, nans: bool, starting: bool
             for found in _runs(store, contents, runs, nans=nans):
                 run = _with_losses(store, found, record=not dry_run)
                 remedy = plan_healing(run)
-                if remedy.acts and starting and (host := _other_writer(store, run)):
+                if remedy.acts and starting and (host := _other_writer(store, run, in_use)):
                     remedy = Remedy() if (only := plan_healing(run, after_read=True)).in_progress else only
                     if not remedy.set_aside:
                         tell(
@@ -84,8 +95,10 @@ def _heal(store: Store, tell: Tell, *, dry_run: bool, nans: bool, starting: bool
     return healed
 
 
-def _other_writer(store: Store, run: Run) -> str | None:
-    """A live node that has written in the run since a job on it last began or ended."""
+def _other_writer(store: Store, run: Run, in_use: InUse | None) -> str | None:
+    """Another job here, or a live node that has written in the run since a job on it last began or ended."""
+    if in_use and in_use(run.path, _changed_at(store, run.path)):
+        return "Another job on this mount"
     catalog = store.catalog
     others = {node.id: node for node in catalog.nodes.others()}
     versions = catalog.versions.among(v for g in run.generations for v in g.versions().values() if others)

@@ -197,6 +197,8 @@ class Copier:
                     "Run `ckptfs verify --read-data --repair`."
                 )
         self._present.add(name)
+        with suppress(OSError), self._store.catalog.write() as tx:  # Whoever waits sees that it moves.
+            tx.set("packs_copied", tx.get("packs_copied", 0) + 1)
 
     def sweep(self, goal: Goal, epoch: int) -> None:
         """Delete what gc has deleted from the primary. The replica must show `goal`.

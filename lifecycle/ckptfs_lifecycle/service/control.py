@@ -18,6 +18,7 @@ from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, history, syncing
 from ckptfs_lifecycle.checkpoints.healing import heal
 from ckptfs_lifecycle.cluster.joining import joined
+from ckptfs_lifecycle.deadlines import WhileMoving, for_drain, how_to_finish
 from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.publishing.publisher import open_accel
 from ckptfs_lifecycle.replicas.promoting import IsReplica
@@ -26,6 +27,9 @@ from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
 from ckptfs_lifecycle.syncing import Synced
 from ckptfs_lifecycle.writing import Writer, taken, warn_of_inner_remotes, writer
+
+_EXIT_SECONDS = 30
+"""What a mount's processes may need to end, once they have drained."""
 
 
 def is_live(directory: Path) -> bool:
@@ -42,16 +46,32 @@ def is_live(directory: Path) -> bool:
     return True
 
 
+def check_directory(directory: Path, store: Path) -> None:
+    """Refuse a mount point that is unfit for this store. It may be mounting meanwhile."""
+    if store.is_relative_to(directory) or directory.is_relative_to(store):
+        raise UsageError(f"The store {store} and the mount point {directory} overlap. Keep them apart.")
+    try:
+        if not mounttable.ckptfs_at(directory):
+            device.check_empty(directory)
+    except UsageError:
+        if not mounttable.ckptfs_at(directory):
+            raise
+    if (there := mounttable.ckptfs_at(directory)) and there.source != str(store) and is_live(directory):
+        raise _already_mounted(directory)
+
+
+def _already_mounted(directory: Path) -> UsageError:
+    return UsageError(f"{directory} is already mounted. Unmount it first, or choose another directory.")
+
+
 def prepare_directory(directory: Path, store: Path, tell: Tell) -> None:
     device.check_fuse()
     if is_live(directory):
-        raise UsageError(f"{directory} is already mounted. Unmount it first, or choose another directory.")
+        raise _already_mounted(directory)
     if mounttable.ckptfs_at(directory):
         device.unmount(directory, lazy=True)
         tell(f"Cleared the dead mount that a crash left on {directory}.")
-    if store.is_relative_to(directory) or directory.is_relative_to(store):
-        raise UsageError(f"The store {store} and the mount point {directory} overlap. Keep them apart.")
-    device.check_empty(directory)
+    check_directory(directory, store)
     device.make_directory(directory)
 
 
@@ -149,9 +169,16 @@ def hurry(store: Store) -> None:
         store.catalog.set("hurry", True)
 
 
-def detach(store: Store, directory: Path, patience: float, *, force: bool = False) -> None:
+def patience_after_sync(store: Store, timeout: float | None = None) -> float | None:
+    """What to pass to `detach`, so that the relay keeps a time that this command was given."""
+    deadline = for_drain(store, timeout)
+    return None if isinstance(deadline, WhileMoving) else deadline.seconds
+
+
+def detach(store: Store, directory: Path, patience: float | None, *, force: bool = False) -> None:
     """Unmount, give the mover `patience` seconds for what is left, and wait for the processes to end.
 
+    With None, the mount's own `drain_timeout` applies.
     With `force`, a busy mount leaves the directory too, and ends by itself when its last file is closed.
     """
     store.catalog.set("drain_timeout", patience)
@@ -163,15 +190,16 @@ def detach(store: Store, directory: Path, patience: float, *, force: bool = Fals
             raise
         device.unmount(directory, lazy=True)
         return
-    deadline = time.monotonic() + patience + 30
+    deadline = for_drain(store, patience)
+    deadline.seconds += _EXIT_SECONDS
     while store.is_mounted:
-        if time.monotonic() > deadline:
+        if deadline.passed():
             raise TimedOut(f"{directory} is unmounted here, but is still in use in another mount namespace.")
         time.sleep(0.01)
 
 
 def unmount(
-    store: Store, directory: Path, timeout: float, tell: Tell, progress: Progress | None = None
+    store: Store, directory: Path, timeout: float | None, tell: Tell, progress: Progress | None = None
 ) -> Synced:
     """Sync, then unmount. If the sync fails the mount stays, unless it is fenced and never can."""
     if not store.is_mounted:
@@ -180,22 +208,20 @@ def unmount(
         if store.catalog.get("mount", {}).get("read_only"):
             return Synced([], [])
         with writer(store, tell) as own:
-            return own.sync(timeout, progress)
+            return own.sync(for_drain(store, timeout), progress)
     if store.catalog.get("mount")["read_only"]:
         detach(store, directory, 0)
         return Synced([], [])
     writing = Writer(store, None)
     try:
-        writing.sync(timeout, progress)
+        writing.sync(for_drain(store, timeout), progress)
     except TimedOut as error:
         raise TimedOut(f"{error} {directory} is still mounted.") from None
     except CkptfsError:
         detach(store, directory, 0)
         raise
     writing.replicate(tell)
-    detach(store, directory, timeout)
+    detach(store, directory, patience_after_sync(store, timeout))
     if syncing.backlog(store, own=True):
-        raise TimedOut(
-            "Files written during the unmount are not yet durable. Run `ckptfs sync` with this store."
-        )
+        raise TimedOut(f"Files written during the unmount are not yet durable. {how_to_finish(store)}")
     return syncing.outcome(store)

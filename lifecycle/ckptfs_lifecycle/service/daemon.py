@@ -20,6 +20,7 @@ from ckptfs.mount import device
 from ckptfs.mount.relay import Relay
 from ckptfs.store import Store
 from ckptfs_lifecycle import replicating, syncing
+from ckptfs_lifecycle.deadlines import for_drain
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.notify import notify
 
@@ -36,6 +37,7 @@ class Daemon:
         self._owner: int | None = arguments["owner"]
         self._stopping = threading.Event()
         self._ending = False
+        self._ending_lock: ExitStack | None = None
 
     def start(self) -> None:
         store, settings = self._store, self._store.settings
@@ -85,10 +87,12 @@ class Daemon:
                     self._store.catalog.set("hurry", True)
                 if self._owner != os.getppid():  # `ckptfs run` unmounts when its job is over.
                     self._outlast_job()
+                    self._say_ending()
                     there = mounttable.ckptfs_at(self._directory)
                     if there and there.source == str(self._store.path):
                         device.unmount(self._directory, lazy=True)
                     break
+        self._say_ending()
         relay.worker.drain(5)
         drained = self._drain()
         self._ending = True
@@ -99,6 +103,13 @@ class Daemon:
             )
         self._mover.kill()
         return 0 if drained else 1
+
+    def _say_ending(self) -> None:
+        """Have a `run` that starts now wait for the store, and not take it for one that is in use."""
+        if self._ending_lock is None:
+            self._ending_lock = ExitStack()
+            with suppress(OSError):
+                self._ending_lock.enter_context(locked(self._store.lock_path("ending")))
 
     def _outlast_job(self) -> None:
         """The job got the signal too, and may be about to save once more. Wait until it has gone quiet."""
@@ -125,10 +136,10 @@ class Daemon:
         try:
             if not store.settings.read_only:
                 patience = store.catalog.get("drain_timeout")
-                syncing.wait_for_mover(store, store.settings.drain_timeout if patience is None else patience)
+                syncing.wait_for_mover(store, for_drain(store, patience))
                 syncing.outcome(store)
-                if patience is None:  # Else `umount` or `run` has seen to the replicas.
-                    replicating.drain(store, store.settings.drain_timeout, log.warning)
+                if patience is None:  # Else `umount` or `run` has given the replicas their time.
+                    replicating.drain(store, for_drain(store), log.warning)
         except (CkptfsError, OSError) as error:
             log.error("%s The next mount of this store goes on from here.", error)
             return False

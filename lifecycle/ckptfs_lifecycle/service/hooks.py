@@ -17,6 +17,7 @@ from ckptfs_lifecycle.checkpoints.healing import set_aside_damaged
 from ckptfs_lifecycle.checkpoints.ledger import UPLOADING
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.deadlines import for_drain
 from ckptfs_lifecycle.hot_tier import HotTier
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.service.config import ConfigWatcher
@@ -78,7 +79,7 @@ class MountHooks:
                 due = any(os.fsencode(p.name) == name and p.target for p in pointers_in(store, contents, run))
         try:
             if due:
-                syncing.wait_for_mover(store, store.settings.drain_timeout)
+                syncing.wait_for_mover(store, for_drain(store))
         except Damaged:  # A node has died meanwhile. If this checkpoint still stands, it was another's loss.
             if not checkpoint or not any(
                 g.state is State.CURRENT and ranking.is_durable(catalog, g)

@@ -3,41 +3,72 @@
 import signal
 import subprocess
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ckptfs import mounttable
 from ckptfs.catalog.db import retrying
 from ckptfs.errors import CkptfsError
 from ckptfs.locks import locked
-from ckptfs.store import Store
+from ckptfs.store import Store, is_store
 from ckptfs_lifecycle import history
 from ckptfs_lifecycle.checkpoints.healing import heal
+from ckptfs_lifecycle.deadlines import for_drain
 from ckptfs_lifecycle.feedback import Progress, Tell
-from ckptfs_lifecycle.service import control
+from ckptfs_lifecycle.opening import open_store
+from ckptfs_lifecycle.service import control, starting
+from ckptfs_lifecycle.service.neighbours import Neighbours, places_named
 from ckptfs_lifecycle.service.process import JOB_SIGNALS
 from ckptfs_lifecycle.writing import Writer
 
 
 def run_job(
-    store: Store, directory: Path, command: Sequence[str], tell: Tell, progress: Progress | None
+    store_path: Path,
+    flags: Mapping[str, object],
+    directory: Path,
+    command: Sequence[str],
+    tell: Tell,
+    progress: Progress | None,
 ) -> int:
-    """Return the job's exit code, or 1 if that was 0 and the sync failed."""
-    with locked(store.lock_path("jobs"), shared=True):
-        ours = not control.is_live(directory)
+    """Return the job's exit code, or 1 if that was 0 and the sync failed.
+
+    Jobs start in turn. The first mounts, the others share its mount, and it unmounts when all are over.
+    """
+    with ExitStack() as opened, ExitStack() as sharing, ExitStack() as turn:
+        turn.enter_context(starting.turn(store_path, directory, flags, tell))
+        jobs = store_path / "jobs.lock"
+        if was_store := is_store(store_path):  # From here on, no other `run` is unmounting it.
+            sharing.enter_context(locked(jobs, shared=True))
+        live = mounttable.ckptfs_at(directory) if control.is_live(directory) else None
+        if ours := live is None or live.source != str(store_path):
+            control.prepare_directory(directory, store_path, tell)
+        store = opened.enter_context(
+            Store(store_path, flags, create=True, mounting=True) if ours else open_store(store_path, flags)
+        )
+        if not was_store:
+            sharing.enter_context(locked(jobs, shared=True))
+        places = places_named(command, directory)
         if ours:
             control.mount(store, directory, tell, owned=True)
         elif not store.catalog.get("mount")["read_only"]:
             _mark(store)
             if store.catalog.get("own_loss"):  # It was an earlier job's.
                 store.catalog.set("own_loss", None)
-            heal(store, tell, starting=True)
-        code = history.record_job(store, lambda: _supervise(store, command, tell))
+            heal(store, tell, starting=True, in_use=Neighbours(store, places).may_be_saving)
+
+        def job() -> int:
+            turn.close()  # Only now, so that the next finds this job among the live ones.
+            return _supervise(store, command, tell)
+
+        code = history.record_job(store, job, places)
         _mark(store)
         synced = _sync(store, tell, progress)
-    if ours:
-        with locked(store.lock_path("jobs")):  # Another `run` may have come to share the mount.
-            control.detach(store, directory, store.settings.drain_timeout if synced else 0, force=True)
+        sharing.close()
+        if ours:
+            with locked(jobs):  # Another `run` may have come to share the mount.
+                patience = control.patience_after_sync(store) if synced else 0
+                control.detach(store, directory, patience, force=True)
     return code or int(not synced)
 
 
@@ -52,7 +83,7 @@ def _sync(store: Store, tell: Tell, progress: Progress | None) -> bool:
     try:
         if not store.catalog.get("mount")["read_only"]:
             writing = Writer(store, None)
-            writing.sync(store.settings.drain_timeout, progress).report(tell)
+            writing.sync(for_drain(store), progress).report(tell)
             writing.replicate(tell)
     except CkptfsError as error:
         tell(str(error))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ckptfs.store import Store
 from ckptfs_lifecycle import replicating
+from ckptfs_lifecycle.deadlines import for_drain
 from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.verifying.checking import check
 from ckptfs_lifecycle.verifying.findings import Findings
@@ -65,5 +66,5 @@ def verify_and_repair(
         if not found.problems or publisher.lease.remote.url in found.unreachable:
             return Report(found, found)
         repair(store, publisher, found)
-        replicating.drain(store, store.settings.drain_timeout, lambda _: None)
+        replicating.drain(store, for_drain(store), lambda _: None)
         return Report(found, check(store, path, 0, lambda _: None, again=found))
