@@ -11,6 +11,14 @@ class Damaged(CkptfsError):
     """Stored bytes are missing, or are not the bytes that were written."""
 
 
+class ReadFailed(Damaged):
+    """The disk fails to read the only copy of a version. It may succeed later."""
+
+    def __init__(self, version: int, message: str) -> None:
+        super().__init__(message)
+        self.version = version
+
+
 class BrokenCatalog(CkptfsError):
     """The catalog's own file is at fault. It is no `Damaged`, which would be held against a checkpoint."""
 

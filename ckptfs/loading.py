@@ -30,7 +30,7 @@ def fetch_changes(catalog: Catalog, remote: Remote, key: str) -> tuple[Snapshot,
     """Like `fetch`, but leave out the bottom segments that the catalog has, and say how many they are."""
     last = last_snapshot(catalog)
     snapshot, found, shared = _fetch(remote, key, last.segments if last and not catalog.get("noting") else [])
-    if shared and not found.keys() >= {key for key, _ in catalog.published.from_segment(shared)}:
+    if shared and not found.keys() >= set(catalog.published.keys_from_segment(shared)):
         return _fetch(remote, key, [])  # It does not descend from ours: that was a fenced writer's.
     return snapshot, found, shared
 

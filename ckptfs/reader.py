@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 1
 KEPT = 4  # chunks, for `read`
 SHUN_SECONDS = 30  # For this long, a remote that did not answer is asked last.
+SECOND_LOOKS = (0.1, 0.4, 1.5)  # The pauses before a chunk that no remote has good is asked for again.
+SETTLED_SECONDS = 30  # For this long after damage has proved real, more of it is believed with no pause.
 
 Silent = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
 Work = Callable[[], None]
@@ -43,6 +45,7 @@ class ChunkReader:
         self.threads = threads
         self.landed = Landed()
         self._last_read: dict[bytes, Buffer] = {}
+        self._damaged_until = 0.0
         self._shunned: dict[int, float] = {}
         self._requests = ThreadPoolExecutor(2 * threads, "get")
         self._queue: queue.PriorityQueue[tuple[int, int, Work, Work]] = queue.PriorityQueue()
@@ -171,14 +174,22 @@ class ChunkReader:
             yield self.remotes[number].url, data
 
     def _search(self, hash: bytes, silent: Silent, links: int) -> Buffer:
-        """Try every copy, and look again for as long as gc or a repair keeps moving the chunk."""
+        """Try every copy, and look again for as long as gc or a repair keeps moving the chunk.
+
+        A gateway may answer 404 or send wrong bytes for a moment, so damage is believed only if it lasts.
+        """
         tried: Place | None = None
+        pauses = list(SECOND_LOOKS)
         while (place := self.index.locate([hash]).get(hash)) and links:
             if tried and tried.pack == place.pack:
                 if silent:
                     raise next(iter(silent.values()))  # The good copy may be there.
-                self.index.mark_bad(hash, place.pack)
-                raise _damaged(hash, f"in {place.pack} is missing or damaged in every remote")
+                if not pauses:
+                    self._damaged_until = time.monotonic() + SETTLED_SECONDS
+                if not pauses or place.chunk.bad:
+                    self.index.mark_bad(hash, place.pack)
+                    raise _damaged(hash, f"in {place.pack} is missing or damaged in every remote")
+                time.sleep(pauses.pop(0) * (time.monotonic() > self._damaged_until))
             tried, chunk = place, place.chunk
             try:
                 base = self._search(chunk.base, silent, links - 1) if chunk.base else None
@@ -190,7 +201,8 @@ class ChunkReader:
             for url, payload in self._copies(place.pack, chunk.start, chunk.length, silent):
                 if (data := verified(chunk, payload, base)) is not None:
                     return data
-                log.warning("The chunk %s is damaged in %s/%s.", hash.hex()[:16], url, place.pack)
+                if len(pauses) == len(SECOND_LOOKS):
+                    log.warning("The chunk %s is damaged in %s/%s.", hash.hex()[:16], url, place.pack)
         raise _damaged(hash, "is in no known pack")
 
     def schedule(self, priority: int, work: Work, abandon: Work) -> None:

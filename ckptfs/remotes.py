@@ -1,17 +1,12 @@
-"""A store's way to its remotes, and to the bytes of its versions wherever they are."""
+"""A store's way to its remotes."""
 
-import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
-from ckptfs.awaiting import await_upload
-from ckptfs.chunks import Extent
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
-from ckptfs.model import Version
 from ckptfs.remote import Buffer, ObjectInfo, Remote, RemoteSpec, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.store import Store
@@ -79,53 +74,3 @@ class _Whichever:
 
     def delete(self, key: str) -> None:
         self._first.delete(key)
-
-
-class Contents:
-    """Small reads from versions, such as a file's header. It connects only if it has to."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._cold: tuple[Version, list[Extent]] | None = None
-        """The last that was read from the remote. A parser reads one file many times."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if "_reader" in vars(self):
-            self._reader.close()
-
-    @cached_property
-    def _reader(self) -> "ChunkReader":
-        return open_reader(self._store)
-
-    def read(self, version_id: int, offset: int, size: int) -> bytes:
-        versions = self._store.catalog.versions
-        while self._cold is None or self._cold[0].id != version_id:
-            if (version := versions[version_id]).elsewhere:
-                await_upload(self._store, version)
-                version = versions[version_id]
-            size = max(0, min(size, version.size - offset))
-            data = self._from_hot(version, offset, size)
-            if version.hot and versions[version_id].hot != version.hot:
-                continue  # It was evicted, or a writer took its file over.
-            if len(data) == size:
-                return data
-            if not version.stored and version.node != self._store.catalog.node:
-                raise Damaged("A file in it was lost with the node that wrote it.")
-            if not version.stored:
-                raise Damaged("Its only copy was removed or cut short from outside the mount.")
-            self._cold = version, self._store.catalog.chunks.extents(version_id)
-        version, extents = self._cold
-        size = max(0, min(size, version.size - offset))
-        return self._reader.read(extents, offset, size)
-
-    def _from_hot(self, version: Version, offset: int, size: int) -> bytes:
-        if version.hot is None or not version.complete:
-            return b""
-        try:
-            with self._store.hot_path(version.hot).open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), size, offset)
-        except FileNotFoundError:
-            return b""

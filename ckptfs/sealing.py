@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+from contextlib import suppress
 
 from ckptfs.catalog.changes import ATTRIBUTES, GROWTH
 from ckptfs.model import Inode
@@ -37,6 +38,8 @@ def capture(store: Store, inode: Inode, **fields: int) -> None:
     with catalog.write():
         found = os.stat(store.hot_path(inode.work))
         before = catalog.versions.find(inode.version) if inode.version else None
+        if store.has_failed(inode.work) and not fields.get("synced"):
+            fields = {"stored": 0, "damaged": 1}
         grew = before is not None and before.hot == inode.work and before.size < found.st_size
         catalog.tree.update(
             inode.id,
@@ -84,8 +87,9 @@ def seal(store: Store, inode: Inode, **fields: int) -> None:
         safe = safe_size(store, inode)
         recorded = any(version.synced for version in store.catalog.versions.on_hot_file(inode.work))
         if not (fields or recorded) and inode.fsynced_size == path.stat().st_size:
-            store.sync_hot(inode.work)  # The worker that knew whether it has changed since has died.
-            fields = {"synced": 1}
+            with suppress(OSError):
+                store.sync_hot(inode.work)  # The worker that knew whether it has changed since has died.
+                fields = {"synced": 1}
         capture(store, inode, **fields)
         store.catalog.tree.update(inode.id, None, work=None, closed_at=None, fsynced_size=safe)
         store.catalog.versions.use_hot(inode.work, complete=True)

@@ -26,6 +26,12 @@ def data_ranges(fd: int, size: int) -> Iterator[tuple[int, int]]:
         yield start, stop
 
 
+def has_data(path: Path) -> bool:
+    """Whether a file is more than holes."""
+    with path.open("rb", buffering=0) as file:
+        return any(data_ranges(file.fileno(), os.fstat(file.fileno()).st_size))
+
+
 def copy_bytes(source: int, target: int, size: int) -> None:
     """Make the empty file `target` a copy of the first `size` bytes of `source`, by reflink if possible."""
     if os.fstat(source).st_size < size:

@@ -44,12 +44,6 @@ class Node(NamedTuple):
         return self.state in (State.JOINING, State.JOINED)
 
 
-class UnsafeFile(NamedTuple):
-    version: int
-    hot: int
-    size: int
-
-
 class Nodes:
     """Outside a cluster there are none, and only `all`, `others`, `host`, `check` and `note_loss` work."""
 
@@ -141,26 +135,10 @@ class Nodes:
         with self._db.write() as tx:
             return bool(tx.run(f"UPDATE nodes SET state = 'dead' WHERE id = ? AND {_OVERDUE}", node))
 
-    def unsafe_files(self, node: int) -> list[UnsafeFile]:
-        """The versions that it wrote and that are not durable, newest first."""
-        with self._db.read() as tx:
-            rows = tx.rows(
-                "SELECT v.id, r.hot, v.size FROM versions v JOIN residents r ON r.version = v.id "
-                "AND r.node = v.node WHERE v.node = ? AND v.durable = 0 ORDER BY v.id DESC",
-                node,
-            )
-        return [UnsafeFile(*row) for row in rows]
-
     def open_files(self, node: int) -> list[tuple[int, int]]:
         """The inodes that it is writing, each with its hot file."""
         with self._db.read() as tx:
             return tx.rows("SELECT id, work FROM inodes WHERE work IS NOT NULL AND worker = ?", node)
-
-    def forget_store(self, node: int) -> None:
-        """Forget every hot file that it has."""
-        with self._db.write() as tx:
-            for table in ("residents", "hot_files", "trash"):
-                tx.run(f"DELETE FROM {table} WHERE node = ?", node)
 
     def backlogs(self, last: int = 1 << 62, *, of_ended_jobs: bool = False) -> dict[int, int]:
         """The bytes that each node has yet to upload, in versions up to the id `last`."""

@@ -87,12 +87,13 @@ class PackingIndex(ChunkIndex):
     def finish(
         self, version: int, hot: int | None, extents: Sequence[Extent], nans: int, sha256: bytes | None
     ) -> None:
-        """Mark a version stored, unless its file went to a writer or one of its chunks is not good.
+        """Mark a version stored, unless it is in doubt, its file went to a writer, or a chunk is not good.
 
         `nans` are those that its chunks do not count.
         """
         with self.db.write() as tx:
-            if self.is_stored(version) or not self.has_hot(version, hot):
+            unfit = tx.value("SELECT stored + damaged FROM versions WHERE id = ?", version)
+            if unfit or not self.has_hot(version, hot):
                 return
             self.set_extents(version, extents)
             good, in_chunks = tx.row(

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.holds import set_all_holds
 
+_PAGE = 128
+
 
 class Published:
     def __init__(self, db: Database) -> None:
@@ -29,10 +31,16 @@ class Published:
             query = "SELECT key FROM records WHERE key >= ? AND key < ? AND value IS NOT NULL"
             return tx.column(query, start, stop)
 
-    def from_segment(self, first: int) -> Iterator[tuple[bytes, bytes | None]]:
-        """The records whose latest value is in segment `first` or a later one."""
+    def keys_from_segment(self, first: int) -> list[bytes]:
+        """The keys whose latest value is in segment `first` or a later one."""
         with self._db.read() as tx:
-            yield from tx.stream("SELECT key, value FROM records WHERE segment >= ?", first)
+            return tx.column("SELECT key FROM records WHERE segment >= ?", first)
+
+    def from_segment(self, first: int) -> Iterator[tuple[bytes, bytes | None]]:
+        """Those keys with their values. No transaction stays open while the caller uploads them."""
+        keys = self.keys_from_segment(first)
+        for start in range(0, len(keys), _PAGE):
+            yield from self.among(keys[start : start + _PAGE]).items()
 
     def put(self, key: bytes, value: bytes | None, segment: int, versions: Iterable[int]) -> None:
         """Note a committed record. It holds the versions that it names."""

@@ -92,10 +92,6 @@ class Transaction:
             self.run(sql.format(values), *(value for row in listed[start : start + count] for value in row))
             start += count
 
-    def stream(self, sql: str, *args: object) -> Iterator[Any]:
-        """Like `rows`, for results that may not fit in memory."""
-        return iter(self._execute(sql, args))
-
     def row(self, sql: str, *args: object) -> Any:
         """The first row, or None."""
         found = self.rows(sql, *args)

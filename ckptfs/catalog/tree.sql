@@ -18,7 +18,7 @@ CREATE TABLE inodes (
     work_at DOUBLE PRECISION,   -- when that last began
     closed_at DOUBLE PRECISION, -- when a writer last called close() on it
     fsynced_size BIGINT,        -- how long it was at its last fsync
-    closing_size BIGINT         -- in a cluster, how long it was at a close() that no version has yet
+    closing_size BIGINT         -- how long it was at that close(); in a cluster, until a version has that
 );
 CREATE INDEX inodes_by_version ON inodes (version) WHERE version IS NOT NULL;
 CREATE INDEX inodes_at_work ON inodes (worker, work) WHERE work IS NOT NULL;

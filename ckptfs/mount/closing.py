@@ -12,6 +12,7 @@ import time
 from ckptfs import sealing
 from ckptfs.catalog.handles import HOT_SHIFT
 from ckptfs.mount.names import Names
+from ckptfs.mount.rules import NotReady
 from ckptfs.mount.stragglers import Stragglers
 from ckptfs.store import Store
 
@@ -32,9 +33,20 @@ class Closing:
             inode = self._names.inode(self._names.handle(handle).inode)
             if inode.work is None:
                 return None
-            size = self._names.getattr(inode.id).size if self._catalog.shared else None
-            self._catalog.tree.update(inode.id, None, closed_at=time.time(), closing_size=size)
+            size, fsynced = self._names.getattr(inode.id).size, inode.fsynced_size
+            if size == fsynced and (stamp := self._stamp(inode.work)):
+                if inode.work not in self._fsynced:  # The worker that knew whether it has changed has died.
+                    raise NotReady(lambda: self.fsync(handle))
+                if self._fsynced[inode.work] != stamp:  # It was written in place, so no part of it is safe.
+                    fsynced = None
+            self._catalog.tree.update(
+                inode.id, None, closed_at=time.time(), closing_size=size, fsynced_size=fsynced
+            )
         return inode.id
+
+    def was_fsynced(self, handle: int) -> bool:
+        """Whether a close() must be made safe too: after power loss, only that shows the file finished."""
+        return handle >> HOT_SHIFT in self._fsynced
 
     def release(self, handle: int) -> bool:
         """Return whether the file is now a straggler."""

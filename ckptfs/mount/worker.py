@@ -30,7 +30,7 @@ from ckptfs.store import Store
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _SLOW_THREADS = 256
-_PASSED_ON = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PASSED_ON = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _errno(error: Exception) -> int:
@@ -257,7 +257,10 @@ class Worker(pyfuse3.Operations):
         return protocol.WHOLE_FILE
 
     async def flush(self, fh: FileHandleT) -> None:
-        await self._completed(await self._rule(self._closing.flush, protocol.handle_of(fh)))
+        inode = await self._rule(self._closing.flush, handle := protocol.handle_of(fh))
+        if self._closing.was_fsynced(handle):
+            await self._slow(self._store.catalog.sync)
+        await self._completed(inode)
 
     async def fsync(self, fh: FileHandleT, datasync: bool) -> None:
         await self._rule(self._closing.seal_stragglers)

@@ -71,7 +71,7 @@ def prefetch(target: Target, path: str | None) -> None:
     """
     from ckptfs_lifecycle import warming
 
-    with target.reading(path) as (store, inside), progress_bar("Fetching") as progress:
+    with target.caught_up(path) as (store, inside), progress_bar("Fetching") as progress:
         say(f"Fetched {format_size(warming.prefetch(store, inside, progress))}.")
 
 
@@ -85,7 +85,7 @@ def evict(target: Target, path: str | None) -> None:
     """
     from ckptfs_lifecycle import warming
 
-    with target.reading(path) as (store, inside):
+    with target.caught_up(path) as (store, inside):
         freed, kept = warming.evict(store, inside)
     if kept:
         tell(f"Kept {len(kept)} files that are open or not yet durable, such as {show(kept[0])}.")

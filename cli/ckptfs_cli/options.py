@@ -77,6 +77,12 @@ class Target:
             yield store, inside
 
     @contextmanager
+    def caught_up(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
+        store_path, inside = self.locate(path)
+        with opening.caught_up(store_path, self.flags, tell) as store:
+            yield store, inside
+
+    @contextmanager
     def remembering(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
         """Like `reading`, but in an outage it makes do with what the store knows."""
         with ExitStack() as stack:

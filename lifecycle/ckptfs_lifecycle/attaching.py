@@ -6,17 +6,17 @@ from contextlib import suppress
 from ckptfs import loading, records, snapshots
 from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
 from ckptfs.lease import Lease, claim, renewed
+from ckptfs.lineage import epoch_in
 from ckptfs.remote import Remote, RemoteSpec, fences, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.remotes import BRIEF, PATIENCE, primary
 from ckptfs.snapshots import Snapshot
 from ckptfs.store import Store
 from ckptfs.volume import create_volume
-from ckptfs_lifecycle.cluster.burying import strand
+from ckptfs_lifecycle.adopting import adopt, confirm_packs
 from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut
-from ckptfs_lifecycle.recovery import SetAside, version_names
 from ckptfs_lifecycle.replicas import roles
 from ckptfs_lifecycle.replicas.promoting import claim_as_set, not_caught_up, promote
 
@@ -131,58 +131,34 @@ def _fetch(store: Store, remote: Remote, key: str) -> tuple[Snapshot, dict[bytes
 
 
 def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False) -> None:
-    """Adopt what other writers have published. This store's own unpublished files are set aside.
+    """Adopt what other writers have published. What only this store has is set aside.
 
     With `mending`, the remote may have lost snapshots that this store has.
     """
     catalog = store.catalog
     if key := newer_snapshot(store, remote):
-        snapshot, found = _fetch(store, remote, key)
-        if snapshot.volume != catalog.get("volume"):
-            raise Damaged(f"{remote.url}/{key} belongs to another volume. Move it out of the remote.")
-        diverged = catalog.get("wrote")  # Then the catalog holds more than its last snapshot.
-        if diverged:
-            set_aside_unpublished(store, tell)
-        with catalog.write():
-            if diverged:
-                for node in catalog.nodes.others():
-                    strand(store, node.id)
-                catalog.forget_volume()
-            loading.load(catalog, snapshot, found)
-        catalog.sync()
-        if diverged:
-            for name in os.listdir(store.hot_dir):
-                (store.hot_dir / name).unlink()
-    elif (last := loading.last_snapshot(catalog)) is None:
+        adopt(store, remote, *_fetch(store, remote, key), tell)
+    elif loading.last_snapshot(catalog) is None:
         if role := roles.replica_role(remote):
             raise not_caught_up(remote.url, role.primary)
         if next(remote.list("packs/"), None):
             raise Damaged(f"{remote.url} has data but no snapshot. Put snapshots/ back, or mount a replica.")
         loading.make_root(catalog, os.geteuid(), os.getegid())
-    elif (snapshots.newest_key(remote) or "") < last.key and remote.url == store.remote_specs()[0].url:
-        if role := roles.replica_role(remote):  # Reads would take what it lacks for damage.
+    elif not mending or roles.replica_role(remote):
+        require_not_older(store, remote)
+    if remote.url == store.remote_specs()[0].url:
+        confirm_packs(store, remote)
+
+
+def require_not_older(store: Store, remote: Remote) -> None:
+    """Refuse a primary that lacks this store's last snapshot: reads would take what it lacks for damage."""
+    last = loading.last_snapshot(store.catalog)
+    if last and remote.url == store.remote_specs()[0].url and (snapshots.newest_key(remote) or "") < last.key:
+        if role := roles.replica_role(remote):
             raise not_caught_up(remote.url, role.primary)
-        if not mending:
-            raise Damaged(
-                f"{remote.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` "
-                "to write it again; to go on from what the remote has, mount it on a new store."
-            )
-
-
-def set_aside_unpublished(store: Store, tell: Tell) -> None:
-    catalog, aside, count = store.catalog, SetAside(store), 0
-    waiting = catalog.versions.waiting()
-    names = version_names(store, [version.id for version in waiting])
-    for version in reversed(waiting):
-        name = names.get(version.id)
-        if name and version.hot and version.complete and store.hot_path(version.hot).exists():
-            size = min(version.size, store.hot_path(version.hot).stat().st_size)
-            aside.keep(name, version.hot, size, link=True)
-            count += 1
-    if count:
-        tell(
-            "Another node has written since this store did. "
-            f"Its {count} unpublished files are now in {aside.path}."
+        raise Damaged(
+            f"{remote.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` "
+            "to write it again; to go on from what the remote has, mount it on a new store."
         )
 
 
@@ -194,7 +170,7 @@ def claim_lease(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Leas
     else:
         lease = claim_as_set(store, remote, tell, wait=wait)
         # With epochs/ lost, this writer's snapshots would sort before those that are there.
-        if (used := roles.epoch_in(snapshots.newest_key(remote) or "")) >= lease.epoch:
+        if (used := epoch_in(snapshots.newest_key(remote) or "")) >= lease.epoch:
             Lease(remote, store.id, used, settings.lease_time).release()
             lease = claim(remote, store.id, settings.lease_time)
     remember_remotes(store)
@@ -210,7 +186,7 @@ def begin_writing(store: Store, lease: Lease) -> None:
     store.catalog.sync()
     if (last := loading.last_snapshot(store.catalog)) is None:
         commit(store.catalog, lease, _root_only(store))
-    elif lease.epoch - roles.epoch_in(last.key) >= roles.PROMOTION_GAP:  # Outrank the old primary's writer.
+    elif lease.epoch - epoch_in(last.key) >= roles.PROMOTION_GAP:  # Outrank the old primary's writer.
         commit(store.catalog, lease, Cut(), compact=True)
 
 

@@ -6,13 +6,14 @@ import time
 from functools import cache, partial
 
 from ckptfs import loading
-from ckptfs.errors import CkptfsError, Damaged, Unreachable
+from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.model import join
 from ckptfs.remote import Remote, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.remotes import PATIENCE
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, warming
+from ckptfs_lifecycle.adopting import adopt, confirm_packs
 from ckptfs_lifecycle.hot_tier import HotTier
 from ckptfs_lifecycle.tier.evicting import newest_good
 
@@ -51,24 +52,10 @@ class Follower:
         raise errors[0]
 
     def _load(self, remote: Remote, key: str) -> None:
-        catalog = self._catalog
-        snapshot, found, shared = loading.fetch_changes(catalog, remote, key)
-        if snapshot.volume != catalog.get("volume"):
-            raise Damaged(f"{remote.url}/{key} belongs to another volume. Move it out of the remote.")
-        if catalog.get("wrote"):
-            self._set_aside()
-        loading.load(catalog, snapshot, found, shared)
+        snapshot, found, shared = loading.fetch_changes(self._catalog, remote, key)
+        adopt(self._store, remote, snapshot, found, log.warning, shared)
+        confirm_packs(self._store, remote)
         self._store.collect_garbage()
-
-    def _set_aside(self) -> None:
-        """Files are set aside as links, so no durable version may go on living in the start of one."""
-        versions = self._catalog.versions
-        attaching.set_aside_unpublished(self._store, log.warning)
-        with self._catalog.write():
-            for hot in {version.hot for version in versions.waiting() if version.hot}:
-                for tenant in versions.on_hot_file(hot):
-                    if tenant.durable:
-                        versions.update(tenant.id, hot=None)
 
 
 class Standby:

@@ -116,25 +116,76 @@ def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = Fal
         with open_store(path, flags, create=create) as store:
             yield store
         return
+    with _scratch(flags) as store:
+        yield store
+
+
+@contextmanager
+def _scratch(flags: Mapping[str, object], config: Path | None = None) -> Iterator[Store]:
     with (
         tempfile.TemporaryDirectory(prefix="ckptfs-") as scratch,
-        Store(Path(scratch), flags, create=True, scratch=True) as store,
+        Store(Path(scratch), flags, create=True, config=config, scratch=True) as store,
     ):
         yield store
 
 
 @contextmanager
 def reading(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Iterator[Store]:
-    """A store to read from. A new one first loads the remote's newest snapshot."""
-    with opened(path, flags, create=bool(flags.get("remote") or flags.get("catalog"))) as store:
-        if store.catalog.shared:  # It is the writer's, and is filled by the first node that mounts.
-            if store.catalog.tree.inode(ROOT) is None:
-                raise UsageError("The catalog is empty. Mount it with --remote, or leave --catalog out.")
-        elif store.catalog.tree.inode(ROOT) is None or (store.settings.remotes and not store.is_mounted):
-            from ckptfs_lifecycle import attaching
-            from ckptfs_lifecycle.writing import taken
+    """A store to read from. If the remote has moved on, it is a temporary one, and `path` is left alone."""
+    with _opened_to_read(path, flags) as store:
+        if not _may_be_stale(store):
+            yield store
+        elif not (store.catalog.get("wrote") or any(store.hot_dir.iterdir())):  # It has nothing of its own.
+            _catch_up(store, tell)
+            yield store
+        elif _is_current(store, tell):
+            yield store
+        else:
+            tell(f"The store {store.path} is behind the remote, so this shows the remote alone.")
+            with _scratch({**store.flags, "remote": store.remote_specs()}, store.config_path) as other:
+                _catch_up(other, tell)
+                yield other
 
-            with taken(store, tell) as lock:
-                if lock is not None:
-                    attaching.catch_up(store, attaching.open_volume(store, tell), tell)
+
+@contextmanager
+def caught_up(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Iterator[Store]:
+    """A store whose hot files are to be changed. It first adopts the remote's newest snapshot."""
+    with _opened_to_read(path, flags) as store:
+        if _may_be_stale(store):
+            _catch_up(store, tell)
         yield store
+
+
+@contextmanager
+def _opened_to_read(path: Path | None, flags: Mapping[str, object]) -> Iterator[Store]:
+    with opened(path, flags, create=bool(flags.get("remote") or flags.get("catalog"))) as store:
+        if store.catalog.shared and store.catalog.tree.inode(ROOT) is None:
+            raise UsageError("The catalog is empty. Mount it with --remote, or leave --catalog out.")
+        yield store
+
+
+def _may_be_stale(store: Store) -> bool:
+    """Whether to ask the remote. A shared catalog is the writer's, and so is never behind."""
+    is_new = store.catalog.tree.inode(ROOT) is None
+    return not store.catalog.shared and (is_new or (bool(store.settings.remotes) and not store.is_mounted))
+
+
+def _is_current(store: Store, tell: Tell) -> bool:
+    from ckptfs_lifecycle import attaching
+
+    if store.catalog.tree.inode(ROOT) is None:
+        return False
+    remote = attaching.open_volume(store, tell)
+    if attaching.newer_snapshot(store, remote):
+        return False
+    attaching.require_not_older(store, remote)
+    return True
+
+
+def _catch_up(store: Store, tell: Tell) -> None:
+    from ckptfs_lifecycle import attaching
+    from ckptfs_lifecycle.writing import taken
+
+    with taken(store, tell) as lock:
+        if lock is not None:
+            attaching.catch_up(store, attaching.open_volume(store, tell), tell)

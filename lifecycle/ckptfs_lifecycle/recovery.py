@@ -1,38 +1,47 @@
 """What a store does about a mount that ended badly. It runs whenever a store is taken."""
 
 import os
-import time
-from collections.abc import Collection
 from pathlib import Path
 
 from ckptfs import records, sealing
+from ckptfs.catalog.inventory import Inventory
+from ckptfs.check import bad_ranges
+from ckptfs.disposal import SetAside, set_aside_unknown, version_names
 from ckptfs.hotfiles import stamp
-from ckptfs.model import Inode, Version, join, show, split
-from ckptfs.sparse import copy_bytes, sync_path
+from ckptfs.model import Inode, Version, show, split
+from ckptfs.sparse import data_ranges, sync_path
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.layouts import Layouts
+
+_TAIL_BYTES = 4096
+_CLOCK_SLACK = 0.05
 
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+def has_rebooted(store: Store) -> bool:
+    """Whether the machine has restarted since the store was last taken."""
+    return bool(store.catalog.get("boot", boot_id()) != boot_id())
+
+
 def recover(store: Store, tell: Tell) -> None:
     catalog = store.catalog
     if not store.knows_hot_files:
         _disown_hot_files(store, tell)
-    rebooted = catalog.get("boot", boot_id()) != boot_id()
-    aside = SetAside(store)
+    rebooted, aside = has_rebooted(store), SetAside(store)
+    _keep_rewritten(store, aside, tell)
     with catalog.write() as tx:
         for inode in catalog.handles.clear(catalog.node):
             catalog.tree.forget_if_unused(inode)
         for found in catalog.tree.at_work():
             _close(store, aside, found, tell, rebooted=rebooted)
-        if rebooted:
-            for version in catalog.versions.unsynced(float("inf")):
-                _doubt(store, aside, version, tell)
+        failed = (v for v in catalog.versions.damaged() if v.is_lost and v.hot and store.has_failed(v.hot))
+        for version in [*failed, *(catalog.versions.unsynced(float("inf")) if rebooted else ())]:
+            _doubt(store, aside, version, tell)
         for name in (
             "error",
             "full",
@@ -50,18 +59,36 @@ def recover(store: Store, tell: Tell) -> None:
 
 
 def sweep_hot_files(store: Store, tell: Tell) -> None:
-    """Remove those that the catalog does not know, once those that it left a note of are set aside."""
-    catalog, aside = store.catalog, SetAside(store)
-    with catalog.write() as tx:  # A file is made inside the transaction that enters it.
-        unknown = set(os.listdir(store.hot_dir)) - set(map(str, catalog.versions.hot_files()))
-        stranded = [row for row in tx.get("stranded") or () if str(row[1]) in unknown]
-    for name, hot, size in stranded:
-        length = store.hot_path(hot).stat().st_size
-        aside.keep(os.fsencode(name), hot, length if size is None else min(size, length), link=True)
-    if stranded:
-        tell(f"The cluster went on without this node. What was not yet durable is now in {aside.path}.")
-    for name in unknown:
-        (store.hot_dir / name).unlink()
+    """Set aside the hot files that the catalog has given up, or does not know."""
+    shared = store.catalog.shared
+    cause = "The cluster went on without this node." if shared else "This store has adopted a newer snapshot."
+    set_aside_unknown(store, tell, cause)
+
+
+def _keep_rewritten(store: Store, aside: SetAside, tell: Tell) -> None:
+    """Keep a copy of each hot file that was rewritten after the catalog's last word on it.
+
+    A catalog that has lost its last commits takes the new bytes for damage to the old ones, and undoes them.
+    """
+    catalog = store.catalog
+    for file in Inventory(catalog).files(catalog.node):
+        found = stamp(path := store.hot_path(file.id))
+        if not found or found[1] / 1e9 < file.used_at + _CLOCK_SLACK or file.writer or not file.complete:
+            continue
+        if not (file.versions and (version := catalog.versions[file.versions[-1]]).stored):
+            continue
+        with path.open("rb", buffering=0) as hot:
+            extents = catalog.chunks.extents(version.id)
+            if found[0] <= version.size and not bad_ranges(hot.fileno(), version.size, extents):
+                continue
+        name = version_names(catalog, [version.id]).get(version.id, b"hot/%d" % file.id)
+        try:
+            aside.keep(path, name)
+        except OSError:  # There is no room for a copy. Once the catalog forgets the file, it is moved there.
+            Inventory(catalog).forget(file)
+        else:
+            catalog.versions.use_hot(file.id, complete=True)
+            tell(f"{show(name)} has changes that the catalog does not know of. They are in {aside.path}.")
 
 
 def _disown_hot_files(store: Store, tell: Tell) -> None:
@@ -78,31 +105,23 @@ def _disown_hot_files(store: Store, tell: Tell) -> None:
     store.adopt_catalog()
 
 
-def version_names(store: Store, versions: Collection[int]) -> dict[int, bytes]:
-    """A path for each that is in the tree, or was in a checkpoint."""
-    catalog = store.catalog
-    names = {version: paths[0] for version in versions if (paths := catalog.tree.paths_of_version(version))}
-    if missing := set(versions) - names.keys():
-        for g in catalog.generations.under():
-            names |= {v: join(g.path, name) for name, v in g.versions().items() if v in missing}
-    return names
-
-
-def _close(store: Store, aside: "SetAside", inode: Inode, tell: Tell, *, rebooted: bool) -> None:
+def _close(store: Store, aside: SetAside, inode: Inode, tell: Tell, *, rebooted: bool) -> None:
     """Seal a file whose writer died with the mount. After a reboot, only as much as is known to be there."""
     catalog, hot = store.catalog, inode.work
     assert hot is not None
-    before, path = catalog.versions.find(inode.version), store.hot_path(hot)
-    size, safe = path.stat().st_size if path.exists() else -1, sealing.safe_size(store, inode)
     if not rebooted:
         sealing.seal(store, inode)
-    elif safe is not None and size >= safe:
+        return
+    before, path = catalog.versions.find(inode.version), store.hot_path(hot)
+    size, safe = path.stat().st_size if path.exists() else -1, _fsynced_prefix(store, inode, hot)
+    if safe is not None and not (before and before.hot == hot and before.synced and before.size > safe):
         if size > safe:
             _keep_doubted(store, aside, inode, hot, tell)
             os.truncate(path, safe)
         sealing.seal(store, inode, synced=1)
     elif before and before.size and (before.synced or before.stored):  # The version before is sound.
-        _keep_doubted(store, aside, inode, hot, tell)
+        if before.hot != hot or size != before.size:
+            _keep_doubted(store, aside, inode, hot, tell)
         catalog.tree.update(inode.id, work=None, work_at=None, closed_at=None, fsynced_size=None)
         if before.hot == hot and size > before.size:
             os.truncate(path, before.size)
@@ -110,17 +129,42 @@ def _close(store: Store, aside: "SetAside", inode: Inode, tell: Tell, *, reboote
         sealing.seal(store, inode, stored=0)  # Even an empty file is in doubt.
 
 
-def _keep_doubted(store: Store, aside: "SetAside", inode: Inode, hot: int | None, tell: Tell) -> None:
+def _fsynced_prefix(store: Store, inode: Inode, hot: int | None) -> int | None:
+    """How much of a file can be trusted on the strength of its last fsync, if any.
+
+    An fsync does not show that the writer had finished: it may have made room, to fill it in afterwards. So a
+    checkpoint's file must also have been closed unchanged. Any other file, such as a log, must not look
+    preallocated.
+    """
+    size, found = inode.fsynced_size, stamp(store.hot_path(hot or 0))
+    if size is None or found is None or found[0] < size:
+        return None
+    closed_size = inode.size if inode.closing_size is None else inode.closing_size
+    if inode.closed_at and closed_size == found[0] == size:
+        return size
+    if _is_in_checkpoint(store, inode):
+        return None
+    with store.hot_path(hot or 0).open("rb", buffering=0) as file:
+        tail = os.pread(file.fileno(), min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES))
+        return size if any(tail) and list(data_ranges(file.fileno(), size)) == [(0, size)] else None
+
+
+def _is_in_checkpoint(store: Store, inode: Inode) -> bool:
+    finder = Finder(store, Layouts(store.settings.layouts))
+    return any(finder.is_in_checkpoint(path, inode) for path in store.catalog.tree.paths(inode.id))
+
+
+def _keep_doubted(
+    store: Store, aside: SetAside, inode: Inode, hot: int | None, tell: Tell, *, link: bool = False
+) -> None:
     for path in store.catalog.tree.paths(inode.id)[:1]:
         if hot and store.hot_path(hot).exists():
-            aside.keep(path, hot, store.hot_path(hot).stat().st_size)
-        tell(
-            f"{show(path)} may not have reached the disk before the node went down. "
-            f"What is there is in {aside.path}."
-        )
+            aside.keep(store.hot_path(hot), path, link=link)
+        cause = "which failed to write it" if hot and store.has_failed(hot) else "before the node went down"
+        tell(f"{show(path)} may not have reached the disk {cause}. What is there is in {aside.path}.")
 
 
-def _doubt(store: Store, aside: "SetAside", version: Version, tell: Tell) -> None:
+def _doubt(store: Store, aside: SetAside, version: Version, tell: Tell) -> None:
     """Never take for whole a version whose bytes may not have reached the disk."""
     catalog = store.catalog
     catalog.versions.update(version.id, damaged=1)
@@ -129,14 +173,12 @@ def _doubt(store: Store, aside: "SetAside", version: Version, tell: Tell) -> Non
     if inode is None or not paths:
         return
     catalog.nodes.note_loss(f"{show(paths[0])} was not uploaded before its node went down.")
-    _keep_doubted(store, aside, inode, version.hot, tell)
-    if Finder(store, Layouts(store.settings.layouts)).is_in_checkpoint(paths[0], inode):
+    alone = len(catalog.versions.on_hot_file(version.hot or 0)) == 1  # Then nothing writes to it again.
+    _keep_doubted(store, aside, inode, version.hot, tell, link=alone)
+    if _is_in_checkpoint(store, inode):
         return  # Healing sees to those.
-    found = stamp(store.hot_path(version.hot or 0))
-    if version.hot and found and inode.fsynced_size is not None and found[0] >= inode.fsynced_size:
-        safe = catalog.versions.add(
-            inode.fsynced_size, store.copy_hot(version.hot, inode.fsynced_size), synced=1
-        )
+    if version.hot and (size := _fsynced_prefix(store, inode, version.hot)) is not None:
+        safe = catalog.versions.add(size, store.copy_hot(version.hot, size), synced=1)
         catalog.tree.update(inode.id, version=safe)
     else:
         for path in paths:
@@ -153,28 +195,3 @@ def revert(store: Store, path: bytes) -> None:
     if published and (entry := records.decode_entry(published)).version:
         cold = catalog.versions.clone(entry.version, None)
         catalog.tree.link(parent.id, name, catalog.tree.make(entry._replace(version=cold)), None)
-
-
-class SetAside:
-    """A folder in the store for files that ckptfs will not show, and will not delete either."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.path = store.path / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-
-    def keep(self, name: bytes, hot: int, size: int, *, link: bool = False) -> None:
-        """Keep the start of a hot file. With `link`, which needs no room, it must never change again."""
-        target, source = self.path / os.fsdecode(name), self._store.hot_path(hot)
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        except (FileExistsError, NotADirectoryError):
-            target = self.path / f"file-{hot}"
-        if os.path.lexists(target):
-            target = target.with_name(f"{target.name[:200]}.{hot}-{size}")
-        if link and source.stat().st_size == size:
-            os.link(source, target)
-        else:
-            with source.open("rb") as reading, target.open("wb") as writing:
-                copy_bytes(reading.fileno(), writing.fileno(), size)
-        for path in (target, *target.parents[: len(target.relative_to(self._store.path).parts)]):
-            sync_path(path)

@@ -23,6 +23,7 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.feedback import Progress, Tell, counting
 from ckptfs_lifecycle.fetching import Fetcher
+from ckptfs_lifecycle.recovery import has_rebooted
 
 
 def restore(
@@ -144,9 +145,11 @@ def _fill(
     if version.elsewhere:
         await_upload(store, version)
         version = catalog.versions[version.id]
-    while version.hot and version.complete and (version.stored or not version.damaged):
+    doubted = version.damaged or (not version.synced and not version.stored and has_rebooted(store))
+    while version.hot and version.complete and (version.stored or not doubted):
         sound = False
-        with suppress(FileNotFoundError), store.hot_path(version.hot).open("rb") as hot:
+        bearable = OSError if version.stored else FileNotFoundError  # The remote has another copy.
+        with suppress(bearable), store.hot_path(version.hot).open("rb") as hot:
             if os.fstat(hot.fileno()).st_size >= version.size:
                 copy_bytes(hot.fileno(), fd, version.size)
                 sound = not version.stored or not bad_ranges(

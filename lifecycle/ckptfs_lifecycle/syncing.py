@@ -4,9 +4,10 @@ import os
 import time
 from typing import NamedTuple
 
+from ckptfs import unreadable
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.generations import State
-from ckptfs.errors import Damaged, Fenced, TimedOut, Unreachable
+from ckptfs.errors import CkptfsError, Damaged, Fenced, TimedOut, Unreachable
 from ckptfs.model import show
 from ckptfs.store import Store
 from ckptfs.units import format_size
@@ -102,4 +103,6 @@ def _outcome(store: Store) -> Synced:
         raise Damaged(
             f"{names}: lost before reaching the remote. All else is durable. Run `ckptfs heal`, or delete."
         )
+    if cause := unreadable.problem(catalog):
+        raise CkptfsError(cause)
     return Synced(still_open(store), held)

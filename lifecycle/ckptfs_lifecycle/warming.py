@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 
 from ckptfs.chunks import Extent
-from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.model import Version, show, within
+from ckptfs.remotes import BRIEF, primary
 from ckptfs.store import Store
 from ckptfs.units import format_size
+from ckptfs_lifecycle.adopting import confirm_packs
 from ckptfs_lifecycle.feedback import Progress, counting
 from ckptfs_lifecycle.hot_tier import HotTier
 
@@ -26,6 +29,8 @@ def evict(store: Store, path: bytes) -> tuple[int, list[bytes]]:
     """Drop the hot files under `path`. Return the bytes freed, and the files that are open or not durable."""
     catalog, freed, kept = store.catalog, 0, []
     shown = _versions(store, path)
+    with suppress(Unreachable):  # Room may be needed in an outage, and the last commit showed the packs.
+        confirm_packs(store, primary(store, patience=BRIEF), again=True)
     hidden = [g for g in catalog.generations.under() if not g.visible and within(g.path, path)]
     others = [
         found for g in hidden for each in g.versions().values() if (found := catalog.versions.find(each))

@@ -1,8 +1,10 @@
 """What one store has found damaged, the next does not resume from."""
 
+import json
 import shutil
 
 import pytest
+from support.mounts import ckptfs
 from support.runs import Run
 from support.volumes import flip
 
@@ -50,3 +52,10 @@ def test_a_pointer_with_no_good_copy_is_written_again(node):
     next(hot for hot in (node.store / "hot").iterdir() if hot.read_bytes() == b"step_1").unlink()
     assert "Pointed run/latest to run/step_1" in node.mount().stderr
     assert (run / "latest").read_bytes() == b"step_1"
+
+
+def test_the_remote_alone_does_not_offer_what_is_known_to_be_lost(spoiled):
+    assert ckptfs("latest", "run", "--remote", spoiled[0]).stdout == "run/step_1\n"
+    listed = json.loads(ckptfs("ls", "--json", "--remote", spoiled[0]).stdout)
+    assert [checkpoint["state"] for checkpoint in listed] == ["durable", "damaged", "damaged"]
+    assert ckptfs("latest", "run", "--remote", spoiled[0], "--remote", spoiled[1]).stdout == "run/step_3\n"

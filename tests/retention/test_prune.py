@@ -8,9 +8,10 @@ from ckptfs.catalog.generations import State
 from ckptfs.errors import UsageError
 from ckptfs.retention import make_policy
 from ckptfs_lifecycle.checkpoints import healing, moving, reports
+from ckptfs_lifecycle.checkpoints.pointing import reached_by
 from ckptfs_lifecycle.importing import import_tree
 from ckptfs_lifecycle.policy import Candidate, plan_run
-from ckptfs_lifecycle.pruning import pinning, protecting, pruner
+from ckptfs_lifecycle.pruning import pinning, pruner
 
 pytestmark = pytest.mark.slow(on="postgres")
 DAY = 86400
@@ -96,7 +97,7 @@ def test_pins_pointers_and_links_protect(volume):
 
 
 def test_links_that_loop_or_stay_inside_protect_nothing():
-    reached = protecting.reached_by({b"a": b"b", b"b": b"a", b"run/step-1/w": b"../step-1/model.pt"})
+    reached = reached_by({b"a": b"b", b"b": b"a", b"run/step-1/w": b"../step-1/model.pt"})
     assert b"run/step-1" not in reached
 
 

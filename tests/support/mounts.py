@@ -96,6 +96,17 @@ class Node:
         path = self.store / "ckptfs.log"
         return path.read_text(errors="replace") if path.exists() else ""
 
+    def hot_file(self, content):
+        """The hot file that has these bytes, or None."""
+        return next((hot for hot in (self.store / "hot").iterdir() if hot.read_bytes() == content), None)
+
+    def set_aside(self):
+        """The content of each file in set-aside/, by its name there."""
+        folders = self.store.glob("set-aside/*")
+        return {
+            str(p.relative_to(top)): p.read_bytes() for top in folders for p in top.rglob("*") if p.is_file()
+        }
+
     def pids(self):
         """The processes of this store's mount, by role: daemon, worker and mover."""
         found = {}

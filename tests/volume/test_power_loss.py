@@ -6,6 +6,7 @@ import signal
 import time
 
 import numpy as np
+import pytest
 from safetensors.numpy import save
 from support.mounts import eventually
 
@@ -157,3 +158,55 @@ def test_an_fsynced_checkpoint_outlives_its_worker_and_its_rotation(node):
     assert {path.name: path.read_bytes() for path in node.dir.iterdir()} == {
         "model-1.safetensors": weights(1)
     }
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_preallocated_file_is_not_whole_because_its_zeros_were_fsynced(node, closed):
+    node.pause("mover")
+    files = [os.open(node / name, os.O_WRONLY | os.O_CREAT) for name in ("model-1.bin", "table.txt")]
+    for fd in files:
+        os.posix_fallocate(fd, 0, 100_000)
+        os.fsync(fd)
+        os.write(fd, b"x" * 100_000)
+    if not closed:
+        node.kill()
+    for fd in files:
+        with contextlib.suppress(OSError):
+            os.close(fd)
+    lose_power(node, [b"x" * 100_000])
+    node.mount()
+    assert os.listdir(node.dir) == [] and node.set_aside().keys() == {"model-1.bin", "table.txt"}
+
+
+def test_a_checkpoint_is_kept_if_it_was_closed_as_it_was_fsynced(node):
+    """A copy of the descriptor stays open, so neither file is sealed when the power fails."""
+    node.pause("mover")
+    held = []
+    for name, more in (("model-1.bin", b""), ("model-2.bin", b"y" * 1000)):
+        fd = os.open(node / name, os.O_WRONLY | os.O_CREAT)
+        os.write(fd, name.encode() * 10_000)
+        os.fsync(fd)
+        os.write(fd, more)
+        held.append(os.dup(fd))
+        os.close(fd)
+    node.kill()
+    for fd in held:
+        with contextlib.suppress(OSError):
+            os.close(fd)
+    os.truncate(node.hot_file(b"model-2.bin" * 10_000 + b"y" * 1000), 110_000)
+    lose_power(node, [])
+    node.mount()
+    assert {path.name: path.read_bytes() for path in node.dir.iterdir()} == {
+        "model-1.bin": b"model-1.bin" * 10_000
+    }
+
+
+def test_commands_that_only_read_do_not_offer_what_is_in_doubt(node, tmp_path):
+    (node / "model-1.safetensors").write_bytes(weights(1))
+    node.sync()
+    node.pause("mover")
+    (node / "model-2.safetensors").write_bytes(weights(2))
+    assert node("latest").stdout == "model-2.safetensors\n"
+    lose_power(node, [weights(2)])
+    assert node("latest").stdout == "model-1.safetensors\n"
+    node("restore", "model-2.safetensors", tmp_path / "copy", code=1)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptfs.catalog.generations import Facts, Generation
+from ckptfs.contents import Contents
 from ckptfs.model import Entry, Inode, join, split
-from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.layouts import Found, Layouts, Listing
 from ckptfs_lifecycle.layouts.contents import may_be_state

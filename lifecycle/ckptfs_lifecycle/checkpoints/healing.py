@@ -9,15 +9,16 @@ from dataclasses import replace
 
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.generations import Generation, State
+from ckptfs.contents import Contents
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.model import join, show, split
 from ckptfs.mount.rules import let_kernel_forget
-from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
-from ckptfs_lifecycle.checkpoints.losses import lost_versions
+from ckptfs_lifecycle.checkpoints.losses import lost_versions, mark_missing, still_unreadable
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in
+from ckptfs_lifecycle.checkpoints.reinstating import reinstate
 from ckptfs_lifecycle.checkpoints.remedies import Remedy, Repoint, Run, plan_healing
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.cluster.waiting import await_uploads, roll_call
@@ -48,7 +49,13 @@ def heal(
     if store.catalog.shared and not dry_run:
         roll_call(store, tell)
         await_uploads(store, tell, of_ended_jobs=starting)
-    return retrying(lambda: _heal(store, tell, dry_run=dry_run, nans=nans, starting=starting, in_use=in_use))
+    if not dry_run:
+        retrying(lambda: mark_missing(store))
+    brought = not dry_run and retrying(lambda: reinstate(store, tell))
+    healed = retrying(
+        lambda: _heal(store, tell, dry_run=dry_run, nans=nans, starting=starting, in_use=in_use)
+    )
+    return healed or brought
 
 
 def _heal(
@@ -136,6 +143,7 @@ def _set_aside(store: Store, versions: set[int], states: tuple[State, ...], tell
 def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bool = False) -> Iterator[Run]:
     catalog, runs = store.catalog, dict[bytes, list[Generation]]()
     damaged = {version.id: version for version in catalog.versions.damaged()}
+    unread = still_unreadable(store)
     for generation in catalog.generations.under():
         resumable = generation.state is not State.FROZEN and not ranking.is_thinned(generation)
         if resumable and (only is None or generation.run in only):
@@ -146,6 +154,7 @@ def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bo
             temporary = (inode.mtime for name, inode in children.items() if _TEMPORARY.fullmatch(name))
             unfit = {g.id: "it holds NaNs" for g in generations if nans and ranking.health(catalog, g).nans}
             hurt = {g.id: [damaged[v] for v in g.versions().values() if v in damaged] for g in generations}
+            unfit |= {g.id: ranking.UNREADABLE for g in generations if unread & {*g.versions().values()}}
             unfit |= {number: ranking.DAMAGED for number, versions in hurt.items() if versions}
             lost = {number for number, versions in hurt.items() if not all(v.stored for v in versions)}
             pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from ckptfs.catalog.generations import Facts, Generation, State
-from ckptfs.errors import Damaged
-from ckptfs.remotes import Contents
+from ckptfs.contents import Contents
+from ckptfs.errors import Damaged, ReadFailed
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
@@ -26,6 +26,7 @@ class Ledger:
         self._catalog = store.catalog
         self._runs: dict[bytes, Lookback] = {}
         self._unjudged: list[Generation] = []
+        self._unread: set[int] = set()
 
     def update(
         self, frozen: Sequence[Generation], sightings: Mapping[bytes, Sighting | None]
@@ -49,11 +50,23 @@ class Ledger:
                 self._show(path, None)
         for generation in frozen:
             judged = self._run(generation).as_put(generation)
-            if judged.state is State.FROZEN and generation not in self._unjudged:
+            if (
+                judged.state is State.FROZEN
+                and generation not in self._unjudged
+                and not self._may_be_last(generation)
+            ):
                 torn = (g for g in self._history(generation.path) if g.state is State.PARTIAL)
                 if not any(self._is_lost_under(each, generation) for each in torn):
                     self._remove(generation)  # It was not whole, or was known already.
         return self._unjudged
+
+    def _may_be_last(self, frozen: Generation) -> bool:
+        """Whether the disk could not read it just now, and no later save of its series is whole."""
+        if frozen.id not in self._unread:
+            return False
+        return not any(
+            g.whole and age(g) > age(frozen) for g in self._run(frozen).in_series(frozen.facts.series)
+        )
 
     def _out_of_reach(self, versions: dict[bytes, int], run: bytes, series: str) -> str | None:
         """Why a checkpoint's files, or those it is to be compared with, cannot be read from here just now."""
@@ -93,6 +106,8 @@ class Ledger:
         facts = None if known or obstacle else self._judge(frozen)
         if obstacle == UPLOADING:
             self._unjudged.append(frozen)
+        if facts and facts.fault == ranking.UNREADABLE:
+            self._unread.add(frozen.id)
         if facts and not facts.fault:
             self._save(replace(frozen, state=State.DELETED, facts=replace(facts, writing=False)))
         elif facts and facts.by_comparison:  # The next save may yet vouch for it.
@@ -218,6 +233,7 @@ class Ledger:
             metrics=verdict.metrics,
             best=list(verdict.best),
             fault=verdict.fault,
+            writing=facts.writing or verdict.fault == ranking.UNREADABLE,  # So it is judged again.
             by_comparison=verdict.by_comparison,
             compared=compared,
         )
@@ -260,6 +276,10 @@ class Ledger:
         )
         try:
             return self._layouts.judge(found_of(generation), *listings)
+        except ReadFailed as error:
+            if error.version in generation.versions().values():
+                return Verdict(ranking.UNREADABLE)
+            return self._verdict(generation, None, None)
         except Damaged as error:
             return Verdict(str(error))
 

@@ -4,16 +4,23 @@ A snapshot says which chunks are bad in the primary, but not which files are los
 reader's replicas and hot files. So the bad chunks are looked for, but only those that a resume would need.
 """
 
+import os
 from contextlib import closing, suppress
 from functools import cache, partial
 
 from ckptfs.catalog.generations import Generation
+from ckptfs.chunks import MAX_CHUNK
 from ckptfs.errors import Unreachable, UsageError
+from ckptfs.hotfiles import stamp
+from ckptfs.model import Version
 from ckptfs.remote import open_remote
 from ckptfs.remotes import BRIEF, specs_in_use
+from ckptfs.sparse import data_ranges
 from ckptfs.store import Store
+from ckptfs.unreadable import unreadable
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.remedies import Run
+from ckptfs_lifecycle.recovery import has_rebooted
 
 
 def lost_versions(store: Store, run: Run) -> set[int]:
@@ -52,13 +59,58 @@ def suspects(store: Store, generation: Generation) -> set[int]:
     return found
 
 
+def is_lost(store: Store, generation: Generation) -> bool:
+    """Whether a job could not load it, although no file of it is marked as damaged. This records nothing."""
+    catalog = store.catalog
+    versions = catalog.versions.among(generation.versions().values())
+    unstored = [version for version in versions if version.hot and not version.stored]
+    if any(_is_gone(store, version) or (not version.synced and has_rebooted(store)) for version in unstored):
+        return True
+    stored = [version.id for version in versions if version.stored]
+    return any(_is_lost(store, version) for version in catalog.chunks.with_bad_extents(stored))
+
+
+def mark_missing(store: Store) -> None:
+    """Mark as damaged the versions whose only copy was removed or cut short from outside the mount."""
+    versions = store.catalog.versions
+    for version in versions.unstored():
+        if version.hot and not version.damaged and _is_gone(store, version):
+            versions.update(version.id, damaged=1)
+
+
+def still_unreadable(store: Store) -> set[int]:
+    """The versions that the publisher could not read, and that cannot be read now either."""
+    found = set()
+    for version in store.catalog.versions.among(unreadable(store.catalog)):
+        try:
+            with store.hot_path(version.hot or 0).open("rb", buffering=0) as file:
+                for start, stop in data_ranges(file.fileno(), version.size):
+                    for offset in range(start, stop, MAX_CHUNK):
+                        os.pread(file.fileno(), MAX_CHUNK, offset)
+        except OSError:
+            found.add(version.id)
+    return found
+
+
+def _is_gone(store: Store, version: Version) -> bool:
+    found = stamp(store.hot_path(version.hot or 0))
+    # A writer may have taken the file over meanwhile, or the version may have been uploaded and evicted.
+    return (found is None or found[0] < version.size) and store.catalog.versions.find(version.id) == version
+
+
 def _is_lost(store: Store, version: int) -> bool:
     """Not if a remote is silent: the good copy may be there."""
-    if bad := store.catalog.chunks.bad_extents(version):
-        from ckptfs_lifecycle.inspecting import Inspector
-
-        with suppress(Unreachable, UsageError):
-            remotes = [open_remote(spec, patience=BRIEF) for spec in specs_in_use(store)]
-            with closing(Inspector(store, remotes)) as inspector:
-                return any(data is None for _, data in inspector.contents(bad))
+    with suppress(Unreachable, UsageError):
+        return not has_good_copy(store, version)
     return False
+
+
+def has_good_copy(store: Store, version: int) -> bool:
+    """Look in the hot files and in every remote for each of a version's chunks that is marked as bad."""
+    if not (bad := store.catalog.chunks.bad_extents(version)):
+        return True
+    from ckptfs_lifecycle.inspecting import Inspector
+
+    remotes = [open_remote(spec, patience=BRIEF) for spec in specs_in_use(store)]
+    with closing(Inspector(store, remotes)) as inspector:
+        return all(data is not None for _, data in inspector.contents(bad))

@@ -1,10 +1,45 @@
 """A run's pointers, such as `latest`, as the catalog has them."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from ckptfs.contents import Contents
 from ckptfs.errors import Damaged
-from ckptfs.remotes import Contents
+from ckptfs.model import Entry, join, lineage, split, within
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.layouts import Layouts, Pointer
+
+_MOST_LINKS = 40  # in one lookup, as in Linux
+Links = Mapping[bytes, Sequence[bytes]]
+"""For a path, the symbolic links that lead to it or into it."""
+
+
+def _follow(links: Mapping[bytes, bytes], start: bytes, target: bytes) -> Iterator[bytes]:
+    """Every path that a lookup of `target` from the directory `start` passes through."""
+    path, parts, followed = start, target.split(b"/")[::-1], 0
+    while parts and followed < _MOST_LINKS:
+        if (part := parts.pop()) == b"..":
+            path = split(path)[0]
+        elif part not in (b"", b"."):
+            yield (path := join(path, part))
+            if (onward := links.get(path)) and not onward.startswith(b"/"):
+                path, followed = split(path)[0], followed + 1
+                parts += onward.split(b"/")[::-1]
+
+
+def reached_by(links: Mapping[bytes, bytes]) -> Links:
+    """The volume may since have been mounted elsewhere, so any tail of an absolute target may be the path."""
+    reached = defaultdict[bytes, list[bytes]](list)
+    for link, target in sorted(links.items()):
+        parts = target.split(b"/")
+        lookups = [(split(link)[0], target)]
+        if target.startswith(b"/") or parts.count(b"..") >= len(lineage(link)):
+            lookups += [(b"", b"/".join(parts[skip:])) for skip in range(1, len(parts))[-_MOST_LINKS:]]
+        for path in {path for lookup in lookups for path in _follow(links, *lookup)}:
+            if not within(link, path):
+                reached[path].append(link)
+    return reached
 
 
 class LenientContents(Contents):
@@ -17,10 +52,13 @@ class LenientContents(Contents):
             return b""
 
 
-def pointers_in(store: Store, contents: Contents, run: bytes) -> list[Pointer]:
+def pointers_in(
+    store: Store, contents: Contents, run: bytes, seen: Mapping[bytes, Entry] | None = None
+) -> list[Pointer]:
+    """The pointers among a run's children. The entries in `seen` stand in place of today's."""
     catalog = store.catalog
     with catalog.read():
         directory = catalog.tree.resolve(run)
         children = catalog.tree.children(directory.id) if directory else []
     files = {name: inode.entry() for _, name, inode in children if inode.version or not inode.is_file}
-    return Layouts.pointers(listing(store, contents, files))
+    return Layouts.pointers(listing(store, contents, files | dict(seen or {})))

@@ -85,7 +85,7 @@ def _heal_series(run: Run, series: list[Generation], remedy: Remedy, *, after_re
     shown = [g for g in series if g.visible and (not g.facts.staging or g.id in run.lost)]
     broken = [g for g in shown if not g.facts.accepted and (not g.whole or g.id in run.unfit)]
     sound = [g for g in shown if g not in broken]
-    writing = [g for g in series if g.visible and g.facts.writing]
+    writing = [g for g in series if g.visible and g.facts.writing and g.facts.fault != ranking.UNREADABLE]
     remedy.in_progress += writing
     if after_read or writing:  # Beside a save, a partial checkpoint may be on its way in or out.
         broken = [g for g in broken if g.whole or (g.id in run.lost and not writing)]

@@ -4,17 +4,18 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
 
 from ckptfs import records
 from ckptfs.catalog.generations import Generation, State
+from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.model import Entry, join, lineage, show, within
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
+from ckptfs_lifecycle.checkpoints.losses import is_lost
 from ckptfs_lifecycle.checkpoints.survey import survey
 
 
@@ -56,7 +57,7 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
     facts, found = generation.facts, known or ranking.health(store.catalog, generation)
     if not generation.visible:
         state = generation.state.value
-    elif found.damaged:
+    elif found.damaged or facts.fault == ranking.UNREADABLE:
         state = "damaged"
     elif generation.state is State.PARTIAL:
         state = "writing" if facts.writing or facts.staging or _is_fresh(store, generation) else "damaged"
@@ -117,13 +118,22 @@ def _under(store: Store, path: bytes) -> list[Generation]:
 
 def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) -> list[Checkpoint]:
     wanted = [g for g in _under(store, path) if (g.state is State.DELETED) == deleted]
-    return list(describe_all(store, wanted).values())
+    found = describe_all(store, wanted)
+    has_bad_chunks = bool(Repairs(store.catalog).packs_with(bad=True))
+    for g in wanted:
+        state = found[g.id].state
+        if (state == "local" or (state == "durable" and has_bad_chunks)) and is_lost(store, g):
+            found[g.id] = replace(found[g.id], state="damaged", fault=ranking.DAMAGED)
+    return list(found.values())
 
 
 def latest(store: Store, run: bytes = b"") -> Checkpoint:
     """The newest good checkpoint of a run, by step; of several runs or series, the one saved last."""
     shown = [g for g in _under(store, run) if g.visible and (not ranking.is_thinned(g) or within(run, g.run))]
-    good = partial(ranking.is_good, store.catalog)
+
+    def good(generation: Generation) -> bool:
+        return ranking.is_good(store.catalog, generation) and not is_lost(store, generation)
+
     heads = [g for series in ranking.in_series(shown) for g in ranking.newest_that(good, series)[:1]]
     if not heads:
         raise CkptfsError(f"There is no good checkpoint in {show(run)}. `ckptfs ls` says why.")

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import SUBTREE, Change
 from ckptfs.catalog.generations import Generation, State
+from ckptfs.contents import Contents
 from ckptfs.model import join, lineage, split
-from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder, Sighting
 from ckptfs_lifecycle.checkpoints.ledger import Ledger

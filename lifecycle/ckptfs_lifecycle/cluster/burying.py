@@ -1,13 +1,13 @@
 """Going on without a node. What only it had is marked lost, and a note is left for its return."""
 
 import logging
-import os
 
+from ckptfs.disposal import Holdings, version_names
 from ckptfs.model import Inode, show
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.layouts import Found, Layouts
-from ckptfs_lifecycle.recovery import revert, version_names
+from ckptfs_lifecycle.recovery import revert
 
 log = logging.getLogger(__name__)
 
@@ -22,27 +22,16 @@ def bury_overdue(store: Store) -> None:
             log.warning("%s", message)
 
 
-def strand(store: Store, node: int) -> None:
-    """List the files that a node must set aside when it is next used, since the catalog is to forget them."""
-    catalog = store.catalog
-    with catalog.write() as tx:
-        unsafe = catalog.nodes.unsafe_files(node)
-        names = version_names(store, [row.version for row in unsafe])
-        open_files = [
-            (p, hot, None) for i, hot in catalog.nodes.open_files(node) for p in catalog.tree.paths(i)[:1]
-        ]
-        sealed = [(names[row.version], row.hot, row.size) for row in unsafe if row.version in names]
-        files = [(os.fsdecode(path), hot, size) for path, hot, size in (*open_files, *sealed)]
-        tx.set("stranded", files, node)
-
-
 def _bury(store: Store, node: int) -> str:
     catalog, finder = store.catalog, Finder(store, Layouts(store.settings.layouts))
-    strand(store, node)
+    holdings = Holdings(catalog, node)
+    durable = {version.id for version in catalog.versions.among(holdings.versions) if version.durable}
+    safe = durable - catalog.chunks.with_bad_extents(durable)
+    only_copies = holdings.only_copies(safe.__contains__)
     for inode in catalog.handles.clear(node):
         catalog.tree.forget_if_unused(inode)
     closed = [v.id for v in catalog.versions.unstored() if v.node == node and not v.damaged]
-    lost = list(version_names(store, closed).values())
+    lost = list(version_names(catalog, closed).values())
     for version in closed:
         catalog.versions.update(version, damaged=1)
     hurt = set(filter(None, map(catalog.tree.inode_of_version, closed)))
@@ -59,7 +48,7 @@ def _bury(store: Store, node: int) -> str:
                     broken.add(finder.locate(path, found))
                 else:
                     revert(store, path)
-    catalog.nodes.forget_store(node)
+    holdings.give_up(holdings.files, only_copies)
     message = f"{catalog.nodes.host(node)} has been silent for longer than its lease, and is taken for dead."
     if lost:
         more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""

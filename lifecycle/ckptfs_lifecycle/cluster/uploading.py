@@ -11,6 +11,7 @@ from ckptfs.lease import Lease
 from ckptfs.model import Version
 from ckptfs.remotes import primary
 from ckptfs.store import Store
+from ckptfs.unreadable import unreadable
 from ckptfs_lifecycle.publishing.open_files import awaits_capture, capture_open_files
 from ckptfs_lifecycle.publishing.publisher import Publisher
 
@@ -19,6 +20,8 @@ IDLE_SECONDS = 0.25
 BATCH_BYTES = 256 << 20
 """Small files go up together, to this size. One that a reader comes to want cannot leave its batch."""
 _MOST_FILES = 512
+_RETRY_SECONDS = 10.0
+"""How often a file that the disk could not read is tried again."""
 
 
 class _Batch(NamedTuple):
@@ -36,6 +39,7 @@ class Uploader:
         self._lanes: dict[bool, _Batch] = {}
         self._publisher: Publisher | None = None
         self._logs_at = time.monotonic()
+        self._retry_at = 0.0
         self._failed = False
 
     def step(self) -> float:
@@ -43,7 +47,12 @@ class Uploader:
         self._collect()
         with self._catalog.read():
             waiting, open_files = self._catalog.versions.to_upload(_MOST_FILES), self._catalog.tree.at_work()
+            stuck = unreadable(self._catalog) if waiting else {}
             closed = any(awaits_capture(self._store, inode) for inode in open_files)
+        if stuck and time.monotonic() < self._retry_at:
+            waiting = [each for each in waiting if each[0].id not in stuck]
+        elif stuck and not self._lanes:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
         if logs := time.monotonic() - self._logs_at > self._store.settings.capture_interval:
             self._logs_at = time.monotonic()
         if logs or closed:

@@ -3,6 +3,7 @@
 import time
 
 from ckptfs.catalog.garbage import Garbage
+from ckptfs.lineage import epoch_in
 from ckptfs.loading import last_snapshot
 from ckptfs.model import show
 from ckptfs.remote import Remote
@@ -11,7 +12,6 @@ from ckptfs_lifecycle.checkpoints.ranking import checkpoints
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.collecting import expiring, planning
 from ckptfs_lifecycle.collecting.collector import Collected
-from ckptfs_lifecycle.replicas.roles import epoch_in
 
 
 def is_worthwhile(store: Store) -> bool:

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptfs.catalog.db import Database
@@ -17,7 +18,7 @@ from ckptfs.catalog.packing import PackingIndex
 from ckptfs.chunks import Extent
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.heap import release_buffers, share_buffers
-from ckptfs.reader import ChunkReader
+from ckptfs.reader import SECOND_LOOKS, ChunkReader
 from ckptfs.remote import Denied, Remote
 from ckptfs_accel import Backend
 from ckptfs_lifecycle.packing import stages
@@ -73,13 +74,13 @@ class Packer:
         """Ask for the last byte of each older pack that these now rest on. A bucket rule may expire it."""
 
         def is_gone(pack: tuple[str, int]) -> bool:
-            try:
-                self.remote.get(pack[0], pack[1] - 1, 1)
-            except Damaged:
-                return True
-            except Denied:
-                pass
-            return False
+            for pause in (0, *SECOND_LOOKS[:2]):
+                time.sleep(pause)
+                with suppress(Damaged):
+                    with suppress(Denied):
+                        self.remote.get(pack[0], pack[1] - 1, 1)
+                    return False
+            return True
 
         packs = list({pack for source in sources for pack in self.index.packs_under(source.version, before)})
         with ThreadPoolExecutor(8, "confirm") as pool:

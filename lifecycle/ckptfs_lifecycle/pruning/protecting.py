@@ -4,50 +4,20 @@ import os
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptfs.catalog.garbage import Garbage
 from ckptfs.catalog.generations import Generation, State
-from ckptfs.model import Inode, join, lineage, show, split, within
-from ckptfs.remotes import Contents
+from ckptfs.contents import Contents
+from ckptfs.model import Inode, join, lineage, show
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import listing
-from ckptfs_lifecycle.checkpoints.pointing import pointers_in
+from ckptfs_lifecycle.checkpoints.pointing import Links, pointers_in, reached_by
 from ckptfs_lifecycle.layouts.contents import json_object
 from ckptfs_lifecycle.publishing.open_files import still_open
 
-_MOST_LINKS = 40  # in one lookup, as in Linux
 _RUN_STATE = b"trainer_state.json"
-Links = Mapping[bytes, Sequence[bytes]]
-"""For a path, the symbolic links that lead to it or into it."""
-
-
-def _follow(links: Mapping[bytes, bytes], start: bytes, target: bytes) -> Iterator[bytes]:
-    """Every path that a lookup of `target` from the directory `start` passes through."""
-    path, parts, followed = start, target.split(b"/")[::-1], 0
-    while parts and followed < _MOST_LINKS:
-        if (part := parts.pop()) == b"..":
-            path = split(path)[0]
-        elif part not in (b"", b"."):
-            yield (path := join(path, part))
-            if (onward := links.get(path)) and not onward.startswith(b"/"):
-                path, followed = split(path)[0], followed + 1
-                parts += onward.split(b"/")[::-1]
-
-
-def reached_by(links: Mapping[bytes, bytes]) -> Links:
-    """The volume may since have been mounted elsewhere, so any tail of an absolute target may be the path."""
-    reached = defaultdict[bytes, list[bytes]](list)
-    for link, target in sorted(links.items()):
-        parts = target.split(b"/")
-        lookups = [(split(link)[0], target)]
-        if target.startswith(b"/") or parts.count(b"..") >= len(lineage(link)):
-            lookups += [(b"", b"/".join(parts[skip:])) for skip in range(1, len(parts))[-_MOST_LINKS:]]
-        for path in {path for lookup in lookups for path in _follow(links, *lookup)}:
-            if not within(link, path):
-                reached[path].append(link)
-    return reached
 
 
 def links_in(store: Store) -> Links:

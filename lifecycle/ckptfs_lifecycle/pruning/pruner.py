@@ -9,12 +9,13 @@ from typing import Literal
 
 from ckptfs.catalog.garbage import Garbage
 from ckptfs.catalog.generations import Generation, State
+from ckptfs.contents import Contents
 from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.model import lineage, show, within
-from ckptfs.remotes import Contents
 from ckptfs.retention import Policy
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
+from ckptfs_lifecycle.checkpoints.pointing import Links
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.collecting.expiring import expired, versions_freed
 from ckptfs_lifecycle.policy import Candidate, plan_run, policy_for
@@ -105,7 +106,7 @@ def _plan(
     run: bytes,
     shown: list[Generation],
     policy: Policy,
-    links: protecting.Links,
+    links: Links,
 ) -> list[Decision]:
     protected = protecting.protections(store, contents, run, shown, links)
     series = defaultdict[str, list[Candidate]](list)

@@ -10,8 +10,8 @@ import time
 from dataclasses import replace
 
 from ckptfs.catalog.generations import Generation, State
+from ckptfs.contents import Contents
 from ckptfs.model import join, show, split
-from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving
 from ckptfs_lifecycle.checkpoints.finding import found_of, listing

@@ -3,7 +3,7 @@
 import time
 from itertools import chain
 
-from ckptfs import records, snapshots
+from ckptfs import lineage, records, snapshots
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import PACK, VERSION, Change
 from ckptfs.errors import CkptfsError
@@ -25,6 +25,9 @@ def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -
     new |= cut.records
     _check_sizes(new, cut)
     last = last_snapshot(catalog)
+    term = lineage.Term(lease.epoch, lease.store[:8], last.key if last else "")
+    if terms := lineage.extended(catalog.published.get(lineage.KEY), term):
+        new[lineage.KEY] = terms
     compact = compact or catalog.get("noting", False)  # A crash left `published` between two snapshots.
     # After an unconfirmed attempt, or in a new epoch, the remote's newest snapshot may not be `last`.
     if new or compact or last is None or last.key != catalog.get("attempted"):

@@ -11,11 +11,11 @@ from ckptfs import records
 from ckptfs.catalog.changes import GENERATION, Change
 from ckptfs.catalog.generations import Generation, State
 from ckptfs.model import Entry, Inode, join, lineage, split
-from ckptfs.remotes import Contents
 from ckptfs.store import Store
+from ckptfs.unreadable import unreadable
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
-from ckptfs_lifecycle.checkpoints.pointing import pointers_in
+from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in, reached_by
 from ckptfs_lifecycle.checkpoints.survey import CUT_HOLDER, View, surveyed
 from ckptfs_lifecycle.layouts import Layouts
 
@@ -57,6 +57,9 @@ class _Cutter:
         self._without_content: list[bytes] = []
         self._seen = 0
         self._lost: set[int] = set()
+        """The versions that cannot be uploaded, for good or for now."""
+        self._stuck: set[bytes] = set()
+        """The paths that show one of those."""
         self._cut = Cut()
 
     def read_tree(self, view: View) -> list[int]:
@@ -65,12 +68,14 @@ class _Cutter:
             if self._catalog.published.get(records.path_key(above)) is None:
                 places[above] = True  # No snapshot may have a name without its directory.
         self._seen = self._catalog.last_id()
-        closing = [inode.id for inode in tree.at_work(anywhere=True) if inode.closing_size is not None]
+        at_work = tree.at_work(anywhere=True) if self._catalog.shared else []
+        closing = [inode.id for inode in at_work if inode.closing_size is not None]
         self._cut.closing = bool(closing)
         self._cut.postponed = {
             top for inode in closing for path in tree.paths(inode) for top in lineage(path)
         } & view.checkpoints.keys()
         self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
+        self._lost |= unreadable(self._catalog).keys()
         kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
         self._shown = tree.paths_of_versions({v for g in kept for v in g.versions().values()})
         for path, deep in places.items():
@@ -94,6 +99,7 @@ class _Cutter:
     def _take(self, path: bytes, inode: Inode) -> None:
         if inode.is_file and (inode.version is None or self._is_lost(inode.version)):
             self._without_content.append(path)
+            self._stuck.update([path] if inode.version else ())
             self._entries[path] = None
         else:
             self._entries[path] = inode.entry()
@@ -130,16 +136,19 @@ class _Cutter:
 
         Return the changes that stand for them in the journal, so that every later cut looks at them again.
         """
-        untouched, stand_ins = set(self._cut.postponed), {}
+        untouched, stand_ins, incomplete = set(self._cut.postponed), {}, set()
         if self._cut.closing:
             untouched.update(*(self._resting_on(path, histories) for path in self._cut.postponed))
         for path, history in histories.items():
             before = ranking.overwritten(history)
             shown = before or next((g for g in history if g.visible), None)
             if shown and any(map(self._is_lost, shown.versions().values())):
-                untouched |= {path, *self._resting_on(path, histories)}
+                incomplete.add(path)
+                untouched.update(() if self._is_overtaken(shown) else self._resting_on(path, histories))
             elif before:
                 stand_ins[path] = self._own_files(before)
+        incomplete |= {path for path in self._stuck if stand_ins.keys().isdisjoint(lineage(path))}
+        untouched |= incomplete | set(self._pointing_to(incomplete))
         if held := untouched | stand_ins.keys():
             self._entries = {path: e for path, e in self._entries.items() if held.isdisjoint(lineage(path))}
         for path, files in stand_ins.items():
@@ -156,6 +165,28 @@ class _Cutter:
                 points = Layouts.is_pointer_name(os.fsdecode(name)) or (entry and entry.target)
                 if points or (entry is None and path in checkpoints):
                     yield path
+
+    def _is_overtaken(self, generation: Generation) -> bool:
+        """Whether its series has a later checkpoint that can be uploaded, so that the run can go on."""
+        return any(
+            g.state is State.CURRENT
+            and g.facts.series == generation.facts.series
+            and ranking.by_time(g) > ranking.by_time(generation)
+            and self._lost.isdisjoint(g.versions().values())
+            for g in self._catalog.generations.in_run(generation.run)
+        )
+
+    def _pointing_to(self, paths: set[bytes]) -> Iterator[bytes]:
+        """The changed links and pointers that lead to one of these paths, or into it."""
+        changed = {path: entry for path, entry in self._entries.items() if entry} if paths else {}
+        reached = reached_by({path: entry.target for path, entry in changed.items() if entry.target})
+        yield from (link for path in paths for link in reached.get(path, ()))
+        with LenientContents(self._store) as contents:
+            for run in {split(path)[0] for path in paths}:
+                beside = {split(p)[1]: entry for p, entry in changed.items() if p and split(p)[0] == run}
+                for pointer in pointers_in(self._store, contents, run, beside):
+                    if join(run, os.fsencode(pointer.target)) in paths:
+                        yield join(run, os.fsencode(pointer.name))
 
     def _own_files(self, generation: Generation) -> dict[bytes, Entry]:
         """A generation's files, with a version of its own for each that has since moved to another name."""
@@ -184,7 +215,7 @@ class _Cutter:
             first = {g.path for g in ranking.newest(series)}
             new = (g for g in series if catalog.published.get(records.path_key(g.path)) is None)
             older[series[0].run] |= {g.path for g in new if g.path not in first}
-        with Contents(self._store) as contents:
+        with LenientContents(self._store) as contents:
             pointers = {run: pointers_in(self._store, contents, run) for run, paths in older.items() if paths}
         # These are the pointers of now. If one has moved since the view, what it named then is not known.
         later = {change.place()[1] for change in catalog.changes.since(self._seen) if change.is_name}
@@ -222,6 +253,8 @@ class _Cutter:
             self._add(key, None)
             return
         generation.files = {name: entry for name, entry in generation.files.items() if name not in lost}
+        if lost:
+            generation.facts.fault = generation.facts.fault or "a file in it was never uploaded"
         self._add(key, records.encode_generation(generation))
         for name, version in generation.versions().items():
             self._cut.versions.setdefault(version, join(generation.path, name))

@@ -7,10 +7,12 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ckptfs.disposal import version_names
 from ckptfs.errors import Cancelled, CkptfsError, Damaged, UsageError
 from ckptfs.lease import Lease
 from ckptfs.model import Version, show, split
 from ckptfs.store import Store
+from ckptfs.unreadable import hold_back, unreadable
 from ckptfs_lifecycle import history
 from ckptfs_lifecycle.checkpoints.healing import set_aside_lost
 from ckptfs_lifecycle.feedback import Progress, counting
@@ -62,13 +64,19 @@ class Publisher:
         *,
         newest_first: bool = False,
         logs: bool = False,
+        retry: bool = True,
         compact: bool = False,
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
     ) -> bool:
-        """Publish one cut. Return whether it had everything, which only `newest_first` can prevent."""
+        """Publish one cut. Return whether it had everything, which only `newest_first` can prevent.
+
+        With `retry`, files that the disk could not read before are tried again first.
+        """
         store, retakes, judged = self._store, 0, False
         with self._catalog.lock("publish"):
+            if retry and not self._catalog.shared:  # There each node's uploader does it.
+                self._retry_unreadable(progress, cancel)
             while True:
                 await_releases(store)
                 capture_open_files(store, logs=logs)
@@ -102,9 +110,10 @@ class Publisher:
         needed = cut.versions.keys() | {v for g in cut.unjudged for v in g.versions().values()}
         total = None
         while waiting := [version for version in self._catalog.versions.unstored() if version.id in needed]:
-            if any(version.is_lost and version.id in cut.versions for version in waiting):
+            stuck = {version.id for version in waiting if version.is_lost} | unreadable(self._catalog).keys()
+            if not stuck.isdisjoint(cut.versions):
                 return False
-            if not (left := sum(version.size for version in waiting if not version.is_lost)):
+            if not (left := sum(version.size for version in waiting if version.id not in stuck)):
                 break
             total = total or left
             if progress:
@@ -114,16 +123,21 @@ class Publisher:
         return True
 
     def _pack(self, cut: Cut, progress: Progress | None, cancel: threading.Event | None) -> bool:
-        """Store the cut's versions. Return False if one turns out to be lost: the cut must go without it."""
+        """Store the cut's versions. Return False if one cannot be: the cut must then go without it."""
         for _ in range(_ATTEMPTS):
             waiting = [
                 version for version in self._catalog.versions.among(cut.versions) if not version.stored
             ]
             if not waiting:
                 return True
-            if not self.pack(waiting, cut.versions, progress, cancel):
+            if any(v.is_lost for v in waiting) or not self.pack(waiting, cut.versions, progress, cancel):
                 return False
         raise CkptfsError("Files kept changing while they were packed. Try again.")
+
+    def _retry_unreadable(self, progress: Progress | None, cancel: threading.Event | None) -> None:
+        versions = self._catalog.versions.among(unreadable(self._catalog))
+        if names := version_names(self._catalog, [version.id for version in versions]):
+            self.pack([version for version in versions if version.id in names], names, progress, cancel)
 
     def pack(
         self,
@@ -132,23 +146,24 @@ class Publisher:
         progress: Progress | None,
         cancel: threading.Event | None,
     ) -> bool:
-        """Try once to store these from their hot files. Return False if one turns out to be lost."""
+        """Try to store these from their hot files. Return False if one turns out to be lost or unreadable."""
         from ckptfs_lifecycle.packing import Source
 
-        sources = [
-            Source(v.id, v.hot, self._store.hot_path(v.hot or 0), v.size, names[v.id]) for v in waiting
-        ]
-        failures = self.packer().pack(sources, counting(progress, sum(v.size for v in waiting)), cancel)
+        sources = {
+            v.id: Source(v.id, v.hot, self._store.hot_path(v.hot or 0), v.size, names[v.id]) for v in waiting
+        }
+        step = counting(progress, sum(v.size for v in waiting))
+        failures = self.packer().pack(sources.values(), step, cancel)
+        if new := failures.keys() - unreadable(self._catalog).keys() if failures else None:
+            failures = {version: error for version, error in failures.items() if version not in new}
+            failures |= self.packer().pack([sources[version] for version in new], None, cancel)
         with self._catalog.write() if failures else nullcontext():
-            hot_now = {v.id: v.hot for v in self._catalog.versions.among(failures)}
-            lost = [
-                v for v in waiting if isinstance(failures.get(v.id), Damaged) and hot_now.get(v.id) == v.hot
-            ]
+            still = [v.id for v in self._catalog.versions.among(failures) if v.hot == sources[v.id].hot]
+            lost = [version for version in still if isinstance(failures[version], Damaged)]
             for version in lost:
-                log.error("%s is lost: %s", show(names[version.id]), failures[version.id])
-                self._catalog.versions.update(version.id, damaged=1)
-                self._catalog.nodes.note_loss(f"{show(names[version.id])} was lost before it was uploaded.")
-        for error in failures.values():
-            if not lost and not isinstance(error, Damaged):
-                raise error
-        return not lost
+                log.error("%s is lost: %s", show(names[version]), failures[version])
+                self._catalog.versions.update(version, damaged=1)
+                self._catalog.nodes.note_loss(f"{show(names[version])} was lost before it was uploaded.")
+            if causes := {version: str(failures[version]) for version in still if version not in lost}:
+                hold_back(self._catalog, causes)
+        return not still

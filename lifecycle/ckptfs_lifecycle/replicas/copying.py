@@ -12,6 +12,7 @@ from ckptfs import packs, records, snapshots
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import Damaged, Fenced, UsageError
 from ckptfs.lease import Lease
+from ckptfs.lineage import epoch_in
 from ckptfs.loading import last_snapshot
 from ckptfs.remote import ObjectInfo, Remote, RemoteSpec, open_remote
 from ckptfs.remotes import BRIEF, PATIENCE
@@ -54,7 +55,7 @@ def plan_sweep(
     for key, _, modified in there:
         if key.startswith("tmp/") and now - modified > _LEFTOVER_SECONDS:
             doomed.append(key)
-        elif key not in keep and 0 < roles.epoch_in(key) <= epoch:
+        elif key not in keep and 0 < epoch_in(key) <= epoch:
             if key.startswith(SNAPSHOTS):
                 old.append(key)
             elif key.startswith((SEGMENTS, packs.PREFIX)) and key not in in_primary:

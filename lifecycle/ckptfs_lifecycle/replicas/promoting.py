@@ -4,6 +4,7 @@ from ckptfs import packs, snapshots
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import CkptfsError, Held, Unreachable, UsageError
 from ckptfs.lease import Lease, claim
+from ckptfs.lineage import epoch_in
 from ckptfs.loading import last_snapshot
 from ckptfs.remote import AlreadyExists, Remote, RemoteSpec, open_remote
 from ckptfs.remotes import BRIEF
@@ -56,7 +57,7 @@ def promote(store: Store, remote: Remote, role: Role, tell: Tell, *, wait: bool)
     _require_caught_up(store, remote, role, others)
     leases = [claim_as_set(store, old, tell, wait=wait) for old in primaries]
     newest = _require_caught_up(store, remote, role, primaries)  # Now that nobody else can add to them.
-    used = max([role.epoch, roles.epoch_in(newest), *(lease.epoch for lease in leases)])
+    used = max([role.epoch, epoch_in(newest), *(lease.epoch for lease in leases)])
     # Demote first: a crash in between must leave no primary rather than two.
     for old in leases:
         roles.write_role(old.remote, Role(old.epoch + 1, role.volume, remote.url))

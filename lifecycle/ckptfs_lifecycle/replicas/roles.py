@@ -5,30 +5,24 @@ so the one atomic step that fences a writer also fences whoever copies to a repl
 """
 
 import json
-import re
 from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfs import lease, snapshots
 from ckptfs.errors import Damaged, UsageError
+from ckptfs.lineage import epoch_in
 from ckptfs.remote import NotFound, Remote
 from ckptfs.volume import FORMAT, MARKER, Unmarked, read_volume
 from ckptfs_lifecycle.feedback import Tell
 
 PROMOTION_GAP = 10_000
 """A promotion skips this many epochs, since the old primary's writer may go on counting."""
-_EPOCH_IN_KEY = re.compile(r"[a-z]+/([0-9]{8})-")
 
 
 class Role(NamedTuple):
     epoch: int
     volume: str
     primary: str
-
-
-def epoch_in(key: str) -> int:
-    """The epoch of the writer that made a pack, a segment or a snapshot; 0 for any other key."""
-    return int(found[1]) if (found := _EPOCH_IN_KEY.match(key)) else 0
 
 
 def newest_epoch(remote: Remote) -> int:

@@ -70,6 +70,10 @@ class Daemon:
     def _keep_mover(self) -> None:
         while (code := self._mover.wait()) is not None and not self._ending:
             log.warning("The mover ended with code %s. Starting another.", code)
+            with suppress(OSError, CkptfsError):  # The next snapshot clears it.
+                if code != -signal.SIGKILL:
+                    message = f"The mover crashed, and was restarted. See {self._store.log_path}."
+                    self._store.catalog.set("error", message)
             time.sleep(0 if code == -signal.SIGKILL else 1)
             with suppress(OSError):
                 self._mover = process.spawn("mover", self._store, [self._lock])

@@ -5,9 +5,9 @@ import os
 
 from ckptfs import sealing
 from ckptfs.catalog.generations import State
+from ckptfs.contents import Contents
 from ckptfs.errors import Damaged, Fenced
 from ckptfs.model import Inode, split
-from ckptfs.remotes import Contents
 from ckptfs.store import Store
 from ckptfs_lifecycle import syncing
 from ckptfs_lifecycle.checkpoints import ranking

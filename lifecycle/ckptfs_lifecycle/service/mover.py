@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from ckptfs import unreadable
 from ckptfs.errors import Buried, Cancelled, CkptfsError, Fenced, Held
 from ckptfs.lease import Lease
 from ckptfs.remotes import primary
@@ -46,7 +47,6 @@ class Mover:
         self._publisher: Publisher | None = None
         self._connecting = threading.Lock()
         self._abandon = threading.Event()
-        self._hurried = False
         self._published = 0
         self._logs_at = time.monotonic()
         self._progress_at = 0.0
@@ -138,8 +138,8 @@ class Mover:
     def _keep_house(self) -> None:
         self._config.refresh()
         self._catalog.keep_ballast()
-        if not self._hurried and self._catalog.get("hurry"):
-            self._hurried = True
+        if self._catalog.get("hurry"):
+            self._catalog.set("hurry", None)
             self._abandon.set()
 
     def _maintain(self) -> None:
@@ -156,7 +156,7 @@ class Mover:
         """Most frameworks never call fsync. What is uploaded within a second does not need it."""
         waiting = self._catalog.versions.unsynced(time.time() - 1)
         for version in waiting:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):  # The file has gone, or the store has recorded that the disk failed.
                 if version.hot and self._catalog.versions.find(version.id) == version:
                     self._store.sync_hot(version.hot)
                     self._catalog.versions.update(version.id, synced=1)
@@ -199,7 +199,11 @@ class Mover:
             seen = self._catalog.last_id()
             try:
                 whole = publisher.publish(
-                    newest_first=newest_first, logs=logs, progress=self._progress, cancel=self._abandon
+                    newest_first=newest_first,
+                    logs=logs,
+                    retry=logs and newest_first,
+                    progress=self._progress,
+                    cancel=self._abandon,
                 )
             except Cancelled:
                 newest_first = True
@@ -210,7 +214,7 @@ class Mover:
             newest_first = False  # A sync must end, however fast new checkpoints come.
         with self._catalog.write() as tx:
             tx.set("progress", None)
-            tx.set("error", None)
+            tx.set("error", unreadable.problem(self._catalog))
             if ticket > tx.get("sync_done", 0):
                 tx.set("sync_done", ticket)
 

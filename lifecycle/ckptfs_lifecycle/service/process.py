@@ -1,10 +1,12 @@
 """How a mount's processes are started, and what each does first."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from ckptfs.remote.rotation import expect_rotation
 from ckptfs.store import Store
 from ckptfs_lifecycle.service.logs import start_log
 
+log = logging.getLogger(__name__)
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 RELEASE = b"r"
 """Sent to the mover when everything is durable and the mount is over."""
@@ -42,7 +45,14 @@ def start(role: str) -> tuple[Store, dict[str, Any]]:
     if store.catalog.shared:
         store.catalog.nodes.act_as_member(role != "relay")
     start_log(role, store.settings.log_format)
+    threading.excepthook = _end_process
     return store, arguments
+
+
+def _end_process(death: threading.ExceptHookArgs) -> None:
+    """End the process when one of its threads dies, so that it does not live on with a job undone."""
+    log.critical("A thread died, so this process ends.", exc_info=death.exc_value)
+    os._exit(1)
 
 
 MOUNTED_CONFIG = "config.mounted"

@@ -59,7 +59,7 @@ def check(
         for version in versions:
             files.run(version, show(names[version.id]), read=bool(version.stored and version.id in due))
     rotation.save()
-    found.counts["files"] = len(versions)
+    found.counts["files"], found.is_writer = len(versions), places.owned
     found.name_the_hurt(catalog)
     return found
 

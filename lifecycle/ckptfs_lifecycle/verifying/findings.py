@@ -33,6 +33,8 @@ class Findings:
     """The cause, by URL."""
     remotes: list[str] = field(default_factory=list)
     """The URLs of those that were checked."""
+    is_writer: bool = False
+    """Whether the store is the primary's writer, and so has recorded what was found."""
     counts: Counter[str] = field(default_factory=Counter)
     files: dict[bytes, bool] = field(default_factory=dict)
     checkpoints: dict[bytes, bool] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ckptfs.store import Store
 from ckptfs_lifecycle import replicating
+from ckptfs_lifecycle.checkpoints.reinstating import reinstate
 from ckptfs_lifecycle.deadlines import for_drain
 from ckptfs_lifecycle.feedback import Progress, Tell
 from ckptfs_lifecycle.verifying.checking import check
@@ -51,6 +52,8 @@ class Report(NamedTuple):
 
 def verify(store: Store, path: bytes, share: float, tell: Tell, progress: Progress | None = None) -> Report:
     found = check(store, path, share, tell, progress)
+    if found.is_writer:
+        reinstate(store, tell)
     return Report(found, found)
 
 
@@ -63,8 +66,11 @@ def verify_and_repair(
     with writer(store, tell, mending=True) as writing:
         publisher = writing.publisher()
         found = check(store, path, share, tell, progress)
-        if not found.problems or publisher.lease.remote.url in found.unreachable:
-            return Report(found, found)
-        repair(store, publisher, found)
-        replicating.drain(store, for_drain(store), lambda _: None)
-        return Report(found, check(store, path, 0, lambda _: None, again=found))
+        left = found
+        if found.problems and publisher.lease.remote.url not in found.unreachable:
+            repair(store, publisher, found)
+            replicating.drain(store, for_drain(store), lambda _: None)
+            left = check(store, path, 0, lambda _: None, again=found)
+        if reinstate(store, tell):
+            writing.publish_soon()
+        return Report(found, left)

@@ -1,0 +1,56 @@
+"""Which snapshots a snapshot goes on from.
+
+A file that a newer snapshot lacks may have been deleted, or the snapshot may come from a replica that never
+had it, or from a bucket that was rolled back. Only the first allows a store to drop its own copy. So each
+writer records the snapshot that it started from.
+"""
+
+import re
+from typing import NamedTuple
+
+import msgpack
+
+KEY = b"e"
+MOST_TERMS = 1000
+_EPOCH_IN_KEY = re.compile(r"[a-z]+/([0-9]{8})-")
+
+
+class Term(NamedTuple):
+    """One writer's time with the lease."""
+
+    epoch: int
+    store: str
+    base: str
+    """The key of the snapshot that it started from; empty in a new volume."""
+
+
+def epoch_in(key: str) -> int:
+    """The epoch of the writer that made a pack, a segment or a snapshot; 0 for any other key."""
+    return int(found[1]) if (found := _EPOCH_IN_KEY.match(key)) else 0
+
+
+def decode(record: bytes | None) -> list[Term]:
+    """The terms, oldest first. A record that cannot be read proves nothing, and so has none."""
+    try:
+        return [Term(int(e), str(store), str(base)) for e, store, base in msgpack.unpackb(record or b"")]
+    except (ValueError, TypeError, OverflowError):
+        return []
+
+
+def extended(record: bytes | None, term: Term) -> bytes | None:
+    """The record with `term` added, or None if it has that epoch already."""
+    terms = decode(record)
+    if terms and terms[-1].epoch == term.epoch:
+        return None
+    packed: bytes = msgpack.packb([*terms, term][-MOST_TERMS:])
+    return packed
+
+
+def descends(new: str, new_terms: list[Term], old: str, old_terms: list[Term]) -> bool:
+    """Whether the writers of the snapshot `new` are known to have seen all that was in the snapshot `old`."""
+    if epoch_in(new) == epoch_in(old):
+        return new >= old and new_terms == old_terms
+    return any(
+        epoch_in(term.base) == epoch_in(old) and term.base >= old and new_terms[:n][-1:] == old_terms[-1:]
+        for n, term in enumerate(new_terms)
+    )

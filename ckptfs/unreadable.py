@@ -1,0 +1,41 @@
+"""Files that the disk cannot read. They are held back, so that they do not stop everything else.
+
+One read error does not show that a file is lost, so it stays in the tree and is tried again.
+"""
+
+import logging
+from collections.abc import Mapping
+
+from ckptfs.catalog.catalog import Catalog
+
+log = logging.getLogger(__name__)
+_FACT = "unreadable"
+
+
+def unreadable(catalog: Catalog) -> dict[int, str]:
+    """The cause for each version that could not be read, and that is still to be uploaded."""
+    with catalog.read() as tx:
+        causes: dict[int, str] = dict(tx.get(_FACT) or ())
+        waiting = (v for v in catalog.versions.among(causes) if not (v.stored or v.damaged))
+        return {version.id: causes[version.id] for version in waiting}
+
+
+def hold_back(catalog: Catalog, causes: Mapping[int, str]) -> None:
+    with catalog.write() as tx:
+        known = unreadable(catalog)
+        tx.set(_FACT, list((known | dict(causes)).items()))
+    for version in causes.keys() - known.keys():
+        log.error("%s It is held back, and tried again later.", causes[version])
+
+
+def problem(catalog: Catalog) -> str | None:
+    """What to tell the user while such a file is in the tree."""
+    with catalog.read():
+        causes = unreadable(catalog)
+        shown = sorted(catalog.tree.paths_of_versions(causes))
+    if not shown:
+        return None
+    more = f" {len(shown) - 1} more cannot be read either." if len(shown) > 1 else ""
+    return (
+        f"{causes[shown[0]]}{more} Other files are uploaded. Check the disk, or delete or rewrite the file."
+    )

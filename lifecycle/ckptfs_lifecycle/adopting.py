@@ -1,0 +1,97 @@
+"""Taking on a snapshot that another writer made, without losing what only this store has."""
+
+from ckptfs import lineage, loading, records
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.inventory import Inventory
+from ckptfs.catalog.packing import PackingIndex
+from ckptfs.catalog.repairs import Repairs
+from ckptfs.disposal import Holdings, set_aside_unknown
+from ckptfs.errors import Damaged
+from ckptfs.packs import PREFIX
+from ckptfs.remote import Remote
+from ckptfs.snapshots import Snapshot
+from ckptfs.store import Store
+from ckptfs_accel import digest
+from ckptfs_lifecycle.feedback import Tell
+
+_CONFIRMED = "confirmed"
+"""The fact with the URL of the remote that was last seen to have the packs that the catalog lists."""
+
+
+def adopt(
+    store: Store, remote: Remote, snapshot: Snapshot, found: loading.Found, tell: Tell, shared: int = 0
+) -> None:
+    """Make the catalog show `snapshot`. Hot files that it has stay, and those that it lacks are set aside.
+
+    The exception is a durable file that a later writer saw and deleted. `found` and `shared` are as `loading`
+    returns them.
+    """
+    catalog = store.catalog
+    if snapshot.volume != catalog.get("volume"):
+        raise Damaged(f"{remote.url}/{snapshot.key} belongs to another volume. Move it out of the remote.")
+    with catalog.write() as tx:
+        wrote, descends = tx.get("wrote"), _descends(catalog, snapshot, found, shared)
+        if descends and not wrote:
+            loading.load(catalog, snapshot, found, shared)
+            return
+        # A writer's catalog holds more than its last snapshot, so it starts afresh, unless files are open.
+        afresh = bool(wrote) and not store.is_mounted
+        _load(catalog, snapshot, found, shared, descends=descends, afresh=afresh)
+        tx.set(_CONFIRMED, None)
+    catalog.sync()
+    cause = "Another node has written since this store did."
+    if not descends:
+        cause = f"{remote.url} lacks files that this store has, as after the promotion of a replica."
+    set_aside_unknown(store, tell, cause)
+
+
+def _descends(catalog: Catalog, snapshot: Snapshot, found: loading.Found, shared: int) -> bool:
+    if (last := loading.last_snapshot(catalog)) is None:
+        return True
+    ours = catalog.published.get(lineage.KEY)
+    theirs = found[lineage.KEY][0] if lineage.KEY in found else ours if shared else None
+    return lineage.descends(snapshot.key, lineage.decode(theirs), last.key, lineage.decode(ours))
+
+
+def _load(
+    catalog: Catalog, snapshot: Snapshot, found: loading.Found, shared: int, *, descends: bool, afresh: bool
+) -> None:
+    holdings, inventory = Holdings(catalog), Inventory(catalog)
+    versions = catalog.versions.among(holdings.versions)
+    contents = {
+        v.id: digest(records.encode_version(v, catalog.chunks.extents(v.id))) for v in versions if v.stored
+    }
+    deletable = {version.id for version in versions if version.durable and descends}
+    trash = inventory.trash()
+    if afresh:
+        catalog.forget_volume()
+        inventory.add_trash(trash if descends else ())
+    loading.load(catalog, snapshot, found, shared)
+    # Two writers may have given one id to different content, so the records are compared.
+    loaded = ((version, catalog.published.get(records.version_key(version))) for version in contents)
+    kept = {version for version, record in loaded if record and digest(record) == contents[version]}
+    only_copies = holdings.only_copies(lambda version: version in kept or version in deletable)
+    leaving = []
+    for file in holdings.files:
+        staying = [version for version in file.versions if version in kept]
+        if file.id in only_copies or (afresh and not staying):
+            leaving.append(file)
+        elif afresh:
+            inventory.enter(file._replace(versions=staying))
+    holdings.give_up(leaving, only_copies)
+
+
+def confirm_packs(store: Store, remote: Remote, *, again: bool = False) -> None:
+    """Mark as bad the packs that the remote lacks, so that the hot files with their chunks are not evicted.
+
+    That a file is durable was shown for one remote and one line of snapshots. So this lists the packs when
+    either has changed, or if asked to look `again`.
+    """
+    catalog = store.catalog
+    if not again and catalog.get(_CONFIRMED) == remote.url:
+        return
+    if catalog.shared or catalog.versions.hot_files():
+        wanted = Repairs(catalog).packs_with(bad=False)
+        for name in wanted - {found.key for found in remote.list(PREFIX)}:
+            PackingIndex(catalog).mark_pack_bad(name)
+    catalog.set(_CONFIRMED, remote.url)
