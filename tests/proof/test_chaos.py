@@ -26,9 +26,11 @@ def start(tmp_path, s3):
 
 def test_no_promise_breaks(start):
     chaos = start(1)
-    chaos.round("faults", ["worker", "mover", "command"], "power")
+    chaos.round("faults", ["worker", "mover", "command"], "power", large=0)
     chaos.round("full disk", ["worker"], "relay")
-    assert chaos.kills["worker"] == 2 and chaos.counts["S3 faults"]
+    chaos.round("expired keys", ["worker"], "primary", large=20 << 20)
+    chaos.round("bad disk", ["worker"], "catalog", large=0)
+    assert chaos.kills["worker"] == 4 and chaos.counts["S3 faults"]
 
 
 @pytest.mark.slow
@@ -42,4 +44,4 @@ def test_it_catches_a_mount_that_takes_unsynced_files_for_whole(start, tmp_path)
         Broken, match=r"promise [58]: .*(cannot load|no save wrote|was written|lost|only copy)"
     ):
         for _ in range(20):
-            chaos.round("outage", ["worker"], "power")
+            chaos.round("outage", ["worker"], "power", large=0)

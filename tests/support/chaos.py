@@ -1,12 +1,15 @@
 """Seeded kills of every ckptfs process beside a job that saves, checked against the eight promises.
 
-A round has one kind of weather and a few kills, and may end by losing the relay, the power or the node.
+A round has one kind of fault and a few kills. It may end by losing the relay, the power, the node, the
+catalog or the primary.
 The seed fixes the choices; how the processes interleave is up to the machine.
 """
 
 import errno
+import itertools
 import os
 import random
+import shutil
 import signal
 import subprocess
 import threading
@@ -16,18 +19,23 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ckptfs.store import Store
+from support.bad_disk import BadDisk
 from support.chaos_checks import Checks
 from support.chaos_job import Job
 from support.chaos_runs import Broken, require
 from support.disks import Disk
 from support.live import MODES
-from support.mounts import CKPTFS, Node, eventually
-from support.proxy import PASSING_FAULTS, Gate, fault_proxy
+from support.mounts import CKPTFS, Node, ckptfs, eventually
+from support.proxy import PASSING_FAULTS, Credentials, Gate, fault_proxy
 from support.stress_models import Model, write
 
 WEATHER = {"clear": 40, "faults": 36, "timeout": 2, "outage": 10, "full disk": 12}
+WEATHER |= {"bad disk": 24, "expired keys": 10}
 VICTIMS = {"worker": 42, "mover": 28, "command": 30}
-ENDINGS = {"none": 48, "relay": 22, "power": 24, "node": 6}
+ENDINGS = {"none": 40, "relay": 18, "power": 22, "node": 6, "catalog": 12, "primary": 12}
+DISK_FAULTS = [("read", "hot", False), ("read", "hot", True), ("write", "hot", True), ("fsync", "hot", True)]
+DISK_FAULTS += [("read", "catalog", True), ("write", "catalog", True), ("fsync", "catalog", True)]
+LARGE_SHARE, LARGE_BYTES = 0.12, (200 << 20, 400 << 20)
 COMMANDS = ["gc"] * 4 + ["prune --keep-last 1", "heal", "evict", "prefetch", "verify --repair --read-data"]
 COMMANDS += ["import", "pin overwriting/last"]
 UNMOUNTED = ["mount", "mount", "sync", "gc", "heal"]
@@ -37,14 +45,20 @@ CONFIG = 'grace = 0\nmax_unused = 0\nmaintenance_interval = "off"\nspace_wait = 
 class Chaos:
     def __init__(self, directory, bucket, seed, env=None):
         self.directory, self.bucket, self.chance = Path(directory), bucket, random.Random(seed)
-        self.disk, self.job = Disk(self.directory / "disk"), Job(self.directory / "mnt", seed)
+        self.disk, self.job = Disk(self.directory / "disk", 2 << 30), Job(self.directory / "mnt", seed)
+        self._replicas = (f"replica-{number}" for number in itertools.count())
+        self.replica = next(self._replicas)
         self.kills, self.counts, self.trail, self._env = Counter(), Counter(), [], env or {}
 
     def __enter__(self):
         with ExitStack() as stack:
             stack.enter_context(self.disk)
             self.proxy = stack.enter_context(fault_proxy(self.bucket))
-            env = self.proxy.env | self._env
+            self.keys, self.bad_disk = (
+                Credentials(self.proxy, self.directory / "keys"),
+                BadDisk(self.directory / "shim"),
+            )
+            env = self.keys.env | self.bad_disk.env | self._env
             self.node = Node(self.job.top, self.disk.path / "store", self.bucket.url, env)
             stack.callback(self.node.clear)
             self.node.configure(CONFIG)
@@ -65,16 +79,25 @@ class Chaos:
         return self.chance.choices(list(weights), list(weights.values()))[0]
 
     def mount(self, *flags):
+        flags += ("--remote", f"s3://{self.bucket.name}/{self.replica}")
         done = self.node.mount(*MODES[self.chance.choice(list(MODES))], *flags, code=None)
         self.trail.append(done.stderr)
         require(8, done.returncode == 0, f"mount failed: {done.stderr}")
 
-    def round(self, weather=None, victims=None, ending=None):
+    def round(self, weather=None, victims=None, ending=None, large=None):
+        """`large` is the size of one more file for the job to save."""
         weather, ending, job = weather or self.pick(WEATHER), ending or self.pick(ENDINGS), self.job
         victims = victims or [self.pick(VICTIMS) for _ in range(self.chance.randint(2, 7))]
-        self.trail.append(f"{time.strftime('%X')} {weather}; {victims}; {ending}")
+        if large is None and weather != "full disk" and self.chance.random() < LARGE_SHARE:
+            large = self.chance.randrange(*LARGE_BYTES)
+        self.trail.append(f"{time.strftime('%X')} {weather}; {victims}; {ending}; large {large}")
         self.counts[f"rounds with {weather}"] += 1
-        job.start()
+        self.counts["large files"] += bool(large)
+        if ending == "primary":
+            self.checks.await_replica()
+            self.proxy.inject(503, 1 << 30, "PUT", self.replica, lambda _: self.chance.random() < 0.9)
+        failures = self.bad_disk.failures
+        job.start(large)
         self.bring(weather)
         for victim in victims:
             getattr(self, f"kill_{victim}")()
@@ -83,6 +106,11 @@ class Chaos:
         require(1, job.makes_calls(self.chance.randint(1, 30)), f"saves stopped, with {weather}")
         if ending == "none":
             job.stop()
+        self.bad_disk.mend()
+        failures = self.bad_disk.failures - failures
+        self.counts.update({f"failed {call}s of the disk": count for call, count in failures.items()})
+        if failures["fsync"] and ending == "none":  # The next mount sets aside the ordinary files in doubt.
+            ending = "relay"
         if ending == "none" and weather == "outage":
             self.checks.refuse_to_sync()
         if ending != "none":
@@ -90,20 +118,25 @@ class Chaos:
         self.counts["S3 faults"] += sum(request.fault is not None for request in self.proxy.requests)
         self.proxy.requests.clear()
         self.proxy.heal()
+        if weather == "expired keys":
+            self._renewal.join()
         if weather == "full disk":
             self.disk.empty()
             for run in job.runs:  # What the job has since deleted may have been dropped for room.
                 run.fsynced = min(run.fsynced, run.durable)
         allowed = {errno.ENOSPC} if weather == "full disk" else set()
         allowed |= {errno.ENOTCONN, errno.ECONNABORTED} if ending != "none" else set()
+        allowed |= {errno.EIO} if failures else set()
         if job.error and getattr(job.error, "errno", None) not in allowed:
             raise Broken(1, f"a save failed with {job.error!r}") from job.error
         self.counts["saves refused for room"] += getattr(job.error, "errno", None) == errno.ENOSPC
-        self.recover(ending)
+        self.recover(ending, unsynced_lost=bool(failures["fsync"]))
         self.checks.check_imports(self.directory / "source")
         self.checks.sync()
         self.checks.check_remote(synced=True)
         self.checks.check_cold()
+        job.remove_large()
+        shutil.rmtree(self.node.store / "set-aside", ignore_errors=True)
         require(8, "Traceback" not in self.node.log, "there is a traceback in the log")
 
     def bring(self, weather):
@@ -116,6 +149,15 @@ class Chaos:
             eventually(lambda: len(self.proxy.seen("PUT", "snap")) > seen, 90)
         elif weather == "outage":
             self.proxy.down = True
+        elif weather == "bad disk":
+            self.proxy.down = self.chance.random() < 0.5  # Only a save that waits for its upload is fsynced.
+            for call, target, once in self.chance.sample(DISK_FAULTS, 3):
+                self.job.makes_calls(self.chance.randint(1, 30))
+                self.bad_disk.fail(call, target, once=once)
+        elif weather == "expired keys":
+            self.keys.expire()
+            self._renewal = threading.Timer(self.chance.uniform(0, 4), self.keys.renew)
+            self._renewal.start()
         elif weather == "full disk":
             self.job.makes_calls(self.chance.randint(1, 30))
             self.disk.fill(self.chance.randrange(1 << 20))
@@ -195,7 +237,7 @@ class Chaos:
             time.sleep(0.02)
 
     def crash(self, ending):
-        """The power and the node take all three processes at once."""
+        """Every ending but the relay's takes all three processes at once."""
         pids = self.node.pids()
         self.await_call()
         for role in ["daemon"] if ending == "relay" else sorted(pids, reverse=True):
@@ -212,7 +254,7 @@ class Chaos:
             with Store(self.node.store) as store:
                 store.catalog.set("boot", "an earlier boot")
 
-    def recover(self, ending):
+    def recover(self, ending, *, unsynced_lost):
         job = self.job
         if ending != "none" or self.chance.random() < 0.5:
             self.checks.check_remote()
@@ -220,6 +262,11 @@ class Chaos:
             self.node.destroy()
             self.node.configure(CONFIG)
             self.mount("--takeover")
+        elif ending in ("catalog", "primary"):
+            with self.checks.no_hot_file_lost():
+                (self.damage_catalog if ending == "catalog" else self.promote_replica)()
+                self.node("ls", "--remote", self.node.remote)
+                self.mount("--takeover")
         elif ending != "none":
             if self.chance.random() < 0.5:
                 self.kill_command(UNMOUNTED)
@@ -227,9 +274,24 @@ class Chaos:
         elif job.error:
             self.trail.append(self.node("heal", "--settle-time", "0").stdout)
         try:
-            self.checks.check_resume(ending)
+            self.checks.check_resume("power" if unsynced_lost and ending == "relay" else ending)
         except OSError as error:
             raise Broken(5, f"a job cannot load what it finds: {error}") from error
+
+    def damage_catalog(self):
+        (self.node.store / "catalog.db-wal").unlink(missing_ok=True)
+        if self.chance.random() < 0.5:
+            (self.node.store / "catalog.db").write_bytes(b"")
+
+    def promote_replica(self):
+        """Empty the primary, and have a new store promote the replica. The next mount fills a new one."""
+        bucket = self.bucket
+        for key in bucket.objects():
+            bucket.delete(key)
+        bucket.prefix, self.replica = self.replica, next(self._replicas)
+        bucket.url = self.node.remote = f"s3://{bucket.name}/{bucket.prefix}"
+        self.trail.append(ckptfs("heal", "--remote", bucket.url, "--takeover", env=self.keys.env).stdout)
+        self.checks.fall_back_to_replica()
 
 
 def _has_catalog(pid):

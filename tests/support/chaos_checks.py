@@ -1,21 +1,31 @@
 """What the chaos sweep requires of the mount and of the remote."""
 
 import shutil
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, contextmanager, suppress
 
 from ckptfs.errors import CkptfsError, TimedOut
 from ckptfs.remote import RemoteSpec
 from ckptfs.store import Store
-from ckptfs_lifecycle import opening, syncing
+from ckptfs_lifecycle import opening, replicating, syncing
 from ckptfs_lifecycle.checkpoints.healing import heal
 from ckptfs_lifecycle.restoring import restore
-from support.chaos_runs import Broken, require
-from support.mounts import tree_of
+from support.chaos_runs import Broken, file_digest, require
+from support.mounts import eventually, tree_of
 from support.runs import files_of
 
 
 def quiet(_message):
     pass
+
+
+def _digests(paths):
+    found = set()
+    for path in paths:
+        with suppress(FileNotFoundError):
+            if path.is_file() and path.stat().st_size:
+                found.add(file_digest(path))
+    return found
 
 
 class Checks:
@@ -25,7 +35,8 @@ class Checks:
         self._durable_notes = set()
 
     def check_resume(self, ending):
-        job = self.job
+        job, ending = self.job, "node" if ending in ("catalog", "primary") else ending
+        job.check_large(job.top, wanted=ending not in ("node", "power"))
         for run in job.runs:
             least = run.durable if ending in ("node", "power") else run.saved
             found = run.resume(job.top)[0]
@@ -48,6 +59,7 @@ class Checks:
                 restore(store, b"", copy, quiet)
                 for run in self.job.runs:
                     run.check_state(copy)
+                self.job.check_large(copy, wanted=synced, healed=False)
                 if synced:
                     ours, theirs = tree_of(self.job.top), tree_of(copy)
                     wrong = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
@@ -62,6 +74,38 @@ class Checks:
             require(4, found >= run.durable, f"in the remote, {run.name} fell from {run.durable} to {found}")
             run.durable = found
         self.counts["restores from the remote"] += 1
+
+    @contextmanager
+    def no_hot_file_lost(self):
+        """Each file that the dead mount showed must afterwards be shown, be hot, or be set aside."""
+        store = self.node.store
+        shutil.rmtree(scratch := self.directory / "catalog", ignore_errors=True)
+        scratch.mkdir()
+        for path in store.glob("catalog.db*"):  # To open the real one would empty its log into it.
+            shutil.copy(path, scratch)
+        with closing(sqlite3.connect(scratch / "catalog.db")) as catalog:
+            shown = catalog.execute(
+                "SELECT COALESCE(work, hot) FROM inodes LEFT JOIN residents USING (version) "
+                "LEFT JOIN hot_files ON hot_files.id = hot WHERE nlink > 0 AND (work OR complete)"
+            ).fetchall()
+        before = _digests(store / "hot" / str(hot) for (hot,) in shown)
+        yield
+        aside = _digests(store.glob("set-aside/**/*"))
+        lost = before - aside - _digests(store.glob("hot/*")) - _digests(self.job.top.rglob("*"))
+        require(7, not lost, f"{len(lost)} hot files were deleted that the remote lacks")
+        self.counts["files set aside"] += len(aside)
+
+    def await_replica(self):
+        """Wait until it has all that is durable now, which it must then give back."""
+        with Store(self.node.store) as store:
+            eventually(lambda: replicating.drain(store, 60, self.trail.append), 120)
+        self._replicated = [run.durable for run in self.job.runs], set(self._durable_notes)
+
+    def fall_back_to_replica(self):
+        saves, self._durable_notes = self._replicated
+        for run, number in zip(self.job.runs, saves, strict=True):
+            run.durable = number
+        self.check_remote()
 
     def check_imports(self, source):
         for copy in self.job.top.glob("imported*"):

@@ -1,14 +1,21 @@
 """The job that the chaos sweep troubles. It saves four runs and some ordinary files."""
 
+import hashlib
 import itertools
 import os
 import random
+import shutil
 import threading
 import time
 from contextlib import suppress
 
-from support.chaos_runs import Overwriting, Pointing, Single, Staging, digest, require
+import numpy as np
+import safetensors.numpy
+
+from support.chaos_runs import Overwriting, Pointing, Single, Staging, digest, file_digest, require
 from support.stress_models import Model
+
+LARGE = "large/model-1.safetensors"
 
 
 class Job:
@@ -22,6 +29,7 @@ class Job:
         self.calls, self.fsyncing, self.error = 0, False, None
         self.calling, self._stopping, self._thread = threading.Event(), threading.Event(), None
         self._numbers, self._held = itertools.count(1), []
+        self._large, self._large_saved = None, False
 
     def begin(self):
         (self.top / "notes").mkdir()
@@ -46,14 +54,14 @@ class Job:
         self.calls += 1
         return result
 
-    def write(self, path, data):
+    def write(self, path, data, block=150_000):
         """Now and then a copy of the descriptor lives on for a few calls, as in a forked child."""
         fd = self.call(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
         try:
             if self.running and self.chance.random() < 0.1:
                 self._held.append(os.dup(fd))
             while data:
-                data = data[self.call(os.write, fd, data[:150_000]) :]
+                data = data[self.call(os.write, fd, data[:block]) :]
             if self.fsyncing:
                 self.call(os.fsync, fd)
         except OSError:
@@ -99,6 +107,29 @@ class Job:
             self.call((folder / old).unlink)
             self.call((folder / f"{old}.link").unlink, missing_ok=True)
 
+    def save_large(self, size):
+        """A file that takes many packs, so that kills and faults fall inside its upload."""
+        values = np.random.default_rng(self.chance.randrange(1 << 32)).random(size // 4, np.float32)
+        data, self.fsyncing = safetensors.numpy.save({"weight": values}), self.chance.random() < 0.3
+        self._large, self._large_saved = hashlib.sha256(data).digest(), False
+        self.call((self.top / LARGE).parent.mkdir)
+        self.write(self.top / LARGE, memoryview(data), block=16 << 20)
+        self._large_saved = True
+
+    def check_large(self, top, *, wanted, healed=True):
+        if (top / LARGE).exists():
+            is_right = file_digest(top / LARGE) == self._large
+            require(
+                2, is_right or not (healed or self._large_saved), f"{top / LARGE} is not what was written"
+            )
+        else:
+            require(4, not (wanted and self._large_saved), f"{top / LARGE} is gone")
+            self._large_saved &= not healed
+
+    def remove_large(self):
+        shutil.rmtree((self.top / LARGE).parent, ignore_errors=True)
+        self._large, self._large_saved = None, False
+
     def drop_captured_notes(self, durable):
         """A sync publishes an open ordinary file as it stands, and the node may be lost before the rest."""
         for name in self.notes.keys() - durable:
@@ -127,9 +158,11 @@ class Job:
     def running(self):
         return self._thread is not None and self._thread.is_alive()
 
-    def start(self):
+    def start(self, large=None):
         def work():
             try:
+                if large:
+                    self.save_large(large)
                 while not self._stopping.wait(0.03):
                     self.chance.choice([self.note, *(run.save for run in self.runs)])()
             except BaseException as error:

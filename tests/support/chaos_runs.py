@@ -25,6 +25,11 @@ def digest(data):
     return hashlib.blake2b(data, digest_size=16).digest()
 
 
+def file_digest(path):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def _step(path):
     return int(path.name.removeprefix("step-"))
 
