@@ -7,7 +7,7 @@ from support.live import refused
 from support.mounts import eventually
 from support.runs import Run, weights
 
-ERROR_PAGE = b"<Error><Code>InternalError</Code></Error>".ljust(200_000)
+ERROR_PAGE = b"<html>Please try again later.</html>".ljust(200_000)
 
 
 def save(run, step):

@@ -9,6 +9,7 @@ from ckptfs.remote import RemoteSpec
 from ckptfs.store import Store
 from ckptfs_lifecycle import opening, replicating, syncing
 from ckptfs_lifecycle.checkpoints.healing import heal
+from ckptfs_lifecycle.deadlines import Deadline
 from ckptfs_lifecycle.restoring import restore
 from support.chaos_runs import Broken, file_digest, require
 from support.mounts import eventually, tree_of
@@ -98,7 +99,7 @@ class Checks:
     def await_replica(self):
         """Wait until it has all that is durable now, which it must then give back."""
         with Store(self.node.store) as store:
-            eventually(lambda: replicating.drain(store, 60, self.trail.append), 120)
+            eventually(lambda: replicating.drain(store, Deadline(60), self.trail.append), 120)
         self._replicated = [run.durable for run in self.job.runs], set(self._durable_notes)
 
     def fall_back_to_replica(self):

@@ -18,12 +18,11 @@ import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from ckptfs.errors import CkptfsError
 from ckptfs.locks import locked
-from ckptfs.remote import RemoteSpec, s3
+from ckptfs.remote import RemoteSpec
 from ckptfs.retention import Policy
 from ckptfs_lifecycle import opening
 from ckptfs_lifecycle.checkpoints import healing
@@ -248,7 +247,6 @@ def main():
         fault_proxy(bucket) as proxy,
     ):
         os.environ.update(proxy.env)
-        s3._connect = cache(s3._connect)  # A client for each new store would be a quarter of the work.
         with Stress(scratch, proxy, given.seed) as stress:
             for number in range(1, given.rounds + 1):
                 try:
