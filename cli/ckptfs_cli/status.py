@@ -110,6 +110,10 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
         ("Not yet durable", _backlog(found)),
         ("Being written", ", ".join((found["writing"] or ())[:5])),
         ("Hot files", has_store and _hot(found)),
+        (
+            "Set aside",
+            found["set_aside"] and f"{format_size(found['set_aside'])} in {found['store']}/set-aside",
+        ),
         ("Checkpoints", counts or "none"),
         ("Savings", describe_savings(found["savings"])),
         ("No room", found["full"]),

@@ -32,11 +32,12 @@ _IDLE_OR_NOT = dict.fromkeys(("active", "at_risk", "waiting"))
 """What only the writer knows of a run."""
 
 
-def hot_bytes(store: Store) -> int:
+def _disk_taken(top: Path) -> int:
     total = 0
-    for entry in os.scandir(store.hot_dir):
-        with suppress(FileNotFoundError):
-            total += entry.stat().st_blocks * 512
+    for directory, _, names in os.walk(top):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.lstat(f"{directory}/{name}").st_blocks * 512
     return total
 
 
@@ -45,13 +46,17 @@ def status(store: Store, *, remote_alone: bool = False, ask_lease: bool = False)
 
     `ask_lease` costs requests to the remote, which a mount's monitor must not wait for.
     """
-    found: dict[str, Any] = {**_of_store(store), "writer": None}
+    found: dict[str, Any] = {
+        **_of_store(store),
+        "set_aside": _disk_taken(store.set_aside_dir),
+        "writer": None,
+    }
     if not _sees_backlog(store, found):
         found |= dict.fromkeys(("backlog", "backlog_eta", "writing"))
         found["runs"] = [run if run["active"] else run | _IDLE_OR_NOT for run in found["runs"]]
         found["replicas"] = [{"url": each["url"], "lag": None, "error": None} for each in found["replicas"]]
         found["writer"] = _writer(store) if ask_lease else None
-    return found | dict.fromkeys(("hot", "hot_size", "disk_free") if remote_alone else ())
+    return found | dict.fromkeys(("hot", "hot_size", "disk_free", "set_aside") if remote_alone else ())
 
 
 def _sees_backlog(store: Store, found: dict[str, Any]) -> bool:
@@ -78,7 +83,7 @@ def _of_store(store: Store) -> dict[str, Any]:
     with suppress(Unreachable, OSError):  # In an outage or on a full disk, say what is known.
         survey(store)
     mount = catalog.get("mount") if store.is_mounted else None
-    remotes, hot = [spec.url for spec in specs_in_use(store)], hot_bytes(store)
+    remotes, hot = [spec.url for spec in specs_in_use(store)], _disk_taken(store.hot_dir)
     with catalog.read():
         snapshot, saves, waiting = last_snapshot(catalog), history.saves(store), backlog(store)
         every = ranking.checkpoints(catalog.generations.under())

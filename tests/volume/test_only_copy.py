@@ -59,7 +59,7 @@ def test_what_a_promoted_replica_lacks_is_set_aside_and_reading_changes_no_store
     old.remote = replica
     assert "set-aside" in old.mount().stderr
     assert old.set_aside() == ONLY_HERE and old.hot_file(weights(1))
-    assert files_of(old.dir) == SHARED
+    assert files_of(old.dir) == SHARED and old.json("status")["set_aside"] >= len(weights(2))
 
 
 def test_a_bucket_that_was_rolled_back_and_written_to_costs_nothing(new_node, primary, tmp_path):

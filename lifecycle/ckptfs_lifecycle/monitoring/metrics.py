@@ -26,6 +26,7 @@ _OF_STORE = {
     "upload_rate": ("upload_bytes_per_second", "Raw bytes made durable a second, in recent uploads."),
     "hot": ("hot_bytes", "Disk taken by hot files."),
     "hot_size": ("hot_limit_bytes", "The setting hot_size."),
+    "set_aside": ("set_aside_bytes", "Disk taken by files in set-aside/, which only you delete."),
     "disk_free": ("disk_free_bytes", "Free space on the store's disk."),
 }
 _FLAGS = {
