@@ -4,7 +4,7 @@ import threading
 
 from ckptfs.remote.base import AlreadyExists, Buffer, Denied, NotFound, ObjectInfo, Remote
 from ckptfs.remote.directory import DirectoryRemote
-from ckptfs.remote.probe import fences
+from ckptfs.remote.probe import deletes, fences
 from ckptfs.remote.retry import Retrying
 from ckptfs.remote.spec import RemoteSpec
 from ckptfs.remote.throttle import Throttled
@@ -17,6 +17,7 @@ __all__ = [
     "ObjectInfo",
     "Remote",
     "RemoteSpec",
+    "deletes",
     "fences",
     "open_remote",
 ]

@@ -82,7 +82,6 @@ def test_what_is_wrong_with_a_remote_is_named(s3, proxy, monkeypatch):
         assert s3.objects() == {}
         return finding.state, finding.found
 
-    assert faulty("remote writes", 403, 99, method="DELETE")[0] == "fail" and not proxy.seen("PUT")
     assert faulty("remote writes", 403, 99, method="PUT")[0] == "fail"
     assert "changed" in faulty("remote writes", FLIP_DOWNLOAD, 99, when=lambda r: r.key.endswith("01"))[1]
     assert faulty("conditional writes", 501, 99, when=lambda r: "if-none-match" in r.headers)[0] == "warn"

@@ -64,6 +64,7 @@ class _Collector:
         self._result = Collected()
         self._again: list[float] = []
         self._denials: list[Denied] = []
+        self._barred: dict[str, Denied | None] = {}
 
     def run(self) -> Collected:
         catalog, now = self._catalog, time.time()
@@ -152,6 +153,8 @@ class _Collector:
     def _repack(self, horizon: int) -> None:
         usage = self._garbage.usage()
         chosen = planning.choose_repacks(usage, self._max_unused, horizon)
+        if chosen and self._bar_on(chosen[0].name):  # The old packs would stay beside the new.
+            chosen = []
         emptied: set[PackUse] = set()
         if chosen:
             from ckptfs_lifecycle.collecting.repacking import Repacker
@@ -215,6 +218,7 @@ class _Collector:
         finally:
             if self._result.deleted_objects:
                 self._catalog.set("swept_at", time.time())
+        self._catalog.set("deletes_denied", bool(self._denials) or any(self._barred.values()))
         if self._denials:
             self._again.append(now)
             self._result.problems.append(
@@ -222,7 +226,26 @@ class _Collector:
                 f"{self._denials[0]}"
             )
 
+    def _bar_on(self, key: str) -> Denied | None:
+        """Why nothing in this key's folder may be deleted, if that is so. It asks only after a gc was denied.
+
+        With credentials that may not delete, dead objects pile up, and each gc would be denied every one.
+        """
+        folder = key.partition("/")[0]
+        if folder not in self._barred:
+            self._barred[folder] = None
+            try:
+                if self._catalog.get("deletes_denied"):
+                    self._remote.delete(f"{folder}/probe")
+            except Denied as error:
+                self._barred[folder] = error
+        return self._barred[folder]
+
     def _delete(self, doomed: Sequence[ObjectInfo]) -> None:
+        bars = [self._bar_on(each.key) for each in doomed]
+        self._denials += filter(None, bars)
+        doomed = [each for each, bar in zip(doomed, bars, strict=True) if not bar]
+
         def delete(each: ObjectInfo) -> ObjectInfo | None:
             try:
                 self._remote.delete(each.key)

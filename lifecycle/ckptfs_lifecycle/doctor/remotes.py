@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.lease import current_holder
-from ckptfs.remote import Remote, RemoteSpec, fences, open_remote
+from ckptfs.remote import Remote, RemoteSpec, deletes, fences, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs_lifecycle.doctor.findings import Finding, nearest_directory, rate
 from ckptfs_lifecycle.replicas import roles
@@ -106,7 +106,9 @@ def _try_writes(spec: RemoteSpec, cap: int | None) -> Iterator[Finding]:
     remote, prefix = open_remote(spec, patience=_PATIENCE), f"tmp/probe-{uuid.uuid4().hex[:30]}"
     keys = [f"{prefix}{number:02x}" for number in range(_STREAMS + 1)]
     try:
-        remote.delete(keys[0])  # Write nothing where it could not be removed.
+        if not deletes(remote, keys[0]):
+            yield from _try_without_deletes(spec, remote, keys[0])
+            return
     except CkptfsError as error:
         yield Finding.of_error("remote writes", error)
         return
@@ -121,6 +123,18 @@ def _try_writes(spec: RemoteSpec, cap: int | None) -> Iterator[Finding]:
     finally:
         findings += _clean_up(spec, remote, prefix)
     yield from findings
+
+
+def _try_without_deletes(spec: RemoteSpec, remote: Remote, key: str) -> list[Finding]:
+    """Whatever is written stays, so this writes a few bytes."""
+    exclusive = fences(remote, key)
+    found = "It can be written and read back, but not deleted from. Saves work, and gc frees nothing."
+    remedy = "If that is meant, run `ckptfs gc` now and then with credentials that may delete."
+    return [
+        Finding("remote writes", "warn", found, remedy),
+        _conditional(spec, exclusive=exclusive),
+        Finding("remote speed", "skip", "The objects of a trial could not be removed."),
+    ]
 
 
 def _conditional(spec: RemoteSpec, *, exclusive: bool) -> Finding:
