@@ -31,6 +31,12 @@ class NoSuchRoot(Unreachable):
     """A directory remote has been missing ever since it was opened: not mounted, or mistyped."""
 
 
+class Stalled(Unreachable):
+    """A request was given up after it had hardly moved for `seconds`."""
+
+    seconds = 0.0
+
+
 class NoCredentials(Unreachable, UsageError):
     """There are no valid credentials at the moment. They may be about to arrive, or never have been set."""
 

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from ckptfs.errors import Cancelled, Unreachable
-from ckptfs.remote.base import Buffer, FixedCredentials, NoSuchRoot, ObjectInfo, Remote
+from ckptfs.errors import Unreachable
+from ckptfs.remote import stopping
+from ckptfs.remote.base import Buffer, FixedCredentials, NoSuchRoot, ObjectInfo, Remote, Stalled
 
 T = TypeVar("T")
 
@@ -49,15 +50,17 @@ class Retrying:
     def _persist(self, call: Callable[[], T]) -> T:
         deadline = None  # counted from the first fault, so that a long upload gets its retries too
         pause = FIRST_PAUSE
-        while not self._cancel.is_set():
+        while True:
+            stopping.check(self._cancel, self.url)
             try:
                 return call()
             except Unreachable as error:
-                deadline = deadline or time.monotonic() + self._patience
-                left = deadline - time.monotonic()
+                stopping.check(self._cancel, self.url)
+                now, first = time.monotonic(), deadline is None
+                if deadline is None:  # A stall began before it was noticed, and is still replaced once.
+                    deadline = now + self._patience - (error.seconds if isinstance(error, Stalled) else 0)
                 futile = isinstance(error, NoSuchRoot | FixedCredentials) and self._patience != math.inf
-                if (left <= 0 or futile) and not self._cancel.is_set():
+                if futile or (now >= deadline and not (first and self._patience)):
                     raise
-            self._cancel.wait(min(left, random.uniform(pause / 2, pause)))
+            stopping.pause(min(deadline - now, random.uniform(pause / 2, pause)), self._cancel, self.url)
             pause = min(pause * 2, LONGEST_PAUSE)
-        raise Cancelled(f"Stopped waiting for {self.url}.")

@@ -8,18 +8,19 @@ and one has stored inside the object. A server that does not confirm the CRC32 g
 import base64
 import hashlib
 import io
+import re
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.exceptions import ClientError
 
 from ckptfs.errors import Unreachable
-from ckptfs.remote import rotation
+from ckptfs.remote import rotation, stopping
 from ckptfs.remote.base import (
     Buffer,
     Denied,
@@ -33,12 +34,19 @@ from ckptfs.remote.base import (
 from ckptfs.remote.s3_client import connect, new_session
 from ckptfs.remote.s3_credentials import Renewable
 from ckptfs.remote.s3_errors import FAULTS, blames_credentials, code_of, explain, status_of
+from ckptfs.remote.s3_listing import Lister, Page
+from ckptfs.remote.s3_watch import watched
 from ckptfs.remote.spec import RemoteSpec
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+T = TypeVar("T")
+
 ASK_FIRST_ABOVE = 1 << 20
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/?(.*)")
+_MARKUP = re.compile(rb"\s*<(\?xml|error|html|!doctype)", re.IGNORECASE)
+_CHECK_PROXY = "Check the endpoint and any proxy."
 _HEADER_REFUSED = ("NotImplemented", "InvalidArgument", "InvalidRequest", "UnsupportedHeader", "501")
 
 
@@ -53,6 +61,7 @@ class S3Remote:
         self._takes_conditions = True
         self._timeout = timeout
         self._credentials = Renewable(partial(new_session, spec, timeout))
+        self._lister = Lister(self.url, self._page)
         self._connecting = threading.Lock()
         self._connected: S3Client | None = None
         with suppress(NoCredentials), self._translated("open", ""):
@@ -97,59 +106,86 @@ class S3Remote:
             request["Range"] = f"bytes={offset}-{'' if length is None else offset + max(length, 1) - 1}"
         with self._translated("read", key):
             try:
-                answer = self._client.get_object(**request)
+                answer, data = self._watched(partial(self._download, request))
             except ClientError as error:
                 if status_of(error) != 416:
                     raise
-                size = self._client.head_object(Bucket=self._bucket, Key=request["Key"])["ContentLength"]
-                check_range(where, size, offset, length)
+                check_range(where, size := self._size(key), offset, length)
                 if size > offset:
                     raise Unreachable(f"{where} changed while it was read. Try again.") from None
                 return b""
-            with closing(answer["Body"]) as body:
-                data = body.read()
-        start = offset if "ContentRange" in answer else 0  # a server may ignore Range and send it all
+            if part := _CONTENT_RANGE.fullmatch(answer.get("ContentRange", "")):
+                start, end = int(part[1]), int(part[1]) + len(data)
+                short = length is None or end < offset + length
+                if start > offset or end != int(part[2]) + 1 or (short and end != self._size(key, part[3])):
+                    raise _no_object(where)
+            else:  # A server may ignore Range and send it all.
+                start, sure = 0, "ContentLength" in answer and len(data) >= offset + (length or 0)
+                if not _is_object(answer, data) or not (sure or len(data) == self._size(key)):
+                    raise _no_object(where)
         check_range(where, start + len(data), offset, length)
         return data[offset - start : None if length is None else offset - start + length]
 
     def list(self, prefix: str = "", start_after: str = "") -> Iterator[ObjectInfo]:
-        request: dict[str, Any] = {"Bucket": self._bucket, "Prefix": self._prefix + prefix}
-        if start_after > prefix:
-            if not start_after.startswith(prefix):
-                return
-            request["StartAfter"] = self._prefix + start_after
-        while True:
-            with self._translated("list", prefix):
-                page = self._client.list_objects_v2(**request)
-            if "IsTruncated" not in page or (page["IsTruncated"] and not page.get("NextContinuationToken")):
-                raise Unreachable(
-                    f"{self.url} answers with something that is no listing. Check the endpoint."
-                )
-            for item in page.get("Contents", ()):
-                key = item["Key"].removeprefix(self._prefix)
-                if key > start_after and not key.endswith("/"):  # consoles make "folders" of empty objects
-                    yield ObjectInfo(key, item["Size"], item["LastModified"].timestamp())
-            if not page["IsTruncated"]:
-                return
-            request["ContinuationToken"] = page["NextContinuationToken"]
+        if start_after <= prefix or start_after.startswith(prefix):
+            yield from self._lister.list(prefix, start_after)
 
     def delete(self, key: str) -> None:
         check_key(key)
         with suppress(NotFound), self._translated("delete", key):
-            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+            self._watched(partial(self._client.delete_object, Bucket=self._bucket, Key=self._prefix + key))
 
     def drop_versions(self, prefix: str) -> None:
         """Remove for good what a versioned bucket keeps of a few keys, if we may list versions."""
         check_key(prefix)
         with self._translated("delete old versions of", prefix):
+            client, bucket = self._client, self._bucket
             try:
-                page = self._client.list_object_versions(Bucket=self._bucket, Prefix=self._prefix + prefix)
+                page = self._watched(
+                    partial(client.list_object_versions, Bucket=bucket, Prefix=self._prefix + prefix)
+                )
             except ClientError as error:
                 if status_of(error) not in (400, 403, 405, 501):
                     raise
                 return
             for old in (*page.get("Versions", ()), *page.get("DeleteMarkers", ())):
-                self._client.delete_object(Bucket=self._bucket, Key=old["Key"], VersionId=old["VersionId"])
+                self._watched(
+                    partial(client.delete_object, Bucket=bucket, Key=old["Key"], VersionId=old["VersionId"])
+                )
+
+    def _watched(self, request: Callable[[], T]) -> T:
+        return watched(request, self._timeout, partial(stopping.check, self._cancel, self.url))
+
+    def _download(self, request: dict[str, Any]) -> tuple[Mapping[str, Any], bytes]:
+        answer = self._client.get_object(**request)
+        with closing(answer["Body"]) as body:
+            return answer, body.read()
+
+    def _size(self, key: str, stated: str = "") -> int:
+        """The object's size: as an answer has stated it, or else by asking."""
+        if stated.isdigit():
+            return int(stated)
+        answer = self._watched(partial(self._client.head_object, Bucket=self._bucket, Key=self._prefix + key))
+        if "ContentLength" not in answer or not _is_object(answer, b""):
+            raise _no_object(f"{self.url}/{key}")
+        return answer["ContentLength"]
+
+    def _page(self, prefix: str, start_after: str, token: str) -> Page:
+        request: dict[str, Any] = {"Bucket": self._bucket, "Prefix": self._prefix + prefix}
+        if start_after:
+            request["StartAfter"] = self._prefix + start_after
+        if token:
+            request["ContinuationToken"] = token
+        with self._translated("list", prefix):
+            page = self._watched(partial(self._client.list_objects_v2, **request))
+        if "IsTruncated" not in page or (page["IsTruncated"] and not page.get("NextContinuationToken")):
+            raise Unreachable(f"{self.url} answers with something that is no listing. Check the endpoint.")
+        objects = [
+            ObjectInfo(item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"].timestamp())
+            for item in page.get("Contents", ())
+            if not item["Key"].endswith("/")  # consoles make "folders" of empty objects
+        ]
+        return Page(objects, page["NextContinuationToken"] if page["IsTruncated"] else None)
 
     def _negotiate_put(self, key: str, data: memoryview, exclusive: bool) -> bool:
         """Upload, and say whether the server checked the bytes.
@@ -181,7 +217,13 @@ class S3Remote:
             request["ContentMD5"] = _base64(md5)
         if exclusive and conditions:
             request["IfNoneMatch"] = "*"
-        answer = self._client.put_object(Body=_Body(data, self._cancel), **request)  # type: ignore[arg-type]
+        request["Body"] = _Body(data)
+        answer = self._watched(partial(self._client.put_object, **request))
+        if (
+            "ETag" not in answer
+            and answer["ResponseMetadata"]["HTTPHeaders"].get("content-length", "0") != "0"
+        ):
+            raise Unreachable(f"{self.url}/{key} was answered with a page, and not stored. {_CHECK_PROXY}")
         if crc32 and answer.get("ChecksumCRC32") != request["ChecksumCRC32"]:
             self._takes_crc32 = False
             return False
@@ -218,6 +260,17 @@ class S3Remote:
             raise found from None
 
 
+def _is_object(answer: Mapping[str, Any], data: bytes) -> bool:
+    """A proxy's page, or an error under status 200, must not pass for an object that is damaged."""
+    if _MARKUP.match(data):  # ckptfs stores no markup, though somebody else may have.
+        return bool(answer.get("ETag", "").strip('"') == hashlib.md5(data, usedforsecurity=False).hexdigest())
+    return "ETag" in answer or "LastModified" in answer
+
+
+def _no_object(where: str) -> Unreachable:
+    return Unreachable(f"{where} was answered with something that is not that object. {_CHECK_PROXY}")
+
+
 def _send_small_bodies_at_once(request: AWSRequest, **_: object) -> None:
     """`Expect: 100-continue` costs a round trip, which pays only before a large body."""
     if isinstance(request.data, _Body) and len(request.data) <= ASK_FIRST_ABOVE:
@@ -229,19 +282,16 @@ def _base64(data: bytes) -> str:
 
 
 class _Body:
-    """Enough of a file for botocore to send a buffer without copying it, and to stop when cancelled."""
+    """Enough of a file for botocore to send a buffer without copying it."""
 
-    def __init__(self, data: memoryview, cancel: threading.Event) -> None:
+    def __init__(self, data: memoryview) -> None:
         self._data = data
-        self._cancel = cancel
         self._position = 0
 
     def __len__(self) -> int:
         return len(self._data)
 
     def read(self, size: int = -1) -> memoryview:
-        if self._cancel.is_set():
-            raise ConnectionAbortedError
         block = self._data[self._position : None if size < 0 else self._position + size]
         self._position += len(block)
         return block

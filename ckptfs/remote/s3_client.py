@@ -1,5 +1,6 @@
 """Makes the botocore client for a remote."""
 
+import os
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,6 +10,7 @@ from botocore.session import Session
 
 from ckptfs.errors import UsageError
 from ckptfs.remote.s3_credentials import Renewable
+from ckptfs.remote.s3_watch import watch_connections
 from ckptfs.remote.spec import RemoteSpec, check_endpoint
 
 if TYPE_CHECKING:
@@ -21,9 +23,11 @@ def new_session(spec: RemoteSpec, timeout: float) -> Session:
     """A session that has yet to read ~/.aws. Its clients, such as one for STS, make one attempt a call."""
     session = Session(profile=spec.profile)
     session.register_component("data_loader", _loader())
+    if region := spec.region or _region_variable(session, spec):
+        session.set_config_variable("region", region)
     session.set_default_client_config(
         Config(
-            connect_timeout=min(timeout, 20),  # also bounds the sending of each block of a body
+            connect_timeout=min(timeout, 20),
             read_timeout=timeout,
             retries={"mode": "standard", "total_max_attempts": 1},
         )
@@ -32,12 +36,15 @@ def new_session(spec: RemoteSpec, timeout: float) -> Session:
 
 
 def connect(spec: RemoteSpec, timeout: float, credentials: Renewable) -> "S3Client":
+    options: Any = {"payload_signing_enabled": False}
+    if spec.addressing:
+        options["addressing_style"] = spec.addressing
     config = Config(
         max_pool_connections=CONNECTIONS,
         tcp_keepalive=True,
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
-        s3={"payload_signing_enabled": False},
+        s3=options,
     )
     session = new_session(spec, timeout)
     session.register_component("credential_provider", credentials)
@@ -49,7 +56,15 @@ def connect(spec: RemoteSpec, timeout: float, credentials: Renewable) -> "S3Clie
             "AWS_ENDPOINT_URL takes a URL such as https://s3.example.com:9000."
         ) from None
     check_endpoint(client.meta.endpoint_url)
+    watch_connections(client)
     return cast("S3Client", client)
+
+
+def _region_variable(session: Session, spec: RemoteSpec) -> str | None:
+    """botocore knows only AWS_DEFAULT_REGION. A remote's own profile may be for another provider."""
+    if spec.profile and session.get_scoped_config().get("region"):
+        return None
+    return os.environ.get("AWS_REGION")
 
 
 @cache

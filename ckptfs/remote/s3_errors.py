@@ -13,7 +13,8 @@ from botocore.parsers import ResponseParserError
 from botocore.session import Session
 
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
-from ckptfs.remote.base import Denied, FixedCredentials, NoCredentials, not_found
+from ckptfs.remote.base import Denied, FixedCredentials, NoCredentials, Stalled, not_found
+from ckptfs.remote.s3_watch import TooSlow
 
 
 class CredentialsFailed(Exception):
@@ -49,10 +50,11 @@ _PASSING = {
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 _WRONG = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
 _ADVICE = {
-    "AuthorizationHeaderMalformed": "Check AWS_DEFAULT_REGION and the access key.",
+    "AuthorizationHeaderMalformed": "Check the access key, and AWS_REGION or this remote's region.",
     "InvalidObjectState": "The object was archived; restore it, and exempt this prefix from archiving.",
     "InvalidStorageClass": "Choose a storage_class that this server has.",
-    "PermanentRedirect": "Set AWS_DEFAULT_REGION to the bucket's region.",
+    "PathStyleRequestNotAllowed": 'Set addressing = "virtual" for this remote.',
+    "PermanentRedirect": "Set AWS_REGION, or this remote's region, to the bucket's region.",
     "RequestTimeTooSkewed": "Set this machine's clock.",
 }
 _CHECK_SETTINGS = "Check the AWS_* variables and the files in ~/.aws."
@@ -88,6 +90,12 @@ def explain(error: Exception, verb: str, where: str, *, fixed: bool, rotating: b
             found = _explain_source(source, what, fixed=fixed)
             # A file that is being rewritten in place is incomplete for a moment.
             return NoCredentials(str(found)) if rotating and type(found) is UsageError else found
+        case TooSlow():
+            stalled = Stalled(
+                f"{what}: the server does not answer in time. Check the network and the endpoint."
+            )
+            stalled.seconds = error.seconds
+            return stalled
         case boto.SSLError() if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return UsageError(f"{what}: the server's certificate is not trusted. Set AWS_CA_BUNDLE.")
         case boto.HTTPClientError() if "Invalid header value" in str(error):
@@ -148,6 +156,10 @@ def _explain_answer(code: str, status: int, what: str, where: str) -> CkptfsErro
         )
     if _is_passing(code, status):
         return Unreachable(f"{what}: the server answers {code}. Try again when it has recovered.")
+    if status == 404:  # A gateway whose route is gone for a moment says this of every object.
+        return Unreachable(
+            f"{what}: the server answers {code}, and not NoSuchKey. Check the endpoint and any proxy."
+        )
     if code in _ADVICE:
         return UsageError(f"{what}: the server answers {code}. {_ADVICE[code]}")
     if status in (401, 403, 405) or code == "ObjectLocked":

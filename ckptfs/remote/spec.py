@@ -9,9 +9,12 @@ from ckptfs.errors import UsageError
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
+_REGION = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
+_ADDRESSINGS = ("auto", "path", "virtual")
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 _ENCRYPTIONS = {"aes256": "AES256", "aws:kms": "aws:kms", "aws:kms:dsse": "aws:kms:dsse"}
 _OFFLINE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
-_S3_OPTIONS = ("endpoint", "profile", "storage_class", "encryption", "kms_key")
+_S3_OPTIONS = ("endpoint", "profile", "region", "addressing", "storage_class", "encryption", "kms_key")
 _FORMS = "Give s3://bucket/prefix or a directory"
 _USE_VARIABLES = "Remove them and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile."
 
@@ -28,6 +31,8 @@ class RemoteSpec:
     kms_key: str | None = None
     bandwidth: int | None = None
     """Bytes a second, in each direction."""
+    region: str | None = None
+    addressing: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "url", normal_url(self.url))
@@ -36,6 +41,10 @@ class RemoteSpec:
                 raise UsageError(f"{self.url} is a directory, and {option} applies only to S3. Remove it.")
         if self.endpoint:
             check_endpoint(self.endpoint)
+        if self.region and not _REGION.fullmatch(self.region):
+            raise UsageError(f"The region of {self.url} is malformed. Give one such as eu-west-1.")
+        if self.addressing:
+            object.__setattr__(self, "addressing", _addressing(self.addressing))
         if self.storage_class:
             object.__setattr__(self, "storage_class", _storage_class(self.storage_class))
         if self.encryption or self.kms_key:
@@ -81,6 +90,11 @@ def _s3_url(rest: str) -> str:
             "An s3:// remote must start with a bucket's name, as in s3://bucket/prefix; "
             "the address of the server goes in AWS_ENDPOINT_URL."
         )
+    if bucket.endswith(_DIRECTORY_BUCKETS):
+        raise UsageError(
+            f"s3://{bucket} is an S3 Express directory bucket, which cannot list keys in order. "
+            "Use a general purpose bucket."
+        )
     parts = [part for part in prefix.split("/") if part]
     if "." in parts or ".." in parts:
         raise UsageError(f"The prefix in s3://{bucket} has . or .. in it. Spell the prefix out.")
@@ -97,6 +111,12 @@ def check_endpoint(endpoint: str) -> None:
         valid = False
     if not valid:
         raise UsageError("The S3 endpoint is not a URL. Give one such as https://s3.example.com:9000.")
+
+
+def _addressing(name: str) -> str:
+    if name.lower() not in _ADDRESSINGS:
+        raise UsageError(f"The addressing must be one of {', '.join(_ADDRESSINGS)}.")
+    return name.lower()
 
 
 def _storage_class(name: str) -> str:

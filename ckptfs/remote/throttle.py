@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ckptfs.errors import Cancelled
+from ckptfs.remote import stopping
 from ckptfs.remote.base import Buffer, ObjectInfo, Remote
 
 SMALL = 16 << 10
@@ -26,13 +26,20 @@ class Pace:
             self._free_at = start + size / self._rate
         return start - now if size > SMALL else 0.0
 
+    def refund(self, size: int) -> None:
+        with self._lock:
+            self._free_at -= size / self._rate
+
+
+_links: dict[tuple[str, int], tuple[Pace, Pace]] = {}
+"""Up and down for each remote. A process opens a remote many times, and the limit is for them all."""
+
 
 class Throttled:
     def __init__(self, inner: Remote, rate: int, cancel: threading.Event) -> None:
         self.url = inner.url
         self._inner = inner
-        self._up = Pace(rate)
-        self._down = Pace(rate)
+        self._up, self._down = _links.setdefault((inner.url, rate), (Pace(rate), Pace(rate)))
         self._cancel = cancel
 
     def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
@@ -54,5 +61,8 @@ class Throttled:
         self._inner.delete(key)
 
     def _wait(self, pace: Pace, size: int) -> None:
-        if self._cancel.wait(pace.book(size, time.monotonic())):
-            raise Cancelled(f"Stopped waiting for {self.url}.")
+        try:
+            stopping.pause(pace.book(size, time.monotonic()), self._cancel, self.url)
+        except BaseException:  # Later calls must not queue behind one that was given up.
+            pace.refund(size)
+            raise

@@ -23,6 +23,7 @@ from ckptfs_cli import (
     status,
     verifying,
 )
+from ckptfs_cli.interrupts import handle_ctrl_c
 from ckptfs_cli.output import tell
 from ckptfs_lifecycle.service.logs import TextFormatter
 
@@ -80,6 +81,7 @@ def _hide_catalog() -> None:
 
 def main() -> None:
     _hide_catalog()
+    handle_ctrl_c()
     (handler := logging.StreamHandler()).setFormatter(TextFormatter("ckptfs: %(message)s"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     try:

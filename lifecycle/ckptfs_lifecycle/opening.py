@@ -122,11 +122,13 @@ def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = Fal
 
 @contextmanager
 def _scratch(flags: Mapping[str, object], config: Path | None = None) -> Iterator[Store]:
-    with (
-        tempfile.TemporaryDirectory(prefix="ckptfs-") as scratch,
-        Store(Path(scratch), flags, create=True, config=config, scratch=True) as store,
-    ):
-        yield store
+    with tempfile.TemporaryDirectory(prefix="ckptfs-") as scratch:
+        (path := Path(scratch, "store")).mkdir(0o700)
+        try:
+            with Store(path, flags, create=True, config=config, scratch=True) as store:
+                yield store
+        finally:  # A download that was given up may yet open the catalog, which would make files here.
+            path.rename(path.with_name("closed"))
 
 
 @contextmanager

@@ -23,12 +23,16 @@ from urllib.parse import unquote, urlsplit
 
 from support.s3 import REGION
 
-# A fault is one of these, an HTTP status, a pair of status and S3 error code, a page (bytes) or a Gate.
+# A fault is one of these, an HTTP status, a pair of status and S3 error code, a page (bytes) or a Gate;
+# or a function that is given the server's status, headers and body, and returns them changed.
 DROP = "drop"  # hang up; the server sees nothing
 LOSE_REPLY = "lose reply"  # the server acts; the client hears nothing
 CUT_BODY = "cut body"  # hang up halfway through the reply's body
 FLIP_UPLOAD = "flip upload"  # change one byte on the way to the server
 FLIP_DOWNLOAD = "flip download"
+TRICKLE_HEADERS = "trickle headers"  # send the whole reply at four bytes a second
+TRICKLE_BODY = "trickle body"
+TRICKLE_UPLOAD = "trickle upload"  # take the request's body at that rate
 PASSING_FAULTS = (500, 503, DROP, LOSE_REPLY, CUT_BODY)
 
 _CODES = {403: "AccessDenied", 409: "ConditionalRequestConflict", 501: "NotImplemented", 503: "SlowDown"}
@@ -193,6 +197,8 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == DROP:
             self.hang_up()
         time.sleep(proxy.delay)
+        while fault == TRICKLE_UPLOAD and self.rfile.read(1):
+            self.dawdle()
         blocks = self.receive(request)
         if fault:
             blocks = list(blocks)
@@ -202,6 +208,9 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == FLIP_UPLOAD and blocks:
             blocks[len(blocks) // 2][0] ^= 1
         answer = _made_up(fault) if isinstance(fault, int | tuple | bytes) else self.forward(request, blocks)
+        if callable(fault):
+            status, headers, data = fault(answer[0], dict(answer[1]), answer[3])
+            answer = status, headers.items(), len(data), data
         request.status = answer[0]
         if fault == LOSE_REPLY:
             self.hang_up()
@@ -246,12 +255,17 @@ class _Handler(BaseHTTPRequestHandler):
         return dict(request.headers)
 
     def reply(self, request, status, headers, length, data):
+        if request.fault == TRICKLE_HEADERS:
+            self.trickle(b"HTTP/1.1 200 OK\r\nX-Padding: " + b"x" * 60_000)
         self.send_response_only(status)
         for name, value in headers:
             if name.lower() not in _HOP_HEADERS | self.server.hidden_headers:
                 self.send_header(name, value)
         self.send_header("Content-Length", length)
         self.end_headers()
+        if request.fault == TRICKLE_BODY:
+            self.trickle(data)
+            return
         if request.fault == FLIP_DOWNLOAD and data:
             data = bytearray(data)
             data[len(data) // 2] ^= 1
@@ -264,6 +278,16 @@ class _Handler(BaseHTTPRequestHandler):
             request.downloaded += len(block)
             self.wfile.write(block)
         if len(view) < len(data):
+            self.hang_up()
+
+    def trickle(self, data):
+        for byte in data:
+            self.wfile.write(bytes([byte]))
+            self.dawdle()
+
+    def dawdle(self):
+        time.sleep(0.25)
+        if self.server.down:
             self.hang_up()
 
     def hang_up(self):

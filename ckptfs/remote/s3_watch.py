@@ -1,0 +1,158 @@
+"""Gives up on a request that barely moves, or that is cancelled.
+
+A socket's timeout bounds each wait and not the request, so a server that sends a byte a second never trips
+it; and a deadline for the request would cut off a slow link. So each request runs on a thread of its own,
+while the caller watches the kernel's count of the bytes that crossed the connection. That count covers
+headers and bodies in both directions, and leaves out what only sits in a send buffer.
+"""
+
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import IO, Any, TypeVar
+
+from botocore import awsrequest
+
+from ckptfs.remote import runners
+from ckptfs.remote.stopping import POLL_SECONDS
+
+T = TypeVar("T")
+
+SLOWEST = 1000
+"""Bytes a second on one connection. A request that stays below this is replaced."""
+SETUP_SECONDS = 60.0
+"""For all that comes before there is a connection, such as a `credential_process`."""
+_TRICKLE = 3  # Having moved this many times and got nowhere, a request is not one that awaits a slow server.
+_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in struct tcp_info
+
+_current: ContextVar["_Watch"] = ContextVar("watch")
+
+
+class TooSlow(TimeoutError):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+def watched(request: Callable[[], T], timeout: float, check: Callable[[], None]) -> T:
+    """Raise TooSlow after `timeout` seconds of silence or half as many of a trickle, or what `check` does."""
+    watch = _Watch(timeout)
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        _current.set(watch)
+        try:
+            results.append(request())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            watch.release()
+
+    try:
+        done = runners.start(run)
+        while not done.wait(POLL_SECONDS):
+            check()
+            watch.judge()
+    finally:
+        watch.abandon()
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def watch_connections(client: Any) -> None:
+    """botocore has no option for the class of its connections."""
+    client._endpoint.http_session._pool_classes_by_scheme.update(http=_Pool, https=_SecurePool)
+
+
+class _Watch:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._socket: socket.socket | None = None
+        self._abandoned = False
+        self._begin(0)
+
+    def _begin(self, count: int) -> None:
+        self._since, self._first, self._last, self._moves = time.monotonic(), count, count, 0
+
+    def follow(self, connection: socket.socket) -> bool:
+        """Return whether its bytes are counted, which they are not in some sandboxes."""
+        self.release()
+        with self._lock:
+            if self._abandoned:
+                raise ConnectionAbortedError
+            # A descriptor of our own, since the request may close its one at any moment.
+            self._socket = socket.socket(fileno=socket.dup(connection.fileno()))
+            self._begin(self._count())
+            return self._first > 0  # Linux counts the SYN.
+
+    def _count(self) -> int:
+        with suppress(OSError, struct.error):
+            if self._socket:
+                info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _COUNTS.size)
+                return int(sum(_COUNTS.unpack(info)))
+        return 0
+
+    def judge(self) -> None:
+        with self._lock:
+            count = self._count()
+            if count - self._first >= SLOWEST * self._timeout / 2 or (self._socket and not count):
+                self._begin(count)
+            self._moves, self._last = self._moves + (count > self._last), count
+            limit = self._timeout / 2 if self._moves >= _TRICKLE else self._timeout
+            if (waited := time.monotonic() - self._since) > (limit if self._socket else SETUP_SECONDS):
+                raise TooSlow(waited)
+
+    def release(self) -> None:
+        with self._lock:
+            if self._socket:
+                self._socket.close()
+            self._socket = None
+            self._begin(0)
+
+    def abandon(self) -> None:
+        """End the request, if it is still under way. One that has yet to connect will send nothing."""
+        with self._lock, suppress(OSError):
+            self._abandoned = True
+            if self._socket:
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+
+class _Connection(awsrequest.AWSHTTPConnection):
+    """Where bytes are counted, the socket's timeouts are lifted: they cut off an upload on a slow link."""
+
+    _counted = False
+
+    def request(self, *args: Any, **kwargs: Any) -> Any:
+        if self.sock is None:
+            self.connect()
+        assert self.sock is not None
+        self._counted = _current.get().follow(self.sock)
+        self.timeout = None if self._counted else self.timeout
+        return super().request(*args, **kwargs)
+
+    def getresponse(self) -> Any:
+        self.timeout = None if self._counted else self.timeout
+        return super().getresponse()
+
+    def _consume_headers(self, fp: IO[bytes]) -> None:
+        """botocore's spins for ever if the connection ends within a `100 Continue`."""
+        while fp.readline().strip():
+            pass
+
+
+class _SecureConnection(_Connection, awsrequest.AWSHTTPSConnection):  # type: ignore[misc]
+    pass
+
+
+class _Pool(awsrequest.AWSHTTPConnectionPool):
+    ConnectionCls = _Connection
+
+
+class _SecurePool(awsrequest.AWSHTTPSConnectionPool):
+    ConnectionCls = _SecureConnection
