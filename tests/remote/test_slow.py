@@ -50,6 +50,7 @@ def test_a_trickle_is_replaced_and_a_slow_link_is_not(proxy, pool, monkeypatch):
     assert proxy.bucket.read("upload") == DATA * 30
 
 
+@pytest.mark.slow
 def test_a_cold_read_from_a_trickling_server_ends_near_its_timeout(proxy, pool, tmp_path):
     with live(tmp_path, remote=proxy.url, env={"CKPTFS_READ_TIMEOUT": "5s"}, seconds=60) as mount:
         (file := mount.dir / "cold.bin").write_bytes(DATA)
