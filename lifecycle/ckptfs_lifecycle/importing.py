@@ -3,15 +3,17 @@
 import os
 import stat
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs import mounttable
+from ckptfs.catalog.grafting import Graft
 from ckptfs.catalog.versions import IMPORT_HOLDER
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.limits import MOST_SHARED_DIRECTORY_BYTES
-from ckptfs.model import Entry, is_valid_name, join, show, split
+from ckptfs.model import Entry, Inode, is_valid_name, join, show, split
 from ckptfs.mount.rules import NotReady, let_kernel_forget
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
@@ -64,9 +66,9 @@ def import_tree(
     with store.catalog.lock("import"):
         try:
             versions = _store_files(writer, files, progress)
+            entries = [_entry(item, versions.get(item.identity)) for item in items]
             with catalog.write():  # All at once, so that no snapshot has a marker without its files.
-                _check_places(store, items)
-                _place(store, items, versions)
+                _place(store, items, entries)
         except NotReady:
             raise CkptfsError(f"Another node is saving in {show(path)}. Try again when it is done.") from None
         finally:
@@ -76,8 +78,21 @@ def import_tree(
     return len(files), sum(item.status.st_size for item in files.values())
 
 
-def _check_places(store: Store, items: list[_Item]) -> None:
+def _existing(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
+    """What the volume has at the items' paths. The first item is the top, and each follows its directory."""
+    tree, names = store.catalog.tree, defaultdict(list)
+    for directory, name in (split(item.path) for item in items[1:]):
+        names[directory].append(name)
+    found = {items[0].path: top} if (top := tree.resolve(items[0].path)) else {}
+    for directory, wanted in names.items():
+        if parent := found.get(directory):
+            found |= {join(directory, n): inode for n, inode in tree.lookup_all(parent.id, wanted).items()}
+    return found
+
+
+def _check_places(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
     with store.catalog.read():
+        existing = _existing(store, items)
         for item in items:
             directory = item.path if stat.S_ISDIR(item.status.st_mode) else split(item.path)[0]
             if store.catalog.shared and len(directory) > MOST_SHARED_DIRECTORY_BYTES:
@@ -85,13 +100,14 @@ def _check_places(store: Store, items: list[_Item]) -> None:
                     f"{show(directory):.100}... is too deep: in a cluster, a directory's path may have "
                     f"{MOST_SHARED_DIRECTORY_BYTES:,} bytes. Choose shorter names."
                 )
-            there = store.catalog.tree.resolve(item.path)
+            there = existing.get(item.path)
             if there and there.is_dir != stat.S_ISDIR(item.status.st_mode):
                 raise UsageError(
                     f"{show(item.path)} is in the way of {item.source}. Remove it, or choose another path."
                 )
             if there and there.is_being_written:
                 raise CkptfsError(f"{show(item.path)} is being written. Try again when it is closed.")
+    return existing
 
 
 def _store_files(
@@ -119,22 +135,33 @@ def _store_files(
     return versions
 
 
-def _place(store: Store, items: list[_Item], versions: dict[tuple[int, int], int]) -> None:
-    tree, layouts, now = store.catalog.tree, Layouts(store.settings.layouts), time.time_ns()
+def _entry(item: _Item, version: int | None) -> Entry:
+    status = item.status
+    target = os.readlink(bytes(item.source)) if stat.S_ISLNK(status.st_mode) else None
+    owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    times = status.st_atime_ns, status.st_mtime_ns, time.time_ns()
+    return Entry(status.st_mode, *owner, status.st_rdev, *times, target, version)
+
+
+def _place(store: Store, items: list[_Item], entries: list[Entry]) -> None:
+    """Every save waits for this, so what is new takes no statement of its own."""
+    catalog, layouts = store.catalog, Layouts(store.settings.layouts)
+    existing, graft = _check_places(store, items), Graft(catalog)
+    above = split(items[0].path)[0]
+    directories = {above: directory_at(store, above)}
     made: dict[tuple[int, int], int] = {}
-    for item in items:
-        status, (directory, name) = item.status, split(item.path)
-        parent, there = directory_at(store, directory), tree.resolve(item.path)
+    for item, entry in zip(items, entries, strict=True):
+        (directory, name), there = split(item.path), existing.get(item.path)
         if there and there.is_dir:
-            tree.update(there.id, mode=status.st_mode, mtime=status.st_mtime_ns, ctime=now)
+            catalog.tree.update(there.id, mode=entry.mode, mtime=entry.mtime, ctime=entry.ctime)
+            directories[item.path] = there.id
             continue
         if there:
             freeze_before_losing(store, layouts, there, item.path)
-            tree.remove(parent, name, None)
-        if item.identity not in made or stat.S_ISDIR(status.st_mode):
-            target = os.readlink(bytes(item.source)) if stat.S_ISLNK(status.st_mode) else None
-            owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
-            times = status.st_atime_ns, status.st_mtime_ns, now
-            entry = Entry(status.st_mode, *owner, status.st_rdev, *times, target, versions.get(item.identity))
-            made[item.identity] = tree.make(entry)
-        tree.link(parent, name, made[item.identity], None)
+            catalog.tree.remove(directories[directory], name, None)
+        if stat.S_ISDIR(entry.mode):
+            made[item.identity] = directories[item.path] = graft.make(entry)
+        elif item.identity not in made:
+            made[item.identity] = graft.make(entry)
+        graft.link(directories[directory], name, made[item.identity])
+    graft.write()

@@ -1,0 +1,52 @@
+"""Adding many inodes and names to the tree, in a few statements."""
+
+import stat
+from collections import Counter
+
+from ckptfs.catalog.changes import SUBTREE
+from ckptfs.catalog.db import Database
+from ckptfs.model import Entry
+
+
+class Graft:
+    """Like `Tree.make` and `Tree.link`, but nothing is there until `write`. It is for one transaction."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._inodes: dict[int, Entry] = {}
+        self._names: list[tuple[int, bytes, int]] = []
+
+    def make(self, entry: Entry) -> int:
+        with self._db.write() as tx:
+            self._inodes[inode := tx.next_id()] = entry
+        return inode
+
+    def link(self, parent: int, name: bytes, inode: int) -> None:
+        """Name an inode from `make`. No time is touched."""
+        self._names.append((parent, name, inode))
+
+    def write(self) -> None:
+        links = Counter(inode for _, _, inode in self._names)
+        for parent, _, inode in self._names:
+            if stat.S_ISDIR(self._inodes[inode].mode):
+                links.update((parent, inode))
+        # A change stands for all that is below its name.
+        tops = [parent.to_bytes(8) + name for parent, name, _ in self._names if parent not in self._inodes]
+        with self._db.write() as tx:
+            tx.insert(
+                "INSERT INTO inodes (id, mode, uid, gid, rdev, atime, mtime, ctime, target, version, nlink) "
+                "VALUES {}",
+                ((inode, *entry[:9], links[inode]) for inode, entry in self._inodes.items()),
+            )
+            tx.insert(
+                "INSERT INTO entries VALUES {}",
+                ((parent, name, tx.next_id(), inode) for parent, name, inode in self._names),
+            )
+            tx.run_many(
+                "UPDATE inodes SET nlink = nlink + ? WHERE id = ?",
+                [(count, inode) for inode, count in links.items() if inode not in self._inodes],
+            )
+            tx.insert(
+                "INSERT INTO changes VALUES {} ON CONFLICT (kind, name) DO UPDATE SET id = excluded.id",
+                ((SUBTREE, name, tx.next_id()) for name in tops),
+            )
