@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,7 +36,7 @@ class Database:
         self.node = self._engine.node
         self.shared = server is not None
         self._current = threading.local()
-        self._one_writer = threading.Lock()
+        self._one_writer = threading.RLock()
 
     def read(self) -> AbstractContextManager[Transaction]:
         """A consistent view, which holds up no writer."""
@@ -57,6 +57,21 @@ class Database:
                 yield tx
             finally:
                 self._current.tx = None
+
+    @contextmanager
+    def writing_at_once(self) -> Iterator[bool]:
+        """Say whether this thread's writes in the block will wait for nothing, and if so keep others out.
+
+        A server's commits always wait. Some writes must be made outside, or SQLite's WAL grows without end.
+        """
+        if not (isinstance(self._engine, Sqlite) and self._one_writer.acquire(blocking=False)):
+            yield False
+            return
+        with ExitStack() as stack:
+            stack.callback(self._one_writer.release)
+            if is_seized := self._engine.seize():
+                stack.callback(self._engine.let_go)
+            yield is_seized
 
     def lock(self, name: str, *, shared: bool = False, wait: bool = True) -> AbstractContextManager[object]:
         """A lock on the whole volume, which ends with its holder. Without `wait`, it raises BlockingIOError.

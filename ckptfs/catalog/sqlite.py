@@ -73,6 +73,8 @@ class Sqlite:
                 self._explain(error)
                 raise broken(path, error) from error
         self._lock_fd = os.open(path.with_suffix(".lock"), os.O_RDWR)
+        self._quick: sqlite3.Connection | None = None
+        self._is_seized = False
 
     def _connect(self) -> sqlite3.Connection:
         self._make_room()
@@ -153,12 +155,28 @@ class Sqlite:
             self._explain(error)
             raise
 
+    def seize(self) -> bool:
+        """Take the write lock if it is free. Until `let_go`, commits leave checkpoints to others."""
+        if self._quick is None:
+            self._quick = self._take()
+            self._quick.execute("PRAGMA wal_autocheckpoint = 0")
+        with suppress(BlockingIOError):
+            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._is_seized = True
+        return self._is_seized
+
+    def let_go(self) -> None:
+        self._is_seized = False
+        fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
+
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Transaction]:
-        connection = self._take()
+        quick = self._quick if write and self._is_seized else None
+        connection = quick or self._take()
         try:
-            if write:
+            if write and not quick:
                 fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
+            if write:
                 self._make_room()
             connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             tx = Transaction(
@@ -177,9 +195,10 @@ class Sqlite:
             try:
                 if connection.in_transaction:
                     connection.execute("ROLLBACK")
-                self._idle.append(connection)
+                if not quick:
+                    self._idle.append(connection)
             finally:
-                if write:
+                if write and not quick:
                     fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
 
     def lock(self, name: str, *, shared: bool, wait: bool) -> AbstractContextManager[object]:
@@ -196,6 +215,8 @@ class Sqlite:
     def close(self) -> None:
         fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
         try:
+            if self._quick:
+                self._quick.close()
             while self._idle:
                 self._idle.pop().close()
         finally:

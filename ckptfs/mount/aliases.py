@@ -27,20 +27,22 @@ class Aliases:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._shunned: dict[int, float] = {}
-        self._open: set[int] | None = None
+        self._open = self._read_open()
+
+    def _read_open(self) -> set[int]:
+        """Only among the rules that take turns: a look could miss a handle that is not yet committed."""
+        handles = self._catalog.handles.all() if self._catalog.shared else []
+        return {named_by(handle.seen_as) for handle in handles}
 
     def _handles_may_have(self, number: int) -> bool:
         """Saves a query for the files that are not open, which is nearly all of a listing."""
-        if self._open is None:
-            self._open = {named_by(handle.seen_as) for handle in self._catalog.handles.all()}
         return named_by(number) in self._open
 
     def opening(self, number: int) -> None:
-        if self._open is not None:
-            self._open.add(named_by(number))
+        self._open.add(named_by(number))
 
     def tidy(self) -> None:
-        self._open = None
+        self._open = self._read_open()
         self._shunned = {number: end for number, end in self._shunned.items() if end > time.monotonic()}
 
     def inode(self, number: int) -> int:

@@ -25,7 +25,13 @@ class Closing:
         self._fsynced: dict[int, tuple[int, int]] = {}
         self._unreleased: set[int] = set()
         self._stragglers = Stragglers(store)
+        self._inherited = {i.id for i in store.catalog.tree.at_work() if i.fsynced_size is not None}
         self._find_stragglers()
+
+    @property
+    def may_sync(self) -> bool:
+        """Whether sealing may wait for the disk, as it does for a file that an earlier worker fsynced."""
+        return bool(self._inherited)
 
     def flush(self, handle: int) -> int | None:
         """Note a writer's close(). Return the inode, if it was written."""
@@ -79,8 +85,10 @@ class Closing:
 
     def _find_stragglers(self) -> None:
         with self._catalog.read():
-            files = [inode for inode in self._catalog.tree.at_work() if inode.id not in self._stragglers]
+            at_work = self._catalog.tree.at_work()
+            files = [inode for inode in at_work if inode.id not in self._stragglers]
             still_open = {h.inode for h in self._catalog.handles.all() if h.writable} if files else set()
+        self._inherited &= {inode.id for inode in at_work}
         for inode in sorted(files, key=lambda inode: inode.closed_at or 0):
             if inode.work and inode.id not in still_open:
                 self._stragglers.add(inode.id, inode.work)

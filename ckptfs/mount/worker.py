@@ -1,15 +1,16 @@
 """The worker's face toward pyfuse3. It only translates: the rules are in names.py, files.py and closing.py.
 
-Rules must run one at a time, in the order of their requests, so a thread of their own would let nothing
-overtake them, and the trip there costs more than most rules do. They run on the loop, as one short
-transaction each. Whatever can wait for the network or for file data goes to a thread (`NotReady`).
+Rules that only look run on the loop, since a reader of the catalog waits for no writer. Those that change
+things take turns, which never hold up the loop (turns.py). Whatever can wait for the network or for file
+data would hold up the turns behind it, so it goes to a thread of its own (`NotReady`).
 """
 
 import errno
 import logging
 import os
 import stat
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar, cast
 
@@ -25,11 +26,14 @@ from ckptfs.mount.aliases import named_by
 from ckptfs.mount.files import Files, Opened
 from ckptfs.mount.names import Names
 from ckptfs.mount.rules import CACHE_SECONDS, Caller, Hooks, NotReady, Refused
+from ckptfs.mount.turns import Turns
 from ckptfs.store import Store
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _SLOW_THREADS = 256
+_REST = 20
+"""Tidying looks at every open file, so it rests this many times as long as it took."""
 _PASSED_ON = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -80,6 +84,7 @@ class Worker(pyfuse3.Operations):
         self._closing, self._aliases = files.closing, files.aliases
         self._attributes = partial(_attributes, shared=store.catalog.shared)
         self._limiter = trio.CapacityLimiter(_SLOW_THREADS)
+        self._turns = Turns(store.catalog)
 
     async def _slow(self, work: Callable[..., T], *args: object) -> T:
         try:
@@ -90,24 +95,37 @@ class Worker(pyfuse3.Operations):
         except Exception as error:
             raise pyfuse3.FUSEError(_errno(error)) from None
 
-    async def _rule(self, rule: Callable[..., T], *args: object) -> T:
+    async def _until_done(self, attempt: Callable[[], Awaitable[T]]) -> T:
         while True:
             try:
-                return retrying(partial(rule, *args))
+                return await attempt()
             except NotReady as waiting:
                 work = waiting.work
             except Exception as error:
                 raise pyfuse3.FUSEError(_errno(error)) from None
             await self._slow(work)
 
-    async def _destructive(self, rule: Callable[..., T], *args: object) -> T:
+    async def _look(self, rule: Callable[..., T], *args: object) -> T:
+        """A rule that changes nothing, and so may overtake those that wait."""
+
+        async def attempt() -> T:
+            return retrying(partial(rule, *args))
+
+        return await self._until_done(attempt)
+
+    async def _rule(self, rule: Callable[..., T], *args: object, heavy: bool = False) -> T:
+        """A `heavy` one may sync the catalog, truncate a hot file or stop a download, or just take long."""
+        call, light = partial(retrying, partial(rule, *args)), not (heavy or self._closing.may_sync)
+        return await self._until_done(partial(self._turns.run, call, light=light))
+
+    async def _destructive(self, rule: Callable[..., T], *args: object, heavy: bool = False) -> T:
         """A rule that may destroy or move a save, which must first be sealed if it can be."""
 
         def after_sealing() -> T:
             self._closing.seal_stragglers()
             return rule(*args)
 
-        return await self._rule(after_sealing)
+        return await self._rule(after_sealing, heavy=heavy)
 
     async def serve(self, fd: int) -> None:
         """Answer the relay's requests on the socket `fd` until the process is ended."""
@@ -118,11 +136,16 @@ class Worker(pyfuse3.Operations):
             nursery.cancel_scope.cancel()
 
     async def _tidy(self) -> None:
+        def tidy() -> float:
+            started = time.thread_time()
+            self._files.tidy()
+            return time.thread_time() - started
+
         while True:
             await trio.sleep(1 if self._store.catalog.shared else 0.25)
             try:
                 await self._slow(partial(self._store.collect_garbage, wait=False))
-                await self._rule(self._files.tidy)
+                await trio.sleep(_REST * await self._rule(tidy, heavy=True))
             except pyfuse3.FUSEError:
                 await trio.sleep(2)
 
@@ -131,15 +154,14 @@ class Worker(pyfuse3.Operations):
             with self._store.catalog.read():
                 return self._aliases.shown(self._names.lookup(parent_inode, name))
 
-        return self._attributes(await self._rule(rule))
+        return self._attributes(await self._look(rule))
 
-    async def _about(self, number: InodeT, rule: Callable[[int], Inode]) -> EntryAttributes:
-        """Run a rule on the inode that the kernel knows by this number."""
-        found = await self._rule(lambda: rule(self._aliases.inode(number)))
-        return self._attributes(found._replace(id=number))
+    def _about(self, number: InodeT, rule: Callable[[int], Inode]) -> Inode:
+        """Apply a rule to the inode that the kernel knows by this number."""
+        return rule(self._aliases.inode(number))._replace(id=number)
 
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        return await self._about(inode, self._names.getattr)
+        return self._attributes(await self._look(self._about, inode, self._names.getattr))
 
     async def setattr(
         self,
@@ -155,12 +177,17 @@ class Worker(pyfuse3.Operations):
         changes |= {
             n: getattr(attr, f"st_{n}_ns") for n in ("atime", "mtime") if getattr(fields, f"update_{n}")
         }
-        if fields.update_size:
-            await self._destructive(self._files.truncate, inode, attr.st_size)
-        return await self._about(inode, partial(self._names.set_attributes, changes=changes))
+
+        def rule() -> Inode:
+            if fields.update_size:
+                self._files.truncate(inode, attr.st_size)
+            return self._about(inode, partial(self._names.set_attributes, changes=changes))
+
+        run = partial(self._destructive, heavy=True) if fields.update_size else self._rule
+        return self._attributes(await run(rule))
 
     async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
-        return FileNameT((await self._rule(self._names.inode, inode)).target or b"")
+        return FileNameT((await self._look(self._names.inode, inode)).target or b"")
 
     async def mknod(
         self, parent_inode: InodeT, name: FileNameT, mode: int, rdev: int, ctx: RequestContext
@@ -186,9 +213,9 @@ class Worker(pyfuse3.Operations):
         self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
     ) -> EntryAttributes:
         link = partial(self._names.link, _caller(ctx), parent=new_parent_inode, name=new_name)
-        linked = await self._about(inode, link)
+        linked = await self._rule(self._about, inode, link)
         await self._completed(named_by(inode))
-        return linked
+        return self._attributes(linked)
 
     async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
         await self._destructive(self._names.remove, _caller(ctx), parent_inode, name)
@@ -220,7 +247,7 @@ class Worker(pyfuse3.Operations):
                 entries = self._names.readdir(fh, start_id, 200)
                 return [(cookie, name, self._aliases.shown(inode)) for cookie, name, inode in entries]
 
-        for cookie, name, inode in await self._rule(rule):
+        for cookie, name, inode in await self._look(rule):
             if not pyfuse3.readdir_reply(token, FileNameT(name), self._attributes(inode), cookie):
                 return
 
@@ -245,14 +272,15 @@ class Worker(pyfuse3.Operations):
         return _file_info(opened), self._attributes(inode)
 
     async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> FileInfo:
-        run = self._rule if flags & (os.O_ACCMODE | os.O_TRUNC) == os.O_RDONLY else self._destructive
+        only_reads = flags & (os.O_ACCMODE | os.O_TRUNC) == os.O_RDONLY
+        run = self._rule if only_reads else partial(self._destructive, heavy=True)
         return _file_info(await run(self._files.open, _caller(ctx), inode, flags))
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         """Not a read: the relay asks whether it may serve a gated handle. See protocol.py."""
         if size == protocol.ASK_TO_WRITE:
-            await self._rule(self._files.before_write, protocol.handle_of(fh))
-        elif not await self._rule(self._files.before_read, protocol.handle_of(fh), off, size):
+            await self._rule(self._files.before_write, protocol.handle_of(fh), heavy=True)
+        elif not await self._look(self._files.before_read, protocol.handle_of(fh), off, size):
             return b""
         return protocol.WHOLE_FILE
 
