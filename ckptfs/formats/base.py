@@ -1,6 +1,7 @@
 """What all readers share. A reader raises only `Unreadable` on content; errors of `read` pass through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ckptfs_accel import DType
@@ -12,6 +13,8 @@ MAX_INDEX = 64 << 20
 """The most bytes read of a safetensors header, a zip directory or a pickle."""
 MAX_ENTRIES = 250_000
 """The most tensors, zip members or concatenated archives in a file."""
+_MAX_READ = 3 * MAX_INDEX
+_NOT_OURS = "It was not the reader that failed."
 
 
 class Tensor(NamedTuple):
@@ -29,6 +32,29 @@ class Torn(Unreadable):
     """The file breaks the rules of its own format. The message continues "the file ..."."""
 
 
+@contextmanager
+def contained() -> Iterator[None]:
+    """Let a reader that fails in a way that nobody foresaw cost only the understanding of its file."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Unreadable) or _NOT_OURS in getattr(error, "__notes__", ()):
+            raise
+        raise Unreadable(f"reading it failed with {type(error).__name__}") from None
+
+
+@contextmanager
+def callers_errors() -> Iterator[None]:
+    """Around a function that the caller supplied. Else an outage would make a torn file pass for whole."""
+    try:
+        yield
+    except (MemoryError, RecursionError):
+        raise
+    except Exception as error:
+        error.add_note(_NOT_OURS)
+        raise
+
+
 class Source(NamedTuple):
     """A file of known size."""
 
@@ -41,10 +67,23 @@ class Source(NamedTuple):
             raise Torn("is cut short")
         if length > MAX_INDEX:
             raise Unreadable("its index is too large")
-        data = bytes(self.read(offset, length)) if length else b""
+        with callers_errors():
+            data = bytes(self.read(offset, length)) if length else b""
         if len(data) != length:
             raise Torn("is cut short")
         return data
+
+    def rationed(self) -> "Source":
+        """For one reading of a file, whose entries could else all point at the same large header."""
+        left = _MAX_READ
+
+        def read(offset: int, length: int) -> bytes:
+            nonlocal left
+            if (left := left - length) < 0:
+                raise Unreadable("its indexes are too large")
+            return self.read(offset, length)
+
+        return Source(read, self.size)
 
     def head(self, length: int) -> bytes:
         return self.take(0, min(length, self.size))

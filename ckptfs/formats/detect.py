@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from ckptfs.formats import arrays, safetensors, torch_files, zips
-from ckptfs.formats.base import MAX_ENTRIES, ReadAt, Source, Tensor, Torn, Unreadable
+from ckptfs.formats.base import MAX_ENTRIES, ReadAt, Source, Tensor, Torn, Unreadable, contained
 from ckptfs_accel import DType
 
 _HEAD = 32
+_MOST_PICKLED = 32 << 20
+"""In all the archives of one file. Each of a .distcp has about 200 bytes."""
 _PICKLES = (".pkl", ".pickle", ".pdparams", ".pdopt")
 # Files of these types begin with a header, so one that is empty or begins with zeros was never written.
 _HEADED = (*_PICKLES, ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".npz", ".npy", ".keras", ".zip")
@@ -17,8 +20,8 @@ _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 def find_tensors(read: ReadAt, size: int) -> list[Tensor]:
     """Return the file's tensors, sorted, disjoint and uniquely named; none if it is not understood."""
-    source = Source(read, size)
-    try:
+    source = Source(read, size).rationed()
+    with suppress(Unreadable), contained():
         head = source.head(_HEAD)
         if head.startswith(zips.MAGIC):
             return _tidy(_zip_tensors(source))
@@ -26,15 +29,14 @@ def find_tensors(read: ReadAt, size: int) -> list[Tensor]:
             return _tidy([arrays.npy_tensor(source, name="array")])
         if safetensors.matches(head):
             return _tidy(safetensors.tensors(source))
-    except Unreadable:
-        pass
     return []
 
 
 def structure_fault(name: str, read: ReadAt, size: int) -> str | None:
     """Say why the file is torn, in a sentence that starts with `name`. In doubt, it is whole."""
     try:
-        _check(name.lower(), Source(read, size))
+        with contained():
+            _check(name.lower(), Source(read, size).rationed())
     except Torn as error:
         return f"{name} {error}"
     except Unreadable:
@@ -43,15 +45,26 @@ def structure_fault(name: str, read: ReadAt, size: int) -> str | None:
 
 
 def _zip_tensors(source: Source) -> Iterator[Tensor]:
-    archives = zips.all_archives(source)
-    for ordinal, archive in enumerate(archives):
-        opened = torch_files.open_zip(source, archive)
-        found = torch_files.zip_tensors(source, opened) if opened else arrays.npz_tensors(source, archive)
+    """Only one archive's directory and pickle are in memory at a time."""
+    backwards: list[list[Tensor]] = []
+    count = pickled = 0
+    for archive in zips.archives_backwards(source):
+        if count > MAX_ENTRIES or pickled > _MOST_PICKLED:
+            raise Unreadable("it holds too many archives")
+        backwards.append(_archive_tensors(source, archive))
+        count += max(1, len(backwards[-1]))
+        pickled += sum(member.size for name, member in archive.members.items() if name.endswith("/data.pkl"))
+    for ordinal, found in enumerate(reversed(backwards)):
         for tensor in found:
-            if len(archives) > 1 or not tensor.name:
+            if len(backwards) > 1 or not tensor.name:
                 yield tensor._replace(name=f"{ordinal}/{tensor.name}".removesuffix("/"))
             else:
                 yield tensor
+
+
+def _archive_tensors(source: Source, archive: zips.Archive) -> list[Tensor]:
+    opened = torch_files.open_zip(source, archive)
+    return list(torch_files.zip_tensors(source, opened) if opened else arrays.npz_tensors(source, archive))
 
 
 def _tidy(found: Iterable[Tensor]) -> list[Tensor]:

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import zstandard
 
-from ckptfs.formats.base import MAX_ENTRIES, MAX_INDEX, Source, Torn, Unreadable
+from ckptfs.formats.base import MAX_ENTRIES, MAX_INDEX, Source, Torn, Unreadable, callers_errors, contained
 
 MANIFEST = "manifest.ocdbt"
 _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
 _NODE_MAGIC = bytes.fromhex("0cdb20de")
 _NO_ROOT = (1 << 64) - 1
 _MAX_PATH = 4096
+_MAX_CELLS = 4_000_000
+"""The most numbers in all tables. A path counts as one for every 8 characters."""
 
 
 class _File(NamedTuple):
@@ -30,8 +32,15 @@ class _Range(NamedTuple):
 
 
 class _Cursor:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, cells: int) -> None:
         self.data, self._at = data, 0
+        self.cells = cells
+        """How many more may be read."""
+
+    def _spend(self, cells: int) -> None:
+        self.cells -= cells
+        if self.cells < 0:
+            raise Unreadable("its tree is too large")
 
     def take(self, length: int) -> bytes:
         self._at += length
@@ -51,6 +60,7 @@ class _Cursor:
     def column(self, count: int) -> list[int]:
         if count > MAX_ENTRIES:
             raise Unreadable("a table is too long")
+        self._spend(count)
         return [self.number() for _ in range(count)]
 
     def files(self, base: str) -> list[_File]:
@@ -61,6 +71,7 @@ class _Cursor:
             path = path[:keep] + self.take(more)
             if len(path) > _MAX_PATH:
                 raise Unreadable("a path is too long")
+            self._spend((len(base) + len(path)) // 8)
             text = path.decode("latin-1")
             found.append(_File(base + text, base + text[:base_length]))
         return found
@@ -72,17 +83,20 @@ class _Cursor:
         return list(map(_Range, (files[one] for one in ids), offsets, lengths or self.column(count)))
 
 
+@contained()
 def needed_sizes(open_file: Callable[[str], Source]) -> dict[str, int]:
     """Return the least size of each file that holds values. `open_file` takes a path in the database."""
+    open_file = callers_errors()(open_file)
     manifest = open_file(MANIFEST)
-    pending = _root(_body(manifest.take(0, manifest.size), _MANIFEST_MAGIC))
+    node = _Cursor(_body(manifest.take(0, manifest.size), _MANIFEST_MAGIC), _MAX_CELLS)
+    pending = _root(node)
     sizes: dict[str, int] = {}
     budget = 4 * MAX_INDEX
     while pending:
         file, offset, length = pending.pop()
-        node = _body(open_file(file.path).take(offset, length), _NODE_MAGIC)
+        node = _Cursor(_body(open_file(file.path).take(offset, length), _NODE_MAGIC), node.cells)
         budget -= len(node.data) + 4096  # also ends a cycle
-        if budget < 0:
+        if budget < 0 or len(pending) + len(sizes) > MAX_ENTRIES:
             raise Unreadable("its tree is too large")
         children, values = _entries(node, file.base)
         pending += children
@@ -91,7 +105,7 @@ def needed_sizes(open_file: Callable[[str], Source]) -> dict[str, int]:
     return sizes
 
 
-def _body(data: bytes, magic: bytes) -> _Cursor:
+def _body(data: bytes, magic: bytes) -> bytes:
     if any(data[:4]) and not magic.startswith(data[:4]):
         raise Unreadable("it is not OCDBT")
     if len(data) < 18 or int.from_bytes(data[4:12], "little") != len(data):
@@ -100,15 +114,17 @@ def _body(data: bytes, magic: bytes) -> _Cursor:
     if version or compression > 1:
         raise Unreadable("it is of an unknown version")
     if not compression:
-        return _Cursor(body)
+        return body
     try:
         stream = zstandard.ZstdDecompressor().stream_reader(body)
         parts = [stream.read(1 << 20)]
         while parts[-1] and len(parts) <= MAX_INDEX >> 20:
             parts.append(stream.read(1 << 20))
     except zstandard.ZstdError as error:
+        if "memory" in str(error):  # The library has one class for all errors.
+            raise Unreadable("it takes too much memory to expand") from error
         raise Torn("is garbled") from error
-    return _Cursor(b"".join(parts))
+    return b"".join(parts)
 
 
 def _root(manifest: _Cursor) -> list[_Range]:

@@ -10,10 +10,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ckptfs.formats.base import MAX_INDEX, Source, Torn, Unreadable
+from ckptfs.formats.base import MAX_INDEX, Source, Torn, Unreadable, contained
 
 MAX_OPCODES = 4_000_000
+MAX_OBJECTS = 1_000_000
+"""The most containers and records. A tensor takes 7 of these and 32 opcodes."""
 MAX_CACHED = 256 << 10
+_MAX_STACK = 1_000_000
+_CHECK_EVERY = 4096
+_UNSET = object()
 
 
 class Global(NamedTuple):
@@ -55,6 +60,7 @@ def fields(value: object) -> dict[object, object]:
     return value if isinstance(value, dict) else {}
 
 
+@contained()
 def walk(source: Source, offset: int = 0, length: int | None = None) -> Pickle:
     """Read the pickle at `offset`. Give `length` where it is known. Do not change the result."""
     if length is None:
@@ -78,6 +84,8 @@ def _walk(stream: Any) -> Pickle:
             if count > MAX_OPCODES:
                 raise Unreadable("its pickle is too long")
             machine.step(opcode.name, argument)
+            if not count % _CHECK_EVERY:
+                machine.check_size(count)
         return Pickle(machine.stack.pop(), machine.persistent, stream.tell())
     except UnicodeError as error:
         raise Unreadable("its pickle has text in an unknown encoding") from error
@@ -122,16 +130,15 @@ _LITERALS = {
     opcode.name
     for opcode in pickletools.opcodes
     if opcode.arg and not opcode.stack_before and len(opcode.stack_after) == 1
-} - {"GET", "BINGET", "LONG_BINGET", "GLOBAL", "PERSID"}
+} - {"GET", "BINGET", "LONG_BINGET", "GLOBAL", "PERSID", "LONG4"}
+_ALLOCATING = {
+    *("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "LIST", "DICT", "FROZENSET", "GLOBAL", "STACK_GLOBAL"),
+    *("EMPTY_DICT", "EMPTY_LIST", "EMPTY_SET", "REDUCE", "NEWOBJ", "NEWOBJ_EX", "INST", "OBJ"),
+    *("BINPERSID", "PERSID"),
+}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (), "NEXT_BUFFER": None}
+_CONSTANTS |= {"LONG4": None}  # No size or step has over 255 bytes, and sums of such numbers would be slow.
 _IGNORED = {"PROTO", "FRAME", "STOP", "READONLY_BUFFER"}
-
-
-def _key(key: object) -> object:
-    """Stand in for keys that could be made slow or impossible to hash, such as deeply nested tuples."""
-    if isinstance(key, str | Call) or (isinstance(key, int) and abs(key) < 1 << 60):
-        return key
-    return Call(None, (key,))
 
 
 class _Machine:
@@ -139,7 +146,28 @@ class _Machine:
         self.stack: list[Any] = []
         self.persistent: list[Persistent] = []
         self._marks: list[int] = []
-        self._memo: dict[object, object] = {}
+        self._memo: list[object] = []
+        self._objects = 0
+
+    def check_size(self, opcodes: int) -> None:
+        """A pickler memoises each object that it writes, so a real pickle takes two opcodes for one."""
+        if self._objects > min(MAX_OBJECTS, 20_000 + opcodes * 2 // 3):
+            raise Unreadable("its pickle has too many objects")
+        if len(self.stack) + len(self._marks) > _MAX_STACK:
+            raise Unreadable("its pickle is nested too deeply")
+
+    def _key(self, key: object) -> object:
+        """Stand in for keys that could be made slow or impossible to hash, such as deeply nested tuples."""
+        if isinstance(key, str | Call) or (isinstance(key, int) and abs(key) < 1 << 60):
+            return key
+        self._objects += 2
+        return Call(None, (key,))
+
+    def _put(self, index: int) -> None:
+        if not 0 <= index <= MAX_OPCODES:
+            raise Unreadable("its pickle has too many objects")
+        self._memo += [_UNSET] * (index + 1 - len(self._memo))
+        self._memo[index] = self.stack[-1]
 
     def _pop(self, count: int | None = None) -> list[Any]:
         """Take the top `count` values, or all above the last mark."""
@@ -155,11 +183,12 @@ class _Machine:
         items = target.items if isinstance(target, Call) else target
         if not isinstance(items, dict):
             raise TypeError
-        items.update(zip(map(_key, flat[::2]), flat[1::2], strict=True))
+        items.update(zip(map(self._key, flat[::2]), flat[1::2], strict=True))
 
     def _extend(self, values: list[Any]) -> None:
         target = self.stack[-1]
         if isinstance(target, Call):
+            self._objects += len(values) // 2  # Each takes a key and a place in a table.
             target.items.update(enumerate(values, len(target.items)))
         else:
             list.extend(target, values)
@@ -169,13 +198,16 @@ class _Machine:
         if name in _LITERALS:
             stack.append(argument)
             return
+        self._objects += name in _ALLOCATING
         match name:
             case "BINPUT" | "LONG_BINPUT" | "PUT":
-                self._memo[argument & 0xFFFFFFFF] = stack[-1]
+                self._put(argument)
             case "MEMOIZE":
-                self._memo[len(self._memo)] = stack[-1]
+                self._memo.append(stack[-1])
             case "BINGET" | "LONG_BINGET" | "GET":
                 stack.append(self._memo[argument])
+                if argument < 0 or stack[-1] is _UNSET:
+                    raise KeyError(argument)
             case "MARK":
                 self._marks.append(len(stack))
             case "TUPLE":

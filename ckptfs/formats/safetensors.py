@@ -1,7 +1,8 @@
 """safetensors: the length of a JSON header, the header, then packed data."""
 
-import json
+from collections.abc import Iterator
 
+from ckptfs.formats import json_text
 from ckptfs.formats.base import MAX_ENTRIES, Source, Tensor, Torn, Unreadable
 from ckptfs_accel import DType
 
@@ -24,20 +25,24 @@ def matches(head: bytes) -> bool:
 
 def tensors(source: Source) -> list[Tensor]:
     start = 8 + int.from_bytes(source.take(0, 8), "little")
-    text = source.take(8, start - 8)
+    if start > source.size:
+        raise Torn("is cut short")
     try:
-        header = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        found = list(_listed(source, start))
+    except Torn as error:
         raise Torn("has a garbled safetensors header") from error
-    if not isinstance(header, dict) or len(header) > MAX_ENTRIES:
-        raise Unreadable("its header is too large")
-    header.pop("__metadata__", None)
-    found = []
-    for name, entry in header.items():
-        match entry:
-            case {"dtype": str(dtype), "data_offsets": [int(begin), int(end)]} if 0 <= begin <= end:
-                found.append(Tensor(name, _DTYPES.get(dtype, DType.BYTES), start + begin, end - begin))
-            case _:
-                raise Unreadable("its header has an unknown kind of entry")
     source.require(max((tensor.offset + tensor.size for tensor in found), default=start))
     return found
+
+
+def _listed(source: Source, start: int) -> Iterator[Tensor]:
+    for count, (name, entry) in enumerate(json_text.read(source, 8, start - 8)):
+        if count > MAX_ENTRIES:
+            raise Unreadable("it has too many tensors")
+        match entry:
+            case _ if name == "__metadata__":
+                continue
+            case {"dtype": str(dtype), "data_offsets": [int(begin), int(end)]} if 0 <= begin <= end:
+                yield Tensor(name or "", _DTYPES.get(dtype, DType.BYTES), start + begin, end - begin)
+            case _:
+                raise Unreadable("its header has an unknown kind of entry")

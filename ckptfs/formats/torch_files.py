@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckptfs.formats import pickles, zips
-from ckptfs.formats.base import Source, Tensor, Torn, Unreadable
+from ckptfs.formats.base import Source, Tensor, Torn, Unreadable, contained
 from ckptfs.formats.pickles import Call, Global, Persistent
 from ckptfs_accel import DType
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _MAX_NAME = 400
+_MAX_DEPTH = 1000
 _BOOKKEEPING = {"version", "byteorder", "serialization_id", ".format_version", ".storage_alignment"}
 
 _STORAGES = {
@@ -97,6 +98,8 @@ def _named_storages(root: object) -> Iterator[tuple[str, Storage, DType]]:
                 if tensor := _plain_tensor(value):
                     yield path, *tensor
                 else:
+                    if len(pending) > _MAX_DEPTH:
+                        raise Unreadable("its pickle is nested too deeply")
                     pending.append(_children(path, value))
                     break
         else:
@@ -140,6 +143,7 @@ def check_legacy(source: Source) -> None:
     source.require(end + sum(8 + storage.elements * width for storage, width in widths))
 
 
+@contained()
 def load(source: Source) -> TorchZip:
     """Return the inert value of a torch zip, and its storages by key."""
     opened = open_zip(source, zips.only_archive(source)) if source.head(4) == zips.MAGIC else None

@@ -14,6 +14,7 @@ MAGIC = b"PK\3\4"
 _END = struct.Struct("<4s6xHIIH")
 _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR_SIZE = 20
+_MOST_EXTRA = 128
 _ENTRY = struct.Struct("<4s6xH8xIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 _NO_DIRECTORY = "is cut short: its zip directory is missing"
@@ -52,19 +53,15 @@ def only_archive(source: Source) -> Archive:
         return archive_ending_at(source, start + found + _END.size)
 
 
-def all_archives(source: Source) -> list[Archive]:
-    """Read archives that lie end to end. Each one's directory says where it starts, so go backwards."""
-    archives = [only_archive(source)]
-    members = len(archives[0].members)
-    while archives[-1].start:
+def archives_backwards(source: Source) -> Iterator[Archive]:
+    """Read archives that lie end to end. Each one's directory says where it starts."""
+    yield (archive := only_archive(source))
+    while archive.start:
         try:
-            archives.append(archive_ending_at(source, archives[-1].start))
+            archive = archive_ending_at(source, archive.start)
         except Torn:
-            break  # something other than an archive comes before
-        members += len(archives[-1].members)
-        if len(archives) > MAX_ENTRIES or members > 4 * MAX_ENTRIES:
-            raise Unreadable("it holds too many archives")
-    return archives[::-1]
+            return  # something other than an archive comes before
+        yield archive
 
 
 def archive_ending_at(source: Source, end: int) -> Archive:
@@ -111,5 +108,7 @@ def _widen(values: list[int], extra: bytes) -> list[int]:
     at = 0
     while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
         at += 4 + field[1]
+        if at > _MOST_EXTRA:
+            raise Unreadable("a member has too many extra fields")
     wide = iter(struct.unpack_from(f"<{values.count(0xFFFFFFFF)}Q", extra, at + 4))
     return [next(wide) if value == 0xFFFFFFFF else value for value in values]

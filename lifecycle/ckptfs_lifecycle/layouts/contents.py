@@ -1,13 +1,12 @@
 """Sorting a checkpoint's files into kinds, and reading the small ones."""
 
-import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ckptfs.formats import pickles, structure_fault, torch_files
-from ckptfs.formats.base import MAX_INDEX, Source, Unreadable
+from ckptfs.formats import json_text, pickles, structure_fault, torch_files
+from ckptfs.formats.base import Source, Torn, Unreadable
 from ckptfs_lifecycle.layouts import names
 from ckptfs_lifecycle.layouts.model import Fault, Listing, Node
 
@@ -21,6 +20,7 @@ _DONE = re.compile(r"[._]?(done|success|completed?|finished|committed|ready)(\.t
 _OPTIMIZER = names.words(r"optim|optimizers?|opt_state|pdopt")
 _WEIGHTS = names.words(r"model|weights")
 _LARGE = 64 << 10
+_MOST_KEYS = 10_000
 
 
 def base(name: str) -> str:
@@ -90,17 +90,30 @@ def source(node: Node) -> Source:
 
 
 def json_object(node: Node | None) -> dict[str, Any] | None:
-    """Return None if it is missing or does not parse, and no entries if it cannot be looked into."""
+    """Return None if it is missing or does not parse, and no entries if it cannot be looked into.
+
+    Of a large file, the lists and objects are left out. `json_entries` reads those.
+    """
     if node is None:
         return None
-    if node.kind != "file" or node.size > MAX_INDEX:
-        return {}
-    text = bytes(node.read(0, node.size))
+    found: dict[str, Any] = {}
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
+        for key, value in json_text.read(source(node), 0, node.size):
+            is_plain = isinstance(value, str | int | float) and len(found) < _MOST_KEYS
+            if key is not None and (is_plain or node.size <= json_text.WINDOW):
+                found[key] = value
+    except Torn:
         return None
-    return value if isinstance(value, dict) else {}
+    except Unreadable:
+        pass
+    return found
+
+
+def json_entries(node: Node, key: str) -> Iterator[object]:
+    """Yield the values in the list or object under a key of a JSON file. Raises `Unreadable`."""
+    for name, value in json_text.read(source(node), 0, node.size):
+        if name == key:
+            yield from (each for _, each in json_text.entries(value))
 
 
 def require_json(files: Listing, name: str) -> dict[str, Any]:

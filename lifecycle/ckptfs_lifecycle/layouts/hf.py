@@ -2,12 +2,15 @@
 
 import math
 import re
+from contextlib import suppress
 
+from ckptfs.formats.base import Unreadable
 from ckptfs.formats.pickles import fields
 from ckptfs_lifecycle.layouts import contents, deepspeed, parts
 from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, Shortfall
 
 STATE = "trainer_state.json"
+_MOST_METRICS = 10_000
 _ARGUMENTS = "training_args.bin"
 _RNG = re.compile(r"rng_state(?:_(\d+))?\.pth")
 _OWN = re.compile(
@@ -40,10 +43,10 @@ def describe(case: Case) -> Facts:
     state = contents.json_object(case.files.get(STATE)) or {}
     step = contents.count(state.get("global_step"))
     metrics: dict[str, float] = {}
-    history = state.get("log_history")
-    for entry in history if isinstance(history, list) else ():
-        if isinstance(entry, dict) and entry.get("step") == step:
-            metrics |= contents.numbers(entry)
+    with suppress(Unreadable):
+        for entry in contents.json_entries(case.files[STATE], "log_history") if state else ():
+            if isinstance(entry, dict) and entry.get("step") == step and len(metrics) < _MOST_METRICS:
+                metrics |= contents.numbers(entry)
     metrics.pop("step", None)
     best: tuple[str, ...] = ()
     if isinstance(path := state.get("best_model_checkpoint"), str) and path:

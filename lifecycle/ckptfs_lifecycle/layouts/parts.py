@@ -1,7 +1,9 @@
 """Sharded formats, which any layout may hold in any of its directories."""
 
 import re
+from contextlib import suppress
 
+from ckptfs.formats.base import Unreadable
 from ckptfs_lifecycle.layouts import contents, dcp, deepspeed
 from ckptfs_lifecycle.layouts.model import Case, Fault
 
@@ -24,10 +26,9 @@ def _check_indexed(case: Case, wanted: list[str]) -> set[str]:
     """Check weights that are split as Hugging Face does it: numbered shards, then an index."""
     used: set[str] = set()
     for index in filter(_INDEX.fullmatch, wanted):
-        weights = contents.require_json(case.files, index).get("weight_map")
-        prefix = index.removesuffix(contents.base(index))
-        if isinstance(weights, dict):
-            used |= {prefix + name for name in weights.values() if isinstance(name, str)}
+        contents.require_json(case.files, index)
+        with suppress(Unreadable):
+            used |= _named_by(case, index)
     for name in sorted(used):
         contents.require(case.files, name, 1)
     shards = {name: match for name in wanted if (match := _NUMBERED.fullmatch(name))}
@@ -37,3 +38,14 @@ def _check_indexed(case: Case, wanted: list[str]) -> set[str]:
         if stem not in indexed and have < total:
             raise Fault(f"it has {have} of the files {stem}*{tail}")
     return {name for name, match in shards.items() if match[1] in indexed and name not in used}
+
+
+def _named_by(case: Case, index: str) -> set[str]:
+    """The shards in an index, as far as the first that is missing."""
+    prefix, shards = index.removesuffix(contents.base(index)), set()
+    for name in contents.json_entries(case.files[index], "weight_map"):
+        if isinstance(name, str):
+            shards.add(prefix + name)
+            if prefix + name not in case.files:
+                break
+    return shards
