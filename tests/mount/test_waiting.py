@@ -39,7 +39,7 @@ def test_lookups_and_listings_overtake_a_create_that_waits_for_the_catalog(mount
     with ThreadPoolExecutor() as pool:
         with mount.catalog.write():
             create = start(pool, (top / "saving" / "file").write_bytes, b"data")
-            assert pool.submit(look).result(10) == (6, "target", ["link"], True)
+            assert pool.submit(look).result(5) == (6, "target", ["link"], True)
             assert not create.done()
         create.result(30)
     assert (top / "saving" / "file").read_bytes() == b"data"
@@ -66,8 +66,8 @@ def test_a_file_that_is_being_written_shows_its_size_while_its_close_waits(mount
         os.write(fd, b"data")
         with mount.catalog.write():
             closed = start(pool, os.close, os.dup(fd))
-            assert pool.submit(os.listdir, top).result(10) == ["file"]
-            assert pool.submit(os.stat, top / "file").result(10).st_size == 4
+            assert pool.submit(os.listdir, top).result(5) == ["file"]
+            assert pool.submit(os.stat, top / "file").result(5).st_size == 4
         closed.result(30)
 
 
