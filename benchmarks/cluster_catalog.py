@@ -16,7 +16,7 @@ import rig
 from cluster_meter import Meter
 from cluster_node import SHARDS, Node, scale_to_miniatures
 
-from ckptfs.catalog.generations import State
+from ckptfs.generation import State
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.writing import Writer
 

@@ -4,7 +4,7 @@ import stat
 
 from ckptfs import records, vetting
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.generations import State
+from ckptfs.generation import State
 from ckptfs.model import ROOT, Entry, Inode, split
 from ckptfs.snapshots import Snapshot
 

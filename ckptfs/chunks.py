@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs_accel import Codec
@@ -74,3 +75,7 @@ def overlapping(extents: Sequence[Extent], offset: int, size: int) -> range:
         return range(0)
     first = bisect_right(extents, offset, key=lambda extent: extent.end)
     return range(first, bisect_left(extents, offset + size, key=lambda extent: extent.offset))
+
+
+Copy = tuple[Path, int]
+"""A file and an offset."""

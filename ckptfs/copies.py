@@ -5,15 +5,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
-from ckptfs.chunks import Chunk
+from ckptfs.chunks import Chunk, Copy
 from ckptfs_accel import digest
 
 REMEMBERED = 32_768
-
-Copy = tuple[Path, int]
-"""A file and an offset."""
 
 
 class Landed:

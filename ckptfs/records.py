@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgpack
 
-from ckptfs.catalog.generations import Generation
 from ckptfs.chunks import Extent
+from ckptfs.generation import Generation
 from ckptfs.model import Entry, Version
 
 PACK, VERSION, PATH, GENERATION = b"a", b"b", b"c", b"d"

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 from ckptfs import records
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.generations import Facts, Generation, State
 from ckptfs.errors import Damaged
+from ckptfs.generation import Facts, Generation, State
 from ckptfs.limits import MOST_ID
 from ckptfs.model import Entry, is_valid_name, join, lineage, show, split
 from ckptfs.records import Content

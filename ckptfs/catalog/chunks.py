@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.transaction import Transaction
-from ckptfs.chunks import MAX_CHAIN, ROUNDED, Chunk, Extent, Place, Savings, may_rest_on
-from ckptfs.copies import Copy
+from ckptfs.chunks import MAX_CHAIN, ROUNDED, Chunk, Copy, Extent, Place, Savings, may_rest_on
 from ckptfs.packs import PackRecord, decode_record, encode_record
 from ckptfs_accel import Codec
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.generations import State
+from ckptfs.generation import State
 
 
 class Diary:

@@ -3,19 +3,14 @@
 from ckptfs import lineage, loading, records
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.inventory import Inventory
-from ckptfs.catalog.packing import PackingIndex
-from ckptfs.catalog.repairs import Repairs
+from ckptfs.confirm import CONFIRMED
 from ckptfs.disposal import Holdings, set_aside_unknown
 from ckptfs.errors import Damaged
-from ckptfs.packs import PREFIX
 from ckptfs.remote import Remote
 from ckptfs.snapshots import Snapshot
 from ckptfs.store import Store
 from ckptfs_accel import digest
 from ckptfs_lifecycle.feedback import Tell
-
-_CONFIRMED = "confirmed"
-"""The fact with the URL of the remote that was last seen to have the packs that the catalog lists."""
 
 
 def adopt(
@@ -37,7 +32,7 @@ def adopt(
         # A writer's catalog holds more than its last snapshot, so it starts afresh, unless files are open.
         afresh = bool(wrote) and not store.is_mounted
         _load(catalog, snapshot, found, shared, descends=descends, afresh=afresh)
-        tx.set(_CONFIRMED, None)
+        tx.set(CONFIRMED, None)
     catalog.sync()
     cause = "Another node has written since this store did."
     if not descends:
@@ -79,19 +74,3 @@ def _load(
         elif afresh:
             inventory.enter(file._replace(versions=staying))
     holdings.give_up(leaving, only_copies)
-
-
-def confirm_packs(store: Store, remote: Remote, *, again: bool = False) -> None:
-    """Mark as bad the packs that the remote lacks, so that the hot files with their chunks are not evicted.
-
-    That a file is durable was shown for one remote and one line of snapshots. So this lists the packs when
-    either has changed, or if asked to look `again`.
-    """
-    catalog = store.catalog
-    if not again and catalog.get(_CONFIRMED) == remote.url:
-        return
-    if catalog.shared or catalog.versions.hot_files():
-        wanted = Repairs(catalog).packs_with(bad=False)
-        for name in wanted - {found.key for found in remote.list(PREFIX)}:
-            PackingIndex(catalog).mark_pack_bad(name)
-    catalog.set(_CONFIRMED, remote.url)

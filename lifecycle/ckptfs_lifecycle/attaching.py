@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 
 from ckptfs import loading, records, snapshots
+from ckptfs.confirm import confirm_packs
 from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
 from ckptfs.lease import Lease, claim, renewed
 from ckptfs.lineage import epoch_in
@@ -13,7 +14,7 @@ from ckptfs.remotes import BRIEF, PATIENCE, primary
 from ckptfs.snapshots import Snapshot
 from ckptfs.store import Store
 from ckptfs.volume import create_volume
-from ckptfs_lifecycle.adopting import adopt, confirm_packs
+from ckptfs_lifecycle.adopting import adopt
 from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.publishing.commit import commit
 from ckptfs_lifecycle.publishing.cut import Cut

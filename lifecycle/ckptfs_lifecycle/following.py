@@ -6,6 +6,7 @@ import time
 from functools import cache, partial
 
 from ckptfs import loading
+from ckptfs.confirm import confirm_packs
 from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.model import join
 from ckptfs.remote import Remote, open_remote
@@ -13,7 +14,7 @@ from ckptfs.remote.base import NoSuchRoot
 from ckptfs.remotes import PATIENCE
 from ckptfs.store import Store
 from ckptfs_lifecycle import attaching, warming
-from ckptfs_lifecycle.adopting import adopt, confirm_packs
+from ckptfs_lifecycle.adopting import adopt
 from ckptfs_lifecycle.hot_tier import HotTier
 from ckptfs_lifecycle.tier.evicting import newest_good
 

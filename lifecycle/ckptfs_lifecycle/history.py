@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from ckptfs.catalog.diary import Diary, whole_generations
-from ckptfs.catalog.generations import Generation
+from ckptfs.generation import Generation
 from ckptfs.locks import is_locked, locked
 from ckptfs.model import within
 from ckptfs.store import Store

@@ -1,31 +1,23 @@
 """What a store does about a mount that ended badly. It runs whenever a store is taken."""
 
 import os
-from pathlib import Path
 
-from ckptfs import records, sealing
+from ckptfs import sealing
+from ckptfs.boot import boot_id, has_rebooted
 from ckptfs.catalog.inventory import Inventory
 from ckptfs.check import bad_ranges
 from ckptfs.disposal import SetAside, set_aside_unknown, version_names
 from ckptfs.hotfiles import stamp
-from ckptfs.model import Inode, Version, show, split
+from ckptfs.model import Inode, Version, show
 from ckptfs.sparse import data_ranges, sync_path
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.feedback import Tell
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.revert import revert
 
 _TAIL_BYTES = 4096
 _CLOCK_SLACK = 0.05
-
-
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-def has_rebooted(store: Store) -> bool:
-    """Whether the machine has restarted since the store was last taken."""
-    return bool(store.catalog.get("boot", boot_id()) != boot_id())
 
 
 def recover(store: Store, tell: Tell) -> None:
@@ -183,15 +175,3 @@ def _doubt(store: Store, aside: SetAside, version: Version, tell: Tell) -> None:
     else:
         for path in paths:
             revert(store, path)
-
-
-def revert(store: Store, path: bytes) -> None:
-    """Put in a file's place the version that the remote has, if there is one."""
-    catalog, (directory, name) = store.catalog, split(path)
-    parent = catalog.tree.resolve(directory)
-    assert parent is not None
-    catalog.tree.remove(parent.id, name, None)
-    published = catalog.published.get(records.path_key(path))
-    if published and (entry := records.decode_entry(published)).version:
-        cold = catalog.versions.clone(entry.version, None)
-        catalog.tree.link(parent.id, name, catalog.tree.make(entry._replace(version=cold)), None)

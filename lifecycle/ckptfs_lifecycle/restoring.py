@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptfs.awaiting import await_upload
+from ckptfs.boot import has_rebooted
 from ckptfs.check import bad_ranges
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.model import Entry, Version, join, show, split, within
@@ -23,7 +24,6 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.feedback import Progress, Tell, counting
 from ckptfs_lifecycle.fetching import Fetcher
-from ckptfs_lifecycle.recovery import has_rebooted
 
 
 def restore(

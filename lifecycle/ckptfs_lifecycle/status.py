@@ -10,8 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.errors import Buried, CkptfsError, Unreachable
+from ckptfs.generation import Generation, State
 from ckptfs.lease import current_holder
 from ckptfs.loading import last_snapshot
 from ckptfs.remote import open_remote

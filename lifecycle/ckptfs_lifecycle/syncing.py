@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ckptfs import unreadable
 from ckptfs.catalog.db import retrying
-from ckptfs.catalog.generations import State
 from ckptfs.errors import CkptfsError, Damaged, Fenced, TimedOut, Unreachable
+from ckptfs.generation import State
 from ckptfs.model import show
 from ckptfs.store import Store
 from ckptfs.units import format_size

@@ -6,12 +6,12 @@ from contextlib import suppress
 from functools import partial
 
 from ckptfs.chunks import Extent
+from ckptfs.confirm import confirm_packs
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.model import Version, show, within
 from ckptfs.remotes import BRIEF, primary
 from ckptfs.store import Store
 from ckptfs.units import format_size
-from ckptfs_lifecycle.adopting import confirm_packs
 from ckptfs_lifecycle.feedback import Progress, counting
 from ckptfs_lifecycle.hot_tier import HotTier
 

@@ -13,7 +13,7 @@ from support.postgres import postgres_server
 from support.proxy import Gate
 from support.runs import files_of, weights
 
-from ckptfs.catalog.generations import State
+from ckptfs.generation import State
 from ckptfs_lifecycle.checkpoints.survey import survey
 
 

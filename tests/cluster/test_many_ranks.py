@@ -5,10 +5,10 @@ from contextlib import closing
 from support.dataplane import Node, directory, drift, safetensors, weights
 
 from ckptfs.catalog import packing
-from ckptfs.catalog.generations import Facts, Generation, State
+from ckptfs.generation import Facts, Generation, State
 from ckptfs.model import Entry
 from ckptfs.store import Store
-from ckptfs_lifecycle.checkpoints.losses import suspects
+from ckptfs_lifecycle.checkpoints.candidates import suspects
 from ckptfs_lifecycle.packing import bases
 
 

@@ -9,8 +9,8 @@ import stat
 
 import pytest
 
-from ckptfs.catalog.generations import State
 from ckptfs.catalog.handles import HOT_SHIFT
+from ckptfs.generation import State
 from ckptfs.model import ROOT, Entry, split
 from ckptfs.mount.files import Files
 from ckptfs.mount.filling import Filler

@@ -4,8 +4,8 @@ import pytest
 from support.saved import saved
 from support.stress_models import Model
 
-from ckptfs.catalog.generations import State
 from ckptfs.errors import UsageError
+from ckptfs.generation import State
 from ckptfs.retention import make_policy
 from ckptfs_lifecycle.checkpoints import healing, moving, reports
 from ckptfs_lifecycle.checkpoints.pointing import reached_by

@@ -8,8 +8,8 @@ import pytest
 from support.mounts import ckptfs
 
 from ckptfs import loading, records, snapshots
-from ckptfs.catalog.generations import Facts, Generation, State
 from ckptfs.errors import Damaged
+from ckptfs.generation import Facts, Generation, State
 from ckptfs.model import Entry
 from ckptfs.remote import RemoteSpec, open_remote
 from ckptfs.store import Store

@@ -12,7 +12,7 @@ from support.live import MIB, live, noise, refused
 from support.mounts import ckptfs, eventually
 from support.saving import hot_bytes, hot_names, is_intact, save
 
-from ckptfs.catalog.generations import State
+from ckptfs.generation import State
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from support.mounts import ckptfs
 from support.volumes import Volume, restored
 
 from ckptfs import limits
-from ckptfs.catalog.generations import Facts, Generation, State
 from ckptfs.errors import CkptfsError, Damaged, UsageError
+from ckptfs.generation import Facts, Generation, State
 from ckptfs.model import ROOT, Entry
 from ckptfs.mount import names
 from ckptfs.mount.rules import Caller, Refused

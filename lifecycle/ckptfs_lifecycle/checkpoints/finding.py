@@ -5,8 +5,8 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckptfs.catalog.generations import Facts, Generation
 from ckptfs.contents import Contents
+from ckptfs.generation import Facts, Generation
 from ckptfs.model import Entry, Inode, join, split
 from ckptfs.store import Store
 from ckptfs_lifecycle.layouts import Found, Layouts, Listing

@@ -16,7 +16,7 @@ from functools import partial
 
 from ckptfs import sealing
 from ckptfs.awaiting import await_closing
-from ckptfs.catalog.generations import Facts, Generation, State
+from ckptfs.generation import Facts, Generation, State
 from ckptfs.model import Entry, Inode, split, within
 from ckptfs.mount.rules import NotReady
 from ckptfs.store import Store

@@ -8,15 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptfs.catalog.db import retrying
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.contents import Contents
 from ckptfs.errors import Damaged, Unreachable, UsageError
+from ckptfs.generation import Generation, State
 from ckptfs.model import join, show, split
 from ckptfs.mount.rules import let_kernel_forget
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
+from ckptfs_lifecycle.checkpoints.candidates import lost_versions
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
-from ckptfs_lifecycle.checkpoints.losses import lost_versions, mark_missing, still_unreadable
+from ckptfs_lifecycle.checkpoints.losses import mark_missing, still_unreadable
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in
 from ckptfs_lifecycle.checkpoints.reinstating import reinstate
 from ckptfs_lifecycle.checkpoints.remedies import Remedy, Repoint, Run, plan_healing

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ckptfs.catalog.generations import Facts, Generation, State
 from ckptfs.contents import Contents
 from ckptfs.errors import Damaged, ReadFailed
+from ckptfs.generation import Facts, Generation, State
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing

@@ -6,11 +6,11 @@ reader's replicas and hot files. So the bad chunks are looked for, but only thos
 
 import os
 from contextlib import closing, suppress
-from functools import cache, partial
 
-from ckptfs.catalog.generations import Generation
+from ckptfs.boot import has_rebooted
 from ckptfs.chunks import MAX_CHUNK
 from ckptfs.errors import Unreachable, UsageError
+from ckptfs.generation import Generation
 from ckptfs.hotfiles import stamp
 from ckptfs.model import Version
 from ckptfs.remote import open_remote
@@ -18,45 +18,6 @@ from ckptfs.remotes import BRIEF, specs_in_use
 from ckptfs.sparse import data_ranges
 from ckptfs.store import Store
 from ckptfs.unreadable import unreadable
-from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.checkpoints.remedies import Run
-from ckptfs_lifecycle.recovery import has_rebooted
-
-
-def lost_versions(store: Store, run: Run) -> set[int]:
-    """Of the checkpoints that a pointer names, and of each series from its newest back to a sound one."""
-    lost, is_lost = set[int](), cache(partial(_is_lost, store))
-
-    def is_sound(generation: Generation) -> bool:
-        if generation.id in run.unfit or not generation.whole:
-            return False
-        found = set(filter(is_lost, suspects(store, generation)))
-        lost.update(found)
-        return not found
-
-    for series in ranking.in_series(run.generations):
-        for order in (ranking.by_step, ranking.by_time):
-            for generation in sorted(series, key=order, reverse=True):
-                if is_sound(generation) and generation.visible:
-                    break
-        for generation in filter(run.points_to, series):
-            is_sound(generation)
-    return lost
-
-
-def suspects(store: Store, generation: Generation) -> set[int]:
-    """Its versions with a bad chunk. Every node of a job asks, so the first to find none says so."""
-    catalog = store.catalog
-    with catalog.read() as tx:
-        moment = [tx.get("snapshot"), catalog.changes.newest()]  # A chunk that goes bad is a change.
-        then, sound = tx.get("sound", (None, []))
-        sound = sound if then == moment else []
-        if generation.id in sound:
-            return set()
-        found = catalog.chunks.with_bad_extents(set(generation.versions().values()))
-    if catalog.shared and not found:
-        catalog.set("sound", [moment, [*sound, generation.id]])
-    return found
 
 
 def is_lost(store: Store, generation: Generation) -> bool:
@@ -67,7 +28,7 @@ def is_lost(store: Store, generation: Generation) -> bool:
     if any(_is_gone(store, version) or (not version.synced and has_rebooted(store)) for version in unstored):
         return True
     stored = [version.id for version in versions if version.stored]
-    return any(_is_lost(store, version) for version in catalog.chunks.with_bad_extents(stored))
+    return any(has_no_good_copy(store, version) for version in catalog.chunks.with_bad_extents(stored))
 
 
 def mark_missing(store: Store) -> None:
@@ -98,7 +59,7 @@ def _is_gone(store: Store, version: Version) -> bool:
     return (found is None or found[0] < version.size) and store.catalog.versions.find(version.id) == version
 
 
-def _is_lost(store: Store, version: int) -> bool:
+def has_no_good_copy(store: Store, version: int) -> bool:
     """Not if a remote is silent: the good copy may be there."""
     with suppress(Unreachable, UsageError):
         return not has_good_copy(store, version)

@@ -5,8 +5,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.generation import Generation, State
 from ckptfs.hotfiles import stamp
 from ckptfs.model import ROOT, Entry, Inode, lineage, show, split
 from ckptfs.store import Store

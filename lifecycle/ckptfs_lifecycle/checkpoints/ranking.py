@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.generations import Generation, State
+from ckptfs.generation import Generation, State
 from ckptfs.model import Version, split
 from ckptfs.records import generation_key
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK

@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
+from ckptfs.generation import Generation, State
 from ckptfs.model import join, show
 from ckptfs.mount.rules import let_kernel_forget
 from ckptfs.remotes import BRIEF, primary

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptfs.catalog.generations import Generation, State
+from ckptfs.generation import Generation, State
 from ckptfs.model import join, split
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK, follows_newest

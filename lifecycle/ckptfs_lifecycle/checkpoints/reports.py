@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from ckptfs import records
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
+from ckptfs.generation import Generation, State
 from ckptfs.model import Entry, join, lineage, show, within
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import SUBTREE, Change
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.contents import Contents
+from ckptfs.generation import Generation, State
 from ckptfs.model import join, lineage, split
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder, Sighting

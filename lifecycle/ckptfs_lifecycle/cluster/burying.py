@@ -7,7 +7,7 @@ from ckptfs.model import Inode, show
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.layouts import Found, Layouts
-from ckptfs_lifecycle.recovery import revert
+from ckptfs_lifecycle.revert import revert
 
 log = logging.getLogger(__name__)
 

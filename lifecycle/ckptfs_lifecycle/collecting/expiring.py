@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.generations import Generation, State
+from ckptfs.generation import Generation, State
 from ckptfs.model import lineage
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.pruning.thinning import home_of

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ckptfs import mounttable
 from ckptfs.catalog import integrity, sqlite
-from ckptfs.catalog.generations import State
 from ckptfs.errors import CkptfsError
+from ckptfs.generation import State
 from ckptfs.mounttable import FS_TYPE
 from ckptfs.remote import RemoteSpec
 from ckptfs.settings import Settings, load_settings

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from ckptfs.catalog.generations import Generation, State
+from ckptfs.generation import Generation, State
 from ckptfs.model import split
 from ckptfs.store import Store
 from ckptfs_lifecycle import history

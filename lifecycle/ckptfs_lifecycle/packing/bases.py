@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptfs.catalog.packing import PackingIndex
-from ckptfs.chunks import ROUNDED, Chunk, may_rest_on
-from ckptfs.copies import Copy, read_copy
+from ckptfs.chunks import ROUNDED, Chunk, Copy, may_rest_on
+from ckptfs.copies import read_copy
 from ckptfs.errors import Cancelled, CkptfsError
 from ckptfs.reader import ChunkReader
 from ckptfs_accel import Buffer, Codec, DType

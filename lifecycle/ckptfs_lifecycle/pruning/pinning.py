@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ckptfs.catalog.generations import Generation
 from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.generation import Generation
 from ckptfs.model import lineage, show
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ckptfs.catalog.garbage import Garbage
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.contents import Contents
+from ckptfs.generation import Generation, State
 from ckptfs.model import Inode, join, lineage, show
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking

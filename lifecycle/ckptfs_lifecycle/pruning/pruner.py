@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ckptfs.catalog.garbage import Garbage
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.contents import Contents
 from ckptfs.errors import CkptfsError, Damaged, UsageError
+from ckptfs.generation import Generation, State
 from ckptfs.model import lineage, show, within
 from ckptfs.retention import Policy
 from ckptfs.store import Store

@@ -9,8 +9,8 @@ import os
 import time
 from dataclasses import replace
 
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.contents import Contents
+from ckptfs.generation import Generation, State
 from ckptfs.model import join, show, split
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import moving

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from ckptfs import records
 from ckptfs.catalog.changes import GENERATION, Change
-from ckptfs.catalog.generations import Generation, State
+from ckptfs.generation import Generation, State
 from ckptfs.model import Entry, Inode, join, lineage, split
 from ckptfs.store import Store
 from ckptfs.unreadable import unreadable

@@ -6,10 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.catalog.sizes import added_bytes
 from ckptfs.chunks import Savings
 from ckptfs.errors import CkptfsError
+from ckptfs.generation import Generation, State
 from ckptfs.model import show
 from ckptfs.remotes import specs_in_use
 from ckptfs.store import Store

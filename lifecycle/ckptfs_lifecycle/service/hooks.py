@@ -4,9 +4,9 @@ import logging
 import os
 
 from ckptfs import sealing
-from ckptfs.catalog.generations import State
 from ckptfs.contents import Contents
 from ckptfs.errors import Damaged, Fenced
+from ckptfs.generation import State
 from ckptfs.model import Inode, split
 from ckptfs.store import Store
 from ckptfs_lifecycle import syncing

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
-from ckptfs.catalog.generations import State
 from ckptfs.catalog.hot import HotIndex
 from ckptfs.errors import Unreachable
+from ckptfs.generation import State
 from ckptfs.model import show
 from ckptfs.records import generation_key
 from ckptfs.store import Store

@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.generations import Generation, State
 from ckptfs.catalog.hot import Evictable, HotIndex
+from ckptfs.generation import Generation, State
 from ckptfs.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.tier.meter import Meter

@@ -1,0 +1,90 @@
+"""A generation: a checkpoint's files as they were at one moment, held apart from the visible tree."""
+
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import msgpack
+
+from ckptfs.model import Entry, split
+
+
+class State(StrEnum):
+    FROZEN = "frozen"
+    """Kept just before something in it was destroyed, and not yet judged."""
+    CURRENT = "current"
+    """Whole, and what the tree shows."""
+    PARTIAL = "partial"
+    """Not whole, and what the tree shows."""
+    DELETED = "deleted"
+    """Whole, but since deleted or overwritten."""
+    QUARANTINED = "quarantined"
+    """Set aside by healing."""
+
+
+@dataclass
+class Facts:
+    """What is known of a generation besides its files."""
+
+    layout: str = ""
+    series: str = ""
+    step: int | None = None
+    size: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    best: list[str] = field(default_factory=list)
+    fault: str | None = None
+    by_comparison: bool = False
+    """Its only fault is to have less than the checkpoint before it. If whole, the next vouched for it."""
+    compared: bool = False
+    """It was judged against an earlier save, so it is not merely the start of a run's first."""
+    writing: bool = False
+    staging: bool = False
+    pinned: bool = False
+    accepted: bool = False
+    """A user brought it back from quarantine, so healing leaves it be."""
+    pruned: bool = False
+    """It was deleted on purpose, so healing does not bring it back."""
+    pointers: dict[str, list[str]] = field(default_factory=dict)
+    """Pointers that healing turned away from it: their kind and content, by name."""
+
+
+@dataclass
+class Generation:
+    id: int
+    """Grows with the moment at which it was seen."""
+    path: bytes
+    files: dict[bytes, Entry]
+    """By path below `path`; the empty path is the checkpoint itself."""
+    state: State
+    state_at: float
+    facts: Facts
+
+    @property
+    def run(self) -> bytes:
+        return split(self.path)[0]
+
+    @property
+    def visible(self) -> bool:
+        return self.state in (State.CURRENT, State.PARTIAL)
+
+    @property
+    def whole(self) -> bool:
+        return self.state in (State.CURRENT, State.DELETED)
+
+    @property
+    def mtime(self) -> int:
+        """A checkpoint's time is that of its newest file."""
+        files = [entry.mtime for entry in self.files.values() if entry.version]
+        return max(files or [entry.mtime for entry in self.files.values()] or [0])
+
+    def versions(self) -> dict[bytes, int]:
+        return {name: entry.version for name, entry in self.files.items() if entry.version}
+
+    def row(self) -> tuple[bytes, bytes, str, float, str]:
+        files: bytes = msgpack.packb(list(self.files.items()))
+        return self.path, files, self.state.value, self.state_at, json.dumps(vars(self.facts))
+
+    @classmethod
+    def from_row(cls, id: int, path: bytes, files: bytes, state: str, at: float, info: str) -> "Generation":
+        entries = {name: Entry(*entry) for name, entry in msgpack.unpackb(files)}
+        return cls(id, path, entries, State(state), at, Facts(**json.loads(info)))
