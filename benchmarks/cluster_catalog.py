@@ -16,9 +16,9 @@ import rig
 from cluster_meter import Meter
 from cluster_node import SHARDS, Node, scale_to_miniatures
 
-from ckptfs.generation import State
+from ckptfs.repository.generation import State
 from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.writing import Writer
+from ckptfs_lifecycle.session.writer import Writer
 
 postgres, cluster = (import_module(f"support.{name}") for name in ("postgres", "cluster"))
 SERVER = {

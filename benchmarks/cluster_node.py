@@ -17,21 +17,21 @@ import numpy as np
 
 from ckptfs.catalog.handles import HOT_SHIFT
 from ckptfs.catalog.nodes import State
-from ckptfs.formats.cutting import SMALL_TENSOR
+from ckptfs.data.write import uploads
+from ckptfs.formats.chunker import SMALL_TENSOR
 from ckptfs.model import ROOT, Inode
-from ckptfs.mount.files import Files
-from ckptfs.mount.filling import Filler
-from ckptfs.mount.names import Names
-from ckptfs.mount.rules import Caller, NotReady
-from ckptfs.remotes import open_reader
-from ckptfs.store import Store
-from ckptfs_lifecycle import attaching
-from ckptfs_lifecycle.checkpoints.healing import heal
-from ckptfs_lifecycle.cluster import uploading
-from ckptfs_lifecycle.cluster.burying import bury_overdue
-from ckptfs_lifecycle.hot_tier import HotTier
-from ckptfs_lifecycle.packing import uploads
+from ckptfs.mount.vfs.files import Files
+from ckptfs.mount.vfs.filler import Filler
+from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.rules import Caller, NotReady
+from ckptfs.store.remotes import open_reader
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.cluster import uploader
+from ckptfs_lifecycle.cluster.node_failure import bury_overdue
+from ckptfs_lifecycle.heal.healer import heal
+from ckptfs_lifecycle.hot_tier.tier import HotTier
 from ckptfs_lifecycle.service.hooks import MountHooks
+from ckptfs_lifecycle.session import attach
 
 T = TypeVar("T")
 SHARDS = 8
@@ -42,7 +42,7 @@ _LEASE = 86400
 
 def scale_to_miniatures() -> None:
     """Have the uploader take one shard at a time, and fill packs with as many chunks, as at full size."""
-    uploading.BATCH_BYTES, uploads.MAX_CHUNKS = 0, CHUNKS_A_PACK
+    uploader.BATCH_BYTES, uploads.MAX_CHUNKS = 0, CHUNKS_A_PACK
 
 
 def shard(rank: int, step: int, chunks: int) -> bytes:
@@ -78,12 +78,12 @@ class Node:
         self.ranks, self._chunks = range(number * SHARDS, (number + 1) * SHARDS), chunks
         store.catalog.nodes.join(_LEASE, impatient=False)
         if not number:
-            attaching.become_writer(store, lambda _: None, create=True, wait=False)
+            attach.become_writer(store, lambda _: None, create=True, wait=False)
         store.catalog.nodes.set_state(State.JOINED)
         hooks = MountHooks(store)
         self._names = Names(store, hooks)
         self._files = Files(store, self._names, Filler(store, lambda: open_reader(store), hooks), hooks)
-        self._uploader, self._tier = uploading.Uploader(store, threading.Event()), HotTier(store)
+        self._uploader, self._tier = uploader.Uploader(store, threading.Event()), HotTier(store)
         self._callers = (Caller(request, 0, 0) for request in itertools.count(1))
         self._handles: list[int] = []
 
@@ -114,7 +114,7 @@ class Node:
             self._files.closing.release(handle)
 
     def upload(self) -> None:
-        while self._uploader.step() != uploading.IDLE_SECONDS:
+        while self._uploader.step() != uploader.IDLE_SECONDS:
             wait([batch.future for batch in self._uploader._lanes.values()])
 
     def poll(self) -> None:

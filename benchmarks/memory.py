@@ -22,7 +22,7 @@ import numpy as np
 import rig
 from blake3 import blake3
 
-from ckptfs.units import parse_size
+from ckptfs.text.units import parse_size
 
 LIMIT = 600e6
 TENSOR = 64 << 20

@@ -21,8 +21,8 @@ import rig
 import torch
 from mount_speed import BARE, make_state, train
 
-from ckptfs.store import Store
-from ckptfs_lifecycle import syncing
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish import sync
 
 ROWS = ("`torch.save`", "Saved and in the bucket", "`torch.load`")
 
@@ -54,7 +54,7 @@ def places(stack: ExitStack, scratch: Path) -> Iterator[Place]:
     yield Place(BARE, scratch / "bare", lambda _: None)
     node = stack.enter_context(rig.mounted(scratch / "ckptfs", ours.url, ours.env))
     store = stack.enter_context(Store(node.store))
-    yield Place("ckptfs", node.dir, lambda _: syncing.wait_for_mover(store, 300))
+    yield Place("ckptfs", node.dir, lambda _: sync.wait_for_mover(store, 300))
     rclone = [rig.tool("rclone"), "mount", f":s3:{rclones.name}/{rclones.prefix}", top := scratch / "rclone"]
     rclone += ["--vfs-cache-mode", "full", "--vfs-write-back", "0s", "--cache-dir", scratch / "rclone-cache"]
     yield stack.enter_context(peer("`rclone mount`", rclone, top, rclones))

@@ -25,8 +25,8 @@ import rig
 import safetensors.torch
 import torch
 
-from ckptfs.store import Store
-from ckptfs_lifecycle import syncing
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish import sync
 
 T = TypeVar("T")
 State = dict[str, torch.Tensor]
@@ -50,7 +50,7 @@ class Place(NamedTuple):
     def settle(self) -> None:
         """Leave nothing behind that the next timed job would pay for."""
         if self.store:
-            syncing.wait_for_mover(self.store, 120)
+            sync.wait_for_mover(self.store, 120)
             self.store.collect_garbage()
         os.sync()
 

@@ -34,8 +34,8 @@ def cache_bytecode(directory: Path) -> None:
     """An installed package has its bytecode, and a checkout may not."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPYCACHEPREFIX"] = str(directory / "bytecode")
-    modules = "ckptfs_cli.main, ckptfs.remote.s3, ckptfs_lifecycle.packing, ckptfs_lifecycle.importing"
-    run([sys.executable, "-c", f"import {modules}, ckptfs_lifecycle.restoring"], {})
+    modules = "ckptfs_cli.main, ckptfs.remote.s3, ckptfs.data.write, ckptfs_lifecycle.transfer.importer"
+    run([sys.executable, "-c", f"import {modules}, ckptfs_lifecycle.transfer.restorer"], {})
 
 
 def tool(name: str) -> str:

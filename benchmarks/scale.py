@@ -32,13 +32,13 @@ import memory
 import rig
 from blake3 import blake3
 
-from ckptfs.chunks import Chunk, Extent
 from ckptfs.model import ROOT, Entry
-from ckptfs.packs import PackRecord, encode_record, new_name
-from ckptfs.store import Store
-from ckptfs.units import parse_size
+from ckptfs.repository.chunks import Chunk, Extent
+from ckptfs.repository.packs import PackRecord, encode_record, new_name
+from ckptfs.store.store import Store
+from ckptfs.text.units import parse_size
 from ckptfs_accel import Codec
-from ckptfs_lifecycle.writing import writer
+from ckptfs_lifecycle.session.writer import writer
 
 REPEATS = 5
 CHUNK, PACK_CHUNKS, FILE_CHUNKS = 1 << 20, 50, 5000

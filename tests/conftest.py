@@ -14,7 +14,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-LONGEST = ("cluster/test_workloads.py", "healing/test_kill_sweep.py", "cluster/test_failures.py")
+LONGEST = ("cluster/test_workloads.py", "sweeps/test_kill_sweep.py", "cluster/test_failures.py")
 
 
 def pytest_addoption(parser):

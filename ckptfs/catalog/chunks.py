@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.transaction import Transaction
-from ckptfs.chunks import MAX_CHAIN, ROUNDED, Chunk, Copy, Extent, Place, Savings, may_rest_on
-from ckptfs.packs import PackRecord, decode_record, encode_record
+from ckptfs.repository.chunks import MAX_CHAIN, ROUNDED, Chunk, Copy, Extent, Place, Savings, may_rest_on
+from ckptfs.repository.packs import PackRecord, decode_record, encode_record
 from ckptfs_accel import Codec
 
 CHUNK = ", ".join(f"c.{field}" for field in Chunk._fields)

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from ckptfs.catalog.changes import GENERATION
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.holds import set_holds
-from ckptfs.generation import Generation, State
+from ckptfs.catalog.refs import set_holds
+from ckptfs.repository.generation import Generation, State
 
 _PAGE = 32
 _REMEMBERED = 16

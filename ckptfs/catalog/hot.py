@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.generations import holder_of
 from ckptfs.catalog.hot_files import AT_WORK, IDLE, LIVED_IN
-from ckptfs.generation import State
+from ckptfs.repository.generation import State
 
 _SHOWN = "EXISTS (SELECT 1 FROM inodes WHERE version = v.id)"
 _HERE = (

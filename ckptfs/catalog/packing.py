@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ckptfs.catalog.chunks import CHUNK, ChunkIndex
-from ckptfs.chunks import Chunk, Extent
+from ckptfs.repository.chunks import Chunk, Extent
 from ckptfs_accel import Codec
 
 ANYONES_KEYFRAMES = 32

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.holds import set_all_holds
+from ckptfs.catalog.refs import set_all_holds
 
 _PAGE = 128
 

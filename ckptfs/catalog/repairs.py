@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ckptfs.catalog.db import Database
-from ckptfs.chunks import MAX_CHAIN
+from ckptfs.repository.chunks import MAX_CHAIN
 
 
 class Repairs:

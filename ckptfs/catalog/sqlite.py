@@ -16,7 +16,7 @@ from pathlib import Path
 from ckptfs.catalog import returning, schema
 from ckptfs.catalog.transaction import Cursor, Transaction
 from ckptfs.errors import BrokenCatalog, UsageError
-from ckptfs.locks import locked
+from ckptfs.linux.locks import locked
 
 BALLAST_BYTES = 32 << 20
 WAL_PAGES = 8000

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from ckptfs.catalog.limits import MOST_ID
 from ckptfs.errors import CkptfsError
-from ckptfs.limits import MOST_ID
 
 NODE_FACTS = frozenset(
     {

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from ckptfs.catalog.changes import ATTRIBUTES, SUBTREE, note_inode, note_name
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.holds import loosen
 from ckptfs.catalog.hot_files import trash_if_unused
+from ckptfs.catalog.refs import loosen
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.model import ROOT, Entry, Inode, join
 

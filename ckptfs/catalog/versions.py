@@ -7,8 +7,8 @@ from itertools import islice
 from ckptfs.catalog.changes import VERSION
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.holds import loosen, release
 from ckptfs.catalog.hot_files import AT_WORK, IDLE, LIVED_IN, trash_if_unused
+from ckptfs.catalog.refs import loosen, release
 from ckptfs.model import Version
 
 _VERSIONS = (

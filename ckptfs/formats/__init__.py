@@ -1,7 +1,7 @@
 """What is inside a checkpoint file, found without importing a framework or running a pickle."""
 
 from ckptfs.formats.base import ReadAt, Tensor
-from ckptfs.formats.cutting import MAX_PIECE, Piece, pieces
+from ckptfs.formats.chunker import MAX_PIECE, Piece, pieces
 from ckptfs.formats.detect import find_tensors, structure_fault
 
 __all__ = ["MAX_PIECE", "Piece", "ReadAt", "Tensor", "find_tensors", "pieces", "structure_fault"]

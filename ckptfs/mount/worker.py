@@ -21,13 +21,13 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, InodeT, R
 from ckptfs.catalog.db import retrying
 from ckptfs.errors import CkptfsError
 from ckptfs.model import NAME_MAX, Inode
-from ckptfs.mount import protocol
-from ckptfs.mount.aliases import named_by
-from ckptfs.mount.files import Files, Opened
-from ckptfs.mount.names import Names
-from ckptfs.mount.rules import CACHE_SECONDS, Caller, Hooks, NotReady, Refused
+from ckptfs.mount.relay import protocol
 from ckptfs.mount.turns import Turns
-from ckptfs.store import Store
+from ckptfs.mount.vfs.aliases import named_by
+from ckptfs.mount.vfs.files import Files, Opened
+from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.rules import CACHE_SECONDS, Caller, Hooks, NotReady, Refused
+from ckptfs.store.store import Store
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

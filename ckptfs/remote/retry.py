@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ckptfs.errors import Unreachable
-from ckptfs.remote import stopping
+from ckptfs.remote import cancellation
 from ckptfs.remote.base import Buffer, FixedCredentials, NoSuchRoot, ObjectInfo, Remote, Stalled
 
 T = TypeVar("T")
@@ -51,16 +51,16 @@ class Retrying:
         deadline = None  # counted from the first fault, so that a long upload gets its retries too
         pause = FIRST_PAUSE
         while True:
-            stopping.check(self._cancel, self.url)
+            cancellation.check(self._cancel, self.url)
             try:
                 return call()
             except Unreachable as error:
-                stopping.check(self._cancel, self.url)
+                cancellation.check(self._cancel, self.url)
                 now, first = time.monotonic(), deadline is None
                 if deadline is None:  # A stall began before it was noticed, and is still replaced once.
                     deadline = now + self._patience - (error.seconds if isinstance(error, Stalled) else 0)
                 futile = isinstance(error, NoSuchRoot | FixedCredentials) and self._patience != math.inf
                 if futile or (now >= deadline and not (first and self._patience)):
                     raise
-            stopping.pause(min(deadline - now, random.uniform(pause / 2, pause)), self._cancel, self.url)
+            cancellation.pause(min(deadline - now, random.uniform(pause / 2, pause)), self._cancel, self.url)
             pause = min(pause * 2, LONGEST_PAUSE)

@@ -20,7 +20,7 @@ from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.exceptions import ClientError
 
 from ckptfs.errors import Unreachable
-from ckptfs.remote import rotation, stopping
+from ckptfs.remote import cancellation, rotation
 from ckptfs.remote.base import (
     Buffer,
     Denied,
@@ -154,7 +154,7 @@ class S3Remote:
                 )
 
     def _watched(self, request: Callable[[], T]) -> T:
-        return watched(request, self._timeout, partial(stopping.check, self._cancel, self.url))
+        return watched(request, self._timeout, partial(cancellation.check, self._cancel, self.url))
 
     def _download(self, request: dict[str, Any]) -> tuple[Mapping[str, Any], bytes]:
         answer = self._client.get_object(**request)

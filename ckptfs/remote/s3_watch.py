@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 from botocore import awsrequest
 
 from ckptfs.remote import runners
-from ckptfs.remote.stopping import POLL_SECONDS
+from ckptfs.remote.cancellation import POLL_SECONDS
 
 T = TypeVar("T")
 

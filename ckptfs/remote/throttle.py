@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ckptfs.remote import stopping
+from ckptfs.remote import cancellation
 from ckptfs.remote.base import Buffer, ObjectInfo, Remote
 
 SMALL = 16 << 10
@@ -62,7 +62,7 @@ class Throttled:
 
     def _wait(self, pace: Pace, size: int) -> None:
         try:
-            stopping.pause(pace.book(size, time.monotonic()), self._cancel, self.url)
+            cancellation.pause(pace.book(size, time.monotonic()), self._cancel, self.url)
         except BaseException:  # Later calls must not queue behind one that was given up.
             pace.refund(size)
             raise

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from ckptfs import mounttable
+from ckptfs.config.paths import check_path, given_remote
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
-from ckptfs.escaping import escaped
-from ckptfs.paths import check_path, given_remote
-from ckptfs.store import Store
-from ckptfs.units import parse_duration, parse_named
-from ckptfs_lifecycle import opening, restoring
-from ckptfs_lifecycle.checkpoints import healing, reports
-from ckptfs_lifecycle.pruning import pinning
-from ckptfs_lifecycle.writing import Writer, writer
+from ckptfs.linux import mounttable
+from ckptfs.store.store import Store
+from ckptfs.text.escaping import escaped
+from ckptfs.text.units import parse_duration, parse_named
+from ckptfs_lifecycle.checkpoints import reports
+from ckptfs_lifecycle.heal import healer
+from ckptfs_lifecycle.retention import pins
+from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session.writer import Writer, writer
+from ckptfs_lifecycle.transfer import restorer
 
 StrPath = str | os.PathLike[str]
 
@@ -76,7 +78,7 @@ class Volume:
         """Set broken checkpoints aside, and return what `ckptfs heal` would print."""
         said: list[str] = []
         with self._writing() as writing:
-            healing.heal(writing.store, said.append)
+            healer.heal(writing.store, said.append)
             writing.publish_soon()
         return list(map(escaped, said))
 
@@ -92,13 +94,13 @@ class Volume:
     def pin(self, checkpoint: Checkpoint | StrPath) -> None:
         """Keep a checkpoint from every policy and from gc, even if the job deletes it."""
         with self._writing() as writing:
-            pinning.pin(writing.store, _inside(writing.store, checkpoint))
+            pins.pin(writing.store, _inside(writing.store, checkpoint))
             writing.publish_soon()
 
     def unpin(self, checkpoint: Checkpoint | StrPath) -> None:
         """Leave a checkpoint to the policy again."""
         with self._writing() as writing:
-            pinning.unpin(writing.store, _inside(writing.store, checkpoint))
+            pins.unpin(writing.store, _inside(writing.store, checkpoint))
             writing.publish_soon()
 
     def restore(self, source: Checkpoint | StrPath, destination: StrPath) -> Path:
@@ -106,15 +108,15 @@ class Volume:
         check_path("destination", destination)
         target = Path(destination).absolute()
         with self._reading() as store:
-            restoring.restore(store, _inside(store, source), target, _tell)
+            restorer.restore(store, _inside(store, source), target, _tell)
         return target
 
     def _reading(self) -> AbstractContextManager[Store]:
-        return opening.reading(self._store, self._flags, _tell)
+        return stores.reading(self._store, self._flags, _tell)
 
     @contextmanager
     def _writing(self) -> Iterator[Writer]:
-        with opening.opened(self._store, self._flags) as store, writer(store, _tell) as writing:
+        with stores.opened(self._store, self._flags) as store, writer(store, _tell) as writing:
             yield writing
 
 
@@ -132,10 +134,10 @@ def open_volume(
     check_path("mount", mount or "")
     check_path("store", store or "")
     if mount is not None:
-        if (found := mounttable.ckptfs_at(opening.absolute(os.fspath(mount)))) is None:
+        if (found := mounttable.ckptfs_at(stores.absolute(os.fspath(mount)))) is None:
             raise UsageError(f"{os.fspath(mount)} is not a ckptfs mount point. Mount it, or pass remote=.")
         store = found.source
-    volume = Volume(None if store is None else opening.absolute(os.fspath(store)), remotes)
+    volume = Volume(None if store is None else stores.absolute(os.fspath(store)), remotes)
     with volume._reading():
         return volume
 
@@ -154,7 +156,7 @@ def _inside(store: Store, given: Checkpoint | StrPath) -> bytes:
         check_path("A place in the volume", given)
     path = Path(os.path.normpath(given.path if isinstance(given, Checkpoint) else given))
     if path.is_absolute() and (top := _mount_point(store)):
-        place = opening.absolute(path)
+        place = stores.absolute(path)
         path = place.relative_to(top) if place.is_relative_to(top) else path
     if path.is_absolute() or ".." in path.parts:
         raise UsageError(f"{path} is not in the volume. Give a path from its root, or one inside its mount.")

@@ -8,11 +8,11 @@ import click
 
 from ckptfs.errors import CkptfsError
 from ckptfs.model import show as shown
-from ckptfs.units import format_size
+from ckptfs.store.deadlines import for_drain
+from ckptfs.text.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import print_for_scripts, print_json, print_table, say, tell
-from ckptfs_lifecycle.deadlines import for_drain
 
 
 def _local(time: str) -> str:
@@ -115,17 +115,17 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
 
     PATH only says which mount is meant. Example: ckptfs heal /mnt/ckpt --dry-run
     """
-    from ckptfs_lifecycle.checkpoints import healing
-    from ckptfs_lifecycle.writing import writer
+    from ckptfs_lifecycle.heal import healer
+    from ckptfs_lifecycle.session.writer import writer
 
     if dry_run:
         with target.reading(path) as (store, _):
-            healing.heal(store, say, dry_run=True, nans=nans)
+            healer.heal(store, say, dry_run=True, nans=nans)
         return
     with target.opened(path) as (store, _), writer(store, tell) as writing:
         if nans:  # They are counted on the way to the remote.
             writing.sync(for_drain(store))
-        healing.heal(store, say, nans=nans)
+        healer.heal(store, say, nans=nans)
         writing.publish_soon()
 
 
@@ -138,10 +138,10 @@ def undelete(target: Target, path: str, pinned: bool) -> None:
 
     Example: ckptfs undelete /mnt/ckpt/run7/checkpoint-800
     """
-    from ckptfs_lifecycle.checkpoints import healing
-    from ckptfs_lifecycle.writing import writer
+    from ckptfs_lifecycle.heal import healer
+    from ckptfs_lifecycle.session.writer import writer
 
     with target.opened(path) as (store, inside), writer(store, tell) as writing:
-        back = healing.undelete(store, inside, pinned=pinned)
+        back = healer.undelete(store, inside, pinned=pinned)
         writing.publish_soon()
     say(f"Brought back {shown(back.path)}.")

@@ -25,7 +25,7 @@ def doctor(target: Target, path: str | None, as_json: bool) -> None:
     PATH is a mount point, present or planned.
     Example: ckptfs doctor /mnt/ckpt --store /nvme/ckptfs --remote s3://team/run7
     """
-    from ckptfs_lifecycle.doctor.examining import examine, store_meant
+    from ckptfs_lifecycle.tools.doctor.checks import examine, store_meant
 
     findings, subject = [], None
     for finding in examine(store_meant(path, target.store_for(path), target.flags), target.flags, path):

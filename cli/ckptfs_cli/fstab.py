@@ -6,15 +6,15 @@ from pathlib import Path
 
 import click
 
-from ckptfs import mounttable
+from ckptfs.config.paths import check_path, given_remote
+from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import CkptfsError, UsageError
-from ckptfs.paths import check_path, given_remote
-from ckptfs.settings import Settings, load_settings
-from ckptfs.store import Store
-from ckptfs.units import unknown_key
-from ckptfs_cli import mounting
+from ckptfs.linux import mounttable
+from ckptfs.store.store import Store
+from ckptfs.text.units import unknown_key
+from ckptfs_cli import mount
 from ckptfs_cli.output import tell
-from ckptfs_lifecycle import opening
+from ckptfs_lifecycle.session import stores
 
 _SWITCHES = {field.name for field in fields(Settings) if field.metadata and isinstance(field.default, bool)}
 _KNOWN = {"remote", *(field.name for field in fields(Settings) if field.metadata)} - {"foreground"}
@@ -65,9 +65,9 @@ def mount_helper(store: str, directory: str, options: str, fake: bool, sloppy: b
     if isinstance(urls := flags.get("remote"), list):
         flags["remote"] = [given_remote(url, tell) for url in urls]
     if fake:
-        load_settings(opening.absolute(store) / "config.toml", flags)
+        load_settings(stores.absolute(store) / "config.toml", flags)
     else:
-        mounting.mount_volume(directory, store, flags)
+        mount.mount_volume(directory, store, flags)
 
 
 @click.command("umount.fuse.ckptfs")
@@ -81,10 +81,10 @@ def umount_helper(directory: str, lazy: bool) -> None:
     \b
     Example: umount /mnt/ckpt
     """
-    from ckptfs.mount import device
+    from ckptfs.mount.relay import device
     from ckptfs_lifecycle.service import control
 
-    place = opening.absolute(directory)
+    place = stores.absolute(directory)
     if mounttable.ckptfs_at(place) is None:
         raise UsageError(f"{place} is not a ckptfs mount. Check the path.")
     store = None if lazy else _own_store(place)
@@ -98,7 +98,7 @@ def umount_helper(directory: str, lazy: bool) -> None:
 def _own_store(place: Path) -> Store | None:
     """Root must still be able to unmount what another user mounted, or a mount whose store is gone."""
     try:
-        return opening.open_store(opening.store_for_mount(place, None), {})
+        return stores.open_store(stores.store_for_mount(place, None), {})
     except CkptfsError as error:
         tell(f"{error} Unmounting without waiting for uploads.")
         return None

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from ckptfs.remote import stopping
+from ckptfs.remote import cancellation
 
 _NUDGE = signal.SIGURG  # It is ignored by default, so a process that this one becomes is not hurt by it.
 
@@ -23,7 +23,7 @@ def handle_ctrl_c() -> None:
 
 
 def _interrupt(*_: object) -> None:
-    stopping.interrupt()  # Else the command would wait for its other threads' requests.
+    cancellation.interrupt()  # Else the command would wait for its other threads' requests.
     raise KeyboardInterrupt
 
 

@@ -8,20 +8,20 @@ import sys
 import click
 
 from ckptfs.errors import CkptfsError
-from ckptfs.escaping import escaped
+from ckptfs.text.escaping import escaped
 from ckptfs_cli import (
     checkpoints,
-    copying,
     doctor,
-    drilling,
+    drill,
     fstab,
-    mounting,
-    planning,
-    reporting,
+    mount,
+    plan,
+    report,
     retention,
     shell,
     status,
-    verifying,
+    transfer,
+    verify,
 )
 from ckptfs_cli.interrupts import handle_ctrl_c
 from ckptfs_cli.output import tell
@@ -51,15 +51,15 @@ def cli() -> None:
 for module in (
     doctor,
     shell,
-    mounting,
-    copying,
+    mount,
+    transfer,
     checkpoints,
-    verifying,
+    verify,
     retention,
     status,
-    drilling,
-    planning,
-    reporting,
+    drill,
+    plan,
+    report,
 ):
     for command in vars(module).values():
         if isinstance(command, click.Command):

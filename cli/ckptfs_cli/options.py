@@ -11,14 +11,14 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ckptfs.config.paths import given_remote
+from ckptfs.config.settings import Settings
 from ckptfs.errors import Unreachable, UsageError
-from ckptfs.paths import given_remote
 from ckptfs.remote.spec import normal_url
-from ckptfs.settings import Settings
-from ckptfs.store import Store
-from ckptfs.units import parse_duration, parse_named
+from ckptfs.store.store import Store
+from ckptfs.text.units import parse_duration, parse_named
 from ckptfs_cli.output import tell
-from ckptfs_lifecycle import opening
+from ckptfs_lifecycle.session import stores
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SETTINGS = {field.name: field for field in fields(Settings) if field.metadata}
@@ -53,7 +53,7 @@ class Target:
 
     def store_for(self, path: str | None) -> str | None:
         """The store that was given, unless `path` is in the mount of another."""
-        if path and self.store and (other := opening.other_store_at(path, self.store)):
+        if path and self.store and (other := stores.other_store_at(path, self.store)):
             if self.store_is_usual:
                 return str(other)
             if os.path.isabs(path):
@@ -65,21 +65,21 @@ class Target:
         return bool(self.flags.get("remote"))
 
     def locate(self, path: str | None) -> tuple[Path | None, bytes]:
-        found = opening.locate(path, self.store_for(path), has_remote=self._has_remote)
-        if found[0] is None and self.usual_remote and (store := opening.store_mounted_on(self.usual_remote)):
-            return opening.locate(path, store, has_remote=True)
+        found = stores.locate(path, self.store_for(path), has_remote=self._has_remote)
+        if found[0] is None and self.usual_remote and (store := stores.store_mounted_on(self.usual_remote)):
+            return stores.locate(path, store, has_remote=True)
         return found
 
     @contextmanager
     def reading(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
         store_path, inside = self.locate(path)
-        with opening.reading(store_path, self.flags, tell) as store:
+        with stores.reading(store_path, self.flags, tell) as store:
             yield store, inside
 
     @contextmanager
     def caught_up(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
         store_path, inside = self.locate(path)
-        with opening.caught_up(store_path, self.flags, tell) as store:
+        with stores.caught_up(store_path, self.flags, tell) as store:
             yield store, inside
 
     @contextmanager
@@ -98,7 +98,7 @@ class Target:
     @contextmanager
     def opened(self, path: str | None = None, *, create: bool = False) -> Iterator[tuple[Store, bytes]]:
         store_path, inside = self.locate(path)
-        with opening.opened(store_path, self.flags, create=create or self._has_remote) as store:
+        with stores.opened(store_path, self.flags, create=create or self._has_remote) as store:
             yield store, inside
 
 

@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 
 import click
 
-from ckptfs.chunks import SAVING_CAUSES
-from ckptfs.escaping import escaped
-from ckptfs.units import format_size
+from ckptfs.repository.chunks import SAVING_CAUSES
+from ckptfs.text.escaping import escaped
+from ckptfs.text.units import format_size
 
 
 def say(line: str = "", *, bold: bool = False, err: bool = False) -> None:

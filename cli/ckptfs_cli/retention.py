@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ckptfs.config.retention import make_policy
 from ckptfs.errors import UsageError
 from ckptfs.model import show
-from ckptfs.retention import make_policy
-from ckptfs.units import format_size
+from ckptfs.text.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import outcome_json, print_json, print_table, say, tell
 
 if TYPE_CHECKING:
-    from ckptfs_lifecycle.collecting.collector import Collected
-    from ckptfs_lifecycle.pruning.pruner import Pruned
+    from ckptfs_lifecycle.retention.gc.collector import Collected
+    from ckptfs_lifecycle.retention.pruner import Pruned
 
 _RULES = {
     "keep-last": ("N", "Keep the newest N."),
@@ -65,9 +65,9 @@ def prune(
     Rules add up. With none, the policies in config.toml apply. What is pruned can be undeleted until `gc`
     frees it. Example: ckptfs prune /mnt/ckpt/run7 --keep-last 3 --keep-daily 7
     """
-    from ckptfs.mount.rules import let_kernel_forget
-    from ckptfs_lifecycle.pruning import pruner
-    from ckptfs_lifecycle.writing import writer
+    from ckptfs.mount.vfs.rules import let_kernel_forget
+    from ckptfs_lifecycle.retention import pruner
+    from ckptfs_lifecycle.session.writer import writer
 
     given = (make_policy(rules),) if any(value is not None for value in rules.values()) else ()
     speak = dry_run or verbose or sys.stdout.isatty()
@@ -134,11 +134,11 @@ def pin(target: Target, path: str) -> None:
 
     Example: ckptfs pin /mnt/ckpt/run7/checkpoint-900
     """
-    from ckptfs_lifecycle.pruning import pinning
-    from ckptfs_lifecycle.writing import writer
+    from ckptfs_lifecycle.retention import pins
+    from ckptfs_lifecycle.session.writer import writer
 
     with target.opened(path) as (store, inside), writer(store, tell) as writing:
-        pinned = pinning.pin(store, inside)
+        pinned = pins.pin(store, inside)
         writing.publish_soon()
     if not pinned.visible:
         tell(f"{show(pinned.path)} is pinned, but not in the tree. `ckptfs undelete` brings it back.")
@@ -152,11 +152,11 @@ def unpin(target: Target, path: str) -> None:
 
     Example: ckptfs unpin /mnt/ckpt/run7/checkpoint-900
     """
-    from ckptfs_lifecycle.pruning import pinning
-    from ckptfs_lifecycle.writing import writer
+    from ckptfs_lifecycle.retention import pins
+    from ckptfs_lifecycle.session.writer import writer
 
     with target.opened(path) as (store, inside), writer(store, tell) as writing:
-        if not pinning.unpin(store, inside):
+        if not pins.unpin(store, inside):
             tell(f"{show(inside)} was not pinned.")
         writing.publish_soon()
 
@@ -176,9 +176,9 @@ def gc(target: Target, path: str | None, dry_run: bool, as_json: bool, verbose: 
 
     PATH only says which mount is meant. Example: ckptfs gc /mnt/ckpt --grace 6h
     """
-    from ckptfs.remotes import primary
-    from ckptfs_lifecycle.collecting import collector, forecast
-    from ckptfs_lifecycle.writing import writer
+    from ckptfs.store.remotes import primary
+    from ckptfs_lifecycle.retention.gc import collector, forecast
+    from ckptfs_lifecycle.session.writer import writer
 
     if dry_run:
         with target.reading(path) as (store, _):

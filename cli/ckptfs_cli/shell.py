@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import CompletionItem, get_completion_class
 
-from ckptfs.paths import check_path
+from ckptfs.config.paths import check_path
 from ckptfs_cli.output import print_document
 
 _PATHS = {"directory", "path", "run", "source", "destination", "store", "remote", "scratch", "output"}

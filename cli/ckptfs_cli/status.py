@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ckptfs.errors import UsageError
-from ckptfs.units import format_duration, format_size, parse_duration, parse_named
+from ckptfs.text.units import format_duration, format_size, parse_duration, parse_named
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import describe_savings, print_document, print_json, print_table, say
@@ -194,7 +194,7 @@ def status(
 
     PATH only says which mount is meant. Example: ckptfs status /mnt/ckpt --check --tier gold
     """
-    from ckptfs_lifecycle.status import status as gather
+    from ckptfs_lifecycle.monitor.status import status as gather
 
     if prometheus and (as_json or watch):
         raise UsageError("--prometheus goes with neither --json nor --watch. Leave one out.")
@@ -203,7 +203,7 @@ def status(
             with target.reading(path) as (store, _):
                 found = gather(store, remote_alone=target.locate(path)[0] is None, ask_lease=not prometheus)
             if prometheus:
-                from ckptfs_lifecycle.monitoring.metrics import exposition
+                from ckptfs_lifecycle.monitor.metrics import exposition
 
                 print_document(exposition(found))
             elif as_json and watch:

@@ -13,7 +13,7 @@ from support.postgres import postgres_server
 
 from ckptfs.catalog import schema
 from ckptfs.errors import CkptfsError, Held, UsageError
-from ckptfs.store import Store
+from ckptfs.store.store import Store
 
 ADD = "CREATE TABLE notes (id INTEGER PRIMARY KEY, text TEXT); INSERT INTO notes VALUES (1, 'a;b') -- end"
 GROW = "INSERT INTO notes SELECT MAX(id) + 5000000000, 'c' FROM notes"

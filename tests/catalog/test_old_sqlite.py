@@ -9,7 +9,7 @@ from support.live import noise
 from support.mounts import ckptfs, tree_of
 from support.old_sqlite import LIBRARY, libraries_of
 
-from ckptfs.store import Store
+from ckptfs.store.store import Store
 
 
 def test_a_round_trip_on_sqlite_3_34(new_node, old_sqlite, tmp_path):

@@ -6,14 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.cluster_faults import FAULTS, Faults
 from support.live import refused
 from support.mounts import ckptfs, eventually, tree_of
 from support.postgres import postgres_server
 from support.proxy import Gate
 from support.runs import files_of, weights
+from sweeps.cluster_faults import FAULTS, Faults
 
-from ckptfs.generation import State
+from ckptfs.repository.generation import State
 from ckptfs_lifecycle.checkpoints.survey import survey
 
 

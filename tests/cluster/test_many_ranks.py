@@ -5,11 +5,11 @@ from contextlib import closing
 from support.dataplane import Node, directory, drift, safetensors, weights
 
 from ckptfs.catalog import packing
-from ckptfs.generation import Facts, Generation, State
+from ckptfs.data.write import bases
 from ckptfs.model import Entry
-from ckptfs.store import Store
-from ckptfs_lifecycle.checkpoints.candidates import suspects
-from ckptfs_lifecycle.packing import bases
+from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.heal.candidates import suspects
 
 
 def test_a_rank_finds_its_own_past_behind_those_of_other_nodes(tmp_path, catalog_url, monkeypatch):

@@ -1,10 +1,10 @@
 import pytest
 from support.dataplane import bf16, drift, flip, safetensors, weights
 
-from ckptfs.chunks import ROUNDED
+from ckptfs.data.write.sketches import delta_limit
 from ckptfs.errors import Damaged
+from ckptfs.repository.chunks import ROUNDED
 from ckptfs_accel import DELTA_THRESHOLD, Codec
-from ckptfs_lifecycle.packing.sketches import delta_limit
 
 pytestmark = pytest.mark.slow(on="postgres")
 PLANES, DELTA, PAIR = Codec.PLANES, Codec.DELTA, Codec.PAIR

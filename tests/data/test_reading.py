@@ -4,12 +4,12 @@ import threading
 import pytest
 from support.dataplane import MIB, Watched, bf16, directory, drift, flip, noise, safetensors, weights
 
-from ckptfs.check import bad_ranges
-from ckptfs.chunks import Extent
-from ckptfs.download import Download
+from ckptfs.data.read.check import bad_ranges
+from ckptfs.data.read.download import Download
+from ckptfs.data.read.reader import ChunkReader
 from ckptfs.errors import Cancelled, Damaged, Unreachable
-from ckptfs.reader import ChunkReader
 from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.repository.chunks import Extent
 
 pytestmark = pytest.mark.slow(on="postgres")
 

@@ -15,9 +15,9 @@ import pytest
 import yaml
 from support.mounts import CKPTFS, eventually
 
-from ckptfs import mounttable
 from ckptfs.errors import UsageError
-from ckptfs.units import parse_size
+from ckptfs.linux import mounttable
+from ckptfs.text.units import parse_size
 from ckptfs_api import open_volume
 from ckptfs_cli.fstab import flags_from
 

@@ -10,7 +10,7 @@ import pytest
 from support.mounts import CKPTFS, eventually
 from support.proxy import fault_proxy
 
-from ckptfs.store import Store
+from ckptfs.store.store import Store
 
 REPOSITORY = Path(__file__).parents[2]
 TRAIN = REPOSITORY / "examples/train.py"

@@ -6,8 +6,8 @@ import pytest
 from support.listings import Node, as_json, as_torch, has_in, judge, listing_of, rewritten, under, without
 from support.saved import saved
 
+from ckptfs.config.settings import CustomLayout
 from ckptfs.errors import Unreachable
-from ckptfs.settings import CustomLayout
 from ckptfs_lifecycle.layouts import Layouts
 
 HF = "r/checkpoint-8"

@@ -14,7 +14,7 @@ import pytest
 from support.live import MIB, call, libc, new_store, noise, opened, refused
 from support.mounts import eventually, tree_of
 
-from ckptfs.hotfiles import mend
+from ckptfs.store.hot_repair import mend
 
 OLD = noise(5 * MIB + 123)
 KEEP_SIZE, PUNCH_HOLE = 1, 2

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from support.live import MIB, MODES, call, libc, noise
 from support.mounts import tree_of
-from support.upheavals import UPHEAVALS, troubled_volume
+from sweeps.upheavals import UPHEAVALS, troubled_volume
 
 NAMES = ["a", "b", "c", "d/e", "d/f"]
 OPENS = [os.O_RDONLY, os.O_RDWR, os.O_RDWR, os.O_WRONLY, os.O_WRONLY | os.O_APPEND, os.O_RDWR | os.O_TRUNC]

@@ -10,13 +10,13 @@ import stat
 import pytest
 
 from ckptfs.catalog.handles import HOT_SHIFT
-from ckptfs.generation import State
 from ckptfs.model import ROOT, Entry, split
-from ckptfs.mount.files import Files
-from ckptfs.mount.filling import Filler
-from ckptfs.mount.names import Names
-from ckptfs.mount.rules import Caller, NotReady
-from ckptfs.store import Store
+from ckptfs.mount.vfs.files import Files
+from ckptfs.mount.vfs.filler import Filler
+from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.rules import Caller, NotReady
+from ckptfs.repository.generation import State
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.service.hooks import MountHooks
 
 

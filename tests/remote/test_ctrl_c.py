@@ -12,8 +12,8 @@ from support.proxy import Gate
 from support.volumes import Volume, restored
 
 import ckptfs_api
-from ckptfs.lease import current_holder
 from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.repository.lease import current_holder
 
 DATA = noise(9_000_000)
 DEADLINE = 6

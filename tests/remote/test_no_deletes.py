@@ -4,8 +4,8 @@ from support.live import noise
 from support.mounts import ckptfs, eventually
 from support.volumes import Volume
 
-from ckptfs_lifecycle.collecting.collector import collect
-from ckptfs_lifecycle.importing import import_tree
+from ckptfs_lifecycle.retention.gc.collector import collect
+from ckptfs_lifecycle.transfer.importer import import_tree
 
 
 def test_doctor_warns_and_a_mount_with_a_replica_works(new_node, proxy):

@@ -7,9 +7,9 @@ import pytest
 from support.live import noise
 from support.mounts import ckptfs
 
+from ckptfs.config.settings import load_settings
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.remote import AlreadyExists, RemoteSpec, open_remote
-from ckptfs.settings import load_settings
 
 DATA = noise(5000)
 ERROR = b'<?xml version="1.0"?><Error><Code>InternalError</Code></Error>'

@@ -7,20 +7,21 @@ from dataclasses import replace
 import pytest
 from support.stress_models import write
 
-from ckptfs.lease import Lease
+from ckptfs.config.retention import make_policy
 from ckptfs.remote import open_remote
-from ckptfs.retention import make_policy
-from ckptfs.store import Store
-from ckptfs_lifecycle import opening
-from ckptfs_lifecycle.checkpoints import healing, reports
+from ckptfs.repository.lease import Lease
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import reports
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
-from ckptfs_lifecycle.collecting.collector import collect
-from ckptfs_lifecycle.importing import import_tree
+from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.layouts import Layouts
-from ckptfs_lifecycle.pruning import pruner
-from ckptfs_lifecycle.publishing.publisher import Publisher
-from ckptfs_lifecycle.restoring import restore
-from ckptfs_lifecycle.writing import writer
+from ckptfs_lifecycle.publish.publisher import Publisher
+from ckptfs_lifecycle.retention import pruner
+from ckptfs_lifecycle.retention.gc.collector import collect
+from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session.writer import writer
+from ckptfs_lifecycle.transfer.importer import import_tree
+from ckptfs_lifecycle.transfer.restorer import restore
 
 
 class Watched:
@@ -91,7 +92,7 @@ class Volume:
         return collect(self.store, self.publisher)
 
     def undelete(self, path):
-        healing.undelete(self.store, path.encode())
+        healer.undelete(self.store, path.encode())
         self.writer.sync()
 
     def paths(self, *, deleted=False):
@@ -106,7 +107,7 @@ class Volume:
     def restored(self, path):
         """A checkpoint's files, as a new store gets them from the remote alone."""
         copy = self.directory / "copy"
-        with opening.reading(None, {"remote": [str(self.remote)]}, print) as store:
+        with stores.reading(None, {"remote": [str(self.remote)]}, print) as store:
             restore(store, path.encode(), copy, print)
         files = {file.name: file.read_bytes() for file in copy.iterdir()}
         shutil.rmtree(copy)

@@ -6,16 +6,16 @@ from contextlib import suppress
 import pytest
 from support.stress_models import Model
 
-from ckptfs import packs, snapshots
 from ckptfs.catalog.garbage import PackUse
+from ckptfs.config.retention import make_policy
 from ckptfs.errors import Damaged, Fenced, Unreachable
-from ckptfs.lease import claim
 from ckptfs.remote import Denied
-from ckptfs.retention import make_policy
-from ckptfs_lifecycle.collecting import forecast, planning
-from ckptfs_lifecycle.maintenance import maintain
-from ckptfs_lifecycle.pruning import pinning
-from ckptfs_lifecycle.verifying.checking import check
+from ckptfs.repository import packs, snapshots
+from ckptfs.repository.lease import claim
+from ckptfs_lifecycle.retention import pins
+from ckptfs_lifecycle.retention.gc import forecast, plan
+from ckptfs_lifecycle.retention.maintenance import maintain
+from ckptfs_lifecycle.tools.verify.checker import check
 
 
 @pytest.fixture
@@ -59,11 +59,11 @@ def test_the_last_good_checkpoint_outlives_deletion_until_its_run_is_removed(vol
 
 
 def test_a_pin_holds_a_checkpoint_that_was_deleted(volume, kept):
-    pinning.pin(volume.store, b"run/step-2")
+    pins.pin(volume.store, b"run/step-2")
     volume.remove("run")
     volume.gc()
     assert volume.paths(deleted=True) == ["run/step-2"]
-    pinning.unpin(volume.store, b"run/step-2")
+    pins.unpin(volume.store, b"run/step-2")
     volume.gc()
     assert volume.packed() == 0
 
@@ -83,7 +83,7 @@ def test_the_same_state_under_two_names_is_uploaded_once_and_outlives_either(vol
 def test_repacking_takes_the_emptiest_packs_and_stops_at_the_limit():
     live = {1: 90, 2: 20, 3: 100, 4: 50, 5: 10}
     usage = [PackUse(id, "", 100_000, "stored", 0, 1, 1, size * 1000, 0) for id, size in live.items()]
-    chosen = [[pack.id for pack in planning.choose_repacks(usage, limit, 5)] for limit in (50, 20, 10, 0)]
+    chosen = [[pack.id for pack in plan.choose_repacks(usage, limit, 5)] for limit in (50, 20, 10, 0)]
     assert chosen == [[], [2], [2, 4], [1, 2, 4]]
 
 

@@ -7,11 +7,11 @@ from support.saved import saved
 from support.stress_models import Model
 from support.volumes import flip
 
-from ckptfs_lifecycle import warming
-from ckptfs_lifecycle.checkpoints import healing
-from ckptfs_lifecycle.importing import import_tree
-from ckptfs_lifecycle.pruning import pinning
-from ckptfs_lifecycle.verifying.checking import check
+from ckptfs_lifecycle.heal import healer
+from ckptfs_lifecycle.hot_tier import prefetcher
+from ckptfs_lifecycle.retention import pins
+from ckptfs_lifecycle.tools.verify.checker import check
+from ckptfs_lifecycle.transfer.importer import import_tree
 
 LONG_AGO = 10**8
 """Else the file that a test adds would make its checkpoint the newest by time."""
@@ -22,7 +22,7 @@ def save_and_rot(volume, path, *, hot):
     before = volume.objects("packs/")
     volume.save(path, Model(99).train())
     if hot:
-        warming.prefetch(volume.store, path.encode())
+        prefetcher.prefetch(volume.store, path.encode())
     new = {key: size for key, size in volume.objects("packs/").items() if key not in before}
     flip(volume.remote / max(new, key=new.get))
 
@@ -33,7 +33,7 @@ def verify(volume):
 
 def heal(volume):
     said = []
-    healing.heal(volume.store, said.append)
+    healer.heal(volume.store, said.append)
     volume.writer.sync()
     return "\n".join(said)
 
@@ -62,7 +62,7 @@ def test_a_checkpoint_that_is_good_only_on_this_node_displaces_no_durable_one(vo
 
 def test_every_start_is_told_that_its_only_checkpoint_was_set_aside(volume):
     save_and_rot(volume, "run/step-1", hot=False)
-    healing.set_aside_damaged(volume.store, min(verify(volume).lost), lambda _: None)
+    healer.set_aside_damaged(volume.store, min(verify(volume).lost), lambda _: None)
     assert "A job will start from the beginning" in heal(volume)
     volume.prune(quarantined=True)
     assert heal(volume) == ""
@@ -113,11 +113,11 @@ def test_a_pin_still_protects_after_a_note_is_rewritten(volume):
     model = Model()
     volume.save("run/step-1", model.train() | {"README.md": b"draft"})
     volume.save("run/step-2", model.train())
-    pinning.pin(volume.store, b"run/step-1")
+    pins.pin(volume.store, b"run/step-1")
     overwrite(volume, "run/step-1", "README.md", b"final")
     volume.prune(keep_last=1)
     assert volume.paths() == ["run/step-1", "run/step-2"]
-    pinning.unpin(volume.store, b"run/step-1")
+    pins.unpin(volume.store, b"run/step-1")
     volume.prune(keep_last=1)
     assert volume.paths() == ["run/step-2"]
 
@@ -125,9 +125,9 @@ def test_a_pin_still_protects_after_a_note_is_rewritten(volume):
 def test_a_pinned_save_can_be_reached_behind_later_ones(volume):
     model, name = Model(), "model.safetensors"
     pinned = volume.save("run", {name: model.train()[name]})
-    pinning.pin(volume.store, f"run/{name}".encode())
+    pins.pin(volume.store, f"run/{name}".encode())
     for _ in range(2):
         overwrite(volume, "run", name, model.train()[name])
-    healing.undelete(volume.store, f"run/{name}".encode(), pinned=True)
+    healer.undelete(volume.store, f"run/{name}".encode(), pinned=True)
     volume.writer.sync()
     assert volume.restored("run") == pinned

@@ -4,14 +4,15 @@ import pytest
 from support.saved import saved
 from support.stress_models import Model
 
+from ckptfs.config.retention import make_policy
 from ckptfs.errors import UsageError
-from ckptfs.generation import State
-from ckptfs.retention import make_policy
-from ckptfs_lifecycle.checkpoints import healing, moving, reports
+from ckptfs.repository.generation import State
+from ckptfs_lifecycle.checkpoints import moving, reports
 from ckptfs_lifecycle.checkpoints.pointing import reached_by
-from ckptfs_lifecycle.importing import import_tree
-from ckptfs_lifecycle.policy import Candidate, plan_run
-from ckptfs_lifecycle.pruning import pinning, pruner
+from ckptfs_lifecycle.heal import healer
+from ckptfs_lifecycle.retention import pins, pruner
+from ckptfs_lifecycle.retention.policy import Candidate, plan_run
+from ckptfs_lifecycle.transfer.importer import import_tree
 
 pytestmark = pytest.mark.slow(on="postgres")
 DAY = 86400
@@ -74,7 +75,7 @@ def test_each_series_and_run_has_its_own_count_but_max_size_is_the_runs(volume):
 
 def test_pins_pointers_and_links_protect(volume):
     save_steps(volume, range(1, 9))
-    pinning.pin(volume.store, b"run/step-1/model.safetensors")
+    pins.pin(volume.store, b"run/step-1/model.safetensors")
     volume.save("run", {"best": b"step-2\n"})
     volume.link("exports/final.safetensors", "../run/step-3/model.safetensors")
     volume.link("absolute", "/mounted/elsewhere/run/step-4")
@@ -91,7 +92,7 @@ def test_pins_pointers_and_links_protect(volume):
         ("best model",),
         (),
     ]
-    pinning.unpin(volume.store, b"run/step-1")
+    pins.unpin(volume.store, b"run/step-1")
     volume.prune(keep_last=1)
     assert volume.paths(deleted=True) == ["run/step-1", "run/step-7"]
 
@@ -162,9 +163,9 @@ def test_a_dry_run_changes_nothing_and_counts_what_is_shared(volume):
     shared, own = Model(1).train(), Model(2).train()
     for step, files in enumerate([shared, own, shared], 1):
         volume.save(f"run/step-{step}", files)
-    pinning.pin(volume.store, b"run/step-2")
+    pins.pin(volume.store, b"run/step-2")
     assert volume.prune(keep_last=1, dry_run=True).freed_bytes == 0
-    pinning.unpin(volume.store, b"run/step-2")
+    pins.unpin(volume.store, b"run/step-2")
     before, promised = volume.packed(), volume.prune(keep_last=1, dry_run=True).freed_bytes
     assert len(volume.paths()) == 3
     volume.prune(keep_last=1)
@@ -182,7 +183,7 @@ def test_thinning_keeps_weights_where_no_resume_looks(volume):
         "run/weights-only/step-1",
         "run/weights-only/step-2",
     ]
-    assert not healing.heal(volume.store, print)
+    assert not healer.heal(volume.store, print)
     assert not volume.prune(weights_only_after="1d").changed
     volume.undelete("run/step-2")
     assert volume.restored("run/step-2") == saves[2]
@@ -209,7 +210,7 @@ def test_thinned_checkpoints_stay_under_the_runs_policy(volume):
 def test_a_quarantined_checkpoint_stays_until_it_is_given_up(volume, how):
     save_steps(volume, [1])
     volume.save("run/step-2", {name: data[:-100] for name, data in Model(9).train().items()})
-    healing.heal(volume.store, print)
+    healer.heal(volume.store, print)
     volume.prune(keep_last=1)
     volume.gc()
     generations = volume.store.catalog.generations

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptfs.catalog.db import retrying
-from ckptfs.store import Store
-from ckptfs_lifecycle import syncing
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish import sync
 from support.mounts import Node, eventually
 
 
@@ -23,8 +23,8 @@ class ClusterNode(Node):
         return self._opened
 
     def quick_sync(self):
-        syncing.wait_for_mover(self.opened, 100)
-        return syncing.outcome(self.opened)
+        sync.wait_for_mover(self.opened, 100)
+        return sync.outcome(self.opened)
 
     def state_of(self, other):
         nodes = retrying(self.opened.catalog.nodes.all)

@@ -9,11 +9,11 @@ import numpy as np
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.postgres import Postgres
-from ckptfs.download import Download
-from ckptfs.reader import ChunkReader
+from ckptfs.data.read.download import Download
+from ckptfs.data.read.reader import ChunkReader
+from ckptfs.data.write import Packer, Source
 from ckptfs.remote import RemoteSpec, open_remote
 from ckptfs_accel import open_backend
-from ckptfs_lifecycle.packing import Packer, Source
 
 MIB = 1 << 20
 

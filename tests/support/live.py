@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from ckptfs.store import Store
-from ckptfs_lifecycle import syncing
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish import sync
 from support.mounts import Node, eventually
 
 MODES = {"passthrough": (), "relay": ("--no-passthrough",)}
@@ -65,8 +65,8 @@ class Live:
         return self.catalog.versions[self.inode(path).version]
 
     def sync(self):
-        syncing.wait_for_mover(self.store, 100)
-        return syncing.outcome(self.store)
+        sync.wait_for_mover(self.store, 100)
+        return sync.outcome(self.store)
 
     def cool(self, *paths):
         """Make files durable and cold."""

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from ckptfs import mounttable
-from ckptfs.locks import is_locked, locked
+from ckptfs.linux import mounttable
+from ckptfs.linux.locks import is_locked, locked
 
 CKPTFS = str(Path(sys.executable).with_name("ckptfs"))
 

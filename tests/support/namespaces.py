@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptfs.mounttable import FS_TYPE
+from ckptfs.linux.mounttable import FS_TYPE
 from support.cluster import Cluster, ClusterNode
 from support.mounts import CKPTFS
 

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import numpy as np
 import safetensors.numpy
 
-from ckptfs.store import Store
-from ckptfs_lifecycle.checkpoints import healing, reports
-from ckptfs_lifecycle.writing import Writer
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import reports
+from ckptfs_lifecycle.heal import healer
+from ckptfs_lifecycle.session.writer import Writer
 
 
 def weights(seed, nans=0, count=20_000):
@@ -67,11 +68,11 @@ class Run:
         """Return what healing said of this run."""
         self.sync()
         said = []
-        healing.heal(self.store, said.append, **options)
+        healer.heal(self.store, said.append, **options)
         return "\n".join(line for line in said if self.name in line).replace(f"{self.name}/", "")
 
     def undelete(self, name):
-        healing.undelete(self.store, f"{self.name}/{name}".encode())
+        healer.undelete(self.store, f"{self.name}/{name}".encode())
 
     def states(self):
         found = reports.list_checkpoints(self.store, self.name.encode())

@@ -5,11 +5,13 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from ckptfs.store import Store
-from ckptfs_lifecycle import opening, restoring, warming
-from ckptfs_lifecycle.collecting.collector import collect
-from ckptfs_lifecycle.importing import import_tree
-from ckptfs_lifecycle.writing import writer
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.hot_tier import prefetcher
+from ckptfs_lifecycle.retention.gc.collector import collect
+from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session.writer import writer
+from ckptfs_lifecycle.transfer import restorer
+from ckptfs_lifecycle.transfer.importer import import_tree
 
 
 def flip(path, offset=None):
@@ -29,9 +31,9 @@ def restored(*remotes, path=b"", said=None):
     tell = (said if said is not None else []).append
     with (
         tempfile.TemporaryDirectory() as scratch,
-        opening.reading(None, {"remote": [str(each) for each in remotes]}, tell) as store,
+        stores.reading(None, {"remote": [str(each) for each in remotes]}, tell) as store,
     ):
-        restoring.restore(store, path, out := Path(scratch, "out"), tell, None)
+        restorer.restore(store, path, out := Path(scratch, "out"), tell, None)
         return {str(file.relative_to(out)): file.read_bytes() for file in out.rglob("*") if file.is_file()}
 
 
@@ -80,7 +82,7 @@ class Volume:
     def hot_file(self, name):
         """Make a file hot, and say where it is."""
         with self.store() as store:
-            warming.prefetch(store, name.encode())
+            prefetcher.prefetch(store, name.encode())
             return store.hot_path(self.version(name).hot)
 
     def places(self, name):

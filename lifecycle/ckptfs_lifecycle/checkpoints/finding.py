@@ -5,10 +5,10 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckptfs.contents import Contents
-from ckptfs.generation import Facts, Generation
 from ckptfs.model import Entry, Inode, join, split
-from ckptfs.store import Store
+from ckptfs.repository.generation import Facts, Generation
+from ckptfs.store.contents import Contents
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.layouts import Found, Layouts, Listing
 from ckptfs_lifecycle.layouts.contents import may_be_state
 

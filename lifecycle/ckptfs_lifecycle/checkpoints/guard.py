@@ -14,12 +14,12 @@ import stat
 import time
 from functools import partial
 
-from ckptfs import sealing
-from ckptfs.awaiting import await_closing
-from ckptfs.generation import Facts, Generation, State
 from ckptfs.model import Entry, Inode, split, within
-from ckptfs.mount.rules import NotReady
-from ckptfs.store import Store
+from ckptfs.mount.vfs.rules import NotReady
+from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.store import seal
+from ckptfs.store.peer_wait import await_closing
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import drafts
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.layouts import Found, Layouts
@@ -153,7 +153,7 @@ def _capture_closed(store: Store, checkpoint: bytes, *, but: int) -> None:
             continue
         if other.elsewhere and other.closing_size is not None:
             raise NotReady(partial(await_closing, store, other))
-        sealing.capture_if_closed(store, other.id, even_empty=is_done_marker(os.fsdecode(split(path)[1])))
+        seal.capture_if_closed(store, other.id, even_empty=is_done_marker(os.fsdecode(split(path)[1])))
 
 
 def _is_temporary(path: bytes, is_dir: bool) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ckptfs.contents import Contents
 from ckptfs.errors import Damaged, ReadFailed
-from ckptfs.generation import Facts, Generation, State
-from ckptfs.store import Store
+from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.store.contents import Contents
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK, is_resealed

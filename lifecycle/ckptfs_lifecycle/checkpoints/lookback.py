@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.generation import Generation
+from ckptfs.repository.generation import Generation
 from ckptfs_lifecycle.checkpoints import ranking
 
 

@@ -7,17 +7,17 @@ reader's replicas and hot files. So the bad chunks are looked for, but only thos
 import os
 from contextlib import closing, suppress
 
-from ckptfs.boot import has_rebooted
-from ckptfs.chunks import MAX_CHUNK
 from ckptfs.errors import Unreachable, UsageError
-from ckptfs.generation import Generation
-from ckptfs.hotfiles import stamp
+from ckptfs.linux.sparse import data_ranges
 from ckptfs.model import Version
 from ckptfs.remote import open_remote
-from ckptfs.remotes import BRIEF, specs_in_use
-from ckptfs.sparse import data_ranges
-from ckptfs.store import Store
-from ckptfs.unreadable import unreadable
+from ckptfs.repository.chunks import MAX_CHUNK
+from ckptfs.repository.generation import Generation
+from ckptfs.store.boot import has_rebooted
+from ckptfs.store.hot_repair import stamp
+from ckptfs.store.remotes import BRIEF, specs_in_use
+from ckptfs.store.store import Store
+from ckptfs.store.unreadable import unreadable
 
 
 def is_lost(store: Store, generation: Generation) -> bool:
@@ -70,7 +70,7 @@ def has_good_copy(store: Store, version: int) -> bool:
     """Look in the hot files and in every remote for each of a version's chunks that is marked as bad."""
     if not (bad := store.catalog.chunks.bad_extents(version)):
         return True
-    from ckptfs_lifecycle.inspecting import Inspector
+    from ckptfs.store.inspector import Inspector
 
     remotes = [open_remote(spec, patience=BRIEF) for spec in specs_in_use(store)]
     with closing(Inspector(store, remotes)) as inspector:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfs.errors import CkptfsError, UsageError
-from ckptfs.generation import Generation, State
-from ckptfs.hotfiles import stamp
 from ckptfs.model import ROOT, Entry, Inode, lineage, show, split
-from ckptfs.store import Store
+from ckptfs.repository.generation import Generation, State
+from ckptfs.store.hot_repair import stamp
+from ckptfs.store.store import Store
 
 
 class Changed(CkptfsError):

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ckptfs.contents import Contents
 from ckptfs.errors import Damaged
 from ckptfs.model import Entry, join, lineage, split, within
-from ckptfs.store import Store
+from ckptfs.store.contents import Contents
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.layouts import Layouts, Pointer
 

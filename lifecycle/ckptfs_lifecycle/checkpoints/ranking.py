@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.generation import Generation, State
 from ckptfs.model import Version, split
-from ckptfs.records import generation_key
+from ckptfs.repository.generation import Generation, State
+from ckptfs.repository.records import generation_key
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
 from ckptfs_lifecycle.layouts import names
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from ckptfs import records
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
-from ckptfs.generation import Generation, State
 from ckptfs.model import Entry, join, lineage, show, within
-from ckptfs.store import Store
+from ckptfs.repository import records
+from ckptfs.repository.generation import Generation, State
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
 from ckptfs_lifecycle.checkpoints.losses import is_lost

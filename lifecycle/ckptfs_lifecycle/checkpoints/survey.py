@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import SUBTREE, Change
-from ckptfs.contents import Contents
-from ckptfs.generation import Generation, State
 from ckptfs.model import join, lineage, split
-from ckptfs.store import Store
+from ckptfs.repository.generation import Generation, State
+from ckptfs.store.contents import Contents
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder, Sighting
 from ckptfs_lifecycle.checkpoints.ledger import Ledger
 from ckptfs_lifecycle.layouts import Layouts

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 
 from ckptfs.errors import Buried, CkptfsError
-from ckptfs.store import Store
-from ckptfs_lifecycle import history
-from ckptfs_lifecycle.cluster.burying import bury_overdue
-from ckptfs_lifecycle.cluster.uploading import Uploader
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.cluster.node_failure import bury_overdue
+from ckptfs_lifecycle.cluster.uploader import Uploader
 
 log = logging.getLogger(__name__)
 _HANDOVER_SECONDS = 30.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckptfs_lifecycle.layouts import contents, judging, locating, names, pointing
+from ckptfs_lifecycle.layouts import contents, locator, names, pointer_files, validate
 from ckptfs_lifecycle.layouts.custom import Custom, Description
 from ckptfs_lifecycle.layouts.model import Case, Found, Has, Listing, Node, Pointer, Verdict
 
@@ -15,11 +15,11 @@ _NO_WEIGHTS = names.words("zero_pp_rank|rng_state|random_states|scheduler|scaler
 class Layouts:
     """The built-in layouts, after the user's own."""
 
-    pointers = staticmethod(pointing.pointers)
-    is_pointer_name = staticmethod(pointing.is_pointer_name)
-    pointer_text = staticmethod(pointing.pointer_text)
-    pointer_kind = staticmethod(pointing.pointer_kind)
-    expected_pointer = staticmethod(pointing.expected_pointer)
+    pointers = staticmethod(pointer_files.pointers)
+    is_pointer_name = staticmethod(pointer_files.is_pointer_name)
+    pointer_text = staticmethod(pointer_files.pointer_text)
+    pointer_kind = staticmethod(pointer_files.pointer_kind)
+    expected_pointer = staticmethod(pointer_files.expected_pointer)
 
     def __init__(self, custom: Sequence[Description] = ()) -> None:
         self._custom = [Custom(description) for description in custom]
@@ -35,7 +35,7 @@ class Layouts:
             if own := self._own(run, name, directory):
                 return own[1]
             if directory:
-                if found := locating.directory(run, name, has):
+                if found := locator.directory(run, name, has):
                     return found
             elif names.is_checkpoint_file(name):
                 series, step, _ = names.parse(name)
@@ -51,7 +51,7 @@ class Layouts:
         """
         files = _files(listing)
         own = self._own(found.run, contents.base(found.path), "" not in files)
-        return judging.judge(Case(found, files, _files(earlier), _files(replaced)), own[0] if own else None)
+        return validate.judge(Case(found, files, _files(earlier), _files(replaced)), own[0] if own else None)
 
     def optimizer_files(self, found: Found, listing: Listing) -> list[str]:
         """Return the files that hold only optimizer state, if the weights load without them."""

@@ -10,7 +10,7 @@ from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Found
 
 
 class Description(Protocol):
-    """The shape of `ckptfs.settings.CustomLayout`."""
+    """The shape of `ckptfs.config.settings.CustomLayout`."""
 
     @property
     def name(self) -> str: ...

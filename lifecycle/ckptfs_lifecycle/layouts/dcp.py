@@ -4,7 +4,7 @@ import re
 
 from ckptfs.formats import pickles
 from ckptfs.formats.base import Torn, Unreadable
-from ckptfs_lifecycle.layouts import comparing, contents
+from ckptfs_lifecycle.layouts import compare, contents
 from ckptfs_lifecycle.layouts.model import Case, Fault, Listing
 
 FILE = re.compile(r"__\d+_\d+\.distcp|(__\d+)?\.metadata")
@@ -22,13 +22,13 @@ def check(case: Case, prefix: str) -> set[str]:
     if by_rank and ".metadata" not in inside:  # saved without collectives: nothing says how many ranks
         ranks = max(len(by_rank), len(set(shards.values())))
         indexes = {f"{prefix}__{rank}.metadata" for rank in range(ranks)}
-        comparing.require_as_before(inside, contents.within(case.before, prefix))
+        compare.require_as_before(inside, contents.within(case.before, prefix))
     for index in sorted(indexes):
         contents.require(files, index, 1)
     try:
         sizes = {prefix + name: size for index in indexes for name, size in _sizes(files, index).items()}
     except Unreadable:
-        comparing.require_as_before(inside, contents.within(case.before, prefix))
+        compare.require_as_before(inside, contents.within(case.before, prefix))
         contents.require_intact(files, shards)
         return set()
     for name, size in sorted(sizes.items()):

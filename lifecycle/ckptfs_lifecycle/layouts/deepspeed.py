@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from ckptfs.formats.pickles import fields
-from ckptfs_lifecycle.layouts import comparing, contents
+from ckptfs_lifecycle.layouts import compare, contents
 from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, Shortfall
 
 FILE = re.compile(r"(?:(?:bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_(\d+)_(model|optim)_states\.pt")
@@ -58,7 +58,7 @@ def check(case: Case, prefix: str = "") -> set[str]:
                 raise Fault(f"the {what} shard of rank {lacking} of {wanted} is missing")
             leftovers |= {name for rank, name in have.items() if rank >= wanted}
     if ranks is None:
-        comparing.require_as_before(files, before)
+        compare.require_as_before(files, before)
     elif models.keys() == _grid(before, "model").keys():
         _require_parts(files, before, bool(shards) or state.get("optimizer") is not None)
     contents.require_intact(case.files, (prefix + name for name in used - leftovers))

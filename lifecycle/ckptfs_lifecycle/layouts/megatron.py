@@ -3,7 +3,7 @@
 import re
 
 from ckptfs.formats.pickles import fields
-from ckptfs_lifecycle.layouts import comparing, contents, parts
+from ckptfs_lifecycle.layouts import compare, contents, parts
 from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Shortfall
 
 _RANK = re.compile(r"mp_rank_\d\d(_\d{3}){0,2}(?=/)")
@@ -30,7 +30,7 @@ def check(case: Case) -> set[str]:
     else:
         contents.require_json(case.files, _MARKER)
         if not any(name.endswith(".distcp") for name in case.files):
-            comparing.require_as_before(case.files, case.before)
+            compare.require_as_before(case.files, case.before)
     contents.require_intact(
         case.files, (name for name in case.files if _RANK.match(name) or name == "common.pt")
     )
@@ -47,7 +47,7 @@ def _check_ranks(case: Case, ranks: list[str]) -> None:
         contents.count(arguments.get(f"{axis}_model_parallel_size")) for axis in ("tensor", "pipeline")
     )
     if not tensor or not pipeline:
-        comparing.require_as_before(files, case.before)
+        compare.require_as_before(files, case.before)
     elif len(ranks) < tensor * pipeline:
         raise Fault(f"it has the files of {len(ranks)} of {tensor * pipeline} ranks")
     elif arguments.get("use_distributed_optimizer") is True and not arguments.get("no_save_optim"):

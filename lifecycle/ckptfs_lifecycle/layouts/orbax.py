@@ -4,7 +4,7 @@ import re
 
 from ckptfs.formats import ocdbt
 from ckptfs.formats.base import Source, Torn, Unreadable
-from ckptfs_lifecycle.layouts import comparing, contents
+from ckptfs_lifecycle.layouts import compare, contents
 from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, Shortfall
 
 FILE = re.compile(r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt")
@@ -38,7 +38,7 @@ def check(case: Case) -> set[str]:
             contents.require(files, f"{prefix}_METADATA")
         _check_database(files, prefix)
     if not databases:
-        comparing.require_as_before(files, case.before)
+        compare.require_as_before(files, case.before)
     return set()
 
 

@@ -1,6 +1,6 @@
 """A directory of the user's own making. It is whole when its files are, and it has what the last one had."""
 
-from ckptfs_lifecycle.layouts import comparing, contents, dcp, deepspeed, hf, names, parts
+from ckptfs_lifecycle.layouts import compare, contents, dcp, deepspeed, hf, names, parts
 from ckptfs_lifecycle.layouts.model import Case, Facts, Fault
 
 
@@ -47,7 +47,7 @@ def check(case: Case) -> set[str]:
         before = {name: node for name, node in case.before.items() if unindexed(name)}
         if "" in sharded:  # exports are often put beside the shards
             before = {name: node for name, node in before.items() if "/" not in name}
-        comparing.require_as_before(rest, before)
+        compare.require_as_before(rest, before)
     wanted = [name for name in rest.keys() - leftovers if not contents.is_extra(name)]
     contents.require_intact(files, (name for name in wanted if not deepspeed.FILE.search(name)))
     for name in wanted:

@@ -4,10 +4,10 @@ import logging
 import os
 from dataclasses import replace
 
+from ckptfs.config.settings import load_settings
 from ckptfs.errors import UsageError
-from ckptfs.hotfiles import stamp
-from ckptfs.settings import load_settings
-from ckptfs.store import Store
+from ckptfs.store.hot_repair import stamp
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.service.process import MOUNTED_CONFIG
 
 log = logging.getLogger(__name__)

@@ -8,25 +8,28 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ckptfs import loading, mounttable
+from ckptfs.catalog.load import loader
 from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
-from ckptfs.lease import Lease, renewed
-from ckptfs.locks import is_locked
-from ckptfs.mount import device
-from ckptfs.remotes import primary
-from ckptfs.store import Store
-from ckptfs_lifecycle import attaching, history, syncing
-from ckptfs_lifecycle.checkpoints.healing import heal
-from ckptfs_lifecycle.cluster.joining import joined
-from ckptfs_lifecycle.deadlines import WhileMoving, for_drain, how_to_finish
-from ckptfs_lifecycle.feedback import Progress, Tell
-from ckptfs_lifecycle.publishing.publisher import open_accel
-from ckptfs_lifecycle.replicas.promoting import IsReplica
+from ckptfs.linux import mounttable
+from ckptfs.linux.locks import is_locked
+from ckptfs.mount.relay import device
+from ckptfs.progress import Progress, Tell
+from ckptfs.repository.lease import Lease, renewed
+from ckptfs.store.deadlines import WhileMoving, for_drain, how_to_finish
+from ckptfs.store.remotes import primary
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.heal.healer import heal
+from ckptfs_lifecycle.publish import sync
+from ckptfs_lifecycle.publish.publisher import open_accel
+from ckptfs_lifecycle.publish.sync import Synced
+from ckptfs_lifecycle.replication.promotion import IsReplica
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
-from ckptfs_lifecycle.syncing import Synced
-from ckptfs_lifecycle.writing import Writer, taken, warn_of_inner_remotes, writer
+from ckptfs_lifecycle.session import attach
+from ckptfs_lifecycle.session.join import joined
+from ckptfs_lifecycle.session.writer import Writer, taken, warn_of_inner_remotes, writer
 
 _EXIT_SECONDS = 30
 """What a mount's processes may need to end, once they have drained."""
@@ -81,25 +84,25 @@ def _attach(store: Store, tell: Tell) -> None:
     try:
         if not settings.read_only:
             try:
-                return attaching.become_writer(store, tell, create=not settings.must_exist, wait=True)
+                return attach.become_writer(store, tell, create=not settings.must_exist, wait=True)
             except IsReplica as error:
                 if catalog.shared:
                     raise
                 tell(f"{error} Mounting it read-only.")
                 store.flags["read_only"] = True
                 store.settings = settings = replace(settings, read_only=True)
-        attaching.catch_up(store, attaching.open_volume(store, tell), tell)
-        attaching.remember_remotes(store)
+        attach.catch_up(store, attach.open_volume(store, tell), tell)
+        attach.remember_remotes(store)
     except Unreachable as error:
         first, *replicas = (spec.url for spec in store.remote_specs())
-        if loading.last_snapshot(catalog) is None or first != catalog.get("remotes")[0]:
+        if loader.last_snapshot(catalog) is None or first != catalog.get("remotes")[0]:
             if replicas and not settings.read_only:
                 raise Unreachable(
                     f"{error} To read a replica add --read-only; "
                     "to write to one, name it first and add --takeover."
                 ) from None
             raise
-        attaching.remember_remotes(store)
+        attach.remember_remotes(store)
         tell(f"{error} Mounting what this store has; saves will be uploaded when the remote is back.")
         catalog.set("wrote", catalog.get("wrote") or not settings.read_only)
 
@@ -222,6 +225,6 @@ def unmount(
         raise
     writing.replicate(tell)
     detach(store, directory, patience_after_sync(store, timeout))
-    if syncing.backlog(store, own=True):
+    if sync.backlog(store, own=True):
         raise TimedOut(f"Files written during the unmount are not yet durable. {how_to_finish(store)}")
-    return syncing.outcome(store)
+    return sync.outcome(store)

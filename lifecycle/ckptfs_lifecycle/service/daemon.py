@@ -12,15 +12,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from ckptfs import mounttable
 from ckptfs.errors import CkptfsError
-from ckptfs.escaping import escaped
-from ckptfs.locks import locked
-from ckptfs.mount import device
-from ckptfs.mount.relay import Relay
-from ckptfs.store import Store
-from ckptfs_lifecycle import replicating, syncing
-from ckptfs_lifecycle.deadlines import for_drain
+from ckptfs.linux import mounttable
+from ckptfs.linux.locks import locked
+from ckptfs.mount.relay import device
+from ckptfs.mount.relay.server import Relay
+from ckptfs.store.deadlines import for_drain
+from ckptfs.store.store import Store
+from ckptfs.text.escaping import escaped
+from ckptfs_lifecycle.publish import sync
+from ckptfs_lifecycle.replication import replicator
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.notify import notify
 
@@ -140,10 +141,10 @@ class Daemon:
         try:
             if not store.settings.read_only:
                 patience = store.catalog.get("drain_timeout")
-                syncing.wait_for_mover(store, for_drain(store, patience))
-                syncing.outcome(store)
+                sync.wait_for_mover(store, for_drain(store, patience))
+                sync.outcome(store)
                 if patience is None:  # Else `umount` or `run` has given the replicas their time.
-                    replicating.drain(store, for_drain(store), log.warning)
+                    replicator.drain(store, for_drain(store), log.warning)
         except (CkptfsError, OSError) as error:
             log.error("%s The next mount of this store goes on from here.", error)
             return False

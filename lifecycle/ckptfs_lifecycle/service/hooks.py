@@ -3,23 +3,23 @@
 import logging
 import os
 
-from ckptfs import sealing
-from ckptfs.contents import Contents
 from ckptfs.errors import Damaged, Fenced
-from ckptfs.generation import State
 from ckptfs.model import Inode, split
-from ckptfs.store import Store
-from ckptfs_lifecycle import syncing
+from ckptfs.repository.generation import State
+from ckptfs.store import seal
+from ckptfs.store.contents import Contents
+from ckptfs.store.deadlines import for_drain
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Finder, is_captured
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
-from ckptfs_lifecycle.checkpoints.healing import set_aside_damaged
 from ckptfs_lifecycle.checkpoints.ledger import UPLOADING
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.survey import survey
-from ckptfs_lifecycle.deadlines import for_drain
-from ckptfs_lifecycle.hot_tier import HotTier
+from ckptfs_lifecycle.heal.healer import set_aside_damaged
+from ckptfs_lifecycle.hot_tier.tier import HotTier
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.service.config import ConfigWatcher
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class MountHooks:
             if not (checkpoint or found.target or Layouts.is_pointer_name(os.fsdecode(name))):
                 return
             if found.work and not is_captured(store, found):
-                sealing.capture(store, found)
+                seal.capture(store, found)
         if checkpoint:
             survey(store)
             history = catalog.generations.at(os.fsencode(checkpoint.path))
@@ -79,7 +79,7 @@ class MountHooks:
                 due = any(os.fsencode(p.name) == name and p.target for p in pointers_in(store, contents, run))
         try:
             if due:
-                syncing.wait_for_mover(store, for_drain(store))
+                sync.wait_for_mover(store, for_drain(store))
         except Damaged:  # A node has died meanwhile. If this checkpoint still stands, it was another's loss.
             if not checkpoint or not any(
                 g.state is State.CURRENT and ranking.is_durable(catalog, g)

@@ -7,20 +7,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ckptfs import mounttable
 from ckptfs.catalog.db import retrying
 from ckptfs.errors import CkptfsError
-from ckptfs.locks import locked
-from ckptfs.store import Store, is_store
-from ckptfs_lifecycle import history
-from ckptfs_lifecycle.checkpoints.healing import heal
-from ckptfs_lifecycle.deadlines import for_drain
-from ckptfs_lifecycle.feedback import Progress, Tell
-from ckptfs_lifecycle.opening import open_store
-from ckptfs_lifecycle.service import control, starting
+from ckptfs.linux import mounttable
+from ckptfs.linux.locks import locked
+from ckptfs.progress import Progress, Tell
+from ckptfs.store.deadlines import for_drain
+from ckptfs.store.store import Store, is_store
+from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.heal.healer import heal
+from ckptfs_lifecycle.service import control, startup
 from ckptfs_lifecycle.service.neighbours import Neighbours, places_named
 from ckptfs_lifecycle.service.process import JOB_SIGNALS
-from ckptfs_lifecycle.writing import Writer
+from ckptfs_lifecycle.session.stores import open_store
+from ckptfs_lifecycle.session.writer import Writer
 
 
 def run_job(
@@ -36,7 +36,7 @@ def run_job(
     Jobs start in turn. The first mounts, the others share its mount, and it unmounts when all are over.
     """
     with ExitStack() as opened, ExitStack() as sharing, ExitStack() as turn:
-        turn.enter_context(starting.turn(store_path, directory, flags, tell))
+        turn.enter_context(startup.turn(store_path, directory, flags, tell))
         jobs = store_path / "jobs.lock"
         if was_store := is_store(store_path):  # From here on, no other `run` is unmounting it.
             sharing.enter_context(locked(jobs, shared=True))

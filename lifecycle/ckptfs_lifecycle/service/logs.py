@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from ckptfs.escaping import escaped
+from ckptfs.text.escaping import escaped
 
 
 class TextFormatter(logging.Formatter):

@@ -11,22 +11,22 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ckptfs import unreadable
 from ckptfs.errors import Buried, Cancelled, CkptfsError, Fenced, Held
-from ckptfs.lease import Lease
-from ckptfs.remotes import primary
-from ckptfs.store import Store
-from ckptfs_lifecycle import attaching
-from ckptfs_lifecycle.cluster.joining import leave
+from ckptfs.repository.lease import Lease
+from ckptfs.store import unreadable
+from ckptfs.store.remotes import primary
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.cluster.member import Member
-from ckptfs_lifecycle.following import Follower
-from ckptfs_lifecycle.hot_tier import HotTier
-from ckptfs_lifecycle.maintenance import maintain
-from ckptfs_lifecycle.monitoring.monitor import Monitor
-from ckptfs_lifecycle.publishing.publisher import Publisher
-from ckptfs_lifecycle.replicating import Replicator
+from ckptfs_lifecycle.hot_tier.tier import HotTier
+from ckptfs_lifecycle.monitor.monitor import Monitor
+from ckptfs_lifecycle.publish.publisher import Publisher
+from ckptfs_lifecycle.replication.replicator import Replicator
+from ckptfs_lifecycle.retention.maintenance import maintain
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import ConfigWatcher
+from ckptfs_lifecycle.session import attach
+from ckptfs_lifecycle.session.follower import Follower
+from ckptfs_lifecycle.session.join import leave
 
 log = logging.getLogger(__name__)
 NICENESS = 10
@@ -129,7 +129,7 @@ class Mover:
                 raise Fenced(fenced)
             if self._publisher is None:
                 with self._catalog.lock("attach"):
-                    epoch = self._catalog.get("epoch") or attaching.claim_late(store).epoch
+                    epoch = self._catalog.get("epoch") or attach.claim_late(store).epoch
                 self._publisher = Publisher(
                     store, Lease(primary(store), store.id, epoch, store.settings.lease_time)
                 )

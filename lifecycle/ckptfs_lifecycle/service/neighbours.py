@@ -10,8 +10,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptfs.store import Store
-from ckptfs_lifecycle import history, opening
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.session import stores
 
 _TICK_SECONDS = 0.02
 """The kernel's clock for ctime runs up to this late."""
@@ -20,7 +21,7 @@ _TICK_SECONDS = 0.02
 def places_named(command: Sequence[str], directory: Path) -> list[str]:
     """The paths in the mount that a command has as `PATH` or `option=PATH`, from the volume's root."""
     texts = (word.rpartition("=")[2] for word in command)
-    paths = (opening.absolute(text) for text in texts if "/" in text and not text.startswith("~"))
+    paths = (stores.absolute(text) for text in texts if "/" in text and not text.startswith("~"))
     return [str(path.relative_to(directory)) for path in paths if path.is_relative_to(directory)]
 
 

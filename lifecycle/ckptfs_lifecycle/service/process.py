@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptfs.remote.rotation import expect_rotation
-from ckptfs.store import Store
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.service.logs import start_log
 
 log = logging.getLogger(__name__)

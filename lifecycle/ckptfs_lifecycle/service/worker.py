@@ -6,11 +6,11 @@ import threading
 
 import trio
 
-from ckptfs.mount.files import Files
-from ckptfs.mount.filling import Filler
-from ckptfs.mount.names import Names
+from ckptfs.mount.vfs.files import Files
+from ckptfs.mount.vfs.filler import Filler
+from ckptfs.mount.vfs.names import Names
 from ckptfs.mount.worker import Worker
-from ckptfs.remotes import open_reader
+from ckptfs.store.remotes import open_reader
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.hooks import MountHooks
 

@@ -1,0 +1,55 @@
+"""Bounded series of small numbered records, kept among the store's facts. No snapshot has them."""
+
+import json
+from typing import Any
+
+from ckptfs.catalog.db import Database
+from ckptfs.repository.generation import State
+
+
+class Diary:
+    def __init__(self, db: Database, series: str, most: int) -> None:
+        self._db, self._prefix, self._most = db, f"{series}/", most
+
+    def _key(self, number: int) -> str:
+        return f"{self._prefix}{number:020}"
+
+    def numbers(self) -> list[int]:
+        with self._db.read() as tx:
+            keys = tx.column("SELECT key FROM facts WHERE key BETWEEN ? AND ?", *self._range())
+        return sorted(int(key.removeprefix(self._prefix)) for key in keys)
+
+    def _range(self) -> tuple[str, str]:
+        return self._key(0), self._key(10**20 - 1)
+
+    def get(self, number: int) -> Any:
+        return self._db.get(self._key(number))
+
+    def last(self, count: int | None = None) -> list[Any]:
+        """The newest records, oldest first."""
+        with self._db.read() as tx:
+            query = "SELECT value FROM facts WHERE key BETWEEN ? AND ? ORDER BY key DESC LIMIT ?"
+            texts = tx.column(query, *self._range(), count or self._most)
+        return [json.loads(text) for text in reversed(texts)]
+
+    def put(self, number: int, record: object) -> None:
+        self._db.set(self._key(number), record)
+
+    def remove(self, number: int) -> None:
+        with self._db.write() as tx:
+            tx.run("DELETE FROM facts WHERE key = ?", self._key(number))
+
+    def trim(self) -> int:
+        """Forget the oldest beyond the bound. Return the highest number forgotten, or 0."""
+        if not (excess := self.numbers()[: -self._most]):
+            return 0
+        with self._db.write() as tx:
+            tx.run("DELETE FROM facts WHERE key BETWEEN ? AND ?", self._key(0), self._key(excess[-1]))
+        return excess[-1]
+
+
+def whole_generations(db: Database, after: int = 0) -> list[int]:
+    """Their ids, without the cost of reading their files."""
+    with db.read() as tx:
+        query = "SELECT id FROM generations WHERE state IN (?, ?) AND id > ? ORDER BY id"
+        return tx.column(query, State.CURRENT.value, State.DELETED.value, after)

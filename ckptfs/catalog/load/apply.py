@@ -1,0 +1,161 @@
+"""Making the tree, versions, packs and generations of a catalog agree with its published records."""
+
+import stat
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.load import validate
+from ckptfs.model import ROOT, Entry, Inode, split
+from ckptfs.repository import records
+from ckptfs.repository.generation import State
+from ckptfs.repository.snapshots import Snapshot
+
+_ATTRIBUTES = ("mode", "uid", "gid", "atime", "mtime", "ctime")
+_LINKED = 1 << 61
+"""Added to `link`, it gives hard links without content an inode number that no counter reaches."""
+_HOLDER = b"load"
+
+
+class Applier:
+    def __init__(self, catalog: Catalog, snapshot: Snapshot) -> None:
+        self._catalog, self._snapshot = catalog, snapshot
+        self._tree, self._versions = catalog.tree, catalog.versions
+        self._directories: dict[bytes, int] = {b"": ROOT}
+        self._checkpoints = {generation.path for generation in catalog.generations.in_state(State.PARTIAL)}
+        self._displaced: set[bytes] = set()
+
+    def run(self, keys: set[bytes]) -> None:
+        contents = {key for key in keys if key < records.PATH}
+        self._apply(contents)
+        self._apply(keys - contents | self._displaced | {records.path_key(b"")})
+        for torn in self._catalog.generations.in_state(State.PARTIAL):
+            with validate.refusing(self._snapshot.key, records.generation_key(torn.id)):
+                validate.check_place(self._catalog, torn)
+        if any(key.startswith(records.PACK) for key in contents):
+            self._forgive()
+        self._versions.let_go(_HOLDER)
+        self._catalog.changes.clear()
+        self._note_unsettled()
+
+    def _apply(self, keys: set[bytes]) -> None:
+        for key in sorted(keys):
+            kind, value = key[:1], self._catalog.published.get(key)
+            with validate.refusing(self._snapshot.key, key):
+                if kind == records.PACK:
+                    validate.check_path(key[1:])
+                    self._catalog.chunks.load_pack(key[1:].decode(), value)
+                elif kind == records.VERSION and value is not None:
+                    self._version(records.number_of(key), value)
+                elif kind == records.PATH:
+                    self._path(key[1:], None if value is None else records.decode_entry(value))
+                elif kind == records.GENERATION:
+                    self._generation(key, value)
+
+    def _version(self, number: int, value: bytes) -> None:
+        content, versions, chunks = records.decode_version(value), self._versions, self._catalog.chunks
+        validate.check_id(number, self._snapshot.last_id)
+        validate.check_content(content)
+        known = versions.find(number)
+        if known and (not known.stored or (known.size, chunks.extents(number)) != content[:2]):
+            self._displaced |= {holder[1:] for holder in versions.vacate(number) if holder[:1] == b"r"}
+            known = None
+        if known is None:
+            versions.add(content.size, None, number)
+            chunks.set_extents(number, content.extents)
+        versions.update(number, stored=1, durable=1, nans=content.nans, sha256=content.sha256)
+        versions.hold(_HOLDER, [number])  # Letting go then has it reaped, if nothing names it.
+
+    def _require(self, version: int) -> None:
+        """A version that nothing named has been reaped here, although the writer still had it."""
+        value = self._catalog.published.get(records.version_key(version))
+        if value is None:
+            raise ValueError("its content is missing")
+        if self._versions.find(version) is None:
+            self._version(version, value)
+
+    def _directory(self, path: bytes) -> int | None:
+        if path not in self._directories and (found := self._tree.resolve(path)) and found.is_dir:
+            self._directories[path] = found.id
+        return self._directories.get(path)
+
+    def _path(self, path: bytes, entry: Entry | None) -> None:
+        validate.check_path(path)
+        if entry:
+            validate.check_entry(entry)
+        is_dir = entry is not None and stat.S_ISDIR(entry.mode)
+        if not path and not is_dir:
+            raise ValueError("the root is not a directory")
+        above, name = split(path)
+        parent = self._directory(above)
+        there = self._tree.inode(ROOT) if not path else self._tree.lookup(parent, name) if parent else None
+        if there and there.is_dir and not is_dir and self._catalog.published.keys(*records.keys_below(path)):
+            raise ValueError("there are files in it, and it is not a directory")
+        if entry and parent is None:
+            raise ValueError("it is not in a directory")
+        if entry and entry.version:
+            self._require(entry.version)
+        if there and entry and _can_stay(there, entry):
+            self._take_attributes(there.id, entry)
+        elif entry and not path:
+            self._tree.make(entry, ROOT)
+        elif parent:
+            if there:
+                self._tree.remove(parent, name, None)
+            if entry:
+                self._tree.link(parent, name, self._inode_for(entry), None)
+
+    def _take_attributes(self, inode: int, entry: Entry) -> int:
+        self._tree.update(inode, None, **{field: getattr(entry, field) for field in _ATTRIBUTES})
+        return inode
+
+    def _inode_for(self, entry: Entry) -> int:
+        """A version belongs to one inode, so a second name for it is a hard link, or a rename."""
+        if entry.version:
+            known = self._tree.inode_of_version(entry.version)
+            return self._take_attributes(known, entry) if known else self._tree.make(entry)
+        if not entry.link or stat.S_ISDIR(entry.mode):
+            return self._tree.make(entry)
+        linked = self._tree.inode(entry.link | _LINKED)
+        if linked and _can_stay(linked, entry):
+            return self._take_attributes(linked.id, entry)
+        return self._tree.make(entry, None if linked else entry.link | _LINKED)
+
+    def _generation(self, key: bytes, value: bytes | None) -> None:
+        generations = self._catalog.generations
+        if before := generations.find(records.number_of(key)):
+            self._checkpoints.add(before.path)
+            generations.remove(before.id)
+        if value is None:
+            return
+        generation = records.decode_generation(key, value)
+        validate.check_id(generation.id, self._snapshot.last_id)
+        validate.check_generation(generation)
+        for version in generation.versions().values():
+            self._require(version)
+        generations.save(generation)
+        self._checkpoints.add(generation.path)
+
+    def _forgive(self) -> None:
+        """A read fails if the writer's gc has moved a chunk. Now that the new place is known, it need not."""
+        for version in self._versions.damaged():
+            if version.stored and not self._catalog.chunks.bad_extents(version.id):
+                self._versions.update(version.id, damaged=0)
+
+    def _note_unsettled(self) -> None:
+        """Only those checkpoints need another look that the snapshot shows at an earlier generation."""
+        for path in self._checkpoints:
+            states = {generation.state for generation in self._catalog.generations.at(path)}
+            odd = State.PARTIAL in states or (
+                states and State.CURRENT not in states and self._tree.resolve(path)
+            )
+            if odd and (parent := self._directory(split(path)[0])):
+                self._catalog.changes.note(parent, split(path)[1])
+
+
+def _can_stay(inode: Inode, entry: Entry) -> bool:
+    """Whether an inode need only take new attributes. The kernel may be caching its content."""
+    if stat.S_IFMT(inode.mode) != stat.S_IFMT(entry.mode):
+        return False
+    if inode.is_dir or inode.is_file:
+        return inode.version == entry.version
+    same_names = inode.id == entry.link | _LINKED if entry.link else inode.nlink == 1 and inode.id < _LINKED
+    return same_names and (inode.target, inode.rdev) == (entry.target, entry.rdev)

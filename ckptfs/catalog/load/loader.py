@@ -1,0 +1,110 @@
+"""Bringing a catalog up to a snapshot, at a cost that follows what changed. No record is trusted."""
+
+import stat
+import time
+
+from ckptfs.catalog import changes
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.load import validate
+from ckptfs.catalog.load.apply import Applier
+from ckptfs.model import ROOT, Entry, join, split
+from ckptfs.remote import NotFound, Remote
+from ckptfs.repository import records, snapshots
+from ckptfs.repository.snapshots import Snapshot
+
+Found = dict[bytes, tuple[bytes | None, int]]
+"""Each record's value, and the index of its segment."""
+
+
+def last_snapshot(catalog: Catalog) -> Snapshot | None:
+    """The snapshot that the catalog last committed or loaded."""
+    fields = catalog.get("snapshot")
+    return Snapshot.from_list(fields) if fields else None
+
+
+def fetch(remote: Remote, key: str) -> tuple[Snapshot, Found]:
+    """A snapshot with its records, or a newer one if gc takes it away meanwhile."""
+    return _fetch(remote, key, [])[:2]
+
+
+def fetch_changes(catalog: Catalog, remote: Remote, key: str) -> tuple[Snapshot, Found, int]:
+    """Like `fetch`, but leave out the bottom segments that the catalog has, and say how many they are."""
+    last = last_snapshot(catalog)
+    snapshot, found, shared = _fetch(remote, key, last.segments if last and not catalog.get("noting") else [])
+    if shared and not found.keys() >= set(catalog.published.keys_from_segment(shared)):
+        return _fetch(remote, key, [])  # It does not descend from ours: that was a fenced writer's.
+    return snapshot, found, shared
+
+
+def _fetch(remote: Remote, key: str, known: list[snapshots.Segment]) -> tuple[Snapshot, Found, int]:
+    while True:
+        try:
+            with validate.refusing(key):
+                snapshot = snapshots.read_snapshot(remote, key)
+                validate.check_snapshot(snapshot, key)
+                shared = sum(snapshot.segments[: n + 1] == known[: n + 1] for n in range(len(known)))
+                shared = min(shared, len(snapshot.segments))
+                found = snapshots.read_records(remote, snapshot.segments[shared:])
+                if not all(type(k) is bytes and isinstance(v, bytes | None) for k, (v, _) in found.items()):
+                    raise ValueError("its records are not made of bytes")
+            return snapshot, {k: (value, index + shared) for k, (value, index) in found.items()}, shared
+        except NotFound:
+            if (newer := snapshots.newest_key(remote, key)) is None:
+                raise
+            key = newer
+
+
+def load(catalog: Catalog, snapshot: Snapshot, found: Found, shared: int = 0) -> None:
+    """Make the catalog show a snapshot, or leave it as it was. Changes of its own are undone.
+
+    A file that is open keeps its inode and its bytes.
+    """
+    with catalog.write() as tx:
+        catalog.skip_ids(snapshot.last_id)
+        stale = _own_changes(catalog)
+        if not shared:
+            for key in set(catalog.published.keys()) - found.keys():
+                catalog.published.put(key, None, 0, ())
+                stale.add(key)
+            catalog.published.merge(0)
+        for key, (value, segment) in found.items():
+            if differs := catalog.published.get(key) != value:
+                stale.add(key)
+            if differs or segment:
+                with validate.refusing(snapshot.key, key):
+                    catalog.published.put(key, value, segment, records.versions_named(key, value))
+        Applier(catalog, snapshot).run(stale)
+        tx.set("snapshot", snapshot)
+        tx.set("attempted", snapshot.key)
+        tx.set("wrote", False)
+        tx.set("noting", False)
+
+
+def _own_changes(catalog: Catalog) -> set[bytes]:
+    """The records from which the catalog may differ: it has healed a run, say, or was once the writer."""
+    keys, paths = set(), set()
+    for change in catalog.changes.since():
+        if change.is_name:
+            parent, name = change.place()
+            paths |= {join(directory, name) for directory in catalog.tree.paths(parent)}
+        else:
+            kinds = {changes.PACK: records.PACK, changes.VERSION: records.VERSION}
+            keys.add(kinds.get(change.kind, records.GENERATION) + change.name)
+    if catalog.get("wrote"):  # A writer also leaves things out of its snapshots.
+        paths = {b""}
+        keys |= {
+            *catalog.published.keys(),
+            *(records.generation_key(g.id) for g in catalog.generations.under()),
+        }
+    for path in paths:
+        top = catalog.tree.resolve(path)
+        below = (name for name, _ in catalog.tree.walk(top, path)) if top else ()
+        keys |= {*map(records.path_key, (path, split(path)[0], *below))}
+        keys |= {*catalog.published.keys(*records.keys_below(path))}
+    return keys
+
+
+def make_root(catalog: Catalog, uid: int, gid: int) -> None:
+    if catalog.tree.inode(ROOT) is None:
+        now = time.time_ns()
+        catalog.tree.make(Entry(stat.S_IFDIR | 0o755, uid, gid, 0, now, now, now), ROOT)

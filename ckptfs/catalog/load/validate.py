@@ -1,0 +1,124 @@
+"""What a snapshot's records must be like. A checksum vouches for their bytes, not for their writer.
+
+Each check raises ValueError with the reason.
+"""
+
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.limits import MOST_ID
+from ckptfs.errors import Damaged
+from ckptfs.model import Entry, is_valid_name, join, lineage, show, split
+from ckptfs.repository import records
+from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.repository.records import Content
+from ckptfs.repository.snapshots import Snapshot
+
+_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR, stat.S_IFBLK)
+_PATH_MAX = 4096
+
+
+@contextmanager
+def refusing(snapshot: str, key: bytes = b"") -> Iterator[None]:
+    """Turn what is wrong with a snapshot, or with its record `key`, into one sentence."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        name = records.number_of(key) if key[:1] in (records.VERSION, records.GENERATION) else show(key[1:])
+        what = f"has a bad record for {name!r:.200}" if key else "is malformed"
+        raise Damaged(f"{snapshot} {what}: {error}. Move it out of the remote, or use a replica.") from None
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise ValueError(reason)
+
+
+def _within(low: int, high: int, *values: object) -> bool:
+    return all(isinstance(value, int) and low <= value < high for value in values)
+
+
+def _all(kind: type | tuple[type, ...], *values: object) -> bool:
+    return all(isinstance(value, kind) for value in values)
+
+
+def check_snapshot(snapshot: Snapshot, key: str) -> None:
+    _require(snapshot.key == key, "it has another snapshot's name")
+    _require(_within(0, MOST_ID, snapshot.last_id) and _all(float, snapshot.time), "its numbers are wrong")
+    for parts, size in snapshot.segments:
+        _require(_all(list, parts) and _all(str, *parts) and _all(int, size), "its segments are wrong")
+        for part in parts:
+            check_path(part.encode())
+
+
+def check_path(path: bytes) -> None:
+    _require(isinstance(path, bytes), "a name is not made of bytes")
+    _require(not path or all(map(is_valid_name, path.split(b"/"))), "no file may have that name")
+
+
+def check_id(number: int, last_id: int) -> None:
+    _require(0 < number <= last_id, "its number is out of range")
+
+
+def check_content(content: Content) -> None:
+    numbers = (number for extent in content.extents for number in extent[:2])
+    _require(_within(0, 1 << 63, content.size, content.nans, *numbers), "its numbers are wrong")
+    _require(all(isinstance(extent.hash, bytes) for extent in content.extents), "its hashes are wrong")
+    _require(isinstance(content.sha256, bytes | None), "its hashes are wrong")
+
+
+def check_entry(entry: Entry) -> None:
+    _require(_within(0, 1 << 16, entry.mode) and stat.S_IFMT(entry.mode) in _TYPES, "it is of no known type")
+    _require(
+        _within(0, 1 << 32, entry.uid, entry.gid, entry.rdev)
+        and _within(-(1 << 63), 1 << 63, entry.atime, entry.mtime, entry.ctime)
+        and _within(0, 1 << 62, entry.link),
+        "its attributes are out of range",
+    )
+    version, target = entry.version, entry.target
+    _require(
+        _within(1, MOST_ID, version) if stat.S_ISREG(entry.mode) else version is None,
+        "its content does not suit its type",
+    )
+    is_target = isinstance(target, bytes) and 0 < len(target) < _PATH_MAX and b"\0" not in target
+    _require(is_target if stat.S_ISLNK(entry.mode) else target is None, "its link target is wrong")
+
+
+def check_generation(generation: Generation) -> None:
+    files = generation.files
+    check_path(generation.path)
+    _require(generation.path and b"" in files, "it is not a checkpoint")
+    _require(_all((int, float), generation.state_at), "its time is wrong")
+    for path, entry in files.items():
+        check_path(path)
+        check_entry(entry)
+    for path in filter(None, files):
+        above = files.get(split(path)[0])
+        _require(above and stat.S_ISDIR(above.mode), "a file of it is not in a directory")
+    _check_facts(generation.facts)
+
+
+def check_place(catalog: Catalog, torn: Generation) -> None:
+    """Restore puts an earlier save in the place of a torn one. No link may then lead to it."""
+    directories = lineage(torn.run)
+    links = {path for path in directories if (inode := catalog.tree.resolve(path)) and inode.target}
+    for history in map(catalog.generations.at, directories):
+        if any(generation.state is State.PARTIAL for generation in history):
+            links |= {join(g.path, name) for g in history for name, entry in g.files.items() if entry.target}
+    _require(links.isdisjoint(directories), "it is below a symbolic link")
+
+
+def _check_facts(facts: Facts) -> None:
+    _require(
+        _all(dict, facts.metrics, facts.pointers)
+        and _all(list, facts.best, *facts.pointers.values())
+        and _all(str, facts.layout, facts.series, facts.fault or "", *facts.best)
+        and _all((int, float), *facts.metrics.values())
+        and _all(int, facts.size, 0 if facts.step is None else facts.step),
+        "what it says of the checkpoint is malformed",
+    )
+    for name, pointer in facts.pointers.items():
+        _require(len(pointer) == 2 and _all(str, *pointer), "a pointer of it is malformed")
+        _require(is_valid_name(name.encode(errors="surrogateescape")), "no pointer may have that name")

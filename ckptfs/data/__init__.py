@@ -1,0 +1,1 @@
+"""The data plane: from files to packs, and back."""

@@ -1,0 +1,1 @@
+"""Reading chunks from the remotes, and checking them."""

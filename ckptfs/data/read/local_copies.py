@@ -1,0 +1,44 @@
+"""Chunks that a local file is thought to hold. That is only a hint, so what is read is checked."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ckptfs.repository.chunks import Chunk, Copy
+from ckptfs_accel import digest
+
+REMEMBERED = 32_768
+
+
+class Landed:
+    """Where the newest downloads have put their chunks. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._copies: OrderedDict[bytes, Copy] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def note(self, hash: bytes, copy: Copy) -> None:
+        with self._lock:
+            self._copies[hash] = copy
+            if len(self._copies) > REMEMBERED:
+                self._copies.popitem(last=False)
+
+    def copies(self, hash: bytes) -> list[Copy]:
+        with self._lock:
+            return [self._copies[hash]] if hash in self._copies else []
+
+
+def read_copy(chunk: Chunk, copies: Iterable[Copy]) -> bytes | None:
+    """The chunk's bytes from the first file that really has them."""
+    for file, offset in copies:
+        with suppress(OSError):
+            fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                data = os.pread(fd, chunk.size, offset)
+            finally:
+                os.close(fd)
+            if digest(data) == chunk.hash:
+                return data
+    return None

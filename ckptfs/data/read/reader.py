@@ -1,0 +1,256 @@
+"""Read chunks from the remotes, and return none that does not match its hash.
+
+A fetch first hopes for the best: a few large GETs, and one hash a chunk, which vouches for its bases too.
+Only a chunk that fails is taken apart link by link and remote by remote, to find a good copy or the culprit.
+"""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from ckptfs.catalog.chunks import ChunkIndex
+from ckptfs.data.read.decode import decode_chunk, verified
+from ckptfs.data.read.local_copies import Landed, read_copy
+from ckptfs.data.read.spans import Span, coalesce, groups
+from ckptfs.errors import Cancelled, CkptfsError, Damaged
+from ckptfs.linux.heap import release_buffers, share_buffers
+from ckptfs.remote.base import Buffer, Remote
+from ckptfs.repository.chunks import MAX_CHAIN, Extent, Place, overlapping
+from ckptfs_accel import DecodeError, digest
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 1
+KEPT = 4  # chunks, for `read`
+SHUN_SECONDS = 30  # For this long, a remote that did not answer is asked last.
+SECOND_LOOKS = (0.1, 0.4, 1.5)  # The pauses before a chunk that no remote has good is asked for again.
+SETTLED_SECONDS = 30  # For this long after damage has proved real, more of it is believed with no pause.
+
+Silent = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
+Work = Callable[[], None]
+
+
+class ChunkReader:
+    """Thread-safe. Its memory is bounded by its threads, each of which holds one group of extents."""
+
+    def __init__(self, index: ChunkIndex, remotes: Sequence[Remote], threads: int = 8) -> None:
+        share_buffers()
+        self.index = index
+        self.remotes = list(remotes)
+        self.threads = threads
+        self.landed = Landed()
+        self._last_read: dict[bytes, Buffer] = {}
+        self._damaged_until = 0.0
+        self._shunned: dict[int, float] = {}
+        self._requests = ThreadPoolExecutor(2 * threads, "get")
+        self._queue: queue.PriorityQueue[tuple[int, int, Work, Work]] = queue.PriorityQueue()
+        self._order = itertools.count()
+        self._lock = threading.Lock()
+        self._workers = 0
+        self._closed = False
+
+    def read(self, extents: Sequence[Extent], offset: int, size: int) -> bytes:
+        """A small range of a version. The caller keeps it within the version's size."""
+        result = bytearray(size)
+        wanted = [extents[position] for position in overlapping(extents, offset, size)]
+        for extent, data in self._read_extents(wanted):
+            start, end = max(offset, extent.offset), min(offset + size, extent.end)
+            result[start - offset : end - offset] = data[start - extent.offset : end - extent.offset]
+        return bytes(result)
+
+    def _read_extents(self, extents: Sequence[Extent]) -> Iterator[tuple[Extent, Buffer]]:
+        """A parser comes back to a file's head and tail many times, so the last few chunks are kept."""
+        kept, missing = self._last_read, []
+        for extent in extents:
+            if len(kept.get(extent.hash, b"")) == extent.size:
+                yield extent, kept[extent.hash]
+            else:
+                missing.append(extent)
+        for run in groups(missing):
+            for position, data in self.fetch_extents(missing, run):
+                if isinstance(data, CkptfsError):
+                    raise data
+                self._last_read = dict([*self._last_read.items(), (missing[position].hash, data)][-KEPT:])
+                yield missing[position], data
+
+    def fetch_extents(
+        self, extents: Sequence[Extent], positions: Iterable[int], *, local: bool = False
+    ) -> Iterator[tuple[int, Buffer | CkptfsError]]:
+        """Like `fetch`, by position in `extents`."""
+        users: dict[bytes, list[int]] = {}
+        for position in positions:
+            users.setdefault(extents[position].hash, []).append(position)
+        for hash, data in self.fetch(list(users), local=local):
+            for position in users[hash]:
+                if isinstance(data, CkptfsError) or len(data) == extents[position].size:
+                    yield position, data
+                else:
+                    yield position, _damaged(hash, "is not of the size that its file records")
+
+    def fetch(
+        self, hashes: Sequence[bytes], *, local: bool = False
+    ) -> Iterator[tuple[bytes, Buffer | CkptfsError]]:
+        """Each chunk's bytes, or why there are none. All payloads are in memory at once: ask for few.
+
+        With `local`, a chunk or base that a local file holds is not downloaded, so success says nothing
+        about the remotes.
+        """
+        places = self.index.locate(hashes)
+        known, needed = self._look_nearby(hashes, places) if local else ({}, places)
+        silent: Silent = {}
+        payloads = self._payloads(coalesce(needed.values()), silent)
+
+        for hash in hashes:
+            data: Buffer | CkptfsError | None = known.get(hash)
+            if data is None:
+                with suppress(KeyError, DecodeError):
+                    data = _decoded(hash, places, payloads, known, MAX_CHAIN)
+                if data is None or isinstance(data, CkptfsError) or digest(data) != hash:
+                    try:
+                        data = self._search(hash, silent, MAX_CHAIN)
+                    except CkptfsError as error:
+                        data = error.with_traceback(None)  # which would keep the payloads alive
+            yield hash, data
+
+    def _look_nearby(
+        self, hashes: Sequence[bytes], places: dict[bytes, Place]
+    ) -> tuple[dict[bytes, Buffer], dict[bytes, Place]]:
+        """Follow each chain until a local file has a link. Return those links, and the ones before them."""
+        known: dict[bytes, Buffer] = {}
+        needed: dict[bytes, Place] = {}
+        with self.index.db.read():
+            for wanted in hashes:
+                hash: bytes | None = wanted
+                while hash in places and hash not in known and hash not in needed:
+                    chunk, copies = places[hash].chunk, self.landed.copies(hash)
+                    if data := read_copy(chunk, copies or self.index.local_copies(hash)):
+                        known[hash] = data
+                    else:
+                        needed[hash], hash = places[hash], chunk.base
+        return known, needed
+
+    def _payloads(self, spans: list[Span], silent: Silent) -> dict[bytes, Buffer]:
+        payloads: dict[bytes, Buffer] = {}
+
+        def get(span: Span) -> None:
+            for _, data in self._copies(span.pack, span.start, span.end - span.start, silent):
+                view = memoryview(data)
+                for chunk in span.chunks:
+                    payloads[chunk.hash] = view[chunk.start - span.start :][: chunk.length]
+                return
+
+        try:
+            others = [self._requests.submit(get, span) for span in spans[1:]]
+        except RuntimeError:
+            raise Cancelled("The reader is closed.") from None
+        if spans:
+            get(spans[0])
+        for other in others:
+            other.result()
+        return payloads
+
+    def _copies(self, pack: str, start: int, length: int, silent: Silent) -> Iterator[tuple[str, bytes]]:
+        """This range from each remote that has it, with the remote's URL."""
+        if not length:
+            yield "", b""
+            return
+        now = time.monotonic()
+        for number in sorted(range(len(self.remotes)), key=lambda each: self._shunned.get(each, 0) > now):
+            if number in silent:
+                continue
+            try:
+                data = self.remotes[number].get(pack, start, length)
+            except Damaged:
+                continue
+            except CkptfsError as error:
+                silent[number] = error
+                self._shunned[number] = time.monotonic() + SHUN_SECONDS
+                continue
+            yield self.remotes[number].url, data
+
+    def _search(self, hash: bytes, silent: Silent, links: int) -> Buffer:
+        """Try every copy, and look again for as long as gc or a repair keeps moving the chunk.
+
+        A gateway may answer 404 or send wrong bytes for a moment, so damage is believed only if it lasts.
+        """
+        tried: Place | None = None
+        pauses = list(SECOND_LOOKS)
+        while (place := self.index.locate([hash]).get(hash)) and links:
+            if tried and tried.pack == place.pack:
+                if silent:
+                    raise next(iter(silent.values()))  # The good copy may be there.
+                if not pauses:
+                    self._damaged_until = time.monotonic() + SETTLED_SECONDS
+                if not pauses or place.chunk.bad:
+                    self.index.mark_bad(hash, place.pack)
+                    raise _damaged(hash, f"in {place.pack} is missing or damaged in every remote")
+                time.sleep(pauses.pop(0) * (time.monotonic() > self._damaged_until))
+            tried, chunk = place, place.chunk
+            try:
+                base = self._search(chunk.base, silent, links - 1) if chunk.base else None
+            except Damaged:
+                if self.index.locate([hash]).get(hash) == place:
+                    raise
+                tried = None
+                continue
+            for url, payload in self._copies(place.pack, chunk.start, chunk.length, silent):
+                if (data := verified(chunk, payload, base)) is not None:
+                    return data
+                if len(pauses) == len(SECOND_LOOKS):
+                    log.warning("The chunk %s is damaged in %s/%s.", hash.hex()[:16], url, place.pack)
+        raise _damaged(hash, "is in no known pack")
+
+    def schedule(self, priority: int, work: Work, abandon: Work) -> None:
+        """Call `work` on one of the threads, lowest priority first; or `abandon`, if the reader closes."""
+        with self._lock:
+            if not self._closed:
+                self._queue.put((priority, next(self._order), work, abandon))
+                if self._workers < self.threads:
+                    self._workers += 1
+                    threading.Thread(target=self._serve, name="download", daemon=True).start()
+                return
+        abandon()
+
+    def _serve(self) -> None:
+        while not self._closed:
+            try:
+                _, _, work, abandon = self._queue.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                release_buffers()
+                _, _, work, abandon = self._queue.get()
+            (abandon if self._closed else work)()
+            del work, abandon
+
+    def close(self) -> None:
+        """Cancel the downloads that have work left. Requests under way are not waited for."""
+        with self._lock:
+            self._closed = True
+        with suppress(queue.Empty):
+            while True:
+                self._queue.get_nowait()[3]()
+        for _ in range(self._workers):
+            self._queue.put((0, next(self._order), lambda: None, lambda: None))
+        self._requests.shutdown(wait=False)
+
+
+def _decoded(
+    hash: bytes,
+    places: dict[bytes, Place],
+    payloads: dict[bytes, Buffer],
+    known: dict[bytes, Buffer],
+    links: int,
+) -> Buffer:
+    if hash in known:
+        return known[hash]
+    chunk = places[hash].chunk
+    base = _decoded(chunk.base, places, payloads, known, links - 1) if chunk.base and links > 1 else None
+    return decode_chunk(chunk, payloads[hash] if chunk.length else b"", base)
+
+
+def _damaged(hash: bytes, what: str) -> Damaged:
+    return Damaged(f"The chunk {hash.hex()[:16]} {what}. Run `ckptfs verify --repair`.")

@@ -1,0 +1,6 @@
+"""Turn sealed versions into chunks in packs in the remote. See docs/codec.md."""
+
+from ckptfs.data.write.packer import Packer
+from ckptfs.data.write.sources import Source
+
+__all__ = ["Packer", "Source"]

@@ -1,0 +1,244 @@
+"""The pipeline: read and hash, plan, encode, upload, commit, finish.
+
+Reading, encoding and uploading happen on pools. Every decision and every write to the catalog happens on
+the calling thread, batch by batch in order, so it needs no locks, and a base always precedes its dependants.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ckptfs.catalog.db import Database
+from ckptfs.catalog.packing import PackingIndex
+from ckptfs.data.read.reader import SECOND_LOOKS, ChunkReader
+from ckptfs.data.write import stages
+from ckptfs.data.write.bases import Bases
+from ckptfs.data.write.sources import Batch, Item, Source, Task, batches, sha256_of
+from ckptfs.data.write.uploads import Uploads
+from ckptfs.errors import Cancelled, CkptfsError, Damaged
+from ckptfs.linux.heap import release_buffers, share_buffers
+from ckptfs.remote import Denied, Remote
+from ckptfs.repository.chunks import Extent
+from ckptfs_accel import Backend
+
+log = logging.getLogger(__name__)
+
+ROWS_PER_TRANSACTION = 256
+COPIES = 4  # A batch in flight holds its bytes, their bases and their payloads, and may run over its size.
+POLL_SECONDS = 0.05
+
+
+class Packer:
+    """`memory` bounds the buffers: half for batches being encoded, half for packs on their way."""
+
+    def __init__(
+        self,
+        db: Database,
+        remote: Remote,
+        epoch: int,
+        backend: Backend,
+        *,
+        threads: int = 4,
+        memory: int = 192 << 20,
+        sha256: bool = False,
+    ) -> None:
+        share_buffers()
+        self.index = PackingIndex(db)
+        self.remote, self.epoch, self.backend = remote, epoch, backend
+        self.threads, self.memory, self.sha256 = threads, memory, sha256
+
+    def pack(
+        self,
+        sources: Iterable[Source],
+        progress: Callable[[int], None] | None = None,
+        cancel: threading.Event | None = None,
+    ) -> dict[int, CkptfsError]:
+        """Store these versions. Of one that is already stored, store again the chunks that are bad.
+
+        Returns the versions whose file was of no use, each with the cause. A version whose file went to a
+        writer, or that lost a chunk to gc, is just left unstored. `progress` is told of each step in bytes.
+        """
+        with self.index.db.lock("packing", shared=True):
+            sources, cancel, started = list(sources), cancel or threading.Event(), time.time()
+            failures = _Run(self, progress, cancel).run(sources)
+            if self._condemn_vanished(sources, started):
+                failures |= _Run(self, None, cancel).run(s for s in sources if s.version not in failures)
+            return failures
+
+    def _condemn_vanished(self, sources: list[Source], before: float) -> bool:
+        """Ask for the last byte of each older pack that these now rest on. A bucket rule may expire it."""
+
+        def is_gone(pack: tuple[str, int]) -> bool:
+            for pause in (0, *SECOND_LOOKS[:2]):
+                time.sleep(pause)
+                with suppress(Damaged):
+                    with suppress(Denied):
+                        self.remote.get(pack[0], pack[1] - 1, 1)
+                    return False
+            return True
+
+        packs = list({pack for source in sources for pack in self.index.packs_under(source.version, before)})
+        with ThreadPoolExecutor(8, "confirm") as pool:
+            gone = [
+                name for (name, _), missing in zip(packs, pool.map(is_gone, packs), strict=True) if missing
+            ]
+        for name in gone:
+            log.error("%s/%s is missing or cut short. Run `ckptfs verify --repair`.", self.remote.url, name)
+            self.index.mark_pack_bad(name)
+        return bool(gone)
+
+
+class _Encoding(NamedTuple):
+    batch: Batch
+    keys: set[tuple[int | None, int]]
+    future: Future[list[stages.Result]]
+
+
+class _Run:
+    def __init__(
+        self, packer: Packer, progress: Callable[[int], None] | None, cancel: threading.Event
+    ) -> None:
+        self._packer, self._index, self._progress, self._cancel = packer, packer.index, progress, cancel
+        share = max(2 << 20, packer.memory // (2 * COPIES * (packer.threads + 2)))  # Work for every thread.
+        self._batch_bytes = min(packer.backend.batch_bytes, share, packer.memory // (4 * COPIES))
+        self._window = min(3 * packer.threads, packer.memory // (2 * COPIES * self._batch_bytes))
+        self._pool = ThreadPoolExecutor(packer.threads, "pack")
+        self._summers = ThreadPoolExecutor(packer.threads, "sha256")
+        self._reader = ChunkReader(self._index, [packer.remote], packer.threads)
+        self._bases = Bases(self._index)
+        self._uploads = Uploads(self._index, packer.remote, packer.epoch, packer.memory // 2)
+        self._reading: deque[Future[Batch]] = deque()
+        self._encoding: deque[_Encoding] = deque()
+        self._landing: deque[tuple[int, int, list[Task]]] = deque()  # a mark of uploads, bytes, ended tasks
+        self._over = threading.Event()
+        self._failures: dict[int, CkptfsError] = {}
+
+    def run(self, sources: Iterable[Source]) -> dict[int, CkptfsError]:
+        try:
+            for batch in batches(self._tasks(sources), self._packer.backend, self._batch_bytes):
+                self._reading.append(self._pool.submit(stages.read, batch, self._packer.backend))
+                self._advance(lambda: len(self._reading) + len(self._encoding) < self._window)
+            self._advance(lambda: not self._reading and not self._encoding)
+            self._uploads.flush()
+            self._advance(lambda: not self._uploads.flying and not self._landing)
+        except CkptfsError:
+            self._uploads.salvage(wait=not self._cancel.is_set())
+            raise
+        finally:
+            self._over.set()
+            for pool in (self._pool, self._summers):
+                pool.shutdown(wait=False, cancel_futures=True)
+            self._uploads.close()
+            self._reader.close()
+            release_buffers()
+        return self._failures
+
+    def _tasks(self, sources: Iterable[Source]) -> Iterator[Task]:
+        for source in sources:
+            if self._index.is_stored(source.version):
+                yield Task(source, {each.offset: each for each in self._index.bad_extents(source.version)})
+                continue
+            task = Task(source, None)
+            if self._packer.sha256:
+                task.sha256 = self._summers.submit(sha256_of, task, self._cancel, self._over)
+            yield task
+
+    def _advance(self, until: Callable[[], bool]) -> None:
+        """Do whatever can be done, latest stage first, and wait for more until the condition holds."""
+        uploads = self._uploads
+        while not self._cancel.is_set():
+            steps: list[tuple[Future[Any], Callable[[], None]]] = []
+            if uploads.flying:
+                steps.append((uploads.flying[0].future, self._commit))
+            if self._encoding and not (uploads.flying and uploads.full):
+                steps.append((self._encoding[0].future, self._collect))
+            if self._reading and not self._must_wait(self._reading[0]):
+                steps.append((self._reading[0], self._plan))
+            if step := next((step for future, step in steps if future.done()), None):
+                step()
+            elif self._landing and self._landing[0][0] <= uploads.committed:
+                self._finish()
+            elif until():
+                return
+            else:
+                wait([future for future, _ in steps], POLL_SECONDS, FIRST_COMPLETED)
+        raise Cancelled("Packing was cancelled.")
+
+    def _must_wait(self, read: Future[Batch]) -> bool:
+        """Say whether a batch's keyframes or twins may be among the chunks that are being encoded."""
+        if not read.done():
+            return False
+        items = read.result().items
+        wanted = {(item.slot, 0) for item in items} | {(item.twin, item.piece.size // 2) for item in items}
+        return any(not wanted.isdisjoint(encoding.keys) for encoding in self._encoding)
+
+    def _plan(self) -> None:
+        batch = self._reading.popleft().result()
+        work = []
+        with self._index.db.read():
+            for item in batch.items:
+                if self._accept(item) and self._bases.is_new(item):
+                    work.append((item, self._bases.choose(item)))
+                else:
+                    item.data = b""
+        keys = {
+            key
+            for item, _ in work
+            for key in ((item.slot, 0), (item.twin, item.piece.size))
+            if key[0] is not None
+        }
+        future = self._pool.submit(stages.encode, work, self._packer.backend, self._reader)
+        self._encoding.append(_Encoding(batch, keys, future))
+
+    def _accept(self, item: Item) -> bool:
+        """Note the item's extent, and say whether the remote must have its chunk."""
+        task, extent = item.task, Extent(item.piece.offset, item.piece.size, item.hash)
+        task.reported += extent.size
+        if task.repairs is None:
+            if item.hash:
+                task.extents.append(extent)
+            return bool(item.hash) and not task.error
+        if task.repairs[extent.offset] != extent:
+            name = task.source.path.decode(errors="replace")
+            task.mismatch = Damaged(f"Cannot repair {name}: {task.source.file} is damaged in the same place.")
+            return False
+        return True
+
+    def _collect(self) -> None:
+        batch, _, future = self._encoding.popleft()
+        for result in future.result():
+            self._bases.encoded(result.chunk)
+            self._uploads.add(result)
+        skipped = sum(task.source.size - task.reported for task in batch.ends)
+        self._landing.append((self._uploads.mark, batch.size + skipped, batch.ends))
+
+    def _commit(self) -> None:
+        for chunk in self._uploads.commit_oldest():
+            self._bases.committed(chunk)
+
+    def _finish(self) -> None:
+        _, size, ended = self._landing.popleft()
+        tasks = deque((task, task.sha256.result() if task.sha256 else None) for task in ended)
+        while tasks:
+            rows = 0
+            with self._index.db.write():
+                while tasks and rows < ROWS_PER_TRANSACTION:
+                    task, sha256 = tasks.popleft()
+                    rows += 1 + len(task.extents)
+                    self._conclude(task, sha256)
+        if self._progress:
+            self._progress(size)
+
+    def _conclude(self, task: Task, sha256: bytes | None) -> None:
+        version, hot = task.source.version, task.source.hot
+        if error := task.error or task.mismatch:
+            if self._index.has_hot(version, hot):  # Otherwise the file was a writer's to change.
+                self._failures[version] = error
+        elif task.repairs is None:
+            self._index.finish(version, hot, sorted(task.extents), task.nans, sha256)
+        task.extents = []

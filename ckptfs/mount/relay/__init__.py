@@ -1,0 +1,1 @@
+"""The relay, which owns /dev/fuse and serves file data."""

@@ -1,0 +1,117 @@
+"""The relay's line to the worker, which outlives any number of workers."""
+
+import errno
+import itertools
+import logging
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ckptfs.mount.relay import protocol as fuse
+
+log = logging.getLogger(__name__)
+_MOST_BLAME = 3.0
+OnReply = Callable[[int, bytes], None]
+"""Takes an errno, or 0, and the reply's body."""
+
+
+@dataclass
+class _Pending:
+    message: bytearray
+    on_reply: OnReply
+    blame: float = 0
+
+
+class WorkerLink:
+    """Sends requests to a worker. When that dies, starts another and sends it what was not answered."""
+
+    def __init__(self, spawn: Callable[[int], subprocess.Popen[bytes]]) -> None:
+        self._spawn = spawn
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, _Pending] = {}
+        self._sending = threading.Lock()
+        self._init: bytearray | None = None
+        self._stopping = False
+        self._start()
+        self._thread = threading.Thread(target=self._supervise, name="replies", daemon=True)
+        self._thread.start()
+
+    def _start(self) -> None:
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            self.process = self._spawn(theirs.fileno())
+
+    def send(self, message: bytearray, on_reply: OnReply) -> None:
+        _, opcode, unique, *_ = fuse.IN_HEADER.unpack_from(message)
+        fuse.U32.pack_into(message, fuse.PID_OFFSET, next(self._numbers) % (1 << 31))
+        with self._sending, suppress(OSError):  # A dead worker's successor will get it.
+            if opcode == fuse.INIT:
+                self._init = message
+            self._pending[unique] = _Pending(message, on_reply)
+            self._socket.send(message)
+
+    def _supervise(self) -> None:
+        while True:
+            self._receive()
+            self.process.kill()
+            code = self.process.wait()
+            if self._stopping:
+                return
+            log.warning("The worker ended with code %s. Starting another.", code)
+            self._sending.acquire()  # Until `_resend` is done, so that requests keep their order.
+            self._socket.close()
+            self._blame(code)
+            while True:
+                try:
+                    self._start()
+                    break
+                except OSError as error:
+                    log.error("No worker can be started: %s", error)
+                    time.sleep(1)
+            threading.Thread(target=self._resend, args=(list(self._pending.values()),), daemon=True).start()
+
+    def _receive(self) -> None:
+        buffer = bytearray(fuse.MAX_IO)
+        view = memoryview(buffer)
+        with suppress(ConnectionError):
+            while size := self._socket.recv_into(buffer):
+                _, error, unique = fuse.OUT_HEADER.unpack_from(buffer)
+                if pending := self._pending.pop(unique, None):
+                    pending.on_reply(-error, bytes(view[fuse.OUT_HEADER.size : size]))
+
+    def _blame(self, code: int) -> None:
+        """Give up on a request that keeps crashing the worker. A kill is rarely a request's fault."""
+        killed = code == -signal.SIGKILL
+        for unique, pending in list(self._pending.items()):
+            pending.blame += 0.05 if killed else 1
+            if pending.blame >= _MOST_BLAME:
+                self._pending.pop(unique).on_reply(errno.EIO, b"")
+        if not killed:
+            time.sleep(0.2)
+
+    def _resend(self, unanswered: list[_Pending]) -> None:
+        try:
+            messages = [pending.message for pending in unanswered if pending.message is not self._init]
+            for message in [self._init, *messages] if self._init else []:
+                self._socket.send(message)
+        except OSError:
+            pass  # This one died too.
+        finally:
+            self._sending.release()
+
+    def drain(self, seconds: float) -> None:
+        """Wait for the answers that are still due."""
+        deadline = time.monotonic() + seconds
+        while self._pending and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def stop(self) -> None:
+        self._stopping = True
+        while self._thread.is_alive():
+            self.process.kill()
+            self._thread.join(0.1)

@@ -1,0 +1,175 @@
+"""The relay: owns /dev/fuse, keeps file data out of the worker, and hides the worker's restarts.
+
+pyfuse3 cannot ask for passthrough, and a process that holds /dev/fuse takes the mount with it when it
+dies. So pyfuse3 gets a socket, and this small process passes requests on.
+"""
+
+import errno
+import logging
+import mmap
+import os
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfs.mount.relay import protocol as fuse
+from ckptfs.mount.relay.datapath import DataPath
+from ckptfs.mount.relay.link import WorkerLink
+
+log = logging.getLogger(__name__)
+_BODY = fuse.IN_HEADER.size
+_DATA = frozenset({fuse.READ, fuse.WRITE, fuse.FALLOCATE, fuse.LSEEK})
+_UNANSWERED = frozenset({fuse.FORGET, fuse.BATCH_FORGET, fuse.INTERRUPT})
+_PASSED_ON = frozenset(
+    {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EINVAL, errno.ENXIO, errno.EOPNOTSUPP, errno.EMFILE}
+)
+
+
+def _errno(error: Exception) -> int:
+    code = error.errno if isinstance(error, OSError) else None
+    if code not in (errno.ENXIO, errno.EINVAL, errno.EOPNOTSUPP):
+        log.error("A hot file could not be used: %r", error)
+    return code if code and code in _PASSED_ON else errno.EIO
+
+
+def _buffers() -> tuple[memoryview, memoryview]:
+    """One for a request and one for a reply's data, which overlap: no request has data both ways.
+
+    The kernel pins and copies them page by page, which is quicker in a huge page with the data aligned.
+    """
+    memory = mmap.mmap(-1, 2 * fuse.MAX_IO, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)[4096 - _BODY - fuse.IO_IN.size :], memoryview(memory)[4096:]
+
+
+class Relay:
+    def __init__(
+        self,
+        device: int,
+        hot_dir: Path,
+        spawn: Callable[[int], subprocess.Popen[bytes]],
+        *,
+        passthrough: bool,
+        shared: bool,
+    ) -> None:
+        self._device = device
+        self._passthrough = passthrough
+        self._reading = threading.Lock()
+        self._scratch = memoryview(bytearray(fuse.MAX_IO))
+        self.data = DataPath(device, hot_dir, shared=shared)
+        self.worker = WorkerLink(spawn)
+        self.requests = 0
+        """How many may have changed something."""
+        self.ready = threading.Event()
+        self.unmounted = threading.Event()
+        for _ in range(min(16, max(2, len(os.sched_getaffinity(0))))):
+            threading.Thread(target=self._serve, name="requests", daemon=True).start()
+
+    def _serve(self) -> None:
+        """Take turns to read requests, which keeps them in order, and serve file data out of turn."""
+        inbox, scratch = _buffers()
+        while True:
+            with self._reading:
+                found = self._next_data_request(inbox)
+            if found is None:
+                self.unmounted.set()
+                return
+            self._serve_data(*found, scratch)
+
+    def _next_data_request(self, inbox: memoryview) -> tuple[int, int, memoryview] | None:
+        while True:
+            try:
+                request = inbox[: os.readv(self._device, [inbox])]
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.EAGAIN):
+                    continue
+                return None
+            _, opcode, unique, node, *_ = fuse.IN_HEADER.unpack_from(inbox)
+            try:
+                if opcode not in _DATA:
+                    self._pass_on(opcode, unique, node, request)
+                elif question := self.data.question(opcode, request):
+                    self._ask(opcode, unique, node, request, question)
+                else:
+                    return opcode, unique, request
+            except Exception as error:
+                self._reply(unique, _errno(error))
+
+    def _serve_data(self, opcode: int, unique: int, request: memoryview, scratch: memoryview) -> None:
+        try:
+            self._reply(unique, 0, self.data.serve(opcode, request, scratch))
+        except Exception as error:
+            self._reply(unique, _errno(error))
+
+    def _ask(
+        self, opcode: int, unique: int, node: int, request: memoryview, what: tuple[int, int, int]
+    ) -> None:
+        """Put a request aside until the worker has made its file ready."""
+        kept = memoryview(bytes(request))
+
+        def on_reply(error: int, answer: bytes) -> None:
+            if error:
+                self._reply(unique, error)
+            else:
+                self.data.answered(*what, answer)
+                self._serve_data(opcode, unique, kept, self._scratch)
+
+        header = fuse.IN_HEADER.pack(_BODY + fuse.IO_IN.size, fuse.READ, unique, node, 0, 0, 0, 0)
+        self.worker.send(bytearray(header + fuse.IO_IN.pack(*what)), on_reply)
+
+    def _pass_on(self, opcode: int, unique: int, node: int, request: memoryview) -> None:
+        if opcode in _UNANSWERED:
+            return
+        if opcode == fuse.IOCTL:  # Python asks every file that it opens whether it is a terminal.
+            self._reply(unique, errno.ENOTTY)
+            return
+        pid = fuse.U32.unpack_from(request, fuse.PID_OFFSET)[0]
+        if opcode == fuse.DESTROY or (
+            opcode == fuse.FLUSH
+            and not self.data.is_writers_close(fuse.U64.unpack_from(request, _BODY)[0], pid)
+        ):
+            self._reply(unique, 0)
+            return
+        if opcode == fuse.RELEASE:
+            self.data.release(fuse.U64.unpack_from(request, _BODY)[0])
+        self.requests += opcode not in fuse.ONLY_LOOKING
+        message = bytearray(request)
+
+        def on_reply(error: int, body: bytes) -> None:
+            if error:
+                self._reply(unique, error)
+            elif opcode in (fuse.OPEN, fuse.CREATE):
+                self._opened(unique, node, message, body, pid, created=opcode == fuse.CREATE)
+            elif opcode == fuse.INIT:
+                body, agreed = fuse.widen_init(bytes(message[_BODY:]), body, passthrough=self._passthrough)
+                self._reply(unique, 0, body)
+                self.data.negotiated(agreed, wanted=self._passthrough)
+                self.ready.set()
+            else:
+                self._reply(unique, 0, body)
+
+        self.worker.send(message, on_reply)
+
+    def _opened(
+        self, unique: int, node: int, request: bytearray, body: bytes, pid: int, *, created: bool
+    ) -> None:
+        entry, opened = body[: -fuse.OPEN_OUT.size], body[-fuse.OPEN_OUT.size :]
+        node = fuse.U64.unpack_from(entry)[0] if created else node
+        flags = fuse.U32.unpack_from(request, _BODY)[0]
+        try:
+            self._reply(unique, 0, entry + self.data.open(node, flags, opened, pid, created=created))
+        except OSError as error:
+            self._reply(unique, _errno(error))
+            # The kernel never got this handle, so it will not release it. Odd numbers are free for us.
+            header = fuse.IN_HEADER.pack(_BODY + 24, fuse.RELEASE, unique | 1, node, 0, 0, 0, 0)
+            message = bytearray(header + opened[:8] + bytes(16))
+            threading.Thread(target=self.worker.send, args=(message, lambda *_: None), daemon=True).start()
+
+    def _reply(self, unique: int, error: int, body: bytes | memoryview = b"") -> None:
+        with suppress(OSError):  # The request was aborted, or the mount is gone.
+            os.writev(
+                self._device, [fuse.OUT_HEADER.pack(fuse.OUT_HEADER.size + len(body), -error, unique), body]
+            )

@@ -1,0 +1,1 @@
+"""The file-system operations. They do not import pyfuse3."""

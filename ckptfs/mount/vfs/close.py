@@ -1,0 +1,127 @@
+"""The rules for the end of writing: fsync, close, and sealing once the last writer is gone.
+
+close() sends FLUSH and waits; RELEASE follows on its own time; and under passthrough the kernel may
+hold the hot file open for longer still, a moment or as long as a mapping lives. A file that could not
+be sealed at its RELEASE is a *straggler*. Once it can be, it is sealed before any call that could destroy
+it, and also before the next RELEASE, since the order of versions is taken for the order of saving.
+"""
+
+import os
+import time
+
+from ckptfs.catalog.handles import HOT_SHIFT
+from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.pending_seal import Stragglers
+from ckptfs.mount.vfs.rules import NotReady
+from ckptfs.store import seal
+from ckptfs.store.store import Store
+
+
+class Closing:
+    def __init__(self, store: Store, names: Names) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self._names = names
+        self._fsynced: dict[int, tuple[int, int]] = {}
+        self._unreleased: set[int] = set()
+        self._stragglers = Stragglers(store)
+        self._inherited = {i.id for i in store.catalog.tree.at_work() if i.fsynced_size is not None}
+        self._find_stragglers()
+
+    @property
+    def may_sync(self) -> bool:
+        """Whether sealing may wait for the disk, as it does for a file that an earlier worker fsynced."""
+        return bool(self._inherited)
+
+    def flush(self, handle: int) -> int | None:
+        """Note a writer's close(). Return the inode, if it was written."""
+        with self._catalog.write():
+            inode = self._names.inode(self._names.handle(handle).inode)
+            if inode.work is None:
+                return None
+            size, fsynced = self._names.getattr(inode.id).size, inode.fsynced_size
+            if size == fsynced and (stamp := self._stamp(inode.work)):
+                if inode.work not in self._fsynced:  # The worker that knew whether it has changed has died.
+                    raise NotReady(lambda: self.fsync(handle))
+                if self._fsynced[inode.work] != stamp:  # It was written in place, so no part of it is safe.
+                    fsynced = None
+            self._catalog.tree.update(
+                inode.id, None, closed_at=time.time(), closing_size=size, fsynced_size=fsynced
+            )
+        return inode.id
+
+    def was_fsynced(self, handle: int) -> bool:
+        """Whether a close() must be made safe too: after power loss, only that shows the file finished."""
+        return handle >> HOT_SHIFT in self._fsynced
+
+    def release(self, handle: int) -> bool:
+        """Return whether the file is now a straggler."""
+        self._unreleased.add(handle)  # The kernel never asks twice, even if the catalog's disk is full.
+        self.seal_stragglers()
+        with self._catalog.write():
+            if found := self._catalog.handles.find(handle):
+                self._catalog.handles.remove(handle)
+                self._catalog.tree.forget_if_unused(found.inode)
+                self.seal_if_closed(found.inode)
+                if self._catalog.shared:  # A reader of a file that had no version yet has an empty one.
+                    self._catalog.versions.drop_hot_if_unused(found.hot)
+        self._unreleased.remove(handle)
+        return bool(found and found.inode in self._stragglers)
+
+    def seal_if_closed(self, inode: int) -> None:
+        found = self._catalog.tree.inode(inode)
+        if found and found.work and not any(handle.writable for handle in self._catalog.handles.on(inode)):
+            self._stragglers.add(inode, found.work)
+            if seal.has_writer(self._store, found.work):
+                return
+            fsynced = self._fsynced.pop(found.work, None)
+            known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
+            seal.seal(self._store, found, **known)
+        self._stragglers.discard(inode)
+
+    def seal_stragglers(self, *, thorough: bool = False) -> None:
+        for inode in self._stragglers.ready(thorough=thorough):
+            self.seal_if_closed(inode)
+
+    def _find_stragglers(self) -> None:
+        with self._catalog.read():
+            at_work = self._catalog.tree.at_work()
+            files = [inode for inode in at_work if inode.id not in self._stragglers]
+            still_open = {h.inode for h in self._catalog.handles.all() if h.writable} if files else set()
+        self._inherited &= {inode.id for inode in at_work}
+        for inode in sorted(files, key=lambda inode: inode.closed_at or 0):
+            if inode.work and inode.id not in still_open:
+                self._stragglers.add(inode.id, inode.work)
+
+    def catch_up(self) -> None:
+        """Do what a full disk or a crash has left undone."""
+        for handle in list(self._unreleased):
+            self.release(handle)
+        self._find_stragglers()
+        self.seal_stragglers(thorough=True)
+        for hot in list(self._fsynced):
+            if not self._store.hot_path(hot).exists():
+                self._fsynced.pop(hot, None)
+
+    def _stamp(self, hot: int) -> tuple[int, int] | None:
+        try:
+            found = os.stat(self._store.hot_path(hot))
+        except FileNotFoundError:
+            return None
+        return found.st_size, found.st_ctime_ns
+
+    def fsync(self, handle: int) -> None:
+        """Make a file's bytes and its name safe on the local disk. Slow, so not a rule."""
+        hot = handle >> HOT_SHIFT
+        before = self._names.inode(self._names.handle(handle).inode)
+        stamp = self._stamp(hot)
+        self._store.sync_hot(hot)
+        with self._catalog.write():
+            now = self._names.inode(before.id)
+            version = self._catalog.versions.find(now.version)
+            if before.work and stamp and now.work:
+                self._catalog.tree.update(before.id, None, fsynced_size=stamp[0])
+                self._fsynced[hot] = stamp
+            elif version and version.hot == hot and stamp == self._stamp(hot):
+                self._catalog.versions.update(version.id, synced=1)
+        self._catalog.sync()

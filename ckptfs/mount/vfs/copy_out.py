@@ -1,0 +1,74 @@
+"""Moving versions out of a hot file that is about to be written in place."""
+
+import threading
+import time
+from typing import NamedTuple
+
+from ckptfs.model import Version
+from ckptfs.mount.vfs.rules import NotReady
+from ckptfs.store import hot_repair
+from ckptfs.store.store import Store
+
+_KEPT_SECONDS = 10.0
+
+
+class _Copy(NamedTuple):
+    hot: int
+    versions: frozenset[int]
+    made_at: float
+
+
+class Copies:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._versions = store.catalog.versions
+        self._copying = [threading.Lock() for _ in range(16)]
+        self._made: list[_Copy] = []
+        self._unsynced = False
+
+    def _needy(self, hot: int) -> list[Version]:
+        """The versions in a hot file that could not be fetched again."""
+        tenants = self._versions.on_hot_file(hot)
+        return [v for v in tenants if v.size and v.complete and not self._versions.is_safe(v)]
+
+    def _copy_for(self, needy: list[Version]) -> int | None:
+        ids = {version.id for version in needy}
+        return next((copy.hot for copy in self._made if ids <= copy.versions), None)
+
+    def prepare(self, hot: int, *, keeps_prefix: bool) -> None:
+        """Inside the transaction that hands `hot` to writers: return only if that can be done now."""
+        if hot_repair.is_being_mended(self._store, hot):  # New bytes would be taken for damage, and undone.
+            raise NotReady(lambda: time.sleep(0.01))
+        if not keeps_prefix and (needy := self._needy(hot)) and not self._copy_for(needy):
+            raise NotReady(lambda: self._copy(hot))
+
+    def _copy(self, hot: int) -> None:
+        with self._copying[hot % len(self._copying)]:
+            if not (needy := self._needy(hot)) or self._copy_for(needy):
+                return
+            try:
+                copy = self._store.copy_hot(hot, max(version.size for version in needy))
+            except OSError:
+                if self._needy(hot) == needy:
+                    raise
+                return  # It became durable meanwhile, and another writer has taken the file.
+            self._made.append(_Copy(copy, frozenset(version.id for version in needy), time.monotonic()))
+
+    def vacate(self, hot: int) -> None:
+        """After `prepare`: point every version in `hot` at its copy, or else at the remote."""
+        needy = self._needy(hot)
+        copy = self._copy_for(needy)
+        for version in self._versions.on_hot_file(hot):
+            self._versions.update(version.id, hot=copy if version in needy else None)
+        self._unsynced |= bool(needy)
+
+    def commit(self) -> None:
+        """Before the first write. Else power loss could leave a version, with no hashes, on changed bytes."""
+        if self._unsynced:
+            self._store.catalog.sync()
+            self._unsynced = False
+
+    def drop_unused(self) -> None:
+        for copy in [copy for copy in self._made if time.monotonic() - copy.made_at > _KEPT_SECONDS]:
+            self._versions.drop_hot_if_unused(copy.hot)
+            self._made.remove(copy)

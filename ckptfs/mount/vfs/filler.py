@@ -1,0 +1,181 @@
+"""Making a version's hot file fit to be read: checked if it is there, fetched if it is not."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+from ckptfs.errors import CkptfsError, Damaged
+from ckptfs.model import Version, show
+from ckptfs.mount.vfs.rules import Hooks, NotReady
+from ckptfs.store.hot_repair import downloading, mend, stamp
+from ckptfs.store.peer_wait import await_upload
+from ckptfs.store.store import Store
+
+if TYPE_CHECKING:
+    from ckptfs.data.read.download import Download
+    from ckptfs.data.read.reader import ChunkReader
+
+log = logging.getLogger(__name__)
+_REMEMBERED = 100_000
+
+
+class Filler:
+    """Its public methods are rules: they return at once, or raise NotReady with the slow part."""
+
+    def __init__(self, store: Store, open_reader: Callable[[], "ChunkReader"], hooks: Hooks) -> None:
+        self._store = store
+        self._versions = store.catalog.versions
+        self._reader = cache(open_reader)
+        self._fill = downloading(self._reader)
+        self._hooks = hooks
+        self._lock = threading.Lock()
+        self._checking = [threading.Lock() for _ in range(16)]
+        self._checked: dict[int, tuple[object, float]] = {}
+        self._downloads: dict[int, Download] = {}
+        self._arrived: set[tuple[int, int, int | None]] = set()
+
+    def hot_file(self, version: Version) -> int:
+        """The hot file to open a version with. It is sound, or is being filled."""
+        if version.elsewhere:
+            raise NotReady(lambda: await_upload(self._store, version))
+        if version.is_lost:
+            raise Damaged(f"{self._name(version)} was lost before it reached the remote. Run `ckptfs heal`.")
+        if version.hot is None and not version.size:
+            self._versions.update(version.id, hot=(hot := self._store.new_hot()))
+            return hot
+        if version.hot is None or not (version.complete or version.hot in self._downloads):
+            raise NotReady(lambda: self.begin(version))
+        if version.complete and not self._is_checked(version):
+            raise NotReady(lambda: self._guarded(version, self._check))
+        return version.hot
+
+    def require(self, version: Version, offset: int = 0, size: int | None = None) -> None:
+        """Return once a range of the version, by default all of it, is in its hot file."""
+        assert version.hot is not None
+        key = (version.hot, offset, size)
+        if key in self._arrived:
+            self._arrived.discard(key)
+        elif not version.complete:
+
+            def wait(version: Version) -> None:
+                if download := self._start(version):
+                    download.wait(offset, size and max(0, min(size, version.size - offset)))
+                    if size is None:
+                        self._finish(version, download)
+                    else:
+                        self._arrived.add(key)
+
+            raise NotReady(lambda: self._guarded(version, wait))
+
+    def begin(self, version: Version) -> None:
+        """Start to fetch a version. Slow, so not a rule."""
+        self._guarded(version, self._start)
+
+    def abandon(self, hot: int) -> None:
+        """Stop filling a hot file that is about to be truncated."""
+        if not self._lock.acquire(blocking=False):
+            raise NotReady(lambda: time.sleep(0.01))
+        try:
+            if download := self._downloads.pop(hot, None):
+                download.cancel()
+        finally:
+            self._lock.release()
+
+    def _name(self, version: Version) -> str:
+        return next(map(show, self._store.catalog.tree.paths_of_version(version.id)), "An unlinked file")
+
+    def _guarded(self, version: Version, work: Callable[[Version], object]) -> None:
+        try:
+            work(version)
+        except CkptfsError as error:
+            now = self._versions.find(version.id)
+            if now is None or (version.hot is not None and now.hot != version.hot):
+                return  # It was overwritten meanwhile. The rule will look again.
+            if isinstance(error, Damaged):
+                log.error("%s is damaged: %s", self._name(version), error)
+                self._hooks.damaged(version.id)
+            raise
+
+    def _is_checked(self, version: Version) -> bool:
+        assert version.hot is not None
+        found = stamp(self._store.hot_path(version.hot))
+        if found and found[0] == version.size and not (version.stored and version.size):  # It has no hashes.
+            return True
+        seen, at = self._checked.get(version.hot, (None, 0.0))
+        lasts = max(self._store.settings.recheck_after, 1)  # Long enough for the open that asked for it.
+        return found is not None and seen == found and time.monotonic() - at < lasts
+
+    def _check(self, version: Version) -> None:
+        assert version.hot is not None
+        with self._checking[version.hot % len(self._checking)]:
+            if self._is_checked(version):
+                return
+            if (was_bad := mend(self._store, version, self._fill)) is None:
+                self._move_from_displaced_writer(version)
+                return
+            if was_bad:
+                log.warning("The hot copy of %s was bad, and was fetched again.", self._name(version))
+            self._remember(version.hot)
+
+    def _move_from_displaced_writer(self, version: Version) -> None:
+        """A node that loses a file to another goes on appending to the hot file of its last version."""
+        catalog, hot = self._store.catalog, version.hot
+        if hot and any(inode.work == hot and not inode.nlink for inode in catalog.tree.at_work()):
+            copy = self._store.copy_hot(hot, version.size)
+            with catalog.write():
+                if version.id in (each.id for each in self._versions.on_hot_file(hot)):
+                    self._versions.update(version.id, hot=copy)
+                self._versions.drop_hot_if_unused(copy)
+
+    def _remember(self, hot: int) -> None:
+        if len(self._checked) > _REMEMBERED:
+            self._checked.clear()
+        self._checked[hot] = (stamp(self._store.hot_path(hot)), time.monotonic())
+
+    def _start(self, wanted: Version) -> "Download | None":
+        """The download of a version, begun now if need be. None if there is no longer a need."""
+        from ckptfs.data.read.download import Download
+
+        catalog = self._store.catalog
+        if wanted.hot is None:
+            self._hooks.make_room(sum(extent.size for extent in catalog.chunks.extents(wanted.id)))
+        with self._lock:
+            reader = self._reader()
+            with catalog.write():
+                version = self._versions.find(wanted.id)
+                if version is None or version.complete or (wanted.hot and version.hot != wanted.hot):
+                    return None
+                running = self._downloads.get(version.hot or 0)
+                if running and not running.failed:
+                    return running
+                hot = version.hot or self._store.new_hot(version.size, complete=False)
+                self._versions.update(version.id, hot=hot)
+            if running:
+                running.cancel()
+            fd = os.open(self._store.hot_path(hot), os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.ftruncate(fd, version.size)
+                download = self._downloads[hot] = Download(reader, catalog.chunks.extents(version.id), fd)
+            finally:
+                os.close(fd)
+        threading.Thread(target=self._watch, args=(version._replace(hot=hot), download), daemon=True).start()
+        return download
+
+    def _watch(self, version: Version, download: "Download") -> None:
+        try:
+            download.wait()
+            self._finish(version, download)
+        except (CkptfsError, OSError) as error:
+            log.info("Fetching %s stopped: %s", self._name(version), error)
+
+    def _finish(self, version: Version, download: "Download") -> None:
+        assert version.hot is not None
+        with self._lock:
+            if self._downloads.get(version.hot) is download:
+                self._remember(version.hot)
+                self._versions.use_hot(version.hot, complete=True)
+                del self._downloads[version.hot]

@@ -1,0 +1,243 @@
+"""The rules for names. The kernel has already checked permissions, and what else it could see."""
+
+import errno
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ckptfs.catalog.changes import ATTRIBUTES
+from ckptfs.catalog.limits import MOST_LINKS, MOST_SHARED_DIRECTORY_BYTES
+from ckptfs.model import NAME_MAX, ROOT, Entry, Handle, Inode, join
+from ckptfs.mount.vfs.rules import Caller, Hooks, NotReady, Refused
+from ckptfs.store import seal
+from ckptfs.store.peer_wait import await_closing
+from ckptfs.store.store import Store
+
+RENAME_NOREPLACE = 1
+RENAME_EXCHANGE = 2
+_GHOST_SECONDS = 2.0
+
+
+class Names:
+    def __init__(self, store: Store, hooks: Hooks) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self._tree = store.catalog.tree
+        self._hooks = hooks
+        self._raced_until = 0.0
+        self._ghosts = deque((0.0, handle) for handle in store.catalog.handles.ghosts())
+
+    def once(self, caller: Caller, change: Callable[[], int | None]) -> int:
+        """Make a change in one transaction, unless an earlier worker already has."""
+        with self._catalog.write():
+            result = self._catalog.handles.reply(caller.request)
+            if result is None:
+                result = change() or 0
+                self._catalog.handles.record_reply(caller.request, result)
+        return result
+
+    def inode(self, inode: int) -> Inode:
+        found = self._tree.inode(inode)
+        if found is None:
+            self._raced_until = time.monotonic() + 5 * _GHOST_SECONDS
+            raise Refused(errno.ESTALE)  # The kernel then looks the path up again, once.
+        return found
+
+    def settled(self, inode: Inode) -> Inode:
+        """Before a file is read or destroyed: what another node has closed must first become its version."""
+        if inode.elsewhere and inode.closing_size is not None:
+            raise NotReady(lambda: await_closing(self._store, inode))
+        return inode
+
+    def handle(self, handle: int) -> Handle:
+        found = self._catalog.handles.find(handle)
+        if found is None:
+            raise Refused(errno.EBADF)
+        return found
+
+    def _keep_ghost(self, inode: Inode) -> None:
+        """A reader has lately lost a race with a rename, between LOOKUP and OPEN. Its retry must not."""
+        now = time.monotonic()
+        if (now < self._raced_until or self._catalog.shared) and not inode.is_dir:
+            self._ghosts.append((now + _GHOST_SECONDS, self._catalog.handles.add_ghost(inode.id)))
+
+    def drop_ghosts(self) -> None:
+        while self._ghosts and self._ghosts[0][0] < time.monotonic():
+            with self._catalog.write():
+                if ghost := self._catalog.handles.find(self._ghosts[0][1]):
+                    self._catalog.handles.remove(ghost.id)
+                    self._tree.forget_if_unused(ghost.inode)
+            self._ghosts.popleft()
+
+    def _live(self, inode: Inode) -> Inode:
+        """Writes go straight to the hot file, so only it knows the size and mtime meanwhile."""
+        if inode.work is None:
+            return inode if inode.closing_size is None else inode._replace(size=inode.closing_size)
+        try:
+            found = os.stat(self._store.hot_path(inode.work))
+        except FileNotFoundError:  # Removed from outside. The name must still be listed, and deletable.
+            return inode
+        ctime = max(inode.ctime, found.st_ctime_ns)
+        return inode._replace(size=found.st_size, mtime=found.st_mtime_ns, ctime=ctime)
+
+    def getattr(self, inode: int) -> Inode:
+        return self._live(self.inode(inode))
+
+    def _find(self, parent: int, name: bytes) -> Inode | None:
+        if len(name) > NAME_MAX:
+            raise Refused(errno.ENAMETOOLONG)
+        return self._tree.lookup(parent, name)
+
+    def has(self, parent: int, name: bytes) -> bool:
+        return self._find(parent, name) is not None
+
+    def _existing(self, parent: int, name: bytes) -> Inode:
+        found = self._find(parent, name)
+        if found is None:
+            raise Refused(errno.ENOENT)
+        return found
+
+    def _vacant(self, parent: int, name: bytes) -> Inode:
+        """The directory, if `name` can be added to it."""
+        if self._find(parent, name):
+            raise Refused(errno.EEXIST)
+        return self.inode(parent)
+
+    def lookup(self, parent: int, name: bytes) -> Inode:
+        if name in (b".", b".."):
+            return self.getattr(parent if name == b"." else self._tree.parent(parent))
+        return self._live(self._existing(parent, name))
+
+    def readdir(self, directory: int, after: int, limit: int) -> list[tuple[int, bytes, Inode]]:
+        """Entries as (cookie, name, inode). Cookies 1 and 2 are the dots."""
+        dots = [(n, name, self.lookup(directory, name)) for n, name in ((1, b"."), (2, b"..")) if n > after]
+        children = self._tree.children(directory, after - 2, limit)
+        return dots + [(cookie + 2, name, self._live(inode)) for cookie, name, inode in children]
+
+    def make(
+        self, caller: Caller, parent: int, name: bytes, mode: int, rdev: int = 0, target: bytes | None = None
+    ) -> int:
+        directory = self._vacant(parent, name)
+        if stat.S_ISDIR(mode) and self._catalog.shared:
+            self._check_depth(parent, name)
+        gid = caller.gid
+        if directory.mode & stat.S_ISGID:
+            gid = directory.gid
+            mode |= stat.S_ISGID if stat.S_ISDIR(mode) else 0
+        now = time.time_ns()
+        inode = self._tree.make(Entry(mode, caller.uid, gid, rdev, now, now, now, target))
+        self._tree.link(parent, name, inode, now)
+        return inode
+
+    def mknod(
+        self, caller: Caller, parent: int, name: bytes, mode: int, rdev: int = 0, target: bytes | None = None
+    ) -> Inode:
+        """Make anything but an open file."""
+
+        def change() -> int:
+            inode = self.make(caller, parent, name, mode, rdev, target)
+            if stat.S_ISREG(mode):
+                self._tree.update(inode, version=self._catalog.versions.add(0, None))
+            return inode
+
+        return self.getattr(self.once(caller, change))
+
+    def link(self, caller: Caller, inode: int, parent: int, name: bytes) -> Inode:
+        def change() -> None:
+            self._vacant(parent, name)
+            if not (links := self.inode(inode).nlink):
+                raise Refused(errno.ENOENT)
+            if links >= MOST_LINKS:
+                raise Refused(errno.EMLINK)
+            self._tree.link(parent, name, self.inode(inode).id, time.time_ns())
+
+        self.once(caller, change)
+        return self.getattr(inode)
+
+    def _before_losing(self, parent: int, name: bytes, inode: Inode, to: bytes | None = None) -> None:
+        self._hooks.before_losing(inode, self._path(parent, name), to)
+
+    def _path(self, parent: int, name: bytes) -> bytes:
+        return join(b"".join(self._tree.paths(parent)), name)
+
+    def _remove(self, parent: int, name: bytes, inode: Inode) -> None:
+        if inode.is_dir and self._tree.children(inode.id, limit=1):
+            raise Refused(errno.ENOTEMPTY)
+        if self.settled(inode).work and seal.capture_if_closed(self._store, inode.id):
+            inode = self.inode(inode.id)
+        self._before_losing(parent, name, inode)
+        self._tree.unlink(parent, name, inode.id, time.time_ns())
+        self._tree.forget_if_unused(inode.id)
+
+    def remove(self, caller: Caller, parent: int, name: bytes) -> None:
+        self.once(caller, lambda: self._remove(parent, name, self._existing(parent, name)))
+
+    def rename(
+        self, caller: Caller, parent: int, name: bytes, new_parent: int, new_name: bytes, flags: int
+    ) -> int:
+        """Return the inode that moved."""
+
+        def change() -> int:
+            if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
+                raise Refused(errno.EINVAL)
+            source = self._existing(parent, name)
+            target = self._find(self.inode(new_parent).id, new_name)
+            if target and flags == RENAME_NOREPLACE:
+                raise Refused(errno.EEXIST)
+            if not target and flags == RENAME_EXCHANGE:
+                raise Refused(errno.ENOENT)
+            if target and target.id == source.id:
+                return source.id
+            if self._catalog.shared:
+                self._check_move(source, new_parent, new_name, None if flags == RENAME_EXCHANGE else target)
+                if target and flags == RENAME_EXCHANGE:
+                    self._check_move(target, parent, name, None)
+            now = time.time_ns()
+            self._before_losing(parent, name, source, self._path(new_parent, new_name))
+            if target and flags == RENAME_EXCHANGE:
+                self._before_losing(new_parent, new_name, target)
+                self._tree.unlink(new_parent, new_name, target.id, now)
+            elif target:
+                self._keep_ghost(target)
+                self._remove(new_parent, new_name, target)
+            self._tree.unlink(parent, name, source.id, now)
+            self._tree.link(new_parent, new_name, source.id, now)
+            if target and flags == RENAME_EXCHANGE:
+                self._tree.link(parent, name, target.id, now)
+            return source.id
+
+        return self.once(caller, change)
+
+    def _check_move(self, source: Inode, parent: int, name: bytes, target: Inode | None) -> None:
+        """The kernel has checked this, but another node may have changed the tree since."""
+        if target and target.is_dir != source.is_dir:
+            raise Refused(errno.EISDIR if target.is_dir else errno.ENOTDIR)
+        directory = parent
+        while source.is_dir and directory != ROOT:
+            if directory == source.id:
+                raise Refused(errno.EINVAL)
+            directory = self._tree.parent(directory)
+        if source.is_dir:
+            self._check_depth(parent, name, source)
+
+    def _check_depth(self, parent: int, name: bytes, moving: Inode | None = None) -> None:
+        """A path that the catalog's server cannot index would stop every snapshot."""
+        paths = [self._path(parent, name)]
+        if moving and len(paths[0]) > len(self._tree.paths(moving.id)[0]):
+            paths = [path for path, inode in self._tree.walk(moving, paths[0]) if inode.is_dir]
+        if max(map(len, paths)) > MOST_SHARED_DIRECTORY_BYTES:
+            raise Refused(errno.ENAMETOOLONG)
+
+    def set_attributes(self, inode: int, changes: dict[str, int]) -> Inode:
+        """Set any of mode, uid, gid, atime and mtime."""
+        with self._catalog.write():
+            found = self.inode(inode)
+            fields = {name: max(-(1 << 63), min(value, (1 << 63) - 1)) for name, value in changes.items()}
+            if "mode" in fields:
+                fields["mode"] = stat.S_IFMT(found.mode) | stat.S_IMODE(fields["mode"])
+            if found.work is not None and "mtime" in fields:
+                os.utime(self._store.hot_path(found.work), ns=(0, fields.pop("mtime")))
+            self._tree.update(inode, ATTRIBUTES, ctime=time.time_ns(), **fields)
+        return self.getattr(inode)

@@ -1,0 +1,85 @@
+"""Handing an existing file to writers, without losing a version that lives in its hot file.
+
+While a file has handles they all share one hot file, since the kernel allows an inode one backing
+file. So to write in place, it is the old version that moves out, to a copy.
+"""
+
+import os
+from collections.abc import Callable
+
+from ckptfs.model import Inode
+from ckptfs.mount.vfs.copy_out import Copies
+from ckptfs.mount.vfs.filler import Filler
+from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.rules import Hooks
+from ckptfs.store import seal
+from ckptfs.store.store import Store
+
+
+class Rewriting:
+    def __init__(
+        self,
+        store: Store,
+        names: Names,
+        filler: Filler,
+        hooks: Hooks,
+        copies: Copies,
+        on_change: Callable[[int], object],
+    ) -> None:
+        """`on_change` is given the id of each inode whose bytes may now change."""
+        self._store = store
+        self._catalog = store.catalog
+        self._names = names
+        self._filler = filler
+        self._hooks = hooks
+        self._copies = copies
+        self._on_change = on_change
+
+    def make_writable(self, inode: Inode, hot: int, *, keeps_prefix: bool) -> None:
+        if inode.work is None:
+            self._filler.require(self._catalog.versions[inode.version])
+            self._hooks.admit()
+        self._take_over(inode, hot, keeps_prefix=keeps_prefix)
+        if inode.work is None:
+            os.utime(self._store.hot_path(hot), ns=(0, inode.mtime))
+
+    def _take_over(self, inode: Inode, hot: int, *, keeps_prefix: bool) -> None:
+        self._copies.prepare(hot, keeps_prefix=keeps_prefix)
+        if inode.work is None or (inode.closed_at and not keeps_prefix):
+            self._hooks.before_losing(inode)
+            self._catalog.tree.update(inode.id, None, closed_at=None)
+        if inode.work is None:
+            seal.begin(self._store, inode.id, hot)
+        if not keeps_prefix:
+            self._copies.vacate(hot)
+            if inode.work is None:
+                self._catalog.tree.update(inode.id, None, fsynced_size=None)
+        self._on_change(inode.id)
+
+    def resize(self, inode: Inode, size: int) -> int:
+        """Ready a file to be truncated or extended, and return the hot file that it is then written in."""
+        handles = self._catalog.handles.on(inode.id)
+        if size == 0 and inode.work is None and not handles:
+            hot = self._store.new_hot()
+            self._take_over(inode, hot, keeps_prefix=True)
+            return hot
+        if size == 0 and inode.work is None:
+            hot = handles[0].hot
+            self._filler.abandon(hot)
+            self._take_over(inode, hot, keeps_prefix=False)
+            self._catalog.versions.use_hot(hot, complete=True)
+        else:
+            hot = inode.work or self._filler.hot_file(self._catalog.versions[inode.version])
+            self.make_writable(inode, hot, keeps_prefix=size >= self._names.getattr(inode.id).size)
+        if inode.fsynced_size is not None and inode.fsynced_size > size:
+            self._catalog.tree.update(inode.id, None, fsynced_size=None)
+        return hot
+
+    def cut(self, inode: Inode, size: int) -> None:
+        """Cut the hot file, once the catalog has committed that no version lives there any more."""
+        assert inode.work is not None
+        path = self._store.hot_path(inode.work)
+        if size or path.stat().st_size:  # A needless truncation makes ext4 flush the file when it is closed.
+            os.truncate(path, size)
+        else:
+            os.utime(path)

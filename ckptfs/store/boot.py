@@ -1,0 +1,14 @@
+"""Whether the machine has restarted, after which files that were not synced are in doubt."""
+
+from pathlib import Path
+
+from ckptfs.store.store import Store
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def has_rebooted(store: Store) -> bool:
+    """Whether the machine has restarted since the store was last taken."""
+    return bool(store.catalog.get("boot", boot_id()) != boot_id())

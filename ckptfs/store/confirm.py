@@ -1,0 +1,26 @@
+"""Checking that the remote still has the packs on which evicting a hot file relies."""
+
+from ckptfs.catalog.packing import PackingIndex
+from ckptfs.catalog.repairs import Repairs
+from ckptfs.remote import Remote
+from ckptfs.repository.packs import PREFIX
+from ckptfs.store.store import Store
+
+CONFIRMED = "confirmed"
+"""The fact with the URL of the remote that was last seen to have the packs that the catalog lists."""
+
+
+def confirm_packs(store: Store, remote: Remote, *, again: bool = False) -> None:
+    """Mark as bad the packs that the remote lacks, so that the hot files with their chunks are not evicted.
+
+    That a file is durable was shown for one remote and one line of snapshots. So this lists the packs when
+    either has changed, or if asked to look `again`.
+    """
+    catalog = store.catalog
+    if not again and catalog.get(CONFIRMED) == remote.url:
+        return
+    if catalog.shared or catalog.versions.hot_files():
+        wanted = Repairs(catalog).packs_with(bad=False)
+        for name in wanted - {found.key for found in remote.list(PREFIX)}:
+            PackingIndex(catalog).mark_pack_bad(name)
+    catalog.set(CONFIRMED, remote.url)

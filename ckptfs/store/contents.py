@@ -1,0 +1,92 @@
+"""Small reads from versions, wherever their bytes are."""
+
+import os
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Self
+
+from ckptfs.errors import Damaged, ReadFailed
+from ckptfs.model import Version
+from ckptfs.repository.chunks import Extent, overlapping
+from ckptfs.store.peer_wait import await_upload
+from ckptfs.store.remotes import open_reader
+from ckptfs.store.store import Store
+from ckptfs_accel import digest
+
+if TYPE_CHECKING:
+    from ckptfs.data.read.reader import ChunkReader
+
+_KEPT_CHUNKS = 4
+
+
+class Contents:
+    """Reads such as a file's header, checked against whatever hashes exist. It connects only if it has to."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._stored: tuple[Version, list[Extent]] | None = None
+        """The last stored version that was read. A parser reads one file many times."""
+        self._hot_chunk = lru_cache(_KEPT_CHUNKS)(self._read_hot_chunk)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hot_chunk.cache_clear()
+        if "_reader" in vars(self):
+            self._reader.close()
+
+    @cached_property
+    def _reader(self) -> "ChunkReader":
+        return open_reader(self._store)
+
+    def read(self, version_id: int, offset: int, size: int) -> bytes:
+        versions = self._store.catalog.versions
+        while self._stored is None or self._stored[0].id != version_id:
+            if (version := versions[version_id]).elsewhere:
+                await_upload(self._store, version)
+                version = versions[version_id]
+            if version.stored:
+                self._stored = version, self._store.catalog.chunks.extents(version_id)
+            elif (data := self._read_only_copy(version, offset, size)) is not None:
+                return data
+        return self._read_stored(*self._stored, offset, size)
+
+    def _read_only_copy(self, version: Version, offset: int, size: int) -> bytes | None:
+        """Read a version that has no hashes yet. Return None if its hot file changed hands meanwhile."""
+        size, data = max(0, min(size, version.size - offset)), b""
+        try:
+            data = self._pread(version.hot, offset, size) if version.hot else b""
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise ReadFailed(version.id, f"The disk cannot read its only copy: {error.strerror}.") from None
+        if version.hot and self._store.catalog.versions[version.id].hot != version.hot:
+            return None
+        if len(data) == size:
+            return data
+        if version.node != self._store.catalog.node:
+            raise Damaged("A file in it was lost with the node that wrote it.")
+        raise Damaged("Its only copy was removed or cut short from outside the mount.")
+
+    def _read_stored(self, version: Version, extents: list[Extent], offset: int, size: int) -> bytes:
+        """From the hot file where that matches its hashes, and else from the remotes."""
+        size = max(0, min(size, version.size - offset))
+        result = bytearray(size)
+        for extent in map(extents.__getitem__, overlapping(extents, offset, size)):
+            data = self._hot_chunk(version.hot, extent) if version.hot and version.complete else None
+            if data is None:
+                return self._reader.read(extents, offset, size)
+            start, end = max(offset, extent.offset), min(offset + size, extent.end)
+            result[start - offset : end - offset] = data[start - extent.offset : end - extent.offset]
+        return bytes(result)
+
+    def _read_hot_chunk(self, hot: int, extent: Extent) -> bytes | None:
+        try:
+            data = self._pread(hot, extent.offset, extent.size)
+        except OSError:
+            return None
+        return data if digest(data) == extent.hash else None
+
+    def _pread(self, hot: int, offset: int, size: int) -> bytes:
+        with self._store.hot_path(hot).open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)

@@ -1,0 +1,113 @@
+"""When to give up waiting for uploads."""
+
+import math
+import shlex
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ckptfs.catalog.db import retrying
+from ckptfs.errors import CkptfsError
+from ckptfs.store.store import Store
+from ckptfs.text.units import format_duration
+
+_LOOKS = 20
+"""How often the catalog is asked in the length of a deadline. Adding up its packs is not free."""
+
+
+class Deadline:
+    """A fixed time from now. With None it never passes."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self.seconds = math.inf if seconds is None else seconds
+        self._since = time.monotonic()
+
+    def __str__(self) -> str:
+        return format_duration(self.seconds)
+
+    def note(self, done: int, total: int) -> None:
+        """Take the progress of a publisher, which makes no difference to a fixed time."""
+
+    def passed(self) -> bool:
+        return time.monotonic() - self._since > self.seconds
+
+
+class WhileMoving(Deadline):
+    """A deadline that starts again whenever uploads get further.
+
+    A publisher's own count is not enough: each retry counts from zero, over what needs no upload, and
+    so seems to move for ever. Only a count that leaves less than ever before since the last snapshot is
+    progress. So is a pack that has reached a remote, which is all that shows of a replica or another node.
+    """
+
+    def __init__(self, store: Store, seconds: float) -> None:
+        super().__init__(seconds)
+        self._catalog = store.catalog
+        self._looked_at = self._since
+        self._least_left = math.inf
+        self._snapshot: object = None
+        self._packed = self._copied = 0
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} without progress"
+
+    def note(self, done: int, total: int) -> None:
+        if total - done < self._least_left:
+            self._least_left, self._since = total - done, time.monotonic()
+
+    def passed(self) -> bool:
+        if time.monotonic() - self._looked_at > self.seconds / _LOOKS or super().passed():
+            retrying(self._look)
+        return super().passed()
+
+    def _look(self) -> None:
+        with self._catalog.read() as tx:
+            snapshot, copied = tx.get("snapshot"), tx.get("packs_copied", 0)
+            packed = self._catalog.chunks.savings().packed
+        self._looked_at = time.monotonic()
+        if snapshot != self._snapshot:
+            self._least_left = math.inf
+        if snapshot != self._snapshot or packed > self._packed or copied > self._copied:
+            self._since = self._looked_at
+        self._snapshot, self._packed, self._copied = snapshot, packed, copied
+
+
+Timeout = Deadline | float | None
+"""A deadline that is already running, or seconds from now, or no limit."""
+
+
+def as_deadline(timeout: Timeout) -> Deadline:
+    return timeout if isinstance(timeout, Deadline) else Deadline(timeout)
+
+
+def for_drain(store: Store, timeout: float | None = None) -> Deadline:
+    """A time that the user gave, here or as `drain_timeout`, is kept. The default only ends a stall."""
+    settings = store.settings
+    if timeout is None and "drain_timeout" not in settings.given:
+        return WhileMoving(store, settings.drain_timeout)
+    return Deadline(settings.drain_timeout if timeout is None else timeout)
+
+
+@contextmanager
+def alarm(deadline: Deadline) -> Iterator[threading.Event]:
+    """Yield an event that is set when the deadline passes, for work that cannot ask."""
+    late, over = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        while not (late.is_set() or over.wait(0.02)):
+            with suppress(CkptfsError):  # The work meets the same fault, and reports it.
+                if deadline.passed():
+                    late.set()
+
+    thread = threading.Thread(target=watch, name="deadline", daemon=True)
+    thread.start()
+    try:
+        yield late
+    finally:
+        over.set()
+        thread.join()
+
+
+def how_to_finish(store: Store) -> str:
+    return f"To finish, run `ckptfs sync --store {shlex.quote(str(store.path))}` on this node."

@@ -1,0 +1,159 @@
+"""The only two ways in which a hot file leaves the store's hot/ directory.
+
+A hot file is unlinked only if the catalog lists it as trash, and it is listed only on evidence: the remote in
+use holds its bytes, or the user has deleted or overwritten them. Any other file that the catalog has no use
+for is moved to set-aside/. So a catalog that is lost, rolled back or replaced can cost names, but no bytes.
+"""
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.inventory import HotFile, Inventory
+from ckptfs.linux.sparse import copy_bytes, has_data, sync_path
+from ckptfs.model import join
+from ckptfs.text.units import format_size
+
+if TYPE_CHECKING:
+    from ckptfs.store.store import Store
+
+_NAMES = "stranded"
+"""Each node's fact with the names of the hot files that it must set aside."""
+
+
+def empty_trash(store: "Store") -> None:
+    """Unlink the hot files that the catalog lists as trash."""
+    if trash := store.catalog.versions.trash():
+        store.catalog.sync()  # Else power loss could bring back a name whose bytes are gone.
+        for hot in trash:
+            store.hot_path(hot).unlink(missing_ok=True)
+            store.failure_path(hot).unlink(missing_ok=True)
+        store.catalog.versions.forget_trash(trash)
+
+
+def version_names(catalog: Catalog, versions: Collection[int]) -> dict[int, bytes]:
+    """A path for each version that is in the tree, or was in a checkpoint. The user has deleted the rest."""
+    names = {version: paths[0] for version, paths in catalog.tree.paths_of_versions(versions).items()}
+    if missing := set(versions) - names.keys():
+        for g in catalog.generations.under():
+            names |= {v: join(g.path, name) for name, v in g.versions().items() if v in missing}
+    return names
+
+
+class Holdings:
+    """The hot files of one node or of all, with their names, taken before the catalog forgets those."""
+
+    def __init__(self, catalog: Catalog, node: int | None = None) -> None:
+        self._catalog, self._inventory = catalog, Inventory(catalog)
+        self.files = self._inventory.files(node)
+        self.versions = {v for file in self.files for v in file.versions}
+        self._names = version_names(catalog, self.versions)
+        self._open = {f.id: path for f in self.files if f.writer for path in catalog.tree.paths(f.writer)}
+
+    def only_copies(self, is_replaceable: Callable[[int], bool]) -> dict[int, bytes]:
+        """Name each hot file that has bytes which the user has not deleted, and which are not replaceable."""
+        found = {
+            file.id: self._names[version]
+            for file in self.files
+            for version in file.versions
+            if file.complete and version in self._names and not is_replaceable(version)
+        }
+        return found | self._open
+
+    def give_up(self, files: Iterable[HotFile], only_copies: Mapping[int, bytes]) -> None:
+        """Drop these from the catalog. Their nodes will set the only copies aside, and unlink the others."""
+        notes: dict[int, list[tuple[str, int]]] = {}
+        with self._catalog.write() as tx:
+            for file in files:
+                self._inventory.forget(file)
+                if file.id in only_copies:
+                    notes.setdefault(file.node, []).append((os.fsdecode(only_copies[file.id]), file.id))
+                else:
+                    self._inventory.add_trash([(file.id, file.node)])
+            for node, names in notes.items():
+                tx.set(_NAMES, [*(tx.get(_NAMES, node=node) or ()), *names], node)
+
+
+def set_aside_unknown(store: "Store", tell: Callable[[str], None], cause: str) -> None:
+    """Move out of hot/ each file that the catalog does not know. `cause` says why it gave some up."""
+    catalog, aside = store.catalog, SetAside(store)
+    with catalog.write() as tx:  # A file is made inside the transaction that enters it.
+        known = map(str, (*catalog.versions.hot_files(), *catalog.versions.trash()))
+        unknown = set(os.listdir(store.hot_dir)).difference(known)
+        notes = tx.get(_NAMES) or ()
+    named = nameless = size = 0
+    for name, hot, *_ in notes:
+        if str(hot) in unknown:
+            unknown.remove(str(hot))
+            aside.move(store.hot_path(hot), os.fsencode(name))
+            named += 1
+    for path in (store.hot_dir / name for name in unknown):
+        if path.is_file() and not has_data(path):  # A transaction made it, and did not commit.
+            path.unlink()
+        else:
+            nameless, size = nameless + 1, size + path.lstat().st_size
+            aside.move(path, os.fsencode(f"hot/{path.name}"))
+    if named or nameless:
+        aside.sync()
+    if notes:
+        catalog.set(_NAMES, None)
+    if named:
+        tell(f"{cause} Its {named} unpublished files are now in {aside.path}.")
+    if nameless:
+        tell(
+            f"The catalog does not know {nameless} of this store's hot files ({format_size(size)}), as "
+            "after a crash or a lost catalog. They may be saves that were never uploaded, and are now in "
+            f"{aside.path / 'hot'}. Delete them when you are sure."
+        )
+
+
+class SetAside:
+    """A folder in the store for files that ckptfs will not show, and will not delete either."""
+
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+        self.path = store.set_aside_dir / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        self._changed: set[Path] = set()
+
+    def move(self, source: Path, name: bytes) -> None:
+        """Take a file out of hot/. That needs no room on the disk."""
+        source.rename(self._place(name, source))
+
+    def keep(self, source: Path, name: bytes, *, link: bool = False) -> None:
+        """Keep a copy of a hot file. With `link`, which needs no room, the file must never change again."""
+        target = self._place(name, source)
+        if link:
+            os.link(source, target)
+        else:
+            try:
+                with source.open("rb") as reading, target.open("xb") as writing:
+                    copy_bytes(reading.fileno(), writing.fileno(), source.stat().st_size)
+                sync_path(target)
+            except OSError:
+                target.unlink(missing_ok=True)
+                raise
+        self.sync()
+
+    def sync(self) -> None:
+        """Make the new names safe on the disk."""
+        while self._changed:
+            sync_path(self._changed.pop())
+
+    def _place(self, name: bytes, source: Path) -> Path:
+        """A free path for `name`, in a directory that exists."""
+        first = self.path / os.fsdecode(name)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            first.parent.mkdir(parents=True, exist_ok=True)
+            first.exists()
+        except OSError:  # A file is in the way, or the path is too long.
+            first = self.path / f"file-{source.name}"
+        target, tries = first, 0
+        while os.path.lexists(target):
+            tries += 1
+            target = first.with_name(f"{os.fsdecode(os.fsencode(first.name)[:200])}.{source.name}-{tries}")
+        self._changed.update(target.parents[: len(target.relative_to(self._store.path).parts)])
+        return target

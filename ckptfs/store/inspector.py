@@ -1,0 +1,116 @@
+"""Checking one copy of a pack, chunk by chunk. It changes nothing in the catalog."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptfs.catalog.chunks import ChunkIndex
+from ckptfs.catalog.repairs import Repairs
+from ckptfs.data.read.decode import verified
+from ckptfs.data.read.reader import ChunkReader
+from ckptfs.data.read.spans import groups
+from ckptfs.errors import CkptfsError, Damaged
+from ckptfs.remote import Buffer, NotFound, Remote
+from ckptfs.repository import packs
+from ckptfs.repository.chunks import Chunk, Extent
+from ckptfs.store.store import Store
+from ckptfs_accel import digest
+
+
+class Copy(NamedTuple):
+    """What one remote has under a pack's key."""
+
+    data: bytes
+    framed: bool
+    """It has the right size, and its header and index are sound."""
+    failed: frozenset[bytes]
+    """The chunks whose payloads are wrong or absent."""
+    proven: frozenset[bytes]
+    """Those that decode to their hashes. One whose base is lost is in neither set."""
+    fault: str | None
+
+
+class _Unmarked(ChunkIndex):
+    def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
+        """The inspector's caller decides: it knows whose catalog this is."""
+
+
+class Inspector:
+    """Thread-safe. It takes bases from hot files where it can, else from any of the remotes."""
+
+    def __init__(self, store: Store, remotes: Sequence[Remote]) -> None:
+        self._store = store
+        self._repairs = Repairs(store.catalog)
+        self._reader = ChunkReader(_Unmarked(store.catalog), remotes)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def from_hot(self, hash: bytes) -> bytes | None:
+        for hot, offset, size in self._repairs.hot_copies(hash):
+            with suppress(OSError), self._store.hot_path(hot).open("rb", buffering=0) as file:
+                if digest(data := os.pread(file.fileno(), size, offset)) == hash:
+                    return data
+        return None
+
+    def contents(self, extents: Sequence[Extent]) -> Iterator[tuple[Extent, Buffer | None]]:
+        """Each extent with its bytes, or with None if no good copy is left."""
+        for run in groups(extents):
+            found = self._fetch({extents[position].hash for position in run})
+            yield from ((extents[position], found.get(extents[position].hash)) for position in run)
+
+    def _fetch(self, hashes: set[bytes]) -> dict[bytes, Buffer]:
+        found: dict[bytes, Buffer] = {hash: hot for hash in hashes if (hot := self.from_hot(hash))}
+        for hash, data in self._reader.fetch(sorted(hashes - found.keys())):
+            if not isinstance(data, CkptfsError):
+                found[hash] = data
+            elif not isinstance(data, Damaged):
+                raise data
+            elif (rebuilt := self._over_hot_base(hash)) is not None:
+                found[hash] = rebuilt
+        return found
+
+    def _over_hot_base(self, hash: bytes, links: int = 2) -> Buffer | None:
+        """A chunk whose base is good only in a hot file, where the reader does not look."""
+        place = self._store.catalog.chunks.locate([hash]).get(hash)
+        if not (links and place and (chunk := place.chunk).base):
+            return None
+        assert chunk.base
+        base = self.from_hot(chunk.base) or self._over_hot_base(chunk.base, links - 1)
+        for remote in self._reader.remotes if base is not None else ():
+            with suppress(Damaged):
+                payload = remote.get(place.pack, chunk.start, chunk.length) if chunk.length else b""
+                if (data := verified(chunk, payload, base)) is not None:
+                    return data
+        return None
+
+    def inspect(self, remote: Remote, name: str, size: int | None, known: Sequence[Chunk]) -> Copy:
+        """Read a pack whole. Check the chunks that the catalog places in it, and all that its index lists."""
+        data, fault, listed = b"", None, list[Chunk]()
+        try:
+            data = remote.get(name)
+            listed = packs.read_index(name, data)
+        except NotFound:
+            fault = "is missing"
+        except Damaged:
+            fault = "has a damaged index"
+        if fault != "is missing" and size not in (None, len(data)):
+            fault = f"has {len(data)} bytes instead of {size}"
+        failed, proven = self._judge(data, list({chunk.hash: chunk for chunk in (*listed, *known)}.values()))
+        count = f"has {len(failed)} damaged chunk{'s' * (len(failed) > 1)}" if failed else None
+        return Copy(data, fault is None, frozenset(failed), frozenset(proven), fault or count)
+
+    def _judge(self, data: bytes, chunks: list[Chunk]) -> tuple[set[bytes], set[bytes]]:
+        proven: set[bytes] = set()
+        failed = {chunk.hash for chunk in chunks if chunk.length and chunk.start + chunk.length > len(data)}
+        chunks, view = [chunk for chunk in chunks if chunk.hash not in failed], memoryview(data)
+        for run in groups([Extent(0, chunk.size, chunk.hash) for chunk in chunks]):
+            batch = chunks[run.start : run.stop]
+            bases = self._fetch({chunk.base for chunk in batch if chunk.base})
+            for chunk in batch:
+                payload = view[chunk.start : chunk.start + chunk.length]
+                base = bases.get(chunk.base or b"")
+                if base is not None or not chunk.base:
+                    (failed if verified(chunk, payload, base) is None else proven).add(chunk.hash)
+        return failed, proven

@@ -1,0 +1,241 @@
+"""A store: one node's directory, with the catalog, the hot files, config.toml and the log."""
+
+import errno
+import logging
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.config.settings import Settings, load_settings
+from ckptfs.errors import UsageError
+from ckptfs.linux import mounttable
+from ckptfs.linux.locks import is_locked, locked
+from ckptfs.linux.sparse import copy_bytes, has_data, sync_path
+from ckptfs.model import show
+from ckptfs.remote.spec import RemoteSpec
+from ckptfs.store import disposal, membership
+from ckptfs.store.membership import Membership
+
+log = logging.getLogger(__name__)
+_WRITE_ERRORS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_SHARED_FILE_SYSTEMS = {
+    "nfs",
+    "nfs4",
+    "cifs",
+    "smb3",
+    "lustre",
+    "gpfs",
+    "ceph",
+    "beegfs",
+    "wekafs",
+    "9p",
+    "afs",
+}
+_OWN_NAMES = ("catalog.", "config.toml", "lost+found")
+
+
+def is_store(path: Path) -> bool:
+    return (path / "catalog.db").exists() or (path / membership.FILE).exists()
+
+
+def check_place(path: Path) -> None:
+    """Refuse a directory in which a store would not be safe."""
+    mount = mounttable.containing(path)
+    if mount and (mount.type in _SHARED_FILE_SYSTEMS or mount.type.split(".")[0] == "fuse"):
+        raise UsageError(
+            f"The store {path} is on {mount.type}, where its catalog would not be safe. "
+            "Pass --store with a directory on a local disk."
+        )
+    if path.exists() and not is_store(path):
+        foreign = not path.is_dir() or any(not name.startswith(_OWN_NAMES) for name in os.listdir(path))
+        if foreign and not is_store(path):  # Another command may have just made it one.
+            raise UsageError(
+                f"{path} holds other files and is not a store. Pass --store with an empty directory."
+            )
+    elif path.exists() and path.stat().st_uid != os.geteuid():
+        raise UsageError(f"The store {path} belongs to another user. Run ckptfs as its owner.")
+
+
+class Store:
+    def __init__(
+        self,
+        path: Path,
+        flags: Mapping[str, object] | None = None,
+        *,
+        create: bool = False,
+        config: Path | None = None,
+        scratch: bool = False,
+        mounting: bool = False,
+    ) -> None:
+        """Only a store that is `mounting` may go over to another catalog."""
+        self.path = path
+        self.flags = {name: value for name, value in (flags or {}).items() if name != "catalog"}
+        """Fit to show, and to pass on a command line: the catalog's URL may hold a password."""
+        self.config_path = path / "config.toml"
+        self.log_path = path / "ckptfs.log"
+        self.hot_dir = path / "hot"
+        self.set_aside_dir = path / "set-aside"
+        self._failed: set[int] = set()
+        self.settings: Settings = load_settings(config or self.config_path, flags or {})
+        check_place(path)
+        if create:
+            path.mkdir(parents=True, exist_ok=True)
+            path.chmod(0o700)
+        elif not is_store(path):
+            raise UsageError(
+                f"There is no store at {path}. Pass --store, --remote, or a path inside a mount."
+            )
+        self._membership = None if scratch else self._find_membership(served=config is not None)
+        if self._membership:
+            patient = config is not None or self.is_mounted
+            self.catalog = Catalog(path, self._membership.connect(self.settings, patient=patient))
+        else:
+            self.catalog = Catalog(path)
+        if self.catalog.get("store") is None:
+            with self.catalog.write() as tx:
+                tx.set("store", tx.get("store") or uuid.uuid4().hex)
+            self.catalog.sync()
+            sync_path(path)
+        self.id: str = self.catalog.get("store")
+        """What the remote's lease knows this writer by. The nodes of a cluster have the same."""
+        if self._membership and self.knows_hot_files:
+            self.adopt_catalog()
+        elif self._membership and not mounting:
+            self.catalog.close()
+            raise UsageError(
+                f"The store {path} belongs to another catalog. Check --catalog and CKPTFS_CATALOG. "
+                "To move it to this one, mount it."
+            )
+        self.hot_dir.mkdir(mode=0o700, exist_ok=True)
+
+    def _find_membership(self, *, served: bool) -> Membership | None:
+        """A store remembers its catalog, and one that is mounted keeps it whatever is asked for."""
+        known, url = Membership.read(self.path), self.settings.catalog
+        if url is None or served or (is_store(self.path) and self.is_mounted):
+            return known
+        if (self.path / "catalog.db").exists():
+            raise UsageError(
+                f"The store {self.path} has a catalog of its own. To join a cluster, "
+                "unmount it and pass --store with an empty directory."
+            )
+        if known:
+            return known._replace(url=url)
+        with locked(self.lock_path("catalog")), (self.path / "catalog.name").open("a+") as file:
+            if not file.tell():  # Two commands that make one store must agree on its name.
+                file.write(uuid.uuid4().hex)
+            file.seek(0)
+            return Membership(url, file.read())
+
+    @property
+    def knows_hot_files(self) -> bool:
+        """False if they were made under another catalog, such as a database that has been lost."""
+        return self._membership is None or self._membership.catalog in (None, self.id)
+
+    def adopt_catalog(self) -> None:
+        assert self._membership is not None
+        self._membership = self._membership._replace(catalog=self.id)
+        if self._membership != Membership.read(self.path):
+            with locked(self.lock_path("catalog")):
+                self._membership.write(self.path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.catalog.close()
+
+    def lock_path(self, name: str) -> Path:
+        return self.path / f"{name}.lock"
+
+    @property
+    def is_mounted(self) -> bool:
+        return is_locked(self.lock_path("mount"))
+
+    def remote_specs(self) -> tuple[RemoteSpec, ...]:
+        """The remotes that were asked for, else those last used, else a directory inside the store."""
+        if self.settings.remotes:
+            return self.settings.remotes
+        urls = self.catalog.get("remotes") or [str(self.path / "remote")]
+        return tuple(RemoteSpec(url) for url in urls)
+
+    def hot_path(self, hot: int) -> Path:
+        return self.hot_dir / str(hot)
+
+    def failure_path(self, hot: int) -> Path:
+        """An empty file by which every process knows that the disk failed to write this hot file."""
+        return self.path / f"failed-{hot}"
+
+    def has_failed(self, hot: int) -> bool:
+        return hot in self._failed or self.failure_path(hot).exists()
+
+    def new_hot(self, size: int = 0, *, complete: bool = True) -> int:
+        """Make a hot file of `size` zeros. The next mount removes it if nothing has come to use it."""
+        with self.catalog.write() as tx:
+            # A catalog that has lost its last commits would hand out the name of a file that it forgot.
+            while (taken := self.hot_path(tx.last_id() + 1)).exists() and has_data(taken):
+                tx.next_id()
+            hot = self.catalog.versions.new_hot(complete=complete)
+            fd = os.open(self.hot_path(hot), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            try:
+                if size:
+                    os.ftruncate(fd, size)
+            finally:
+                os.close(fd)
+        return hot
+
+    def copy_hot(self, hot: int, size: int) -> int:
+        """Copy the start of a hot file into a new one, safe on the disk."""
+        copy = self.new_hot()
+        try:
+            with self.hot_path(hot).open("rb") as source, self.hot_path(copy).open("r+b") as target:
+                copy_bytes(source.fileno(), target.fileno(), size)
+            self.sync_hot(copy)
+        except BaseException:
+            self.catalog.versions.drop_hot_if_unused(copy)
+            raise
+        return copy
+
+    def sync_hot(self, hot: int) -> None:
+        """Make a hot file safe on the disk. If that fails once, it fails for good.
+
+        Linux reports a failed write to one fsync only, and then drops the pages that it could not write.
+        """
+        try:
+            sync_path(self.hot_path(hot))
+            if self.has_failed(hot):
+                raise OSError(errno.EIO, "The disk failed to write it earlier", str(self.hot_path(hot)))
+        except OSError as error:
+            if error.errno in _WRITE_ERRORS:
+                self._record_failure(hot, error)
+            raise
+        sync_path(self.hot_dir)
+
+    def _record_failure(self, hot: int, error: OSError) -> None:
+        """Mark as damaged the versions in a hot file that were not yet safe. `sealing` marks later ones."""
+        if not self.has_failed(hot):
+            log.error("The disk failed to write %s: %s. Check the disk.", self.hot_path(hot), error.strerror)
+        self._failed.add(hot)
+        self.failure_path(hot).touch(0o600)
+        with self.catalog.write():
+            for version in self.catalog.versions.on_hot_file(hot):
+                if not (version.synced or version.stored or version.damaged):
+                    self.catalog.versions.update(version.id, damaged=1)
+                    for path in self.catalog.tree.paths_of_version(version.id)[:1]:
+                        log.error("%s is in doubt, and will not be uploaded.", show(path))
+                        self.catalog.nodes.note_loss(f"The disk failed to write {show(path)}.")
+
+    def collect_garbage(self, *, wait: bool = True) -> None:
+        """Delete the versions and hot files that nobody needs. Without `wait`, as far as no lock is taken."""
+        versions = self.catalog.versions
+        if not versions.has_garbage():
+            return
+        more = True
+        with suppress(BlockingIOError):
+            while more:
+                with self.catalog.lock("reap", wait=wait):
+                    more = versions.reap()
+        disposal.empty_trash(self)

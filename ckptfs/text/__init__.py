@@ -1,0 +1,1 @@
+"""Sizes, durations and file names as people write and read them."""

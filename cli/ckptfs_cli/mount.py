@@ -1,0 +1,107 @@
+"""mount, umount, run and sync."""
+
+import sys
+
+import click
+
+from ckptfs.errors import UsageError
+from ckptfs.linux import mounttable
+from ckptfs.store.store import Store
+from ckptfs_cli import options
+from ckptfs_cli.options import Target
+from ckptfs_cli.output import progress_bar, tell
+from ckptfs_lifecycle.session import stores
+
+_MOUNT_OPTIONS = {
+    "catalog": "postgresql://user@host/database, to share the directory between nodes.",
+    "hot_size": "Keep at most this much on the local disk, such as 500GB.",
+    "read_only": "Take no lease, write nothing, and follow new snapshots.",
+    "prefetch": "With --read-only, keep each run's newest checkpoint hot.",
+    "must_exist": "Refuse to create a new volume.",
+    "takeover": options.TAKEOVER,
+    "passthrough": "Use kernel passthrough where it is allowed (the default).",
+    "allow_other": "Let other users in, as far as modes allow.",
+    "durability": "local, or remote to make each save wait until it is durable.",
+}
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@options.with_target(**_MOUNT_OPTIONS, foreground="Stay in the foreground and log to standard error.")
+def mount(target: Target, directory: str) -> None:
+    """Mount a volume, creating it if it is new.
+
+    Example: ckptfs mount /mnt/ckpt --store /nvme/ckptfs --remote s3://team/run7
+    """
+    mount_volume(directory, target.store, target.flags)
+
+
+def mount_volume(directory: str, given_store: str | None, flags: dict[str, object]) -> None:
+    from ckptfs_lifecycle.service import control, startup
+
+    place = stores.absolute(directory)
+    store_path = stores.store_for_mount(place, given_store)
+    with startup.turn(store_path, place, flags, tell):
+        control.prepare_directory(place, store_path, tell)
+        with Store(store_path, flags, create=True, mounting=True) as store:
+            control.mount(store, place, tell)
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.argument("command", metavar="-- CMD...", nargs=-1, required=True)
+@options.with_target(
+    **_MOUNT_OPTIONS,
+    drain_timeout="How long the last sync may take. By default, until it has stalled for 10min.",
+)
+def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
+    """Mount, heal, run a job, sync and unmount.
+
+    Example: ckptfs run /mnt/ckpt --remote s3://team/run7 -- python train.py --out /mnt/ckpt
+    """
+    from ckptfs_lifecycle.service import job
+
+    place = stores.absolute(directory)
+    store_path = stores.store_for_mount(place, target.store)
+    with progress_bar("Syncing") as progress:
+        sys.exit(job.run_job(store_path, target.flags, place, command, tell, progress))
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@options.timeout
+@options.with_target()
+def umount(target: Target, directory: str, timeout: float | None) -> None:
+    """Sync, then unmount.
+
+    Example: ckptfs umount /mnt/ckpt --timeout 5min
+    """
+    from ckptfs_lifecycle.service import control
+
+    place = stores.absolute(directory)
+    if mounttable.ckptfs_at(place) is None:
+        raise UsageError(f"{place} is not a ckptfs mount. Check the path.")
+    store = stores.open_store(stores.store_for_mount(place, None), target.flags)
+    with store, progress_bar("Syncing") as progress:
+        control.unmount(store, place, timeout, tell, progress).report(tell)
+
+
+@click.command()
+@click.argument("path", required=False)
+@options.timeout
+@options.with_target(take_expired=options.TAKE_EXPIRED)
+def sync(target: Target, path: str | None, timeout: float | None) -> None:
+    """Wait until every file closed so far is durable.
+
+    PATH only says which mount is meant. Example: ckptfs sync /mnt/ckpt --timeout 10min
+    """
+    from ckptfs_lifecycle.session.writer import writer
+
+    if target.locate(path)[0] is None:
+        raise UsageError("A remote alone has nothing to sync. Pass --store, or a path inside the mount.")
+    with (
+        target.opened(path) as (store, _),
+        writer(store, tell) as writing,
+        progress_bar("Syncing") as progress,
+    ):
+        writing.sync(timeout, progress).report(tell)

@@ -1,0 +1,92 @@
+"""import, restore, prefetch and evict."""
+
+from pathlib import Path
+
+import click
+
+from ckptfs.model import show
+from ckptfs.text.units import format_size
+from ckptfs_cli import options
+from ckptfs_cli.options import Target
+from ckptfs_cli.output import describe_savings, print_json, progress_bar, say, tell
+
+
+@click.command("import")
+@click.argument("source", metavar="SRC", type=Path)
+@click.argument("path", required=False)
+@options.as_json
+@options.with_target(**options.LEASE)
+def import_(target: Target, source: Path, path: str | None, as_json: bool) -> None:
+    """Copy SRC in, without FUSE. PATH becomes its copy; the default is its own name.
+
+    Example: ckptfs import old/checkpoints run6 --remote s3://team/run7
+    """
+    from ckptfs_lifecycle.session.writer import writer
+    from ckptfs_lifecycle.transfer.importer import check_source, import_tree
+
+    with target.opened(path, create=True) as (store, inside):
+        check_source(store.path, source)
+        inside = inside if path else bytes(Path(source.resolve().name))
+        with (
+            writer(store, tell, create=not store.settings.must_exist) as writing,
+            progress_bar("Importing") as progress,
+        ):
+            before = store.catalog.chunks.savings()
+            files, size = import_tree(writing, source, inside, progress)
+            after = store.catalog.chunks.savings()
+    savings = {name: value - getattr(before, name) for name, value in after._asdict().items()}
+    if as_json:
+        print_json({"files": files, "size": size, "savings": savings})
+    else:
+        say(f"Imported {files} files into {show(inside)}: {describe_savings(savings)}.")
+
+
+@click.command()
+@click.argument("path")
+@click.argument("destination", metavar="DEST", type=Path)
+@options.as_json
+@options.with_target()
+def restore(target: Target, path: str, destination: Path, as_json: bool) -> None:
+    """Copy PATH out, without FUSE. DEST becomes its copy; `.` is the whole tree.
+
+    Example: ckptfs restore run6/checkpoint-900 ./best --remote s3://team/run7
+    """
+    from ckptfs_lifecycle.transfer import restorer
+
+    with target.reading(path) as (store, inside), progress_bar("Restoring") as progress:
+        files, size = restorer.restore(store, inside, destination.absolute(), tell, progress)
+    if as_json:
+        print_json({"files": files, "size": size})
+    else:
+        say(f"Restored {files} files, {format_size(size)}.")
+
+
+@click.command()
+@click.argument("path", required=False)
+@options.with_target()
+def prefetch(target: Target, path: str | None) -> None:
+    """Fetch cold files to the local disk.
+
+    Example: ckptfs prefetch /mnt/ckpt/run7/checkpoint-900
+    """
+    from ckptfs_lifecycle.hot_tier import prefetcher
+
+    with target.caught_up(path) as (store, inside), progress_bar("Fetching") as progress:
+        say(f"Fetched {format_size(prefetcher.prefetch(store, inside, progress))}.")
+
+
+@click.command()
+@click.argument("path", required=False)
+@options.with_target()
+def evict(target: Target, path: str | None) -> None:
+    """Drop the local copies of durable files.
+
+    Example: ckptfs evict /mnt/ckpt/run6
+    """
+    from ckptfs_lifecycle.hot_tier import prefetcher
+
+    with target.caught_up(path) as (store, inside):
+        freed, kept = prefetcher.evict(store, inside)
+    if kept:
+        tell(f"Kept {len(kept)} files that are open or not yet durable, such as {show(kept[0])}.")
+    say(f"Freed {format_size(freed)}.")

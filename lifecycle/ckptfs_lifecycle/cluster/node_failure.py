@@ -1,0 +1,76 @@
+"""Going on without a node. What only it had is marked lost, and a note is left for its return."""
+
+import logging
+
+from ckptfs.model import Inode, show
+from ckptfs.store.disposal import Holdings, version_names
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints.finding import Finder
+from ckptfs_lifecycle.heal.revert import revert
+from ckptfs_lifecycle.layouts import Found, Layouts
+
+log = logging.getLogger(__name__)
+
+
+def bury_overdue(store: Store) -> None:
+    catalog = store.catalog
+    for node in catalog.nodes.disconnect_overdue():
+        with catalog.write():
+            was_live = any(other.id == node for other in catalog.nodes.others())
+            message = catalog.nodes.declare_dead(node) and _bury(store, node)
+        if message and was_live:
+            log.warning("%s", message)
+
+
+def _bury(store: Store, node: int) -> str:
+    catalog, finder = store.catalog, Finder(store, Layouts(store.settings.layouts))
+    holdings = Holdings(catalog, node)
+    durable = {version.id for version in catalog.versions.among(holdings.versions) if version.durable}
+    safe = durable - catalog.chunks.with_bad_extents(durable)
+    only_copies = holdings.only_copies(safe.__contains__)
+    for inode in catalog.handles.clear(node):
+        catalog.tree.forget_if_unused(inode)
+    closed = [v.id for v in catalog.versions.unstored() if v.node == node and not v.damaged]
+    lost = list(version_names(catalog, closed).values())
+    for version in closed:
+        catalog.versions.update(version, damaged=1)
+    hurt = set(filter(None, map(catalog.tree.inode_of_version, closed)))
+    for found in filter(None, (catalog.tree.inode(inode) for inode, _ in catalog.nodes.open_files(node))):
+        lost += catalog.tree.paths(found.id)[:1] if found.closing_size is not None else []
+        _end_writing(store, finder, found)
+        hurt.add(found.id)
+    broken = set()
+    for found in filter(None, map(catalog.tree.inode, sorted(hurt))):
+        for path in catalog.tree.paths(found.id):
+            if not found.is_being_written and catalog.versions[found.version].is_lost:
+                if finder.is_in_checkpoint(path, found):  # Healing sees to checkpoints.
+                    catalog.tree.update(found.id, ctime=found.ctime)
+                    broken.add(finder.locate(path, found))
+                else:
+                    revert(store, path)
+    holdings.give_up(holdings.files, only_copies)
+    message = f"{catalog.nodes.host(node)} has been silent for longer than its lease, and is taken for dead."
+    if lost:
+        more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        message += f" It had not uploaded {show(min(lost))}{more}."
+        catalog.nodes.note_loss(message)
+        for checkpoint in filter(None, broken):
+            _tell_partners(store, finder, checkpoint, message)
+    return message
+
+
+def _tell_partners(store: Store, finder: Finder, checkpoint: Found, message: str) -> None:
+    """The nodes that saved the rest of it hear at their next sync, however much later that starts."""
+    parts = store.catalog.versions.among(finder.sight(checkpoint).versions().values())
+    with store.catalog.write() as tx:
+        for node in {version.node for version in parts if version.node and not version.is_lost}:
+            tx.set("own_loss", [tx.last_id(), message, checkpoint.run], node)
+
+
+def _end_writing(store: Store, finder: Finder, inode: Inode) -> None:
+    """A file in a checkpoint is lost, unless it was captured whole. Any other keeps its last version."""
+    catalog = store.catalog
+    catalog.tree.update(inode.id, work=None, closed_at=None, fsynced_size=None)
+    in_checkpoint = any(finder.is_in_checkpoint(path, inode) for path in catalog.tree.paths(inode.id))
+    if inode.version is None or (in_checkpoint and not inode.is_captured_elsewhere):
+        catalog.tree.update(inode.id, version=catalog.versions.add(0, None, stored=0, damaged=1))

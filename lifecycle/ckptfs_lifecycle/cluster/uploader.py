@@ -1,0 +1,110 @@
+"""Each node packs and uploads what it wrote. The leader's cut then only waits for that."""
+
+import threading
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptfs.errors import Cancelled, CkptfsError
+from ckptfs.model import Version
+from ckptfs.repository.lease import Lease
+from ckptfs.store.remotes import primary
+from ckptfs.store.store import Store
+from ckptfs.store.unreadable import unreadable
+from ckptfs_lifecycle.publish.open_files import awaits_capture, capture_open_files
+from ckptfs_lifecycle.publish.publisher import Publisher
+
+BUSY_SECONDS = 0.03
+IDLE_SECONDS = 0.25
+BATCH_BYTES = 256 << 20
+"""Small files go up together, to this size. One that a reader comes to want cannot leave its batch."""
+_MOST_FILES = 512
+_RETRY_SECONDS = 10.0
+"""How often a file that the disk could not read is tried again."""
+
+
+class _Batch(NamedTuple):
+    versions: list[Version]
+    future: Future[object]
+    started: float
+
+
+class Uploader:
+    """It has two lanes, so that what another node waits to read need not queue behind a shard."""
+
+    def __init__(self, store: Store, cancel: threading.Event) -> None:
+        self._store, self._catalog, self._cancel = store, store.catalog, cancel
+        self._pool = ThreadPoolExecutor(2, "upload")
+        self._lanes: dict[bool, _Batch] = {}
+        self._publisher: Publisher | None = None
+        self._logs_at = time.monotonic()
+        self._retry_at = 0.0
+        self._failed = False
+
+    def step(self) -> float:
+        """Start what can be started, and say how soon to look again."""
+        self._collect()
+        with self._catalog.read():
+            waiting, open_files = self._catalog.versions.to_upload(_MOST_FILES), self._catalog.tree.at_work()
+            stuck = unreadable(self._catalog) if waiting else {}
+            closed = any(awaits_capture(self._store, inode) for inode in open_files)
+        if stuck and time.monotonic() < self._retry_at:
+            waiting = [each for each in waiting if each[0].id not in stuck]
+        elif stuck and not self._lanes:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+        if logs := time.monotonic() - self._logs_at > self._store.settings.capture_interval:
+            self._logs_at = time.monotonic()
+        if logs or closed:
+            capture_open_files(self._store, logs=logs)
+        for urgent in (True, False):
+            taken = {version.id for batch in self._lanes.values() for version in batch.versions}
+            free = [version for version, wanted in waiting if version.id not in taken and wanted >= urgent]
+            if free and urgent not in self._lanes and (publisher := self._connect()):
+                versions = _first_batch(free)
+                future = self._pool.submit(self._pack, publisher, versions)
+                self._lanes[urgent] = _Batch(versions, future, time.monotonic())
+        closing = any(inode.closed_at for inode in open_files)
+        if self._lanes and not closing:  # Every node of a job is here for as long as its shards take.
+            age = time.monotonic() - max(batch.started for batch in self._lanes.values())
+            futures = [batch.future for batch in self._lanes.values()]
+            wait(futures, min(IDLE_SECONDS, BUSY_SECONDS + age / 4), FIRST_COMPLETED)
+            return 0
+        return BUSY_SECONDS if waiting or closing else IDLE_SECONDS
+
+    def _collect(self) -> None:
+        for urgent, batch in list(self._lanes.items()):
+            if batch.future.done():
+                del self._lanes[urgent]
+                error = batch.future.exception()
+                if isinstance(error, Cancelled):
+                    continue
+                if error or self._failed:
+                    with suppress(CkptfsError):
+                        self._catalog.set("error", error and str(error))
+                self._failed = error is not None
+                batch.future.result()
+
+    def _connect(self) -> Publisher | None:
+        """None until the cluster has the remote's lease."""
+        store = self._store
+        if self._publisher is None and (epoch := self._catalog.get("epoch")):
+            self._publisher = Publisher(
+                store, Lease(primary(store), store.id, epoch, store.settings.lease_time)
+            )
+        return None if self._catalog.get("fenced") else self._publisher
+
+    def _pack(self, publisher: Publisher, versions: list[Version]) -> object:
+        with self._catalog.read():
+            paths = self._catalog.tree.paths_of_version
+            names = {v.id: next(iter(paths(v.id)), b"A file that was since deleted") for v in versions}
+        return publisher.pack(versions, names, None, self._cancel)
+
+
+def _first_batch(versions: list[Version]) -> list[Version]:
+    size = 0
+    for count, version in enumerate(versions):
+        size += version.size
+        if count and size > BATCH_BYTES:
+            return versions[:count]
+    return versions

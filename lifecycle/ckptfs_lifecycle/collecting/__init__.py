@@ -1,1 +1,0 @@
-"""Freeing what nothing refers to. docs/retention.md derives the order of the steps."""

@@ -1,1 +1,0 @@
-"""`drill`: a rehearsal of losing the node."""

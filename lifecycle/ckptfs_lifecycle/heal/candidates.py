@@ -1,0 +1,45 @@
+"""Finding the lost versions among those that a resume would need, without reading the rest."""
+
+from functools import cache, partial
+
+from ckptfs.repository.generation import Generation
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.losses import has_no_good_copy
+from ckptfs_lifecycle.heal.plan import Run
+
+
+def lost_versions(store: Store, run: Run) -> set[int]:
+    """Of the checkpoints that a pointer names, and of each series from its newest back to a sound one."""
+    lost, is_lost = set[int](), cache(partial(has_no_good_copy, store))
+
+    def is_sound(generation: Generation) -> bool:
+        if generation.id in run.unfit or not generation.whole:
+            return False
+        found = set(filter(is_lost, suspects(store, generation)))
+        lost.update(found)
+        return not found
+
+    for series in ranking.in_series(run.generations):
+        for order in (ranking.by_step, ranking.by_time):
+            for generation in sorted(series, key=order, reverse=True):
+                if is_sound(generation) and generation.visible:
+                    break
+        for generation in filter(run.points_to, series):
+            is_sound(generation)
+    return lost
+
+
+def suspects(store: Store, generation: Generation) -> set[int]:
+    """Its versions with a bad chunk. Every node of a job asks, so the first to find none says so."""
+    catalog = store.catalog
+    with catalog.read() as tx:
+        moment = [tx.get("snapshot"), catalog.changes.newest()]  # A chunk that goes bad is a change.
+        then, sound = tx.get("sound", (None, []))
+        sound = sound if then == moment else []
+        if generation.id in sound:
+            return set()
+        found = catalog.chunks.with_bad_extents(set(generation.versions().values()))
+    if catalog.shared and not found:
+        catalog.set("sound", [moment, [*sound, generation.id]])
+    return found

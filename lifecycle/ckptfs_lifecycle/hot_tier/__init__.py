@@ -1,0 +1,1 @@
+"""Keeping the hot files within their limits."""

@@ -1,0 +1,96 @@
+"""The hot files of deleted checkpoints. Whoever deletes a checkpoint expects the disk to get emptier."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+
+from ckptfs.catalog.hot import HotIndex
+from ckptfs.errors import Unreachable
+from ckptfs.model import show
+from ckptfs.repository.generation import State
+from ckptfs.repository.records import generation_key
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.survey import surveyed
+
+log = logging.getLogger(__name__)
+_AGAIN_SECONDS = 60
+
+
+class Sweeper:
+    """Evicts what is both deleted and durable, unless the next upload will want it as a base."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self._index = HotIndex(store.catalog)
+        self._cold: set[int] = set()
+        self._seen: object = None
+
+    def sweep(self) -> None:
+        catalog, deleted = self._catalog, self._index.deleted_generations()
+        self._cold &= deleted
+        now = (deleted, self._index.pulse(), time.monotonic() // _AGAIN_SECONDS)
+        if now == self._seen:
+            return
+        keyframes, awaiting = cache(catalog.chunks.keyframe_versions), cache(self._awaiting_successor)
+        for each in sorted(deleted - self._cold):
+            found = catalog.versions.among(self._index.hot_versions(each))
+            hot = {v.hot: v for v in found if v.hot and not self._is_shown(v.hot)}
+            if not hot or not (generation := catalog.generations.find(each)):
+                self._cold.add(each)
+            elif any(version.durable for version in hot.values()) and each not in awaiting(generation.run):
+                serving = keyframes() if catalog.tree.resolve(generation.run) else set()
+                for number, version in hot.items():
+                    if version.id not in serving:
+                        catalog.versions.evict(number)
+        self._store.collect_garbage()
+        self._seen = now
+
+    def _is_shown(self, hot: int) -> bool:
+        return any(self._catalog.tree.inode_of_version(v.id) for v in self._catalog.versions.on_hot_file(hot))
+
+    def _awaiting_successor(self, run: bytes) -> range:
+        """The ids after which a save is on its way up. Only packing it shows which keyframes serve."""
+        shown = 0
+        for generation in self._catalog.generations.latest_first(run):
+            shown = shown or generation.id * generation.visible
+            if generation.whole and self._catalog.published.has(generation_key(generation.id)):
+                return range(generation.id, shown)
+        return range(shown)
+
+
+@contextmanager
+def judged(store: Store) -> Iterator[None]:
+    """Like `surveyed`, but if judging needs a remote that is away, go on with what was judged before."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(surveyed(store))
+        except Unreachable:
+            stack.enter_context(store.catalog.lock("survey"))
+        yield
+
+
+def drop_never_uploaded(store: Store, size: int) -> None:
+    """Forget deleted checkpoints that the remote does not have, oldest first, to free `size` bytes.
+
+    The caller is inside `judged`.
+    """
+    catalog = store.catalog
+    unnamed = HotIndex(catalog).unnamed_pending()
+    last_good = cache(partial(ranking.last_good, catalog))
+
+    def leaving() -> int:
+        """An upload in progress may hold a version for a while after the last generation let go of it."""
+        return sum(taken for version, taken in unnamed.items() if not catalog.generations.keeps(version))
+
+    for generation in catalog.generations.in_state(State.DELETED) if unnamed else ():
+        if generation.facts.pinned or unnamed.keys().isdisjoint(generation.versions().values()):
+            continue
+        if leaving() >= size:
+            break
+        if generation.id not in last_good(generation.run):
+            catalog.generations.remove(generation.id)
+            log.info("Dropped %s for room. It was deleted before it was uploaded.", show(generation.path))

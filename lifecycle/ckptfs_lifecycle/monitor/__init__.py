@@ -1,0 +1,1 @@
+"""Status, objectives, metrics and the hook."""

@@ -1,0 +1,154 @@
+"""The mover's thread that looks at the status, and feeds the metrics, the log and the hook.
+
+With no objective, metrics or hook it looks at nothing and imports nothing.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.linux import mounttable
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.monitor.objectives import objectives_of
+
+if TYPE_CHECKING:
+    from ckptfs_lifecycle.monitor.endpoints import Endpoints
+    from ckptfs_lifecycle.monitor.hook import Hook
+
+log = logging.getLogger(__name__)
+PARTING_SECONDS = 5.0
+"""How long the end of a mount waits for the last look and the hook."""
+_REST = 20
+"""After a look, the thread rests at least this many times the processor time that the look took."""
+
+
+class Monitor:
+    def __init__(self, store: Store, leads: Callable[[], bool] = lambda: True) -> None:
+        """In a cluster, only the mover that `leads` announces events, so that each is told once."""
+        self._store, self._catalog, self._leads = store, store.catalog, leads
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._endpoints: Endpoints | None = None
+        self._hook: Hook | None = None
+        self._metrics: bytes | None = None
+        self._since = time.time()
+        self._problems: list[str] = []
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Look once more, since the last checkpoint has only just become durable."""
+        deadline = time.monotonic() + PARTING_SECONDS
+        self._stopping.set()
+        self._thread.join(PARTING_SECONDS)
+        if self._hook:
+            self._hook.finish(deadline)
+
+    def _work(self) -> None:
+        while not (self._store.is_mounted or self._stopping.wait(0.02)):
+            pass
+        last, first = False, True
+        while not last:
+            last, started = self._stopping.is_set(), time.thread_time()
+            self._round(last=last)
+            spent, first = 0 if first else time.thread_time() - started, False  # The first is mostly imports.
+            self._stopping.wait(max(self._store.settings.monitor_interval, _REST * spent))
+
+    def _round(self, *, last: bool) -> None:
+        problems = [self._attempt(self._listen), self._attempt(lambda: self._look(last=last))]
+        for problem in filter(None, problems):
+            if problem not in self._problems:
+                log.warning("%s", problem)
+        problems.append(self._hook.problem if self._hook and self._store.settings.hook else None)
+        self._problems = list(filter(None, problems))
+        with suppress(OSError, CkptfsError):
+            self._note("monitor_error", " ".join(self._problems) or None)
+
+    def _attempt(self, work: Callable[[], None]) -> str | None:
+        try:
+            work()
+        except CkptfsError as error:
+            return str(error)
+        except Exception as error:
+            return f"The status could not be taken: {error!r}."
+        return None
+
+    def _note(self, fact: str, value: object) -> None:
+        if self._catalog.get(fact) != value:
+            self._catalog.set(fact, value)
+
+    def _listen(self) -> None:
+        address = self._store.settings.metrics_address
+        if self._endpoints and self._endpoints.address != address:
+            self._endpoints.close()
+            self._endpoints = None
+        if address and not self._endpoints:
+            from ckptfs_lifecycle.monitor.endpoints import Endpoints
+
+            try:
+                self._endpoints = Endpoints(address, self._store, lambda: self._metrics)
+            except OSError as error:
+                raise UsageError(
+                    f"Metrics cannot be served on port {address[1]} of {address[0]}: {error.strerror}. "
+                    "Change metrics_address."
+                ) from None
+
+    def _look(self, *, last: bool) -> None:
+        settings = self._store.settings
+        objectives, exports = objectives_of(settings), settings.metrics_address or settings.metrics_file
+        with suppress(OSError):  # On a full disk the metrics matter most.
+            self._note("objectives", list(objectives) if any(objectives) else None)
+        if not (any(objectives) or exports or settings.hook):
+            self._since = time.time()
+            if self._leads():
+                self._note("told", None)
+            return
+        from ckptfs_lifecycle.monitor.status import status
+
+        found = status(self._store)
+        with suppress(OSError):
+            if self._leads():
+                self._announce(found)
+        if exports:
+            self._export(found | {"mount": None} if last else found)
+
+    def _announce(self, found: dict[str, Any]) -> None:
+        from ckptfs_lifecycle.monitor.events import Told, news
+        from ckptfs_lifecycle.monitor.hook import Hook
+
+        fact, wanted = "told", self._store.settings.hook
+        known = self._catalog.get(fact)
+        events, told = news(found, history.saves(self._store), Told(*known or (self._since, [])))
+        if wanted and not self._hook:
+            self._hook = Hook(self._store)
+        if list(told) != known:
+            with self._catalog.write() as tx:
+                tx.set(fact, told)
+                if self._hook and wanted:
+                    self._hook.add(events)
+        for event in events:
+            facts = {name: value for name, value in event._asdict().items() if value is not None}
+            level = logging.INFO if event.event == "durable" else logging.WARNING
+            log.log(level, "%s", event.message, extra={"facts": facts})
+        if self._hook:
+            self._hook.wake()
+
+    def _export(self, found: dict[str, Any]) -> None:
+        from ckptfs_lifecycle.monitor.metrics import exposition, write_textfile
+
+        self._metrics = exposition(found)
+        if name := self._store.settings.metrics_file:
+            mount = mounttable.containing(Path(name))
+            if mount and mount.type == mounttable.FS_TYPE:
+                raise UsageError(f"The metrics_file {name} is inside a ckptfs mount. Put it elsewhere.")
+            try:
+                write_textfile(Path(name), self._metrics)
+            except OSError as error:
+                raise UsageError(f"The metrics_file {name} cannot be written: {error.strerror}.") from None

@@ -1,1 +1,0 @@
-"""Watching a store: recovery points, missed objectives, metrics, endpoints and the hook."""

@@ -1,1 +1,0 @@
-"""`plan`: how often to save, and what it costs."""

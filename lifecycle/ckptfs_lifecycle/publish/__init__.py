@@ -1,0 +1,1 @@
+"""Making local changes durable: take a change set, upload it, commit a snapshot."""

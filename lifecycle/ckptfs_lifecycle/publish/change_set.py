@@ -1,0 +1,263 @@
+"""A cut: the records by which the catalog, at one moment, differs from the last snapshot."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+from ckptfs.catalog.changes import GENERATION, Change
+from ckptfs.model import Entry, Inode, join, lineage, split
+from ckptfs.repository import records
+from ckptfs.repository.generation import Generation, State
+from ckptfs.store.store import Store
+from ckptfs.store.unreadable import unreadable
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.guard import follows_newest
+from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in, reached_by
+from ckptfs_lifecycle.checkpoints.survey import CUT_HOLDER, View, surveyed
+from ckptfs_lifecycle.layouts import Layouts
+
+
+@dataclass
+class Cut:
+    changes: list[Change] = field(default_factory=list)
+    """Those that publishing this cut settles."""
+    records: dict[bytes, bytes | None] = field(default_factory=dict)
+    versions: dict[int, bytes] = field(default_factory=dict)
+    """All that the records name, each with one of its paths."""
+    postponed: set[bytes] = field(default_factory=set)
+    """Checkpoints left for the next cut: older ones behind a backlog, and those with a file `closing`."""
+    unjudged: list[Generation] = field(default_factory=list)
+    """Those that cannot be judged until other nodes have uploaded their files."""
+    closing: bool = False
+    """Another node has closed a file that is not yet a version, so a marker may be ahead of it."""
+
+
+@contextmanager
+def take_cut(store: Store, *, newest_first: bool) -> Iterator[Cut]:
+    """Its versions are held until the block ends, even if training deletes them."""
+    cutter = _Cutter(store)
+    try:
+        with surveyed(store, cutter.read_tree) as view:
+            cut = cutter.finish(view, newest_first=newest_first)
+            store.catalog.versions.hold(CUT_HOLDER, cut.versions)
+        yield cut
+    finally:
+        store.catalog.versions.let_go(CUT_HOLDER)
+
+
+class _Cutter:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self._entries: dict[bytes, Entry | None] = {}
+        self._shown: dict[int, list[bytes]] = {}
+        self._without_content: list[bytes] = []
+        self._seen = 0
+        self._lost: set[int] = set()
+        """The versions that cannot be uploaded, for good or for now."""
+        self._stuck: set[bytes] = set()
+        """The paths that show one of those."""
+        self._cut = Cut()
+
+    def read_tree(self, view: View) -> list[int]:
+        tree, places = self._catalog.tree, view.places | dict.fromkeys(view.checkpoints, True)
+        for above in {above for path in places for above in lineage(path)[:-1]}:
+            if self._catalog.published.get(records.path_key(above)) is None:
+                places[above] = True  # No snapshot may have a name without its directory.
+        self._seen = self._catalog.last_id()
+        at_work = tree.at_work(anywhere=True) if self._catalog.shared else []
+        closing = [inode.id for inode in at_work if inode.closing_size is not None]
+        self._cut.closing = bool(closing)
+        self._cut.postponed = {
+            top for inode in closing for path in tree.paths(inode) for top in lineage(path)
+        } & view.checkpoints.keys()
+        self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
+        self._lost |= unreadable(self._catalog).keys()
+        kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
+        self._shown = tree.paths_of_versions({v for g in kept for v in g.versions().values()})
+        for path, deep in places.items():
+            if any(places.get(above) for above in lineage(path)[:-1]):
+                continue
+            inode = tree.resolve(path)
+            if deep:
+                self._entries |= dict.fromkeys(self._published(path))
+            if inode:
+                for each, found in tree.walk(inode, path) if deep else [(path, inode)]:
+                    self._take(each, found)
+        for directory in {split(path)[0] for path in places} - self._entries.keys():
+            if inode := tree.resolve(directory):
+                self._take(directory, inode)
+        self._keep_earlier_files()
+        return [entry.version for entry in self._entries.values() if entry and entry.version]
+
+    def _published(self, top: bytes) -> list[bytes]:
+        return [top, *(key[1:] for key in self._catalog.published.keys(*records.keys_below(top)))]
+
+    def _take(self, path: bytes, inode: Inode) -> None:
+        if inode.is_file and (inode.version is None or self._is_lost(inode.version)):
+            self._without_content.append(path)
+            self._stuck.update([path] if inode.version else ())
+            self._entries[path] = None
+        else:
+            self._entries[path] = inode.entry()
+
+    def _keep_earlier_files(self) -> None:
+        """The file that was there stays, unless it has only moved: one version is one file."""
+        before = self._catalog.published.among([records.path_key(path) for path in self._without_content])
+        entries = {key[1:]: records.decode_entry(value) for key, value in before.items() if value}
+        moved = self._catalog.tree.paths_of_versions({e.version for e in entries.values() if e.version})
+        self._entries |= {path: e for path, e in entries.items() if e.version and e.version not in moved}
+
+    def _is_lost(self, version: int) -> bool:
+        return version in self._lost
+
+    def finish(self, view: View, *, newest_first: bool) -> Cut:
+        catalog, cut = self._catalog, self._cut
+        histories = {path: catalog.generations.at(path) for path in view.checkpoints}
+        cut.unjudged = view.unjudged
+        if newest_first and not catalog.shared:  # Each node uploads in its own order.
+            cut.postponed = self._backlog([g for history in histories.values() for g in history])
+        unsettled = self._hold_back(histories)
+        for path, entry in self._entries.items():
+            self._add(records.path_key(path), entry and records.encode_entry(entry))
+            if entry and entry.version:
+                cut.versions[entry.version] = path
+        cut.changes = [change for change in view.changes if change.is_name and change[:2] not in unsettled]
+        self._add_generations()
+        before = catalog.published.among(cut.records)
+        cut.records = {key: value for key, value in cut.records.items() if before.get(key) != value}
+        return cut
+
+    def _hold_back(self, histories: dict[bytes, list[Generation]]) -> set[tuple[str, bytes]]:
+        """Keep out of the tree the checkpoints that would mix two saves, or lack a file that was lost.
+
+        Return the changes that stand for them in the journal, so that every later cut looks at them again.
+        """
+        untouched, stand_ins, incomplete = set(self._cut.postponed), {}, set()
+        if self._cut.closing:
+            untouched.update(*(self._resting_on(path, histories) for path in self._cut.postponed))
+        for path, history in histories.items():
+            before = ranking.overwritten(history)
+            shown = before or next((g for g in history if g.visible), None)
+            if shown and any(map(self._is_lost, shown.versions().values())):
+                incomplete.add(path)
+                untouched.update(() if self._is_overtaken(shown) else self._resting_on(path, histories))
+            elif before:
+                stand_ins[path] = self._own_files(before)
+        incomplete |= {path for path in self._stuck if stand_ins.keys().isdisjoint(lineage(path))}
+        untouched |= incomplete | set(self._pointing_to(incomplete))
+        if held := untouched | stand_ins.keys():
+            self._entries = {path: e for path, e in self._entries.items() if held.isdisjoint(lineage(path))}
+        for path, files in stand_ins.items():
+            self._entries |= dict.fromkeys(self._published(path))
+            self._entries |= {join(path, name): entry for name, entry in files.items()}
+        parents = {path: self._catalog.tree.resolve(split(path)[0]) for path in held}
+        return {self._catalog.changes.keep(at.id, split(path)[1]) for path, at in parents.items() if at}
+
+    def _resting_on(self, lost: bytes, checkpoints: Collection[bytes]) -> Iterator[bytes]:
+        """The pointers beside a checkpoint, and the checkpoints that were deleted in its favour."""
+        for path, entry in self._entries.items():
+            run, name = split(path)
+            if path and run == split(lost)[0]:
+                points = Layouts.is_pointer_name(os.fsdecode(name)) or (entry and entry.target)
+                if points or (entry is None and path in checkpoints):
+                    yield path
+
+    def _is_overtaken(self, generation: Generation) -> bool:
+        """Whether its series has a later checkpoint that can be uploaded, so that the run can go on."""
+        return any(
+            g.state is State.CURRENT
+            and g.facts.series == generation.facts.series
+            and ranking.by_time(g) > ranking.by_time(generation)
+            and self._lost.isdisjoint(g.versions().values())
+            for g in self._catalog.generations.in_run(generation.run)
+        )
+
+    def _pointing_to(self, paths: set[bytes]) -> Iterator[bytes]:
+        """The changed links and pointers that lead to one of these paths, or into it."""
+        changed = {path: entry for path, entry in self._entries.items() if entry} if paths else {}
+        reached = reached_by({path: entry.target for path, entry in changed.items() if entry.target})
+        yield from (link for path in paths for link in reached.get(path, ()))
+        with LenientContents(self._store) as contents:
+            for run in {split(path)[0] for path in paths}:
+                beside = {split(p)[1]: entry for p, entry in changed.items() if p and split(p)[0] == run}
+                for pointer in pointers_in(self._store, contents, run, beside):
+                    if join(run, os.fsencode(pointer.target)) in paths:
+                        yield join(run, os.fsencode(pointer.name))
+
+    def _own_files(self, generation: Generation) -> dict[bytes, Entry]:
+        """A generation's files, with a version of its own for each that has since moved to another name."""
+        catalog, clones = self._catalog, dict[int, int]()
+        with catalog.write():
+            for name, version in generation.versions().items():
+                shown = self._shown.get(version)
+                if shown and join(generation.path, name) not in shown:
+                    if version not in clones:
+                        old = catalog.versions[version]
+                        clones[version] = catalog.versions.clone(version, old.hot if old.complete else None)
+                        catalog.versions.update(clones[version], synced=old.synced)
+                    generation.files[name] = generation.files[name]._replace(version=clones[version])
+            if clones:
+                catalog.generations.save(generation)
+        return generation.files
+
+    def _backlog(self, generations: list[Generation]) -> set[bytes]:
+        """The checkpoints that await uploading behind a newer one. One that a pointer names does not wait."""
+        catalog = self._catalog
+        waiting = [
+            g for g in generations if g.state is State.CURRENT and not ranking.health(catalog, g).stored
+        ]
+        older = defaultdict[bytes, set[bytes]](set)
+        for series in ranking.in_series(waiting):
+            first = {g.path for g in ranking.newest(series)}
+            new = (g for g in series if catalog.published.get(records.path_key(g.path)) is None)
+            older[series[0].run] |= {g.path for g in new if g.path not in first}
+        with LenientContents(self._store) as contents:
+            pointers = {run: pointers_in(self._store, contents, run) for run, paths in older.items() if paths}
+        # These are the pointers of now. If one has moved since the view, what it named then is not known.
+        later = {change.place()[1] for change in catalog.changes.since(self._seen) if change.is_name}
+        postponed = set()
+        for run, found in pointers.items():
+            if not any(map(follows_newest, later)) and later.isdisjoint(os.fsencode(p.name) for p in found):
+                postponed |= older[run] - {join(run, os.fsencode(p.target)) for p in found}
+        return postponed
+
+    def _add_generations(self) -> None:
+        catalog, cut = self._catalog, self._cut
+        last_good = cache(partial(ranking.last_good, catalog))
+        for change in catalog.changes.since():
+            if change.kind != GENERATION:
+                continue
+            key = records.generation_key(int.from_bytes(change.name))
+            generation = catalog.generations.find(records.number_of(key))
+            if generation and generation.path in cut.postponed:
+                continue
+            cut.changes.append(change)
+            if generation is None or generation.state is State.FROZEN or b"" not in generation.files:
+                self._add(key, None)
+                continue
+            wanted = generation.state is not State.DELETED or generation.facts.pinned
+            if (
+                wanted
+                or ranking.health(catalog, generation).stored
+                or generation.id in last_good(generation.run)
+            ):
+                self._add_generation(key, generation)
+
+    def _add_generation(self, key: bytes, generation: Generation) -> None:
+        lost = {name for name, version in generation.versions().items() if self._is_lost(version)}
+        if lost and (generation.state is not State.QUARANTINED or b"" in lost):
+            self._add(key, None)
+            return
+        generation.files = {name: entry for name, entry in generation.files.items() if name not in lost}
+        if lost:
+            generation.facts.fault = generation.facts.fault or "a file in it was never uploaded"
+        self._add(key, records.encode_generation(generation))
+        for name, version in generation.versions().items():
+            self._cut.versions.setdefault(version, join(generation.path, name))
+
+    def _add(self, key: bytes, value: bytes | None) -> None:
+        self._cut.records[key] = value

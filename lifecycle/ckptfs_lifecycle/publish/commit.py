@@ -1,0 +1,101 @@
+"""Writing a snapshot, and noting that it was written. docs/format.md derives the order of the steps."""
+
+import time
+from itertools import chain
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.changes import PACK, VERSION, Change
+from ckptfs.catalog.limits import MOST_RECORD_BYTES
+from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.errors import CkptfsError
+from ckptfs.model import show
+from ckptfs.repository import lineage, records, snapshots
+from ckptfs.repository.lease import Lease
+from ckptfs.repository.snapshots import Snapshot
+from ckptfs.text.units import format_size
+from ckptfs_lifecycle.publish.change_set import Cut
+
+_BATCH = 200
+_VERSIONS_A_QUERY = 32
+
+
+def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -> None:
+    """Publish a cut whose versions are all stored. With `compact`, rewrite all the metadata as well."""
+    new, changes = _content_records(catalog, cut)
+    new |= cut.records
+    _check_sizes(new, cut)
+    last = last_snapshot(catalog)
+    term = lineage.Term(lease.epoch, lease.store[:8], last.key if last else "")
+    if terms := lineage.extended(catalog.published.get(lineage.KEY), term):
+        new[lineage.KEY] = terms
+    compact = compact or catalog.get("noting", False)  # A crash left `published` between two snapshots.
+    # After an unconfirmed attempt, or in a new epoch, the remote's newest snapshot may not be `last`.
+    if new or compact or last is None or last.key != catalog.get("attempted"):
+        below = last.segments if last else []
+        first = 0 if compact else snapshots.first_to_merge(below, snapshots.record_bytes(new.items()))
+        kept = (record for record in catalog.published.from_segment(first) if record[0] not in new)
+        merged = (record for record in chain(new.items(), kept) if first or record[1] is not None)
+        segment = snapshots.write_segment(lease.remote, lease.epoch, merged)
+        key = snapshots.snapshot_key(lease.epoch, catalog.tick())
+        snapshot = Snapshot(
+            key, catalog.get("volume"), time.time(), catalog.last_id(), [*below[:first], segment]
+        )
+        catalog.set("attempted", key)
+        catalog.sync()
+        snapshots.write_snapshot(lease.remote, snapshot)
+        lease.check()
+        _note(catalog, snapshot, new)
+    catalog.changes.settle(cut.changes + changes)
+
+
+def _check_sizes(new: dict[bytes, bytes | None], cut: Cut) -> None:
+    """No node could load such a snapshot, so the one before must stay the newest."""
+    for key, value in new.items():
+        if value and len(value) > MOST_RECORD_BYTES and key[:1] in (records.VERSION, records.GENERATION):
+            is_file, named = key[:1] == records.VERSION, cut.versions.get(records.number_of(key), b"A file")
+            path = named if is_file else records.decode_generation(key, value).path
+            raise CkptfsError(
+                f"{show(path)} cannot be published: its list of {'chunks' if is_file else 'files'} takes "
+                f"over {format_size(MOST_RECORD_BYTES)}. Move it out of the volume, or split it."
+            )
+
+
+def _content_records(catalog: Catalog, cut: Cut) -> tuple[dict[bytes, bytes | None], list[Change]]:
+    """Packs and versions, from one view, so that no version is published without its chunks."""
+    new: dict[bytes, bytes | None] = {}
+    with catalog.read():
+        changes = [change for change in catalog.changes.since() if change.kind in (PACK, VERSION)]
+        names = [change.name.decode() for change in changes if change.kind == PACK]
+        packs = catalog.chunks.pack_records(names)
+        new |= {records.pack_key(name.encode()): packs.get(name) for name in names}
+        numbers = cut.versions.keys() | {int.from_bytes(c.name) for c in changes if c.kind == VERSION}
+        found = catalog.versions.among(numbers)
+        new |= dict.fromkeys(map(records.version_key, numbers - {version.id for version in found}))
+        due = [version for version in found if not version.durable or version.id not in cut.versions]
+        for start in range(0, len(due), _VERSIONS_A_QUERY):
+            batch = due[start : start + _VERSIONS_A_QUERY]
+            extents = catalog.chunks.extents_of([version.id for version in batch])
+            for version in batch:
+                assert version.stored
+                new[records.version_key(version.id)] = records.encode_version(version, extents[version.id])
+        before = catalog.published.among(new)
+        return {key: value for key, value in new.items() if before.get(key) != value}, changes
+
+
+def _note(catalog: Catalog, snapshot: Snapshot, new: dict[bytes, bytes | None]) -> None:
+    """Update the catalog's copy of the snapshot, in transactions short enough not to stall a save."""
+    top, keys = len(snapshot.segments) - 1, sorted(new)
+    with catalog.write() as tx:
+        tx.set("snapshot", snapshot)
+        tx.set("noting", True)
+    for start in range(0, len(keys), _BATCH):
+        batch = [
+            (key, new[key], records.versions_named(key, new[key])) for key in keys[start : start + _BATCH]
+        ]
+        durable = [records.number_of(key) for key, value, _ in batch if key[:1] == records.VERSION and value]
+        with catalog.write():
+            catalog.published.put_all(batch, top)
+            catalog.versions.mark_durable(durable)
+    with catalog.write() as tx:
+        catalog.published.merge(top)
+        tx.set("noting", False)

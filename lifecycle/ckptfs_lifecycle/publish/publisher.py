@@ -1,0 +1,169 @@
+"""Publishing: cut, pack, commit."""
+
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ckptfs.errors import Cancelled, CkptfsError, Damaged, UsageError
+from ckptfs.model import Version, show, split
+from ckptfs.progress import Progress, counting
+from ckptfs.repository.lease import Lease
+from ckptfs.store.disposal import version_names
+from ckptfs.store.store import Store
+from ckptfs.store.unreadable import hold_back, unreadable
+from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.heal.healer import set_aside_lost
+from ckptfs_lifecycle.publish.change_set import Cut, take_cut
+from ckptfs_lifecycle.publish.commit import commit
+from ckptfs_lifecycle.publish.open_files import await_other_nodes, await_releases, capture_open_files
+
+if TYPE_CHECKING:
+    from ckptfs.data.write import Packer
+    from ckptfs_accel import Backend
+
+log = logging.getLogger(__name__)
+_ATTEMPTS = 5
+
+
+def open_accel(store: Store) -> "Backend":
+    from ckptfs_accel import AccelError, open_backend
+
+    settings = store.settings
+    try:
+        return open_backend(settings.accel, settings.gpu_device, settings.gpu_memory)
+    except AccelError as error:
+        raise UsageError(str(error)) from None
+
+
+class Publisher:
+    def __init__(self, store: Store, lease: Lease) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self.lease = lease
+
+    @cached_property
+    def _backend(self) -> "Backend":
+        return open_accel(self._store)
+
+    def packer(self) -> "Packer":
+        from ckptfs.data.write import Packer
+
+        settings = self._store.settings
+        return Packer(
+            *(self._catalog, self.lease.remote, self.lease.epoch, self._backend),
+            threads=settings.threads,
+            memory=settings.memory,
+            sha256=settings.sha256,
+        )
+
+    def publish(
+        self,
+        *,
+        newest_first: bool = False,
+        logs: bool = False,
+        retry: bool = True,
+        compact: bool = False,
+        progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+    ) -> bool:
+        """Publish one cut. Return whether it had everything, which only `newest_first` can prevent.
+
+        With `retry`, files that the disk could not read before are tried again first.
+        """
+        store, retakes, judged = self._store, 0, False
+        with self._catalog.lock("publish"):
+            if retry and not self._catalog.shared:  # There each node's uploader does it.
+                self._retry_unreadable(progress, cancel)
+            while True:
+                await_releases(store)
+                capture_open_files(store, logs=logs)
+                if self._catalog.shared:
+                    await_other_nodes(store, cancel)
+                    set_aside_lost(store, log.warning)
+                with take_cut(store, newest_first=newest_first) as cut:
+                    history.observe(store)
+                    if cut.closing and (retakes := retakes + 1) < _ATTEMPTS:
+                        continue
+                    if not (self._await_uploads if self._catalog.shared else self._pack)(
+                        cut, progress, cancel
+                    ):
+                        continue
+                    self._note_again(cut)
+                    commit(self._catalog, self.lease, cut, compact=compact)
+                    history.observe(store)
+                if judged or not cut.unjudged:
+                    return not cut.postponed
+                judged = True  # Their files are up now, so one more cut says which are whole.
+
+    def _note_again(self, cut: Cut) -> None:
+        for directory, name in map(split, cut.postponed | {g.path for g in cut.unjudged if g.visible}):
+            if parent := self._catalog.tree.resolve(directory):
+                self._catalog.changes.note(parent.id, name)
+        for generation in cut.unjudged:
+            self._catalog.changes.note_generation(generation.id)
+
+    def _await_uploads(self, cut: Cut, progress: Progress | None, cancel: threading.Event | None) -> bool:
+        """Like `_pack`, in a cluster: there each node's uploader stores what that node wrote."""
+        needed = cut.versions.keys() | {v for g in cut.unjudged for v in g.versions().values()}
+        total = None
+        while waiting := [version for version in self._catalog.versions.unstored() if version.id in needed]:
+            stuck = {version.id for version in waiting if version.is_lost} | unreadable(self._catalog).keys()
+            if not stuck.isdisjoint(cut.versions):
+                return False
+            if not (left := sum(version.size for version in waiting if version.id not in stuck)):
+                break
+            total = total or left
+            if progress:
+                progress(total - left, total)
+            if (cancel or threading.Event()).wait(min(0.25, 0.02 + len(waiting) / 5000)):
+                raise Cancelled("Publishing was cancelled.")
+        return True
+
+    def _pack(self, cut: Cut, progress: Progress | None, cancel: threading.Event | None) -> bool:
+        """Store the cut's versions. Return False if one cannot be: the cut must then go without it."""
+        for _ in range(_ATTEMPTS):
+            waiting = [
+                version for version in self._catalog.versions.among(cut.versions) if not version.stored
+            ]
+            if not waiting:
+                return True
+            if any(v.is_lost for v in waiting) or not self.pack(waiting, cut.versions, progress, cancel):
+                return False
+        raise CkptfsError("Files kept changing while they were packed. Try again.")
+
+    def _retry_unreadable(self, progress: Progress | None, cancel: threading.Event | None) -> None:
+        versions = self._catalog.versions.among(unreadable(self._catalog))
+        if names := version_names(self._catalog, [version.id for version in versions]):
+            self.pack([version for version in versions if version.id in names], names, progress, cancel)
+
+    def pack(
+        self,
+        waiting: Sequence[Version],
+        names: Mapping[int, bytes],
+        progress: Progress | None,
+        cancel: threading.Event | None,
+    ) -> bool:
+        """Try to store these from their hot files. Return False if one turns out to be lost or unreadable."""
+        from ckptfs.data.write import Source
+
+        sources = {
+            v.id: Source(v.id, v.hot, self._store.hot_path(v.hot or 0), v.size, names[v.id]) for v in waiting
+        }
+        step = counting(progress, sum(v.size for v in waiting))
+        failures = self.packer().pack(sources.values(), step, cancel)
+        if new := failures.keys() - unreadable(self._catalog).keys() if failures else None:
+            failures = {version: error for version, error in failures.items() if version not in new}
+            failures |= self.packer().pack([sources[version] for version in new], None, cancel)
+        with self._catalog.write() if failures else nullcontext():
+            still = [v.id for v in self._catalog.versions.among(failures) if v.hot == sources[v.id].hot]
+            lost = [version for version in still if isinstance(failures[version], Damaged)]
+            for version in lost:
+                log.error("%s is lost: %s", show(names[version]), failures[version])
+                self._catalog.versions.update(version, damaged=1)
+                self._catalog.nodes.note_loss(f"{show(names[version])} was lost before it was uploaded.")
+            if causes := {version: str(failures[version]) for version in still if version not in lost}:
+                hold_back(self._catalog, causes)
+        return not still

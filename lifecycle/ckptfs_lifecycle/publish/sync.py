@@ -1,0 +1,108 @@
+"""Asking a mount's mover to publish, and waiting for it."""
+
+import os
+import time
+from typing import NamedTuple
+
+from ckptfs.catalog.db import retrying
+from ckptfs.errors import CkptfsError, Damaged, Fenced, TimedOut, Unreachable
+from ckptfs.model import show
+from ckptfs.progress import Progress, Tell
+from ckptfs.repository.generation import State
+from ckptfs.store import unreadable
+from ckptfs.store.deadlines import Deadline, Timeout, as_deadline, how_to_finish
+from ckptfs.store.store import Store
+from ckptfs.text.units import format_size
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.publish.open_files import capture_open_files, still_open
+
+
+class Synced(NamedTuple):
+    writing: list[bytes]
+    """Files that were still open."""
+    held_back: list[bytes]
+    """Checkpoints whose overwriting is unfinished. The remote shows them as they were before."""
+
+    def report(self, tell: Tell) -> None:
+        for path in self.writing:
+            tell(f"{show(path)} is still being written.")
+        for path in self.held_back:
+            tell(f"{show(path)} is only partly overwritten, so the remote shows the save before.")
+
+
+def backlog(store: Store, *, own: bool = False) -> int:
+    """Bytes in the tree that are not yet durable. With `own`, those that this node wrote."""
+    return retrying(lambda: store.catalog.versions.shown_bytes_waiting(own=own))
+
+
+def check_losses(store: Store, since: int) -> None:
+    """Healing hides what a dead node took with it, and a sync that waited for that must not.
+
+    Nor may the next sync of a node that saved part of it, unless the run has a later checkpoint by then.
+    """
+    catalog = store.catalog
+    when, message = catalog.get("loss", (0, ""))
+    if own := catalog.get("own_loss"):
+        catalog.set("own_loss", None)
+        whole = (g for g in catalog.generations.in_run(os.fsencode(own[2])) if g.state is State.CURRENT)
+        later = catalog.versions.among(v for g in whole for v in g.versions().values() if v > own[0])
+        if not any(version.node for version in later):  # What healing brings back has no node.
+            raise Damaged(f"{own[1]} All else is durable.")
+    if when > since:
+        raise Damaged(f"{message} All else is durable.")
+
+
+def timed_out(store: Store, deadline: Deadline) -> TimedOut:
+    late = f"{format_size(backlog(store))} is not yet durable after {deadline}."
+    return TimedOut(" ".join(filter(None, (late, store.catalog.get("error"), how_to_finish(store)))))
+
+
+def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = None) -> None:
+    catalog, deadline = store.catalog, as_deadline(timeout)
+
+    def ask() -> int:
+        catalog.nodes.check()
+        if catalog.shared:  # The mover that answers may be another node's.
+            capture_open_files(store, logs=True)
+        with catalog.write() as tx:
+            tx.set("sync_wanted", ticket := tx.next_id())
+        return ticket
+
+    ticket, started = retrying(ask), time.monotonic()
+    while catalog.get("sync_done", 0) < ticket:
+        retrying(catalog.nodes.check)
+        if fenced := catalog.get("fenced"):
+            raise Fenced(fenced)
+        if not store.is_mounted:
+            raise Unreachable(f"The mount ended before everything was durable. {how_to_finish(store)}")
+        if state := catalog.get("progress"):
+            deadline.note(*state)
+            if progress:
+                progress(*state)
+        if deadline.passed():
+            raise timed_out(store, deadline)
+        time.sleep(min(0.25, 0.02 + (time.monotonic() - started) / 20) if catalog.shared else 0.01)
+    check_losses(store, ticket)
+
+
+def outcome(store: Store) -> Synced:
+    """What a finished sync could not cover. Raises if a closed file is among that."""
+    return retrying(lambda: _outcome(store))
+
+
+def _outcome(store: Store) -> Synced:
+    catalog = store.catalog
+    with catalog.read():
+        lost = [
+            p for v in catalog.versions.unstored() if v.is_lost for p in catalog.tree.paths_of_version(v.id)
+        ]
+        partial = catalog.generations.in_state(State.PARTIAL)
+        held = [g.path for g in partial if ranking.overwritten(catalog.generations.at(g.path))]
+    if lost:
+        names = ", ".join(map(show, lost[:5]))
+        raise Damaged(
+            f"{names}: lost before reaching the remote. All else is durable. Run `ckptfs heal`, or delete."
+        )
+    if cause := unreadable.problem(catalog):
+        raise CkptfsError(cause)
+    return Synced(still_open(store), held)

@@ -1,1 +1,0 @@
-"""From a cut of the catalog to a committed snapshot."""

@@ -1,1 +1,0 @@
-"""Replicas: what makes a remote one, how it is filled, and how it becomes the primary."""

@@ -1,0 +1,1 @@
+"""Copying a volume to its replicas, and promoting one."""

@@ -1,0 +1,215 @@
+"""Bringing one replica to one snapshot: packs, then segments, then the snapshot, then deletes."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import NamedTuple, cast
+
+from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.repairs import Repairs
+from ckptfs.errors import Damaged, Fenced, UsageError
+from ckptfs.remote import ObjectInfo, Remote, RemoteSpec, open_remote
+from ckptfs.repository import packs, records, roles, snapshots
+from ckptfs.repository.lease import Lease
+from ckptfs.repository.lineage import epoch_in
+from ckptfs.repository.marker import create_volume
+from ckptfs.repository.snapshots import COPY, SEGMENTS, SNAPSHOTS, Snapshot
+from ckptfs.store.inspector import Inspector
+from ckptfs.store.remotes import BRIEF, PATIENCE
+from ckptfs.store.store import Store
+
+_STREAM_BYTES = 64 << 20  # One stream holds a pack, and a group of decoded bases.
+_LEFTOVER_SECONDS = 3600
+
+
+class Overtaken(Exception):
+    """The primary has moved on, and no longer has all of the snapshot that was being copied."""
+
+
+class Goal(NamedTuple):
+    snapshot: Snapshot
+    packs: list[str]
+
+
+def current_goal(store: Store) -> Goal | None:
+    """The last committed snapshot, unless the catalog is half way through noting it."""
+    catalog = store.catalog
+    with catalog.read() as tx:
+        snapshot = last_snapshot(catalog)
+        if snapshot is None or tx.get("noting"):
+            return None
+        return Goal(
+            snapshot, [key[1:].decode() for key in catalog.published.keys(records.PACK, records.VERSION)]
+        )
+
+
+def plan_sweep(
+    there: Iterable[ObjectInfo], goal: Goal, in_primary: Collection[str], epoch: int, now: float
+) -> list[str]:
+    """What to delete from a replica that shows `goal`, in an order that leaves each snapshot in it whole."""
+    keep, old, doomed = {*goal.packs, *goal.snapshot.metadata_keys()}, [], []
+    for key, _, modified in there:
+        if key.startswith("tmp/") and now - modified > _LEFTOVER_SECONDS:
+            doomed.append(key)
+        elif key not in keep and 0 < epoch_in(key) <= epoch:
+            if key.startswith(SNAPSHOTS):
+                old.append(key)
+            elif key.startswith((SEGMENTS, packs.PREFIX)) and key not in in_primary:
+                doomed.append(key)
+    return [key for key in old if doomed or key not in in_primary] + doomed
+
+
+class _Fetched(NamedTuple):
+    """An object in hand, for `snapshots.read_object` to check."""
+
+    url: str
+    data: bytes
+
+    def get(self, _key: str) -> bytes:
+        return self.data
+
+
+class Copier:
+    def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event) -> None:
+        self._store, self._repairs = store, Repairs(store.catalog)
+        self._door = open_remote(spec, patience=BRIEF, cancel=cancel)
+        self._replica = open_remote(spec, patience=PATIENCE, cancel=cancel)
+        first, *replicas = store.remote_specs()
+        self._sources = [open_remote(first, patience=PATIENCE, cancel=cancel)]
+        for other in replicas:
+            with suppress(UsageError):
+                self._sources.append(open_remote(other, patience=BRIEF, cancel=cancel))
+        self._present: set[str] | None = None
+
+    def forget(self) -> None:
+        """List the replica again before the next copy."""
+        self._present = None
+
+    def copy(self, goal: Goal) -> None:
+        self._enter(goal)
+        if self._present is None:
+            sizes = self._repairs.pack_sizes()
+            self._present = {key for key, size, _ in self._replica.list() if sizes.get(key, size) == size}
+        present, snapshot = self._present, goal.snapshot
+        keys = [key for key in snapshot.metadata_keys() if not key.endswith(COPY)]
+        wanted = [key for key in reversed(keys) if not {key, key + COPY} <= present]  # The snapshot last.
+        try:
+            # gc may take the metadata long before a slow link is done with the packs.
+            with tempfile.TemporaryFile(dir=self._store.path) as spool:
+                lengths = [spool.write(self._metadata(key)) for key in wanted]
+                self._copy_packs([name for name in goal.packs if name not in present])
+                self._require_ours(self._replica, goal)
+                spool.seek(0)
+                for key, length in zip(wanted, lengths, strict=True):
+                    data = spool.read(length)
+                    for name in (key, key + COPY):
+                        self._replica.put(name, data)
+                        present.add(name)
+        except Damaged:
+            if last_snapshot(self._store.catalog) != snapshot:
+                raise Overtaken from None
+            raise
+
+    def _enter(self, goal: Goal) -> None:
+        """Make an empty remote a replica. Refuse one that is anything else."""
+        remote, volume = self._door, goal.snapshot.volume
+        if self._present is None or not roles.newest_epoch(remote):
+            self._present, found = None, roles.identify(remote, lambda _: None)
+            if found not in (None, volume):
+                raise roles.another_volume(remote.url)
+            if found is None:
+                roles.write_role(remote, roles.Role(1, volume, self._sources[0].url))
+            self._require_ours(remote, goal)
+            with suppress(Damaged):  # `verify --repair` sees to a damaged marker.
+                create_volume(self._replica, volume)
+        else:
+            self._require_ours(remote, goal)
+
+    def _require_ours(self, remote: Remote, goal: Goal) -> None:
+        role = roles.replica_role(remote)
+        if role is None:
+            raise Fenced(
+                f"{remote.url} is a primary in its own right, so nothing is copied to it. "
+                "Leave it out, or empty it to make it a replica."
+            )
+        if role.volume != goal.snapshot.volume:
+            raise roles.another_volume(remote.url)
+        if snapshots.newest_key(remote, goal.snapshot.key):
+            raise Fenced(
+                f"Another writer has put a later snapshot in {remote.url}, so this store leaves it alone."
+            )
+
+    def _metadata(self, key: str) -> bytes:
+        for source in self._sources:
+            for name in (key, key + COPY):
+                with suppress(Damaged):
+                    data = source.get(name)
+                    snapshots.read_object(cast(Remote, _Fetched(source.url, data)), name)
+                    return data
+        raise Damaged(
+            f"{self._sources[0].url}/{key} is damaged, and was not copied. Run `ckptfs verify --repair`."
+        )
+
+    def _copy_packs(self, names: list[str]) -> None:
+        """Oldest first, as gc takes those first. One that is damaged does not hold up the others."""
+        if not names:
+            return
+        order = {name: (size, place) for place, (name, size) in enumerate(self._repairs.pack_sizes().items())}
+        names.sort(key=lambda name: order.get(name, (0, -1))[1])
+        failures: list[Damaged] = []
+
+        def send(name: str) -> None:
+            try:
+                self._copy_pack(inspector, name, order[name][0] if name in order else None)
+            except Damaged as error:
+                if self._store.catalog.published.get(records.pack_key(name.encode())) is None:
+                    raise Overtaken from None
+                failures.append(error.with_traceback(None))
+
+        streams = max(1, min(8, self._store.settings.memory // _STREAM_BYTES))
+        with closing(Inspector(self._store, self._sources)) as inspector, ThreadPoolExecutor(streams) as pool:
+            list(pool.map(send, names))
+        if failures:
+            raise failures[0]
+
+    def _copy_pack(self, inspector: Inspector, name: str, size: int | None) -> None:
+        """A chunk that has been given up, with no good copy anywhere, does not hold the replica back."""
+        assert self._present is not None
+        record = self._store.catalog.published.get(records.pack_key(name.encode()))
+        chunks = packs.decode_record(name, record).chunks if record else ()
+        needed = {chunk.hash for chunk in chunks if not chunk.bad or inspector.from_hot(chunk.hash)}
+        fault = None
+        for source in self._sources:
+            if fault and source.url == self._replica.url:
+                continue
+            copy = inspector.inspect(source, name, size, chunks)
+            fault = fault or copy.fault
+            if not copy.fault or (record and needed and copy.framed and needed.isdisjoint(copy.failed)):
+                self._replica.put(name, copy.data)
+                break
+        else:
+            if needed or not record:
+                raise Damaged(
+                    f"{self._sources[0].url}/{name} {fault}, and was not copied. "
+                    "Run `ckptfs verify --read-data --repair`."
+                )
+        self._present.add(name)
+        with suppress(OSError), self._store.catalog.write() as tx:  # Whoever waits sees that it moves.
+            tx.set("packs_copied", tx.get("packs_copied", 0) + 1)
+
+    def sweep(self, goal: Goal, epoch: int) -> None:
+        """Delete what gc has deleted from the primary. The replica must show `goal`.
+
+        The checks come after the listings, so a pause anywhere is harmless. Whoever promotes the replica
+        later starts from `goal`, and whoever takes over the primary from a snapshot at least as new.
+        """
+        self.forget()
+        there, in_primary = list(self._replica.list()), {found.key for found in self._sources[0].list()}
+        self._require_ours(self._replica, goal)
+        Lease(self._sources[0], self._store.id, epoch, self._store.settings.lease_time).check()
+        self._store.catalog.last_id()  # In a cluster this fails once another node has the replica's lock.
+        for key in plan_sweep(there, goal, in_primary, epoch, time.time()):
+            self._replica.delete(key)

@@ -1,1 +1,0 @@
-"""`report`: the runs of a store as one HTML page."""

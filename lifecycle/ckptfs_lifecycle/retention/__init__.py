@@ -1,0 +1,1 @@
+"""Deciding which checkpoints to keep, and pruning the rest."""

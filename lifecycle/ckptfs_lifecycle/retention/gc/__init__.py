@@ -1,0 +1,1 @@
+"""Freeing the space in the remote that nothing refers to."""

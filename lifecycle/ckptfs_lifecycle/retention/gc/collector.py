@@ -1,0 +1,262 @@
+"""One gc: look, expire, drop, repack, commit, sweep.
+
+Saves go on meanwhile. Each step leaves a state that the next gc can start from, and only the last deletes.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
+
+from ckptfs.catalog.garbage import Garbage, PackUse
+from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.packing import PackingIndex
+from ckptfs.errors import Damaged, Unreachable, UsageError
+from ckptfs.model import show
+from ckptfs.remote import Denied, ObjectInfo
+from ckptfs.repository import records, snapshots
+from ckptfs.repository.chunks import MAX_CHAIN
+from ckptfs.repository.marker import read_volume
+from ckptfs.store.store import Store
+from ckptfs.text.units import HOUR
+from ckptfs_lifecycle.checkpoints.ranking import checkpoints
+from ckptfs_lifecycle.checkpoints.survey import survey, surveyed
+from ckptfs_lifecycle.publish.publisher import Publisher
+from ckptfs_lifecycle.retention.gc import expiry, plan
+
+UPLOAD_SECONDS = HOUR
+"""Beside a packer, an unfinished upload is taken for dead only once it is this old."""
+READER_SECONDS = HOUR
+"""A pack that was rewritten stays this long, or for the grace time if less, for readers on other nodes."""
+_COMMIT_ATTEMPTS = 4
+_DELETERS = 8
+
+
+@dataclass
+class Collected:
+    expired: list[str] = field(default_factory=list)
+    """The checkpoints that can no longer be undeleted."""
+    deleted_objects: int = 0
+    deleted_bytes: int = 0
+    rewritten_bytes: int = 0
+    waiting_bytes: int = 0
+    """In packs that were rewritten, and that a later gc deletes."""
+    unused_bytes: int = 0
+    """Dead, in packs that stay."""
+    problems: list[str] = field(default_factory=list)
+
+
+def collect(store: Store, publisher: Publisher, cancel: threading.Event | None = None) -> Collected:
+    """Free what the store's `grace` and `max_unused` allow. A second gc waits its turn."""
+    with store.catalog.lock("gc"):
+        return _Collector(store, publisher, cancel).run()
+
+
+class _Collector:
+    def __init__(self, store: Store, publisher: Publisher, cancel: threading.Event | None) -> None:
+        self._store, self._catalog, self._garbage = store, store.catalog, Garbage(store.catalog)
+        self._publisher, self._lease, self._remote = publisher, publisher.lease, publisher.lease.remote
+        self._grace, self._max_unused = store.settings.grace, store.settings.max_unused
+        self._cancel = cancel
+        self._result = Collected()
+        self._again: list[float] = []
+        self._denials: list[Denied] = []
+        self._barred: dict[str, Denied | None] = {}
+
+    def run(self) -> Collected:
+        catalog, now = self._catalog, time.time()
+        catalog.set("collected", None)
+        objects = self._look(now)
+        horizon, alone = self._horizon(now)
+        self._release_stale_holds()
+        self._expire(now)
+        self._publish()
+        self._store.collect_garbage()
+        self._drop_dead(horizon)
+        self._repack(horizon)
+        key, metadata = self._commit()
+        self._lease.check()  # Whoever takes over from here on starts from a snapshot that needs none of it.
+        self._sweep(metadata, objects, now, alone=alone)
+        settings = [key, self._grace, self._max_unused]
+        catalog.set("collected", {"as": settings, "again": min(self._again, default=None)})
+        return self._result
+
+    def _look(self, now: float) -> list[ObjectInfo]:
+        """List the remote, and stop unless it is what the catalog takes it for."""
+        catalog, remote = self._catalog, self._remote
+        self._lease.check()
+        if read_volume(remote) != catalog.get("volume"):
+            raise UsageError(f"{remote.url} no longer holds this store's volume, so gc stopped. Check it.")
+        survey(self._store)
+        # A version that is known to be damaged is nobody's last good copy, so its packs may be missing.
+        unneeded = expiry.versions_freed(catalog, expiry.expired(catalog, now, self._grace))
+        usage = self._garbage.usage(unneeded | {version.id for version in catalog.versions.damaged()})
+        objects = list(remote.list())
+        self._require_newest(objects)
+        if missing := plan.missing_packs(usage, objects):
+            for name in missing:  # Else new saves would rest on them.
+                PackingIndex(catalog).mark_pack_bad(name)
+            raise Damaged(
+                f"{remote.url}/{missing[0]} is missing or cut short, so gc stopped: what it would free may "
+                "be the last good copy. Run `ckptfs verify --repair`."
+            )
+        return objects
+
+    def _require_newest(self, objects: Sequence[ObjectInfo]) -> None:
+        attempted = self._catalog.get("attempted", "") + snapshots.COPY
+        for each in plan.snapshots_after(objects, attempted):
+            self._lease.check()
+            raise Damaged(
+                f"{self._remote.url}/{each.key} is newer than this store's catalog, so gc stopped. "
+                "Mount the remote again."
+            )
+
+    def _horizon(self, now: float) -> tuple[int, bool]:
+        """The id from which packs may be a running packer's, and whether none runs. It waits for nobody."""
+        with suppress(BlockingIOError), self._catalog.lock("packing", wait=False):
+            return self._catalog.tick(), True
+        self._again.append(now)
+        return self._garbage.oldest_work(now - UPLOAD_SECONDS), False
+
+    def _release_stale_holds(self) -> None:
+        """Those of a command that was killed. A running one has the lock of its name."""
+        for command in ("import", "restore"):
+            with suppress(BlockingIOError), self._catalog.lock(command, wait=False):
+                for holder in self._garbage.holders(command.encode()):
+                    self._catalog.versions.let_go(holder)
+
+    def _expire(self, now: float) -> None:
+        with surveyed(self._store):
+            for generation in expiry.abandoned(self._catalog, now):
+                self._catalog.generations.save(generation)
+            gone = expiry.expired(self._catalog, now, self._grace)
+            for generation in gone:
+                self._catalog.generations.remove(generation.id)
+        self._result.expired = [show(g.path) for g in checkpoints(gone)]
+
+    def _publish(self, *, compact: bool = False) -> None:
+        self._publisher.publish(newest_first=True, compact=compact, cancel=self._cancel)
+
+    def _drop_dead(self, horizon: int) -> None:
+        packs = [p for p in self._garbage.usage() if p.id < horizon and p.state in ("pending", "stored")]
+        dying = [pack for pack in reversed(packs) if pack.live < pack.chunks]
+        for _ in range(MAX_CHAIN):  # A base can go only after all that rest on it.
+            if not sum(map(self._garbage.drop_dead_chunks, dying)):
+                break
+        for pack in packs:
+            if not pack.live:
+                self._garbage.condemn(pack.name, 0)
+
+    def _repack(self, horizon: int) -> None:
+        usage = self._garbage.usage()
+        chosen = plan.choose_repacks(usage, self._max_unused, horizon)
+        if chosen and self._bar_on(chosen[0].name):  # The old packs would stay beside the new.
+            chosen = []
+        emptied: set[PackUse] = set()
+        if chosen:
+            from ckptfs_lifecycle.retention.gc.repack import Repacker
+
+            repacker = Repacker(self._store, self._lease)
+            repacker.repack(chosen)
+            due = time.time() + min(self._grace, READER_SECONDS) if self._grace else 0
+            emptied = {pack for pack in chosen if self._garbage.condemn(pack.name, due)}
+            self._result.rewritten_bytes = repacker.written
+            self._result.problems += [
+                f"{self._remote.url}/{name} is damaged. Run `ckptfs verify --read-data --repair`."
+                for name in repacker.damaged
+            ]
+        self._result.unused_bytes = sum(plan.unused(p) for p in usage if p.live and p not in emptied)
+
+    def _commit(self) -> tuple[str, list[ObjectInfo]]:
+        """Have the remote's newest snapshot forget what is condemned. Return it, and the metadata before it.
+
+        A put that seemed to fail may have landed, and a fenced writer may yet write under its old epoch.
+        So only a snapshot counts that is the last one attempted, which is never one of an earlier epoch.
+        """
+        catalog = self._catalog
+        self._publish()
+        snapshot = last_snapshot(catalog)
+        if snapshot and plan.wants_compacting(snapshot, self._garbage.record_bytes(), self._max_unused):
+            self._publish(compact=True)
+        for _ in range(_COMMIT_ATTEMPTS):
+            with self._catalog.lock("publish"):  # Else a segment might be a commit's in progress.
+                snapshot = last_snapshot(catalog)
+                if snapshot and snapshot.key == catalog.get("attempted") and not catalog.get("noting"):
+                    found = list(chain(*map(self._remote.list, (snapshots.SNAPSHOTS, snapshots.SEGMENTS))))
+                    self._require_newest(found)
+                    if {each.key for each in found}.issuperset(snapshot.metadata_keys()):
+                        for name in self._garbage.pack_names("condemned"):
+                            if catalog.published.get(records.pack_key(name.encode())) is None:
+                                self._garbage.forget(name)
+                        catalog.sync()
+                        return snapshot.key, plan.old_metadata(found, snapshot, self._lease.epoch)
+            self._publish(compact=True)
+        raise Unreachable(f"{self._remote.url} does not list the snapshots written to it, so gc stopped.")
+
+    def _sweep(
+        self, metadata: list[ObjectInfo], objects: list[ObjectInfo], now: float, *, alone: bool
+    ) -> None:
+        epoch, forgotten = self._lease.epoch, self._garbage.forgotten()
+        strays = plan.stray_packs(objects, self._garbage.pack_names(), epoch)
+        temporary = plan.temporaries(objects)
+        leftovers = plan.older(strays, now, self._grace)
+        leftovers += plan.older(temporary, now, self._grace if alone else UPLOAD_SECONDS)
+        if len(leftovers) < len(strays) + len(temporary):
+            self._again.append(now + self._grace)
+        packs = [ObjectInfo(name, size, due) for name, (size, due) in forgotten.items()]
+        waiting = [pack for pack in packs if pack.modified > now]
+        self._again += [pack.modified for pack in waiting]
+        self._result.waiting_bytes = sum(pack.size for pack in waiting)
+        try:
+            self._delete([each for each in metadata if each.key.startswith(snapshots.SNAPSHOTS)])
+            self._delete([each for each in metadata if each.key.startswith(snapshots.SEGMENTS)])
+            self._delete([pack for pack in packs if pack.modified <= now] + leftovers)
+            self._delete(plan.old_epochs(objects, epoch))
+        finally:
+            if self._result.deleted_objects:
+                self._catalog.set("swept_at", time.time())
+        self._catalog.set("deletes_denied", bool(self._denials) or any(self._barred.values()))
+        if self._denials:
+            self._again.append(now)
+            self._result.problems.append(
+                f"{len(self._denials)} objects could not be deleted, and the next gc tries again. "
+                f"{self._denials[0]}"
+            )
+
+    def _bar_on(self, key: str) -> Denied | None:
+        """Why nothing in this key's folder may be deleted, if that is so. It asks only after a gc was denied.
+
+        With credentials that may not delete, dead objects pile up, and each gc would be denied every one.
+        """
+        folder = key.partition("/")[0]
+        if folder not in self._barred:
+            self._barred[folder] = None
+            try:
+                if self._catalog.get("deletes_denied"):
+                    self._remote.delete(f"{folder}/probe")
+            except Denied as error:
+                self._barred[folder] = error
+        return self._barred[folder]
+
+    def _delete(self, doomed: Sequence[ObjectInfo]) -> None:
+        bars = [self._bar_on(each.key) for each in doomed]
+        self._denials += filter(None, bars)
+        doomed = [each for each, bar in zip(doomed, bars, strict=True) if not bar]
+
+        def delete(each: ObjectInfo) -> ObjectInfo | None:
+            try:
+                self._remote.delete(each.key)
+            except Denied as error:
+                self._denials.append(error)
+                return None
+            return each
+
+        with ThreadPoolExecutor(_DELETERS, "delete") as pool:
+            for each in filter(None, pool.map(delete, doomed)):
+                self._result.deleted_objects += 1
+                self._result.deleted_bytes += each.size
+                if each.key.startswith("packs/"):
+                    self._garbage.remove(each.key)

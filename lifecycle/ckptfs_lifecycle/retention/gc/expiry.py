@@ -1,0 +1,56 @@
+"""Which of the generations that the tree no longer shows have had their grace time."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import cache
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.model import lineage
+from ckptfs.repository.generation import Generation, State
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.retention.weights_only import home_of
+
+
+def _has_run(catalog: Catalog, generation: Generation) -> bool:
+    directory = catalog.tree.resolve(generation.run)
+    return directory is not None and directory.is_dir
+
+
+def abandoned(catalog: Catalog, now: float) -> list[Generation]:
+    """Quarantined generations whose run has been removed, as they are once their grace time has begun."""
+    return [
+        replace(g, state_at=now, facts=replace(g.facts, pruned=True))
+        for g in catalog.generations.in_state(State.QUARANTINED)
+        if not g.facts.pruned and not _has_run(catalog, g)
+    ]
+
+
+def expired(catalog: Catalog, now: float, grace: float) -> list[Generation]:
+    @cache
+    def last_good(run: bytes) -> set[int]:
+        if home_of(run) != run:
+            return set()
+        return ranking.last_good(catalog, run) | ranking.newest_on_disk(catalog, run)
+
+    with catalog.read():
+        given_up = [g for g in catalog.generations.in_state(State.QUARANTINED) if g.facts.pruned]
+        return [
+            g
+            for g in (*catalog.generations.in_state(State.DELETED), *given_up, *abandoned(catalog, now))
+            if (not grace or g.state_at <= now - grace)
+            and not g.facts.pinned
+            and g.id not in last_good(g.run)
+        ]
+
+
+def versions_freed(catalog: Catalog, gone: Collection[Generation], kept: Iterable[int] = ()) -> set[int]:
+    """The versions that only these generations have. Those that are visible count as leaving the tree."""
+    ids = {g.id for g in gone}
+    leaving = {g.path for g in gone if g.visible}
+    with catalog.read():
+        others = {v for g in catalog.generations.under() if g.id not in ids for v in g.versions().values()}
+        return {
+            version
+            for version in {v for g in gone for v in g.versions().values()} - others - set(kept)
+            if all(not leaving.isdisjoint(lineage(path)) for path in catalog.tree.paths_of_version(version))
+        }

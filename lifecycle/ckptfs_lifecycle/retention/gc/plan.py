@@ -1,0 +1,79 @@
+"""What may go, and what is worth rewriting. Pure: no clock, no catalog, no remote."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from ckptfs.catalog.garbage import PackUse
+from ckptfs.remote import ObjectInfo
+from ckptfs.repository import packs
+from ckptfs.repository.snapshots import Snapshot
+
+_INDEX_BYTES = 96  # The most that one chunk adds to a pack's index.
+_FRAME_BYTES = len(packs.HEADER) + packs.FOOTER_BYTES + 5
+_METADATA = re.compile(r"(?:snapshots/(\d{8})-\d{12}|meta/(\d{8})-[0-9a-f]{24})(?:\.copy)?")
+_PACK = re.compile(r"packs/(\d{8})-[0-9a-f]{24}")
+_EPOCH = re.compile(r"epochs/(\d{8})")
+_TEMPORARY = re.compile(r"tmp/(?:probe-[0-9a-f]{32}|[0-9a-f]{32}\.part)")
+
+
+def unused(pack: PackUse) -> int:
+    """Bytes that a rewrite would save. Zero for a pack that was just written."""
+    return max(0, pack.size - pack.live_bytes - pack.live * _INDEX_BYTES - _FRAME_BYTES)
+
+
+def choose_repacks(usage: Iterable[PackUse], max_unused: float, horizon: int) -> list[PackUse]:
+    """The emptiest packs, until at most `max_unused` percent of the bytes in packs are unused."""
+    live = [pack for pack in usage if pack.live and pack.id < horizon]
+    total, waste = sum(pack.size for pack in live), sum(map(unused, live))
+    chosen = []
+    for pack in sorted(live, key=lambda pack: unused(pack) / pack.size, reverse=True):
+        if waste * 100 > total * max_unused and unused(pack) and not pack.bad:
+            chosen.append(pack)
+            total, waste = total - unused(pack), waste - unused(pack)
+    return sorted(chosen)
+
+
+def wants_compacting(snapshot: Snapshot, live_bytes: int, max_unused: float) -> bool:
+    total = sum(segment.size for segment in snapshot.segments)
+    return (total - live_bytes) * 100 > total * max_unused
+
+
+def _epoch(pattern: re.Pattern[str], key: str) -> float:
+    """Infinite for a name that ckptfs does not give, so that such an object is never swept."""
+    match = pattern.fullmatch(key)
+    return int(match[match.lastindex or 0]) if match else float("inf")
+
+
+def old_metadata(objects: Iterable[ObjectInfo], snapshot: Snapshot, epoch: int) -> list[ObjectInfo]:
+    """Snapshots and segments that `snapshot` has replaced."""
+    needed = set(snapshot.metadata_keys())
+    return [each for each in objects if each.key not in needed and _epoch(_METADATA, each.key) <= epoch]
+
+
+def old_epochs(objects: Iterable[ObjectInfo], epoch: int) -> list[ObjectInfo]:
+    return [each for each in objects if _epoch(_EPOCH, each.key) < epoch]
+
+
+def stray_packs(objects: Iterable[ObjectInfo], known: Collection[str], epoch: int) -> list[ObjectInfo]:
+    """Left by a writer that died. `known` must be read after the listing: a row precedes its object."""
+    return [each for each in objects if each.key not in known and _epoch(_PACK, each.key) <= epoch]
+
+
+def temporaries(objects: Iterable[ObjectInfo]) -> list[ObjectInfo]:
+    return [each for each in objects if _TEMPORARY.fullmatch(each.key)]
+
+
+def older(objects: Iterable[ObjectInfo], now: float, age: float) -> list[ObjectInfo]:
+    """With an age of zero that is all of them, whatever the remote's clock says."""
+    return [each for each in objects if not age or each.modified <= now - age]
+
+
+def missing_packs(usage: Iterable[PackUse], objects: Sequence[ObjectInfo]) -> list[str]:
+    """Needed packs that are gone or cut short."""
+    sizes = {each.key: each.size for each in objects}
+    return [pack.name for pack in usage if pack.live and sizes.get(pack.name) != pack.size]
+
+
+def snapshots_after(objects: Iterable[ObjectInfo], key: str) -> list[ObjectInfo]:
+    found = (each for each in objects if each.key.startswith("snapshots/"))
+    return [each for each in found if each.key > key and _METADATA.fullmatch(each.key)]

@@ -1,0 +1,52 @@
+"""What the mount does on a schedule."""
+
+import logging
+import threading
+
+from ckptfs.errors import Cancelled, CkptfsError, Held
+from ckptfs.model import show
+from ckptfs.store.store import Store
+from ckptfs.text.units import format_size
+from ckptfs_lifecycle.publish.publisher import Publisher
+from ckptfs_lifecycle.retention import pruner
+from ckptfs_lifecycle.retention.gc import collector, forecast
+
+log = logging.getLogger(__name__)
+
+
+def maintain(
+    store: Store, publisher: Publisher, *, prune: bool, cancel: threading.Event | None = None
+) -> None:
+    """Apply the policies of config.toml, then collect garbage.
+
+    What goes wrong is logged, and kept in the fact "maintenance_error" until a later round goes well.
+    """
+    problems: list[str] = []
+    try:
+        if prune and store.settings.retention:
+            problems += _prune(store)
+        if forecast.is_worthwhile(store):
+            found = collector.collect(store, publisher, cancel)
+            problems += found.problems
+            if found.expired or found.rewritten_bytes:
+                sizes = map(format_size, (found.deleted_bytes, found.rewritten_bytes))
+                log.info("gc deleted %s and rewrote %s.", *sizes)
+    except Cancelled:
+        return
+    except Held:
+        raise
+    except CkptfsError as error:
+        problems.append(str(error))
+    if (message := " ".join(problems) or None) != store.catalog.get("maintenance_error"):
+        store.catalog.set("maintenance_error", message)
+        for problem in problems:
+            log.warning("%s", problem)
+
+
+def _prune(store: Store) -> list[str]:
+    pruned = pruner.prune(store, b"", store.settings.retention)
+    for decision in pruned.decisions:
+        if decision.action != "keep":
+            verb = "Thinned" if decision.action == "thin" else "Pruned"
+            log.info("%s %s.", verb, show(decision.generation.path))
+    return [str(problem) for problem in pruned.problems]

@@ -1,0 +1,196 @@
+"""Which of a run's checkpoints a policy keeps. Pure: no clock, no catalog.
+
+"Newest" has two readings, by time and by step. They differ when a job was rolled back or its files were
+copied. Each rule is applied under both, and a checkpoint goes only if both readings let it go.
+"""
+
+import math
+import posixpath
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, tzinfo
+from fnmatch import fnmatchcase
+
+from ckptfs.config.retention import ALL, Policy
+from ckptfs.errors import UsageError
+from ckptfs.text.units import LAST_DATE
+
+NEWEST_GOOD = "newest good"
+NEVER_THINNED = 2
+
+_PERIODS: dict[str, Callable[[datetime], Hashable]] = {
+    "hourly": lambda moment: (moment.date(), moment.hour, moment.utcoffset()),  # an hour can repeat
+    "daily": lambda moment: moment.date(),
+    "weekly": lambda moment: moment.isocalendar()[:2],
+    "monthly": lambda moment: (moment.year, moment.month),
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    path: str
+    """Unique in the run."""
+    step: int | None
+    time: float
+    """Its newest file's mtime, in seconds since the epoch."""
+    size: int
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    good: bool = True
+    """A bad checkpoint never takes a good one's place in a rule."""
+    protected: tuple[str, ...] = ()
+    """Why no policy may touch it, such as "pinned"."""
+    weights_only: bool = False
+    """It has been thinned already."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    candidate: Candidate
+    kept_by: tuple[str, ...]
+    """Empty if it may go."""
+    thin: bool
+    """It is kept, and may lose its optimizer state."""
+
+
+def policy_for(run: str, policies: Iterable[Policy]) -> Policy | None:
+    """The first policy whose pattern matches the run's path. The mount's root is `.`."""
+    run = posixpath.normpath(run.strip("/"))
+    return next((each for each in policies if each.path == run or fnmatchcase(run, each.path)), None)
+
+
+def plan_run(
+    run: Sequence[Sequence[Candidate]], policy: Policy, now: float, tz: tzinfo | None = None
+) -> list[Verdict]:
+    """Apply the rules to each series of a run, and `max_size` to them all together.
+
+    A series that lacks the policy's metric or steps, as `last.pt` may, is kept whole.
+    """
+    _check_applies([each for series in run for each in series], policy)
+    verdicts = []
+    for series in run:
+        try:
+            verdicts += plan_prune(series, replace(policy, max_size=None), now, tz)
+        except UsageError:
+            verdicts += plan_prune(series, Policy(), now, tz)
+    if policy.max_size is None:
+        return verdicts
+    kept = [
+        replace(v.candidate, protected=v.kept_by) if NEWEST_GOOD in v.kept_by else v.candidate
+        for v in verdicts
+        if v.kept_by
+    ]
+    fits = {
+        v.candidate.path for v in plan_prune(kept, Policy(max_size=policy.max_size), now, tz) if v.kept_by
+    }
+    return [v if v.candidate.path in fits else Verdict(v.candidate, (), False) for v in verdicts]
+
+
+def plan_prune(
+    candidates: Sequence[Candidate], policy: Policy, now: float, tz: tzinfo | None = None
+) -> list[Verdict]:
+    """Say for each checkpoint, in the order given, which rules keep it. `tz` None is local time."""
+    _check_applies(candidates, policy)
+    readings = _readings(candidates)
+    good_readings = _readings([each for each in candidates if each.good])
+    reasons = {each.path: dict.fromkeys(each.protected) for each in candidates}
+    for reading, good in zip(readings, good_readings, strict=True):
+        for rule, kept in _rules(reading, good, policy, now, tz):
+            for each in kept:
+                reasons[each.path][rule] = None
+
+    if policy.max_size is not None:
+        safe = {each.path for each in candidates if each.protected or NEWEST_GOOD in reasons[each.path]}
+        by_time, by_step = (
+            _over_budget([each for each in reading if reasons[each.path]], safe, policy.max_size)
+            for reading in readings
+        )
+        for path in by_time & by_step:
+            reasons[path].clear()
+
+    resumable = ([each for each in good if not each.weights_only] for good in good_readings)
+    thinnable = set.intersection(*({each.path for each in good[NEVER_THINNED:]} for good in resumable))
+    age = policy.weights_only_after
+
+    def thin(each: Candidate) -> bool:
+        old = age is not None and now - each.time > age
+        return old and each.path in thinnable and bool(reasons[each.path]) and not each.protected
+
+    return [Verdict(each, tuple(reasons[each.path]), thin(each)) for each in candidates]
+
+
+def _check_applies(candidates: Sequence[Candidate], policy: Policy) -> None:
+    """A rule that cannot match anything is a mistake, and would delete what it was meant to keep."""
+    good = [each for each in candidates if each.good]
+    if good and policy.keep_best and not _best(good, policy):
+        names = ", ".join(sorted({name for each in good for name in each.metrics})[:20])
+        advice = f"Choose one of {names}." if names else "They record no metrics; drop keep-best."
+        raise UsageError(
+            f"No good checkpoint in the run of {good[0].path} has a value for {policy.metric}, "
+            f"so nothing was deleted. {advice}"
+        )
+    if good and policy.keep_every and all(each.step is None for each in good):
+        raise UsageError(
+            f"No good checkpoint in the run of {good[0].path} has a step, so nothing was deleted. "
+            "Drop keep-every."
+        )
+
+
+def _readings(candidates: Sequence[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
+    """Newest first, by time and by step. One that has no step keeps its place in time."""
+    by_time = sorted(candidates, key=lambda each: (each.time, each.step or 0, each.path), reverse=True)
+    stepped = [each for each in by_time if each.step is not None]
+    highest = iter(sorted(stepped, key=lambda each: each.step or 0, reverse=True))
+    return by_time, [each if each.step is None else next(highest) for each in by_time]
+
+
+def _rules(
+    everything: list[Candidate], good: list[Candidate], policy: Policy, now: float, tz: tzinfo | None
+) -> Iterator[tuple[str, list[Candidate]]]:
+    """Each rule's name with what it keeps under one reading. Both lists are newest first."""
+    yield NEWEST_GOOD, good[:1]
+    if not policy.selects:
+        yield "no keep rule" if policy.max_size is None else "max-size", everything
+    # Until a good save follows them, bad ones are the only record of the latest work.
+    yield "after the newest good", [each for each in _before(everything, good[:1]) if not each.good]
+    yield "keep-last", _first(good, policy.keep_last)
+    if policy.keep_within:
+        yield "keep-within", [each for each in everything if now - each.time <= policy.keep_within]
+    for name, period in _PERIODS.items():
+        if count := getattr(policy, f"keep_{name}"):
+            newest: dict[Hashable, Candidate] = {}
+            for each in good:
+                newest.setdefault(period(_moment(each.time, tz)), each)
+            yield f"keep-{name}", _first(list(newest.values()), count)
+    if every := policy.keep_every:
+        yield "keep-every", [each for each in good if each.step is not None and each.step % every == 0]
+    yield "keep-best", _first(_best(good, policy), policy.keep_best)
+
+
+def _before(ordered: list[Candidate], stop: list[Candidate]) -> list[Candidate]:
+    return ordered[: ordered.index(stop[0])] if stop else ordered
+
+
+def _first(ordered: list[Candidate], count: int) -> list[Candidate]:
+    return ordered if count == ALL else ordered[:count]
+
+
+def _moment(time: float, tz: tzinfo | None) -> datetime:
+    moment = datetime.fromtimestamp(min(max(time, 0), LAST_DATE), tz)
+    return moment if tz else moment.astimezone()
+
+
+def _best(newest_first: list[Candidate], policy: Policy) -> list[Candidate]:
+    """Best first; of equals, the newer."""
+    metric = policy.metric or ""
+    scored = [each for each in newest_first if math.isfinite(each.metrics.get(metric, math.nan))]
+    return sorted(scored, key=lambda each: each.metrics[metric], reverse=policy.mode == "max")
+
+
+def _over_budget(newest_first: list[Candidate], safe: set[str], budget: int) -> set[str]:
+    total = sum(each.size for each in newest_first)
+    dropped = set()
+    for each in reversed(newest_first):
+        if total > budget and each.path not in safe:
+            dropped.add(each.path)
+            total -= each.size
+    return dropped

@@ -1,0 +1,111 @@
+"""What no policy may touch, and why."""
+
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ckptfs.catalog.garbage import Garbage
+from ckptfs.model import Inode, join, lineage, show
+from ckptfs.repository.generation import Generation, State
+from ckptfs.store.contents import Contents
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.finding import listing
+from ckptfs_lifecycle.checkpoints.pointing import Links, pointers_in, reached_by
+from ckptfs_lifecycle.layouts.contents import json_object
+from ckptfs_lifecycle.publish.open_files import still_open
+
+_RUN_STATE = b"trainer_state.json"
+
+
+def links_in(store: Store) -> Links:
+    catalog = store.catalog
+    with catalog.read():
+        found = Garbage(catalog).symlinks()
+        return reached_by({path: target for inode, target in found for path in catalog.tree.paths(inode)})
+
+
+def signposts(store: Store, run: bytes) -> dict[bytes, tuple[int | None, bytes | None]]:
+    """What might be a pointer in a run. Cheap enough to compare inside the transaction that deletes."""
+
+    def may_point(name: bytes, inode: Inode) -> bool:
+        named = name.startswith((b"last", b"latest", b"best"))
+        return stat.S_ISLNK(inode.mode) or (named and inode.is_file and inode.size <= 4096)
+
+    tree = store.catalog.tree
+    directory = tree.resolve(run)
+    children = tree.children(directory.id) if directory else []
+    return {name: (inode.version, inode.target) for _, name, inode in children if may_point(name, inode)}
+
+
+def protections(
+    store: Store, contents: Contents, run: bytes, shown: Sequence[Generation], links: Links
+) -> dict[bytes, tuple[str, ...]]:
+    """The reasons for each of a run's visible generations, by path."""
+    catalog, reasons = store.catalog, defaultdict[bytes, list[str]](list)
+    for pointer in pointers_in(store, contents, run):
+        name = show(join(run, os.fsencode(pointer.name)))
+        reasons[join(run, os.fsencode(pointer.target))].append(f"named by {name}")
+    best = _best_of_run(store, contents, run)
+    goods = []
+    for series in ranking.in_series(g for g in shown if g.run == run):
+        goods.append(good := [g for g in series if ranking.is_good(catalog, g)])
+        durable = ranking.newest_durable(catalog, good)
+        for g in durable:
+            reasons[g.path].append("newest durable")
+        for g in ranking.newest(good):
+            reasons[g.path].append("newest good")
+        # Each save names the best so far, often itself. Only the saves that a job could resume from count.
+        best += [
+            name for g in durable + ranking.newest(good) + ranking.newest(series) for name in g.facts.best
+        ]
+    for name in best:
+        reasons[join(run, os.fsencode(name))].append("best model")
+    for g, partner in _awaited(goods):
+        reasons[g.path].append(f"saved with {show(partner.path)}")
+    open_under = {above for path in still_open(store) for above in lineage(path)}
+    for g in shown:
+        saving = g.path in open_under or _in_progress(store, g)
+        reasons[g.path] += ["pinned"] * _is_pinned(store, g) + ["being saved"] * saving
+        reasons[g.path] += [f"named by {show(link)}" for link in links.get(g.path, ())[:3]]
+    return {g.path: tuple(dict.fromkeys(reasons[g.path])) for g in shown}
+
+
+def _awaited(goods: Sequence[Sequence[Generation]]) -> Iterator[tuple[Generation, Generation]]:
+    """The last but one of a series, with a series that has got only as far as its step.
+
+    `model-N.pt` and `optimizer-N.pt`, or a file for each rank, may be of no use without each other.
+    """
+    counted = ([g for g in good if g.facts.step is not None and "*" in g.facts.series] for good in goods)
+    ordered = [sorted(series, key=ranking.by_step) for series in counted if series]
+    heads = {series[-1].facts.step: series[-1] for series in ordered}
+    for *_, before, last in (series for series in ordered if len(series) > 1):
+        if before.facts.step != last.facts.step and (partner := heads.get(before.facts.step)):
+            yield before, partner
+
+
+def _is_pinned(store: Store, generation: Generation) -> bool:
+    """Editing a file leaves the pin on the save as it was. That protects the edited one too."""
+    now = generation.versions().items()
+    pins = (g for g in store.catalog.generations.at(generation.path) if g.facts.pinned)
+    return generation.facts.pinned or any(not now.isdisjoint(g.versions().items()) for g in pins)
+
+
+def _best_of_run(store: Store, contents: Contents, run: bytes) -> list[str]:
+    """Hugging Face's `save_state` writes the trainer's state beside the checkpoints."""
+    inode = store.catalog.tree.resolve(join(run, _RUN_STATE))
+    if inode is None or inode.version is None:
+        return []
+    state = json_object(listing(store, contents, {b"": inode.entry()})[""]) or {}
+    best = state.get("best_model_checkpoint")
+    return [os.path.basename(best.rstrip("/"))] if isinstance(best, str) and best.isprintable() else []
+
+
+def _in_progress(store: Store, generation: Generation) -> bool:
+    changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
+    fresh = time.time() - changed < store.settings.settle_time
+    return (
+        generation.facts.writing or generation.facts.staging or (generation.state is State.PARTIAL and fresh)
+    )

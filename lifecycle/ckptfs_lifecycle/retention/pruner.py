@@ -1,0 +1,175 @@
+"""Pruning: take out of the tree the checkpoints that no rule keeps. gc frees them after the grace time."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ckptfs.catalog.garbage import Garbage
+from ckptfs.config.retention import Policy
+from ckptfs.errors import CkptfsError, Damaged, UsageError
+from ckptfs.model import lineage, show, within
+from ckptfs.repository.generation import Generation, State
+from ckptfs.store.contents import Contents
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import moving, ranking
+from ckptfs_lifecycle.checkpoints.pointing import Links
+from ckptfs_lifecycle.checkpoints.survey import surveyed
+from ckptfs_lifecycle.retention import protection, weights_only
+from ckptfs_lifecycle.retention.gc.expiry import expired, versions_freed
+from ckptfs_lifecycle.retention.policy import Candidate, plan_run, policy_for
+
+
+@dataclass
+class Decision:
+    generation: Generation
+    action: Literal["keep", "delete", "thin"]
+    kept_by: tuple[str, ...] = ()
+    dropped: list[bytes] = field(default_factory=list)
+    """The files that thinning drops."""
+
+
+@dataclass
+class Pruned:
+    decisions: list[Decision] = field(default_factory=list)
+    problems: list[CkptfsError] = field(default_factory=list)
+    """One for each run that was left alone."""
+    freed_bytes: int | None = None
+    """What the remote's chunks shrink by, once gc has run. None unless it was asked for."""
+
+    @property
+    def changed(self) -> bool:
+        return any(decision.action != "keep" for decision in self.decisions)
+
+
+def prune(
+    store: Store,
+    top: bytes,
+    policies: Sequence[Policy],
+    *,
+    quarantined: bool = False,
+    dry_run: bool = False,
+    measure: bool = False,
+) -> Pruned:
+    """Apply to each run at or below `top` the first policy that matches it."""
+    result, plans = Pruned(), []
+    with surveyed(store), Contents(store) as contents:
+        everything = ranking.checkpoints(store.catalog.generations.under(top))
+        if not everything and store.catalog.tree.resolve(top) is None:
+            raise UsageError(f"There is no {show(top)} in this volume. `ckptfs ls` lists its checkpoints.")
+        runs = _runs(store, top, everything) if policies else {}
+        matched = {run: policy for run in runs if (policy := policy_for(os.fsdecode(run), policies))}
+        if top and runs and not matched:
+            raise UsageError(
+                f"No policy in {store.config_path} matches {show(top)}. Add one, or give a rule."
+            )
+        signs = {run: protection.signposts(store, run) for run in matched}
+        links = protection.links_in(store) if matched else {}
+        for run, policy in matched.items():
+            try:
+                plans.append((run, _plan(store, contents, run, runs[run], policy, links)))
+            except (UsageError, Damaged) as error:
+                result.problems.append(error)
+        given_up = [_give_up(g) for g in everything if quarantined and g.state is State.QUARANTINED]
+        result.decisions = [decision for _, plan in plans for decision in plan] + given_up
+        if measure:
+            result.freed_bytes = _freed_bytes(store, result.decisions)
+        if not dry_run:
+            for run, plan in plans:
+                for decision in (each for each in plan if each.action != "keep"):
+                    _apply(store, decision, run, signs[run])
+            for g in (
+                d.generation for d in given_up if d.action == "delete" and not d.generation.facts.pruned
+            ):
+                store.catalog.generations.save(
+                    replace(g, state_at=time.time(), facts=replace(g.facts, pruned=True))
+                )
+    return result
+
+
+def _runs(store: Store, top: bytes, generations: list[Generation]) -> dict[bytes, list[Generation]]:
+    """The visible generations by the run that governs them. A policy needs all of a run."""
+    runs = defaultdict[bytes, list[Generation]](list)
+    around = [g for above in lineage(top)[:-1] for g in store.catalog.generations.at(above)]
+    for g in (g for g in generations + around if g.visible):
+        if not within(run := weights_only.home_of(g.run), top):
+            raise UsageError(f"{show(top)} is only part of a run. Give the run, {show(run)}.")
+        runs[run].append(g)
+    return dict(sorted(runs.items()))
+
+
+def _plan(
+    store: Store,
+    contents: Contents,
+    run: bytes,
+    shown: list[Generation],
+    policy: Policy,
+    links: Links,
+) -> list[Decision]:
+    protected = protection.protections(store, contents, run, shown, links)
+    series = defaultdict[str, list[Candidate]](list)
+    for g in shown:
+        facts, good = g.facts, ranking.is_good(store.catalog, g)
+        series[facts.series].append(
+            Candidate(
+                *(os.fsdecode(g.path), facts.step, g.mtime / 1e9, facts.size, facts.metrics, good),
+                protected=protected[g.path],
+                weights_only=g.run != run,
+            )
+        )
+    verdicts = {v.candidate.path: v for v in plan_run(list(series.values()), policy, time.time())}
+    decisions = []
+    for g in sorted(shown, key=lambda g: (g.facts.series, ranking.by_step(g))):
+        verdict = verdicts[os.fsdecode(g.path)]
+        dropped = weights_only.optimizer_files(store, contents, g) if verdict.thin else []
+        decisions.append(
+            Decision(
+                g, "thin" if dropped else "keep" if verdict.kept_by else "delete", verdict.kept_by, dropped
+            )
+        )
+    return decisions
+
+
+def _give_up(generation: Generation) -> Decision:
+    return (
+        Decision(generation, "keep", ("pinned",))
+        if generation.facts.pinned
+        else Decision(generation, "delete")
+    )
+
+
+def _apply(store: Store, decision: Decision, run: bytes, signposts: object) -> None:
+    """One transaction a checkpoint, so that no cut and no crash sees half of one."""
+    generation = decision.generation
+    try:
+        with store.catalog.write():
+            if protection.signposts(store, run) != signposts:
+                raise moving.Changed("A pointer has just changed.")
+            if decision.action == "thin":
+                weights_only.thin(store, generation, decision.dropped)
+            else:
+                state = State.DELETED if generation.whole else State.QUARANTINED
+                moving.take_out(store, generation, state, pruned=True)
+    except moving.Changed:
+        decision.action, decision.kept_by, decision.dropped = "keep", ("changed meanwhile",), []
+
+
+def _freed_bytes(store: Store, decisions: list[Decision]) -> int:
+    """Checkpoints that were deleted before are left out of both sides: they go no later than these."""
+    catalog, garbage = store.catalog, Garbage(store.catalog)
+    going = [d for d in decisions if d.action != "keep"]
+    if not going:
+        return 0
+    weights = {
+        version
+        for d in going
+        for name, version in d.generation.versions().items()
+        if d.action == "thin" and name not in d.dropped
+    }
+    with catalog.read():
+        earlier = expired(catalog, time.time(), 0)
+        before = garbage.usage(versions_freed(catalog, earlier))
+        after = garbage.usage(versions_freed(catalog, earlier + [d.generation for d in going], weights))
+    return sum(pack.live_bytes for pack in before) - sum(pack.live_bytes for pack in after)

@@ -1,0 +1,74 @@
+"""Taking turns to start on a store, so that commands that start together find one another's mount."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptfs.config.settings import load_settings
+from ckptfs.linux import mounttable
+from ckptfs.linux.locks import is_locked
+from ckptfs.mount.relay import device
+from ckptfs.progress import Tell
+from ckptfs.store.store import check_place
+from ckptfs_lifecycle.service import control
+
+_QUIET_SECONDS = 2.0
+_NOTICE_SECONDS = 2.0
+"""How long a relay is given to notice that it has been unmounted."""
+
+
+@contextmanager
+def turn(store: Path, directory: Path, flags: Mapping[str, object], tell: Tell) -> Iterator[None]:
+    """Keep every other `mount` and `run` of this store waiting, and let a mount that is changing settle.
+
+    The lock is on the store's directory, since a new store has no files yet. So that a mistake leaves
+    nothing behind, what can be checked is checked before that directory is made.
+    """
+    load_settings(store / "config.toml", flags)
+    check_place(store)
+    if not store.exists():
+        device.check_fuse()
+        control.check_directory(directory, store)
+        store.mkdir(0o700, parents=True, exist_ok=True)
+    fd = os.open(store, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _take(fd, store, tell)
+        _let_settle(store, directory, tell)
+        yield
+    finally:
+        os.close(fd)
+
+
+def _take(fd: int, store: Path, tell: Tell) -> None:
+    deadline = time.monotonic() + _QUIET_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.02)
+    tell(f"Waiting for another ckptfs command to start on {store}.")
+    fcntl.flock(fd, fcntl.LOCK_EX)
+
+
+def _let_settle(store: Path, directory: Path, tell: Tell) -> None:
+    """Return once the store is served on a directory, or is free."""
+
+    def held(name: str) -> bool:
+        return (lock := store / f"{name}.lock").exists() and is_locked(lock)
+
+    started, told = time.monotonic(), False
+    while held("owner"):
+        waited = time.monotonic() - started
+        if (
+            held("mount")
+            and not held("ending")
+            and (mounttable.ckptfs_at(directory) or waited > _NOTICE_SECONDS)
+        ):
+            return
+        if not told and waited > _QUIET_SECONDS:
+            tell(f"Waiting for another ckptfs command to finish with {store}.")
+            told = True
+        time.sleep(0.02)

@@ -1,0 +1,77 @@
+"""Taking on a snapshot that another writer made, without losing what only this store has."""
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.inventory import Inventory
+from ckptfs.catalog.load import loader
+from ckptfs.errors import Damaged
+from ckptfs.progress import Tell
+from ckptfs.remote import Remote
+from ckptfs.repository import lineage, records
+from ckptfs.repository.snapshots import Snapshot
+from ckptfs.store.confirm import CONFIRMED
+from ckptfs.store.disposal import Holdings, set_aside_unknown
+from ckptfs.store.store import Store
+from ckptfs_accel import digest
+
+
+def adopt(
+    store: Store, remote: Remote, snapshot: Snapshot, found: loader.Found, tell: Tell, shared: int = 0
+) -> None:
+    """Make the catalog show `snapshot`. Hot files that it has stay, and those that it lacks are set aside.
+
+    The exception is a durable file that a later writer saw and deleted. `found` and `shared` are as `loading`
+    returns them.
+    """
+    catalog = store.catalog
+    if snapshot.volume != catalog.get("volume"):
+        raise Damaged(f"{remote.url}/{snapshot.key} belongs to another volume. Move it out of the remote.")
+    with catalog.write() as tx:
+        wrote, descends = tx.get("wrote"), _descends(catalog, snapshot, found, shared)
+        if descends and not wrote:
+            loader.load(catalog, snapshot, found, shared)
+            return
+        # A writer's catalog holds more than its last snapshot, so it starts afresh, unless files are open.
+        afresh = bool(wrote) and not store.is_mounted
+        _load(catalog, snapshot, found, shared, descends=descends, afresh=afresh)
+        tx.set(CONFIRMED, None)
+    catalog.sync()
+    cause = "Another node has written since this store did."
+    if not descends:
+        cause = f"{remote.url} lacks files that this store has, as after the promotion of a replica."
+    set_aside_unknown(store, tell, cause)
+
+
+def _descends(catalog: Catalog, snapshot: Snapshot, found: loader.Found, shared: int) -> bool:
+    if (last := loader.last_snapshot(catalog)) is None:
+        return True
+    ours = catalog.published.get(lineage.KEY)
+    theirs = found[lineage.KEY][0] if lineage.KEY in found else ours if shared else None
+    return lineage.descends(snapshot.key, lineage.decode(theirs), last.key, lineage.decode(ours))
+
+
+def _load(
+    catalog: Catalog, snapshot: Snapshot, found: loader.Found, shared: int, *, descends: bool, afresh: bool
+) -> None:
+    holdings, inventory = Holdings(catalog), Inventory(catalog)
+    versions = catalog.versions.among(holdings.versions)
+    contents = {
+        v.id: digest(records.encode_version(v, catalog.chunks.extents(v.id))) for v in versions if v.stored
+    }
+    deletable = {version.id for version in versions if version.durable and descends}
+    trash = inventory.trash()
+    if afresh:
+        catalog.forget_volume()
+        inventory.add_trash(trash if descends else ())
+    loader.load(catalog, snapshot, found, shared)
+    # Two writers may have given one id to different content, so the records are compared.
+    loaded = ((version, catalog.published.get(records.version_key(version))) for version in contents)
+    kept = {version for version, record in loaded if record and digest(record) == contents[version]}
+    only_copies = holdings.only_copies(lambda version: version in kept or version in deletable)
+    leaving = []
+    for file in holdings.files:
+        staying = [version for version in file.versions if version in kept]
+        if file.id in only_copies or (afresh and not staying):
+            leaving.append(file)
+        elif afresh:
+            inventory.enter(file._replace(versions=staying))
+    holdings.give_up(leaving, only_copies)

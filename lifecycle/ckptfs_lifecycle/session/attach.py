@@ -1,0 +1,221 @@
+"""Joining a store to its remote: the volume's identity, the lease, and the newest snapshot."""
+
+import os
+from contextlib import suppress
+
+from ckptfs.catalog.load import loader
+from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
+from ckptfs.progress import Tell
+from ckptfs.remote import Remote, RemoteSpec, fences, open_remote
+from ckptfs.remote.base import NoSuchRoot
+from ckptfs.repository import records, roles, snapshots
+from ckptfs.repository.lease import Lease, claim, renewed
+from ckptfs.repository.lineage import epoch_in
+from ckptfs.repository.marker import create_volume
+from ckptfs.repository.snapshots import Snapshot
+from ckptfs.store.confirm import confirm_packs
+from ckptfs.store.remotes import BRIEF, PATIENCE, primary
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish.change_set import Cut
+from ckptfs_lifecycle.publish.commit import commit
+from ckptfs_lifecycle.replication.promotion import claim_as_set, not_caught_up, promote
+from ckptfs_lifecycle.session.adopt import adopt
+
+
+def open_volume(store: Store, tell: Tell) -> Remote:
+    """The remote to read snapshots from: the first, or a replica if that is gone."""
+    try:
+        return _confirmed(store, primary(store), tell)
+    except (Unreachable, UsageError) as error:
+        for spec in store.remote_specs()[1:]:
+            with suppress(CkptfsError):
+                replica = _confirmed(store, open_remote(spec, patience=PATIENCE), tell)
+                tell(f"{error} Reading the replica {spec.url} instead, which may be behind.")
+                return replica
+        raise
+
+
+def _confirmed(store: Store, remote: Remote, tell: Tell) -> Remote:
+    """The remote, once it is known to hold this store's volume. A new store adopts the one that it holds."""
+    catalog = store.catalog
+    ours, volume = catalog.get("volume"), roles.identify(remote, tell)
+    if ours is not None and volume != ours:
+        first, *replicas = catalog.get("remotes")
+        if volume is None and remote.url != first:
+            raise _not_there(store, remote)
+        advice = f"To go on from a replica, pass --remote {replicas[0]} --takeover." if replicas else None
+        raise UsageError(
+            f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds "
+            f"{'a different one' if volume else 'none'}. {advice or 'Check --remote, or use a new store.'}"
+        )
+    if volume is None:
+        raise UsageError(f"There is no ckptfs volume in {remote.url}. Check --remote.")
+    if ours is None:
+        with catalog.write() as tx:
+            tx.set("volume", volume)
+            remember_remotes(store)
+    return remote
+
+
+def _not_there(store: Store, remote: Remote) -> UsageError:
+    first = store.catalog.get("remotes")[0]
+    return UsageError(
+        f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds none. "
+        "Check --remote, or use a new store. If the volume is to move there, it has not caught up: "
+        f"run `ckptfs sync --remote {first} --remote {remote.url}` first."
+    )
+
+
+def remember_remotes(store: Store) -> None:
+    store.catalog.set("remotes", [spec.url for spec in store.remote_specs()])
+
+
+def open_primary(store: Store, tell: Tell, *, create: bool = False) -> Remote:
+    """The first remote, for a writer. Nothing is created unless every remote is fit for it."""
+    catalog, ours = store.catalog, store.catalog.get("volume")
+    known = catalog.get("remotes", [])
+    held = {spec.url: _peek(spec, tell) for spec in store.remote_specs()[1:] if spec.url not in known}
+    remote, volume = primary(store), ours
+    with suppress(NoSuchRoot):
+        volume = ours or roles.identify(remote, lambda _: None)
+    for url, other in held.items():
+        if other and volume is None:
+            raise UsageError(
+                f"{remote.url} holds no volume, and its replica {url} does. Name only the replica: "
+                "it mounts read-only, or becomes the primary with --takeover."
+            )
+        if other and other != volume:
+            raise roles.another_volume(url)
+    if volume is None and create:
+        remote = primary(store, create=True)
+        if not fences(remote):
+            tell(
+                f"{remote.url} ignores conditional writes, "
+                "so two writers that start together may both proceed."
+            )
+        create_volume(remote)
+        tell(f"Created a new, empty volume in {remote.url}.")
+    try:
+        return _confirmed(store, remote, tell)
+    except NoSuchRoot:
+        if ours and remote.url != known[0]:
+            raise _not_there(store, remote) from None
+        raise
+
+
+def _peek(spec: RemoteSpec, tell: Tell) -> str | None:
+    """The volume in a remote that is to be a replica. One that does not answer is looked at later."""
+    try:
+        return roles.identify(open_remote(spec, patience=BRIEF), tell)
+    except NoSuchRoot:
+        return None
+    except Unreachable as error:
+        tell(f"{error} The replica will catch up when it is back.")
+        return None
+
+
+def newer_snapshot(store: Store, remote: Remote) -> str | None:
+    """The remote's newest snapshot, if this store neither wrote nor loaded it."""
+    return snapshots.newest_key(remote, store.catalog.get("attempted", ""))
+
+
+def _fetch(store: Store, remote: Remote, key: str) -> tuple[Snapshot, dict[bytes, tuple[bytes | None, int]]]:
+    """A snapshot with its records, from a replica if both copies of a part are damaged."""
+    try:
+        return loader.fetch(remote, key)
+    except Damaged:
+        for spec in store.remote_specs():
+            with suppress(CkptfsError):
+                if spec.url != remote.url:
+                    return loader.fetch(open_remote(spec, patience=BRIEF), key)
+        raise
+
+
+def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False) -> None:
+    """Adopt what other writers have published. What only this store has is set aside.
+
+    With `mending`, the remote may have lost snapshots that this store has.
+    """
+    catalog = store.catalog
+    if key := newer_snapshot(store, remote):
+        adopt(store, remote, *_fetch(store, remote, key), tell)
+    elif loader.last_snapshot(catalog) is None:
+        if role := roles.replica_role(remote):
+            raise not_caught_up(remote.url, role.primary)
+        if next(remote.list("packs/"), None):
+            raise Damaged(f"{remote.url} has data but no snapshot. Put snapshots/ back, or mount a replica.")
+        loader.make_root(catalog, os.geteuid(), os.getegid())
+    elif not mending or roles.replica_role(remote):
+        require_not_older(store, remote)
+    if remote.url == store.remote_specs()[0].url:
+        confirm_packs(store, remote)
+
+
+def require_not_older(store: Store, remote: Remote) -> None:
+    """Refuse a primary that lacks this store's last snapshot: reads would take what it lacks for damage."""
+    last = loader.last_snapshot(store.catalog)
+    if last and remote.url == store.remote_specs()[0].url and (snapshots.newest_key(remote) or "") < last.key:
+        if role := roles.replica_role(remote):
+            raise not_caught_up(remote.url, role.primary)
+        raise Damaged(
+            f"{remote.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` "
+            "to write it again; to go on from what the remote has, mount it on a new store."
+        )
+
+
+def claim_lease(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Lease:
+    """Raises IsReplica for a replica that may not be promoted."""
+    settings = store.settings
+    if role := roles.replica_role(remote):
+        lease = promote(store, remote, role, tell, wait=wait)
+    else:
+        lease = claim_as_set(store, remote, tell, wait=wait)
+        # With epochs/ lost, this writer's snapshots would sort before those that are there.
+        if (used := epoch_in(snapshots.newest_key(remote) or "")) >= lease.epoch:
+            Lease(remote, store.id, used, settings.lease_time).release()
+            lease = claim(remote, store.id, settings.lease_time)
+    remember_remotes(store)
+    return lease
+
+
+def begin_writing(store: Store, lease: Lease) -> None:
+    """Record the epoch. From here on, a late snapshot of a fenced writer is older than ours."""
+    with store.catalog.write() as tx:
+        tx.set("epoch", lease.epoch)
+        tx.set("attempted", snapshots.snapshot_key(lease.epoch, 0))
+        tx.set("wrote", True)
+    store.catalog.sync()
+    if (last := loader.last_snapshot(store.catalog)) is None:
+        commit(store.catalog, lease, _root_only(store))
+    elif lease.epoch - epoch_in(last.key) >= roles.PROMOTION_GAP:  # Outrank the old primary's writer.
+        commit(store.catalog, lease, Cut(), compact=True)
+
+
+def _root_only(store: Store) -> Cut:
+    root = store.catalog.tree.resolve(b"")
+    assert root is not None
+    return Cut(records={records.path_key(b""): records.encode_entry(root.entry())})
+
+
+def become_writer(store: Store, tell: Tell, *, create: bool, wait: bool, mending: bool = False) -> None:
+    remote = open_primary(store, tell, create=create)
+    lease = claim_lease(store, remote, tell, wait=wait)
+    with renewed(lease):
+        catch_up(store, remote, tell, mending=mending)
+        begin_writing(store, lease)
+
+
+def claim_late(store: Store) -> Lease:
+    """Become the writer for a mount that began during an outage, unless another has written since."""
+    remote = _confirmed(store, primary(store), lambda _: None)
+    moved_on = Fenced(
+        f"Another node has written to {remote.url} since this store did. "
+        "Unmount; the next mount sets aside what was not published."
+    )
+    if newer_snapshot(store, remote) or roles.replica_role(remote):
+        raise moved_on
+    lease = claim(remote, store.id, store.settings.lease_time, wait=lambda _: None)
+    if newer_snapshot(store, remote):
+        raise moved_on
+    begin_writing(store, lease)
+    return lease

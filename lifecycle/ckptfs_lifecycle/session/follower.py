@@ -1,0 +1,105 @@
+"""A read-only mount that follows new snapshots, and with `prefetch` is a warm standby."""
+
+import logging
+import threading
+import time
+from functools import cache, partial
+
+from ckptfs.catalog.load import loader
+from ckptfs.errors import CkptfsError, Unreachable
+from ckptfs.model import join
+from ckptfs.remote import Remote, open_remote
+from ckptfs.remote.base import NoSuchRoot
+from ckptfs.store.confirm import confirm_packs
+from ckptfs.store.remotes import PATIENCE
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.hot_tier import prefetcher
+from ckptfs_lifecycle.hot_tier.eviction import newest_good
+from ckptfs_lifecycle.hot_tier.tier import HotTier
+from ckptfs_lifecycle.session import attach
+from ckptfs_lifecycle.session.adopt import adopt
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 60
+
+
+class Follower:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._catalog = store.catalog
+        self._open = cache(partial(open_remote, patience=PATIENCE))
+        self._standby = Standby(store)
+        self._warming: threading.Thread | None = None
+
+    def follow(self) -> None:
+        """Called by the mover every `follow_interval`."""
+        remote, key = self._ask()
+        if key:
+            self._load(remote, key)
+        if self._catalog.get("error"):
+            self._catalog.set("error", None)
+        if self._store.settings.prefetch and not (self._warming and self._warming.is_alive()):
+            self._warming = threading.Thread(target=self._standby.warm, name="standby", daemon=True)
+            self._warming.start()
+
+    def _ask(self) -> tuple[Remote, str | None]:
+        """The first remote that answers, and its newest snapshot if that is new."""
+        errors = []
+        for spec in self._store.remote_specs():
+            try:
+                remote = self._open(spec)
+                return remote, attach.newer_snapshot(self._store, remote)
+            except (Unreachable, NoSuchRoot) as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _load(self, remote: Remote, key: str) -> None:
+        snapshot, found, shared = loader.fetch_changes(self._catalog, remote, key)
+        adopt(self._store, remote, snapshot, found, log.warning, shared)
+        confirm_packs(self._store, remote)
+        self._store.collect_garbage()
+
+
+class Standby:
+    """Keeps each run's newest good checkpoint hot, as many of them as fit."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._tier = HotTier(store)
+        self._chosen_for: object = None
+        self._checkpoints: list[dict[int, bytes]] = []
+        self._resume_at = 0.0
+
+    def warm(self) -> None:
+        catalog = self._store.catalog
+        if (snapshot := catalog.get("attempted")) != self._chosen_for:
+            self._chosen_for, self._resume_at = snapshot, 0
+            self._checkpoints = [
+                {version: join(g.path, name) for name, version in g.versions().items()}
+                for g in newest_good(catalog)
+            ]
+        if time.monotonic() < self._resume_at:
+            return
+        keep: set[int] = set()
+        for files in self._checkpoints:
+            try:
+                if self._fetch(files, keep | files.keys()):
+                    keep |= files.keys()
+                    continue
+            except (CkptfsError, OSError) as error:
+                log.warning("Prefetching stopped: %s", error)
+            self._resume_at = time.monotonic() + _RETRY_SECONDS
+
+    def _fetch(self, files: dict[int, bytes], keep: set[int]) -> bool:
+        """Return whether there was room. Those in `keep` are newer, so nothing of theirs gives way."""
+        store, find = self._store, self._store.catalog.versions.find
+        with store.catalog.read():
+            cold = prefetcher.cold({found: name for number, name in files.items() if (found := find(number))})
+        if not cold:
+            return True
+        if prefetcher.footprint(store, filter(None, map(find, keep))) > self._tier.capacity():
+            return False
+        if not self._tier.make_room(prefetcher.footprint(store, cold), keep):
+            return False
+        prefetcher.fetch(store, cold)
+        return True

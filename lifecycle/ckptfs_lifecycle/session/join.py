@@ -1,0 +1,110 @@
+"""Entering and leaving a cluster. The first in takes the remote's lease, and the last out releases it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptfs.catalog.db import retrying
+from ckptfs.catalog.nodes import State
+from ckptfs.errors import CkptfsError, Fenced, Unreachable, UsageError
+from ckptfs.progress import Tell
+from ckptfs.repository.lease import Lease
+from ckptfs.store.remotes import primary
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.cluster.member import Member
+from ckptfs_lifecycle.heal.peers import roll_call
+from ckptfs_lifecycle.publish import sync
+from ckptfs_lifecycle.session.recovery import sweep_hot_files
+
+
+@contextmanager
+def joined(
+    store: Store, tell: Tell, attach: Callable[[], object], *, staying: bool = False
+) -> Iterator[None]:
+    """Be a node for the length of the block. With `staying`, a mount's mover carries on from there.
+
+    `attach` makes the catalog the remote's writer, and is called only if no other node has done so.
+    """
+    _check_settings(store)
+    catalog, member = store.catalog, Member(store, mounted=False)
+
+    def enter() -> None:
+        with catalog.lock("attach"):
+            if not _follows_others(store, tell):
+                catalog.set("fenced", None)
+                attach()
+            catalog.nodes.set_state(State.JOINED)
+
+    retrying(lambda: catalog.nodes.join(member.lease, impatient=store.settings.takeover))
+    member.start()
+    stays = False
+    try:
+        retrying(enter)
+        retrying(lambda: sweep_hot_files(store, tell))
+        member.start_uploading()
+        yield
+        stays = staying
+    finally:
+        member.stop()
+        if not stays:
+            leave(store)
+        catalog.nodes.act_as_member(False)
+
+
+def _check_settings(store: Store) -> None:
+    if store.settings.read_only:
+        raise UsageError("A read-only mount follows the remote by itself. Give it a store with no --catalog.")
+    if any(Path(spec.url).is_relative_to(store.path) for spec in store.remote_specs()):
+        raise UsageError("A cluster needs a remote that every node can reach. Pass --remote.")
+
+
+def _has_company(store: Store) -> bool:
+    return any(node.state == State.JOINED for node in store.catalog.nodes.others())
+
+
+def _lease(store: Store) -> Lease | None:
+    epoch = store.catalog.get("epoch")
+    return Lease(primary(store), store.id, epoch, store.settings.lease_time) if epoch else None
+
+
+def _follows_others(store: Store, tell: Tell) -> bool:
+    """Whether other nodes already write to the remote, in a way that this one can go along with."""
+    if not _has_company(store):
+        return False
+    catalog = store.catalog
+    theirs = catalog.get("remotes")
+    problem: CkptfsError | None = None
+    if [spec.url for spec in store.remote_specs()] != theirs:
+        problem = UsageError(
+            f"The other nodes use {' and '.join(theirs)}. Leave --remote out, or unmount them."
+        )
+    try:
+        if fenced := catalog.get("fenced"):
+            raise Fenced(fenced)
+        with suppress(Unreachable):
+            if not problem and (lease := _lease(store)):
+                lease.check()
+    except Fenced as error:
+        problem = Fenced(f"{error} Do that on every node before any mounts again.")
+    if problem:
+        roll_call(store, tell)
+        if _has_company(store):
+            raise problem
+    return problem is None
+
+
+def leave(store: Store) -> None:
+    """A node that still has the only copy of something cannot leave. It is buried, unless it comes back."""
+    catalog = store.catalog
+
+    def attempt() -> None:
+        with catalog.lock("attach"):
+            if catalog.versions.to_upload(1) or catalog.tree.at_work():
+                return
+            was_writer = any(n.id == catalog.node and n.state == State.JOINED for n in catalog.nodes.all())
+            catalog.nodes.set_state(State.LEFT)
+            if was_writer and not (_has_company(store) or sync.backlog(store)) and (lease := _lease(store)):
+                lease.release()
+
+    with suppress(CkptfsError):
+        retrying(attempt)

@@ -1,0 +1,193 @@
+"""Finding the store that a command means."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptfs.config.paths import check_path
+from ckptfs.config.settings import load_settings
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.linux import mounttable
+from ckptfs.model import ROOT
+from ckptfs.progress import Tell
+from ckptfs.store.store import Store, is_store
+
+_FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
+
+
+def absolute(path: str | Path) -> Path:
+    """Resolve links, but touch nothing in a ckptfs mount: it may be dead, and its links are data."""
+    path = Path(os.path.abspath(Path(path).expanduser()))
+    resolved = Path("/")
+    for index, part in enumerate(path.parts[1:], 2):
+        if mounttable.ckptfs_at(resolved / part) or _mount_of(resolved):
+            return resolved.joinpath(part, *path.parts[index:])
+        resolved = Path(os.path.realpath(resolved / part))
+    return resolved
+
+
+def _mount_of(path: Path) -> mounttable.Mount | None:
+    found = mounttable.containing(path)
+    return found if found and found.type == mounttable.FS_TYPE else None
+
+
+def default_store(directory: Path | None = None) -> Path:
+    """Each mount point has a default store of its own."""
+    from hashlib import sha256
+
+    check_path("XDG_DATA_HOME", os.environ.get("XDG_DATA_HOME", ""))
+    stores = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "ckptfs"
+    if directory:
+        return absolute(stores / f"{directory.name[:100]}-{sha256(bytes(directory)).hexdigest()[:8]}")
+    known = sorted(filter(is_store, stores.glob("*")))
+    if len(known) > 1:
+        raise UsageError(f"There are several stores in {stores}. Pass --store, or a path inside a mount.")
+    return absolute(known[0] if known else stores / "default")
+
+
+def store_for_mount(directory: Path, given: str | None) -> Path:
+    mounted = mounttable.ckptfs_at(directory)
+    if given:
+        return absolute(given)
+    return Path(mounted.source) if mounted else default_store(directory)
+
+
+def _mounted_stores() -> list[Path]:
+    sources = {mount.source for mount in mounttable.mounts() if mount.type == mounttable.FS_TYPE}
+    return [Path(source) for source in sorted(sources) if os.access(source, os.W_OK)]
+
+
+def store_mounted_on(url: str) -> str | None:
+    """The store of this user's mount of a remote, if there is one."""
+    for path in _mounted_stores():
+        with suppress(CkptfsError, OSError), Store(path) as store:
+            if store.is_mounted and store.catalog.get("remotes")[0] == url:
+                return str(path)
+    return None
+
+
+def other_store_at(path: str, store: str) -> Path | None:
+    """The store of the mount that contains `path`, unless it is `store`, or only another container has it."""
+    if (mount := _mount_of(absolute(path))) and os.path.exists(mount.source):
+        ours = absolute(store)
+        return None if os.path.exists(ours) and ours.samefile(mount.source) else Path(mount.source)
+    return None
+
+
+def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Path | None, bytes]:
+    """The store that a command means, if it names one, and `path` from the volume's root."""
+    store = absolute(given) if given else None
+    place = absolute(path or ".")
+    mount = None if has_remote and store is None and not os.path.isabs(path or "") else _mount_of(place)
+    if mount and store in (None, Path(mount.source)):
+        return Path(mount.source), os.fsencode(
+            "/".join(place.relative_to(mount.directory).parts) if path else ""
+        )
+    if store is None and not has_remote:
+        live = _mounted_stores()
+        store = live[0] if len(live) == 1 else default_store()
+    parts = os.path.normpath(path or ".").split("/")
+    if ".." in parts:
+        raise UsageError(
+            f"{path} leads out of the volume. Give a path from its root, or one inside the mount."
+        )
+    return store, os.fsencode("/".join(part for part in parts if part not in ("", ".")))
+
+
+def open_store(path: Path, flags: Mapping[str, object], *, create: bool = False) -> Store:
+    """Beside a mount, a command runs with the mount's settings, and its own flags on top."""
+    store = Store(path, flags, create=create)
+    if store.is_mounted:
+        inherited = {k: v for k, v in store.catalog.get("mount")["flags"].items() if k not in _FOR_ONE_MOUNT}
+        store.flags = inherited | store.flags
+        store.settings = load_settings(store.config_path, store.flags)
+    asked, known = store.settings.remotes, store.catalog.get("remotes")
+    if store.is_mounted and asked and asked[0].url != known[0]:
+        raise UsageError(f"The store {path} is mounted with the remote {known[0]}. Leave --remote out.")
+    return store
+
+
+@contextmanager
+def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = False) -> Iterator[Store]:
+    """The store at `path`; without one, an empty store that lasts as long as the block."""
+    if path is not None:
+        with open_store(path, flags, create=create) as store:
+            yield store
+        return
+    with _scratch(flags) as store:
+        yield store
+
+
+@contextmanager
+def _scratch(flags: Mapping[str, object], config: Path | None = None) -> Iterator[Store]:
+    with tempfile.TemporaryDirectory(prefix="ckptfs-") as scratch:
+        (path := Path(scratch, "store")).mkdir(0o700)
+        try:
+            with Store(path, flags, create=True, config=config, scratch=True) as store:
+                yield store
+        finally:  # A download that was given up may yet open the catalog, which would make files here.
+            path.rename(path.with_name("closed"))
+
+
+@contextmanager
+def reading(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Iterator[Store]:
+    """A store to read from. If the remote has moved on, it is a temporary one, and `path` is left alone."""
+    with _opened_to_read(path, flags) as store:
+        if not _may_be_stale(store):
+            yield store
+        elif not (store.catalog.get("wrote") or any(store.hot_dir.iterdir())):  # It has nothing of its own.
+            _catch_up(store, tell)
+            yield store
+        elif _is_current(store, tell):
+            yield store
+        else:
+            tell(f"The store {store.path} is behind the remote, so this shows the remote alone.")
+            with _scratch({**store.flags, "remote": store.remote_specs()}, store.config_path) as other:
+                _catch_up(other, tell)
+                yield other
+
+
+@contextmanager
+def caught_up(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Iterator[Store]:
+    """A store whose hot files are to be changed. It first adopts the remote's newest snapshot."""
+    with _opened_to_read(path, flags) as store:
+        if _may_be_stale(store):
+            _catch_up(store, tell)
+        yield store
+
+
+@contextmanager
+def _opened_to_read(path: Path | None, flags: Mapping[str, object]) -> Iterator[Store]:
+    with opened(path, flags, create=bool(flags.get("remote") or flags.get("catalog"))) as store:
+        if store.catalog.shared and store.catalog.tree.inode(ROOT) is None:
+            raise UsageError("The catalog is empty. Mount it with --remote, or leave --catalog out.")
+        yield store
+
+
+def _may_be_stale(store: Store) -> bool:
+    """Whether to ask the remote. A shared catalog is the writer's, and so is never behind."""
+    is_new = store.catalog.tree.inode(ROOT) is None
+    return not store.catalog.shared and (is_new or (bool(store.settings.remotes) and not store.is_mounted))
+
+
+def _is_current(store: Store, tell: Tell) -> bool:
+    from ckptfs_lifecycle.session import attach
+
+    if store.catalog.tree.inode(ROOT) is None:
+        return False
+    remote = attach.open_volume(store, tell)
+    if attach.newer_snapshot(store, remote):
+        return False
+    attach.require_not_older(store, remote)
+    return True
+
+
+def _catch_up(store: Store, tell: Tell) -> None:
+    from ckptfs_lifecycle.session import attach
+    from ckptfs_lifecycle.session.writer import taken
+
+    with taken(store, tell) as lock:
+        if lock is not None:
+            attach.catch_up(store, attach.open_volume(store, tell), tell)

@@ -1,0 +1,143 @@
+"""Being the volume's writer for the length of a command, beside a mount or without one."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from ckptfs.catalog.db import retrying
+from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable, UsageError
+from ckptfs.linux.locks import locked
+from ckptfs.progress import Progress, Tell
+from ckptfs.repository.lease import Lease, renewed
+from ckptfs.store.deadlines import Deadline, Timeout, alarm, as_deadline, for_drain
+from ckptfs.store.remotes import primary
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish import sync
+from ckptfs_lifecycle.publish.publisher import Publisher
+from ckptfs_lifecycle.publish.sync import Synced
+from ckptfs_lifecycle.replication import replicator
+from ckptfs_lifecycle.session import attach
+from ckptfs_lifecycle.session.join import joined
+from ckptfs_lifecycle.session.recovery import recover
+
+
+@contextmanager
+def taken(store: Store, tell: Tell) -> Iterator[int | None]:
+    """Wait to have the store to ourselves, and yield the lock; or yield None as soon as it is mounted."""
+    started, told = time.monotonic(), False
+    with ExitStack() as stack:
+        lock = None
+        while lock is None and not store.is_mounted:
+            try:
+                lock = stack.enter_context(locked(store.lock_path("owner"), wait=False))
+            except BlockingIOError:
+                if not told and time.monotonic() - started > 2:
+                    tell(f"Waiting for another ckptfs command to finish with {store.path}.")
+                    told = True
+                time.sleep(0.02)
+        if lock is not None:
+            retrying(lambda: recover(store, tell))
+        yield lock
+
+
+def warn_of_inner_remotes(store: Store, tell: Tell) -> None:
+    """A relative remote in config.toml starts at the store, and may be a bucket with `s3://` forgotten."""
+    for spec in store.settings.remotes:
+        if Path(spec.url).is_relative_to(store.path):
+            tell(
+                f"The remote {spec.url} is inside the store on this machine, and will not survive the node. "
+                "For a bucket, start it with s3://."
+            )
+
+
+class Writer:
+    def __init__(self, store: Store, lease: Lease | None) -> None:
+        self.store = store
+        self._own_lease = lease
+        self._deadline: Deadline | None = None
+
+    def publisher(self) -> Publisher:
+        """For work that needs the remote itself. Beside a mount it shares the mount's epoch."""
+        store, epoch = self.store, self.store.catalog.get("epoch")
+        if fenced := store.catalog.get("fenced"):
+            raise Fenced(fenced)
+        if epoch is None:
+            raise Unreachable(
+                f"The mount has not yet reached {store.remote_specs()[0].url}. Try again later."
+            )
+        return Publisher(
+            store, self._own_lease or Lease(primary(store), store.id, epoch, store.settings.lease_time)
+        )
+
+    def publish_soon(self) -> None:
+        """Publish what a command has changed, unless a mover will."""
+        if self._own_lease:
+            self.sync()
+
+    def sync(self, timeout: Timeout = None, progress: Progress | None = None) -> Synced:
+        """Return once every file closed so far is durable, which means in the primary."""
+        deadline = as_deadline(timeout)
+        self._deadline = None if timeout is None else deadline
+        if self._own_lease is None:
+            sync.wait_for_mover(self.store, deadline, progress)
+            return sync.outcome(self.store)
+
+        def note(done: int, total: int) -> None:
+            deadline.note(done, total)
+            if progress:
+                progress(done, total)
+
+        started = self.store.catalog.last_id()
+        try:
+            with alarm(deadline) as late:
+                publish = partial(self.publisher().publish, progress=note, cancel=late)
+                if not retrying(partial(publish, newest_first=True)):
+                    retrying(publish)
+        except Cancelled:
+            raise sync.timed_out(self.store, deadline) from None
+        sync.check_losses(self.store, started)
+        return sync.outcome(self.store)
+
+    def replicate(self, tell: Tell) -> None:
+        """Give the replicas what is left of the last sync's timeout, and name those that stay behind."""
+        replicator.drain(self.store, self._deadline or for_drain(self.store), tell)
+
+
+@contextmanager
+def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = False) -> Iterator[Writer]:
+    """Without a mount this takes the lease, and needs the last writer to have released it.
+
+    There is then no mover either, so it ends by bringing the replicas up to date.
+    """
+    with taken(store, tell) as lock:
+        if lock is None:
+            if store.catalog.get("mount")["read_only"]:
+                raise UsageError(
+                    f"The store {store.path} is mounted read-only. Run this where the volume is written."
+                )
+            if store.catalog.shared:  # Nobody would upload what a buried node wrote, and cuts would wait.
+                store.catalog.nodes.act_as_member(True)
+            yield Writer(store, None)
+            return
+        if store.catalog.shared:
+            become = partial(attach.become_writer, store, tell, create=create, wait=False, mending=mending)
+            with joined(store, tell, become), renewed(lease := Writer(store, None).publisher().lease):
+                yield (own := Writer(store, lease))
+                own.replicate(tell)
+            return
+        if create:
+            warn_of_inner_remotes(store, tell)
+        remote = attach.open_primary(store, tell, create=create)
+        lease = attach.claim_lease(store, remote, tell, wait=False)
+        try:
+            with renewed(lease):
+                attach.catch_up(store, remote, tell, mending=mending)
+                attach.begin_writing(store, lease)
+                yield (own := Writer(store, lease))
+                own.replicate(tell)
+        finally:
+            if not sync.backlog(store):  # Else another node must not think that it has seen everything.
+                with suppress(CkptfsError):
+                    lease.release()

@@ -1,1 +1,0 @@
-"""The parts of the hot tier: measuring room, choosing what goes, and letting go of deleted checkpoints."""

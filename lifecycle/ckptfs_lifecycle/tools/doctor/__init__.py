@@ -1,0 +1,1 @@
+"""`ckptfs doctor`: checking this machine and its remotes."""

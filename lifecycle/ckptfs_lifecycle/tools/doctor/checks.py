@@ -1,0 +1,111 @@
+"""Every check in turn. No store, volume or lease is made or changed."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptfs.catalog import integrity, sqlite
+from ckptfs.config.settings import Settings, load_settings
+from ckptfs.errors import CkptfsError
+from ckptfs.linux import mounttable
+from ckptfs.linux.mounttable import FS_TYPE
+from ckptfs.remote import RemoteSpec
+from ckptfs.repository.generation import State
+from ckptfs.store.store import Store, is_store
+from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.tools.doctor import machine, remotes
+from ckptfs_lifecycle.tools.doctor.findings import Finding
+
+
+class _Known(NamedTuple):
+    settings: Settings
+    remotes: tuple[RemoteSpec, ...]
+    catalog: Finding
+    volume: str | None = None
+    largest_checkpoint: int = 0
+
+
+def store_meant(path: str | None, given: str | None, flags: Mapping[str, object]) -> Path:
+    """The store that a mount with these options has, or would have."""
+    urls = flags.get("remote")
+    if given:
+        return stores.absolute(given)
+    if path:
+        mount = mounttable.containing(place := stores.absolute(path))
+        return stores.store_for_mount(mount.directory if mount and mount.type == FS_TYPE else place, None)
+    if isinstance(urls, list) and urls:
+        return Path(
+            stores.store_mounted_on(urls[0]) or stores.default_store(Path("/mnt/ckpt")).with_name("new")
+        )
+    return stores.locate(None, None, has_remote=False)[0] or stores.default_store()
+
+
+def examine(path: Path, flags: Mapping[str, object], mount_point: str | None = None) -> Iterator[Finding]:
+    """Check the store at `path`, or the place where it is to be."""
+    known = _read_store(path, flags)
+    yield from machine.check_fuse(path, known.settings, stores.absolute(mount_point) if mount_point else None)
+    yield from machine.check_disk(path, known.largest_checkpoint)
+    yield known.catalog
+    yield from _check_remotes(path, known)
+    yield machine.check_gpu(known.settings)
+
+
+def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
+    settings = load_settings(path / "config.toml", flags)
+    if not is_store(path) and settings.catalog:
+        return _Known(settings, settings.remotes, _check_server(settings.catalog))
+    if not is_store(path):
+        return _Known(settings, settings.remotes, _check_library())
+    try:
+        with stores.open_store(path, flags) as store:
+            integrity.check_pages(store.catalog)
+            sizes = (g.facts.size for g in store.catalog.generations.in_state(State.CURRENT))
+            volume = store.catalog.get("volume")
+            return _Known(
+                store.settings, store.remote_specs(), _standing(store), volume, max(sizes, default=0)
+            )
+    except CkptfsError as error:
+        return _Known(settings, settings.remotes, Finding.of_error("catalog", error))
+
+
+def _check_library() -> Finding:
+    try:
+        sqlite.check_library()
+    except CkptfsError as error:
+        return Finding.of_error("catalog", error)
+    return Finding("catalog", "skip", "There is none yet. A mount makes it.")
+
+
+def _check_server(url: str) -> Finding:
+    try:
+        return Finding("catalog", "ok", f"{integrity.check_server(url)} answers, and may be written to.")
+    except CkptfsError as error:
+        return Finding.of_error("catalog", error)
+
+
+def _standing(store: Store) -> Finding:
+    if store.is_mounted:
+        store.catalog.nodes.check()
+    if store.is_mounted and (fenced := store.catalog.get("fenced")):
+        return Finding.of_error("catalog", CkptfsError(fenced))
+    mount = (
+        f"is mounted on {store.catalog.get('mount')['directory']}" if store.is_mounted else "is not mounted"
+    )
+    return Finding("catalog", "ok", f"It is sound, and {mount}.")
+
+
+def _check_remotes(store: Path, known: _Known) -> Iterator[Finding]:
+    specs, volume = known.remotes, known.volume
+    if not specs and known.catalog.state == "fail":
+        yield Finding("remote", "skip", "The catalog names it, and cannot be read. Pass --remote.")
+    elif all(Path(spec.url).is_relative_to(store) for spec in specs):
+        found = "There is none outside the store, so checkpoints will not survive the node."
+        yield Finding(
+            "remote", "warn", found, "Pass --remote with a bucket, or a directory on other storage."
+        )
+    for index, spec in enumerate(specs):
+        if index == 1 and volume is None:
+            volume = remotes.volume_in(specs[0])
+        yield from remotes.check_remote(
+            spec, volume, is_primary=not index, write=not known.settings.read_only
+        )

@@ -1,0 +1,1 @@
+"""`ckptfs drill`: rehearsing a restore."""

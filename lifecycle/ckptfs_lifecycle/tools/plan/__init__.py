@@ -1,0 +1,1 @@
+"""`ckptfs plan`: how often to save, and what that costs."""

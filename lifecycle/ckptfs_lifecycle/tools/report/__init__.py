@@ -1,0 +1,1 @@
+"""`ckptfs report`: a page of plots about a run."""

@@ -1,0 +1,132 @@
+"""What the page shows, as plain values."""
+
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ckptfs.catalog.sizes import added_bytes
+from ckptfs.errors import CkptfsError
+from ckptfs.model import show
+from ckptfs.repository.chunks import Savings
+from ckptfs.repository.generation import Generation, State
+from ckptfs.store.remotes import specs_in_use
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import history, ranking, reports
+from ckptfs_lifecycle.checkpoints.history import Drill, Save
+from ckptfs_lifecycle.monitor.objectives import Objectives, objectives_of
+from ckptfs_lifecycle.retention import pruner
+from ckptfs_lifecycle.retention.policy import policy_for
+from ckptfs_lifecycle.tools.report.recovery import Curve, recovery_point
+
+GONE = "gone"
+
+
+@dataclass
+class Row:
+    """One checkpoint, present or past."""
+
+    path: str
+    """As a person should see it."""
+    step: int | None
+    at: float
+    size: int
+    state: str
+    """As in `ls`, or gone."""
+    save: Save | None = None
+    stored: int | None = None
+    """What it added to the remote. None if it is not there."""
+    action: str | None = None
+    """What `prune` would do: keep, thin or delete. None without a policy."""
+    kept_by: tuple[str, ...] = ()
+
+
+@dataclass
+class Run:
+    name: str
+    rows: list[Row]
+    curves: list[Curve]
+
+
+@dataclass
+class Facts:
+    top: str
+    now: float
+    remotes: list[str]
+    survives_node: bool
+    objectives: Objectives
+    savings: Savings
+    drill: Drill | None
+    runs: list[Run] = field(default_factory=list)
+    """The one saved last comes first."""
+    problems: list[str] = field(default_factory=list)
+
+
+def gather(store: Store, top: bytes) -> Facts:
+    """It asks nothing of the remote that it cannot do without, so it works in an outage."""
+    reports.list_checkpoints(store, top)  # It judges what has changed, and refuses a path that is not there.
+    catalog, urls = store.catalog, [spec.url for spec in specs_in_use(store)]
+    facts = Facts(
+        show(top),
+        time.time(),
+        urls,
+        not all(Path(url).is_relative_to(store.path) for url in urls),
+        objectives_of(store.settings),
+        catalog.chunks.savings(),
+        history.last_drill(store),
+    )
+    saves = history.saves(store, top)
+    with catalog.read():
+        generations, added = ranking.checkpoints(catalog.generations.under(top)), added_bytes(catalog)
+        found = {g.id: _row(store, g, added) for g in generations}
+    rows = defaultdict[str, list[Row]](list)
+    # A save that was renamed is a deleted generation and a visible one, with the same files.
+    present = {_identity(g): found[g.id] for g in sorted(generations, key=lambda g: g.visible)}
+    for save in saves:
+        past = Row(show(os.fsencode(save.path)), save.step, save.whole_at, save.size, GONE)
+        row = present.setdefault((save.run, save.mtime, save.size), past)
+        row.save, row.at = save, save.whole_at
+    for (run, _, _), row in present.items():
+        rows[run].append(row)
+    _apply_policies(store, generations, found, facts.problems)
+    live = history.live_jobs(store)
+    starts = [each._replace(ended_at=facts.now) if each in live else each for each in history.starts(store)]
+    waiting = {row.save.generation for row in present.values() if row.save and row.state == "local"}
+    curves = recovery_point(saves, waiting, starts, facts.now)
+    for run, members in rows.items():
+        members.sort(key=lambda row: row.at)
+        facts.runs.append(Run(show(os.fsencode(run)), members, curves.get(run, [])))
+    facts.runs.sort(key=lambda run: -run.rows[-1].at)
+    return facts
+
+
+def _identity(generation: Generation) -> tuple[str, int, int]:
+    return os.fsdecode(generation.run) or ".", generation.mtime, generation.facts.size
+
+
+def _row(store: Store, generation: Generation, added: dict[int, int]) -> Row:
+    found = reports.describe(store, generation)
+    state = GONE if generation.state is State.DELETED else found.state
+    changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
+    row = Row(show(generation.path), found.step, changed, found.size, state)
+    if ranking.health(store.catalog, generation).stored:
+        row.stored = sum(added.get(version, 0) for version in set(generation.versions().values()))
+    return row
+
+
+def _apply_policies(
+    store: Store, generations: list[Generation], rows: dict[int, Row], problems: list[str]
+) -> None:
+    policies = store.settings.retention
+    if not any(policy_for(os.fsdecode(g.run), policies) for g in generations):
+        return
+    try:
+        pruned = pruner.prune(store, b"", policies, dry_run=True)
+    except CkptfsError as error:
+        problems.append(f"What retention keeps is not shown. {error}")
+        return
+    problems += map(str, pruned.problems)
+    for decision in pruned.decisions:
+        if row := rows.get(decision.generation.id):
+            row.action, row.kept_by = decision.action, decision.kept_by

@@ -1,0 +1,1 @@
+"""`ckptfs verify`: finding and repairing damage."""

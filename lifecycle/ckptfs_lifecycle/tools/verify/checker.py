@@ -1,0 +1,114 @@
+"""One pass over the remotes and the hot files. It runs beside saves and gc, and takes no lock."""
+
+from contextlib import closing
+
+from ckptfs.errors import UsageError
+from ckptfs.model import Version, join, show, within
+from ckptfs.progress import Progress, Tell
+from ckptfs.store.inspector import Inspector
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.tools.verify import hot
+from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
+from ckptfs_lifecycle.tools.verify.places import Places
+from ckptfs_lifecycle.tools.verify.remote_packs import PackCheck, packs_of
+from ckptfs_lifecycle.tools.verify.sample import Rotation
+
+_NO_COPY = "has a part of which no good copy is left"
+
+
+def versions_under(store: Store, path: bytes) -> dict[int, bytes]:
+    """The versions of the files at or below a path, deleted checkpoints' too, each with a name."""
+    catalog = store.catalog
+    with catalog.read():
+        named = {
+            version: name
+            for generation in catalog.generations.under()
+            for inside, version in generation.versions().items()
+            if within(name := join(generation.path, inside), path)
+        }
+        top = catalog.tree.resolve(path)
+        if path and top is None and not named:
+            raise UsageError(f"There is no {show(path)} in this volume. `ckptfs ls` lists its checkpoints.")
+        return named | {
+            i.version: name for name, i in (catalog.tree.walk(top, path) if top else ()) if i.version
+        }
+
+
+def check(
+    store: Store,
+    path: bytes,
+    share: float,
+    tell: Tell,
+    progress: Progress | None = None,
+    again: Findings | None = None,
+) -> Findings:
+    """Read `share` of the data, from 0 to 1; and whatever looks wrong, or was found wrong in `again`."""
+    catalog, found, again = store.catalog, Findings(), again or Findings()
+    names = versions_under(store, path)
+    versions = [each for each in catalog.versions.all() if each.id in names]
+    suspects = {each.id for each in versions if each.damaged} | again.hurt
+    places, rotation = Places(store, found, tell), Rotation(store, path, share)
+    with closing(Inspector(store, list(places.held))) as inspector:
+        packs = PackCheck(catalog, places, found, packs_of(catalog, names) if path else None)
+        doubted = {*packs_of(catalog, suspects).values(), *(problem.key for problem in again.problems)}
+        packs.run(inspector, rotation.choose("packs", packs.sizes) | doubted, progress)
+        found.hurt &= names.keys()
+        readable = {str(v.id): v.size for v in versions if v.stored and (v.complete or v.sha256)}
+        due = {int(name) for name in rotation.choose("files", readable)} | suspects | found.hurt
+        files = _FileCheck(store, places, inspector, found)
+        for version in versions:
+            files.run(version, show(names[version.id]), read=bool(version.stored and version.id in due))
+    rotation.save()
+    found.counts["files"], found.is_writer = len(versions), places.owned
+    found.name_the_hurt(catalog)
+    return found
+
+
+class _FileCheck:
+    def __init__(self, store: Store, places: Places, inspector: Inspector, found: Findings) -> None:
+        self._store, self._catalog = store, store.catalog
+        self._places, self._inspector, self._found = places, inspector, found
+
+    def run(self, version: Version, name: str, *, read: bool) -> None:
+        found, fault = self._found, None
+        if version.hot and version.complete and version.size:
+            fault = hot.hot_fault(self._store, version, read=read)
+            found.counts["read"] += version.size * read
+            found.counts["unhashed"] += not version.stored
+        if fault:
+            found.problems.append(Problem("hot", str(self._store.hot_dir), str(version.hot), fault))
+            found.bad_hot.add(version.id)
+            found.hurt.add(version.id)
+        if not version.stored:
+            if fault or version.damaged:
+                self._conclude(version, name, "was lost before it reached the remote")
+        elif not found.unreachable:  # Else the good copy may be in a remote that did not answer.
+            with self._places.asking(self._places.primary):
+                self._conclude(version, name, self._loss(version, read=read))
+
+    def _loss(self, version: Version, *, read: bool) -> str | None:
+        """Why a stored version cannot be rebuilt, if it cannot."""
+        chunks, hurt = self._catalog.chunks, version.id in self._found.hurt
+        # A catalog that is not the writer's may just not know where gc has moved a chunk.
+        missing = _NO_COPY if hurt or self._places.owned else None
+        if version.sha256 and read:
+            actual = hot.sha256_of(version, chunks.extents(version.id), self._inspector)
+            if actual is None:
+                return missing
+            self._found.counts["sha256"] += 1
+            return None if actual == version.sha256 else "does not match its recorded SHA-256"
+        doubtful = chunks.extents(version.id) if hurt else chunks.bad_extents(version.id)
+        return missing if any(data is None for _, data in self._inspector.contents(doubtful)) else None
+
+    def _conclude(self, version: Version, name: str, why: str | None) -> None:
+        found, versions = self._found, self._catalog.versions
+        now = versions.find(version.id) if why or version.damaged else None
+        if now is None or now.stored != version.stored:
+            return  # Sound, or deleted or uploaded meanwhile.
+        if why:
+            if why != _NO_COPY or version.id not in found.hurt:
+                found.problems.append(Problem("file", str(self._store.path), name, why))
+            found.hurt.add(version.id)
+            found.lost.add(version.id)
+        if self._places.owned:
+            versions.update(version.id, damaged=int(bool(why)))

@@ -1,0 +1,104 @@
+"""Checking the packs in every remote, and telling the writer's catalog which chunks the primary lacks."""
+
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.repairs import Repairs
+from ckptfs.progress import Progress, counting
+from ckptfs.remote import Remote
+from ckptfs.repository.chunks import Chunk
+from ckptfs.store.inspector import Copy, Inspector
+from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
+from ckptfs_lifecycle.tools.verify.places import Places
+
+STREAMS = 4
+
+
+class _Fault(NamedTuple):
+    remote: Remote
+    pack: str
+    text: str
+    failed: frozenset[bytes]
+
+
+def packs_of(catalog: Catalog, versions: Iterable[int]) -> dict[bytes, str]:
+    """The pack of each chunk that these versions need."""
+    return {
+        hash: place.pack
+        for version in versions
+        for hash, place in catalog.chunks.locate(e.hash for e in catalog.chunks.extents(version)).items()
+    }
+
+
+class PackCheck:
+    """With `scope`, the chunks that matter and their packs, all else is passed over."""
+
+    def __init__(
+        self, catalog: Catalog, places: Places, found: Findings, scope: dict[bytes, str] | None
+    ) -> None:
+        self._catalog, self._repairs = catalog, Repairs(catalog)
+        self._places, self._found, self._scope = places, found, scope
+        inside = None if scope is None else set(scope.values())
+        self.sizes: dict[str, int] = {}
+        self._odd: set[str] = set()
+        for held in places.held.values():
+            wanted = {n: size for n, size in (held.wanted or {}).items() if inside is None or n in inside}
+            self.sizes |= wanted
+            self._odd |= {name for name, size in wanted.items() if held.present.get(name) != size}
+            found.counts["objects"] += len(wanted)
+
+    def run(self, inspector: Inspector, chosen: Collection[str], progress: Progress | None) -> None:
+        """Read the chosen packs, those of the wrong size, and those known to have a bad chunk."""
+        found, repairs, known = self._found, self._repairs, self._repairs.pack_sizes()
+        due = self.sizes.keys() & {*chosen, *self._odd, *repairs.packs_with(bad=True)}
+        names = [name for name in sorted(due) if name not in known or self._matters(name)]
+        step, faults = counting(progress, sum(self.sizes[name] for name in names)), list[_Fault]()
+        with ThreadPoolExecutor(STREAMS) as pool:
+            for name, (read, more) in zip(
+                names, pool.map(lambda n: self._read(inspector, n), names), strict=True
+            ):
+                found.counts["read"] += read
+                faults += more
+                step(self.sizes[name])
+        still = {remote: self._still_wanted(remote) for remote in {fault.remote for fault in faults}}
+        for remote, name, text, failed in faults:
+            elsewhere = self._scope is not None and failed and failed.isdisjoint(self._scope)
+            if name in still[remote] and not elsewhere:
+                found.problems.append(Problem("pack", remote.url, name, text))
+                found.hurt |= repairs.users(
+                    failed & {chunk.hash for chunk in self._catalog.chunks.in_pack(name)}
+                )
+
+    def _matters(self, pack: str) -> bool:
+        """One that only awaits gc does not, nor one that a repair has emptied."""
+        chunks = self._catalog.chunks.in_pack(pack)
+        return any(not chunk.bad for chunk in chunks) or bool(self._repairs.users(c.hash for c in chunks))
+
+    def _read(self, inspector: Inspector, name: str) -> tuple[int, list[_Fault]]:
+        places, chunks, read, faults = self._places, self._catalog.chunks.in_pack(name), 0, []
+        for remote, held in places.held.items():
+            if name not in (held.wanted or ()) or remote.url in self._found.unreachable:
+                continue
+            with places.asking(remote.url):
+                copy = inspector.inspect(remote, name, self.sizes[name], chunks)
+                read += len(copy.data)
+                if copy.fault:
+                    faults.append(_Fault(remote, name, copy.fault, copy.failed))
+                if places.owned and remote.url == places.primary:
+                    self._note(name, chunks, copy)
+        return read, faults
+
+    def _note(self, name: str, chunks: list[Chunk], copy: Copy) -> None:
+        for chunk in chunks:
+            if chunk.hash in copy.failed and not chunk.bad:
+                self._catalog.chunks.mark_bad(chunk.hash, name)
+        if sound := [chunk.hash for chunk in chunks if chunk.bad and chunk.hash in copy.proven]:
+            self._repairs.mark_good(sound, name)
+
+    def _still_wanted(self, remote: Remote) -> set[str]:
+        """gc may have taken a pack since the check began."""
+        with self._places.asking(remote.url):
+            return set(self._places.look(remote).wanted or ())
+        return set()

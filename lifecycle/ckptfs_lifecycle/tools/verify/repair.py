@@ -1,0 +1,87 @@
+"""Rebuilding what a check found bad, from whichever copy is good. No key ever gets different bytes."""
+
+from contextlib import closing
+
+from ckptfs.catalog.repairs import Repairs
+from ckptfs.data.write import Source
+from ckptfs.remote import Remote, open_remote
+from ckptfs.repository import packs
+from ckptfs.repository.chunks import Place
+from ckptfs.repository.marker import MARKER, marker_bytes
+from ckptfs.store.inspector import Inspector
+from ckptfs.store.remotes import PATIENCE, specs_in_use
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish.publisher import Publisher
+from ckptfs_lifecycle.tools.verify.checker import versions_under
+from ckptfs_lifecycle.tools.verify.findings import Findings
+from ckptfs_lifecycle.tools.verify.hot import mend_hot
+
+
+def repair(store: Store, publisher: Publisher, found: Findings) -> None:
+    """Packs come first, then hot files, which may need them, then the chunks that only hot files have."""
+    catalog = store.catalog
+    publisher.lease.check()
+    specs = [spec for spec in specs_in_use(store) if spec.url in found.remotes]
+    remotes = {spec.url: open_remote(spec, patience=PATIENCE) for spec in specs}
+    for problem in found.problems:
+        if problem.kind == "marker":
+            remotes[problem.place].put(MARKER, marker_bytes(catalog.get("volume")))
+    with closing(Inspector(store, list(remotes.values()))) as inspector:
+        for name in sorted({problem.key for problem in found.problems if problem.kind == "pack"}):
+            bad = [remotes[p.place] for p in found.problems if p.key == name]
+            _repair_pack(store, publisher, inspector, name, list(remotes.values()), bad)
+        for number in sorted(found.bad_hot):
+            if (version := catalog.versions.find(number)) and version.stored and version.hot:
+                mend_hot(store, version, inspector)
+    _store_again(store, publisher)
+    publisher.publish(compact=any(problem.kind == "metadata" for problem in found.problems))
+
+
+def _repair_pack(
+    store: Store,
+    publisher: Publisher,
+    inspector: Inspector,
+    name: str,
+    remotes: list[Remote],
+    bad: list[Remote],
+) -> None:
+    """Put a whole copy back. If there is none, move the chunks that are good in any copy to a new pack."""
+    repairs, primary = Repairs(store.catalog), publisher.lease.remote
+    size, chunks = repairs.pack_sizes().get(name), store.catalog.chunks.in_pack(name)
+    payloads: dict[bytes, bytes] = {}
+    proven: set[bytes] = set()
+    for remote in sorted(remotes, key=lambda each: each in bad):
+        copy = inspector.inspect(remote, name, size, chunks)
+        if not copy.fault:
+            for target in bad:
+                target.put(name, copy.data)
+            if any(target.url == primary.url for target in bad):
+                repairs.mark_good(copy.proven, name)
+            return
+        payloads |= {
+            c.hash: copy.data[c.start : c.start + c.length] for c in chunks if c.hash not in copy.failed
+        }
+        proven |= copy.proven
+    if not payloads:
+        return
+    pack, new = packs.PackBuilder(), packs.new_name(publisher.lease.epoch)
+    for chunk in chunks:
+        if chunk.hash in payloads:
+            pack.add(chunk, payloads.pop(chunk.hash))
+    pack.seal()
+    with store.catalog.lock("packing", shared=True):
+        store.catalog.chunks.begin_pack(new, pack.size)
+        primary.put(new, pack.take())
+        store.catalog.chunks.commit_moves(new, [Place(name, chunk) for chunk in pack.chunks], proven=proven)
+
+
+def _store_again(store: Store, publisher: Publisher) -> None:
+    """Store the bad chunks that hot files have. That also mends the cold files that rest on them."""
+    catalog, repairs = store.catalog, Repairs(store.catalog)
+    bad = [c.hash for pack in repairs.packs_with(bad=True) for c in catalog.chunks.in_pack(pack) if c.bad]
+    names = versions_under(store, b"") if bad else {}
+    for number in sorted(repairs.users(bad)):  # Oldest first: with its keyframe back, a delta needs nothing.
+        version = catalog.versions.find(number)
+        if version and version.hot and version.complete and catalog.chunks.bad_extents(number):
+            file = store.hot_path(version.hot)
+            publisher.packer().pack([Source(number, version.hot, file, version.size, names.get(number, b""))])

@@ -1,0 +1,1 @@
+"""Copying files into and out of a volume without a mount."""

@@ -1,0 +1,167 @@
+"""Copying files into a volume without a mount. They are packed where they lie, and arrive cold."""
+
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptfs.catalog.graft import Graft
+from ckptfs.catalog.limits import MOST_SHARED_DIRECTORY_BYTES
+from ckptfs.catalog.versions import IMPORT_HOLDER
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.linux import mounttable
+from ckptfs.model import Entry, Inode, is_valid_name, join, show, split
+from ckptfs.mount.vfs.rules import NotReady, let_kernel_forget
+from ckptfs.progress import Progress, counting
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
+from ckptfs_lifecycle.checkpoints.moving import directory_at
+from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.session.writer import Writer
+
+
+class _Item(NamedTuple):
+    path: bytes
+    source: Path
+    status: os.stat_result
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.status.st_dev, self.status.st_ino
+
+
+def check_source(store: Path, source: Path) -> None:
+    if not os.path.lexists(source):
+        raise UsageError(f"{source} does not exist. Check the path.")
+    mount = mounttable.containing(source.resolve())
+    if store.is_relative_to(source.resolve()) or (mount and mount.source == str(store)):
+        raise UsageError(f"{source} overlaps the store {store} or its mount. Import from somewhere else.")
+
+
+def _scan(source: Path, path: bytes) -> Iterator[_Item]:
+    stack = [_Item(path, source, source.stat())]
+    while stack:
+        item = stack.pop()
+        if item.path and not is_valid_name(split(item.path)[1]):
+            raise UsageError(f"{show(item.path)} is not a name that a volume can hold. Choose another.")
+        yield item
+        if stat.S_ISDIR(item.status.st_mode):
+            children = sorted(item.source.iterdir(), reverse=True)
+            stack += [_Item(join(item.path, os.fsencode(c.name)), c, c.lstat()) for c in children]
+
+
+def import_tree(
+    writer: Writer, source: Path, path: bytes, progress: Progress | None = None
+) -> tuple[int, int]:
+    """Make `path` a copy of `source`, merging directories and replacing files. Return its files and bytes."""
+    store, catalog = writer.store, writer.store.catalog
+    if not source.is_dir() and (there := catalog.tree.resolve(path)) and there.is_dir:
+        path = join(path, os.fsencode(source.name))
+    items = list(_scan(source, path))
+    _check_places(store, items)
+    files = {item.identity: item for item in items if stat.S_ISREG(item.status.st_mode)}
+    with store.catalog.lock("import"):
+        try:
+            versions = _store_files(writer, files, progress)
+            entries = [_entry(item, versions.get(item.identity)) for item in items]
+            with catalog.write():  # All at once, so that no snapshot has a marker without its files.
+                _place(store, items, entries)
+        except NotReady:
+            raise CkptfsError(f"Another node is saving in {show(path)}. Try again when it is done.") from None
+        finally:
+            catalog.versions.let_go(IMPORT_HOLDER)
+    writer.sync()
+    let_kernel_forget(store)
+    return len(files), sum(item.status.st_size for item in files.values())
+
+
+def _existing(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
+    """What the volume has at the items' paths. The first item is the top, and each follows its directory."""
+    tree, names = store.catalog.tree, defaultdict(list)
+    for directory, name in (split(item.path) for item in items[1:]):
+        names[directory].append(name)
+    found = {items[0].path: top} if (top := tree.resolve(items[0].path)) else {}
+    for directory, wanted in names.items():
+        if parent := found.get(directory):
+            found |= {join(directory, n): inode for n, inode in tree.lookup_all(parent.id, wanted).items()}
+    return found
+
+
+def _check_places(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
+    with store.catalog.read():
+        existing = _existing(store, items)
+        for item in items:
+            directory = item.path if stat.S_ISDIR(item.status.st_mode) else split(item.path)[0]
+            if store.catalog.shared and len(directory) > MOST_SHARED_DIRECTORY_BYTES:
+                raise UsageError(
+                    f"{show(directory):.100}... is too deep: in a cluster, a directory's path may have "
+                    f"{MOST_SHARED_DIRECTORY_BYTES:,} bytes. Choose shorter names."
+                )
+            there = existing.get(item.path)
+            if there and there.is_dir != stat.S_ISDIR(item.status.st_mode):
+                raise UsageError(
+                    f"{show(item.path)} is in the way of {item.source}. Remove it, or choose another path."
+                )
+            if there and there.is_being_written:
+                raise CkptfsError(f"{show(item.path)} is being written. Try again when it is closed.")
+    return existing
+
+
+def _store_files(
+    writer: Writer, files: dict[tuple[int, int], _Item], progress: Progress | None
+) -> dict[tuple[int, int], int]:
+    from ckptfs.data.write import Source
+
+    catalog, versions = writer.store.catalog, {}
+    order = sorted(files.values(), key=lambda item: item.status.st_mtime_ns)  # As they were saved.
+    for item in order:
+        with catalog.write():
+            versions[item.identity] = catalog.versions.add(item.status.st_size, None, synced=1)
+            catalog.versions.hold(IMPORT_HOLDER, [versions[item.identity]])
+    packer, step = writer.publisher().packer(), counting(progress, sum(i.status.st_size for i in order))
+    for _ in range(3):  # gc may take a chunk that nothing refers to yet.
+        order = [item for item in order if not catalog.versions[versions[item.identity]].stored]
+        sources = [Source(versions[i.identity], None, i.source, i.status.st_size, i.path) for i in order]
+        for error in packer.pack(sources, step).values() if sources else ():
+            raise CkptfsError(f"Nothing was imported. {error}")
+    for item in files.values():
+        now = item.source.stat()
+        same = (now.st_size, now.st_mtime_ns) == (item.status.st_size, item.status.st_mtime_ns)
+        if not same or not catalog.versions[versions[item.identity]].stored:
+            raise CkptfsError(f"{item.source} changed while it was read, so nothing was imported. Try again.")
+    return versions
+
+
+def _entry(item: _Item, version: int | None) -> Entry:
+    status = item.status
+    target = os.readlink(bytes(item.source)) if stat.S_ISLNK(status.st_mode) else None
+    owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    times = status.st_atime_ns, status.st_mtime_ns, time.time_ns()
+    return Entry(status.st_mode, *owner, status.st_rdev, *times, target, version)
+
+
+def _place(store: Store, items: list[_Item], entries: list[Entry]) -> None:
+    """Every save waits for this, so what is new takes no statement of its own."""
+    catalog, layouts = store.catalog, Layouts(store.settings.layouts)
+    existing, graft = _check_places(store, items), Graft(catalog)
+    above = split(items[0].path)[0]
+    directories = {above: directory_at(store, above)}
+    made: dict[tuple[int, int], int] = {}
+    for item, entry in zip(items, entries, strict=True):
+        (directory, name), there = split(item.path), existing.get(item.path)
+        if there and there.is_dir:
+            catalog.tree.update(there.id, mode=entry.mode, mtime=entry.mtime, ctime=entry.ctime)
+            directories[item.path] = there.id
+            continue
+        if there:
+            freeze_before_losing(store, layouts, there, item.path)
+            catalog.tree.remove(directories[directory], name, None)
+        if stat.S_ISDIR(entry.mode):
+            made[item.identity] = directories[item.path] = graft.make(entry)
+        elif item.identity not in made:
+            made[item.identity] = graft.make(entry)
+        graft.link(directories[directory], name, made[item.identity])
+    graft.write()

@@ -1,0 +1,188 @@
+"""Copying files out of a volume without a mount.
+
+The copy is built beside its destination and takes that name only when it is whole. Every name has
+been checked by the catalog, and every directory that is written into was made here, so nothing can
+land outside.
+"""
+
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfs.data.read.check import bad_ranges
+from ckptfs.errors import Damaged, UsageError
+from ckptfs.linux.sparse import copy_bytes
+from ckptfs.model import Entry, Version, join, show, split, within
+from ckptfs.progress import Progress, Tell, counting
+from ckptfs.store.boot import has_rebooted
+from ckptfs.store.fetcher import Fetcher
+from ckptfs.store.peer_wait import await_upload
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.survey import survey
+
+
+def restore(
+    store: Store, path: bytes, destination: Path, tell: Tell, progress: Progress | None = None
+) -> tuple[int, int]:
+    """Make `destination` the copy of `path`. Return how many files and bytes that is."""
+    with store.catalog.lock("restore", shared=True):  # While nobody has it, gc may release our holds.
+        return _restore(store, path, destination, tell, progress)
+
+
+def _restore(
+    store: Store, path: bytes, destination: Path, tell: Tell, progress: Progress | None
+) -> tuple[int, int]:
+    survey(store)
+    holder = b"restore " + uuid.uuid4().bytes
+    try:
+        entries = _held_entries(store, path, holder, tell)
+        in_place = _check_destination(destination, stat.S_ISDIR(entries[b""].mode))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        draft = (destination if in_place else destination.parent) / f".ckptfs-restore-{uuid.uuid4().hex[:8]}"
+        versions = {e.version: store.catalog.versions[e.version] for e in entries.values() if e.version}
+        total = sum(version.size for version in versions.values())
+        try:
+            _build(store, path, entries, versions, draft, tell, counting(progress, total))
+            _set_attributes({name: entry for name, entry in entries.items() if name.count(b"/")}, draft)
+            _rename(draft, destination, in_place=in_place)
+            _set_attributes(
+                {name: entry for name, entry in entries.items() if not name.count(b"/")}, destination
+            )
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):
+                draft.unlink()
+    finally:
+        store.catalog.versions.let_go(holder)
+    return len(versions), total
+
+
+def _held_entries(store: Store, path: bytes, holder: bytes, tell: Tell) -> dict[bytes, Entry]:
+    """The tree at `path`, as a snapshot would show it. Its versions are held for `holder`."""
+    catalog = store.catalog
+    with store.catalog.lock("reap"):
+        with catalog.read():
+            top = catalog.tree.resolve(path)
+            if top is None or (top.is_file and top.version is None):
+                raise UsageError(
+                    f"There is no {show(path)} in this volume. `ckptfs ls` lists its checkpoints."
+                )
+            inodes = catalog.tree.walk(top, path)
+            entries = {name: inode.entry() for name, inode in inodes if inode.version or not inode.is_file}
+            for torn in (g for g in catalog.generations.under(path) if g.visible and not g.whole):
+                if before := ranking.overwritten(catalog.generations.at(torn.path)):
+                    tell(f"{show(torn.path)} is only partly overwritten, so the save before it is restored.")
+                    entries = {name: entry for name, entry in entries.items() if not within(name, torn.path)}
+                    entries |= {join(torn.path, name): entry for name, entry in before.files.items()}
+                else:
+                    tell(f"{show(torn.path)} is not a whole checkpoint: {str(torn.facts.fault).rstrip('.')}.")
+        directories = {name for name, entry in entries.items() if stat.S_ISDIR(entry.mode)}
+        for name in entries:
+            if name != path and split(name)[0] not in directories:
+                raise Damaged(
+                    f"{show(name)} is not in a directory, so nothing was restored. Run `ckptfs verify`."
+                )
+        catalog.versions.hold(holder, (entry.version for entry in entries.values() if entry.version))
+    return {name[len(path) :].lstrip(b"/"): entry for name, entry in sorted(entries.items())}
+
+
+def _check_destination(destination: Path, is_dir: bool) -> bool:
+    """Return whether it is an empty directory, to be filled where it stands."""
+    if is_dir and destination.is_dir() and not any(destination.iterdir()):
+        return True
+    if os.path.lexists(destination):
+        raise UsageError(f"{destination} already exists, and restore overwrites nothing. Give a new path.")
+    return False
+
+
+def _build(
+    store: Store,
+    top: bytes,
+    entries: dict[bytes, Entry],
+    versions: dict[int, Version],
+    draft: Path,
+    tell: Tell,
+    step: Callable[[int], None],
+) -> None:
+    first_names: dict[tuple[int, int], Path] = {}
+    with Fetcher(store, step) as fetcher:
+        # Files go in the order they were saved, so that a delta finds its keyframe already restored.
+        for name, entry in sorted(entries.items(), key=lambda item: item[1].version or 0):
+            target = draft / os.fsdecode(name)
+            identity = (stat.S_IFMT(entry.mode), entry.version or entry.link)
+            if identity[1] and (first := first_names.setdefault(identity, target)) != target:
+                os.link(first, target, follow_symlinks=False)
+            elif stat.S_ISDIR(entry.mode):
+                target.mkdir(0o700)
+            elif entry.target is not None:
+                target.symlink_to(os.fsdecode(entry.target))
+            elif entry.version:
+                fd = os.open(target, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW, 0o600)
+                try:
+                    _fill(store, fetcher, versions[entry.version], join(top, name), fd, step)
+                finally:
+                    os.close(fd)
+            else:
+                try:
+                    os.mknod(target, stat.S_IFMT(entry.mode) | 0o600, entry.rdev)
+                except PermissionError:
+                    tell(f"{show(join(top, name))} is a device, which only root can restore.")
+                    del entries[name]
+        fetcher.finish()
+        fetcher.raise_if_damaged()
+
+
+def _fill(
+    store: Store, fetcher: Fetcher, version: Version, path: bytes, fd: int, step: Callable[[int], None]
+) -> None:
+    """From the hot file if that is sound, else from the remote."""
+    catalog = store.catalog
+    if version.elsewhere:
+        await_upload(store, version)
+        version = catalog.versions[version.id]
+    doubted = version.damaged or (not version.synced and not version.stored and has_rebooted(store))
+    while version.hot and version.complete and (version.stored or not doubted):
+        sound = False
+        bearable = OSError if version.stored else FileNotFoundError  # The remote has another copy.
+        with suppress(bearable), store.hot_path(version.hot).open("rb") as hot:
+            if os.fstat(hot.fileno()).st_size >= version.size:
+                copy_bytes(hot.fileno(), fd, version.size)
+                sound = not version.stored or not bad_ranges(
+                    fd, version.size, catalog.chunks.extents(version.id)
+                )
+        before, version = version, catalog.versions[version.id]
+        if sound and version.hot == before.hot:  # Else a writer may have taken the file over.
+            step(version.size)
+            return
+        os.ftruncate(fd, 0)
+        if version.hot == before.hot:
+            break
+    if not version.stored:
+        raise Damaged(f"{show(path)} was lost before it reached the remote. Run `ckptfs heal`, or delete it.")
+    fetcher.fetch(version, path, fd, lambda: None)
+
+
+def _rename(draft: Path, destination: Path, *, in_place: bool) -> None:
+    for source, target in (
+        [(c, destination / c.name) for c in draft.iterdir()] if in_place else [(draft, destination)]
+    ):
+        source.rename(target)
+    if in_place:
+        draft.rmdir()
+
+
+def _set_attributes(entries: dict[bytes, Entry], top: Path) -> None:
+    """Contents before their directory, which may become read-only."""
+    for name, entry in reversed(entries.items()):
+        target = top / os.fsdecode(name)
+        if os.geteuid() == 0:
+            with suppress(PermissionError):
+                os.chown(target, entry.uid, entry.gid, follow_symlinks=False)
+        os.utime(target, ns=(entry.atime, entry.mtime), follow_symlinks=entry.target is None)
+        if entry.target is None:
+            target.chmod(stat.S_IMODE(entry.mode))

@@ -1,1 +1,0 @@
-"""`verify`: finding damage, recording it, and repairing it."""

@@ -1,0 +1,212 @@
+"""After a reboot, what had not reached the disk is never taken for whole."""
+
+import contextlib
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+from support.mounts import eventually
+
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.retention.gc.expiry import expired
+
+
+def weights(seed):
+    return save({"w": np.random.default_rng(seed).random(50_000, np.float32)})
+
+
+def lose_power(node, unsynced):
+    """Hot files with these contents keep their size and lose their last pages, as unwritten extents do."""
+    node.clear()
+    for hot in (node.store / "hot").iterdir():
+        if (content := hot.read_bytes()) in unsynced:
+            hot.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    with Store(node.store) as store:
+        store.catalog.set("boot", "an earlier boot")
+
+
+def test_unsynced_files_are_set_aside_and_fsynced_ones_are_kept(node):
+    (node / "model-1.safetensors").write_bytes(weights(1))
+    (node / "notes.txt").write_text("published")
+    node.sync()
+    node.pause("mover")
+    (node / "model-2.safetensors").write_bytes(weights(2))
+    (node / "notes.txt").write_text("never synced")
+    with open(node / "safe.txt", "w") as file:
+        print("fsynced", file=file, flush=True)
+        os.fsync(file.fileno())
+    log = os.open(node / "log.txt", os.O_WRONLY | os.O_CREAT)
+    os.write(log, b"kept ")
+    os.fsync(log)
+    os.write(log, b"in doubt")
+    node.kill()
+    with contextlib.suppress(OSError):
+        os.close(log)
+    lose_power(node, [weights(2), b"never synced"])
+
+    said = node.mount().stderr
+    assert (
+        "model-2.safetensors may not have reached the disk" in said
+        and "Set aside model-2.safetensors" in said
+    )
+    assert {path.name: path.read_bytes() for path in node.dir.iterdir()} == {
+        "model-1.safetensors": weights(1),
+        "notes.txt": b"published",
+        "safe.txt": b"fsynced\n",
+        "log.txt": b"kept ",
+    }
+    assert {path.name for path in node.store.glob("set-aside/*/*")} == {
+        "model-2.safetensors",
+        "notes.txt",
+        "log.txt",
+    }
+    node.umount()
+
+
+def test_an_unsynced_save_that_was_half_overwritten_does_not_pass_for_whole(node):
+    def write(name, seed, *, fsync):
+        with (node / f"last/{name}.safetensors").open("wb", buffering=0) as file:
+            file.write(weights(seed))
+            if fsync:
+                os.fsync(file.fileno())
+
+    (node / "last").mkdir()
+    write("model", 1, fsync=True)
+    write("optimizer", 2, fsync=True)
+    node.sync()
+    node.pause("mover")
+    write("model", 3, fsync=False)
+    write("optimizer", 4, fsync=True)
+    write("model", 5, fsync=True)
+    lose_power(node, [weights(3)])
+
+    assert "is from a newer save" in node.mount().stderr
+    assert [path.read_bytes() for path in sorted((node / "last").iterdir())] == [weights(1), weights(2)]
+
+
+def test_a_published_file_that_the_disk_lost_is_fetched_again(node):
+    (node / "model-1.safetensors").write_bytes(weights(1))
+    node.sync()
+    lose_power(node, [weights(1)])
+    node.mount()
+    assert (node / "model-1.safetensors").read_bytes() == weights(1)
+
+
+def test_a_crash_without_a_reboot_loses_nothing(node):
+    node.pause("mover")
+    (node / "model-1.safetensors").write_bytes(weights(1))
+    node.kill()
+    node.mount()
+    assert (node / "model-1.safetensors").read_bytes() == weights(1)
+
+
+def test_an_fsynced_file_outlives_later_appends(node):
+    node.pause("mover")
+    for name in ("reopened", "appended"):
+        with open(node / name, "w") as file:
+            print("safe", file=file, flush=True)
+            os.fsync(file.fileno())
+    for _ in range(2):
+        with open(node / "appended", "a") as file:
+            file.write("in doubt")
+    reopened = os.open(node / "reopened", os.O_WRONLY | os.O_APPEND)
+    node.kill()
+    with contextlib.suppress(OSError):
+        os.close(reopened)
+    lose_power(node, [])
+    node.mount()
+    assert [(node / name).read_text() for name in ("reopened", "appended")] == ["safe\n"] * 2
+
+
+def test_no_doubted_file_is_left_to_fail_every_sync(node):
+    """Not in a checkpoint that no resume picks, a staging directory, or a step's samples."""
+    node.pause("mover")
+    lost = ["run/step_1/model.safetensors", "run/step_3.tmp/model.safetensors", "samples/step_1/cat.png"]
+    for name in [*lost, "run/step_2/model.safetensors"]:
+        (node / name).parent.mkdir(parents=True)
+        with open(node / name, "wb", buffering=0) as file:
+            file.write(weights(len(name) * (name in lost)))
+            if name not in lost:
+                os.fsync(file.fileno())
+    node.kill()
+    lose_power(node, [])
+    node.mount()
+    assert [path.parent.name for path in node.dir.rglob("*.*") if path.is_file()] == ["step_2"]
+    node.sync()
+
+
+def test_an_fsynced_checkpoint_outlives_its_worker_and_its_rotation(node):
+    """The next save is not yet on the disk, so gc must keep this one, although the job has deleted it."""
+    node.pause("mover")
+    with open(node / "model-1.safetensors", "wb", buffering=0) as file:
+        file.write(weights(1))
+        os.fsync(file.fileno())
+        os.kill(node.pids()["worker"], signal.SIGKILL)
+    (node / "model-2.safetensors").write_bytes(weights(2))
+    (node / "model-1.safetensors").unlink()
+    with Store(node.store) as store:
+        eventually(lambda: not store.catalog.tree.at_work())
+        survey(store)
+        assert not expired(store.catalog, time.time(), grace=0)
+        store.catalog.sync()
+    lose_power(node, [weights(2)])
+    node.mount()
+    assert {path.name: path.read_bytes() for path in node.dir.iterdir()} == {
+        "model-1.safetensors": weights(1)
+    }
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_preallocated_file_is_not_whole_because_its_zeros_were_fsynced(node, closed):
+    node.pause("mover")
+    files = [os.open(node / name, os.O_WRONLY | os.O_CREAT) for name in ("model-1.bin", "table.txt")]
+    for fd in files:
+        os.posix_fallocate(fd, 0, 100_000)
+        os.fsync(fd)
+        os.write(fd, b"x" * 100_000)
+    if not closed:
+        node.kill()
+    for fd in files:
+        with contextlib.suppress(OSError):
+            os.close(fd)
+    lose_power(node, [b"x" * 100_000])
+    node.mount()
+    assert os.listdir(node.dir) == [] and node.set_aside().keys() == {"model-1.bin", "table.txt"}
+
+
+def test_a_checkpoint_is_kept_if_it_was_closed_as_it_was_fsynced(node):
+    """A copy of the descriptor stays open, so neither file is sealed when the power fails."""
+    node.pause("mover")
+    held = []
+    for name, more in (("model-1.bin", b""), ("model-2.bin", b"y" * 1000)):
+        fd = os.open(node / name, os.O_WRONLY | os.O_CREAT)
+        os.write(fd, name.encode() * 10_000)
+        os.fsync(fd)
+        os.write(fd, more)
+        held.append(os.dup(fd))
+        os.close(fd)
+    node.kill()
+    for fd in held:
+        with contextlib.suppress(OSError):
+            os.close(fd)
+    os.truncate(node.hot_file(b"model-2.bin" * 10_000 + b"y" * 1000), 110_000)
+    lose_power(node, [])
+    node.mount()
+    assert {path.name: path.read_bytes() for path in node.dir.iterdir()} == {
+        "model-1.bin": b"model-1.bin" * 10_000
+    }
+
+
+def test_commands_that_only_read_do_not_offer_what_is_in_doubt(node, tmp_path):
+    (node / "model-1.safetensors").write_bytes(weights(1))
+    node.sync()
+    node.pause("mover")
+    (node / "model-2.safetensors").write_bytes(weights(2))
+    assert node("latest").stdout == "model-2.safetensors\n"
+    lose_power(node, [weights(2)])
+    assert node("latest").stdout == "model-1.safetensors\n"
+    node("restore", "model-2.safetensors", tmp_path / "copy", code=1)

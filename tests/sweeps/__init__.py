@@ -1,0 +1,1 @@
+"""The fault sweeps, and the samples of them that the suite runs."""

@@ -1,0 +1,29 @@
+import pytest
+
+from ckptfs.catalog.transaction import Transaction
+from sweeps.stress import TROUBLES, Lost, Stress
+
+
+@pytest.fixture
+def stress(new_node, tmp_path, proxy):
+    with Stress(tmp_path, proxy, seed=3) as running:
+        yield running
+
+
+def test_nothing_is_lost(stress):
+    for trouble in [*TROUBLES] * 2:
+        stress.round(trouble)
+    assert stress.finish()[1] == 0
+    assert stress.counts["repacks"] and stress.counts["checkpoints restored"]
+
+
+def test_the_stress_catches_a_gc_that_forgets_bases(stress, monkeypatch):
+    run = Transaction.run
+    monkeypatch.setattr(
+        Transaction,
+        "run",
+        lambda tx, sql, *args: run(tx, sql.replace("d.base = chunks.hash", "FALSE"), *args),
+    )
+    with pytest.raises(Lost):
+        for _ in range(30):
+            stress.round("none")
