@@ -25,6 +25,7 @@ import rig
 import safetensors.torch
 import torch
 
+from ckptfs.catalog.state import MOUNT, PROGRESS
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.publish import sync
 
@@ -57,7 +58,7 @@ class Place(NamedTuple):
     def await_upload(self) -> None:
         """The mover waits for a lull before it starts, which a short save could hide in."""
         deadline = time.monotonic() + 10
-        while self.store and not self.store.catalog.get("progress") and time.monotonic() < deadline:
+        while self.store and not self.store.catalog.get(PROGRESS) and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def is_uploading(self, path: Path) -> bool:
@@ -188,7 +189,7 @@ def mount_both(stack: ExitStack, scratch: Path) -> Iterator[Place]:
         env = bucket.env | {"CKPTFS_PASSTHROUGH": switch}
         node = stack.enter_context(rig.mounted(scratch / switch, bucket.url, env))
         store = stack.enter_context(Store(node.store))
-        if name == PASSTHROUGH and (why := store.catalog.get("mount")["no_passthrough"]):
+        if name == PASSTHROUGH and (why := store.catalog.get(MOUNT)["no_passthrough"]):
             print(f"No passthrough here: {why}.", file=sys.stderr)
         else:
             yield Place(name, node.dir, store)

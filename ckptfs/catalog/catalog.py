@@ -11,6 +11,7 @@ from ckptfs.catalog.generations import Generations
 from ckptfs.catalog.handles import Handles
 from ckptfs.catalog.nodes import Nodes
 from ckptfs.catalog.published import Published
+from ckptfs.catalog.state import VOLUME
 from ckptfs.catalog.tree import Tree
 from ckptfs.catalog.versions import Versions
 
@@ -29,6 +30,12 @@ class Catalog(Database):
         self.generations = Generations(self)
         self.changes = Changes(self)
         self.published = Published(self)
+
+    def volume_id(self) -> str:
+        """The id of the volume, for code that runs only once the store is attached to one."""
+        volume = self.get(VOLUME)
+        assert volume is not None
+        return volume
 
     def tick(self) -> int:
         """A new id, later than every change so far."""

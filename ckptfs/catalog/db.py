@@ -4,9 +4,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from ckptfs.catalog.locks import Lock, in_order
 from ckptfs.catalog.sqlite import Sqlite
+from ckptfs.catalog.state import Key
 from ckptfs.catalog.transaction import Engine, Transaction
 from ckptfs.errors import Interrupted
 
@@ -73,21 +75,28 @@ class Database:
                 stack.callback(self._engine.let_go)
             yield is_seized
 
-    def lock(self, name: str, *, shared: bool = False, wait: bool = True) -> AbstractContextManager[object]:
-        """A lock on the whole volume, which ends with its holder. Without `wait`, it raises BlockingIOError.
+    @contextmanager
+    def lock(self, lock: Lock, *, part: str = "", shared: bool = False, wait: bool = True) -> Iterator[None]:
+        """Hold a lock on the whole volume, which ends with its holder. Without `wait`, raise BlockingIOError.
 
-        If the server takes it away, this thread's transactions fail until the block ends.
+        `part` tells apart the locks of one kind. If the server takes the lock away, this thread's
+        transactions fail until the block ends.
         """
-        return self._engine.lock(name, shared=shared, wait=wait)
+        assert not (wait and getattr(self._current, "tx", None)), f"waited for {lock} inside a transaction"
+        with (
+            in_order(self.directory, lock, waits=wait, shared=shared),
+            self._engine.lock(lock.name_of(part), shared=shared, wait=wait),
+        ):
+            yield
 
-    def get(self, key: str, default: Any = None) -> Any:
-        def read() -> Any:
+    def get(self, key: Key[T]) -> T:
+        def read() -> T:
             with self.read() as tx:
-                return tx.get(key, default)
+                return tx.get(key)
 
         return retrying(read)
 
-    def set(self, key: str, value: object) -> None:
+    def set(self, key: Key[T], value: T | None) -> None:
         def write() -> None:
             with self.write() as tx:
                 tx.set(key, value)

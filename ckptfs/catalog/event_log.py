@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.state import Key
 from ckptfs.repository.generation import State
 
 
@@ -23,7 +24,7 @@ class Diary:
         return self._key(0), self._key(10**20 - 1)
 
     def get(self, number: int) -> Any:
-        return self._db.get(self._key(number))
+        return self._db.get(Key[Any](self._key(number), None))
 
     def last(self, count: int | None = None) -> list[Any]:
         """The newest records, oldest first."""
@@ -33,7 +34,7 @@ class Diary:
         return [json.loads(text) for text in reversed(texts)]
 
     def put(self, number: int, record: object) -> None:
-        self._db.set(self._key(number), record)
+        self._db.set(Key[Any](self._key(number), None), record)
 
     def remove(self, number: int) -> None:
         with self._db.write() as tx:

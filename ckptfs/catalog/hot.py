@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.generations import holder_of
 from ckptfs.catalog.hot_files import AT_WORK, IDLE, LIVED_IN
+from ckptfs.catalog.state import RECORDING, SNAPSHOT
 from ckptfs.repository.generation import State
 
 _SHOWN = "EXISTS (SELECT 1 FROM inodes WHERE version = v.id)"
@@ -124,4 +125,4 @@ class HotIndex:
         """Changes whenever a file may have become evictable: by a snapshot, or by being closed."""
         with self._db.read() as tx:
             handles = tx.row("SELECT COUNT(*), MAX(id) FROM handles WHERE node = @node")
-            return tx.get("snapshot"), tx.get("noting"), handles
+            return tx.get(SNAPSHOT), tx.get(RECORDING), handles

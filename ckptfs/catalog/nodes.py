@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.state import LOSS
 from ckptfs.catalog.versions import IMPORT_HOLDER, TO_UPLOAD
 from ckptfs.errors import Buried
 
@@ -82,7 +83,7 @@ class Nodes:
         """Fail every sync that is waiting. A cluster heals by itself, after which none could tell."""
         if self._db.shared:
             with self._db.write() as tx:
-                tx.set("loss", [tx.next_id(), message])
+                tx.set(LOSS, (tx.next_id(), message))
 
     def now(self) -> float:
         return float(self._server.aside(f"SELECT {_NOW}")[0][0])

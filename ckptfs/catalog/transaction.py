@@ -5,29 +5,17 @@ number, which is 0 outside a cluster. It must run on SQLite 3.24, but for the RE
 provides.
 """
 
+import copy
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ckptfs.catalog.limits import MOST_ID
+from ckptfs.catalog.state import Key
 from ckptfs.errors import CkptfsError
 
-NODE_FACTS = frozenset(
-    {
-        "boot",
-        "mount",
-        "drain_timeout",
-        "error",
-        "full",
-        "hurry",
-        "stranded",
-        "own_loss",
-        "objectives",
-        "monitor_error",
-    }
-)
-"""Each node has its own. All other facts are the volume's."""
+T = TypeVar("T")
 _MOST_PARAMETERS = 512
 
 
@@ -121,18 +109,21 @@ class Transaction:
             self._last_id = int(self.value("SELECT last FROM counter"))
         return self._last_id
 
-    def _key(self, key: str, node: int | None) -> str:
-        return f"{key}@{self._node if node is None else node}" if key in NODE_FACTS else key
+    def _name(self, key: Key[T], node: int | None) -> str:
+        return f"{key.name}@{self._node if node is None else node}" if key.per_node else key.name
 
-    def get(self, key: str, default: Any = None, node: int | None = None) -> Any:
-        """Read one of the catalog's small facts."""
-        text = self.value("SELECT value FROM facts WHERE key = ?", self._key(key, node))
-        return default if text is None else json.loads(text)
+    def get(self, key: Key[T], node: int | None = None) -> T:
+        """Read one of the values in `state`. `node` is by default this one."""
+        value: T | None = json.loads(
+            self.value("SELECT value FROM facts WHERE key = ?", self._name(key, node)) or "null"
+        )
+        return copy.copy(key.default) if value is None else value
 
-    def set(self, key: str, value: object, node: int | None = None) -> None:
+    def set(self, key: Key[T], value: T | None, node: int | None = None) -> None:
+        """Write one of the values in `state`. None clears it."""
         self.run(
             "INSERT INTO facts VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value",
-            self._key(key, node),
+            self._name(key, node),
             json.dumps(value),
         )
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ckptfs.catalog.state import BOOT
 from ckptfs.store.store import Store
 
 
@@ -11,4 +12,4 @@ def boot_id() -> str:
 
 def has_rebooted(store: Store) -> bool:
     """Whether the machine has restarted since the store was last taken."""
-    return bool(store.catalog.get("boot", boot_id()) != boot_id())
+    return store.catalog.get(BOOT) not in (None, boot_id())

@@ -2,12 +2,10 @@
 
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.catalog.repairs import Repairs
+from ckptfs.catalog.state import CONFIRMED
 from ckptfs.remote import Remote
 from ckptfs.repository.packs import PREFIX
 from ckptfs.store.store import Store
-
-CONFIRMED = "confirmed"
-"""The fact with the URL of the remote that was last seen to have the packs that the catalog lists."""
 
 
 def confirm_packs(store: Store, remote: Remote, *, again: bool = False) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.state import PACKS_COPIED, SNAPSHOT
 from ckptfs.errors import CkptfsError
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
@@ -63,7 +64,7 @@ class WhileMoving(Deadline):
 
     def _look(self) -> None:
         with self._catalog.read() as tx:
-            snapshot, copied = tx.get("snapshot"), tx.get("packs_copied", 0)
+            snapshot, copied = tx.get(SNAPSHOT), tx.get(PACKS_COPIED)
             packed = self._catalog.chunks.savings().packed
         self._looked_at = time.monotonic()
         if snapshot != self._snapshot:

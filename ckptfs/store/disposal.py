@@ -13,15 +13,13 @@ from typing import TYPE_CHECKING
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.inventory import HotFile, Inventory
+from ckptfs.catalog.state import TO_SET_ASIDE
 from ckptfs.linux.sparse import copy_bytes, has_data, sync_path
 from ckptfs.model import join
 from ckptfs.text.units import format_size
 
 if TYPE_CHECKING:
     from ckptfs.store.store import Store
-
-_NAMES = "stranded"
-"""Each node's fact with the names of the hot files that it must set aside."""
 
 
 def empty_trash(store: "Store") -> None:
@@ -74,7 +72,7 @@ class Holdings:
                 else:
                     self._inventory.add_trash([(file.id, file.node)])
             for node, names in notes.items():
-                tx.set(_NAMES, [*(tx.get(_NAMES, node=node) or ()), *names], node)
+                tx.set(TO_SET_ASIDE, [*tx.get(TO_SET_ASIDE, node), *names], node)
 
 
 def set_aside_unknown(store: "Store", tell: Callable[[str], None], cause: str) -> None:
@@ -83,7 +81,7 @@ def set_aside_unknown(store: "Store", tell: Callable[[str], None], cause: str) -
     with catalog.write() as tx:  # A file is made inside the transaction that enters it.
         known = map(str, (*catalog.versions.hot_files(), *catalog.versions.trash()))
         unknown = set(os.listdir(store.hot_dir)).difference(known)
-        notes = tx.get(_NAMES) or ()
+        notes = tx.get(TO_SET_ASIDE)
     named = nameless = size = 0
     for name, hot, *_ in notes:
         if str(hot) in unknown:
@@ -99,7 +97,7 @@ def set_aside_unknown(store: "Store", tell: Callable[[str], None], cause: str) -
     if named or nameless:
         aside.sync()
     if notes:
-        catalog.set(_NAMES, None)
+        catalog.set(TO_SET_ASIDE, None)
     if named:
         tell(f"{cause} Its {named} unpublished files are now in {aside.path}.")
     if nameless:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ckptfs.catalog.state import REMOTES
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
 from ckptfs.remote import Buffer, ObjectInfo, Remote, RemoteSpec, open_remote
 from ckptfs.remote.base import NoSuchRoot
@@ -28,7 +29,7 @@ def primary(
 def specs_in_use(store: Store) -> list[RemoteSpec]:
     """The primary and the replicas. Beside a mount they are the mount's, whatever was asked for since."""
     asked = {spec.url: spec for spec in store.remote_specs()}
-    urls = (store.is_mounted and store.catalog.get("remotes")) or asked
+    urls = (store.is_mounted and store.catalog.get(REMOTES)) or asked
     return [asked.get(url) or RemoteSpec(url) for url in urls]
 
 

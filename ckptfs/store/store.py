@@ -5,15 +5,16 @@ import logging
 import os
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Self
 
 from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.locks import Lock, is_held, store_lock
+from ckptfs.catalog.state import REMOTES, STORE_ID
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import UsageError
 from ckptfs.linux import mounttable
-from ckptfs.linux.locks import is_locked, locked
 from ckptfs.linux.sparse import copy_bytes, has_data, sync_path
 from ckptfs.model import show
 from ckptfs.remote.spec import RemoteSpec
@@ -95,12 +96,12 @@ class Store:
             self.catalog = Catalog(path, self._membership.connect(self.settings, patient=patient))
         else:
             self.catalog = Catalog(path)
-        if self.catalog.get("store") is None:
+        if not self.catalog.get(STORE_ID):
             with self.catalog.write() as tx:
-                tx.set("store", tx.get("store") or uuid.uuid4().hex)
+                tx.set(STORE_ID, tx.get(STORE_ID) or uuid.uuid4().hex)
             self.catalog.sync()
             sync_path(path)
-        self.id: str = self.catalog.get("store")
+        self.id: str = self.catalog.get(STORE_ID)
         """What the remote's lease knows this writer by. The nodes of a cluster have the same."""
         if self._membership and self.knows_hot_files:
             self.adopt_catalog()
@@ -124,7 +125,7 @@ class Store:
             )
         if known:
             return known._replace(url=url)
-        with locked(self.lock_path("catalog")), (self.path / "catalog.name").open("a+") as file:
+        with self.lock(Lock.CATALOG), (self.path / "catalog.name").open("a+") as file:
             if not file.tell():  # Two commands that make one store must agree on its name.
                 file.write(uuid.uuid4().hex)
             file.seek(0)
@@ -139,7 +140,7 @@ class Store:
         assert self._membership is not None
         self._membership = self._membership._replace(catalog=self.id)
         if self._membership != Membership.read(self.path):
-            with locked(self.lock_path("catalog")):
+            with self.lock(Lock.CATALOG):
                 self._membership.write(self.path)
 
     def __enter__(self) -> Self:
@@ -148,18 +149,21 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.catalog.close()
 
-    def lock_path(self, name: str) -> Path:
-        return self.path / f"{name}.lock"
+    def lock(
+        self, lock: Lock, *, part: str = "", shared: bool = False, wait: bool = True
+    ) -> AbstractContextManager[int]:
+        """Hold a lock of this node alone. `catalog.lock` holds one on the whole volume."""
+        return store_lock(self.path, lock, part=part, shared=shared, wait=wait)
 
     @property
     def is_mounted(self) -> bool:
-        return is_locked(self.lock_path("mount"))
+        return is_held(self.path, Lock.MOUNT)
 
     def remote_specs(self) -> tuple[RemoteSpec, ...]:
         """The remotes that were asked for, else those last used, else a directory inside the store."""
         if self.settings.remotes:
             return self.settings.remotes
-        urls = self.catalog.get("remotes") or [str(self.path / "remote")]
+        urls = self.catalog.get(REMOTES) or [str(self.path / "remote")]
         return tuple(RemoteSpec(url) for url in urls)
 
     def hot_path(self, hot: int) -> Path:
@@ -236,6 +240,6 @@ class Store:
         more = True
         with suppress(BlockingIOError):
             while more:
-                with self.catalog.lock("reap", wait=wait):
+                with self.catalog.lock(Lock.REAP, wait=wait):
                     more = versions.reap()
         disposal.empty_trash(self)

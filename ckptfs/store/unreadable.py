@@ -7,15 +7,15 @@ import logging
 from collections.abc import Mapping
 
 from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.state import UNREADABLE
 
 log = logging.getLogger(__name__)
-_FACT = "unreadable"
 
 
 def unreadable(catalog: Catalog) -> dict[int, str]:
     """The cause for each version that could not be read, and that is still to be uploaded."""
     with catalog.read() as tx:
-        causes: dict[int, str] = dict(tx.get(_FACT) or ())
+        causes: dict[int, str] = dict(tx.get(UNREADABLE))
         waiting = (v for v in catalog.versions.among(causes) if not (v.stored or v.damaged))
         return {version.id: causes[version.id] for version in waiting}
 
@@ -23,7 +23,7 @@ def unreadable(catalog: Catalog) -> dict[int, str]:
 def hold_back(catalog: Catalog, causes: Mapping[int, str]) -> None:
     with catalog.write() as tx:
         known = unreadable(catalog)
-        tx.set(_FACT, list((known | dict(causes)).items()))
+        tx.set(UNREADABLE, list((known | dict(causes)).items()))
     for version in causes.keys() - known.keys():
         log.error("%s It is held back, and tried again later.", causes[version])
 

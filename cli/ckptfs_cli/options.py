@@ -11,6 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ckptfs.catalog.state import SNAPSHOT
 from ckptfs.config.paths import given_remote
 from ckptfs.config.settings import Settings
 from ckptfs.errors import Unreachable, UsageError
@@ -90,7 +91,7 @@ class Target:
                 found = stack.enter_context(self.reading(path))
             except Unreachable as error:
                 found = stack.enter_context(self.opened(path))
-                if found[0].catalog.get("snapshot") is None:
+                if found[0].catalog.get(SNAPSHOT) is None:
                     raise
                 tell(f"{error} Going by what the store knows.")
             yield found

@@ -12,6 +12,8 @@ from support.mounts import ckptfs, eventually
 from support.postgres import postgres_server
 
 from ckptfs.catalog import schema
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import Key
 from ckptfs.errors import CkptfsError, Held, UsageError
 from ckptfs.store.store import Store
 
@@ -25,6 +27,8 @@ from ckptfs_cli.main import main
 schema.STEPS += [schema.Step(*step) for step in json.loads(sys.argv.pop(1))]
 main()
 """
+
+KEPT, LATE = Key("kept", None), Key("late", None)
 
 
 @contextmanager
@@ -41,7 +45,7 @@ def newer_command(steps, *arguments):
 
 def notes(path):
     with Store(path) as store, store.catalog.read() as tx:
-        assert tx.get("kept") == "all along"
+        assert tx.get(KEPT) == "all along"
         return tx.rows("SELECT id, text FROM notes ORDER BY id")
 
 
@@ -59,7 +63,7 @@ def when_free(action):
 
 def make_store(path, url):
     with Store(path, {"catalog": url}, create=True) as store:
-        store.catalog.set("kept", "all along")
+        store.catalog.set(KEPT, "all along")
     return path
 
 
@@ -90,7 +94,7 @@ def test_a_new_catalog_gets_every_step_and_each_database_its_own_part(tmp_path, 
 def test_the_process_that_upgraded_shares_the_catalog(old):
     with newer([ADD]), when_free(lambda: Store(old)) as first:
         assert notes(old) == NOTES[:1]
-        first.catalog.set("kept", "still")
+        first.catalog.set(KEPT, "still")
 
 
 def test_forgetting_a_volume_empties_the_tables_that_the_steps_leave(old):
@@ -177,7 +181,7 @@ def test_an_older_command_that_only_reads_holds_the_upgrade_off(old):
 
 def test_a_node_without_a_session_holds_the_upgrade_off_for_a_lease_with_the_server_up(tmp_path):
     with postgres_server() as server, Store(tmp_path, {"catalog": server.url}, create=True) as node:
-        node.catalog.set("kept", "all along")
+        node.catalog.set(KEPT, "all along")
         node.catalog.nodes.join(3600, impatient=False)
         server.sql("UPDATE nodes SET seen_at = seen_at - 7200")
         server.restart()
@@ -189,11 +193,11 @@ def test_a_node_without_a_session_holds_the_upgrade_off_for_a_lease_with_the_ser
 
 
 def test_a_node_that_was_cut_off_during_an_upgrade_writes_no_more(tmp_path, postgres, catalog_url):
-    with Store(tmp_path, {"catalog": catalog_url}, create=True) as store, store.catalog.lock("gc"):
+    with Store(tmp_path, {"catalog": catalog_url}, create=True) as store, store.catalog.lock(Lock.GC):
         postgres.sql("UPDATE ckptfs_format SET version = version + 1", catalog_url)
         with pytest.raises(UsageError, match="Upgrade ckptfs"):
-            store.catalog.set("late", True)
-        assert store.catalog.get("late") is None
+            store.catalog.set(LATE, True)
+        assert store.catalog.get(LATE) is None
 
 
 def test_a_store_whose_maker_died_before_it_recorded_the_format_opens(tmp_path):

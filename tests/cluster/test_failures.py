@@ -13,6 +13,7 @@ from support.proxy import Gate
 from support.runs import files_of, weights
 from sweeps.cluster_faults import FAULTS, Faults
 
+from ckptfs.catalog.state import SYNC_WANTED
 from ckptfs.repository.generation import State
 from ckptfs_lifecycle.checkpoints.survey import survey
 
@@ -52,9 +53,9 @@ def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3
     assert "not yet durable" in survivor("sync", "--timeout", "1s", code=1).stderr
 
     with ThreadPoolExecutor() as pool:
-        asked = survivor.opened.catalog.get("sync_wanted")
+        asked = survivor.opened.catalog.get(SYNC_WANTED)
         syncing = pool.submit(survivor.sync, code=1)
-        eventually(lambda: survivor.opened.catalog.get("sync_wanted") > asked)
+        eventually(lambda: survivor.opened.catalog.get(SYNC_WANTED) > asked)
         doomed.kill()
         outlive(postgres, cluster, doomed)
         assert "It had not uploaded notes and 2 more" in syncing.result().stderr

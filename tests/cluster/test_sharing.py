@@ -14,6 +14,9 @@ from support.live import MIB, noise, opened, refused
 from support.mounts import ckptfs, eventually, tree_of
 from support.runs import weights
 
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import SYNC_WANTED
+
 _numbers = itertools.count()
 
 
@@ -221,7 +224,7 @@ def test_a_file_that_a_child_on_another_node_holds_past_its_save_mixes_no_saves(
     for path, data in files(1).items():
         path.write_bytes(data)
     nodes[0].quick_sync()
-    with nodes[0].opened.catalog.lock("publish"):
+    with nodes[0].opened.catalog.lock(Lock.PUBLISH):
         for path, data in files(2).items():
             with path.open("wb") as file:
                 file.write(data)
@@ -237,7 +240,7 @@ def test_a_file_that_a_child_on_another_node_holds_past_its_save_mixes_no_saves(
 
 def test_a_save_is_not_judged_before_the_one_that_it_is_compared_with(nodes):
     a, b = (node / "queue" for node in nodes)
-    with nodes[0].opened.catalog.lock("packing"):  # Nothing is uploaded.
+    with nodes[0].opened.catalog.lock(Lock.PACKING):  # Nothing is uploaded.
         for path in (
             a / "step_1/shard-0.safetensors",
             b / "step_1/shard-1.safetensors",
@@ -255,14 +258,14 @@ def test_a_sync_fails_for_a_shard_that_a_live_node_loses_meanwhile(nodes):
     (b / "losing/step_1").mkdir(parents=True)
     catalog = b.opened.catalog
     with ThreadPoolExecutor() as pool:
-        with catalog.lock("packing"):
+        with catalog.lock(Lock.PACKING):
             (b / "losing/step_1/shard-0.safetensors").write_bytes(weights("lost"))
             inode = b"losing/step_1/shard-0.safetensors"
             version = eventually(lambda: catalog.versions.find(catalog.tree.resolve(inode).version))
             b.opened.hot_path(version.hot).unlink()
-            asked = catalog.get("sync_wanted", 0)
+            asked = catalog.get(SYNC_WANTED)
             syncing = pool.submit(a.sync, code=1)
-            eventually(lambda: catalog.get("sync_wanted", 0) > asked)
+            eventually(lambda: catalog.get(SYNC_WANTED) > asked)
         assert "shard-0.safetensors was lost" in syncing.result().stderr
     a.quick_sync()
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support.dataplane import MIB, bf16, drift, noise, safetensors, weights
 
+from ckptfs.catalog.locks import Lock
 from ckptfs.errors import Cancelled, Damaged, Unreachable
 from ckptfs_accel import Codec, open_backend
 
@@ -115,7 +116,7 @@ def test_the_intent_and_the_lock_come_before_the_upload(node):
 
     def look():
         seen.extend(node.sql("SELECT state FROM packs"))
-        with pytest.raises(BlockingIOError), node.db.lock("packing", wait=False):
+        with pytest.raises(BlockingIOError), node.db.lock(Lock.PACKING, wait=False):
             pass
 
     once_before_put(node, look)

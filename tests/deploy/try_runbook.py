@@ -10,6 +10,7 @@ import pytest
 from support.mounts import CKPTFS, eventually
 from support.proxy import fault_proxy
 
+from ckptfs.catalog.state import BOOT
 from ckptfs.store.store import Store
 
 REPOSITORY = Path(__file__).parents[2]
@@ -155,6 +156,6 @@ def test_a_power_warning(page, new_node, proxy, in_time):
     assert ("local" in page.follow("A power warning", 1, node)) != in_time
     node.clear()
     with Store(node.store) as store:
-        store.catalog.set("boot", "an earlier boot")
+        store.catalog.set(BOOT, "an earlier boot")
     proxy.down = False
     page.resumes("A power warning", 2, node, 300)

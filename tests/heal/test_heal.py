@@ -8,6 +8,8 @@ import shutil
 import pytest
 from support.runs import Run, weights
 
+from ckptfs.catalog.locks import Lock
+
 pytestmark = pytest.mark.slow(on="postgres")
 PRETRAINED = json.dumps({"model_type": "llama", "transformers_version": "5.0.0"}).encode()
 
@@ -83,7 +85,7 @@ def test_a_file_that_a_child_holds_past_its_save_mixes_no_saves(run, held, more)
     for name, data in files(1).items():
         run.write(name, data)
     run.sync()
-    with run.store.catalog.lock("publish"):
+    with run.store.catalog.lock(Lock.PUBLISH):
         for name, data in files(2).items():
             with open(run / name, "wb") as file:
                 file.write(data)
@@ -107,7 +109,7 @@ def test_a_save_by_renames_into_one_directory_is_kept_before_anybody_has_looked(
             run.write(f"last/{name}.tmp", weights((seed, name)))
             (run / f"last/{name}.tmp").rename(run / f"last/{name}.safetensors")
 
-    with run.store.catalog.lock("survey"):
+    with run.store.catalog.lock(Lock.SURVEY):
         save(1, ["model", "optimizer"])
         save(2, ["model", "optimizer"])
         whole = run.files()

@@ -12,6 +12,7 @@ from support.live import MIB, live, noise, refused
 from support.mounts import ckptfs, eventually
 from support.saving import hot_bytes, hot_names, is_intact, save
 
+from ckptfs.catalog.state import FULL
 from ckptfs.repository.generation import State
 
 
@@ -44,13 +45,13 @@ def test_an_outage_evicts_nothing_that_is_not_durable_and_uploads_resume(tmp_pat
             for step in (2, 3, 4):
                 save(run, step)
             waiting = pool.submit(save, run, 5)
-            eventually(lambda: mount.catalog.get("full"))
+            eventually(lambda: mount.catalog.get(FULL))
             assert "not yet durable" in node.json("status")["full"]
             assert "hot_size" in node.log and not waiting.done()
             assert hot_names(mount.catalog, b"run") >= {"step-2", "step-3", "step-4"}
             assert hot_bytes(node.store) == 3 * MIB
         waiting.result()
-        eventually(lambda: set(node.states().values()) == {"durable"} and not mount.catalog.get("full"), 90)
+        eventually(lambda: set(node.states().values()) == {"durable"} and not mount.catalog.get(FULL), 90)
     ckptfs("restore", "run", tmp_path / "copy", "--remote", proxy.url, env=proxy.env)
     assert all(is_intact(tmp_path / "copy", step) for step in range(1, 6))
 
@@ -121,7 +122,7 @@ def test_deleting_frees_a_full_disk_during_an_outage(tmp_path, small_disk):
             with refused(errno.ENOSPC), open(mount.dir / "filler", "wb", 0) as file:
                 while file.write(noise(MIB)):
                     pass
-            eventually(lambda: "disk" in (mount.catalog.get("full") or ""))
+            eventually(lambda: "disk" in (mount.catalog.get(FULL) or ""))
             shutil.rmtree(run / "step-1")
             eventually(lambda: free() > 20 * MIB, 90)
             os.unlink(mount.dir / "filler")

@@ -14,6 +14,7 @@ from support.runs import weights
 from support.s3 import free_port
 
 from ckptfs.catalog.event_log import Diary
+from ckptfs.catalog.state import ANNOUNCED, MONITOR_ERROR
 from ckptfs_lifecycle.monitor.hook import call
 
 AWKWARD = 'a "b" $(touch c); `d`\\\né'
@@ -53,7 +54,7 @@ def test_metrics_are_off_until_asked_for_and_then_on_loopback(mount, run, tmp_pa
 
 def test_a_taken_port_and_a_bad_textfile_are_reported_and_stop_nothing(mount, run):
     def complaint():
-        return mount.catalog.get("monitor_error") or ""
+        return mount.catalog.get(MONITOR_ERROR) or ""
 
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -68,8 +69,8 @@ def test_a_taken_port_and_a_bad_textfile_are_reported_and_stop_nothing(mount, ru
 def test_the_hook_hears_each_event_once_with_names_as_text(mount, run, tmp_path):
     events = tmp_path / "events"
     mount.node.configure(f"hook = {json.dumps([sys.executable, '-IS', '-c', RECORD, str(events)])}")
-    eventually(lambda: mount.catalog.get("told"))
-    eventually(lambda: not mount.catalog.get("monitor_error"))
+    eventually(lambda: mount.catalog.get(ANNOUNCED))
+    eventually(lambda: not mount.catalog.get(MONITOR_ERROR))
 
     def of(kind):
         return [each["CKPTFS_EVENT_STEP"] for each in heard(events) if each["CKPTFS_EVENT"] == kind]

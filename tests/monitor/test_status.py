@@ -12,7 +12,8 @@ from dataclasses import replace
 from support.mounts import CKPTFS, ckptfs, eventually
 from support.runs import weights
 
-from ckptfs.linux.locks import locked
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import SAVES_WAITING
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.monitor.status import status
@@ -28,7 +29,7 @@ def look(run, **settings):
 
 @contextmanager
 def stalled(run):
-    with locked(run.store.lock_path("publish")):
+    with run.store.lock(Lock.PUBLISH):
         yield
 
 
@@ -147,9 +148,7 @@ def test_history_is_bounded(mount, run, monkeypatch):
     run.sync()
     monkeypatch.setattr(history, "MOST_SAVES", 2)
     with stalled(run):
-        mount.catalog.set(
-            "saves_waiting", [1 << 60]
-        )  # One that has gone, so that there is something to write.
+        mount.catalog.set(SAVES_WAITING, [1 << 60])  # One that has gone, so that there is something to write.
         history.observe(run.store)
         history.observe(run.store)
     monkeypatch.undo()

@@ -3,6 +3,9 @@ import itertools
 import pytest
 from support.live import MODES, live
 
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import MOUNT
+
 _numbers = itertools.count()
 
 
@@ -12,7 +15,7 @@ def mount(request, tmp_path_factory):
     if request.param == "postgres":
         flags = ("--catalog", request.getfixturevalue("postgres").catalog())
     with live(tmp_path_factory.mktemp("mount"), *flags) as mounted:
-        if request.param == "passthrough" and (why := mounted.catalog.get("mount")["no_passthrough"]):
+        if request.param == "passthrough" and (why := mounted.catalog.get(MOUNT)["no_passthrough"]):
             pytest.skip(f"no passthrough: {why}")
         yield mounted
 
@@ -28,5 +31,5 @@ def top(mount):
 @pytest.fixture
 def paused(mount):
     """Nothing is published meanwhile."""
-    with mount.catalog.lock("publish"):
+    with mount.catalog.lock(Lock.PUBLISH):
         yield

@@ -14,6 +14,7 @@ from support.mounts import CKPTFS, ckptfs, eventually, tree_of
 from support.proxy import LOSE_REPLY
 
 from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.state import ATTEMPTED, EPOCH, SYNC_WANTED
 from ckptfs.remote import RemoteSpec, open_remote
 from ckptfs.repository import records, snapshots
 from ckptfs.repository.lease import Lease
@@ -129,7 +130,7 @@ def test_no_snapshot_has_a_marker_before_its_files(node):
         (node / f"done{step}").touch()
         if step % 15 == 0:
             with Store(node.store) as store, store.catalog.write() as tx:
-                tx.set("sync_wanted", tx.next_id())
+                tx.set(SYNC_WANTED, tx.next_id())
     node.sync()
     remote, seen = open_remote(RemoteSpec(str(node.remote))), set()
     for found in remote.list(snapshots.SNAPSHOTS):
@@ -215,7 +216,7 @@ def test_an_unconfirmed_snapshot_is_superseded_even_if_nothing_differs(new_node,
         remote, last = open_remote(RemoteSpec(s3.url)), last_snapshot(store.catalog)
         attempt = snapshots.snapshot_key(1, store.catalog.tick())
         deletion = snapshots.write_segment(remote, 1, [(records.path_key(b"kept"), None)])
-        store.catalog.set("attempted", attempt)
+        store.catalog.set(ATTEMPTED, attempt)
         snapshots.write_snapshot(remote, last._replace(key=attempt, segments=[*last.segments, deletion]))
     assert os.listdir(restored(node, tmp_path)) == []
     os.kill(node.pids()["mover"], signal.SIGKILL)
@@ -234,7 +235,7 @@ def test_a_file_moved_away_and_its_successor_stay_two_files(node, new_node, suff
     node.sync()
     (node / last).rename(node / best)
     with open(node / last, "wb"), Store(node.store) as store:
-        Publisher(store, Lease(primary(store), store.id, store.catalog.get("epoch"), 30)).publish()
+        Publisher(store, Lease(primary(store), store.id, store.catalog.get(EPOCH), 30)).publish()
         node.pause("mover")
     other = new_node()
     other.mount("--takeover")

@@ -12,6 +12,7 @@ from support.volumes import Volume, restored
 
 import ckptfs
 import ckptfs_lifecycle
+from ckptfs.catalog.state import ERROR
 from ckptfs.errors import Unreachable
 from ckptfs.remote.directory import DirectoryRemote
 from ckptfs.repository import snapshots
@@ -43,7 +44,7 @@ def test_a_put_that_fails_in_a_large_commit_leaves_no_transaction_open(tmp_path,
         with monkeypatch.context() as patched, pytest.raises(Unreachable) as failure:
             patched.setattr(DirectoryRemote, "put", refuse)
             writing.publisher().publish(compact=True)
-        writing.store.catalog.set("error", str(failure.value))  # As the mover does, while it has the error.
+        writing.store.catalog.set(ERROR, str(failure.value))  # As the mover does, while it has the error.
         volume.save("d", b"d", writing)
     assert restored(primary) == volume.files
 

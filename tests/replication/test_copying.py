@@ -6,6 +6,7 @@ import pytest
 from support.dataplane import MIB, drift, noise, safetensors, weights
 from support.volumes import Volume, flip, objects, restored
 
+from ckptfs.catalog.state import EPOCH
 from ckptfs.errors import Fenced, UsageError
 from ckptfs.remote import Denied, ObjectInfo, RemoteSpec
 from ckptfs.remote.directory import DirectoryRemote
@@ -195,7 +196,7 @@ def test_a_sweeper_that_wakes_after_a_takeover_spares_what_its_successor_is_copy
         copier, goal = Copier(store, RemoteSpec(str(replica)), threading.Event()), current_goal(store)
         volume.remotes = (primary,)
         volume.save("b", noise(1000, 2))  # Committed, though the paused process never learns of it.
-        epoch = store.catalog.get("epoch")
+        epoch = store.catalog.get(EPOCH)
         successor, seen = Volume(tmp_path / "successor", primary, replica, grace=0), []
         successor.files = dict(volume.files)
         with successor.writing() as writing:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from support.stress_models import write
 
+from ckptfs.catalog.state import EPOCH
 from ckptfs.config.retention import make_policy
 from ckptfs.remote import open_remote
 from ckptfs.repository.lease import Lease
@@ -49,7 +50,7 @@ class Volume:
         self.directory, self.store, self.writer = directory, store, writing
         self.remote = directory / "remote"
         self.watched = Watched(open_remote(store.remote_specs()[0]))
-        self.publisher = Publisher(store, Lease(self.watched, store.id, store.catalog.get("epoch"), 30))
+        self.publisher = Publisher(store, Lease(self.watched, store.id, store.catalog.get(EPOCH), 30))
 
     @contextmanager
     def importing(self):

@@ -7,6 +7,8 @@ import pytest
 from support.stress_models import Model
 
 from ckptfs.catalog.garbage import PackUse
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import MAINTENANCE_ERROR, SWEPT_AT
 from ckptfs.config.retention import make_policy
 from ckptfs.errors import Damaged, Fenced, Unreachable
 from ckptfs.remote import Denied
@@ -41,7 +43,7 @@ def test_gc_frees_all_but_what_the_kept_checkpoint_needs(volume, kept):
     assert done.rewritten_bytes == pytest.approx(promised.rewritten_bytes, rel=0.02)
     assert volume.packed() < 1.2 * sum(map(len, kept.values()))
     assert len(volume.objects("snapshots/")) == 2
-    assert volume.store.catalog.get("swept_at")
+    assert volume.store.catalog.get(SWEPT_AT)
     assert volume.restored("run/step-4") == kept
     again = volume.gc()
     assert (again.deleted_objects, again.rewritten_bytes) == (0, 0)
@@ -212,7 +214,7 @@ def test_gc_neither_waits_for_a_packer_nor_takes_its_upload(volume, kept):
     before, uploading = volume.packed(), packs.new_name(1)
     volume.store.catalog.chunks.begin_pack(uploading, 4)
     volume.watched.put(uploading, b"half")
-    with volume.store.catalog.lock("packing", shared=True):
+    with volume.store.catalog.lock(Lock.PACKING, shared=True):
         volume.gc()
     assert uploading in volume.objects()
     assert volume.packed() < before * 0.7
@@ -241,10 +243,10 @@ def test_maintenance_prunes_reports_denials_and_then_leaves_the_remote_alone(vol
         maintain(volume.store, volume.publisher, prune=False)
     assert len(volume.paths()) == 2
     maintain(volume.store, volume.publisher, prune=True)
-    assert "Object Lock" in volume.store.catalog.get("maintenance_error")
+    assert "Object Lock" in volume.store.catalog.get(MAINTENANCE_ERROR)
     before, volume.watched.before = volume.packed(), lambda verb, key: None
     maintain(volume.store, volume.publisher, prune=True)
-    assert volume.store.catalog.get("maintenance_error") is None
+    assert volume.store.catalog.get(MAINTENANCE_ERROR) is None
     assert volume.packed() < 0.6 * before
     assert volume.restored("run/step-2") == files
     volume.watched.calls.clear()
@@ -256,7 +258,7 @@ def test_a_restore_holds_its_files_only_while_it_runs(volume, kept):
     versions = volume.store.catalog.versions
     versions.hold(b"restore " + b"\xff" * 16, [version.id for version in versions.all()])
     volume.remove("run")
-    with volume.store.catalog.lock("restore", shared=True):
+    with volume.store.catalog.lock(Lock.RESTORE, shared=True):
         volume.gc()
     assert volume.packed() > sum(map(len, kept.values()))
     volume.gc()

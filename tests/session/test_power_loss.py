@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import save
 from support.mounts import eventually
 
+from ckptfs.catalog.state import BOOT
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.retention.gc.expiry import expired
@@ -26,7 +27,7 @@ def lose_power(node, unsynced):
         if (content := hot.read_bytes()) in unsynced:
             hot.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
     with Store(node.store) as store:
-        store.catalog.set("boot", "an earlier boot")
+        store.catalog.set(BOOT, "an earlier boot")
 
 
 def test_unsynced_files_are_set_aside_and_fsynced_ones_are_kept(node):

@@ -11,6 +11,7 @@ from support.live import MIB, live, noise, refused
 from support.mounts import eventually, tree_of
 from support.saving import hot_bytes, hot_names, is_intact, save
 
+from ckptfs.catalog.state import SNAPSHOT
 from ckptfs.store.store import Store
 
 QUICK = {"CKPTFS_FOLLOW_INTERVAL": "0.05s"}
@@ -72,7 +73,7 @@ def test_a_reader_outlives_gc_on_the_writer(tmp_path, writer):
         writer.sync()
         writer.node("gc", "--grace", "0", "--max-unused", "0")
         assert packs - set((writer.node.remote / "packs").rglob("*"))
-        eventually(lambda: reader.catalog.get("snapshot") == writer.catalog.get("snapshot"))
+        eventually(lambda: reader.catalog.get(SNAPSHOT) == writer.catalog.get(SNAPSHOT))
         assert (reader.dir / "kept").read_bytes() == noise(MIB, "kept")
 
 

@@ -25,6 +25,7 @@ from support.mounts import CKPTFS, Node, ckptfs, eventually
 from support.proxy import PASSING_FAULTS, Credentials, Gate, fault_proxy
 from support.stress_models import Model, write
 
+from ckptfs.catalog.state import BOOT
 from ckptfs.store.store import Store
 from sweeps.chaos_checks import Checks
 from sweeps.chaos_job import Job
@@ -253,7 +254,7 @@ class Chaos:
             self.disk.lose_power(self.chance)
             self.disk.empty()
             with Store(self.node.store) as store:
-                store.catalog.set("boot", "an earlier boot")
+                store.catalog.set(BOOT, "an earlier boot")
 
     def recover(self, ending, *, unsynced_lost):
         job = self.job

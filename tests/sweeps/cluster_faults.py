@@ -24,6 +24,7 @@ from support.runs import files_of, weights
 from support.s3 import forget_own_settings, s3_server
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.locks import Lock
 from ckptfs.errors import CkptfsError
 from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.session import stores
@@ -183,7 +184,7 @@ class Faults:
     def check_remote(self, node=None):
         def attempt():
             copy = self.top / "copy"
-            with catalog.lock("gc"), stores.reading(None, {"remote": [self.remote]}, quiet) as store:
+            with catalog.lock(Lock.GC), stores.reading(None, {"remote": [self.remote]}, quiet) as store:
                 for resuming in (False, True):
                     shutil.rmtree(copy, ignore_errors=True)
                     if resuming:

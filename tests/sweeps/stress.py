@@ -25,9 +25,9 @@ from support.proxy import Gate, fault_proxy
 from support.s3 import forget_own_settings, s3_server
 from support.stress_models import Model, write
 
+from ckptfs.catalog.locks import Lock
 from ckptfs.config.retention import Policy
 from ckptfs.errors import CkptfsError
-from ckptfs.linux.locks import locked
 from ckptfs.remote import RemoteSpec
 from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.retention import pins, pruner
@@ -203,7 +203,7 @@ class Stress:
         copy = self.directory / "copy"
         hidden = {path: files for path, files in self.pinned.items() if exactly and path not in wanted}
         try:
-            with locked(self.store.lock_path("gc")), stores.reading(None, flags, quiet) as store:
+            with self.store.lock(Lock.GC), stores.reading(None, flags, quiet) as store:
                 for path in hidden:
                     healer.undelete(store, path.encode())
                 restore(store, b"", copy, quiet)

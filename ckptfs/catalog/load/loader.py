@@ -7,6 +7,7 @@ from ckptfs.catalog import changes
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.load import validate
 from ckptfs.catalog.load.apply import Applier
+from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT, WROTE
 from ckptfs.model import ROOT, Entry, join, split
 from ckptfs.remote import NotFound, Remote
 from ckptfs.repository import records, snapshots
@@ -18,7 +19,7 @@ Found = dict[bytes, tuple[bytes | None, int]]
 
 def last_snapshot(catalog: Catalog) -> Snapshot | None:
     """The snapshot that the catalog last committed or loaded."""
-    fields = catalog.get("snapshot")
+    fields = catalog.get(SNAPSHOT)
     return Snapshot.from_list(fields) if fields else None
 
 
@@ -30,7 +31,9 @@ def fetch(remote: Remote, key: str) -> tuple[Snapshot, Found]:
 def fetch_changes(catalog: Catalog, remote: Remote, key: str) -> tuple[Snapshot, Found, int]:
     """Like `fetch`, but leave out the bottom segments that the catalog has, and say how many they are."""
     last = last_snapshot(catalog)
-    snapshot, found, shared = _fetch(remote, key, last.segments if last and not catalog.get("noting") else [])
+    snapshot, found, shared = _fetch(
+        remote, key, last.segments if last and not catalog.get(RECORDING) else []
+    )
     if shared and not found.keys() >= set(catalog.published.keys_from_segment(shared)):
         return _fetch(remote, key, [])  # It does not descend from ours: that was a fenced writer's.
     return snapshot, found, shared
@@ -74,10 +77,10 @@ def load(catalog: Catalog, snapshot: Snapshot, found: Found, shared: int = 0) ->
                 with validate.refusing(snapshot.key, key):
                     catalog.published.put(key, value, segment, records.versions_named(key, value))
         Applier(catalog, snapshot).run(stale)
-        tx.set("snapshot", snapshot)
-        tx.set("attempted", snapshot.key)
-        tx.set("wrote", False)
-        tx.set("noting", False)
+        tx.set(SNAPSHOT, snapshot)
+        tx.set(ATTEMPTED, snapshot.key)
+        tx.set(WROTE, False)
+        tx.set(RECORDING, False)
 
 
 def _own_changes(catalog: Catalog) -> set[bytes]:
@@ -90,7 +93,7 @@ def _own_changes(catalog: Catalog) -> set[bytes]:
         else:
             kinds = {changes.PACK: records.PACK, changes.VERSION: records.VERSION}
             keys.add(kinds.get(change.kind, records.GENERATION) + change.name)
-    if catalog.get("wrote"):  # A writer also leaves things out of its snapshots.
+    if catalog.get(WROTE):  # A writer also leaves things out of its snapshots.
         paths = {b""}
         keys |= {
             *catalog.published.keys(),

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.data.read.reader import SECOND_LOOKS, ChunkReader
 from ckptfs.data.write import stages
@@ -63,7 +64,7 @@ class Packer:
         Returns the versions whose file was of no use, each with the cause. A version whose file went to a
         writer, or that lost a chunk to gc, is just left unstored. `progress` is told of each step in bytes.
         """
-        with self.index.db.lock("packing", shared=True):
+        with self.index.db.lock(Lock.PACKING, shared=True):
             sources, cancel, started = list(sources), cancel or threading.Event(), time.time()
             failures = _Run(self, progress, cancel).run(sources)
             if self._condemn_vanished(sources, started):

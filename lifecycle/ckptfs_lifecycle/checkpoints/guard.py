@@ -14,6 +14,7 @@ import stat
 import time
 from functools import partial
 
+from ckptfs.catalog.state import GUARD_LOOKS
 from ckptfs.model import Entry, Inode, split, within
 from ckptfs.mount.vfs.rules import NotReady
 from ckptfs.repository.generation import Facts, Generation, State
@@ -28,8 +29,6 @@ from ckptfs_lifecycle.layouts.names import is_temporary
 
 LOST_LINK = "link"
 """The layout of a generation that is only a removed `last` link: it is replaced in two steps."""
-_LOOKS = "guard_looks"
-"""A fact: the catalog's last id when an empty directory last went, for the latest few checkpoints."""
 _MOST_LOOKS = 64
 
 
@@ -84,9 +83,9 @@ def _may_lose_save(store: Store, root: bytes, path: bytes, inode: Inode, to: byt
 def _has_news(store: Store, root: bytes, empty: Inode) -> bool:
     """Whether a checkpoint may have gained a file since it lost an empty directory, or a file of this one."""
     catalog, key = store.catalog, root.hex()
-    looks: dict[str, int] = catalog.get(_LOOKS, {})
+    looks: dict[str, int] = catalog.get(GUARD_LOOKS)
     last = looks.pop(key, None)
-    catalog.set(_LOOKS, dict([*looks.items(), (key, catalog.last_id())][-_MOST_LOOKS:]))
+    catalog.set(GUARD_LOOKS, dict([*looks.items(), (key, catalog.last_id())][-_MOST_LOOKS:]))
     if last is None:
         return True
     emptied_at = empty.mtime if empty.mtime == empty.ctime != empty.atime else 0

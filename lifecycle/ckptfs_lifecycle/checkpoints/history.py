@@ -11,7 +11,9 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from ckptfs.catalog.event_log import Diary, whole_generations
-from ckptfs.linux.locks import is_locked, locked
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import DRILL, SAVES_FORGOTTEN, SAVES_WAITING
+from ckptfs.linux.locks import is_locked
 from ckptfs.model import within
 from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
@@ -116,10 +118,10 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
 def observe(store: Store) -> None:
     """Record the saves that have been judged whole, and those that have become durable, since last time."""
     catalog, diary = store.catalog, _saves(store)
-    with suppress(OSError), store.catalog.lock("history"):  # A full disk must not stop publishing.
+    with suppress(OSError), store.catalog.lock(Lock.HISTORY):  # A full disk must not stop publishing.
         with catalog.read() as tx:
-            before: list[int] = tx.get("saves_waiting", [])
-            new = _unrecorded(store, set(diary.numbers()), tx.get("saves_forgotten", 0))
+            before: list[int] = tx.get(SAVES_WAITING)
+            new = _unrecorded(store, set(diary.numbers()), tx.get(SAVES_FORGOTTEN))
             waiting = {g.id: g for g in map(catalog.generations.find, before) if g}
             arrived = [id for id, g in waiting.items() if ranking.is_durable(catalog, g)]
         recent = {save.path: save for save in map(Save._make, diary.last(_RECENT) if new else ())}
@@ -130,9 +132,9 @@ def observe(store: Store) -> None:
                 for row in filter(None, map(diary.get, arrived)):
                     diary.put(row[0], Save(*row)._replace(durable=True, durable_at=time.time()))
                 gone = {*arrived, *set(before) - waiting.keys()}
-                tx.set("saves_waiting", [id for id in tx.get("saves_waiting", []) if id not in gone])
+                tx.set(SAVES_WAITING, [id for id in tx.get(SAVES_WAITING) if id not in gone])
                 if forgotten := diary.trim():
-                    tx.set("saves_forgotten", forgotten)
+                    tx.set(SAVES_FORGOTTEN, forgotten)
 
 
 def _record(store: Store, generations: list[Generation], recent: dict[str, Save]) -> None:
@@ -156,7 +158,7 @@ def _record(store: Store, generations: list[Generation], recent: dict[str, Save]
         for number in grown:
             diary.remove(number)
         if waiting := [number for number, save in found.items() if not save.durable]:
-            tx.set("saves_waiting", [*tx.get("saves_waiting", []), *waiting])
+            tx.set(SAVES_WAITING, [*tx.get(SAVES_WAITING), *waiting])
 
 
 def starts(store: Store, kind: str | None = None) -> list[Start]:
@@ -189,10 +191,12 @@ def places_of_live_jobs(store: Store) -> set[str]:
 def record_job(store: Store, job: Callable[[], int], places: Sequence[str] = ()) -> int:
     """Run a job, whose command names `places` in the volume, and return its exit code."""
     number = record_start(store, "job")
-    lock = store.lock_path(f"job-{number}")
+    lock = Lock.JOB.path_in(store.path, str(number))
     with ExitStack() as stack:
         with suppress(OSError):
-            os.write(stack.enter_context(locked(lock)), os.fsencode("\0".join(places)))
+            os.write(
+                stack.enter_context(store.lock(Lock.JOB, part=str(number))), os.fsencode("\0".join(places))
+            )
         stack.callback(lock.unlink, missing_ok=True)
         record_end(store, number, code := job())
     return code
@@ -227,9 +231,9 @@ def record_drill(
     store: Store, *, passed: bool, seconds: float, details: Mapping[str, object] | None = None
 ) -> None:
     """`status` holds `seconds` against the RTO. `details` is any JSON, such as `remote`, `path`, `error`."""
-    store.catalog.set("drill", Drill(time.time(), passed, seconds, dict(details or {})))
+    store.catalog.set(DRILL, Drill(time.time(), passed, seconds, dict(details or {})))
 
 
 def last_drill(store: Store) -> Drill | None:
-    row = store.catalog.get("drill")
+    row = store.catalog.get(DRILL)
     return Drill(*row) if row else None

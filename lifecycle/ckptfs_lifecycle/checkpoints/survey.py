@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import SUBTREE, Change
+from ckptfs.catalog.locks import Lock
 from ckptfs.model import join, lineage, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
@@ -91,9 +92,9 @@ def surveyed(store: Store, also: Callable[[View], Iterable[int]] | None = None) 
     `also` reads from the same view of the catalog. The versions that it returns are held for CUT_HOLDER.
     """
     catalog, layouts = store.catalog, Layouts(store.settings.layouts)
-    with store.catalog.lock("survey"):
+    with store.catalog.lock(Lock.SURVEY):
         try:
-            with store.catalog.lock("reap"):
+            with store.catalog.lock(Lock.REAP):
                 with catalog.read():
                     view = _look(store, layouts)
                     seen = also(view) if also else None

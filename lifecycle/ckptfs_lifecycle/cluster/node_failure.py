@@ -2,6 +2,7 @@
 
 import logging
 
+from ckptfs.catalog.state import OWN_LOSS
 from ckptfs.model import Inode, show
 from ckptfs.store.disposal import Holdings, version_names
 from ckptfs.store.store import Store
@@ -64,7 +65,7 @@ def _tell_partners(store: Store, finder: Finder, checkpoint: Found, message: str
     parts = store.catalog.versions.among(finder.sight(checkpoint).versions().values())
     with store.catalog.write() as tx:
         for node in {version.node for version in parts if version.node and not version.is_lost}:
-            tx.set("own_loss", [tx.last_id(), message, checkpoint.run], node)
+            tx.set(OWN_LOSS, (tx.last_id(), message, checkpoint.run), node)
 
 
 def _end_writing(store: Store, finder: Finder, inode: Inode) -> None:

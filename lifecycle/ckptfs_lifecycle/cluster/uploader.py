@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
 
+from ckptfs.catalog.state import EPOCH, ERROR, FENCED
 from ckptfs.errors import Cancelled, CkptfsError
 from ckptfs.model import Version
 from ckptfs.repository.lease import Lease
@@ -81,18 +82,18 @@ class Uploader:
                     continue
                 if error or self._failed:
                     with suppress(CkptfsError):
-                        self._catalog.set("error", error and str(error))
+                        self._catalog.set(ERROR, str(error) if error else None)
                 self._failed = error is not None
                 batch.future.result()
 
     def _connect(self) -> Publisher | None:
         """None until the cluster has the remote's lease."""
         store = self._store
-        if self._publisher is None and (epoch := self._catalog.get("epoch")):
+        if self._publisher is None and (epoch := self._catalog.get(EPOCH)):
             self._publisher = Publisher(
                 store, Lease(primary(store), store.id, epoch, store.settings.lease_time)
             )
-        return None if self._catalog.get("fenced") else self._publisher
+        return None if self._catalog.get(FENCED) else self._publisher
 
     def _pack(self, publisher: Publisher, versions: list[Version]) -> object:
         with self._catalog.read():

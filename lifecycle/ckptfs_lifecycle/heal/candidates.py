@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+from ckptfs.catalog.state import SNAPSHOT, SOUND
 from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
@@ -34,12 +35,12 @@ def suspects(store: Store, generation: Generation) -> set[int]:
     """Its versions with a bad chunk. Every node of a job asks, so the first to find none says so."""
     catalog = store.catalog
     with catalog.read() as tx:
-        moment = [tx.get("snapshot"), catalog.changes.newest()]  # A chunk that goes bad is a change.
-        then, sound = tx.get("sound", (None, []))
+        moment = [tx.get(SNAPSHOT), catalog.changes.newest()]  # A chunk that goes bad is a change.
+        then, sound = tx.get(SOUND)
         sound = sound if then == moment else []
         if generation.id in sound:
             return set()
         found = catalog.chunks.with_bad_extents(set(generation.versions().values()))
     if catalog.shared and not found:
-        catalog.set("sound", [moment, [*sound, generation.id]])
+        catalog.set(SOUND, (moment, [*sound, generation.id]))
     return found

@@ -3,6 +3,7 @@
 import time
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.state import ERROR
 from ckptfs.progress import Tell
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
@@ -37,7 +38,7 @@ def await_uploads(store: Store, tell: Tell, *, of_ended_jobs: bool) -> None:
             return sum(
                 size
                 for node, size in catalog.nodes.backlogs(horizon, of_ended_jobs=of_ended_jobs).items()
-                if node in marks and not tx.get("error", node=node)
+                if node in marks and not tx.get(ERROR, node=node)
             )
 
     while (size := retrying(left)) and (waited := time.monotonic() - started) < store.settings.drain_timeout:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
 from ckptfs.catalog.hot import HotIndex
+from ckptfs.catalog.locks import Lock
 from ckptfs.errors import Unreachable
 from ckptfs.model import show
 from ckptfs.repository.generation import State
@@ -69,7 +70,7 @@ def judged(store: Store) -> Iterator[None]:
         try:
             stack.enter_context(surveyed(store))
         except Unreachable:
-            stack.enter_context(store.catalog.lock("survey"))
+            stack.enter_context(store.catalog.lock(Lock.SURVEY))
         yield
 
 

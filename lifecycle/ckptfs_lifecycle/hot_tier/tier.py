@@ -14,7 +14,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfs.catalog.hot import HotIndex
-from ckptfs.linux.locks import locked
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import FULL
 from ckptfs.mount.vfs.rules import NotReady
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
@@ -74,7 +75,7 @@ class HotTier:
         self._meter.at_most()  # It learns what other downloads are about to write.
         if not self._room().short(size):
             return True
-        with locked(self._store.lock_path("evict")):
+        with self._store.lock(Lock.EVICT):
             ordinary, precious = eviction.queues(self._catalog, keep)
             for queue in (ordinary, precious):
                 room = self._room(exact=True)
@@ -133,7 +134,7 @@ class HotTier:
 
     def _evict(self, size: int, *, precious: bool, saving: bool, spared: int = 0) -> int:
         """Evict from one queue so that `size` will fit. Return the bytes that were spared for now."""
-        with locked(self._store.lock_path("evict")):
+        with self._store.lock(Lock.EVICT):
             room = self._room(exact=True)
             if not room.short(size):
                 return 0
@@ -156,7 +157,7 @@ class HotTier:
 
     def _still_waiting(self) -> str | None:
         """What `status` should say when there is room for a small file only, or nothing to wait for."""
-        if self._catalog.get("full") and (cause := self._cause(self._rest_of_save())):
+        if self._catalog.get(FULL) and (cause := self._cause(self._rest_of_save())):
             return cause
         if self._room().free < FLOOR:
             return "The store's disk is full, and nothing in the store can be evicted."
@@ -196,12 +197,12 @@ class HotTier:
         self._pass = _Pass(used, room.free - room.free // _STEPS, time.monotonic() + _PASS_SECONDS)
 
     def _report(self, cause: str | None) -> None:
-        before = self._catalog.get("full")
+        before = self._catalog.get(FULL)
         if cause and not before:
             log.warning("There is no room for new files. %s", cause)
         if cause != before:
             with suppress(OSError):  # The disk may be too full even for this.
-                self._catalog.set("full", cause)
+                self._catalog.set(FULL, cause)
 
 
 def _with_slack(room: Room, size: int) -> int:

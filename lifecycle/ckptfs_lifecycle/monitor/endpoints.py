@@ -8,6 +8,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+from ckptfs.catalog.state import FENCED, FULL, MOUNT
 from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.monitor.metrics import CONTENT_TYPE
@@ -18,7 +19,7 @@ _MOST_CONNECTIONS = 32
 def why_unhealthy(store: Store) -> str | None:
     """An outage is no reason: restarting the mount would end the job and mend nothing."""
     try:
-        return None if store.is_mounted and store.catalog.get("mount") else "The mount is not up."
+        return None if store.is_mounted and store.catalog.get(MOUNT) else "The mount is not up."
     except Exception as error:
         return f"The catalog cannot be read: {error}"
 
@@ -27,9 +28,9 @@ def why_unready(store: Store) -> str | None:
     """Why a save that started now would fail or wait."""
     if reason := why_unhealthy(store):
         return reason
-    if not mounttable.ckptfs_at(Path(store.catalog.get("mount")["directory"])):
+    if not mounttable.ckptfs_at(Path(store.catalog.get(MOUNT)["directory"])):
         return "The mount has left its directory, and is draining."
-    refusal: str | None = store.catalog.get("fenced") or store.catalog.get("full")
+    refusal: str | None = store.catalog.get(FENCED) or store.catalog.get(FULL)
     return refusal
 
 

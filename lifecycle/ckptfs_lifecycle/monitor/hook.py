@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from ckptfs.catalog.event_log import Diary
+from ckptfs.catalog.state import MOUNT
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
 from ckptfs_lifecycle.monitor.events import Event
@@ -81,10 +82,10 @@ class Hook:
         store = self._store
         facts = event._asdict() | {
             "store": str(store.path),
-            "mount": store.catalog.get("mount", {}).get("directory"),
+            "mount": store.catalog.get(MOUNT).get("directory"),
             "remote": store.remote_specs()[0].url,
         }
-        own = {"CKPTFS_EVENT": facts.pop("event")}
+        own = {"CKPTFS_EVENT": str(facts.pop("event"))}
         own |= {f"CKPTFS_EVENT_{name.upper()}": "" if v is None else str(v) for name, v in facts.items()}
         return os.environ | {name: value.replace("\0", "") for name, value in own.items()}
 

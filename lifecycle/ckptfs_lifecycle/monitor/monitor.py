@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckptfs.catalog.state import ANNOUNCED, MONITOR_ERROR, OBJECTIVES, Key
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
@@ -69,7 +70,7 @@ class Monitor:
         problems.append(self._hook.problem if self._hook and self._store.settings.hook else None)
         self._problems = list(filter(None, problems))
         with suppress(OSError, CkptfsError):
-            self._note("monitor_error", " ".join(self._problems) or None)
+            self._note(MONITOR_ERROR, " ".join(self._problems) or None)
 
     def _attempt(self, work: Callable[[], None]) -> str | None:
         try:
@@ -80,9 +81,9 @@ class Monitor:
             return f"The status could not be taken: {error!r}."
         return None
 
-    def _note(self, fact: str, value: object) -> None:
-        if self._catalog.get(fact) != value:
-            self._catalog.set(fact, value)
+    def _note(self, key: Key[Any], value: object) -> None:
+        if self._catalog.get(key) != value:
+            self._catalog.set(key, value)
 
     def _listen(self) -> None:
         address = self._store.settings.metrics_address
@@ -104,11 +105,11 @@ class Monitor:
         settings = self._store.settings
         objectives, exports = objectives_of(settings), settings.metrics_address or settings.metrics_file
         with suppress(OSError):  # On a full disk the metrics matter most.
-            self._note("objectives", list(objectives) if any(objectives) else None)
+            self._note(OBJECTIVES, list(objectives) if any(objectives) else None)
         if not (any(objectives) or exports or settings.hook):
             self._since = time.time()
             if self._leads():
-                self._note("told", None)
+                self._note(ANNOUNCED, None)
             return
         from ckptfs_lifecycle.monitor.status import status
 
@@ -123,14 +124,14 @@ class Monitor:
         from ckptfs_lifecycle.monitor.events import Told, news
         from ckptfs_lifecycle.monitor.hook import Hook
 
-        fact, wanted = "told", self._store.settings.hook
-        known = self._catalog.get(fact)
+        wanted = self._store.settings.hook
+        known = self._catalog.get(ANNOUNCED)
         events, told = news(found, history.saves(self._store), Told(*known or (self._since, [])))
         if wanted and not self._hook:
             self._hook = Hook(self._store)
         if list(told) != known:
             with self._catalog.write() as tx:
-                tx.set(fact, told)
+                tx.set(ANNOUNCED, list(told))
                 if self._hook and wanted:
                     self._hook.add(events)
         for event in events:

@@ -11,6 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.state import (
+    ERROR,
+    FENCED,
+    FULL,
+    MAINTENANCE_ERROR,
+    MONITOR_ERROR,
+    MOUNT,
+    OBJECTIVES,
+    PROGRESS,
+    VOLUME,
+    WROTE,
+)
 from ckptfs.errors import Buried, CkptfsError, Unreachable
 from ckptfs.remote import open_remote
 from ckptfs.repository.generation import Generation, State
@@ -60,7 +72,7 @@ def status(store: Store, *, remote_alone: bool = False, ask_lease: bool = False)
 
 def _sees_backlog(store: Store, found: dict[str, Any]) -> bool:
     """A store that only reads the remote cannot. One that wrote before may still have files of its own."""
-    return bool(found["backlog"] or (store.catalog.get("wrote") and not found["read_only"]))
+    return bool(found["backlog"] or (store.catalog.get(WROTE) and not found["read_only"]))
 
 
 def _writer(store: Store) -> dict[str, Any] | None:
@@ -81,7 +93,7 @@ def _of_store(store: Store) -> dict[str, Any]:
     catalog = store.catalog
     with suppress(Unreachable, OSError):  # In an outage or on a full disk, say what is known.
         survey(store)
-    mount = catalog.get("mount") if store.is_mounted else None
+    mount = catalog.get(MOUNT) if store.is_mounted else None
     remotes, hot = [spec.url for spec in specs_in_use(store)], _disk_taken(store.hot_dir)
     with catalog.read():
         snapshot, saves, waiting = last_snapshot(catalog), history.saves(store), backlog(store)
@@ -91,7 +103,7 @@ def _of_store(store: Store) -> dict[str, Any]:
         return {
             "time": (now := time.time()),
             "store": str(store.path),
-            "volume": catalog.get("volume"),
+            "volume": catalog.get(VOLUME),
             "mount": mount and mount["directory"],
             "pid": mount and mount["pid"],
             "read_only": bool(mount and mount["read_only"]),
@@ -113,11 +125,11 @@ def _of_store(store: Store) -> dict[str, Any]:
             "checkpoints": dict(Counter(checkpoint.state for checkpoint in described.values())),
             "savings": catalog.chunks.savings()._asdict(),
             **_recovery(store, every, described, saves, now),
-            "full": catalog.get("full"),
-            "maintenance_error": catalog.get("maintenance_error"),
-            "monitor_error": mount and catalog.get("monitor_error"),
-            "fenced": catalog.get("fenced") or (mount and _burial(store)),
-            "error": catalog.get("error"),
+            "full": catalog.get(FULL),
+            "maintenance_error": catalog.get(MAINTENANCE_ERROR),
+            "monitor_error": mount and catalog.get(MONITOR_ERROR),
+            "fenced": catalog.get(FENCED) or (mount and _burial(store)),
+            "error": catalog.get(ERROR),
         }
 
 
@@ -135,7 +147,7 @@ def _nodes(store: Store) -> list[dict[str, Any]]:
                 "self": node.id == catalog.node,
                 "silent": node.silent,
                 "backlog": backlogs.get(node.id, 0),
-                "error": tx.get("error", node=node.id) or tx.get("full", node=node.id),
+                "error": tx.get(ERROR, node=node.id) or tx.get(FULL, node=node.id),
             }
             for node in nodes
         ]
@@ -157,16 +169,16 @@ def _eta(store: Store, waiting: int, rate: float | None) -> float | None:
     """Seconds until the backlog is durable. None while nothing uploads, or before anything has."""
     if not waiting:
         return 0.0
-    if not (rate and store.is_mounted) or store.catalog.get("error") or store.catalog.get("fenced"):
+    if not (rate and store.is_mounted) or store.catalog.get(ERROR) or store.catalog.get(FENCED):
         return None
-    done: int = (store.catalog.get("progress") or [0])[0]
+    done: int = (store.catalog.get(PROGRESS) or [0])[0]
     return max(0, waiting - done) / rate
 
 
 def _objectives(store: Store) -> Objectives:
     """A mount may have had its objectives from variables that this process lacks."""
     own = objectives_of(store.settings)
-    mounts = Objectives(*(store.is_mounted and store.catalog.get("objectives")) or ())
+    mounts = Objectives(*(store.is_mounted and store.catalog.get(OBJECTIVES)) or ())
     return Objectives(own.rpo or mounts.rpo, own.rto or mounts.rto)
 
 
@@ -192,8 +204,8 @@ def _recovery(
     kinds = {kind for kind, _ in missed}
 
     # A store that only reads the remote cannot see the writer's backlog.
-    follows = store.is_mounted and store.catalog.get("mount")["read_only"]
-    no_miss = True if objectives.rpo and store.catalog.get("wrote") and not follows else None
+    follows = store.is_mounted and store.catalog.get(MOUNT)["read_only"]
+    no_miss = True if objectives.rpo and store.catalog.get(WROTE) and not follows else None
 
     def rpo_met(run: str) -> bool | None:
         return no_miss if missed.isdisjoint({("rpo", run), ("rpo", None)}) else False

@@ -7,6 +7,7 @@ from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import PACK, VERSION, Change
 from ckptfs.catalog.limits import MOST_RECORD_BYTES
 from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT
 from ckptfs.errors import CkptfsError
 from ckptfs.model import show
 from ckptfs.repository import lineage, records, snapshots
@@ -28,9 +29,9 @@ def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -
     term = lineage.Term(lease.epoch, lease.store[:8], last.key if last else "")
     if terms := lineage.extended(catalog.published.get(lineage.KEY), term):
         new[lineage.KEY] = terms
-    compact = compact or catalog.get("noting", False)  # A crash left `published` between two snapshots.
+    compact = compact or catalog.get(RECORDING)  # A crash left `published` between two snapshots.
     # After an unconfirmed attempt, or in a new epoch, the remote's newest snapshot may not be `last`.
-    if new or compact or last is None or last.key != catalog.get("attempted"):
+    if new or compact or last is None or last.key != catalog.get(ATTEMPTED):
         below = last.segments if last else []
         first = 0 if compact else snapshots.first_to_merge(below, snapshots.record_bytes(new.items()))
         kept = (record for record in catalog.published.from_segment(first) if record[0] not in new)
@@ -38,9 +39,9 @@ def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -
         segment = snapshots.write_segment(lease.remote, lease.epoch, merged)
         key = snapshots.snapshot_key(lease.epoch, catalog.tick())
         snapshot = Snapshot(
-            key, catalog.get("volume"), time.time(), catalog.last_id(), [*below[:first], segment]
+            key, catalog.volume_id(), time.time(), catalog.last_id(), [*below[:first], segment]
         )
-        catalog.set("attempted", key)
+        catalog.set(ATTEMPTED, key)
         catalog.sync()
         snapshots.write_snapshot(lease.remote, snapshot)
         lease.check()
@@ -86,8 +87,8 @@ def _note(catalog: Catalog, snapshot: Snapshot, new: dict[bytes, bytes | None]) 
     """Update the catalog's copy of the snapshot, in transactions short enough not to stall a save."""
     top, keys = len(snapshot.segments) - 1, sorted(new)
     with catalog.write() as tx:
-        tx.set("snapshot", snapshot)
-        tx.set("noting", True)
+        tx.set(SNAPSHOT, snapshot)
+        tx.set(RECORDING, True)
     for start in range(0, len(keys), _BATCH):
         batch = [
             (key, new[key], records.versions_named(key, new[key])) for key in keys[start : start + _BATCH]
@@ -98,4 +99,4 @@ def _note(catalog: Catalog, snapshot: Snapshot, new: dict[bytes, bytes | None]) 
             catalog.versions.mark_durable(durable)
     with catalog.write() as tx:
         catalog.published.merge(top)
-        tx.set("noting", False)
+        tx.set(RECORDING, False)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ckptfs.catalog.locks import Lock
 from ckptfs.errors import Cancelled, CkptfsError, Damaged, UsageError
 from ckptfs.model import Version, show, split
 from ckptfs.progress import Progress, counting
@@ -74,7 +75,7 @@ class Publisher:
         With `retry`, files that the disk could not read before are tried again first.
         """
         store, retakes, judged = self._store, 0, False
-        with self._catalog.lock("publish"):
+        with self._catalog.lock(Lock.PUBLISH):
             if retry and not self._catalog.shared:  # There each node's uploader does it.
                 self._retry_unreadable(progress, cancel)
             while True:

@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.state import ERROR, FENCED, LOSS, OWN_LOSS, PROGRESS, SYNC_DONE, SYNC_WANTED
 from ckptfs.errors import CkptfsError, Damaged, Fenced, TimedOut, Unreachable
 from ckptfs.model import show
 from ckptfs.progress import Progress, Tell
@@ -41,9 +42,9 @@ def check_losses(store: Store, since: int) -> None:
     Nor may the next sync of a node that saved part of it, unless the run has a later checkpoint by then.
     """
     catalog = store.catalog
-    when, message = catalog.get("loss", (0, ""))
-    if own := catalog.get("own_loss"):
-        catalog.set("own_loss", None)
+    when, message = catalog.get(LOSS)
+    if own := catalog.get(OWN_LOSS):
+        catalog.set(OWN_LOSS, None)
         whole = (g for g in catalog.generations.in_run(os.fsencode(own[2])) if g.state is State.CURRENT)
         later = catalog.versions.among(v for g in whole for v in g.versions().values() if v > own[0])
         if not any(version.node for version in later):  # What healing brings back has no node.
@@ -54,7 +55,7 @@ def check_losses(store: Store, since: int) -> None:
 
 def timed_out(store: Store, deadline: Deadline) -> TimedOut:
     late = f"{format_size(backlog(store))} is not yet durable after {deadline}."
-    return TimedOut(" ".join(filter(None, (late, store.catalog.get("error"), how_to_finish(store)))))
+    return TimedOut(" ".join(filter(None, (late, store.catalog.get(ERROR), how_to_finish(store)))))
 
 
 def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = None) -> None:
@@ -65,17 +66,17 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
         if catalog.shared:  # The mover that answers may be another node's.
             capture_open_files(store, logs=True)
         with catalog.write() as tx:
-            tx.set("sync_wanted", ticket := tx.next_id())
+            tx.set(SYNC_WANTED, ticket := tx.next_id())
         return ticket
 
     ticket, started = retrying(ask), time.monotonic()
-    while catalog.get("sync_done", 0) < ticket:
+    while catalog.get(SYNC_DONE) < ticket:
         retrying(catalog.nodes.check)
-        if fenced := catalog.get("fenced"):
+        if fenced := catalog.get(FENCED):
             raise Fenced(fenced)
         if not store.is_mounted:
             raise Unreachable(f"The mount ended before everything was durable. {how_to_finish(store)}")
-        if state := catalog.get("progress"):
+        if state := catalog.get(PROGRESS):
             deadline.note(*state)
             if progress:
                 progress(*state)

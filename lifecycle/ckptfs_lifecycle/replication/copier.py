@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
+from ckptfs.catalog.state import PACKS_COPIED, RECORDING
 from ckptfs.errors import Damaged, Fenced, UsageError
 from ckptfs.remote import ObjectInfo, Remote, RemoteSpec, open_remote
 from ckptfs.repository import packs, records, roles, snapshots
@@ -39,7 +40,7 @@ def current_goal(store: Store) -> Goal | None:
     catalog = store.catalog
     with catalog.read() as tx:
         snapshot = last_snapshot(catalog)
-        if snapshot is None or tx.get("noting"):
+        if snapshot is None or tx.get(RECORDING):
             return None
         return Goal(
             snapshot, [key[1:].decode() for key in catalog.published.keys(records.PACK, records.VERSION)]
@@ -198,7 +199,7 @@ class Copier:
                 )
         self._present.add(name)
         with suppress(OSError), self._store.catalog.write() as tx:  # Whoever waits sees that it moves.
-            tx.set("packs_copied", tx.get("packs_copied", 0) + 1)
+            tx.set(PACKS_COPIED, tx.get(PACKS_COPIED) + 1)
 
     def sweep(self, goal: Goal, epoch: int) -> None:
         """Delete what gc has deleted from the primary. The replica must show `goal`.

@@ -2,6 +2,7 @@
 
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
+from ckptfs.catalog.state import REMOTES, REPLICAS, VOLUME, WROTE
 from ckptfs.errors import CkptfsError, Held, Unreachable, UsageError
 from ckptfs.progress import Tell
 from ckptfs.remote import AlreadyExists, Remote, RemoteSpec, open_remote
@@ -39,8 +40,8 @@ def claim_as_set(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Lea
 def promote(store: Store, remote: Remote, role: Role, tell: Tell, *, wait: bool) -> Lease:
     """Claim a replica's lease. An old primary that answers is fenced, and becomes a replica itself."""
     catalog, settings = store.catalog, store.settings
-    before = catalog.get("remotes")[0]
-    moving = bool(catalog.get("wrote")) and before != remote.url
+    before = catalog.get(REMOTES)[0]
+    moving = bool(catalog.get(WROTE)) and before != remote.url
     if not (moving or settings.takeover):
         raise IsReplica(f"{remote.url} is a replica of {role.primary}; --takeover would make it the primary.")
     specs = {before: RemoteSpec(before)} if moving else {}
@@ -66,7 +67,7 @@ def promote(store: Store, remote: Remote, role: Role, tell: Tell, *, wait: bool)
         raise Held(f"Another writer has just claimed {remote.url}. Stop it, or add --read-only.") from None
     lease = claim(remote, store.id, settings.lease_time, takeover=True)
     with catalog.write() as tx:
-        tx.set("replicas", None)
+        tx.set(REPLICAS, None)
     tell(f"{remote.url} is now the primary, in place of {role.primary}.")
     return lease
 
@@ -75,10 +76,10 @@ def _reach(store: Store, spec: RemoteSpec, tell: Tell) -> Remote | None:
     """A remote, if it answers and holds this volume."""
     try:
         remote = open_remote(spec, patience=BRIEF)
-        return remote if roles.identify(remote, tell) == store.catalog.get("volume") else None
+        return remote if roles.identify(remote, tell) == store.catalog.get(VOLUME) else None
     except CkptfsError as error:
         if store.settings.takeover or (
-            spec in store.remote_specs()[1:] and spec.url != store.catalog.get("remotes")[0]
+            spec in store.remote_specs()[1:] and spec.url != store.catalog.get(REMOTES)[0]
         ):
             return None
         raise Unreachable(f"{error} If {spec.url} is lost, add --takeover.") from None

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import EPOCH, FENCED, RECORDING, REPLICAS, REPLICAS_WANTED, SWEPT_AT
 from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable
 from ckptfs.progress import Tell
 from ckptfs.remote import Denied, RemoteSpec, open_remote
@@ -39,18 +41,18 @@ class Standing(NamedTuple):
 
 
 def standing(catalog: Catalog, url: str) -> Standing:
-    return Standing(*(catalog.get("replicas") or {}).get(url, ()))
+    return Standing(*(catalog.get(REPLICAS) or {}).get(url, ()))
 
 
 def _note(catalog: Catalog, url: str, **fields: Any) -> None:
     with catalog.write() as tx:
-        tx.set("replicas", (tx.get("replicas") or {}) | {url: standing(catalog, url)._replace(**fields)})
+        tx.set(REPLICAS, (tx.get(REPLICAS) or {}) | {url: standing(catalog, url)._replace(**fields)})
 
 
 def _goal(catalog: Catalog) -> tuple[str | None, object]:
     with catalog.read() as tx:
         snapshot = last_snapshot(catalog)
-        return snapshot and snapshot.key, tx.get("swept_at")
+        return snapshot and snapshot.key, tx.get(SWEPT_AT)
 
 
 class Replicator:
@@ -65,13 +67,13 @@ class Replicator:
         """Copy the last snapshot, if the replica lacks it. Failures go to `lags`, and stop nothing else."""
         catalog, url = self._catalog, self._spec.url
         with catalog.read() as tx:
-            goal, now, drain = _goal(catalog), standing(catalog, url), tx.get("replicas_wanted", 0)
-            if now[:2] == goal or tx.get("fenced") or tx.get("epoch") is None:
+            goal, now, drain = _goal(catalog), standing(catalog, url), tx.get(REPLICAS_WANTED)
+            if now[:2] == goal or tx.get(FENCED) or tx.get(EPOCH) is None:
                 return
         if self._tried == (goal, drain) and time.monotonic() < self._retry_at:
             return
         try:
-            with catalog.lock(f"replica-{zlib.crc32(os.fsencode(url)):08x}"):
+            with catalog.lock(Lock.REPLICA, part=f"{zlib.crc32(os.fsencode(url)):08x}"):
                 self._advance(now, goal[1])
         except Cancelled:
             return
@@ -110,7 +112,7 @@ class Replicator:
             )
         if now.swept_at != swept_at:
             try:
-                self._copier.sweep(goal, catalog.get("epoch"))
+                self._copier.sweep(goal, catalog.get(EPOCH) or 0)
             except Denied as error:  # Object Lock, say. The next gc tries again.
                 _note(catalog, url, error=str(error))
             _note(catalog, url, swept_at=swept_at)
@@ -137,7 +139,7 @@ def drain(store: Store, deadline: Deadline, tell: Tell) -> bool:
     if not specs:
         return True
     with catalog.write() as tx:
-        tx.set("replicas_wanted", ticket := tx.next_id())
+        tx.set(REPLICAS_WANTED, ticket := tx.next_id())
     (snapshot, swept_at), over = _goal(catalog), threading.Event()
 
     def has_snapshot(spec: RemoteSpec) -> bool:
@@ -151,7 +153,7 @@ def drain(store: Store, deadline: Deadline, tell: Tell) -> bool:
 
     def work(spec: RemoteSpec) -> None:
         replicator = Replicator(store, spec, over)
-        while not (is_settled(spec) or catalog.get("noting") or over.wait(0.01)):
+        while not (is_settled(spec) or catalog.get(RECORDING) or over.wait(0.01)):
             replicator.catch_up()
 
     own = () if store.is_mounted else specs
@@ -159,7 +161,7 @@ def drain(store: Store, deadline: Deadline, tell: Tell) -> bool:
     for thread in threads:
         thread.start()
     try:
-        while not all(map(is_settled, specs)) and not deadline.passed() and not catalog.get("fenced"):
+        while not all(map(is_settled, specs)) and not deadline.passed() and not catalog.get(FENCED):
             if not (store.is_mounted or any(thread.is_alive() for thread in threads)):
                 break
             time.sleep(0.02)

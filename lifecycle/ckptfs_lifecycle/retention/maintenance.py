@@ -3,6 +3,7 @@
 import logging
 import threading
 
+from ckptfs.catalog.state import MAINTENANCE_ERROR
 from ckptfs.errors import Cancelled, CkptfsError, Held
 from ckptfs.model import show
 from ckptfs.store.store import Store
@@ -37,8 +38,8 @@ def maintain(
         raise
     except CkptfsError as error:
         problems.append(str(error))
-    if (message := " ".join(problems) or None) != store.catalog.get("maintenance_error"):
-        store.catalog.set("maintenance_error", message)
+    if (message := " ".join(problems) or None) != store.catalog.get(MAINTENANCE_ERROR):
+        store.catalog.set(MAINTENANCE_ERROR, message)
         for problem in problems:
             log.warning("%s", problem)
 

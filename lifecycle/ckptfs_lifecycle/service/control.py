@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptfs.catalog.load import loader
+from ckptfs.catalog.locks import Lock, is_held
+from ckptfs.catalog.state import DRAIN_TIMEOUT, EPOCH, HURRY, MOUNT, REMOTES, WROTE
 from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
-from ckptfs.linux.locks import is_locked
 from ckptfs.mount.relay import device
 from ckptfs.progress import Progress, Tell
 from ckptfs.repository.lease import Lease, renewed
@@ -40,7 +41,7 @@ def is_live(directory: Path) -> bool:
     found = mounttable.ckptfs_at(directory)
     if found is None:
         return False
-    if (lock := Path(found.source) / "mount.lock").exists() and is_locked(lock):
+    if is_held(Path(found.source), Lock.MOUNT):
         return True
     try:
         os.statvfs(directory)
@@ -80,7 +81,7 @@ def prepare_directory(directory: Path, store: Path, tell: Tell) -> None:
 
 def _attach(store: Store, tell: Tell) -> None:
     settings, catalog = store.settings, store.catalog
-    catalog.set("epoch", None)
+    catalog.set(EPOCH, None)
     try:
         if not settings.read_only:
             try:
@@ -95,7 +96,7 @@ def _attach(store: Store, tell: Tell) -> None:
         attach.remember_remotes(store)
     except Unreachable as error:
         first, *replicas = (spec.url for spec in store.remote_specs())
-        if loader.last_snapshot(catalog) is None or first != catalog.get("remotes")[0]:
+        if loader.last_snapshot(catalog) is None or first != catalog.get(REMOTES)[0]:
             if replicas and not settings.read_only:
                 raise Unreachable(
                     f"{error} To read a replica add --read-only; "
@@ -104,12 +105,12 @@ def _attach(store: Store, tell: Tell) -> None:
             raise
         attach.remember_remotes(store)
         tell(f"{error} Mounting what this store has; saves will be uploaded when the remote is back.")
-        catalog.set("wrote", catalog.get("wrote") or not settings.read_only)
+        catalog.set(WROTE, catalog.get(WROTE) or not settings.read_only)
 
 
 def _keeping_lease(store: Store) -> AbstractContextManager[None]:
     """Healing may take longer than the lease lasts, and there is no mover yet to renew it."""
-    if (epoch := store.catalog.get("epoch")) is None:
+    if (epoch := store.catalog.get(EPOCH)) is None:
         return nullcontext()
     return renewed(Lease(primary(store), store.id, epoch, store.settings.lease_time))
 
@@ -127,11 +128,11 @@ def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> 
         open_accel(store)
     with taken(store, tell) as lock:
         if lock is None:
-            where = store.catalog.get("mount")["directory"]
+            where = store.catalog.get(MOUNT)["directory"]
             raise UsageError(
                 f"The store {store.path} is in use by the mount on {where}. Pass another --store."
             )
-        store.catalog.set("drain_timeout", None)
+        store.catalog.set(DRAIN_TIMEOUT, None)
         if store.catalog.shared:
             with joined(store, tell, lambda: _attach(store, tell), staying=True), _keeping_lease(store):
                 heal(store, tell, starting=True)
@@ -169,7 +170,7 @@ def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> 
 def hurry(store: Store) -> None:
     """The node is about to go: publish the newest checkpoint first."""
     with suppress(OSError, CkptfsError):
-        store.catalog.set("hurry", True)
+        store.catalog.set(HURRY, True)
 
 
 def patience_after_sync(store: Store, timeout: float | None = None) -> float | None:
@@ -184,11 +185,11 @@ def detach(store: Store, directory: Path, patience: float | None, *, force: bool
     With None, the mount's own `drain_timeout` applies.
     With `force`, a busy mount leaves the directory too, and ends by itself when its last file is closed.
     """
-    store.catalog.set("drain_timeout", patience)
+    store.catalog.set(DRAIN_TIMEOUT, patience)
     try:
         device.unmount(directory)
     except CkptfsError:
-        store.catalog.set("drain_timeout", None)
+        store.catalog.set(DRAIN_TIMEOUT, None)
         if not force:
             raise
         device.unmount(directory, lazy=True)
@@ -208,11 +209,11 @@ def unmount(
     if not store.is_mounted:
         device.unmount(directory, lazy=True)
         tell(f"Cleared the dead mount that a crash left on {directory}.")
-        if store.catalog.get("mount", {}).get("read_only"):
+        if store.catalog.get(MOUNT).get("read_only"):
             return Synced([], [])
         with writer(store, tell) as own:
             return own.sync(for_drain(store, timeout), progress)
-    if store.catalog.get("mount")["read_only"]:
+    if store.catalog.get(MOUNT)["read_only"]:
         detach(store, directory, 0)
         return Synced([], [])
     writing = Writer(store, None)

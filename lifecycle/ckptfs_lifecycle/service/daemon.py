@@ -12,9 +12,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import DRAIN_TIMEOUT, ERROR, HURRY, MOUNT, MountInfo
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
-from ckptfs.linux.locks import locked
 from ckptfs.mount.relay import device
 from ckptfs.mount.relay.server import Relay
 from ckptfs.store.deadlines import for_drain
@@ -61,12 +62,12 @@ class Daemon:
         threading.Thread(target=self._keep_mover, daemon=True).start()
 
     def _record(self) -> None:
-        facts = {"directory": str(self._directory), "pid": os.getpid(), "flags": self._store.flags}
+        facts: MountInfo = {"directory": str(self._directory), "pid": os.getpid(), "flags": self._store.flags}
         facts |= {
             "read_only": self._store.settings.read_only,
             "no_passthrough": self._relay.data.why_no_passthrough,
         }
-        self._store.catalog.set("mount", facts)
+        self._store.catalog.set(MOUNT, facts)
 
     def _keep_mover(self) -> None:
         while (code := self._mover.wait()) is not None and not self._ending:
@@ -74,7 +75,7 @@ class Daemon:
             with suppress(OSError, CkptfsError):  # The next snapshot clears it.
                 if code != -signal.SIGKILL:
                     message = f"The mover crashed, and was restarted. See {self._store.log_path}."
-                    self._store.catalog.set("error", message)
+                    self._store.catalog.set(ERROR, message)
             time.sleep(0 if code == -signal.SIGKILL else 1)
             with suppress(OSError):
                 self._mover = process.spawn("mover", self._store, [self._lock])
@@ -89,7 +90,7 @@ class Daemon:
             if self._stopping.is_set():
                 self._stopping.clear()
                 with suppress(OSError, CkptfsError):
-                    self._store.catalog.set("hurry", True)
+                    self._store.catalog.set(HURRY, True)
                 if self._owner != os.getppid():  # `ckptfs run` unmounts when its job is over.
                     self._outlast_job()
                     self._say_ending()
@@ -114,7 +115,7 @@ class Daemon:
         if self._ending_lock is None:
             self._ending_lock = ExitStack()
             with suppress(OSError):
-                self._ending_lock.enter_context(locked(self._store.lock_path("ending")))
+                self._ending_lock.enter_context(self._store.lock(Lock.ENDING))
 
     def _outlast_job(self) -> None:
         """The job got the signal too, and may be about to save once more. Wait until it has gone quiet."""
@@ -140,7 +141,7 @@ class Daemon:
         store = self._store
         try:
             if not store.settings.read_only:
-                patience = store.catalog.get("drain_timeout")
+                patience = store.catalog.get(DRAIN_TIMEOUT)
                 sync.wait_for_mover(store, for_drain(store, patience))
                 sync.outcome(store)
                 if patience is None:  # Else `umount` or `run` has given the replicas their time.
@@ -165,7 +166,7 @@ def main() -> None:
         except CkptfsError as error:
             print(escaped(str(error)), file=sys.stderr if arguments["foreground"] else sys.stdout, flush=True)
             os._exit(error.exit_code)
-        stack.enter_context(locked(store.lock_path("mount")))
+        stack.enter_context(store.lock(Lock.MOUNT))
         if arguments["foreground"]:
             notify("READY=1")
         else:

@@ -3,6 +3,7 @@
 import logging
 import os
 
+from ckptfs.catalog.state import FENCED
 from ckptfs.errors import Damaged, Fenced
 from ckptfs.model import Inode, split
 from ckptfs.repository.generation import State
@@ -37,7 +38,7 @@ class MountHooks:
         return Layouts(self._store.settings.layouts)
 
     def admit(self) -> None:
-        if fenced := self._catalog.get("fenced"):
+        if fenced := self._catalog.get(FENCED):
             raise Fenced(fenced)
         self._hot_tier.admit()
 

@@ -8,9 +8,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.locks import Lock, store_lock
+from ckptfs.catalog.state import MOUNT, OWN_LOSS
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
-from ckptfs.linux.locks import locked
 from ckptfs.progress import Progress, Tell
 from ckptfs.store.deadlines import for_drain
 from ckptfs.store.store import Store, is_store
@@ -37,9 +38,8 @@ def run_job(
     """
     with ExitStack() as opened, ExitStack() as sharing, ExitStack() as turn:
         turn.enter_context(startup.turn(store_path, directory, flags, tell))
-        jobs = store_path / "jobs.lock"
         if was_store := is_store(store_path):  # From here on, no other `run` is unmounting it.
-            sharing.enter_context(locked(jobs, shared=True))
+            sharing.enter_context(store_lock(store_path, Lock.JOBS, shared=True))
         live = mounttable.ckptfs_at(directory) if control.is_live(directory) else None
         if ours := live is None or live.source != str(store_path):
             control.prepare_directory(directory, store_path, tell)
@@ -47,14 +47,14 @@ def run_job(
             Store(store_path, flags, create=True, mounting=True) if ours else open_store(store_path, flags)
         )
         if not was_store:
-            sharing.enter_context(locked(jobs, shared=True))
+            sharing.enter_context(store_lock(store_path, Lock.JOBS, shared=True))
         places = places_named(command, directory)
         if ours:
             control.mount(store, directory, tell, owned=True)
-        elif not store.catalog.get("mount")["read_only"]:
+        elif not store.catalog.get(MOUNT)["read_only"]:
             _mark(store)
-            if store.catalog.get("own_loss"):  # It was an earlier job's.
-                store.catalog.set("own_loss", None)
+            if store.catalog.get(OWN_LOSS):  # It was an earlier job's.
+                store.catalog.set(OWN_LOSS, None)
             heal(store, tell, starting=True, in_use=Neighbours(store, places).may_be_saving)
 
         def job() -> int:
@@ -66,7 +66,7 @@ def run_job(
         synced = _sync(store, tell, progress)
         sharing.close()
         if ours:
-            with locked(jobs):  # Another `run` may have come to share the mount.
+            with store_lock(store_path, Lock.JOBS):  # Another `run` may have come to share the mount.
                 patience = control.patience_after_sync(store) if synced else 0
                 control.detach(store, directory, patience, force=True)
     return code or int(not synced)
@@ -81,7 +81,7 @@ def _mark(store: Store) -> None:
 
 def _sync(store: Store, tell: Tell, progress: Progress | None) -> bool:
     try:
-        if not store.catalog.get("mount")["read_only"]:
+        if not store.catalog.get(MOUNT)["read_only"]:
             writing = Writer(store, None)
             writing.sync(for_drain(store), progress).report(tell)
             writing.replicate(tell)

@@ -10,7 +10,20 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import (
+    EPOCH,
+    ERROR,
+    FENCED,
+    HURRY,
+    MAINTAINED_AT,
+    PROGRESS,
+    SYNC_DONE,
+    SYNC_WANTED,
+    Key,
+)
 from ckptfs.errors import Buried, Cancelled, CkptfsError, Fenced, Held
 from ckptfs.repository.lease import Lease
 from ckptfs.store import unreadable
@@ -99,37 +112,37 @@ class Mover:
                 try:
                     work()
                     if last and not self.leads():  # A leader's next snapshot clears it.
-                        self._note("error", None)
+                        self._note(ERROR, None)
                     last = None
                     time.sleep(pause())
                 except Buried:
                     return
                 except Held as error:
-                    if self._note("fenced", str(error)):
+                    if self._note(FENCED, str(error)):
                         log.error("%s", error)
                         return
                 except Exception as error:
                     if str(error) != last:
                         log.error("%s", error, exc_info=not isinstance(error, CkptfsError | OSError))
-                    self._note("error", last := str(error))
+                    self._note(ERROR, last := str(error))
                     time.sleep(RETRY_SECONDS)
 
         threading.Thread(target=loop, daemon=True).start()
 
-    def _note(self, fact: str, value: object) -> bool:
+    def _note(self, key: Key[Any], value: object) -> bool:
         with suppress(OSError, CkptfsError):  # The disk may be full, or the catalog away.
-            self._catalog.set(fact, value)
+            self._catalog.set(key, value)
             return True
         return False
 
     def publisher(self) -> Publisher:
         store = self._store
         with self._connecting:
-            if fenced := self._catalog.get("fenced"):
+            if fenced := self._catalog.get(FENCED):
                 raise Fenced(fenced)
             if self._publisher is None:
-                with self._catalog.lock("attach"):
-                    epoch = self._catalog.get("epoch") or attach.claim_late(store).epoch
+                with self._catalog.lock(Lock.ATTACH):
+                    epoch = self._catalog.get(EPOCH) or attach.claim_late(store).epoch
                 self._publisher = Publisher(
                     store, Lease(primary(store), store.id, epoch, store.settings.lease_time)
                 )
@@ -138,15 +151,15 @@ class Mover:
     def _keep_house(self) -> None:
         self._config.refresh()
         self._catalog.keep_ballast()
-        if self._catalog.get("hurry"):
-            self._catalog.set("hurry", None)
+        if self._catalog.get(HURRY):
+            self._catalog.set(HURRY, None)
             self._abandon.set()
 
     def _maintain(self) -> None:
         """Prune and gc on schedule. While config.toml is broken the policy is in doubt, so only gc."""
-        interval, last = self._store.settings.maintenance_interval, self._catalog.get("maintained_at")
+        interval, last = self._store.settings.maintenance_interval, self._catalog.get(MAINTAINED_AT)
         if last is None or (interval and abs(time.time() - last) >= interval):
-            self._catalog.set("maintained_at", time.time())
+            self._catalog.set(MAINTAINED_AT, time.time())
             if last is not None:
                 maintain(
                     self._store, self.publisher(), prune=self._config.problem is None, cancel=self._abandon
@@ -172,7 +185,7 @@ class Mover:
                 time.sleep(IDLE_POLL_SECONDS)
             now = time.monotonic()
             with catalog.read() as tx:
-                wanted, done = tx.get("sync_wanted", 0), tx.get("sync_done", 0)
+                wanted, done = tx.get(SYNC_WANTED), tx.get(SYNC_DONE)
                 newest = catalog.changes.newest(urgent=True)
                 idle = now > idle_from and first is None and not self._may_be_saving()
             logs = now - self._logs_at > self._store.settings.capture_interval
@@ -213,15 +226,15 @@ class Mover:
                 break
             newest_first = False  # A sync must end, however fast new checkpoints come.
         with self._catalog.write() as tx:
-            tx.set("progress", None)
-            tx.set("error", unreadable.problem(self._catalog))
-            if ticket > tx.get("sync_done", 0):
-                tx.set("sync_done", ticket)
+            tx.set(PROGRESS, None)
+            tx.set(ERROR, unreadable.problem(self._catalog))
+            if ticket > tx.get(SYNC_DONE):
+                tx.set(SYNC_DONE, ticket)
 
     def _progress(self, done: int, total: int) -> None:
         if time.monotonic() - self._progress_at > 0.2:
             self._progress_at = time.monotonic()
-            self._note("progress", [done, total])
+            self._note(PROGRESS, [done, total])
 
 
 def main() -> None:

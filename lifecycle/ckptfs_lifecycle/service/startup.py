@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.config.settings import load_settings
 from ckptfs.linux import mounttable
-from ckptfs.linux.locks import is_locked
 from ckptfs.mount.relay import device
 from ckptfs.progress import Tell
 from ckptfs.store.store import check_place
@@ -56,15 +56,12 @@ def _take(fd: int, store: Path, tell: Tell) -> None:
 def _let_settle(store: Path, directory: Path, tell: Tell) -> None:
     """Return once the store is served on a directory, or is free."""
 
-    def held(name: str) -> bool:
-        return (lock := store / f"{name}.lock").exists() and is_locked(lock)
-
     started, told = time.monotonic(), False
-    while held("owner"):
+    while is_held(store, Lock.OWNER):
         waited = time.monotonic() - started
         if (
-            held("mount")
-            and not held("ending")
+            is_held(store, Lock.MOUNT)
+            and not is_held(store, Lock.ENDING)
             and (mounttable.ckptfs_at(directory) or waited > _NOTICE_SECONDS)
         ):
             return

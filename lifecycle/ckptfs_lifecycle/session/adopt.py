@@ -3,12 +3,12 @@
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.inventory import Inventory
 from ckptfs.catalog.load import loader
+from ckptfs.catalog.state import CONFIRMED, VOLUME, WROTE
 from ckptfs.errors import Damaged
 from ckptfs.progress import Tell
 from ckptfs.remote import Remote
 from ckptfs.repository import lineage, records
 from ckptfs.repository.snapshots import Snapshot
-from ckptfs.store.confirm import CONFIRMED
 from ckptfs.store.disposal import Holdings, set_aside_unknown
 from ckptfs.store.store import Store
 from ckptfs_accel import digest
@@ -23,10 +23,10 @@ def adopt(
     returns them.
     """
     catalog = store.catalog
-    if snapshot.volume != catalog.get("volume"):
+    if snapshot.volume != catalog.get(VOLUME):
         raise Damaged(f"{remote.url}/{snapshot.key} belongs to another volume. Move it out of the remote.")
     with catalog.write() as tx:
-        wrote, descends = tx.get("wrote"), _descends(catalog, snapshot, found, shared)
+        wrote, descends = tx.get(WROTE), _descends(catalog, snapshot, found, shared)
         if descends and not wrote:
             loader.load(catalog, snapshot, found, shared)
             return

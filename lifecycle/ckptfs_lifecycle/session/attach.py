@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 
 from ckptfs.catalog.load import loader
+from ckptfs.catalog.state import ATTEMPTED, EPOCH, REMOTES, VOLUME, WROTE
 from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
 from ckptfs.progress import Tell
 from ckptfs.remote import Remote, RemoteSpec, fences, open_remote
@@ -38,9 +39,9 @@ def open_volume(store: Store, tell: Tell) -> Remote:
 def _confirmed(store: Store, remote: Remote, tell: Tell) -> Remote:
     """The remote, once it is known to hold this store's volume. A new store adopts the one that it holds."""
     catalog = store.catalog
-    ours, volume = catalog.get("volume"), roles.identify(remote, tell)
+    ours, volume = catalog.get(VOLUME), roles.identify(remote, tell)
     if ours is not None and volume != ours:
-        first, *replicas = catalog.get("remotes")
+        first, *replicas = catalog.get(REMOTES)
         if volume is None and remote.url != first:
             raise _not_there(store, remote)
         advice = f"To go on from a replica, pass --remote {replicas[0]} --takeover." if replicas else None
@@ -52,13 +53,13 @@ def _confirmed(store: Store, remote: Remote, tell: Tell) -> Remote:
         raise UsageError(f"There is no ckptfs volume in {remote.url}. Check --remote.")
     if ours is None:
         with catalog.write() as tx:
-            tx.set("volume", volume)
+            tx.set(VOLUME, volume)
             remember_remotes(store)
     return remote
 
 
 def _not_there(store: Store, remote: Remote) -> UsageError:
-    first = store.catalog.get("remotes")[0]
+    first = store.catalog.get(REMOTES)[0]
     return UsageError(
         f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds none. "
         "Check --remote, or use a new store. If the volume is to move there, it has not caught up: "
@@ -67,13 +68,13 @@ def _not_there(store: Store, remote: Remote) -> UsageError:
 
 
 def remember_remotes(store: Store) -> None:
-    store.catalog.set("remotes", [spec.url for spec in store.remote_specs()])
+    store.catalog.set(REMOTES, [spec.url for spec in store.remote_specs()])
 
 
 def open_primary(store: Store, tell: Tell, *, create: bool = False) -> Remote:
     """The first remote, for a writer. Nothing is created unless every remote is fit for it."""
-    catalog, ours = store.catalog, store.catalog.get("volume")
-    known = catalog.get("remotes", [])
+    catalog, ours = store.catalog, store.catalog.get(VOLUME)
+    known = catalog.get(REMOTES)
     held = {spec.url: _peek(spec, tell) for spec in store.remote_specs()[1:] if spec.url not in known}
     remote, volume = primary(store), ours
     with suppress(NoSuchRoot):
@@ -116,7 +117,7 @@ def _peek(spec: RemoteSpec, tell: Tell) -> str | None:
 
 def newer_snapshot(store: Store, remote: Remote) -> str | None:
     """The remote's newest snapshot, if this store neither wrote nor loaded it."""
-    return snapshots.newest_key(remote, store.catalog.get("attempted", ""))
+    return snapshots.newest_key(remote, store.catalog.get(ATTEMPTED))
 
 
 def _fetch(store: Store, remote: Remote, key: str) -> tuple[Snapshot, dict[bytes, tuple[bytes | None, int]]]:
@@ -181,9 +182,9 @@ def claim_lease(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Leas
 def begin_writing(store: Store, lease: Lease) -> None:
     """Record the epoch. From here on, a late snapshot of a fenced writer is older than ours."""
     with store.catalog.write() as tx:
-        tx.set("epoch", lease.epoch)
-        tx.set("attempted", snapshots.snapshot_key(lease.epoch, 0))
-        tx.set("wrote", True)
+        tx.set(EPOCH, lease.epoch)
+        tx.set(ATTEMPTED, snapshots.snapshot_key(lease.epoch, 0))
+        tx.set(WROTE, True)
     store.catalog.sync()
     if (last := loader.last_snapshot(store.catalog)) is None:
         commit(store.catalog, lease, _root_only(store))

@@ -6,6 +6,7 @@ import time
 from functools import cache, partial
 
 from ckptfs.catalog.load import loader
+from ckptfs.catalog.state import ATTEMPTED, ERROR
 from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.model import join
 from ckptfs.remote import Remote, open_remote
@@ -36,8 +37,8 @@ class Follower:
         remote, key = self._ask()
         if key:
             self._load(remote, key)
-        if self._catalog.get("error"):
-            self._catalog.set("error", None)
+        if self._catalog.get(ERROR):
+            self._catalog.set(ERROR, None)
         if self._store.settings.prefetch and not (self._warming and self._warming.is_alive()):
             self._warming = threading.Thread(target=self._standby.warm, name="standby", daemon=True)
             self._warming.start()
@@ -72,7 +73,7 @@ class Standby:
 
     def warm(self) -> None:
         catalog = self._store.catalog
-        if (snapshot := catalog.get("attempted")) != self._chosen_for:
+        if (snapshot := catalog.get(ATTEMPTED)) != self._chosen_for:
             self._chosen_for, self._resume_at = snapshot, 0
             self._checkpoints = [
                 {version: join(g.path, name) for name, version in g.versions().items()}

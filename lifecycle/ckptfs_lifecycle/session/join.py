@@ -5,7 +5,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.nodes import State
+from ckptfs.catalog.state import EPOCH, FENCED, REMOTES
 from ckptfs.errors import CkptfsError, Fenced, Unreachable, UsageError
 from ckptfs.progress import Tell
 from ckptfs.repository.lease import Lease
@@ -29,9 +31,9 @@ def joined(
     catalog, member = store.catalog, Member(store, mounted=False)
 
     def enter() -> None:
-        with catalog.lock("attach"):
+        with catalog.lock(Lock.ATTACH):
             if not _follows_others(store, tell):
-                catalog.set("fenced", None)
+                catalog.set(FENCED, None)
                 attach()
             catalog.nodes.set_state(State.JOINED)
 
@@ -63,7 +65,7 @@ def _has_company(store: Store) -> bool:
 
 
 def _lease(store: Store) -> Lease | None:
-    epoch = store.catalog.get("epoch")
+    epoch = store.catalog.get(EPOCH)
     return Lease(primary(store), store.id, epoch, store.settings.lease_time) if epoch else None
 
 
@@ -72,14 +74,14 @@ def _follows_others(store: Store, tell: Tell) -> bool:
     if not _has_company(store):
         return False
     catalog = store.catalog
-    theirs = catalog.get("remotes")
+    theirs = catalog.get(REMOTES)
     problem: CkptfsError | None = None
     if [spec.url for spec in store.remote_specs()] != theirs:
         problem = UsageError(
             f"The other nodes use {' and '.join(theirs)}. Leave --remote out, or unmount them."
         )
     try:
-        if fenced := catalog.get("fenced"):
+        if fenced := catalog.get(FENCED):
             raise Fenced(fenced)
         with suppress(Unreachable):
             if not problem and (lease := _lease(store)):
@@ -98,7 +100,7 @@ def leave(store: Store) -> None:
     catalog = store.catalog
 
     def attempt() -> None:
-        with catalog.lock("attach"):
+        with catalog.lock(Lock.ATTACH):
             if catalog.versions.to_upload(1) or catalog.tree.at_work():
                 return
             was_writer = any(n.id == catalog.node and n.state == State.JOINED for n in catalog.nodes.all())

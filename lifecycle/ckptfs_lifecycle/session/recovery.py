@@ -1,8 +1,10 @@
 """What a store does about a mount that ended badly. It runs whenever a store is taken."""
 
 import os
+from typing import Any
 
 from ckptfs.catalog.inventory import Inventory
+from ckptfs.catalog.state import BOOT, ERROR, FENCED, FULL, HURRY, OWN_LOSS, PROGRESS, Key
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.linux.sparse import data_ranges, sync_path
 from ckptfs.model import Inode, Version, show
@@ -34,15 +36,16 @@ def recover(store: Store, tell: Tell) -> None:
         failed = (v for v in catalog.versions.damaged() if v.is_lost and v.hot and store.has_failed(v.hot))
         for version in [*failed, *(catalog.versions.unsynced(float("inf")) if rebooted else ())]:
             _doubt(store, aside, version, tell)
-        for name in (
-            "error",
-            "full",
-            "hurry",
-            "own_loss",
-            *(() if catalog.shared else ("fenced", "progress")),
-        ):
-            tx.set(name, None)
-        tx.set("boot", boot_id())
+        cleared: list[Key[Any]] = [
+            ERROR,
+            FULL,
+            HURRY,
+            OWN_LOSS,
+            *(() if catalog.shared else (FENCED, PROGRESS)),
+        ]
+        for key in cleared:
+            tx.set(key, None)
+        tx.set(BOOT, boot_id())
         catalog.versions.drop_unused_hot_files()
     catalog.sync()
     sweep_hot_files(store, tell)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptfs.catalog.state import MOUNT, REMOTES, WROTE
 from ckptfs.config.paths import check_path
 from ckptfs.config.settings import load_settings
 from ckptfs.errors import CkptfsError, UsageError
@@ -63,7 +64,7 @@ def store_mounted_on(url: str) -> str | None:
     """The store of this user's mount of a remote, if there is one."""
     for path in _mounted_stores():
         with suppress(CkptfsError, OSError), Store(path) as store:
-            if store.is_mounted and store.catalog.get("remotes")[0] == url:
+            if store.is_mounted and store.catalog.get(REMOTES)[0] == url:
                 return str(path)
     return None
 
@@ -100,10 +101,10 @@ def open_store(path: Path, flags: Mapping[str, object], *, create: bool = False)
     """Beside a mount, a command runs with the mount's settings, and its own flags on top."""
     store = Store(path, flags, create=create)
     if store.is_mounted:
-        inherited = {k: v for k, v in store.catalog.get("mount")["flags"].items() if k not in _FOR_ONE_MOUNT}
+        inherited = {k: v for k, v in store.catalog.get(MOUNT)["flags"].items() if k not in _FOR_ONE_MOUNT}
         store.flags = inherited | store.flags
         store.settings = load_settings(store.config_path, store.flags)
-    asked, known = store.settings.remotes, store.catalog.get("remotes")
+    asked, known = store.settings.remotes, store.catalog.get(REMOTES)
     if store.is_mounted and asked and asked[0].url != known[0]:
         raise UsageError(f"The store {path} is mounted with the remote {known[0]}. Leave --remote out.")
     return store
@@ -137,7 +138,7 @@ def reading(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Itera
     with _opened_to_read(path, flags) as store:
         if not _may_be_stale(store):
             yield store
-        elif not (store.catalog.get("wrote") or any(store.hot_dir.iterdir())):  # It has nothing of its own.
+        elif not (store.catalog.get(WROTE) or any(store.hot_dir.iterdir())):  # It has nothing of its own.
             _catch_up(store, tell)
             yield store
         elif _is_current(store, tell):

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.state import EPOCH, FENCED, MOUNT
 from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable, UsageError
-from ckptfs.linux.locks import locked
 from ckptfs.progress import Progress, Tell
 from ckptfs.repository.lease import Lease, renewed
 from ckptfs.store.deadlines import Deadline, Timeout, alarm, as_deadline, for_drain
@@ -31,7 +32,7 @@ def taken(store: Store, tell: Tell) -> Iterator[int | None]:
         lock = None
         while lock is None and not store.is_mounted:
             try:
-                lock = stack.enter_context(locked(store.lock_path("owner"), wait=False))
+                lock = stack.enter_context(store.lock(Lock.OWNER, wait=False))
             except BlockingIOError:
                 if not told and time.monotonic() - started > 2:
                     tell(f"Waiting for another ckptfs command to finish with {store.path}.")
@@ -60,8 +61,8 @@ class Writer:
 
     def publisher(self) -> Publisher:
         """For work that needs the remote itself. Beside a mount it shares the mount's epoch."""
-        store, epoch = self.store, self.store.catalog.get("epoch")
-        if fenced := store.catalog.get("fenced"):
+        store, epoch = self.store, self.store.catalog.get(EPOCH)
+        if fenced := store.catalog.get(FENCED):
             raise Fenced(fenced)
         if epoch is None:
             raise Unreachable(
@@ -113,7 +114,7 @@ def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = Fa
     """
     with taken(store, tell) as lock:
         if lock is None:
-            if store.catalog.get("mount")["read_only"]:
+            if store.catalog.get(MOUNT)["read_only"]:
                 raise UsageError(
                     f"The store {store.path} is mounted read-only. Run this where the volume is written."
                 )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ckptfs.catalog.graft import Graft
 from ckptfs.catalog.limits import MOST_SHARED_DIRECTORY_BYTES
+from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.versions import IMPORT_HOLDER
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.linux import mounttable
@@ -63,7 +64,7 @@ def import_tree(
     items = list(_scan(source, path))
     _check_places(store, items)
     files = {item.identity: item for item in items if stat.S_ISREG(item.status.st_mode)}
-    with store.catalog.lock("import"):
+    with store.catalog.lock(Lock.IMPORT):
         try:
             versions = _store_files(writer, files, progress)
             entries = [_entry(item, versions.get(item.identity)) for item in items]

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from ckptfs.catalog.locks import Lock
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.linux.sparse import copy_bytes
@@ -30,7 +31,7 @@ def restore(
     store: Store, path: bytes, destination: Path, tell: Tell, progress: Progress | None = None
 ) -> tuple[int, int]:
     """Make `destination` the copy of `path`. Return how many files and bytes that is."""
-    with store.catalog.lock("restore", shared=True):  # While nobody has it, gc may release our holds.
+    with store.catalog.lock(Lock.RESTORE, shared=True):  # While nobody has it, gc may release our holds.
         return _restore(store, path, destination, tell, progress)
 
 
@@ -65,7 +66,7 @@ def _restore(
 def _held_entries(store: Store, path: bytes, holder: bytes, tell: Tell) -> dict[bytes, Entry]:
     """The tree at `path`, as a snapshot would show it. Its versions are held for `holder`."""
     catalog = store.catalog
-    with store.catalog.lock("reap"):
+    with store.catalog.lock(Lock.REAP):
         with catalog.read():
             top = catalog.tree.resolve(path)
             if top is None or (top.is_file and top.version is None):

@@ -6,6 +6,7 @@ from support.mounts import eventually, tree_of
 from support.runs import Run, weights
 from support.volumes import Volume
 
+from ckptfs.catalog.state import EPOCH
 from ckptfs.model import show
 from ckptfs_lifecycle.checkpoints.history import Save, Start
 from ckptfs_lifecycle.tools.report import charts
@@ -141,12 +142,12 @@ def test_beside_a_mount_all_three_commands_see_its_saves(report, command, node, 
         inputs = command("plan", run.dir, "--json")["inputs"]
         assert {inputs[name]["source"] for name in ("save_time", "interval", "bandwidth")} == {"history"}
 
-        before = tree_of(node.dir), node.pids(), run.store.catalog.get("epoch")
+        before = tree_of(node.dir), node.pids(), run.store.catalog.get(EPOCH)
         assert (
             command("drill", run.dir, "--scratch", tmp_path, "--json")["checkpoint"]["path"] == "run/step-2"
         )
         assert "in a ckptfs mount" in command("drill", run.dir, "--scratch", node.dir, code=2).stderr
-        assert (tree_of(node.dir), node.pids(), run.store.catalog.get("epoch")) == before
+        assert (tree_of(node.dir), node.pids(), run.store.catalog.get(EPOCH)) == before
         run.save("step-3")
         run.sync()
         assert run.states()["step-3"] == "durable" and "Last drill, " in report(run.dir).text

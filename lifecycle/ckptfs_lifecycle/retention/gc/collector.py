@@ -13,7 +13,9 @@ from itertools import chain
 
 from ckptfs.catalog.garbage import Garbage, PackUse
 from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.packing import PackingIndex
+from ckptfs.catalog.state import ATTEMPTED, COLLECTED, DELETES_DENIED, RECORDING, SWEPT_AT, VOLUME
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.model import show
 from ckptfs.remote import Denied, ObjectInfo
@@ -51,7 +53,7 @@ class Collected:
 
 def collect(store: Store, publisher: Publisher, cancel: threading.Event | None = None) -> Collected:
     """Free what the store's `grace` and `max_unused` allow. A second gc waits its turn."""
-    with store.catalog.lock("gc"):
+    with store.catalog.lock(Lock.GC):
         return _Collector(store, publisher, cancel).run()
 
 
@@ -68,7 +70,7 @@ class _Collector:
 
     def run(self) -> Collected:
         catalog, now = self._catalog, time.time()
-        catalog.set("collected", None)
+        catalog.set(COLLECTED, None)
         objects = self._look(now)
         horizon, alone = self._horizon(now)
         self._release_stale_holds()
@@ -81,14 +83,14 @@ class _Collector:
         self._lease.check()  # Whoever takes over from here on starts from a snapshot that needs none of it.
         self._sweep(metadata, objects, now, alone=alone)
         settings = [key, self._grace, self._max_unused]
-        catalog.set("collected", {"as": settings, "again": min(self._again, default=None)})
+        catalog.set(COLLECTED, {"as": settings, "again": min(self._again, default=None)})
         return self._result
 
     def _look(self, now: float) -> list[ObjectInfo]:
         """List the remote, and stop unless it is what the catalog takes it for."""
         catalog, remote = self._catalog, self._remote
         self._lease.check()
-        if read_volume(remote) != catalog.get("volume"):
+        if read_volume(remote) != catalog.get(VOLUME):
             raise UsageError(f"{remote.url} no longer holds this store's volume, so gc stopped. Check it.")
         survey(self._store)
         # A version that is known to be damaged is nobody's last good copy, so its packs may be missing.
@@ -106,7 +108,7 @@ class _Collector:
         return objects
 
     def _require_newest(self, objects: Sequence[ObjectInfo]) -> None:
-        attempted = self._catalog.get("attempted", "") + snapshots.COPY
+        attempted = self._catalog.get(ATTEMPTED) + snapshots.COPY
         for each in plan.snapshots_after(objects, attempted):
             self._lease.check()
             raise Damaged(
@@ -116,16 +118,16 @@ class _Collector:
 
     def _horizon(self, now: float) -> tuple[int, bool]:
         """The id from which packs may be a running packer's, and whether none runs. It waits for nobody."""
-        with suppress(BlockingIOError), self._catalog.lock("packing", wait=False):
+        with suppress(BlockingIOError), self._catalog.lock(Lock.PACKING, wait=False):
             return self._catalog.tick(), True
         self._again.append(now)
         return self._garbage.oldest_work(now - UPLOAD_SECONDS), False
 
     def _release_stale_holds(self) -> None:
         """Those of a command that was killed. A running one has the lock of its name."""
-        for command in ("import", "restore"):
+        for command in (Lock.IMPORT, Lock.RESTORE):
             with suppress(BlockingIOError), self._catalog.lock(command, wait=False):
-                for holder in self._garbage.holders(command.encode()):
+                for holder in self._garbage.holders(command.name_of().encode()):
                     self._catalog.versions.let_go(holder)
 
     def _expire(self, now: float) -> None:
@@ -182,9 +184,9 @@ class _Collector:
         if snapshot and plan.wants_compacting(snapshot, self._garbage.record_bytes(), self._max_unused):
             self._publish(compact=True)
         for _ in range(_COMMIT_ATTEMPTS):
-            with self._catalog.lock("publish"):  # Else a segment might be a commit's in progress.
+            with self._catalog.lock(Lock.PUBLISH):  # Else a segment might be a commit's in progress.
                 snapshot = last_snapshot(catalog)
-                if snapshot and snapshot.key == catalog.get("attempted") and not catalog.get("noting"):
+                if snapshot and snapshot.key == catalog.get(ATTEMPTED) and not catalog.get(RECORDING):
                     found = list(chain(*map(self._remote.list, (snapshots.SNAPSHOTS, snapshots.SEGMENTS))))
                     self._require_newest(found)
                     if {each.key for each in found}.issuperset(snapshot.metadata_keys()):
@@ -217,8 +219,8 @@ class _Collector:
             self._delete(plan.old_epochs(objects, epoch))
         finally:
             if self._result.deleted_objects:
-                self._catalog.set("swept_at", time.time())
-        self._catalog.set("deletes_denied", bool(self._denials) or any(self._barred.values()))
+                self._catalog.set(SWEPT_AT, time.time())
+        self._catalog.set(DELETES_DENIED, bool(self._denials) or any(self._barred.values()))
         if self._denials:
             self._again.append(now)
             self._result.problems.append(
@@ -235,7 +237,7 @@ class _Collector:
         if folder not in self._barred:
             self._barred[folder] = None
             try:
-                if self._catalog.get("deletes_denied"):
+                if self._catalog.get(DELETES_DENIED):
                     self._remote.delete(f"{folder}/probe")
             except Denied as error:
                 self._barred[folder] = error

@@ -4,6 +4,7 @@ import time
 
 from ckptfs.catalog.garbage import Garbage
 from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.state import COLLECTED, EPOCH
 from ckptfs.model import show
 from ckptfs.remote import Remote
 from ckptfs.repository.lineage import epoch_in
@@ -17,7 +18,7 @@ from ckptfs_lifecycle.retention.gc.collector import Collected
 def is_worthwhile(store: Store) -> bool:
     """Whether a gc could free anything. This asks the catalog alone, and scans no chunks."""
     catalog, now = store.catalog, time.time()
-    snapshot, last = last_snapshot(catalog), catalog.get("collected")
+    snapshot, last = last_snapshot(catalog), catalog.get(COLLECTED)
     if snapshot is None:
         return False
     settings = [snapshot.key, store.settings.grace, store.settings.max_unused]
@@ -36,7 +37,7 @@ def estimate(store: Store, remote: Remote) -> Collected:
     dead = {p.name for p in usage if not p.live and (p.state != "forgotten" or p.state_at <= now)}
     doomed = [each for each in objects if each.key in dead]
     if snapshot:
-        epoch = catalog.get("epoch") or epoch_in(snapshot.key)
+        epoch = catalog.get(EPOCH) or epoch_in(snapshot.key)
         strays = plan.stray_packs(objects, Garbage(catalog).pack_names(), epoch)
         doomed += plan.older(strays + plan.temporaries(objects), now, settings.grace)
         doomed += plan.old_metadata(objects, snapshot, epoch) + plan.old_epochs(objects, epoch)

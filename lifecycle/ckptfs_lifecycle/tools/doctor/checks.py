@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs.catalog import integrity, sqlite
+from ckptfs.catalog.state import FENCED, MOUNT, VOLUME
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
@@ -60,7 +61,7 @@ def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
         with stores.open_store(path, flags) as store:
             integrity.check_pages(store.catalog)
             sizes = (g.facts.size for g in store.catalog.generations.in_state(State.CURRENT))
-            volume = store.catalog.get("volume")
+            volume = store.catalog.get(VOLUME)
             return _Known(
                 store.settings, store.remote_specs(), _standing(store), volume, max(sizes, default=0)
             )
@@ -86,11 +87,9 @@ def _check_server(url: str) -> Finding:
 def _standing(store: Store) -> Finding:
     if store.is_mounted:
         store.catalog.nodes.check()
-    if store.is_mounted and (fenced := store.catalog.get("fenced")):
+    if store.is_mounted and (fenced := store.catalog.get(FENCED)):
         return Finding.of_error("catalog", CkptfsError(fenced))
-    mount = (
-        f"is mounted on {store.catalog.get('mount')['directory']}" if store.is_mounted else "is not mounted"
-    )
+    mount = f"is mounted on {store.catalog.get(MOUNT)['directory']}" if store.is_mounted else "is not mounted"
     return Finding("catalog", "ok", f"It is sound, and {mount}.")
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptfs.catalog.load.loader import last_snapshot
+from ckptfs.catalog.state import VOLUME
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.errors import CkptfsError, Damaged, UsageError
@@ -127,7 +128,7 @@ def _new_node(spec: RemoteSpec, settings: Settings, outcome: Outcome, *, expecte
 def _compare(store: Store, expected: Snapshot, outcome: Outcome, *, is_primary: bool) -> None:
     """An older snapshot restores without complaint, so only the store can tell that a newer one is lost."""
     found = last_snapshot(store.catalog)
-    if store.catalog.get("volume") != expected.volume:
+    if store.catalog.get(VOLUME) != expected.volume:
         raise Damaged("It holds another volume than the store's. Check the remote's address.")
     if found and found.key >= expected.key:
         return

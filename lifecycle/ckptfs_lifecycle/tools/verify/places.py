@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
+from ckptfs.catalog.state import ATTEMPTED, WROTE
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.progress import Tell
 from ckptfs.remote import Remote, open_remote
@@ -23,7 +24,7 @@ PATIENCE = 5.0
 class Places:
     def __init__(self, store: Store, found: Findings, tell: Tell) -> None:
         self._catalog, self._found, self._tell = store.catalog, found, tell
-        self._volume: str = store.catalog.get("volume")
+        self._volume: str = store.catalog.volume_id()
         specs = specs_in_use(store)
         self.primary = specs[0].url
         self.held: dict[Remote, Holdings] = {}
@@ -51,7 +52,7 @@ class Places:
         except Damaged:  # Its marker and its snapshot both, which `look` reports.
             volume = self._volume
         except NoSuchRoot:
-            if is_first or had or not self._catalog.get("wrote"):
+            if is_first or had or not self._catalog.get(WROTE):
                 raise
             volume = None
         if volume not in (None, self._volume):
@@ -74,5 +75,5 @@ class Places:
             return holdings.look(remote, self._volume, standing(catalog, remote.url).snapshot)
         last, sizes = last_snapshot(catalog), Repairs(catalog).pack_sizes()
         held = holdings.look(remote, self._volume, last and last.key)
-        self.owned = bool(catalog.get("wrote")) and (held.snapshot or "") <= catalog.get("attempted", "")
+        self.owned = bool(catalog.get(WROTE)) and (held.snapshot or "") <= catalog.get(ATTEMPTED)
         return held._replace(wanted=sizes) if self.owned or held.wanted is None else held

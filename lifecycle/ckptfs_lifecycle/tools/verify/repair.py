@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.data.write import Source
 from ckptfs.remote import Remote, open_remote
@@ -25,7 +26,7 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
     remotes = {spec.url: open_remote(spec, patience=PATIENCE) for spec in specs}
     for problem in found.problems:
         if problem.kind == "marker":
-            remotes[problem.place].put(MARKER, marker_bytes(catalog.get("volume")))
+            remotes[problem.place].put(MARKER, marker_bytes(catalog.volume_id()))
     with closing(Inspector(store, list(remotes.values()))) as inspector:
         for name in sorted({problem.key for problem in found.problems if problem.kind == "pack"}):
             bad = [remotes[p.place] for p in found.problems if p.key == name]
@@ -69,7 +70,7 @@ def _repair_pack(
         if chunk.hash in payloads:
             pack.add(chunk, payloads.pop(chunk.hash))
     pack.seal()
-    with store.catalog.lock("packing", shared=True):
+    with store.catalog.lock(Lock.PACKING, shared=True):
         store.catalog.chunks.begin_pack(new, pack.size)
         primary.put(new, pack.take())
         store.catalog.chunks.commit_moves(new, [Place(name, chunk) for chunk in pack.chunks], proven=proven)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ckptfs.catalog.state import MOUNT, VOLUME, WROTE
 from ckptfs.store.store import Store
 from ckptfs_accel import digest
 
@@ -34,10 +35,8 @@ class Rotation:
     def __init__(self, store: Store, path: bytes, share: float) -> None:
         self._share = share
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "ckptfs"
-        name = "verify-" + _turn(f"{store.catalog.get('volume')}/{path.hex()}")
-        self._file = (
-            store.path if store.catalog.get("mount") or store.catalog.get("wrote") else state
-        ) / name
+        name = "verify-" + _turn(f"{store.catalog.get(VOLUME)}/{path.hex()}")
+        self._file = (store.path if store.catalog.get(MOUNT) or store.catalog.get(WROTE) else state) / name
         self._after: dict[str, str] = {}
         with suppress(OSError, ValueError, AttributeError):
             self._after = {kind: str(turn) for kind, turn in json.loads(self._file.read_text()).items()}

@@ -1,0 +1,103 @@
+"""The catalog's small values, with their types and defaults. The table `facts` holds them as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypedDict, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Key(Generic[T]):
+    name: str
+    default: T
+    """What a value reads as until it is set, and once it is cleared."""
+    per_node: bool = False
+    """Each node of a cluster has its own value. All others are the volume's."""
+
+
+class MountInfo(TypedDict, total=False):
+    directory: str
+    pid: int
+    flags: dict[str, object]
+    read_only: bool
+    no_passthrough: str | None
+    """Why file data takes the slower path, if it does."""
+
+
+Row = Sequence[Any]
+"""The fields of a named tuple that belongs to a higher layer, which builds it from them."""
+
+# Which volume this is.
+STORE_ID = Key[str]("store", "")
+VOLUME = Key[str | None]("volume", None)
+REMOTES = Key[list[str]]("remotes", [])
+"""The URLs that were last used, the primary first."""
+CONFIRMED = Key[str | None]("confirmed", None)
+"""The remote that was last seen to have the packs that the catalog lists."""
+
+# The writer.
+EPOCH = Key[int | None]("epoch", None)
+WROTE = Key[bool]("wrote", False)
+"""The store has been the writer since it last loaded a snapshot."""
+FENCED = Key[str | None]("fenced", None)
+"""Why this writer may no longer write."""
+SNAPSHOT = Key[Row | None]("snapshot", None)
+"""The snapshot that was last committed or loaded."""
+ATTEMPTED = Key[str]("attempted", "")
+"""The key of the newest snapshot that this store may have written."""
+RECORDING = Key[bool]("noting", False)
+"""The catalog's copy of the records is between two snapshots."""
+
+# Uploads.
+SYNC_WANTED = Key[int]("sync_wanted", 0)
+SYNC_DONE = Key[int]("sync_done", 0)
+PROGRESS = Key[list[int] | None]("progress", None)
+"""The bytes done and the bytes in all of the upload that is under way."""
+HURRY = Key[bool]("hurry", False, per_node=True)
+"""The node is about to go, so the newest checkpoint must go first."""
+ERROR = Key[str | None]("error", None, per_node=True)
+UNREADABLE = Key[list[tuple[int, str]]]("unreadable", [])
+"""Each version that the disk could not read, with the cause."""
+LOSS = Key[tuple[int, str]]("loss", (0, ""))
+"""When a file was last lost in a cluster, as an id, and a message about it."""
+OWN_LOSS = Key[tuple[int, str, str] | None]("own_loss", None, per_node=True)
+"""The same, with the run, for a checkpoint of which this node saved another part."""
+
+# The mount and its disk.
+MOUNT = Key[MountInfo]("mount", {}, per_node=True)
+"""The mount that was last started, which may have ended."""
+BOOT = Key[str | None]("boot", None, per_node=True)
+DRAIN_TIMEOUT = Key[float | None]("drain_timeout", None, per_node=True)
+"""How long the command that is unmounting allows for the last uploads."""
+FULL = Key[str | None]("full", None, per_node=True)
+"""Why new files are waiting for room."""
+TO_SET_ASIDE = Key[list[tuple[str, int]]]("stranded", [], per_node=True)
+"""The name and the id of each hot file that the catalog has given up, and that is the only copy."""
+
+# Replicas.
+REPLICAS = Key[dict[str, Row]]("replicas", {})
+REPLICAS_WANTED = Key[int]("replicas_wanted", 0)
+PACKS_COPIED = Key[int]("packs_copied", 0)
+
+# Pruning and gc.
+MAINTAINED_AT = Key[float | None]("maintained_at", None)
+MAINTENANCE_ERROR = Key[str | None]("maintenance_error", None)
+COLLECTED = Key[dict[str, Any] | None]("collected", None)
+"""What the last gc saw, and when another could free more."""
+SWEPT_AT = Key[float | None]("swept_at", None)
+DELETES_DENIED = Key[bool]("deletes_denied", False)
+
+# Checkpoints and their history.
+SOUND = Key[tuple[object, list[int]]]("sound", (None, []))
+"""A moment, and the generations that had no bad chunk then."""
+GUARD_LOOKS = Key[dict[str, int]]("guard_looks", {})
+"""The catalog's last id when an empty directory last went, for the latest few checkpoints."""
+SAVES_WAITING = Key[list[int]]("saves_waiting", [])
+SAVES_FORGOTTEN = Key[int]("saves_forgotten", 0)
+DRILL = Key[Row | None]("drill", None)
+
+# Monitoring.
+OBJECTIVES = Key[Row | None]("objectives", None, per_node=True)
+MONITOR_ERROR = Key[str | None]("monitor_error", None, per_node=True)
+ANNOUNCED = Key[Row | None]("told", None)
