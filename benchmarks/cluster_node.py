@@ -27,7 +27,7 @@ from ckptfs.mount.vfs.rules import Caller, NotReady
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.cluster import uploader
-from ckptfs_lifecycle.cluster.node_failure import bury_overdue
+from ckptfs_lifecycle.cluster.node_failure import fail_overdue_nodes
 from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.hot_tier.tier import HotTier
 from ckptfs_lifecycle.service.hooks import MountHooks
@@ -120,7 +120,7 @@ class Node:
     def poll(self) -> None:
         """One turn of each loop that a mount runs, whether or not there is work."""
         self.store.catalog.nodes.beat(mounted=True, lease=_LEASE)
-        bury_overdue(self.store)
+        fail_overdue_nodes(self.store)
         self._uploader.step()
         self._tier.tend()
         self.store.catalog.versions.unsynced(0)

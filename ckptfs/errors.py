@@ -57,7 +57,7 @@ class Fenced(Held):
     """Another writer has taken the remote over from us."""
 
 
-class Buried(Fenced):
+class DeclaredDead(Fenced):
     """The other nodes of the cluster have taken this one for dead."""
 
     def __init__(self) -> None:

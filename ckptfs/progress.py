@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-Tell = Callable[[str], None]
+Notify = Callable[[str], None]
 """Takes a sentence for the user."""
 Progress = Callable[[int, int], None]
 """Takes the bytes done and the bytes in all."""

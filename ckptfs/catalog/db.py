@@ -72,7 +72,7 @@ class Database:
         with ExitStack() as stack:
             stack.callback(self._one_writer.release)
             if is_seized := self._engine.seize():
-                stack.callback(self._engine.let_go)
+                stack.callback(self._engine.release)
             yield is_seized
 
     @contextmanager

@@ -8,7 +8,7 @@ from ckptfs.catalog.state import Key
 from ckptfs.repository.generation import State
 
 
-class Diary:
+class EventLog:
     def __init__(self, db: Database, series: str, most: int) -> None:
         self._db, self._prefix, self._most = db, f"{series}/", most
 

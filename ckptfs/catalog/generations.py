@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from ckptfs.catalog.changes import GENERATION
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.refs import set_holds
+from ckptfs.catalog.refs import set_refs
 from ckptfs.repository.generation import Generation, State
 
 _PAGE = 32
@@ -93,10 +93,10 @@ class Generations:
                 "?, ?, ?, ?, ?, ?)",
                 *(generation.id, generation.run, *generation.row()),
             )
-            set_holds(tx, holder_of(generation.id, generation.state), generation.versions().values())
+            set_refs(tx, holder_of(generation.id, generation.state), generation.versions().values())
 
     def remove(self, generation: int) -> None:
         with self._db.write() as tx:
             if state := tx.value("DELETE FROM generations WHERE id = ? RETURNING state", generation):
-                set_holds(tx, holder_of(generation, State(state)), ())
+                set_refs(tx, holder_of(generation, State(state)), ())
             tx.changed(GENERATION, generation.to_bytes(8))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.state import LOSS
 from ckptfs.catalog.versions import IMPORT_HOLDER, TO_UPLOAD
-from ckptfs.errors import Buried
+from ckptfs.errors import DeclaredDead
 
 if TYPE_CHECKING:
     from ckptfs.catalog.postgres import Postgres
@@ -77,7 +77,7 @@ class Nodes:
 
     def check(self) -> None:
         if self._where("id = @node AND state = 'dead'"):
-            raise Buried()
+            raise DeclaredDead()
 
     def note_loss(self, message: str) -> None:
         """Fail every sync that is waiting. A cluster heals by itself, after which none could tell."""

@@ -26,7 +26,7 @@ from ckptfs.catalog import schema
 from ckptfs.catalog.address import first_line, parse_address, unreachable
 from ckptfs.catalog.postgres_upgrade import APPLICATION, upgrade
 from ckptfs.catalog.transaction import Transaction
-from ckptfs.errors import Buried, CkptfsError, Interrupted, UsageError
+from ckptfs.errors import CkptfsError, DeclaredDead, Interrupted, UsageError
 
 T = TypeVar("T")
 Connection = psycopg.Connection[Any]
@@ -54,7 +54,9 @@ def _translate(sql: str, node: int) -> bytes:
 
 
 class Postgres:
-    def __init__(self, url: str, name: str, *, lease: float, patience: float, patient: bool = False) -> None:
+    def __init__(
+        self, url: str, name: str, *, lease: float, retry_timeout: float, patient: bool = False
+    ) -> None:
         """`name` is the node's. A lost server is waited for; one that is away at first, only if `patient`."""
         parameters, self.address = parse_address(url)
         self._parameters: dict[str, Any] = _TCP | {"tcp_user_timeout": "25000"} | parameters
@@ -67,7 +69,7 @@ class Postgres:
         self._spare: list[Connection] = []
         self._held = threading.local()
         self._away_since: float | None = None
-        self._patience = patience if patient else 0
+        self._retry_timeout = retry_timeout if patient else 0
         self.member = False
         """Whether this process works as one of the cluster's nodes, and so must stop once that is buried."""
         try:
@@ -78,7 +80,7 @@ class Postgres:
                 f"The catalog {self.address} cannot be used: {first_line(error)}. "
                 "Give ckptfs an empty database or schema in which it may create tables."
             ) from None
-        self._patience = patience
+        self._retry_timeout = retry_timeout
         self._parameters["application_name"] = _application(name)
 
     def _connect(self) -> Connection:
@@ -131,7 +133,7 @@ class Postgres:
     def _wait_for_server(self, error: BaseException) -> None:
         """Calls queue behind one another, so they share one wait."""
         since = self._away_since = self._away_since or time.monotonic()
-        if time.monotonic() - since >= self._patience:
+        if time.monotonic() - since >= self._retry_timeout:
             raise unreachable(self.address, error) from None
         time.sleep(0.2)
 
@@ -198,7 +200,7 @@ class Postgres:
 
             try:
                 if self.member and state == "dead":
-                    raise Buried()
+                    raise DeclaredDead()
                 tx = Transaction(
                     lambda sql, args: connection.execute(_translate(sql, self.node), args),
                     many,

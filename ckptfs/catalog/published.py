@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.refs import set_all_holds
+from ckptfs.catalog.refs import set_all_refs
 
 _PAGE = 128
 
@@ -53,7 +53,7 @@ class Published:
                 "ON CONFLICT (key) DO UPDATE SET value = excluded.value, segment = excluded.segment",
                 [(key, value, segment) for key, value, _ in records],
             )
-            set_all_holds(tx, {b"r" + key: versions for key, _, versions in records})
+            set_all_refs(tx, {b"r" + key: versions for key, _, versions in records})
 
     def merge(self, first: int) -> None:
         """Note that segment `first` now stands for all later ones. The bottom one needs no deletions."""

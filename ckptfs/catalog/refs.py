@@ -10,24 +10,24 @@ from collections.abc import Collection, Iterable, Mapping
 from ckptfs.catalog.transaction import Transaction
 
 
-def loosen(tx: Transaction, version: int | None) -> None:
+def mark_maybe_unreferenced(tx: Transaction, version: int | None) -> None:
     if version is not None:
         tx.run("INSERT INTO loose VALUES (?) ON CONFLICT DO NOTHING", version)
 
 
-def set_holds(tx: Transaction, holder: bytes, versions: Iterable[int]) -> None:
+def set_refs(tx: Transaction, holder: bytes, versions: Iterable[int]) -> None:
     """Make `holder` hold exactly these versions."""
-    set_all_holds(tx, {holder: versions})
+    set_all_refs(tx, {holder: versions})
 
 
-def set_all_holds(tx: Transaction, holders: Mapping[bytes, Iterable[int]]) -> None:
+def set_all_refs(tx: Transaction, holders: Mapping[bytes, Iterable[int]]) -> None:
     wanted = {(holder, version) for holder, versions in holders.items() for version in versions}
     held = set(tx.rows_among("SELECT holder, version FROM holds WHERE holder IN ({})", holders))
-    release(tx, held - wanted)
+    drop_refs(tx, held - wanted)
     tx.insert("INSERT INTO holds VALUES {}", wanted - held)
 
 
-def release(tx: Transaction, holds: Collection[tuple[bytes, int]]) -> None:
+def drop_refs(tx: Transaction, holds: Collection[tuple[bytes, int]]) -> None:
     by_holder = defaultdict(list)
     for holder, version in holds:
         by_holder[holder].append(version)

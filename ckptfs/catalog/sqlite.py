@@ -156,7 +156,7 @@ class Sqlite:
             raise
 
     def seize(self) -> bool:
-        """Take the write lock if it is free. Until `let_go`, commits leave checkpoints to others."""
+        """Take the write lock if it is free. Until `release`, commits leave checkpoints to others."""
         if self._quick is None:
             self._quick = self._take()
             self._quick.execute("PRAGMA wal_autocheckpoint = 0")
@@ -165,7 +165,7 @@ class Sqlite:
             self._is_seized = True
         return self._is_seized
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         self._is_seized = False
         fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
 

@@ -11,18 +11,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
-from ckptfs.catalog.limits import MOST_ID
+from ckptfs.catalog.limits import MAX_ID
 from ckptfs.catalog.state import Key
 from ckptfs.errors import CkptfsError
 
 T = TypeVar("T")
-_MOST_PARAMETERS = 512
+_MAX_PARAMETERS = 512
 
 
 def _padded(values: Collection[object]) -> Iterator[list[object]]:
     listed = list(values)
-    for start in range(0, len(listed), _MOST_PARAMETERS):
-        batch = listed[start : start + _MOST_PARAMETERS]
+    for start in range(0, len(listed), _MAX_PARAMETERS):
+        batch = listed[start : start + _MAX_PARAMETERS]
         yield batch + batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
 
 
@@ -75,7 +75,7 @@ class Transaction:
         listed, start = list(rows), 0
         while left := len(listed) - start:
             width = len(listed[start])
-            count = 1 << (min(left, _MOST_PARAMETERS // width).bit_length() - 1)
+            count = 1 << (min(left, _MAX_PARAMETERS // width).bit_length() - 1)
             values = ", ".join([f"({', '.join('?' * width)})"] * count)
             self.run(sql.format(values), *(value for row in listed[start : start + count] for value in row))
             start += count
@@ -95,7 +95,7 @@ class Transaction:
 
     def next_id(self) -> int:
         """A number never handed out before. All ids come from here, so they also order events."""
-        if self.last_id() + 1 >= MOST_ID:
+        if self.last_id() + 1 >= MAX_ID:
             raise CkptfsError("This volume has used up its ids. Restore it, and import that into a new one.")
         self.skip_ids(self.last_id() + 1)
         return self.last_id()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from ckptfs.catalog.changes import ATTRIBUTES, SUBTREE, note_inode, note_name
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.hot_files import trash_if_unused
-from ckptfs.catalog.refs import loosen
+from ckptfs.catalog.refs import mark_maybe_unreferenced
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.model import ROOT, Entry, Inode, join
 
@@ -149,7 +149,7 @@ class Tree:
                 fields["closing_size"] = None
                 self._leave_readers_behind(tx, inode)
             if "version" in fields:
-                loosen(tx, tx.value("SELECT version FROM inodes WHERE id = ?", inode))
+                mark_maybe_unreferenced(tx, tx.value("SELECT version FROM inodes WHERE id = ?", inode))
             assignments = ", ".join(f"{name} = ?" for name in fields)
             tx.run(f"UPDATE inodes SET {assignments} WHERE id = ?", *fields.values(), inode)
             if note:
@@ -216,7 +216,7 @@ class Tree:
                 *(inode, inode, inode),
             )
             if row:
-                loosen(tx, row[0])
+                mark_maybe_unreferenced(tx, row[0])
                 trash_if_unused(tx, row[1])
 
     def remove(self, parent: int, name: bytes, now: int | None) -> None:

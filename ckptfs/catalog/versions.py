@@ -8,7 +8,7 @@ from ckptfs.catalog.changes import VERSION
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.hot_files import AT_WORK, IDLE, LIVED_IN, trash_if_unused
-from ckptfs.catalog.refs import loosen, release
+from ckptfs.catalog.refs import drop_refs, mark_maybe_unreferenced
 from ckptfs.model import Version
 
 _VERSIONS = (
@@ -182,7 +182,7 @@ class Versions:
             tx.run("UPDATE versions SET id = ? WHERE id = ?", moved, version)
             for table in ("inodes", "residents"):
                 tx.run(f"UPDATE {table} SET version = ? WHERE version = ?", moved, version)
-            loosen(tx, moved)
+            mark_maybe_unreferenced(tx, moved)
             return tx.column("SELECT holder FROM holds WHERE version = ?", version)
 
     def hold(self, holder: bytes, versions: Iterable[int]) -> None:
@@ -192,11 +192,11 @@ class Versions:
             with self._db.write() as tx:
                 tx.insert("INSERT INTO holds VALUES {} ON CONFLICT DO NOTHING", batch)
 
-    def let_go(self, holder: bytes) -> None:
+    def release(self, holder: bytes) -> None:
         while True:
             with self._db.write() as tx:
                 batch = tx.column("SELECT version FROM holds WHERE holder = ? LIMIT ?", holder, BATCH)
-                release(tx, [(holder, version) for version in batch])
+                drop_refs(tx, [(holder, version) for version in batch])
             if len(batch) < BATCH:
                 return
 

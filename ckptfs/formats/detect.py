@@ -9,7 +9,7 @@ from ckptfs.formats.base import MAX_ENTRIES, ReadAt, Source, Tensor, Torn, Unrea
 from ckptfs_accel import DType
 
 _HEAD = 32
-_MOST_PICKLED = 32 << 20
+_MAX_PICKLED = 32 << 20
 """In all the archives of one file. Each of a .distcp has about 200 bytes."""
 _PICKLES = (".pkl", ".pickle", ".pdparams", ".pdopt")
 # Files of these types begin with a header, so one that is empty or begins with zeros was never written.
@@ -49,7 +49,7 @@ def _zip_tensors(source: Source) -> Iterator[Tensor]:
     backwards: list[list[Tensor]] = []
     count = pickled = 0
     for archive in zips.archives_backwards(source):
-        if count > MAX_ENTRIES or pickled > _MOST_PICKLED:
+        if count > MAX_ENTRIES or pickled > _MAX_PICKLED:
             raise Unreadable("it holds too many archives")
         backwards.append(_archive_tensors(source, archive))
         count += max(1, len(backwards[-1]))

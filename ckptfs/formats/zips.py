@@ -14,7 +14,7 @@ MAGIC = b"PK\3\4"
 _END = struct.Struct("<4s6xHIIH")
 _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR_SIZE = 20
-_MOST_EXTRA = 128
+_MAX_EXTRA = 128
 _ENTRY = struct.Struct("<4s6xH8xIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 _NO_DIRECTORY = "is cut short: its zip directory is missing"
@@ -108,7 +108,7 @@ def _widen(values: list[int], extra: bytes) -> list[int]:
     at = 0
     while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
         at += 4 + field[1]
-        if at > _MOST_EXTRA:
+        if at > _MAX_EXTRA:
             raise Unreadable("a member has too many extra fields")
     wide = iter(struct.unpack_from(f"<{values.count(0xFFFFFFFF)}Q", extra, at + 4))
     return [next(wide) if value == 0xFFFFFFFF else value for value in values]

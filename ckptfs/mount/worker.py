@@ -122,7 +122,7 @@ class Worker(pyfuse3.Operations):
         """A rule that may destroy or move a save, which must first be sealed if it can be."""
 
         def after_sealing() -> T:
-            self._closing.seal_stragglers()
+            self._closing.seal_pending()
             return rule(*args)
 
         return await self._rule(after_sealing, heavy=heavy)
@@ -255,7 +255,7 @@ class Worker(pyfuse3.Operations):
         """A directory's handle is its inode, so there is nothing to release."""
 
     async def fsyncdir(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._rule(self._closing.seal_stragglers)
+        await self._rule(self._closing.seal_pending)
         await self._slow(self._store.catalog.sync)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
@@ -291,10 +291,10 @@ class Worker(pyfuse3.Operations):
         await self._completed(inode)
 
     async def fsync(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._rule(self._closing.seal_stragglers)
+        await self._rule(self._closing.seal_pending)
         await self._slow(self._closing.fsync, protocol.handle_of(fh))
 
     async def release(self, fh: FileHandleT) -> None:
         if await self._rule(self._closing.release, protocol.handle_of(fh)):
             await trio.sleep(0.01)  # Nobody waits for this reply.
-            await self._rule(self._closing.seal_stragglers)
+            await self._rule(self._closing.seal_pending)

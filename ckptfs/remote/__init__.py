@@ -24,11 +24,15 @@ __all__ = [
 
 
 def open_remote(
-    spec: RemoteSpec, *, patience: float = 20, create: bool = False, cancel: threading.Event | None = None
+    spec: RemoteSpec,
+    *,
+    retry_timeout: float = 20,
+    create: bool = False,
+    cancel: threading.Event | None = None,
 ) -> Remote:
     """Open a remote without sending it a request.
 
-    Each call retries passing faults for `patience` seconds and then raises Unreachable, or Cancelled
+    Each call retries passing faults for `retry_timeout` seconds and then raises Unreachable, or Cancelled
     once `cancel` is set. `create` makes a directory remote's root. A bucket is never created.
     """
     cancel = cancel or threading.Event()
@@ -36,9 +40,9 @@ def open_remote(
     if spec.is_s3:
         from ckptfs.remote.s3 import S3Remote  # boto3 is slow to import
 
-        remote = S3Remote(spec, timeout=min(max(patience, 5), 60), cancel=cancel)
+        remote = S3Remote(spec, timeout=min(max(retry_timeout, 5), 60), cancel=cancel)
     else:
         remote = DirectoryRemote(spec.url, create=create)
     if spec.bandwidth:
         remote = Throttled(remote, spec.bandwidth, cancel)
-    return Retrying(remote, patience, cancel)
+    return Retrying(remote, retry_timeout, cancel)

@@ -18,10 +18,10 @@ LONGEST_PAUSE = 3.0
 
 
 class Retrying:
-    def __init__(self, inner: Remote, patience: float, cancel: threading.Event) -> None:
+    def __init__(self, inner: Remote, retry_timeout: float, cancel: threading.Event) -> None:
         self.url = inner.url
         self._inner = inner
-        self._patience = patience
+        self._retry_timeout = retry_timeout
         self._cancel = cancel
 
     def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
@@ -58,9 +58,11 @@ class Retrying:
                 cancellation.check(self._cancel, self.url)
                 now, first = time.monotonic(), deadline is None
                 if deadline is None:  # A stall began before it was noticed, and is still replaced once.
-                    deadline = now + self._patience - (error.seconds if isinstance(error, Stalled) else 0)
-                futile = isinstance(error, NoSuchRoot | FixedCredentials) and self._patience != math.inf
-                if futile or (now >= deadline and not (first and self._patience)):
+                    deadline = (
+                        now + self._retry_timeout - (error.seconds if isinstance(error, Stalled) else 0)
+                    )
+                futile = isinstance(error, NoSuchRoot | FixedCredentials) and self._retry_timeout != math.inf
+                if futile or (now >= deadline and not (first and self._retry_timeout)):
                     raise
             cancellation.pause(min(deadline - now, random.uniform(pause / 2, pause)), self._cancel, self.url)
             pause = min(pause * 2, LONGEST_PAUSE)

@@ -23,7 +23,7 @@ class State(StrEnum):
 
 
 @dataclass
-class Facts:
+class CheckpointInfo:
     """What is known of a generation besides its files."""
 
     layout: str = ""
@@ -57,7 +57,7 @@ class Generation:
     """By path below `path`; the empty path is the checkpoint itself."""
     state: State
     state_at: float
-    facts: Facts
+    facts: CheckpointInfo
 
     @property
     def run(self) -> bytes:
@@ -87,4 +87,4 @@ class Generation:
     @classmethod
     def from_row(cls, id: int, path: bytes, files: bytes, state: str, at: float, info: str) -> "Generation":
         entries = {name: Entry(*entry) for name, entry in msgpack.unpackb(files)}
-        return cls(id, path, entries, State(state), at, Facts(**json.loads(info)))
+        return cls(id, path, entries, State(state), at, CheckpointInfo(**json.loads(info)))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgpack
 
 KEY = b"e"
-MOST_TERMS = 1000
+MAX_TERMS = 1000
 _EPOCH_IN_KEY = re.compile(r"[a-z]+/([0-9]{8})-")
 
 
@@ -42,7 +42,7 @@ def extended(record: bytes | None, term: Term) -> bytes | None:
     terms = decode(record)
     if terms and terms[-1].epoch == term.epoch:
         return None
-    packed: bytes = msgpack.packb([*terms, term][-MOST_TERMS:])
+    packed: bytes = msgpack.packb([*terms, term][-MAX_TERMS:])
     return packed
 
 

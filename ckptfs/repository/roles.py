@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfs.errors import Damaged, UsageError
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.remote import NotFound, Remote
 from ckptfs.repository import lease, snapshots
 from ckptfs.repository.lineage import epoch_in
@@ -43,7 +43,7 @@ def write_role(remote: Remote, role: Role, *, exclusive: bool = True) -> None:
     remote.put(lease.epoch_key(role.epoch), json.dumps(body).encode(), exclusive=exclusive)
 
 
-def identify(remote: Remote, tell: Tell) -> str | None:
+def identify(remote: Remote, tell: Notify) -> str | None:
     """The volume in a remote, or None if it is empty. Its other objects stand in for a bad marker."""
     try:
         return read_volume(remote)

@@ -21,7 +21,7 @@ from ckptfs.repository.marker import FORMAT, check_format
 SNAPSHOTS, SEGMENTS, COPY = "snapshots/", "meta/", ".copy"
 _MAGIC = b"ckptfs-m"
 _PART_BYTES = 8 << 20
-_MOST_BYTES = 1 << 30
+_MAX_BYTES = 1 << 30
 _MERGE_BYTES = 4 << 20
 Record = tuple[bytes, bytes | None]
 
@@ -71,7 +71,7 @@ def read_object(remote: Remote, key: str) -> Any:
         )
     check_format(body[head], f"{remote.url}/{key}")
     try:
-        if not 0 <= zstandard.frame_content_size(body[head + 1 :]) <= _MOST_BYTES:
+        if not 0 <= zstandard.frame_content_size(body[head + 1 :]) <= _MAX_BYTES:
             raise ValueError("too large")
         return msgpack.unpackb(zstandard.decompress(body[head + 1 :]))
     except (ValueError, zstandard.ZstdError) as error:

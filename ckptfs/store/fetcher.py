@@ -13,10 +13,10 @@ from ckptfs.repository.chunks import Extent
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 
-_MOST_FILES = 64
-_MOST_BYTES = 1 << 30
+_MAX_FILES = 64
+_MAX_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 20
-_MOST_SMALL_FILES = 128  # Each holds a descriptor.
+_MAX_SMALL_FILES = 128  # Each holds a descriptor.
 
 
 class _Small(NamedTuple):
@@ -45,14 +45,14 @@ class Fetcher:
         extents = self._store.catalog.chunks.extents(version.id)
         if version.size <= _SMALL_BYTES:
             self._small.append(_Small(path, version.size, extents, os.dup(fd), then))
-            if len(self._small) >= _MOST_SMALL_FILES or sum(each.size for each in self._small) >= GROUP_BYTES:
+            if len(self._small) >= _MAX_SMALL_FILES or sum(each.size for each in self._small) >= GROUP_BYTES:
                 self._fetch_small()
             return
         download = Download(self._reader, extents, fd, self._step)
         self._running.append((download, path, version.size, then))
         while (
-            len(self._running) > _MOST_FILES
-            or sum(size for _, _, size, _ in list(self._running)[1:]) > _MOST_BYTES
+            len(self._running) > _MAX_FILES
+            or sum(size for _, _, size, _ in list(self._running)[1:]) > _MAX_BYTES
         ):
             self._finish_one()
 

@@ -27,8 +27,8 @@ def stamp(path: Path) -> tuple[int, int, int] | None:
     return found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def is_being_mended(store: Store, hot: int) -> bool:
-    """Ask inside the transaction that hands the file to writers: `mend` then cannot start unseen."""
+def is_being_repaired(store: Store, hot: int) -> bool:
+    """Ask inside the transaction that hands the file to writers, so that no repair can start unseen."""
     try:
         with store.hot_path(hot).open("rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -52,7 +52,7 @@ def downloading(reader: Callable[[], "ChunkReader"]) -> Fill:
     return fill
 
 
-def mend(store: Store, version: Version, fill: Fill) -> bool | None:
+def repair_in_place(store: Store, version: Version, fill: Fill) -> bool | None:
     """Check a version's hot file and repair it in place. Safe beside a mount.
 
     Return whether it was bad; or None, with nothing done, if the file has gone to a writer or been evicted.

@@ -44,5 +44,9 @@ class Membership(NamedTuple):
         from ckptfs.catalog.postgres import Postgres
 
         return Postgres(
-            self.url, self.name, lease=settings.lease_time, patience=settings.catalog_timeout, patient=patient
+            self.url,
+            self.name,
+            lease=settings.lease_time,
+            retry_timeout=settings.catalog_timeout,
+            patient=patient,
         )

@@ -29,12 +29,12 @@ def await_closing(store: Store, inode: Inode) -> None:
 
 
 def _wait(store: Store, node: int | None, pending: Callable[[], bool]) -> None:
-    started, patience = time.monotonic(), store.settings.read_timeout
+    started, timeout = time.monotonic(), store.settings.read_timeout
     while retrying(pending):
         waited = time.monotonic() - started
-        if waited > patience:
+        if waited > timeout:
             raise TimedOut(
-                f"A file is only on {store.catalog.nodes.host(node)} after {format_duration(patience)}. "
+                f"A file is only on {store.catalog.nodes.host(node)} after {format_duration(timeout)}. "
                 "See `ckptfs status` there, or raise read_timeout."
             )
         time.sleep(min(0.25, 0.003 + waited / 10))

@@ -15,15 +15,19 @@ from ckptfs.store.store import Store
 if TYPE_CHECKING:
     from ckptfs.data.read.reader import ChunkReader
 
-PATIENCE = 10.0
-BRIEF = 1.0
+RETRY_TIMEOUT = 10.0
+SHORT_RETRY_TIMEOUT = 1.0
 """The patience with a remote that there is an alternative to."""
 
 
 def primary(
-    store: Store, *, patience: float = PATIENCE, create: bool = False, cancel: threading.Event | None = None
+    store: Store,
+    *,
+    retry_timeout: float = RETRY_TIMEOUT,
+    create: bool = False,
+    cancel: threading.Event | None = None,
 ) -> Remote:
-    return open_remote(store.remote_specs()[0], patience=patience, create=create, cancel=cancel)
+    return open_remote(store.remote_specs()[0], retry_timeout=retry_timeout, create=create, cancel=cancel)
 
 
 def specs_in_use(store: Store) -> list[RemoteSpec]:
@@ -33,29 +37,29 @@ def specs_in_use(store: Store) -> list[RemoteSpec]:
     return [asked.get(url) or RemoteSpec(url) for url in urls]
 
 
-def open_reader(store: Store, patience: float = PATIENCE) -> "ChunkReader":
+def open_reader(store: Store, retry_timeout: float = RETRY_TIMEOUT) -> "ChunkReader":
     """A reader that falls back from the primary to the replicas, and waits only if none can serve it."""
     from ckptfs.data.read.reader import ChunkReader
 
     first, *replicas = specs_in_use(store)
     if not replicas:
-        return ChunkReader(store.catalog.chunks, [open_remote(first, patience=patience)])
-    remotes = [open_remote(first, patience=min(patience, BRIEF))]
+        return ChunkReader(store.catalog.chunks, [open_remote(first, retry_timeout=retry_timeout)])
+    remotes = [open_remote(first, retry_timeout=min(retry_timeout, SHORT_RETRY_TIMEOUT))]
     for spec in replicas:
         with suppress(UsageError):  # Such as a profile that this user lacks.
-            remotes.append(open_remote(spec, patience=min(patience, BRIEF)))
-    return ChunkReader(store.catalog.chunks, [*remotes, _Whichever(remotes, patience)])
+            remotes.append(open_remote(spec, retry_timeout=min(retry_timeout, SHORT_RETRY_TIMEOUT)))
+    return ChunkReader(store.catalog.chunks, [*remotes, _FailoverRemote(remotes, retry_timeout)])
 
 
-class _Whichever:
+class _FailoverRemote:
     """A reader's last resort: it asks the remotes in turn until one is back."""
 
-    def __init__(self, remotes: Sequence[Remote], patience: float) -> None:
-        self._remotes, self._patience = remotes, patience
+    def __init__(self, remotes: Sequence[Remote], retry_timeout: float) -> None:
+        self._remotes, self._retry_timeout = remotes, retry_timeout
         self.url, self._first = remotes[0].url, remotes[0]
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._retry_timeout
         while True:
             errors: list[CkptfsError] = []
             for remote in self._remotes:

@@ -13,7 +13,7 @@ from ckptfs_cli import options
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import describe_savings, print_document, print_json, print_table, say
 
-_MOST_IDLE_RUNS = 20
+_MAX_IDLE_RUNS = 20
 _NOT_KNOWN = "not known here, only where the volume is written"
 _ACTIVITY = {True: "active", False: "idle", None: "not known"}
 _RUN_HEADER = (
@@ -151,7 +151,7 @@ def _print(found: dict[str, Any]) -> None:
             ("NODE", "HOST", "STATE", "HEARD", "TO UPLOAD", "ERROR"), list(map(_node, found["nodes"]))
         )
     idle = sorted((run for run in found["runs"] if not run["active"]), key=lambda run: run["time"] or 0)
-    hidden = {run["run"] for run in idle[:-_MOST_IDLE_RUNS]}
+    hidden = {run["run"] for run in idle[:-_MAX_IDLE_RUNS]}
     if found["runs"]:
         say()
         print_table(_RUN_HEADER, [_run(run) for run in found["runs"] if run["run"] not in hidden])

@@ -14,7 +14,7 @@ from ckptfs_cli import options
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import print_json, progress_bar, say, tell
 
-_MOST_LINES = 50
+_MAX_LINES = 50
 
 
 def _share_and_path(read_data: str | None, path: str | None) -> tuple[float, str | None]:
@@ -40,10 +40,10 @@ def _print(report: dict[str, Any]) -> None:
             ]
         )
     for group in lines:
-        for line in group[:_MOST_LINES]:
+        for line in group[:_MAX_LINES]:
             say(line)
-        if len(group) > _MOST_LINES:
-            say(f"And {len(group) - _MOST_LINES} more, which --json lists.")
+        if len(group) > _MAX_LINES:
+            say(f"And {len(group) - _MAX_LINES} more, which --json lists.")
     checked = report["checked"]
     read = f", and read {format_size(checked['read'])}" if checked["read"] else ""
     say(f"Checked {checked['files']} files and {checked['objects']} objects{read}. {_verdict(report)}")

@@ -12,7 +12,7 @@ from ckptfs.errors import Damaged
 from ckptfs.model import Entry
 from ckptfs.remote import RemoteSpec, open_remote
 from ckptfs.repository import records, snapshots
-from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.repository.marker import create_volume
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.session import attach
@@ -32,7 +32,7 @@ def path(name, entry):
 
 
 def generation(name, files, number=50, state=State.DELETED, **facts):
-    made = Generation(number, name, files, state, 1.0, replace(Facts("directory"), **facts))
+    made = Generation(number, name, files, state, 1.0, replace(CheckpointInfo("directory"), **facts))
     return {records.generation_key(number): records.encode_generation(made)}
 
 

@@ -14,7 +14,7 @@ from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.model import ROOT, Entry
 from ckptfs.mount.vfs import names
 from ckptfs.mount.vfs.rules import Caller, Refused
-from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.lookback import Lookback, age
 from ckptfs_lifecycle.publish import commit
@@ -43,8 +43,8 @@ def test_a_file_has_at_most_so_many_names(volume):
         rules = names.Names(writing.store, MountHooks(writing.store))
         file = rules.mknod(caller(), ROOT, b"first", FILE)
         with writing.store.catalog.write() as tx:
-            tx.run("UPDATE inodes SET nlink = ? WHERE id = ?", limits.MOST_LINKS - 1, file.id)
-        assert rules.link(caller(), file.id, ROOT, b"last").nlink == limits.MOST_LINKS
+            tx.run("UPDATE inodes SET nlink = ? WHERE id = ?", limits.MAX_LINKS - 1, file.id)
+        assert rules.link(caller(), file.id, ROOT, b"last").nlink == limits.MAX_LINKS
         assert refusal(rules.link, file.id, ROOT, b"one more") == errno.EMLINK
 
 
@@ -54,7 +54,7 @@ def test_a_cluster_publishes_its_longest_path_and_refuses_a_longer_one(tmp_path,
     with volume.writing() as writing:
         rules = names.Names(writing.store, MountHooks(writing.store))
         parts, parent = [b"top", *(noise[n : n + 250] for n in range(0, 2250, 250))], ROOT
-        last = noise[3000:][: limits.MOST_SHARED_DIRECTORY_BYTES - len(b"/".join(parts)) - 1]
+        last = noise[3000:][: limits.MAX_SHARED_DIRECTORY_BYTES - len(b"/".join(parts)) - 1]
         for part in parts:
             parent = rules.mknod(caller(), parent, part, DIRECTORY).id
         deepest = rules.mknod(caller(), parent, last, DIRECTORY).id
@@ -73,7 +73,7 @@ def test_a_cluster_publishes_its_longest_path_and_refuses_a_longer_one(tmp_path,
 
 def test_a_record_that_no_node_could_load_is_not_published(volume, tmp_path, monkeypatch):
     volume.save("small", b"data")
-    monkeypatch.setattr(commit, "MOST_RECORD_BYTES", 150)
+    monkeypatch.setattr(commit, "MAX_RECORD_BYTES", 150)
     with pytest.raises(CkptfsError, match="large cannot be published: its list of chunks"):
         volume.save("large", b"x" * (24 << 20))
     assert restored(tmp_path / "remote") == {"small": b"data"}
@@ -81,8 +81,8 @@ def test_a_record_that_no_node_could_load_is_not_published(volume, tmp_path, mon
 
 def test_no_id_is_handed_out_that_a_new_node_would_refuse(volume):
     with volume.store() as store:
-        store.catalog.skip_ids(limits.MOST_ID - 2)
-        assert store.catalog.tick() == limits.MOST_ID - 1
+        store.catalog.skip_ids(limits.MAX_ID - 2)
+        assert store.catalog.tick() == limits.MAX_ID - 1
         with pytest.raises(CkptfsError, match="used up its ids"):
             store.catalog.tick()
 
@@ -102,7 +102,7 @@ def test_a_broken_page_gets_a_sentence_and_is_not_held_against_a_checkpoint(volu
 
 def generation(number, sealed, series=""):
     files = {b"": Entry(FILE, 0, 0, 0, 0, 0, 0, None, sealed)}
-    return Generation(number, b"run/%d" % number, files, State.CURRENT, 0, Facts(series=series))
+    return Generation(number, b"run/%d" % number, files, State.CURRENT, 0, CheckpointInfo(series=series))
 
 
 def test_looking_back_finds_what_a_full_search_does_and_reads_little(tmp_path, new_catalog, monkeypatch):

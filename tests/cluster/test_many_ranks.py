@@ -8,7 +8,7 @@ from ckptfs.catalog import packing
 from ckptfs.catalog.state import SOUND
 from ckptfs.data.write import bases
 from ckptfs.model import Entry
-from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.heal.candidates import suspects
 
@@ -35,7 +35,9 @@ def test_a_checkpoint_that_was_found_sound_is_looked_at_again_once_a_chunk_goes_
     ):
         (saved,) = a.save(safetensors(w=weights(0)))
         files = {b"": Entry(0o100644, 0, 0, 0, 0, 0, 0, version=saved.version)}
-        generation = Generation(b.catalog.tick(), b"model.safetensors", files, State.CURRENT, 0, Facts())
+        generation = Generation(
+            b.catalog.tick(), b"model.safetensors", files, State.CURRENT, 0, CheckpointInfo()
+        )
         assert suspects(b, generation) == set() and b.catalog.get(SOUND)[1] == [generation.id]
         a.index.mark_bad(a.index.extents(saved.version)[0].hash)
         assert suspects(b, generation) == {saved.version}

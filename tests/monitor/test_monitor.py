@@ -13,7 +13,7 @@ from support.mounts import eventually
 from support.runs import weights
 from support.s3 import free_port
 
-from ckptfs.catalog.event_log import Diary
+from ckptfs.catalog.event_log import EventLog
 from ckptfs.catalog.state import ANNOUNCED, MONITOR_ERROR
 from ckptfs_lifecycle.monitor.hook import call
 
@@ -79,7 +79,7 @@ def test_the_hook_hears_each_event_once_with_names_as_text(mount, run, tmp_path)
     eventually(lambda: of("durable"))
     run.write("step-2.safetensors", weights(2)[:999])
     eventually(lambda: of("damaged"))
-    eventually(lambda: not Diary(mount.catalog, "hook", 1).numbers())
+    eventually(lambda: not EventLog(mount.catalog, "hook", 1).numbers())
     os.kill(mount.node.pids()["mover"], signal.SIGKILL)
     run.write("step-3.safetensors", weights(3))
     eventually(lambda: "3" in of("durable"))

@@ -146,7 +146,7 @@ def test_history_is_bounded(mount, run, monkeypatch):
     for step in range(4):
         run.save(f"step-{step}")
     run.sync()
-    monkeypatch.setattr(history, "MOST_SAVES", 2)
+    monkeypatch.setattr(history, "MAX_SAVES", 2)
     with stalled(run):
         mount.catalog.set(SAVES_WAITING, [1 << 60])  # One that has gone, so that there is something to write.
         history.observe(run.store)

@@ -78,7 +78,7 @@ def test_a_user_is_told_of_apparmor(confined):
 
 def test_doctor_tries_the_real_path_and_leaves_nothing(confined, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "_is_privileged", lambda: False, raising=False)
-    monkeypatch.setattr(machine, "_MOST_BLOCKS", 1)
+    monkeypatch.setattr(machine, "_MAX_BLOCKS", 1)
 
     def fuse(place):
         words = ["doctor", str(place), "--store", str(confined.store), "--json"]

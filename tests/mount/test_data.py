@@ -14,7 +14,7 @@ import pytest
 from support.live import MIB, call, libc, new_store, noise, opened, refused
 from support.mounts import eventually, tree_of
 
-from ckptfs.store.hot_repair import mend
+from ckptfs.store.hot_repair import repair_in_place
 
 OLD = noise(5 * MIB + 123)
 KEEP_SIZE, PUNCH_HOLE = 1, 2
@@ -149,7 +149,7 @@ def test_an_edit_spares_a_version_that_is_not_yet_durable(mount, top, tmp_path, 
     same = edit(top / "file") == edit(tmp_path / "twin")
     assert same and (top / "file").read_bytes() == (tmp_path / "twin").read_bytes()
     kept = mount.store.hot_path(mount.catalog.versions[old].hot).read_bytes()
-    mount.catalog.versions.let_go(b"test")
+    mount.catalog.versions.release(b"test")
     (top / "file").unlink()
     assert kept.startswith(OLD)
 
@@ -266,7 +266,7 @@ def test_a_write_waits_for_a_check_that_would_undo_it(mount, top):
             write = pool.submit(os.pwrite, fd, b"new", 0)
             assert not wait([write], 0.2).done
         assert write.result() == 3
-        assert mend(mount.store, version, fill=None) is None
+        assert repair_in_place(mount.store, version, fill=None) is None
     assert (top / "file").read_bytes() == b"new" + OLD[3:]
 
 

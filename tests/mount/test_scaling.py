@@ -38,7 +38,7 @@ class Job:
         while True:
             try:
                 if destructive:
-                    self.files.closing.seal_stragglers()
+                    self.files.closing.seal_pending()
                 return rule(caller, *arguments)
             except NotReady as waiting:
                 waiting.work()

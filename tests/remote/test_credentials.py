@@ -23,10 +23,10 @@ def keys(proxy, tmp_path, monkeypatch):
     return keys
 
 
-def failure(url, patience=0):
+def failure(url, retry_timeout=0):
     """What a listing raises."""
     with pytest.raises(Exception) as caught:
-        list(open_remote(RemoteSpec(url), patience=patience).list())
+        list(open_remote(RemoteSpec(url), retry_timeout=retry_timeout).list())
     assert isinstance(caught.value, CkptfsError)
     return caught.value
 

@@ -19,7 +19,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def remote(root):
-    return open_remote(RemoteSpec(str(root)), create=True, patience=0)
+    return open_remote(RemoteSpec(str(root)), create=True, retry_timeout=0)
 
 
 def assert_unreachable(remote):
@@ -41,7 +41,7 @@ def fail_with(number):
 
 
 def test_only_create_makes_the_root(root):
-    assert_unreachable(open_remote(RemoteSpec(str(root)), patience=3600))
+    assert_unreachable(open_remote(RemoteSpec(str(root)), retry_timeout=3600))
     assert not root.parent.exists()
 
 
@@ -67,7 +67,7 @@ def test_the_bare_mount_point_is_not_taken_for_the_remote(root):
     if subprocess.run(["mount", "-t", "tmpfs", "none", root], capture_output=True, timeout=30).returncode:
         pytest.skip("cannot mount a tmpfs")
     try:
-        remote = open_remote(RemoteSpec(str(root)), patience=0)
+        remote = open_remote(RemoteSpec(str(root)), retry_timeout=0)
         remote.put("a/b", b"1")
     finally:
         subprocess.run(["umount", root], check=True, timeout=30)
@@ -75,8 +75,8 @@ def test_the_bare_mount_point_is_not_taken_for_the_remote(root):
     assert os.listdir(root) == []
 
 
-def test_endless_patience_waits_for_the_root(root):
-    remote = open_remote(RemoteSpec(str(root)), patience=math.inf)
+def test_an_endless_retry_timeout_waits_for_the_root(root):
+    remote = open_remote(RemoteSpec(str(root)), retry_timeout=math.inf)
     threading.Timer(0.1, root.mkdir, kwargs={"parents": True}).start()
     remote.put("k", b"1")
     assert (root / "k").read_bytes() == b"1"

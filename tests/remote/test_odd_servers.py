@@ -27,7 +27,7 @@ NOT_THE_OBJECT = {
 
 
 def test_an_answer_that_is_not_the_object_is_a_passing_fault(proxy):
-    remote = open_remote(RemoteSpec(proxy.url), patience=0)
+    remote = open_remote(RemoteSpec(proxy.url), retry_timeout=0)
     remote.put("k", DATA)
     for fault in NOT_THE_OBJECT.values():
         for part in ((100, 1000), (0, 10), (100,), ()):
@@ -43,7 +43,7 @@ def test_an_answer_that_is_not_the_object_is_a_passing_fault(proxy):
 
 
 def test_a_server_that_ignores_ranges_works_and_its_damage_is_still_damage(proxy):
-    remote = open_remote(RemoteSpec(proxy.url), patience=0)
+    remote = open_remote(RemoteSpec(proxy.url), retry_timeout=0)
     remote.put("page", PAGE)
     assert remote.get("page") == PAGE
     remote.put("k", DATA)

@@ -63,17 +63,17 @@ def test_a_listing_goes_on_after_a_failed_page(remote, proxy):
 def test_an_answer_that_is_no_listing_is_not_an_empty_remote(proxy, page):
     proxy.inject(page, method="GET")
     with pytest.raises(Unreachable):
-        list(open_remote(RemoteSpec(proxy.url), patience=0).list())
+        list(open_remote(RemoteSpec(proxy.url), retry_timeout=0).list())
 
 
 def test_an_outage_ends_in_an_error_or_is_waited_out_or_cancelled(proxy):
     cancel = threading.Event()
-    patient = open_remote(RemoteSpec(proxy.url), patience=math.inf, cancel=cancel)
+    patient = open_remote(RemoteSpec(proxy.url), retry_timeout=math.inf, cancel=cancel)
     with ThreadPoolExecutor(1) as pool:
         with proxy.outage():
             upload = pool.submit(patient.put, "k", DATA)
             with pytest.raises(Unreachable, match=proxy.url):
-                open_remote(RemoteSpec(proxy.url), patience=0.2).get("k")
+                open_remote(RemoteSpec(proxy.url), retry_timeout=0.2).get("k")
             assert not upload.done()
         upload.result(30)
         with proxy.outage():
@@ -132,7 +132,7 @@ def test_a_server_that_refuses_crc32_gets_md5(remote, proxy, minio, refusal):
 
 
 def test_a_server_that_stores_other_bytes_without_checking_is_caught(proxy):
-    remote = open_remote(RemoteSpec(proxy.url), patience=0)
+    remote = open_remote(RemoteSpec(proxy.url), retry_timeout=0)
     proxy.hidden_headers.add(CRC32)
     gate = proxy.inject(Gate(), method="GET")
     with ThreadPoolExecutor(1) as pool:
@@ -215,5 +215,5 @@ def test_wrong_settings_get_a_sentence_without_the_secret(s3, minio, monkeypatch
     for name, value in changes.items():
         monkeypatch.setenv(name, value.format(address=s3.endpoint.removeprefix("http://")))
     with pytest.raises(UsageError, match=expected) as caught:
-        open_remote(RemoteSpec(s3.url), patience=1).put("k", DATA)
+        open_remote(RemoteSpec(s3.url), retry_timeout=1).put("k", DATA)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))

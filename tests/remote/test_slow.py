@@ -26,7 +26,7 @@ def pool(proxy):
 
 
 def test_a_trickle_is_replaced_and_a_slow_link_is_not(proxy, pool, monkeypatch):
-    remote = open_remote(RemoteSpec(proxy.url), patience=5)
+    remote = open_remote(RemoteSpec(proxy.url), retry_timeout=5)
     for key in ("headers", "body", "listed/1"):
         proxy.bucket.write(key, DATA)
     proxy.bucket.write("slow", DATA[:24_000])
@@ -73,7 +73,9 @@ def test_a_request_is_watched_through_tls(proxy, pool, tmp_path, monkeypatch):
     accept = proxy.get_request
     monkeypatch.setattr(proxy, "get_request", lambda: (context.wrap_socket(accept()[0], True), None))
     monkeypatch.setenv("AWS_CA_BUNDLE", str(pem))
-    remote = open_remote(RemoteSpec(proxy.url, endpoint=proxy.endpoint.replace("http", "https")), patience=0)
+    remote = open_remote(
+        RemoteSpec(proxy.url, endpoint=proxy.endpoint.replace("http", "https")), retry_timeout=0
+    )
     remote.put("k", DATA * 5)
     assert remote.get("k") == DATA * 5
     proxy.inject(TRICKLE_BODY)

@@ -51,7 +51,7 @@ def test_a_pruned_checkpoint_is_the_last_good_one_once_its_successor_is_lost(vol
 def test_a_checkpoint_that_is_good_only_on_this_node_displaces_no_durable_one(volume):
     good = volume.save("run/step-1", Model().train())
     save_and_rot(volume, "run/step-2", hot=True)
-    assert (found := verify(volume)).hurt and not found.lost
+    assert (found := verify(volume)).affected and not found.lost
     volume.prune(keep_last=1)
     assert volume.paths() == ["run/step-1", "run/step-2"]
     volume.remove("run/step-1")

@@ -67,14 +67,14 @@ class Watched:
 
 
 def directory(path):
-    return Watched(open_remote(RemoteSpec(str(path)), create=True, patience=0))
+    return Watched(open_remote(RemoteSpec(str(path)), create=True, retry_timeout=0))
 
 
 class Node:
     def __init__(self, root, remote, url=None):
         (root / "hot").mkdir(parents=True)
         self.root, self.remote = root, remote
-        self.db = Database(root, url and Postgres(url, root.name, lease=600, patience=5))
+        self.db = Database(root, url and Postgres(url, root.name, lease=600, retry_timeout=5))
         self.index = ChunkIndex(self.db)
         self.reader = ChunkReader(self.index, [remote], threads=2)
 

@@ -31,8 +31,8 @@ class Applier:
             with validate.refusing(self._snapshot.key, records.generation_key(torn.id)):
                 validate.check_place(self._catalog, torn)
         if any(key.startswith(records.PACK) for key in contents):
-            self._forgive()
-        self._versions.let_go(_HOLDER)
+            self._clear_damage()
+        self._versions.release(_HOLDER)
         self._catalog.changes.clear()
         self._note_unsettled()
 
@@ -134,7 +134,7 @@ class Applier:
         generations.save(generation)
         self._checkpoints.add(generation.path)
 
-    def _forgive(self) -> None:
+    def _clear_damage(self) -> None:
         """A read fails if the writer's gc has moved a chunk. Now that the new place is known, it need not."""
         for version in self._versions.damaged():
             if version.stored and not self._catalog.chunks.bad_extents(version.id):

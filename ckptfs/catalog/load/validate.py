@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.limits import MOST_ID
+from ckptfs.catalog.limits import MAX_ID
 from ckptfs.errors import Damaged
 from ckptfs.model import Entry, is_valid_name, join, lineage, show, split
 from ckptfs.repository import records
-from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.repository.records import Content
 from ckptfs.repository.snapshots import Snapshot
 
@@ -46,7 +46,7 @@ def _all(kind: type | tuple[type, ...], *values: object) -> bool:
 
 def check_snapshot(snapshot: Snapshot, key: str) -> None:
     _require(snapshot.key == key, "it has another snapshot's name")
-    _require(_within(0, MOST_ID, snapshot.last_id) and _all(float, snapshot.time), "its numbers are wrong")
+    _require(_within(0, MAX_ID, snapshot.last_id) and _all(float, snapshot.time), "its numbers are wrong")
     for parts, size in snapshot.segments:
         _require(_all(list, parts) and _all(str, *parts) and _all(int, size), "its segments are wrong")
         for part in parts:
@@ -79,7 +79,7 @@ def check_entry(entry: Entry) -> None:
     )
     version, target = entry.version, entry.target
     _require(
-        _within(1, MOST_ID, version) if stat.S_ISREG(entry.mode) else version is None,
+        _within(1, MAX_ID, version) if stat.S_ISREG(entry.mode) else version is None,
         "its content does not suit its type",
     )
     is_target = isinstance(target, bytes) and 0 < len(target) < _PATH_MAX and b"\0" not in target
@@ -110,7 +110,7 @@ def check_place(catalog: Catalog, torn: Generation) -> None:
     _require(links.isdisjoint(directories), "it is below a symbolic link")
 
 
-def _check_facts(facts: Facts) -> None:
+def _check_facts(facts: CheckpointInfo) -> None:
     _require(
         _all(dict, facts.metrics, facts.pointers)
         and _all(list, facts.best, *facts.pointers.values())

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1
 KEPT = 4  # chunks, for `read`
-SHUN_SECONDS = 30  # For this long, a remote that did not answer is asked last.
+BACKOFF_SECONDS = 30  # For this long, a remote that did not answer is asked last.
 SECOND_LOOKS = (0.1, 0.4, 1.5)  # The pauses before a chunk that no remote has good is asked for again.
 SETTLED_SECONDS = 30  # For this long after damage has proved real, more of it is believed with no pause.
 
@@ -46,7 +46,7 @@ class ChunkReader:
         self.landed = Landed()
         self._last_read: dict[bytes, Buffer] = {}
         self._damaged_until = 0.0
-        self._shunned: dict[int, float] = {}
+        self._backoff_until: dict[int, float] = {}
         self._requests = ThreadPoolExecutor(2 * threads, "get")
         self._queue: queue.PriorityQueue[tuple[int, int, Work, Work]] = queue.PriorityQueue()
         self._order = itertools.count()
@@ -160,7 +160,9 @@ class ChunkReader:
             yield "", b""
             return
         now = time.monotonic()
-        for number in sorted(range(len(self.remotes)), key=lambda each: self._shunned.get(each, 0) > now):
+        for number in sorted(
+            range(len(self.remotes)), key=lambda each: self._backoff_until.get(each, 0) > now
+        ):
             if number in silent:
                 continue
             try:
@@ -169,7 +171,7 @@ class ChunkReader:
                 continue
             except CkptfsError as error:
                 silent[number] = error
-                self._shunned[number] = time.monotonic() + SHUN_SECONDS
+                self._backoff_until[number] = time.monotonic() + BACKOFF_SECONDS
                 continue
             yield self.remotes[number].url, data
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from ckptfs.mount.relay import protocol as fuse
 
 log = logging.getLogger(__name__)
-_MOST_BLAME = 3.0
+_MAX_BLAME = 3.0
 OnReply = Callable[[int, bytes], None]
 """Takes an errno, or 0, and the reply's body."""
 
@@ -89,7 +89,7 @@ class WorkerLink:
         killed = code == -signal.SIGKILL
         for unique, pending in list(self._pending.items()):
             pending.blame += 0.05 if killed else 1
-            if pending.blame >= _MOST_BLAME:
+            if pending.blame >= _MAX_BLAME:
                 self._pending.pop(unique).on_reply(errno.EIO, b"")
         if not killed:
             time.sleep(0.2)

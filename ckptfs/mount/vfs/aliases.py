@@ -13,7 +13,7 @@ from ckptfs.catalog.catalog import Catalog
 from ckptfs.model import Inode
 from ckptfs.mount.vfs.rules import Refused
 
-_SHUNNED_SECONDS = 2.0
+_BACKOFF_SECONDS = 2.0
 _SHIFT = 48
 _ALIAS_BITS = 0xFFF << _SHIFT
 
@@ -26,7 +26,7 @@ def named_by(number: int) -> int:
 class Aliases:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._shunned: dict[int, float] = {}
+        self._backoff_until: dict[int, float] = {}
         self._open = self._read_open()
 
     def _read_open(self) -> set[int]:
@@ -43,7 +43,9 @@ class Aliases:
 
     def tidy(self) -> None:
         self._open = self._read_open()
-        self._shunned = {number: end for number, end in self._shunned.items() if end > time.monotonic()}
+        self._backoff_until = {
+            number: end for number, end in self._backoff_until.items() if end > time.monotonic()
+        }
 
     def inode(self, number: int) -> int:
         if not self._catalog.shared:
@@ -58,7 +60,7 @@ class Aliases:
         handles = self._catalog.handles
         if not inode.elsewhere:  # Else its handles here are about to be left behind.
             for number in (handle.seen_as for handle in handles.on(inode.id)):
-                if named_by(number) == inode.id and number not in self._shunned:
+                if named_by(number) == inode.id and number not in self._backoff_until:
                     return inode._replace(id=number)
         numbers = (inode.id + (alias << _SHIFT) for alias in itertools.count())
         return inode._replace(id=next(number for number in numbers if not handles.seen_as(number)))
@@ -66,5 +68,5 @@ class Aliases:
     def require_unused(self, number: int) -> None:
         """Before a number is opened on another file's content. If need be, have the kernel look again."""
         if self._catalog.handles.seen_as(number):
-            self._shunned[number] = time.monotonic() + _SHUNNED_SECONDS
+            self._backoff_until[number] = time.monotonic() + _BACKOFF_SECONDS
             raise Refused(errno.ESTALE)

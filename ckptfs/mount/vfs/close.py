@@ -11,7 +11,7 @@ import time
 
 from ckptfs.catalog.handles import HOT_SHIFT
 from ckptfs.mount.vfs.names import Names
-from ckptfs.mount.vfs.pending_seal import Stragglers
+from ckptfs.mount.vfs.pending_seal import PendingSeals
 from ckptfs.mount.vfs.rules import NotReady
 from ckptfs.store import seal
 from ckptfs.store.store import Store
@@ -24,7 +24,7 @@ class Closing:
         self._names = names
         self._fsynced: dict[int, tuple[int, int]] = {}
         self._unreleased: set[int] = set()
-        self._stragglers = Stragglers(store)
+        self._pending_seal = PendingSeals(store)
         self._inherited = {i.id for i in store.catalog.tree.at_work() if i.fsynced_size is not None}
         self._find_stragglers()
 
@@ -57,7 +57,7 @@ class Closing:
     def release(self, handle: int) -> bool:
         """Return whether the file is now a straggler."""
         self._unreleased.add(handle)  # The kernel never asks twice, even if the catalog's disk is full.
-        self.seal_stragglers()
+        self.seal_pending()
         with self._catalog.write():
             if found := self._catalog.handles.find(handle):
                 self._catalog.handles.remove(handle)
@@ -66,39 +66,39 @@ class Closing:
                 if self._catalog.shared:  # A reader of a file that had no version yet has an empty one.
                     self._catalog.versions.drop_hot_if_unused(found.hot)
         self._unreleased.remove(handle)
-        return bool(found and found.inode in self._stragglers)
+        return bool(found and found.inode in self._pending_seal)
 
     def seal_if_closed(self, inode: int) -> None:
         found = self._catalog.tree.inode(inode)
         if found and found.work and not any(handle.writable for handle in self._catalog.handles.on(inode)):
-            self._stragglers.add(inode, found.work)
+            self._pending_seal.add(inode, found.work)
             if seal.has_writer(self._store, found.work):
                 return
             fsynced = self._fsynced.pop(found.work, None)
             known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
             seal.seal(self._store, found, **known)
-        self._stragglers.discard(inode)
+        self._pending_seal.discard(inode)
 
-    def seal_stragglers(self, *, thorough: bool = False) -> None:
-        for inode in self._stragglers.ready(thorough=thorough):
+    def seal_pending(self, *, thorough: bool = False) -> None:
+        for inode in self._pending_seal.ready(thorough=thorough):
             self.seal_if_closed(inode)
 
     def _find_stragglers(self) -> None:
         with self._catalog.read():
             at_work = self._catalog.tree.at_work()
-            files = [inode for inode in at_work if inode.id not in self._stragglers]
+            files = [inode for inode in at_work if inode.id not in self._pending_seal]
             still_open = {h.inode for h in self._catalog.handles.all() if h.writable} if files else set()
         self._inherited &= {inode.id for inode in at_work}
         for inode in sorted(files, key=lambda inode: inode.closed_at or 0):
             if inode.work and inode.id not in still_open:
-                self._stragglers.add(inode.id, inode.work)
+                self._pending_seal.add(inode.id, inode.work)
 
     def catch_up(self) -> None:
         """Do what a full disk or a crash has left undone."""
         for handle in list(self._unreleased):
             self.release(handle)
         self._find_stragglers()
-        self.seal_stragglers(thorough=True)
+        self.seal_pending(thorough=True)
         for hot in list(self._fsynced):
             if not self._store.hot_path(hot).exists():
                 self._fsynced.pop(hot, None)

@@ -26,41 +26,41 @@ class Copies:
         self._made: list[_Copy] = []
         self._unsynced = False
 
-    def _needy(self, hot: int) -> list[Version]:
+    def _not_durable(self, hot: int) -> list[Version]:
         """The versions in a hot file that could not be fetched again."""
-        tenants = self._versions.on_hot_file(hot)
-        return [v for v in tenants if v.size and v.complete and not self._versions.is_safe(v)]
+        versions = self._versions.on_hot_file(hot)
+        return [v for v in versions if v.size and v.complete and not self._versions.is_safe(v)]
 
-    def _copy_for(self, needy: list[Version]) -> int | None:
-        ids = {version.id for version in needy}
+    def _copy_for(self, not_durable: list[Version]) -> int | None:
+        ids = {version.id for version in not_durable}
         return next((copy.hot for copy in self._made if ids <= copy.versions), None)
 
     def prepare(self, hot: int, *, keeps_prefix: bool) -> None:
         """Inside the transaction that hands `hot` to writers: return only if that can be done now."""
-        if hot_repair.is_being_mended(self._store, hot):  # New bytes would be taken for damage, and undone.
+        if hot_repair.is_being_repaired(self._store, hot):  # New bytes would be taken for damage, and undone.
             raise NotReady(lambda: time.sleep(0.01))
-        if not keeps_prefix and (needy := self._needy(hot)) and not self._copy_for(needy):
+        if not keeps_prefix and (not_durable := self._not_durable(hot)) and not self._copy_for(not_durable):
             raise NotReady(lambda: self._copy(hot))
 
     def _copy(self, hot: int) -> None:
         with self._copying[hot % len(self._copying)]:
-            if not (needy := self._needy(hot)) or self._copy_for(needy):
+            if not (not_durable := self._not_durable(hot)) or self._copy_for(not_durable):
                 return
             try:
-                copy = self._store.copy_hot(hot, max(version.size for version in needy))
+                copy = self._store.copy_hot(hot, max(version.size for version in not_durable))
             except OSError:
-                if self._needy(hot) == needy:
+                if self._not_durable(hot) == not_durable:
                     raise
                 return  # It became durable meanwhile, and another writer has taken the file.
-            self._made.append(_Copy(copy, frozenset(version.id for version in needy), time.monotonic()))
+            self._made.append(_Copy(copy, frozenset(version.id for version in not_durable), time.monotonic()))
 
     def vacate(self, hot: int) -> None:
         """After `prepare`: point every version in `hot` at its copy, or else at the remote."""
-        needy = self._needy(hot)
-        copy = self._copy_for(needy)
+        not_durable = self._not_durable(hot)
+        copy = self._copy_for(not_durable)
         for version in self._versions.on_hot_file(hot):
-            self._versions.update(version.id, hot=copy if version in needy else None)
-        self._unsynced |= bool(needy)
+            self._versions.update(version.id, hot=copy if version in not_durable else None)
+        self._unsynced |= bool(not_durable)
 
     def commit(self) -> None:
         """Before the first write. Else power loss could leave a version, with no hashes, on changed bytes."""

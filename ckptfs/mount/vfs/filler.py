@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.model import Version, show
 from ckptfs.mount.vfs.rules import Hooks, NotReady
-from ckptfs.store.hot_repair import downloading, mend, stamp
+from ckptfs.store.hot_repair import downloading, repair_in_place, stamp
 from ckptfs.store.peer_wait import await_upload
 from ckptfs.store.store import Store
 
@@ -114,7 +114,7 @@ class Filler:
         with self._checking[version.hot % len(self._checking)]:
             if self._is_checked(version):
                 return
-            if (was_bad := mend(self._store, version, self._fill)) is None:
+            if (was_bad := repair_in_place(self._store, version, self._fill)) is None:
                 self._move_from_displaced_writer(version)
                 return
             if was_bad:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ckptfs.catalog.changes import ATTRIBUTES
-from ckptfs.catalog.limits import MOST_LINKS, MOST_SHARED_DIRECTORY_BYTES
+from ckptfs.catalog.limits import MAX_LINKS, MAX_SHARED_DIRECTORY_BYTES
 from ckptfs.model import NAME_MAX, ROOT, Entry, Handle, Inode, join
 from ckptfs.mount.vfs.rules import Caller, Hooks, NotReady, Refused
 from ckptfs.store import seal
@@ -149,7 +149,7 @@ class Names:
             self._vacant(parent, name)
             if not (links := self.inode(inode).nlink):
                 raise Refused(errno.ENOENT)
-            if links >= MOST_LINKS:
+            if links >= MAX_LINKS:
                 raise Refused(errno.EMLINK)
             self._tree.link(parent, name, self.inode(inode).id, time.time_ns())
 
@@ -227,7 +227,7 @@ class Names:
         paths = [self._path(parent, name)]
         if moving and len(paths[0]) > len(self._tree.paths(moving.id)[0]):
             paths = [path for path, inode in self._tree.walk(moving, paths[0]) if inode.is_dir]
-        if max(map(len, paths)) > MOST_SHARED_DIRECTORY_BYTES:
+        if max(map(len, paths)) > MAX_SHARED_DIRECTORY_BYTES:
             raise Refused(errno.ENAMETOOLONG)
 
     def set_attributes(self, inode: int, changes: dict[str, int]) -> Inode:

@@ -21,7 +21,7 @@ _RECENT = 16
 _libc = ctypes.CDLL(None)
 
 
-class Stragglers:
+class PendingSeals:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._turns = itertools.count()

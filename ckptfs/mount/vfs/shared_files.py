@@ -16,7 +16,7 @@ from ckptfs.store.store import Store
 log = logging.getLogger(__name__)
 APPEND_SECONDS = 5.0
 _POLL_SECONDS = 0.01
-_MOST_TRIES = 100
+_MAX_TRIES = 100
 
 
 class Sharing:
@@ -67,7 +67,7 @@ class Sharing:
 
     def _own_log(self, parent: int, name: bytes) -> tuple[bytes, Inode | None]:
         host = os.fsencode(socket.gethostname().partition(".")[0].replace("/", "-"))
-        for number in range(_MOST_TRIES):
+        for number in range(_MAX_TRIES):
             suffix = (
                 b"." + host + (b"-%d" % self._catalog.node if number else b"") + b"-" * max(0, number - 1)
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptfs.model import Entry, Inode, join, split
-from ckptfs.repository.generation import Facts, Generation
+from ckptfs.repository.generation import CheckpointInfo, Generation
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.layouts import Found, Layouts, Listing
@@ -25,9 +25,9 @@ class Sighting:
     def versions(self) -> dict[bytes, int]:
         return {name: entry.version for name, entry in self.files.items() if entry.version}
 
-    def facts(self) -> Facts:
+    def facts(self) -> CheckpointInfo:
         found = self.found
-        return Facts(
+        return CheckpointInfo(
             found.layout, found.series, found.step, staging=found.staging, writing=bool(self.writing)
         )
 

@@ -17,7 +17,7 @@ from functools import partial
 from ckptfs.catalog.state import GUARD_LOOKS
 from ckptfs.model import Entry, Inode, split, within
 from ckptfs.mount.vfs.rules import NotReady
-from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.store import seal
 from ckptfs.store.peer_wait import await_closing
 from ckptfs.store.store import Store
@@ -29,7 +29,7 @@ from ckptfs_lifecycle.layouts.names import is_temporary
 
 LOST_LINK = "link"
 """The layout of a generation that is only a removed `last` link: it is replaced in two steps."""
-_MOST_LOOKS = 64
+_MAX_LOOKS = 64
 
 
 def follows_newest(name: bytes) -> bool:
@@ -85,7 +85,7 @@ def _has_news(store: Store, root: bytes, empty: Inode) -> bool:
     catalog, key = store.catalog, root.hex()
     looks: dict[str, int] = catalog.get(GUARD_LOOKS)
     last = looks.pop(key, None)
-    catalog.set(GUARD_LOOKS, dict([*looks.items(), (key, catalog.last_id())][-_MOST_LOOKS:]))
+    catalog.set(GUARD_LOOKS, dict([*looks.items(), (key, catalog.last_id())][-_MAX_LOOKS:]))
     if last is None:
         return True
     emptied_at = empty.mtime if empty.mtime == empty.ctime != empty.atime else 0
@@ -166,5 +166,5 @@ def _remember_link(store: Store, path: bytes, inode: Inode) -> None:
             generations.remove(earlier.id)
     files = {b"": inode.entry()}
     generations.save(
-        Generation(store.catalog.tick(), path, files, State.DELETED, time.time(), Facts(LOST_LINK))
+        Generation(store.catalog.tick(), path, files, State.DELETED, time.time(), CheckpointInfo(LOST_LINK))
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from ckptfs.catalog.event_log import Diary, whole_generations
+from ckptfs.catalog.event_log import EventLog, whole_generations
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import DRILL, SAVES_FORGOTTEN, SAVES_WAITING
 from ckptfs.linux.locks import is_locked
@@ -19,8 +19,8 @@ from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 
-MOST_SAVES = 5000
-MOST_STARTS = 500
+MAX_SAVES = 5000
+MAX_STARTS = 500
 _ONE_START_SECONDS = 60
 """In a cluster, starts this close together are those of one job on its nodes."""
 _RECENT = 200
@@ -64,12 +64,12 @@ class Start(NamedTuple):
     code: int | None = None
 
 
-def _saves(store: Store) -> Diary:
-    return Diary(store.catalog, "save", MOST_SAVES)
+def _saves(store: Store) -> EventLog:
+    return EventLog(store.catalog, "save", MAX_SAVES)
 
 
-def _starts(store: Store) -> Diary:
-    return Diary(store.catalog, "start", MOST_STARTS)
+def _starts(store: Store) -> EventLog:
+    return EventLog(store.catalog, "start", MAX_STARTS)
 
 
 def saves(store: Store, under: bytes = b"") -> list[Save]:

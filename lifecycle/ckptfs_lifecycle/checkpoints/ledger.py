@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from ckptfs.errors import Damaged, ReadFailed
-from ckptfs.repository.generation import Facts, Generation, State
+from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
@@ -209,7 +209,7 @@ class Ledger:
         here = filter(fits, self._catalog.generations.at(new.path))
         return max(here, key=lambda old: (len(old.versions().items() & files), age(old)), default=None)
 
-    def _judge(self, generation: Generation) -> Facts | None:
+    def _judge(self, generation: Generation) -> CheckpointInfo | None:
         """A generation's facts, or None if it turns out to be no checkpoint."""
         facts, path, replaced = generation.facts, generation.path, self._replaced(generation)
         earlier = previous = self._run(generation).before(

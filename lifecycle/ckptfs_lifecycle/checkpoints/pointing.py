@@ -10,7 +10,7 @@ from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.layouts import Layouts, Pointer
 
-_MOST_LINKS = 40  # in one lookup, as in Linux
+_MAX_LINKS = 40  # in one lookup, as in Linux
 Links = Mapping[bytes, Sequence[bytes]]
 """For a path, the symbolic links that lead to it or into it."""
 
@@ -18,7 +18,7 @@ Links = Mapping[bytes, Sequence[bytes]]
 def _follow(links: Mapping[bytes, bytes], start: bytes, target: bytes) -> Iterator[bytes]:
     """Every path that a lookup of `target` from the directory `start` passes through."""
     path, parts, followed = start, target.split(b"/")[::-1], 0
-    while parts and followed < _MOST_LINKS:
+    while parts and followed < _MAX_LINKS:
         if (part := parts.pop()) == b"..":
             path = split(path)[0]
         elif part not in (b"", b"."):
@@ -35,7 +35,7 @@ def reached_by(links: Mapping[bytes, bytes]) -> Links:
         parts = target.split(b"/")
         lookups = [(split(link)[0], target)]
         if target.startswith(b"/") or parts.count(b"..") >= len(lineage(link)):
-            lookups += [(b"", b"/".join(parts[skip:])) for skip in range(1, len(parts))[-_MOST_LINKS:]]
+            lookups += [(b"", b"/".join(parts[skip:])) for skip in range(1, len(parts))[-_MAX_LINKS:]]
         for path in {path for lookup in lookups for path in _follow(links, *lookup)}:
             if not within(link, path):
                 reached[path].append(link)

@@ -18,7 +18,7 @@ from ckptfs_lifecycle.checkpoints.ledger import Ledger
 from ckptfs_lifecycle.layouts import Layouts
 
 _HOLDER = b"survey"
-CUT_HOLDER = b"cut"
+CHANGE_SET_HOLDER = b"cut"
 _CROWD = 8
 """With this many changes in one directory, it is cheaper to ask about all of it."""
 
@@ -100,11 +100,11 @@ def surveyed(store: Store, also: Callable[[View], Iterable[int]] | None = None) 
                     seen = also(view) if also else None
                 sighted = (v for s in view.checkpoints.values() if s for v in s.versions().values())
                 catalog.versions.hold(_HOLDER, sighted)
-                catalog.versions.hold(CUT_HOLDER, seen or ())
+                catalog.versions.hold(CHANGE_SET_HOLDER, seen or ())
             with Contents(store) as contents:
                 view.unjudged = Ledger(store, layouts, contents).update(view.frozen, view.checkpoints)
         finally:
-            catalog.versions.let_go(_HOLDER)
+            catalog.versions.release(_HOLDER)
         yield view
 
 

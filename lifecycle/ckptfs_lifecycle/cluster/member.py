@@ -4,10 +4,10 @@ import logging
 import threading
 from collections.abc import Callable
 
-from ckptfs.errors import Buried, CkptfsError
+from ckptfs.errors import CkptfsError, DeclaredDead
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history
-from ckptfs_lifecycle.cluster.node_failure import bury_overdue
+from ckptfs_lifecycle.cluster.node_failure import fail_overdue_nodes
 from ckptfs_lifecycle.cluster.uploader import Uploader
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Member:
                 except Exception as error:
                     if str(error) != last:
                         log.error("%s", error, exc_info=not isinstance(error, CkptfsError | OSError))
-                    if isinstance(error, Buried):
+                    if isinstance(error, DeclaredDead):
                         self.rank = None
                         self._over.set()
                     pause, last = self._pulse, str(error)
@@ -60,11 +60,11 @@ class Member:
     def _beat(self) -> float:
         self.rank = self._nodes.beat(self.lease, mounted=self._mounted)
         if self.rank is None:
-            raise Buried()
+            raise DeclaredDead()
         return self._pulse
 
     def _watch(self) -> float:
-        bury_overdue(self._store)
+        fail_overdue_nodes(self._store)
         has_jobs = bool(history.live_jobs(self._store))
         if self._had_jobs and not has_jobs:  # `ckptfs run` may have been killed along with its job.
             self._nodes.mark()

@@ -13,7 +13,7 @@ from ckptfs_lifecycle.layouts import Found, Layouts
 log = logging.getLogger(__name__)
 
 
-def bury_overdue(store: Store) -> None:
+def fail_overdue_nodes(store: Store) -> None:
     catalog = store.catalog
     for node in catalog.nodes.disconnect_overdue():
         with catalog.write():
@@ -35,13 +35,13 @@ def _bury(store: Store, node: int) -> str:
     lost = list(version_names(catalog, closed).values())
     for version in closed:
         catalog.versions.update(version, damaged=1)
-    hurt = set(filter(None, map(catalog.tree.inode_of_version, closed)))
+    affected = set(filter(None, map(catalog.tree.inode_of_version, closed)))
     for found in filter(None, (catalog.tree.inode(inode) for inode, _ in catalog.nodes.open_files(node))):
         lost += catalog.tree.paths(found.id)[:1] if found.closing_size is not None else []
         _end_writing(store, finder, found)
-        hurt.add(found.id)
+        affected.add(found.id)
     broken = set()
-    for found in filter(None, map(catalog.tree.inode, sorted(hurt))):
+    for found in filter(None, map(catalog.tree.inode, sorted(affected))):
         for path in catalog.tree.paths(found.id):
             if not found.is_being_written and catalog.versions[found.version].is_lost:
                 if finder.is_in_checkpoint(path, found):  # Healing sees to checkpoints.

@@ -20,7 +20,7 @@ BUSY_SECONDS = 0.03
 IDLE_SECONDS = 0.25
 BATCH_BYTES = 256 << 20
 """Small files go up together, to this size. One that a reader comes to want cannot leave its batch."""
-_MOST_FILES = 512
+_MAX_FILES = 512
 _RETRY_SECONDS = 10.0
 """How often a file that the disk could not read is tried again."""
 
@@ -47,7 +47,7 @@ class Uploader:
         """Start what can be started, and say how soon to look again."""
         self._collect()
         with self._catalog.read():
-            waiting, open_files = self._catalog.versions.to_upload(_MOST_FILES), self._catalog.tree.at_work()
+            waiting, open_files = self._catalog.versions.to_upload(_MAX_FILES), self._catalog.tree.at_work()
             stuck = unreadable(self._catalog) if waiting else {}
             closed = any(awaits_capture(self._store, inode) for inode in open_files)
         if stuck and time.monotonic() < self._retry_at:

@@ -11,7 +11,7 @@ from ckptfs.catalog.db import retrying
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.model import join, show, split
 from ckptfs.mount.vfs.rules import let_kernel_forget
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
@@ -21,20 +21,20 @@ from ckptfs_lifecycle.checkpoints.losses import mark_missing, still_unreadable
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.heal.candidates import lost_versions
-from ckptfs_lifecycle.heal.peers import await_uploads, roll_call
-from ckptfs_lifecycle.heal.plan import Remedy, Repoint, Run, plan_healing
+from ckptfs_lifecycle.heal.peers import await_heartbeats, await_uploads
+from ckptfs_lifecycle.heal.plan import HealPlan, Repoint, Run, plan_healing
 from ckptfs_lifecycle.heal.reinstate import reinstate
 from ckptfs_lifecycle.layouts import Layouts
 
 _TEMPORARY = re.compile(rb"\.tmp.*|.*\.(tmp|part)(\..*)?", re.DOTALL)
-_MOST_WAITS = 6
+_MAX_WAITS = 6
 InUse = Callable[[bytes, float], bool]
 """Takes a run and when it last changed, and says whether another job on this node may be saving in it."""
 
 
 def heal(
     store: Store,
-    tell: Tell,
+    tell: Notify,
     *,
     dry_run: bool = False,
     nans: bool = False,
@@ -48,7 +48,7 @@ def heal(
     It does the same with those that are `in_use`.
     """
     if store.catalog.shared and not dry_run:
-        roll_call(store, tell)
+        await_heartbeats(store, tell)
         await_uploads(store, tell, of_ended_jobs=starting)
     if not dry_run:
         retrying(lambda: mark_missing(store))
@@ -60,7 +60,7 @@ def heal(
 
 
 def _heal(
-    store: Store, tell: Tell, *, dry_run: bool, nans: bool, starting: bool, in_use: InUse | None
+    store: Store, tell: Notify, *, dry_run: bool, nans: bool, starting: bool, in_use: InUse | None
 ) -> bool:
     settle = store.settings.settle_time if store.is_mounted or store.catalog.nodes.others() else 0
     healed, waits, runs = False, 0, None
@@ -71,7 +71,7 @@ def _heal(
                 run = _with_losses(store, found, record=not dry_run)
                 remedy = plan_healing(run)
                 if remedy.acts and starting and (host := _other_writer(store, run, in_use)):
-                    remedy = Remedy() if (only := plan_healing(run, after_read=True)).in_progress else only
+                    remedy = HealPlan() if (only := plan_healing(run, after_read=True)).in_progress else only
                     if not remedy.set_aside:
                         tell(
                             f"{host} may be saving in {show(run.path)}, so it was left alone. "
@@ -92,7 +92,7 @@ def _heal(
                 for line in _describe(run, remedy, dry_run=dry_run):
                     tell(line)
         waits, runs = waits + 1, set(unsettled)
-        if not unsettled or waits > _MOST_WAITS:
+        if not unsettled or waits > _MAX_WAITS:
             break
         tell(f"{show(min(unsettled))} has just changed. Waiting to see whether a save is in progress.")
         time.sleep(min(settle, max(unsettled.values())))
@@ -115,7 +115,7 @@ def _other_writer(store: Store, run: Run, in_use: InUse | None) -> str | None:
     )
 
 
-def set_aside_lost(store: Store, tell: Tell) -> None:
+def set_aside_lost(store: Store, tell: Notify) -> None:
     """Heal the runs in which a node's death has cost a file. One with a save in progress must wait."""
     catalog = store.catalog
     lost = {v.id for v in catalog.versions.unstored() if v.is_lost and catalog.tree.inode_of_version(v.id)}
@@ -123,17 +123,17 @@ def set_aside_lost(store: Store, tell: Tell) -> None:
         _set_aside(store, lost, (State.CURRENT, State.PARTIAL), tell)
 
 
-def set_aside_damaged(store: Store, version: int, tell: Tell) -> None:
+def set_aside_damaged(store: Store, version: int, tell: Notify) -> None:
     """Heal the runs whose checkpoints need a version that a read has just found damaged."""
     _set_aside(store, {version}, (State.CURRENT,), tell)
 
 
-def _set_aside(store: Store, versions: set[int], states: tuple[State, ...], tell: Tell) -> None:
+def _set_aside(store: Store, versions: set[int], states: tuple[State, ...], tell: Notify) -> None:
     catalog = store.catalog
     with suppress(moving.Changed, Unreachable), surveyed(store), LenientContents(store) as contents:
         shown = (g for state in states for g in catalog.generations.in_state(state))
-        hurt = {g.run for g in shown if not versions.isdisjoint(g.versions().values())}
-        for run in _runs(store, contents, hurt):
+        affected = {g.run for g in shown if not versions.isdisjoint(g.versions().values())}
+        for run in _runs(store, contents, affected):
             remedy = plan_healing(run, after_read=True)
             _apply(store, contents, run, remedy)
             for line in _describe(run, remedy, dry_run=False) if remedy.acts else ():
@@ -154,10 +154,12 @@ def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bo
             children = {name: inode for _, name, inode in catalog.tree.children(directory.id)}
             temporary = (inode.mtime for name, inode in children.items() if _TEMPORARY.fullmatch(name))
             unfit = {g.id: "it holds NaNs" for g in generations if nans and ranking.health(catalog, g).nans}
-            hurt = {g.id: [damaged[v] for v in g.versions().values() if v in damaged] for g in generations}
+            affected = {
+                g.id: [damaged[v] for v in g.versions().values() if v in damaged] for g in generations
+            }
             unfit |= {g.id: ranking.UNREADABLE for g in generations if unread & {*g.versions().values()}}
-            unfit |= {number: ranking.DAMAGED for number, versions in hurt.items() if versions}
-            lost = {number for number, versions in hurt.items() if not all(v.stored for v in versions)}
+            unfit |= {number: ranking.DAMAGED for number, versions in affected.items() if versions}
+            lost = {number for number, versions in affected.items() if not all(v.stored for v in versions)}
             pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]
             yield Run(path, generations, unfit, pointers, children.keys(), max(temporary, default=0), lost)
 
@@ -166,8 +168,8 @@ def _with_losses(store: Store, run: Run, *, record: bool) -> Run:
     lost = lost_versions(store, run)
     for version in lost if record else ():
         store.catalog.versions.update(version, damaged=1)
-    hurt = {g.id: ranking.DAMAGED for g in run.generations if lost and lost & {*g.versions().values()}}
-    return run._replace(unfit={**run.unfit, **hurt})
+    affected = {g.id: ranking.DAMAGED for g in run.generations if lost and lost & {*g.versions().values()}}
+    return run._replace(unfit={**run.unfit, **affected})
 
 
 def _changed_at(store: Store, run: bytes) -> float:
@@ -178,7 +180,7 @@ def _changed_at(store: Store, run: bytes) -> float:
     return max([directory.ctime if directory else 0, *times]) / 1e9
 
 
-def _apply(store: Store, contents: Contents, run: Run, remedy: Remedy) -> None:
+def _apply(store: Store, contents: Contents, run: Run, remedy: HealPlan) -> None:
     """One transaction a run, so that no cut and no crash sees it half healed."""
     if not remedy.acts:
         return
@@ -221,7 +223,7 @@ def _repoint(store: Store, run: bytes, change: Repoint, old: bytes) -> None:
     moving.write_pointer(store, join(run, change.name), change.kind, content)
 
 
-def _describe(run: Run, remedy: Remedy, *, dry_run: bool) -> Iterator[str]:
+def _describe(run: Run, remedy: HealPlan, *, dry_run: bool) -> Iterator[str]:
     set_aside, brought, pointed, removed = (
         ("Would set aside", "Would bring back", "Would point", "Would remove")
         if dry_run

@@ -4,7 +4,7 @@ import time
 
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.state import ERROR
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
 
@@ -12,7 +12,7 @@ _POLL_SECONDS = 0.1
 _QUIET_SECONDS = 3.0
 
 
-def roll_call(store: Store, tell: Tell) -> None:
+def await_heartbeats(store: Store, tell: Notify) -> None:
     """Return once every other node has been heard from, or buried."""
     nodes = store.catalog.nodes
     started, told = nodes.now(), False
@@ -24,7 +24,7 @@ def roll_call(store: Store, tell: Tell) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def await_uploads(store: Store, tell: Tell, *, of_ended_jobs: bool) -> None:
+def await_uploads(store: Store, tell: Notify, *, of_ended_jobs: bool) -> None:
     """Wait for what the other nodes hold now, since only a checkpoint that can be read can be judged.
 
     A node that cannot upload is not waited for, and none for longer than `drain_timeout`.

@@ -46,7 +46,7 @@ class Repoint(NamedTuple):
 
 
 @dataclass
-class Remedy:
+class HealPlan:
     set_aside: list[Generation] = field(default_factory=list)
     bring_back: dict[bytes, Generation] = field(default_factory=dict)
     """By the path that each is to have."""
@@ -60,9 +60,9 @@ class Remedy:
         return bool(self.set_aside or self.bring_back or self.repoint)
 
 
-def plan_healing(run: Run, *, after_read: bool = False) -> Remedy:
+def plan_healing(run: Run, *, after_read: bool = False) -> HealPlan:
     """`after_read`: a read has just failed, and a job may be running. Only what is unfit goes, of any age."""
-    remedy, left = Remedy(), list[Generation]()
+    remedy, left = HealPlan(), list[Generation]()
     for series in ranking.in_series(run.generations):
         left += _heal_series(run, series, remedy, after_read=after_read)
     left = [g for g in left if g.whole]
@@ -80,7 +80,9 @@ def plan_healing(run: Run, *, after_read: bool = False) -> Remedy:
     return remedy
 
 
-def _heal_series(run: Run, series: list[Generation], remedy: Remedy, *, after_read: bool) -> list[Generation]:
+def _heal_series(
+    run: Run, series: list[Generation], remedy: HealPlan, *, after_read: bool
+) -> list[Generation]:
     """Add to the remedy, and return the checkpoints that a resume may pick afterwards."""
     shown = [g for g in series if g.visible and (not g.facts.staging or g.id in run.lost)]
     broken = [g for g in shown if not g.facts.accepted and (not g.whole or g.id in run.unfit)]
@@ -135,7 +137,7 @@ def _alike(name: bytes, generations: list[Generation]) -> list[Generation]:
     return [g for g in generations if suffix in (b"", b".txt") or g.path.endswith(suffix)]
 
 
-def _repoint(run: Run, left: list[Generation], remedy: Remedy) -> Iterator[Repoint]:
+def _repoint(run: Run, left: list[Generation], remedy: HealPlan) -> Iterator[Repoint]:
     there = set(run.names) - {split(g.path)[1] for g in remedy.set_aside}
     there |= {split(path)[1] for path in remedy.bring_back}
     known = {split(g.path)[1]: g for g in ranking.checkpoints(run.generations)}

@@ -13,18 +13,18 @@ from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.model import join, show
 from ckptfs.mount.vfs.rules import let_kernel_forget
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation, State
-from ckptfs.store.remotes import BRIEF, primary
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.losses import has_good_copy
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 
-_MOST_SECONDS = 10
+_MAX_SECONDS = 10
 
 
-def reinstate(store: Store, tell: Tell) -> bool:
+def reinstate(store: Store, tell: Notify) -> bool:
     """Look again at what was set aside as damaged, and bring back what is sound. Return whether any was."""
     catalog = store.catalog
     doubted = {version for g in _candidates(store) for version in g.versions().values()}
@@ -78,8 +78,8 @@ def _clear_chunks(store: Store) -> None:
     """Unmark the chunks that the primary has after all. `verify` does those that there is no time for."""
     from ckptfs.data.read.reader import ChunkReader
 
-    chunks, repairs, deadline = store.catalog.chunks, Repairs(store.catalog), time.monotonic() + _MOST_SECONDS
-    with closing(ChunkReader(chunks, [primary(store, patience=BRIEF)])) as reader:
+    chunks, repairs, deadline = store.catalog.chunks, Repairs(store.catalog), time.monotonic() + _MAX_SECONDS
+    with closing(ChunkReader(chunks, [primary(store, retry_timeout=SHORT_RETRY_TIMEOUT)])) as reader:
         for pack in repairs.packs_with(bad=True):
             for hash in (chunk.hash for chunk in chunks.in_pack(pack) if chunk.bad):
                 if time.monotonic() > deadline or isinstance(dict(reader.fetch([hash]))[hash], CkptfsError):
@@ -87,7 +87,7 @@ def _clear_chunks(store: Store) -> None:
                 repairs.mark_good([hash], pack)
 
 
-def _bring_back(store: Store, generation: Generation, tell: Tell) -> bool:
+def _bring_back(store: Store, generation: Generation, tell: Notify) -> bool:
     """If the job has saved since, this must not take the place of its newer work."""
     catalog, path = store.catalog, generation.path
     shown = [g for g in catalog.generations.in_run(generation.run) if g.visible]

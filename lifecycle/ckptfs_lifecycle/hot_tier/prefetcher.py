@@ -10,7 +10,7 @@ from ckptfs.model import Version, show, within
 from ckptfs.progress import Progress, counting
 from ckptfs.repository.chunks import Extent
 from ckptfs.store.confirm import confirm_packs
-from ckptfs.store.remotes import BRIEF, primary
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
 from ckptfs_lifecycle.hot_tier.tier import HotTier
@@ -30,7 +30,7 @@ def evict(store: Store, path: bytes) -> tuple[int, list[bytes]]:
     catalog, freed, kept = store.catalog, 0, []
     shown = _versions(store, path)
     with suppress(Unreachable):  # Room may be needed in an outage, and the last commit showed the packs.
-        confirm_packs(store, primary(store, patience=BRIEF), again=True)
+        confirm_packs(store, primary(store, retry_timeout=SHORT_RETRY_TIMEOUT), again=True)
     hidden = [g for g in catalog.generations.under() if not g.visible and within(g.path, path)]
     others = [
         found for g in hidden for each in g.versions().values() if (found := catalog.versions.find(each))

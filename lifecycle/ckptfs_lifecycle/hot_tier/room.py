@@ -7,7 +7,7 @@ from ckptfs.catalog.hot import Saved
 from ckptfs.catalog.sqlite import BALLAST_BYTES
 from ckptfs.text.units import format_size
 
-MOST_RESERVE = 256 << 20
+MAX_RESERVE = 256 << 20
 FLOOR = BALLAST_BYTES // 4
 """With less than this free, the disk is full: so much may be what the catalog gave up for its own use."""
 REMEMBERED_SAVES = 8
@@ -24,7 +24,7 @@ class Room(NamedTuple):
     @property
     def reserve(self) -> int:
         """Free space that eviction keeps for the catalog, the log and whatever else shares the disk."""
-        return max(FLOOR, min(MOST_RESERVE, self.disk // 20))
+        return max(FLOOR, min(MAX_RESERVE, self.disk // 20))
 
     @property
     def capacity(self) -> int:

@@ -164,15 +164,15 @@ class HotTier:
         return None
 
     def _await_room(self) -> None:
-        patience = self._store.settings.space_wait
-        deadline = time.monotonic() + patience
+        timeout = self._store.settings.space_wait
+        deadline = time.monotonic() + timeout
         while cause := self._look():
             self._report(cause)
             if time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
             elif self._cause(coming=0):
                 advice = "Check the remote, delete checkpoints, or give the store more room."
-                raise OSError(errno.ENOSPC, f"No room after {format_duration(patience)}. {cause} {advice}")
+                raise OSError(errno.ENOSPC, f"No room after {format_duration(timeout)}. {cause} {advice}")
             else:
                 self._forecast_failed = True  # Not full yet, and this file may be a small one.
         self._renew_pass()

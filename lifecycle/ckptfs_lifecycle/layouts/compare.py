@@ -6,7 +6,7 @@ from collections.abc import Collection
 from itertools import pairwise
 
 from ckptfs_lifecycle.layouts import contents
-from ckptfs_lifecycle.layouts.model import Case, Fault, Listing, Shortfall
+from ckptfs_lifecycle.layouts.model import Case, Fault, Listing, MissingFiles
 
 _MARKERS = ("trainer_state.json", ".metadata", "metadata.json")
 _SAVE_PAUSE_NS = 600 * 10**9
@@ -40,7 +40,7 @@ def require_as_before(files: Listing, before: Listing) -> None:
     if not _families(files, payload).keys() <= _families(before, before).keys():
         return
     if missing := sorted(had.keys() - have.keys()):
-        raise Shortfall(f"{missing[0]} is missing, which the checkpoint before had")
+        raise MissingFiles(f"{missing[0]} is missing, which the checkpoint before had")
     fewer = [family for family in sorted(had) if len(have[family]) < len(had[family])]
     # Fewer ranks write fewer but larger shards.
     resharded = any(
@@ -49,7 +49,7 @@ def require_as_before(files: Listing, before: Listing) -> None:
     )
     if fewer and not resharded:
         family = fewer[0]
-        raise Shortfall(
+        raise MissingFiles(
             f"it has {len(have[family])} of the {len(had[family])} files {family} of the one before"
         )
 

@@ -20,7 +20,7 @@ _DONE = re.compile(r"[._]?(done|success|completed?|finished|committed|ready)(\.t
 _OPTIMIZER = names.words(r"optim|optimizers?|opt_state|pdopt")
 _WEIGHTS = names.words(r"model|weights")
 _LARGE = 64 << 10
-_MOST_KEYS = 10_000
+_MAX_KEYS = 10_000
 
 
 def base(name: str) -> str:
@@ -99,7 +99,7 @@ def json_object(node: Node | None) -> dict[str, Any] | None:
     found: dict[str, Any] = {}
     try:
         for key, value in json_text.read(source(node), 0, node.size):
-            is_plain = isinstance(value, str | int | float) and len(found) < _MOST_KEYS
+            is_plain = isinstance(value, str | int | float) and len(found) < _MAX_KEYS
             if key is not None and (is_plain or node.size <= json_text.WINDOW):
                 found[key] = value
     except Torn:

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from ckptfs.formats.pickles import fields
 from ckptfs_lifecycle.layouts import compare, contents
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, Shortfall
+from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, MissingFiles
 
 FILE = re.compile(r"(?:(?:bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_(\d+)_(model|optim)_states\.pt")
 _PART = re.compile(r"layer_\d+-model.*_states\.pt|(layer_\d+_)?expert_\d+_mp_rank_\d+_model_states\.pt")
@@ -75,4 +75,4 @@ def _require_parts(files: Listing, before: Listing, has_optimizer: bool) -> None
     """Nothing counts the files of layers and experts, or says that bf16 alone shards the optimizer."""
     for name in sorted(before.keys() - files.keys()):
         if _PART.fullmatch(name) or (not has_optimizer and name.startswith("bf16_zero_pp_rank_")):
-            raise Shortfall(f"{name} is missing, which the checkpoint before had")
+            raise MissingFiles(f"{name} is missing, which the checkpoint before had")

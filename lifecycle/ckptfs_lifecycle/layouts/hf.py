@@ -7,10 +7,10 @@ from contextlib import suppress
 from ckptfs.formats.base import Unreadable
 from ckptfs.formats.pickles import fields
 from ckptfs_lifecycle.layouts import contents, deepspeed, parts
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, Shortfall
+from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, MissingFiles
 
 STATE = "trainer_state.json"
-_MOST_METRICS = 10_000
+_MAX_METRICS = 10_000
 _ARGUMENTS = "training_args.bin"
 _RNG = re.compile(r"rng_state(?:_(\d+))?\.pth")
 _OWN = re.compile(
@@ -36,7 +36,7 @@ def require_not_first_attempt(case: Case) -> None:
     adapter = any(name.startswith("adapter_") for name in files)
     own = any(contents.is_done_marker(name) or _OF_A_LOOP.search(name) for name in files)
     if case.found.layout == "hf" and (pretrained or adapter) and not own and not case.before:
-        raise Shortfall(f"{STATE} is missing, and no other checkpoint of the run does without it")
+        raise MissingFiles(f"{STATE} is missing, and no other checkpoint of the run does without it")
 
 
 def describe(case: Case) -> Facts:
@@ -45,7 +45,7 @@ def describe(case: Case) -> Facts:
     metrics: dict[str, float] = {}
     with suppress(Unreadable):
         for entry in contents.json_entries(case.files[STATE], "log_history") if state else ():
-            if isinstance(entry, dict) and entry.get("step") == step and len(metrics) < _MOST_METRICS:
+            if isinstance(entry, dict) and entry.get("step") == step and len(metrics) < _MAX_METRICS:
                 metrics |= contents.numbers(entry)
     metrics.pop("step", None)
     best: tuple[str, ...] = ()
@@ -103,7 +103,7 @@ def _check_training_state(case: Case, promised: bool) -> None:
         if wanted - have:
             raise Fault(f"the {min(wanted - have)} state is missing")
     elif have and (lacking := _training_state(case.before) - have):
-        raise Shortfall(f"the {min(lacking)} state is missing, which the checkpoint before had")
+        raise MissingFiles(f"the {min(lacking)} state is missing, which the checkpoint before had")
 
 
 def _ranks(files: Listing) -> dict[int, str]:
@@ -122,7 +122,7 @@ def _check_ranks(case: Case, state: dict[str, object], arguments: dict[object, o
         if rank not in ranks:
             raise Fault(f"rng_state_{rank}.pth is missing")
     if world is None and wanted < len(_ranks(case.before)) and not _resized(state, case.before):
-        raise Shortfall(f"rng_state_{wanted}.pth is missing, which the checkpoint before had")
+        raise MissingFiles(f"rng_state_{wanted}.pth is missing, which the checkpoint before had")
     return alone | {name for rank, name in ranks.items() if rank >= wanted}
 
 

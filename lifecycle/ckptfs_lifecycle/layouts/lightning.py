@@ -9,7 +9,7 @@ from ckptfs_lifecycle.layouts import contents
 from ckptfs_lifecycle.layouts.model import Facts
 
 _SCALARS = {"FloatStorage": struct.Struct("<f"), "DoubleStorage": struct.Struct("<d")}
-_MOST_BEST = 10
+_MAX_BEST = 10
 """With save_top_k=-1, which the file does not record, `best_k_models` lists every checkpoint."""
 
 
@@ -25,7 +25,7 @@ def describe(source: Source, file: torch_files.TorchZip) -> Facts:
             layout = "lightning-last"
         if isinstance(monitor := callback.get("monitor"), str):
             top_k = fields(callback.get("best_k_models"))
-            paths = [callback.get("best_model_path"), *(top_k if len(top_k) <= _MOST_BEST else ())]
+            paths = [callback.get("best_model_path"), *(top_k if len(top_k) <= _MAX_BEST else ())]
             best |= {contents.base(path) for path in paths if isinstance(path, str) and path}
             metrics[monitor] = _scalar(source, file, callback.get("current_score"))
     return Facts(

@@ -4,7 +4,7 @@ import re
 
 from ckptfs.formats.pickles import fields
 from ckptfs_lifecycle.layouts import compare, contents, parts
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Shortfall
+from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, MissingFiles
 
 _RANK = re.compile(r"mp_rank_\d\d(_\d{3}){0,2}(?=/)")
 _MODEL = "model_optim_rng.pt"
@@ -53,4 +53,4 @@ def _check_ranks(case: Case, ranks: list[str]) -> None:
     elif arguments.get("use_distributed_optimizer") is True and not arguments.get("no_save_optim"):
         for rank in ranks:
             if f"{rank}/{_OPTIMIZER}" not in files and f"{rank}/{_OPTIMIZER}" in case.before:
-                raise Shortfall(f"{rank}/{_OPTIMIZER} is missing, which the checkpoint before had")
+                raise MissingFiles(f"{rank}/{_OPTIMIZER} is missing, which the checkpoint before had")

@@ -86,7 +86,7 @@ class Fault(Exception):
     """The checkpoint is not whole."""
 
 
-class Shortfall(Fault):
+class MissingFiles(Fault):
     """The checkpoint lacks something that the one before it had."""
 
 

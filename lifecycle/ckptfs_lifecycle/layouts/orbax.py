@@ -5,7 +5,7 @@ import re
 from ckptfs.formats import ocdbt
 from ckptfs.formats.base import Source, Torn, Unreadable
 from ckptfs_lifecycle.layouts import compare, contents
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, Shortfall
+from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, MissingFiles
 
 FILE = re.compile(r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt")
 _STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -49,7 +49,7 @@ def _check_items(case: Case) -> None:
             lacking := {name.partition("/")[0] for name in case.before if name.endswith("/_METADATA")}
             - present
         ):
-            raise Shortfall(f"the item {min(lacking)} is missing, which the checkpoint before had")
+            raise MissingFiles(f"the item {min(lacking)} is missing, which the checkpoint before had")
         return
     handlers = contents.require_json(case.files, _STEP_METADATA).get("item_handlers")
     for item, handler in handlers.items() if isinstance(handlers, dict) else ():

@@ -2,7 +2,7 @@
 
 from ckptfs_lifecycle.layouts import compare, contents, deepspeed, hf, megatron, names, orbax, plain, single
 from ckptfs_lifecycle.layouts.custom import Custom
-from ckptfs_lifecycle.layouts.model import Case, Fault, Layout, Shortfall, Verdict
+from ckptfs_lifecycle.layouts.model import Case, Fault, Layout, MissingFiles, Verdict
 
 
 def judge(case: Case, custom: Custom | None) -> Verdict:
@@ -27,7 +27,7 @@ def judge(case: Case, custom: Custom | None) -> Verdict:
         metrics=contents.numbers(names.parse(contents.base(case.found.path)).metrics) | dict(facts.metrics),
         best=facts.best,
         layout=facts.layout,
-        by_comparison=isinstance(fault, Shortfall) and mix is None,
+        by_comparison=isinstance(fault, MissingFiles) and mix is None,
         foreign=foreign,
     )
 

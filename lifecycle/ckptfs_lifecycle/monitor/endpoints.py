@@ -13,7 +13,7 @@ from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.monitor.metrics import CONTENT_TYPE
 
-_MOST_CONNECTIONS = 32
+_MAX_CONNECTIONS = 32
 
 
 def why_unhealthy(store: Store) -> str | None:
@@ -40,7 +40,7 @@ class Endpoints(socketserver.ThreadingTCPServer):
     def __init__(self, address: tuple[str, int], store: Store, metrics: Callable[[], bytes | None]) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self.address, self.store, self.metrics = address, store, metrics
-        self._slots = threading.Semaphore(_MOST_CONNECTIONS)
+        self._slots = threading.Semaphore(_MAX_CONNECTIONS)
         super().__init__(address, _Handler)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 

@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from ckptfs.catalog.event_log import Diary
+from ckptfs.catalog.event_log import EventLog
 from ckptfs.catalog.state import MOUNT
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
 from ckptfs_lifecycle.monitor.events import Event
 
 log = logging.getLogger(__name__)
-MOST_QUEUED = 1000
+MAX_QUEUED = 1000
 _OUTPUT_BYTES = 500
 
 
@@ -25,7 +25,7 @@ class Hook:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._queue = Diary(store.catalog, "hook", MOST_QUEUED)
+        self._queue = EventLog(store.catalog, "hook", MAX_QUEUED)
         self._news = threading.Event()
         self._deadline: float | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -38,7 +38,7 @@ class Hook:
             for event in events:
                 self._queue.put(tx.next_id(), event)
             if self._queue.trim():
-                log.warning("The hook is %d events behind, so the oldest were dropped.", MOST_QUEUED)
+                log.warning("The hook is %d events behind, so the oldest were dropped.", MAX_QUEUED)
 
     def wake(self) -> None:
         self._news.set()

@@ -23,11 +23,11 @@ from ckptfs.catalog.state import (
     VOLUME,
     WROTE,
 )
-from ckptfs.errors import Buried, CkptfsError, Unreachable
+from ckptfs.errors import CkptfsError, DeclaredDead, Unreachable
 from ckptfs.remote import open_remote
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.lease import current_holder
-from ckptfs.store.remotes import BRIEF, specs_in_use
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history, ranking
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint, describe_all
@@ -78,7 +78,7 @@ def _sees_backlog(store: Store, found: dict[str, Any]) -> bool:
 def _writer(store: Store) -> dict[str, Any] | None:
     """Who has the primary's lease, or had it last. None if the remote does not say."""
     with suppress(CkptfsError):
-        holder = current_holder(open_remote(specs_in_use(store)[0], patience=BRIEF))
+        holder = current_holder(open_remote(specs_in_use(store)[0], retry_timeout=SHORT_RETRY_TIMEOUT))
         if holder and holder.store:
             return {
                 "host": holder.host,
@@ -156,7 +156,7 @@ def _nodes(store: Store) -> list[dict[str, Any]]:
 def _burial(store: Store) -> str | None:
     try:
         store.catalog.nodes.check()
-    except Buried as error:
+    except DeclaredDead as error:
         return str(error)
     return None
 

@@ -16,12 +16,12 @@ from ckptfs.store.unreadable import unreadable
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in, reached_by
-from ckptfs_lifecycle.checkpoints.survey import CUT_HOLDER, View, surveyed
+from ckptfs_lifecycle.checkpoints.survey import CHANGE_SET_HOLDER, View, surveyed
 from ckptfs_lifecycle.layouts import Layouts
 
 
 @dataclass
-class Cut:
+class ChangeSet:
     changes: list[Change] = field(default_factory=list)
     """Those that publishing this cut settles."""
     records: dict[bytes, bytes | None] = field(default_factory=dict)
@@ -36,19 +36,19 @@ class Cut:
 
 
 @contextmanager
-def take_cut(store: Store, *, newest_first: bool) -> Iterator[Cut]:
+def take_change_set(store: Store, *, newest_first: bool) -> Iterator[ChangeSet]:
     """Its versions are held until the block ends, even if training deletes them."""
-    cutter = _Cutter(store)
+    cutter = _Builder(store)
     try:
         with surveyed(store, cutter.read_tree) as view:
             cut = cutter.finish(view, newest_first=newest_first)
-            store.catalog.versions.hold(CUT_HOLDER, cut.versions)
+            store.catalog.versions.hold(CHANGE_SET_HOLDER, cut.versions)
         yield cut
     finally:
-        store.catalog.versions.let_go(CUT_HOLDER)
+        store.catalog.versions.release(CHANGE_SET_HOLDER)
 
 
-class _Cutter:
+class _Builder:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._catalog = store.catalog
@@ -60,7 +60,7 @@ class _Cutter:
         """The versions that cannot be uploaded, for good or for now."""
         self._stuck: set[bytes] = set()
         """The paths that show one of those."""
-        self._cut = Cut()
+        self._cut = ChangeSet()
 
     def read_tree(self, view: View) -> list[int]:
         tree, places = self._catalog.tree, view.places | dict.fromkeys(view.checkpoints, True)
@@ -114,7 +114,7 @@ class _Cutter:
     def _is_lost(self, version: int) -> bool:
         return version in self._lost
 
-    def finish(self, view: View, *, newest_first: bool) -> Cut:
+    def finish(self, view: View, *, newest_first: bool) -> ChangeSet:
         catalog, cut = self._catalog, self._cut
         histories = {path: catalog.generations.at(path) for path in view.checkpoints}
         cut.unjudged = view.unjudged

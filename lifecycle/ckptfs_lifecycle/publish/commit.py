@@ -5,7 +5,7 @@ from itertools import chain
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import PACK, VERSION, Change
-from ckptfs.catalog.limits import MOST_RECORD_BYTES
+from ckptfs.catalog.limits import MAX_RECORD_BYTES
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT
 from ckptfs.errors import CkptfsError
@@ -14,13 +14,13 @@ from ckptfs.repository import lineage, records, snapshots
 from ckptfs.repository.lease import Lease
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.text.units import format_size
-from ckptfs_lifecycle.publish.change_set import Cut
+from ckptfs_lifecycle.publish.change_set import ChangeSet
 
 _BATCH = 200
 _VERSIONS_A_QUERY = 32
 
 
-def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -> None:
+def commit(catalog: Catalog, lease: Lease, cut: ChangeSet, *, compact: bool = False) -> None:
     """Publish a cut whose versions are all stored. With `compact`, rewrite all the metadata as well."""
     new, changes = _content_records(catalog, cut)
     new |= cut.records
@@ -49,19 +49,19 @@ def commit(catalog: Catalog, lease: Lease, cut: Cut, *, compact: bool = False) -
     catalog.changes.settle(cut.changes + changes)
 
 
-def _check_sizes(new: dict[bytes, bytes | None], cut: Cut) -> None:
+def _check_sizes(new: dict[bytes, bytes | None], cut: ChangeSet) -> None:
     """No node could load such a snapshot, so the one before must stay the newest."""
     for key, value in new.items():
-        if value and len(value) > MOST_RECORD_BYTES and key[:1] in (records.VERSION, records.GENERATION):
+        if value and len(value) > MAX_RECORD_BYTES and key[:1] in (records.VERSION, records.GENERATION):
             is_file, named = key[:1] == records.VERSION, cut.versions.get(records.number_of(key), b"A file")
             path = named if is_file else records.decode_generation(key, value).path
             raise CkptfsError(
                 f"{show(path)} cannot be published: its list of {'chunks' if is_file else 'files'} takes "
-                f"over {format_size(MOST_RECORD_BYTES)}. Move it out of the volume, or split it."
+                f"over {format_size(MAX_RECORD_BYTES)}. Move it out of the volume, or split it."
             )
 
 
-def _content_records(catalog: Catalog, cut: Cut) -> tuple[dict[bytes, bytes | None], list[Change]]:
+def _content_records(catalog: Catalog, cut: ChangeSet) -> tuple[dict[bytes, bytes | None], list[Change]]:
     """Packs and versions, from one view, so that no version is published without its chunks."""
     new: dict[bytes, bytes | None] = {}
     with catalog.read():

@@ -17,7 +17,7 @@ from ckptfs.store.store import Store
 from ckptfs.store.unreadable import hold_back, unreadable
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.heal.healer import set_aside_lost
-from ckptfs_lifecycle.publish.change_set import Cut, take_cut
+from ckptfs_lifecycle.publish.change_set import ChangeSet, take_change_set
 from ckptfs_lifecycle.publish.commit import commit
 from ckptfs_lifecycle.publish.open_files import await_other_nodes, await_releases, capture_open_files
 
@@ -84,7 +84,7 @@ class Publisher:
                 if self._catalog.shared:
                     await_other_nodes(store, cancel)
                     set_aside_lost(store, log.warning)
-                with take_cut(store, newest_first=newest_first) as cut:
+                with take_change_set(store, newest_first=newest_first) as cut:
                     history.observe(store)
                     if cut.closing and (retakes := retakes + 1) < _ATTEMPTS:
                         continue
@@ -99,14 +99,16 @@ class Publisher:
                     return not cut.postponed
                 judged = True  # Their files are up now, so one more cut says which are whole.
 
-    def _note_again(self, cut: Cut) -> None:
+    def _note_again(self, cut: ChangeSet) -> None:
         for directory, name in map(split, cut.postponed | {g.path for g in cut.unjudged if g.visible}):
             if parent := self._catalog.tree.resolve(directory):
                 self._catalog.changes.note(parent.id, name)
         for generation in cut.unjudged:
             self._catalog.changes.note_generation(generation.id)
 
-    def _await_uploads(self, cut: Cut, progress: Progress | None, cancel: threading.Event | None) -> bool:
+    def _await_uploads(
+        self, cut: ChangeSet, progress: Progress | None, cancel: threading.Event | None
+    ) -> bool:
         """Like `_pack`, in a cluster: there each node's uploader stores what that node wrote."""
         needed = cut.versions.keys() | {v for g in cut.unjudged for v in g.versions().values()}
         total = None
@@ -123,7 +125,7 @@ class Publisher:
                 raise Cancelled("Publishing was cancelled.")
         return True
 
-    def _pack(self, cut: Cut, progress: Progress | None, cancel: threading.Event | None) -> bool:
+    def _pack(self, cut: ChangeSet, progress: Progress | None, cancel: threading.Event | None) -> bool:
         """Store the cut's versions. Return False if one cannot be: the cut must then go without it."""
         for _ in range(_ATTEMPTS):
             waiting = [

@@ -8,7 +8,7 @@ from ckptfs.catalog.db import retrying
 from ckptfs.catalog.state import ERROR, FENCED, LOSS, OWN_LOSS, PROGRESS, SYNC_DONE, SYNC_WANTED
 from ckptfs.errors import CkptfsError, Damaged, Fenced, TimedOut, Unreachable
 from ckptfs.model import show
-from ckptfs.progress import Progress, Tell
+from ckptfs.progress import Notify, Progress
 from ckptfs.repository.generation import State
 from ckptfs.store import unreadable
 from ckptfs.store.deadlines import Deadline, Timeout, as_deadline, how_to_finish
@@ -24,7 +24,7 @@ class Synced(NamedTuple):
     held_back: list[bytes]
     """Checkpoints whose overwriting is unfinished. The remote shows them as they were before."""
 
-    def report(self, tell: Tell) -> None:
+    def report(self, tell: Notify) -> None:
         for path in self.writing:
             tell(f"{show(path)} is still being written.")
         for path in self.held_back:

@@ -19,7 +19,7 @@ from ckptfs.repository.lineage import epoch_in
 from ckptfs.repository.marker import create_volume
 from ckptfs.repository.snapshots import COPY, SEGMENTS, SNAPSHOTS, Snapshot
 from ckptfs.store.inspector import Inspector
-from ckptfs.store.remotes import BRIEF, PATIENCE
+from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT
 from ckptfs.store.store import Store
 
 _STREAM_BYTES = 64 << 20  # One stream holds a pack, and a group of decoded bases.
@@ -76,13 +76,13 @@ class _Fetched(NamedTuple):
 class Copier:
     def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event) -> None:
         self._store, self._repairs = store, Repairs(store.catalog)
-        self._door = open_remote(spec, patience=BRIEF, cancel=cancel)
-        self._replica = open_remote(spec, patience=PATIENCE, cancel=cancel)
+        self._door = open_remote(spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
+        self._replica = open_remote(spec, retry_timeout=RETRY_TIMEOUT, cancel=cancel)
         first, *replicas = store.remote_specs()
-        self._sources = [open_remote(first, patience=PATIENCE, cancel=cancel)]
+        self._sources = [open_remote(first, retry_timeout=RETRY_TIMEOUT, cancel=cancel)]
         for other in replicas:
             with suppress(UsageError):
-                self._sources.append(open_remote(other, patience=BRIEF, cancel=cancel))
+                self._sources.append(open_remote(other, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel))
         self._present: set[str] | None = None
 
     def forget(self) -> None:

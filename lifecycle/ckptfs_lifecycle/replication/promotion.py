@@ -4,13 +4,13 @@ from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import REMOTES, REPLICAS, VOLUME, WROTE
 from ckptfs.errors import CkptfsError, Held, Unreachable, UsageError
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.remote import AlreadyExists, Remote, RemoteSpec, open_remote
 from ckptfs.repository import packs, roles, snapshots
 from ckptfs.repository.lease import Lease, claim
 from ckptfs.repository.lineage import epoch_in
 from ckptfs.repository.roles import Role
-from ckptfs.store.remotes import BRIEF
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT
 from ckptfs.store.store import Store
 
 
@@ -26,7 +26,7 @@ def not_caught_up(url: str, primary: str) -> UsageError:
     )
 
 
-def claim_as_set(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Lease:
+def claim_as_set(store: Store, remote: Remote, tell: Notify, *, wait: bool) -> Lease:
     """Claim a primary's lease, as far as `takeover` and `take_expired` allow."""
     settings = store.settings
     return claim(
@@ -37,7 +37,7 @@ def claim_as_set(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Lea
     )
 
 
-def promote(store: Store, remote: Remote, role: Role, tell: Tell, *, wait: bool) -> Lease:
+def promote(store: Store, remote: Remote, role: Role, tell: Notify, *, wait: bool) -> Lease:
     """Claim a replica's lease. An old primary that answers is fenced, and becomes a replica itself."""
     catalog, settings = store.catalog, store.settings
     before = catalog.get(REMOTES)[0]
@@ -72,10 +72,10 @@ def promote(store: Store, remote: Remote, role: Role, tell: Tell, *, wait: bool)
     return lease
 
 
-def _reach(store: Store, spec: RemoteSpec, tell: Tell) -> Remote | None:
+def _reach(store: Store, spec: RemoteSpec, tell: Notify) -> Remote | None:
     """A remote, if it answers and holds this volume."""
     try:
-        remote = open_remote(spec, patience=BRIEF)
+        remote = open_remote(spec, retry_timeout=SHORT_RETRY_TIMEOUT)
         return remote if roles.identify(remote, tell) == store.catalog.get(VOLUME) else None
     except CkptfsError as error:
         if store.settings.takeover or (

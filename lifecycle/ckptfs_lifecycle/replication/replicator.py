@@ -14,10 +14,10 @@ from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import EPOCH, FENCED, RECORDING, REPLICAS, REPLICAS_WANTED, SWEPT_AT
 from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.remote import Denied, RemoteSpec, open_remote
 from ckptfs.store.deadlines import Deadline, how_to_finish
-from ckptfs.store.remotes import PATIENCE, specs_in_use
+from ckptfs.store.remotes import RETRY_TIMEOUT, specs_in_use
 from ckptfs.store.store import Store
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def lags(store: Store) -> list[dict[str, Any]]:
     return found
 
 
-def drain(store: Store, deadline: Deadline, tell: Tell) -> bool:
+def drain(store: Store, deadline: Deadline, tell: Notify) -> bool:
     """Bring the replicas up to the last snapshot, through the mover if there is one. Return whether all are.
 
     It gives up on a replica once a fresh attempt has failed, so a dead one does not use up the timeout.
@@ -168,7 +168,7 @@ def drain(store: Store, deadline: Deadline, tell: Tell) -> bool:
     finally:
         over.set()
         for thread in threads:
-            thread.join(PATIENCE)  # A dead NFS server would hold it for ever.
+            thread.join(RETRY_TIMEOUT)  # A dead NFS server would hold it for ever.
     behind = [spec.url for spec in specs if not has_snapshot(spec)]
     for url in behind:
         cause = standing(catalog, url).error or "It needs more time."

@@ -27,7 +27,7 @@ def links_in(store: Store) -> Links:
         return reached_by({path: target for inode, target in found for path in catalog.tree.paths(inode)})
 
 
-def signposts(store: Store, run: bytes) -> dict[bytes, tuple[int | None, bytes | None]]:
+def pointer_candidates(store: Store, run: bytes) -> dict[bytes, tuple[int | None, bytes | None]]:
     """What might be a pointer in a run. Cheap enough to compare inside the transaction that deletes."""
 
     def may_point(name: bytes, inode: Inode) -> bool:

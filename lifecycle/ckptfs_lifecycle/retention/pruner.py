@@ -65,7 +65,7 @@ def prune(
             raise UsageError(
                 f"No policy in {store.config_path} matches {show(top)}. Add one, or give a rule."
             )
-        signs = {run: protection.signposts(store, run) for run in matched}
+        signs = {run: protection.pointer_candidates(store, run) for run in matched}
         links = protection.links_in(store) if matched else {}
         for run, policy in matched.items():
             try:
@@ -140,12 +140,12 @@ def _give_up(generation: Generation) -> Decision:
     )
 
 
-def _apply(store: Store, decision: Decision, run: bytes, signposts: object) -> None:
+def _apply(store: Store, decision: Decision, run: bytes, pointer_candidates: object) -> None:
     """One transaction a checkpoint, so that no cut and no crash sees half of one."""
     generation = decision.generation
     try:
         with store.catalog.write():
-            if protection.signposts(store, run) != signposts:
+            if protection.pointer_candidates(store, run) != pointer_candidates:
                 raise moving.Changed("A pointer has just changed.")
             if decision.action == "thin":
                 weights_only.thin(store, generation, decision.dropped)

@@ -14,7 +14,7 @@ from ckptfs.catalog.state import DRAIN_TIMEOUT, EPOCH, HURRY, MOUNT, REMOTES, WR
 from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.mount.relay import device
-from ckptfs.progress import Progress, Tell
+from ckptfs.progress import Notify, Progress
 from ckptfs.repository.lease import Lease, renewed
 from ckptfs.store.deadlines import WhileMoving, for_drain, how_to_finish
 from ckptfs.store.remotes import primary
@@ -68,7 +68,7 @@ def _already_mounted(directory: Path) -> UsageError:
     return UsageError(f"{directory} is already mounted. Unmount it first, or choose another directory.")
 
 
-def prepare_directory(directory: Path, store: Path, tell: Tell) -> None:
+def prepare_directory(directory: Path, store: Path, tell: Notify) -> None:
     device.check_fuse()
     if is_live(directory):
         raise _already_mounted(directory)
@@ -79,7 +79,7 @@ def prepare_directory(directory: Path, store: Path, tell: Tell) -> None:
     device.make_directory(directory)
 
 
-def _attach(store: Store, tell: Tell) -> None:
+def _attach(store: Store, tell: Notify) -> None:
     settings, catalog = store.settings, store.catalog
     catalog.set(EPOCH, None)
     try:
@@ -115,7 +115,7 @@ def _keeping_lease(store: Store) -> AbstractContextManager[None]:
     return renewed(Lease(primary(store), store.id, epoch, store.settings.lease_time))
 
 
-def mount(store: Store, directory: Path, tell: Tell, *, owned: bool = False) -> None:
+def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -> None:
     """Return when the mount is ready; in the foreground, become the mount instead.
 
     An `owned` mount outlasts SIGTERM for as long as this process lives, which will unmount it.
@@ -179,13 +179,13 @@ def patience_after_sync(store: Store, timeout: float | None = None) -> float | N
     return None if isinstance(deadline, WhileMoving) else deadline.seconds
 
 
-def detach(store: Store, directory: Path, patience: float | None, *, force: bool = False) -> None:
-    """Unmount, give the mover `patience` seconds for what is left, and wait for the processes to end.
+def detach(store: Store, directory: Path, drain_timeout: float | None, *, force: bool = False) -> None:
+    """Unmount, give the mover `drain_timeout` seconds for what is left, and wait for the processes to end.
 
     With None, the mount's own `drain_timeout` applies.
     With `force`, a busy mount leaves the directory too, and ends by itself when its last file is closed.
     """
-    store.catalog.set(DRAIN_TIMEOUT, patience)
+    store.catalog.set(DRAIN_TIMEOUT, drain_timeout)
     try:
         device.unmount(directory)
     except CkptfsError:
@@ -194,7 +194,7 @@ def detach(store: Store, directory: Path, patience: float | None, *, force: bool
             raise
         device.unmount(directory, lazy=True)
         return
-    deadline = for_drain(store, patience)
+    deadline = for_drain(store, drain_timeout)
     deadline.seconds += _EXIT_SECONDS
     while store.is_mounted:
         if deadline.passed():
@@ -203,7 +203,7 @@ def detach(store: Store, directory: Path, patience: float | None, *, force: bool
 
 
 def unmount(
-    store: Store, directory: Path, timeout: float | None, tell: Tell, progress: Progress | None = None
+    store: Store, directory: Path, timeout: float | None, tell: Notify, progress: Progress | None = None
 ) -> Synced:
     """Sync, then unmount. If the sync fails the mount stays, unless it is fenced and never can."""
     if not store.is_mounted:

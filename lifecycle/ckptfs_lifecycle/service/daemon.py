@@ -141,10 +141,10 @@ class Daemon:
         store = self._store
         try:
             if not store.settings.read_only:
-                patience = store.catalog.get(DRAIN_TIMEOUT)
-                sync.wait_for_mover(store, for_drain(store, patience))
+                timeout = store.catalog.get(DRAIN_TIMEOUT)
+                sync.wait_for_mover(store, for_drain(store, timeout))
                 sync.outcome(store)
-                if patience is None:  # Else `umount` or `run` has given the replicas their time.
+                if timeout is None:  # Else `umount` or `run` has given the replicas their time.
                     replicator.drain(store, for_drain(store), log.warning)
         except (CkptfsError, OSError) as error:
             log.error("%s The next mount of this store goes on from here.", error)

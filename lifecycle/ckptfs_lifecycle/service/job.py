@@ -12,7 +12,7 @@ from ckptfs.catalog.locks import Lock, store_lock
 from ckptfs.catalog.state import MOUNT, OWN_LOSS
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
-from ckptfs.progress import Progress, Tell
+from ckptfs.progress import Notify, Progress
 from ckptfs.store.deadlines import for_drain
 from ckptfs.store.store import Store, is_store
 from ckptfs_lifecycle.checkpoints import history
@@ -29,7 +29,7 @@ def run_job(
     flags: Mapping[str, object],
     directory: Path,
     command: Sequence[str],
-    tell: Tell,
+    tell: Notify,
     progress: Progress | None,
 ) -> int:
     """Return the job's exit code, or 1 if that was 0 and the sync failed.
@@ -67,8 +67,8 @@ def run_job(
         sharing.close()
         if ours:
             with store_lock(store_path, Lock.JOBS):  # Another `run` may have come to share the mount.
-                patience = control.patience_after_sync(store) if synced else 0
-                control.detach(store, directory, patience, force=True)
+                timeout = control.patience_after_sync(store) if synced else 0
+                control.detach(store, directory, timeout, force=True)
     return code or int(not synced)
 
 
@@ -79,7 +79,7 @@ def _mark(store: Store) -> None:
             retrying(store.catalog.nodes.mark)
 
 
-def _sync(store: Store, tell: Tell, progress: Progress | None) -> bool:
+def _sync(store: Store, tell: Notify, progress: Progress | None) -> bool:
     try:
         if not store.catalog.get(MOUNT)["read_only"]:
             writing = Writer(store, None)
@@ -91,7 +91,7 @@ def _sync(store: Store, tell: Tell, progress: Progress | None) -> bool:
     return True
 
 
-def _supervise(store: Store, command: Sequence[str], tell: Tell) -> int:
+def _supervise(store: Store, command: Sequence[str], tell: Notify) -> int:
     """The handlers stay afterwards, so that a late signal does not cut the final sync short."""
     early: list[int] = []
     job: subprocess.Popen[bytes] | None = None

@@ -24,7 +24,7 @@ from ckptfs.catalog.state import (
     SYNC_WANTED,
     Key,
 )
-from ckptfs.errors import Buried, Cancelled, CkptfsError, Fenced, Held
+from ckptfs.errors import Cancelled, CkptfsError, DeclaredDead, Fenced, Held
 from ckptfs.repository.lease import Lease
 from ckptfs.store import unreadable
 from ckptfs.store.remotes import primary
@@ -115,7 +115,7 @@ class Mover:
                         self._note(ERROR, None)
                     last = None
                     time.sleep(pause())
-                except Buried:
+                except DeclaredDead:
                     return
                 except Held as error:
                     if self._note(FENCED, str(error)):

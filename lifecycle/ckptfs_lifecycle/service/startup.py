@@ -11,7 +11,7 @@ from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.config.settings import load_settings
 from ckptfs.linux import mounttable
 from ckptfs.mount.relay import device
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.store.store import check_place
 from ckptfs_lifecycle.service import control
 
@@ -21,7 +21,7 @@ _NOTICE_SECONDS = 2.0
 
 
 @contextmanager
-def turn(store: Path, directory: Path, flags: Mapping[str, object], tell: Tell) -> Iterator[None]:
+def turn(store: Path, directory: Path, flags: Mapping[str, object], tell: Notify) -> Iterator[None]:
     """Keep every other `mount` and `run` of this store waiting, and let a mount that is changing settle.
 
     The lock is on the store's directory, since a new store has no files yet. So that a mistake leaves
@@ -42,7 +42,7 @@ def turn(store: Path, directory: Path, flags: Mapping[str, object], tell: Tell) 
         os.close(fd)
 
 
-def _take(fd: int, store: Path, tell: Tell) -> None:
+def _take(fd: int, store: Path, tell: Notify) -> None:
     deadline = time.monotonic() + _QUIET_SECONDS
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
@@ -53,7 +53,7 @@ def _take(fd: int, store: Path, tell: Tell) -> None:
     fcntl.flock(fd, fcntl.LOCK_EX)
 
 
-def _let_settle(store: Path, directory: Path, tell: Tell) -> None:
+def _let_settle(store: Path, directory: Path, tell: Notify) -> None:
     """Return once the store is served on a directory, or is free."""
 
     started, told = time.monotonic(), False

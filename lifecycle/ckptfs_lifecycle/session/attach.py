@@ -6,7 +6,7 @@ from contextlib import suppress
 from ckptfs.catalog.load import loader
 from ckptfs.catalog.state import ATTEMPTED, EPOCH, REMOTES, VOLUME, WROTE
 from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.remote import Remote, RemoteSpec, fences, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import records, roles, snapshots
@@ -15,28 +15,28 @@ from ckptfs.repository.lineage import epoch_in
 from ckptfs.repository.marker import create_volume
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.confirm import confirm_packs
-from ckptfs.store.remotes import BRIEF, PATIENCE, primary
+from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.publish.change_set import Cut
+from ckptfs_lifecycle.publish.change_set import ChangeSet
 from ckptfs_lifecycle.publish.commit import commit
 from ckptfs_lifecycle.replication.promotion import claim_as_set, not_caught_up, promote
 from ckptfs_lifecycle.session.adopt import adopt
 
 
-def open_volume(store: Store, tell: Tell) -> Remote:
+def open_volume(store: Store, tell: Notify) -> Remote:
     """The remote to read snapshots from: the first, or a replica if that is gone."""
     try:
         return _confirmed(store, primary(store), tell)
     except (Unreachable, UsageError) as error:
         for spec in store.remote_specs()[1:]:
             with suppress(CkptfsError):
-                replica = _confirmed(store, open_remote(spec, patience=PATIENCE), tell)
+                replica = _confirmed(store, open_remote(spec, retry_timeout=RETRY_TIMEOUT), tell)
                 tell(f"{error} Reading the replica {spec.url} instead, which may be behind.")
                 return replica
         raise
 
 
-def _confirmed(store: Store, remote: Remote, tell: Tell) -> Remote:
+def _confirmed(store: Store, remote: Remote, tell: Notify) -> Remote:
     """The remote, once it is known to hold this store's volume. A new store adopts the one that it holds."""
     catalog = store.catalog
     ours, volume = catalog.get(VOLUME), roles.identify(remote, tell)
@@ -71,7 +71,7 @@ def remember_remotes(store: Store) -> None:
     store.catalog.set(REMOTES, [spec.url for spec in store.remote_specs()])
 
 
-def open_primary(store: Store, tell: Tell, *, create: bool = False) -> Remote:
+def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Remote:
     """The first remote, for a writer. Nothing is created unless every remote is fit for it."""
     catalog, ours = store.catalog, store.catalog.get(VOLUME)
     known = catalog.get(REMOTES)
@@ -104,10 +104,10 @@ def open_primary(store: Store, tell: Tell, *, create: bool = False) -> Remote:
         raise
 
 
-def _peek(spec: RemoteSpec, tell: Tell) -> str | None:
+def _peek(spec: RemoteSpec, tell: Notify) -> str | None:
     """The volume in a remote that is to be a replica. One that does not answer is looked at later."""
     try:
-        return roles.identify(open_remote(spec, patience=BRIEF), tell)
+        return roles.identify(open_remote(spec, retry_timeout=SHORT_RETRY_TIMEOUT), tell)
     except NoSuchRoot:
         return None
     except Unreachable as error:
@@ -128,14 +128,14 @@ def _fetch(store: Store, remote: Remote, key: str) -> tuple[Snapshot, dict[bytes
         for spec in store.remote_specs():
             with suppress(CkptfsError):
                 if spec.url != remote.url:
-                    return loader.fetch(open_remote(spec, patience=BRIEF), key)
+                    return loader.fetch(open_remote(spec, retry_timeout=SHORT_RETRY_TIMEOUT), key)
         raise
 
 
-def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False) -> None:
+def catch_up(store: Store, remote: Remote, tell: Notify, *, repairing: bool = False) -> None:
     """Adopt what other writers have published. What only this store has is set aside.
 
-    With `mending`, the remote may have lost snapshots that this store has.
+    With `repairing`, the remote may have lost snapshots that this store has.
     """
     catalog = store.catalog
     if key := newer_snapshot(store, remote):
@@ -146,7 +146,7 @@ def catch_up(store: Store, remote: Remote, tell: Tell, *, mending: bool = False)
         if next(remote.list("packs/"), None):
             raise Damaged(f"{remote.url} has data but no snapshot. Put snapshots/ back, or mount a replica.")
         loader.make_root(catalog, os.geteuid(), os.getegid())
-    elif not mending or roles.replica_role(remote):
+    elif not repairing or roles.replica_role(remote):
         require_not_older(store, remote)
     if remote.url == store.remote_specs()[0].url:
         confirm_packs(store, remote)
@@ -164,7 +164,7 @@ def require_not_older(store: Store, remote: Remote) -> None:
         )
 
 
-def claim_lease(store: Store, remote: Remote, tell: Tell, *, wait: bool) -> Lease:
+def claim_lease(store: Store, remote: Remote, tell: Notify, *, wait: bool) -> Lease:
     """Raises IsReplica for a replica that may not be promoted."""
     settings = store.settings
     if role := roles.replica_role(remote):
@@ -189,20 +189,20 @@ def begin_writing(store: Store, lease: Lease) -> None:
     if (last := loader.last_snapshot(store.catalog)) is None:
         commit(store.catalog, lease, _root_only(store))
     elif lease.epoch - epoch_in(last.key) >= roles.PROMOTION_GAP:  # Outrank the old primary's writer.
-        commit(store.catalog, lease, Cut(), compact=True)
+        commit(store.catalog, lease, ChangeSet(), compact=True)
 
 
-def _root_only(store: Store) -> Cut:
+def _root_only(store: Store) -> ChangeSet:
     root = store.catalog.tree.resolve(b"")
     assert root is not None
-    return Cut(records={records.path_key(b""): records.encode_entry(root.entry())})
+    return ChangeSet(records={records.path_key(b""): records.encode_entry(root.entry())})
 
 
-def become_writer(store: Store, tell: Tell, *, create: bool, wait: bool, mending: bool = False) -> None:
+def become_writer(store: Store, tell: Notify, *, create: bool, wait: bool, repairing: bool = False) -> None:
     remote = open_primary(store, tell, create=create)
     lease = claim_lease(store, remote, tell, wait=wait)
     with renewed(lease):
-        catch_up(store, remote, tell, mending=mending)
+        catch_up(store, remote, tell, repairing=repairing)
         begin_writing(store, lease)
 
 

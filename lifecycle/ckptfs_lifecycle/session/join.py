@@ -9,19 +9,19 @@ from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.nodes import State
 from ckptfs.catalog.state import EPOCH, FENCED, REMOTES
 from ckptfs.errors import CkptfsError, Fenced, Unreachable, UsageError
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.repository.lease import Lease
 from ckptfs.store.remotes import primary
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.cluster.member import Member
-from ckptfs_lifecycle.heal.peers import roll_call
+from ckptfs_lifecycle.heal.peers import await_heartbeats
 from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.session.recovery import sweep_hot_files
 
 
 @contextmanager
 def joined(
-    store: Store, tell: Tell, attach: Callable[[], object], *, staying: bool = False
+    store: Store, tell: Notify, attach: Callable[[], object], *, staying: bool = False
 ) -> Iterator[None]:
     """Be a node for the length of the block. With `staying`, a mount's mover carries on from there.
 
@@ -69,7 +69,7 @@ def _lease(store: Store) -> Lease | None:
     return Lease(primary(store), store.id, epoch, store.settings.lease_time) if epoch else None
 
 
-def _follows_others(store: Store, tell: Tell) -> bool:
+def _follows_others(store: Store, tell: Notify) -> bool:
     """Whether other nodes already write to the remote, in a way that this one can go along with."""
     if not _has_company(store):
         return False
@@ -89,7 +89,7 @@ def _follows_others(store: Store, tell: Tell) -> bool:
     except Fenced as error:
         problem = Fenced(f"{error} Do that on every node before any mounts again.")
     if problem:
-        roll_call(store, tell)
+        await_heartbeats(store, tell)
         if _has_company(store):
             raise problem
     return problem is None

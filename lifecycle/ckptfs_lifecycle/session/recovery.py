@@ -8,7 +8,7 @@ from ckptfs.catalog.state import BOOT, ERROR, FENCED, FULL, HURRY, OWN_LOSS, PRO
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.linux.sparse import data_ranges, sync_path
 from ckptfs.model import Inode, Version, show
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.store import seal
 from ckptfs.store.boot import boot_id, has_rebooted
 from ckptfs.store.disposal import SetAside, set_aside_unknown, version_names
@@ -22,7 +22,7 @@ _TAIL_BYTES = 4096
 _CLOCK_SLACK = 0.05
 
 
-def recover(store: Store, tell: Tell) -> None:
+def recover(store: Store, tell: Notify) -> None:
     catalog = store.catalog
     if not store.knows_hot_files:
         _disown_hot_files(store, tell)
@@ -53,14 +53,14 @@ def recover(store: Store, tell: Tell) -> None:
     catalog.keep_ballast()
 
 
-def sweep_hot_files(store: Store, tell: Tell) -> None:
+def sweep_hot_files(store: Store, tell: Notify) -> None:
     """Set aside the hot files that the catalog has given up, or does not know."""
     shared = store.catalog.shared
     cause = "The cluster went on without this node." if shared else "This store has adopted a newer snapshot."
     set_aside_unknown(store, tell, cause)
 
 
-def _keep_rewritten(store: Store, aside: SetAside, tell: Tell) -> None:
+def _keep_rewritten(store: Store, aside: SetAside, tell: Notify) -> None:
     """Keep a copy of each hot file that was rewritten after the catalog's last word on it.
 
     A catalog that has lost its last commits takes the new bytes for damage to the old ones, and undoes them.
@@ -86,7 +86,7 @@ def _keep_rewritten(store: Store, aside: SetAside, tell: Tell) -> None:
             tell(f"{show(name)} has changes that the catalog does not know of. They are in {aside.path}.")
 
 
-def _disown_hot_files(store: Store, tell: Tell) -> None:
+def _disown_hot_files(store: Store, tell: Notify) -> None:
     """Some may never have been uploaded, and only the other catalog knew which, or what they were called."""
     if any(store.hot_dir.iterdir()):
         aside = SetAside(store).path
@@ -100,7 +100,7 @@ def _disown_hot_files(store: Store, tell: Tell) -> None:
     store.adopt_catalog()
 
 
-def _close(store: Store, aside: SetAside, inode: Inode, tell: Tell, *, rebooted: bool) -> None:
+def _close(store: Store, aside: SetAside, inode: Inode, tell: Notify, *, rebooted: bool) -> None:
     """Seal a file whose writer died with the mount. After a reboot, only as much as is known to be there."""
     catalog, hot = store.catalog, inode.work
     assert hot is not None
@@ -150,7 +150,7 @@ def _is_in_checkpoint(store: Store, inode: Inode) -> bool:
 
 
 def _keep_doubted(
-    store: Store, aside: SetAside, inode: Inode, hot: int | None, tell: Tell, *, link: bool = False
+    store: Store, aside: SetAside, inode: Inode, hot: int | None, tell: Notify, *, link: bool = False
 ) -> None:
     for path in store.catalog.tree.paths(inode.id)[:1]:
         if hot and store.hot_path(hot).exists():
@@ -159,7 +159,7 @@ def _keep_doubted(
         tell(f"{show(path)} may not have reached the disk {cause}. What is there is in {aside.path}.")
 
 
-def _doubt(store: Store, aside: SetAside, version: Version, tell: Tell) -> None:
+def _doubt(store: Store, aside: SetAside, version: Version, tell: Notify) -> None:
     """Never take for whole a version whose bytes may not have reached the disk."""
     catalog = store.catalog
     catalog.versions.update(version.id, damaged=1)

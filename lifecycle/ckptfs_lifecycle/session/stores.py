@@ -12,7 +12,7 @@ from ckptfs.config.settings import load_settings
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.model import ROOT
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.store.store import Store, is_store
 
 _FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
@@ -133,7 +133,7 @@ def _scratch(flags: Mapping[str, object], config: Path | None = None) -> Iterato
 
 
 @contextmanager
-def reading(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Iterator[Store]:
+def reading(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Iterator[Store]:
     """A store to read from. If the remote has moved on, it is a temporary one, and `path` is left alone."""
     with _opened_to_read(path, flags) as store:
         if not _may_be_stale(store):
@@ -151,7 +151,7 @@ def reading(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Itera
 
 
 @contextmanager
-def caught_up(path: Path | None, flags: Mapping[str, object], tell: Tell) -> Iterator[Store]:
+def caught_up(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Iterator[Store]:
     """A store whose hot files are to be changed. It first adopts the remote's newest snapshot."""
     with _opened_to_read(path, flags) as store:
         if _may_be_stale(store):
@@ -173,7 +173,7 @@ def _may_be_stale(store: Store) -> bool:
     return not store.catalog.shared and (is_new or (bool(store.settings.remotes) and not store.is_mounted))
 
 
-def _is_current(store: Store, tell: Tell) -> bool:
+def _is_current(store: Store, tell: Notify) -> bool:
     from ckptfs_lifecycle.session import attach
 
     if store.catalog.tree.inode(ROOT) is None:
@@ -185,7 +185,7 @@ def _is_current(store: Store, tell: Tell) -> bool:
     return True
 
 
-def _catch_up(store: Store, tell: Tell) -> None:
+def _catch_up(store: Store, tell: Notify) -> None:
     from ckptfs_lifecycle.session import attach
     from ckptfs_lifecycle.session.writer import taken
 

@@ -10,7 +10,7 @@ from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import EPOCH, FENCED, MOUNT
 from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable, UsageError
-from ckptfs.progress import Progress, Tell
+from ckptfs.progress import Notify, Progress
 from ckptfs.repository.lease import Lease, renewed
 from ckptfs.store.deadlines import Deadline, Timeout, alarm, as_deadline, for_drain
 from ckptfs.store.remotes import primary
@@ -25,7 +25,7 @@ from ckptfs_lifecycle.session.recovery import recover
 
 
 @contextmanager
-def taken(store: Store, tell: Tell) -> Iterator[int | None]:
+def taken(store: Store, tell: Notify) -> Iterator[int | None]:
     """Wait to have the store to ourselves, and yield the lock; or yield None as soon as it is mounted."""
     started, told = time.monotonic(), False
     with ExitStack() as stack:
@@ -43,7 +43,7 @@ def taken(store: Store, tell: Tell) -> Iterator[int | None]:
         yield lock
 
 
-def warn_of_inner_remotes(store: Store, tell: Tell) -> None:
+def warn_of_inner_remotes(store: Store, tell: Notify) -> None:
     """A relative remote in config.toml starts at the store, and may be a bucket with `s3://` forgotten."""
     for spec in store.settings.remotes:
         if Path(spec.url).is_relative_to(store.path):
@@ -101,13 +101,13 @@ class Writer:
         sync.check_losses(self.store, started)
         return sync.outcome(self.store)
 
-    def replicate(self, tell: Tell) -> None:
+    def replicate(self, tell: Notify) -> None:
         """Give the replicas what is left of the last sync's timeout, and name those that stay behind."""
         replicator.drain(self.store, self._deadline or for_drain(self.store), tell)
 
 
 @contextmanager
-def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = False) -> Iterator[Writer]:
+def writer(store: Store, tell: Notify, *, create: bool = False, repairing: bool = False) -> Iterator[Writer]:
     """Without a mount this takes the lease, and needs the last writer to have released it.
 
     There is then no mover either, so it ends by bringing the replicas up to date.
@@ -123,7 +123,9 @@ def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = Fa
             yield Writer(store, None)
             return
         if store.catalog.shared:
-            become = partial(attach.become_writer, store, tell, create=create, wait=False, mending=mending)
+            become = partial(
+                attach.become_writer, store, tell, create=create, wait=False, repairing=repairing
+            )
             with joined(store, tell, become), renewed(lease := Writer(store, None).publisher().lease):
                 yield (own := Writer(store, lease))
                 own.replicate(tell)
@@ -134,7 +136,7 @@ def writer(store: Store, tell: Tell, *, create: bool = False, mending: bool = Fa
         lease = attach.claim_lease(store, remote, tell, wait=False)
         try:
             with renewed(lease):
-                attach.catch_up(store, remote, tell, mending=mending)
+                attach.catch_up(store, remote, tell, repairing=repairing)
                 attach.begin_writing(store, lease)
                 yield (own := Writer(store, lease))
                 own.replicate(tell)

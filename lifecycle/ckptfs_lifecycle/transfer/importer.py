@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs.catalog.graft import Graft
-from ckptfs.catalog.limits import MOST_SHARED_DIRECTORY_BYTES
+from ckptfs.catalog.limits import MAX_SHARED_DIRECTORY_BYTES
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.versions import IMPORT_HOLDER
 from ckptfs.errors import CkptfsError, UsageError
@@ -73,7 +73,7 @@ def import_tree(
         except NotReady:
             raise CkptfsError(f"Another node is saving in {show(path)}. Try again when it is done.") from None
         finally:
-            catalog.versions.let_go(IMPORT_HOLDER)
+            catalog.versions.release(IMPORT_HOLDER)
     writer.sync()
     let_kernel_forget(store)
     return len(files), sum(item.status.st_size for item in files.values())
@@ -96,10 +96,10 @@ def _check_places(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
         existing = _existing(store, items)
         for item in items:
             directory = item.path if stat.S_ISDIR(item.status.st_mode) else split(item.path)[0]
-            if store.catalog.shared and len(directory) > MOST_SHARED_DIRECTORY_BYTES:
+            if store.catalog.shared and len(directory) > MAX_SHARED_DIRECTORY_BYTES:
                 raise UsageError(
                     f"{show(directory):.100}... is too deep: in a cluster, a directory's path may have "
-                    f"{MOST_SHARED_DIRECTORY_BYTES:,} bytes. Choose shorter names."
+                    f"{MAX_SHARED_DIRECTORY_BYTES:,} bytes. Choose shorter names."
                 )
             there = existing.get(item.path)
             if there and there.is_dir != stat.S_ISDIR(item.status.st_mode):

@@ -18,7 +18,7 @@ from ckptfs.data.read.check import bad_ranges
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.linux.sparse import copy_bytes
 from ckptfs.model import Entry, Version, join, show, split, within
-from ckptfs.progress import Progress, Tell, counting
+from ckptfs.progress import Notify, Progress, counting
 from ckptfs.store.boot import has_rebooted
 from ckptfs.store.fetcher import Fetcher
 from ckptfs.store.peer_wait import await_upload
@@ -28,7 +28,7 @@ from ckptfs_lifecycle.checkpoints.survey import survey
 
 
 def restore(
-    store: Store, path: bytes, destination: Path, tell: Tell, progress: Progress | None = None
+    store: Store, path: bytes, destination: Path, tell: Notify, progress: Progress | None = None
 ) -> tuple[int, int]:
     """Make `destination` the copy of `path`. Return how many files and bytes that is."""
     with store.catalog.lock(Lock.RESTORE, shared=True):  # While nobody has it, gc may release our holds.
@@ -36,7 +36,7 @@ def restore(
 
 
 def _restore(
-    store: Store, path: bytes, destination: Path, tell: Tell, progress: Progress | None
+    store: Store, path: bytes, destination: Path, tell: Notify, progress: Progress | None
 ) -> tuple[int, int]:
     survey(store)
     holder = b"restore " + uuid.uuid4().bytes
@@ -59,11 +59,11 @@ def _restore(
             with suppress(OSError):
                 draft.unlink()
     finally:
-        store.catalog.versions.let_go(holder)
+        store.catalog.versions.release(holder)
     return len(versions), total
 
 
-def _held_entries(store: Store, path: bytes, holder: bytes, tell: Tell) -> dict[bytes, Entry]:
+def _held_entries(store: Store, path: bytes, holder: bytes, tell: Notify) -> dict[bytes, Entry]:
     """The tree at `path`, as a snapshot would show it. Its versions are held for `holder`."""
     catalog = store.catalog
     with store.catalog.lock(Lock.REAP):
@@ -107,7 +107,7 @@ def _build(
     entries: dict[bytes, Entry],
     versions: dict[int, Version],
     draft: Path,
-    tell: Tell,
+    tell: Notify,
     step: Callable[[int], None],
 ) -> None:
     first_names: dict[tuple[int, int], Path] = {}

@@ -17,9 +17,9 @@ from ckptfs_lifecycle.tools.doctor import checks, machine, remotes
 
 @pytest.fixture(autouse=True)
 def small_trials(monkeypatch):
-    monkeypatch.setattr(machine, "_MOST_BLOCKS", 1)
+    monkeypatch.setattr(machine, "_MAX_BLOCKS", 1)
     monkeypatch.setattr(remotes, "_LARGE", 1 << 20)
-    monkeypatch.setattr(remotes, "_PATIENCE", 0)
+    monkeypatch.setattr(remotes, "_RETRY_TIMEOUT", 0)
 
 
 def by_check(findings):

@@ -45,7 +45,7 @@ def test_an_outage_is_exit_3(tmp_path, proxy, monkeypatch):
 
     volume = Volume(tmp_path / "store", proxy.url)
     volume.save("a", b"data")
-    monkeypatch.setattr(places, "PATIENCE", 0)
+    monkeypatch.setattr(places, "RETRY_TIMEOUT", 0)
     proxy.inject(503, times=1000, method="GET", key="packs/")
     with volume.store() as store:
         outcome = report.verify(store, b"", 1, print)

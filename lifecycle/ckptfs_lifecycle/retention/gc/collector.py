@@ -128,7 +128,7 @@ class _Collector:
         for command in (Lock.IMPORT, Lock.RESTORE):
             with suppress(BlockingIOError), self._catalog.lock(command, wait=False):
                 for holder in self._garbage.holders(command.name_of().encode()):
-                    self._catalog.versions.let_go(holder)
+                    self._catalog.versions.release(holder)
 
     def _expire(self, now: float) -> None:
         with surveyed(self._store):

@@ -18,7 +18,7 @@ from ckptfs_lifecycle.tools.doctor.findings import Finding, State, nearest_direc
 
 SLOW_DISK = 100_000_000
 LITTLE_ROOM = 1_000_000_000
-_BLOCK, _MOST_BLOCKS, _MOST_SECONDS = 4 << 20, 64, 2.0
+_BLOCK, _MAX_BLOCKS, _MAX_SECONDS = 4 << 20, 64, 2.0
 _OTHER_DISK = "Pass --store with a directory on a local disk, such as ext4 or XFS on NVMe."
 _FOR_PASSTHROUGH = {
     "the kernel does not offer it": "Use Linux 6.9 or newer, built with CONFIG_FUSE_PASSTHROUGH.",
@@ -59,7 +59,7 @@ def check_disk(store: Path, largest_checkpoint: int) -> Iterator[Finding]:
         check_place(store)
         free = shutil.disk_usage(disk).free
         room = _judge_room(store, free, largest_checkpoint)
-        speed = _write_speed(disk, blocks) if (blocks := min(_MOST_BLOCKS, free // 8 // _BLOCK)) else None
+        speed = _write_speed(disk, blocks) if (blocks := min(_MAX_BLOCKS, free // 8 // _BLOCK)) else None
     except CkptfsError as error:
         yield Finding.of_error("disk", error)
         return
@@ -103,7 +103,7 @@ def _write_speed(directory: Path, blocks: int) -> int:
     block, written = os.urandom(_BLOCK), 0
     with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
         started = time.perf_counter()
-        while written < blocks * _BLOCK and time.perf_counter() - started < _MOST_SECONDS:
+        while written < blocks * _BLOCK and time.perf_counter() - started < _MAX_SECONDS:
             written += file.write(block)
             if written % (8 * _BLOCK) == 0:  # Or a slow disk would owe minutes at the end.
                 os.fsync(file.fileno())

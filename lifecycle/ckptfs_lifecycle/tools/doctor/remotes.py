@@ -22,7 +22,7 @@ from ckptfs.repository.lease import current_holder
 from ckptfs_lifecycle.tools.doctor.findings import Finding, nearest_directory, rate
 
 SLOW_REMOTE = 10_000_000
-_PATIENCE = 2.0
+_RETRY_TIMEOUT = 2.0
 _SMALL, _LARGE, _STREAMS = 1 << 20, 8 << 20, 4
 
 
@@ -35,7 +35,7 @@ def check_remote(spec: RemoteSpec, volume: str | None, *, is_primary: bool, writ
 
 def volume_in(spec: RemoteSpec) -> str | None:
     with suppress(CkptfsError):
-        return roles.identify(open_remote(spec, patience=0), lambda _: None)
+        return roles.identify(open_remote(spec, retry_timeout=0), lambda _: None)
     return None
 
 
@@ -61,7 +61,7 @@ def _check(spec: RemoteSpec, volume: str | None, *, needed: bool, write: bool) -
 
 
 def _contents(spec: RemoteSpec, volume: str | None, *, needed: bool) -> Finding:
-    remote, notices = open_remote(spec, patience=_PATIENCE), list[str]()
+    remote, notices = open_remote(spec, retry_timeout=_RETRY_TIMEOUT), list[str]()
     try:
         held = roles.identify(remote, notices.append)
     except NoSuchRoot:
@@ -103,7 +103,7 @@ def _place_to_try(spec: RemoteSpec, stack: ExitStack) -> RemoteSpec:
 
 
 def _try_writes(spec: RemoteSpec, cap: int | None) -> Iterator[Finding]:
-    remote, prefix = open_remote(spec, patience=_PATIENCE), f"tmp/probe-{uuid.uuid4().hex[:30]}"
+    remote, prefix = open_remote(spec, retry_timeout=_RETRY_TIMEOUT), f"tmp/probe-{uuid.uuid4().hex[:30]}"
     keys = [f"{prefix}{number:02x}" for number in range(_STREAMS + 1)]
     try:
         if not deletes(remote, keys[0]):

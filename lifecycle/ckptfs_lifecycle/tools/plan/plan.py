@@ -15,7 +15,7 @@ from ckptfs_lifecycle.tools.plan.inputs import ASSUMED, GIVEN, INPUTS, Value, fl
 _FORMULAS = [formula for section in SECTIONS.values() for formula in section]
 UNITS = {name: each.unit for name, each in INPUTS.items()} | {"grace": "seconds", "lease_time": "seconds"}
 UNITS |= {formula.name: formula.unit for formula in _FORMULAS}
-_MOST_WASTE = 0.5
+_MAX_WASTE = 0.5
 _SUMMARY = (
     "The best interval is {best_interval}.",
     "Stalls, lost work and restarts waste {waste} of the time: {waste_per_day} a day.",
@@ -105,7 +105,7 @@ def _notes(values: Mapping[str, Any], plan: Plan, policy: Policy, objectives: Ob
             f"Save no more often than every {format_duration(values['upload_time'])}, or get "
             f"{format_value(values['bandwidth_needed'], 'rate')}."
         )
-    if values.get("waste", 0) > _MOST_WASTE:
+    if values.get("waste", 0) > _MAX_WASTE:
         notes.append(
             "Over half the time is wasted. The costs are first-order estimates, and only rough at this level."
         )

@@ -11,8 +11,8 @@ from ckptfs_lifecycle.tools.report.facts import GONE, Facts, Row, Run
 from ckptfs_lifecycle.tools.report.markup import document, tag
 from ckptfs_lifecycle.tools.report.recovery import Miss, misses
 
-_MOST_ROWS = 500
-_MOST_MISSES = 5
+_MAX_ROWS = 500
+_MAX_MISSES = 5
 _COLUMNS = ("Checkpoint", "Step", "Saved", "State", "Raw", "Stored", "Save", "To durable", "Retention")
 
 
@@ -121,8 +121,8 @@ def _run(facts: Facts, run: Run) -> Element:
     missed, rpo, badge = missed_in(facts, run), facts.objectives.rpo, None
     if missed or (rpo and run.curves and facts.survives_node):
         badge = tag("span.badge.alarm", "RPO missed") if missed else tag("span.badge", "RPO met")
-    alerts = [plots.describe(miss) for miss in missed[-_MOST_MISSES:]]
-    alerts += [f"And {len(missed) - _MOST_MISSES} times before that."] * (len(missed) > _MOST_MISSES)
+    alerts = [plots.describe(miss) for miss in missed[-_MAX_MISSES:]]
+    alerts += [f"And {len(missed) - _MAX_MISSES} times before that."] * (len(missed) > _MAX_MISSES)
     return tag(
         "section",
         tag("div.heading", tag("h2", run.name), badge, tag("p", _summary(run.rows))),
@@ -145,10 +145,10 @@ def _summary(rows: list[Row]) -> str:
 
 
 def _table(rows: list[Row]) -> Element:
-    newest = rows[::-1][:_MOST_ROWS]
+    newest = rows[::-1][:_MAX_ROWS]
     header = tag("tr", *(tag("th", column) for column in _COLUMNS))
     lines = (tag("tr", *(tag("td", cell or "-") for cell in _cells(row))) for row in newest)
-    label = "Every checkpoint" if len(newest) == len(rows) else f"The newest {_MOST_ROWS} checkpoints"
+    label = "Every checkpoint" if len(newest) == len(rows) else f"The newest {_MAX_ROWS} checkpoints"
     return tag("details", tag("summary", label), tag("table", header, *lines))
 
 

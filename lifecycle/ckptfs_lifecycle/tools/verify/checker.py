@@ -4,7 +4,7 @@ from contextlib import closing
 
 from ckptfs.errors import UsageError
 from ckptfs.model import Version, join, show, within
-from ckptfs.progress import Progress, Tell
+from ckptfs.progress import Notify, Progress
 from ckptfs.store.inspector import Inspector
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.tools.verify import hot
@@ -38,7 +38,7 @@ def check(
     store: Store,
     path: bytes,
     share: float,
-    tell: Tell,
+    tell: Notify,
     progress: Progress | None = None,
     again: Findings | None = None,
 ) -> Findings:
@@ -46,21 +46,21 @@ def check(
     catalog, found, again = store.catalog, Findings(), again or Findings()
     names = versions_under(store, path)
     versions = [each for each in catalog.versions.all() if each.id in names]
-    suspects = {each.id for each in versions if each.damaged} | again.hurt
+    suspects = {each.id for each in versions if each.damaged} | again.affected
     places, rotation = Places(store, found, tell), Rotation(store, path, share)
     with closing(Inspector(store, list(places.held))) as inspector:
         packs = PackCheck(catalog, places, found, packs_of(catalog, names) if path else None)
         doubted = {*packs_of(catalog, suspects).values(), *(problem.key for problem in again.problems)}
         packs.run(inspector, rotation.choose("packs", packs.sizes) | doubted, progress)
-        found.hurt &= names.keys()
+        found.affected &= names.keys()
         readable = {str(v.id): v.size for v in versions if v.stored and (v.complete or v.sha256)}
-        due = {int(name) for name in rotation.choose("files", readable)} | suspects | found.hurt
+        due = {int(name) for name in rotation.choose("files", readable)} | suspects | found.affected
         files = _FileCheck(store, places, inspector, found)
         for version in versions:
             files.run(version, show(names[version.id]), read=bool(version.stored and version.id in due))
     rotation.save()
     found.counts["files"], found.is_writer = len(versions), places.owned
-    found.name_the_hurt(catalog)
+    found.name_the_affected(catalog)
     return found
 
 
@@ -78,7 +78,7 @@ class _FileCheck:
         if fault:
             found.problems.append(Problem("hot", str(self._store.hot_dir), str(version.hot), fault))
             found.bad_hot.add(version.id)
-            found.hurt.add(version.id)
+            found.affected.add(version.id)
         if not version.stored:
             if fault or version.damaged:
                 self._conclude(version, name, "was lost before it reached the remote")
@@ -88,16 +88,16 @@ class _FileCheck:
 
     def _loss(self, version: Version, *, read: bool) -> str | None:
         """Why a stored version cannot be rebuilt, if it cannot."""
-        chunks, hurt = self._catalog.chunks, version.id in self._found.hurt
+        chunks, affected = self._catalog.chunks, version.id in self._found.affected
         # A catalog that is not the writer's may just not know where gc has moved a chunk.
-        missing = _NO_COPY if hurt or self._places.owned else None
+        missing = _NO_COPY if affected or self._places.owned else None
         if version.sha256 and read:
             actual = hot.sha256_of(version, chunks.extents(version.id), self._inspector)
             if actual is None:
                 return missing
             self._found.counts["sha256"] += 1
             return None if actual == version.sha256 else "does not match its recorded SHA-256"
-        doubtful = chunks.extents(version.id) if hurt else chunks.bad_extents(version.id)
+        doubtful = chunks.extents(version.id) if affected else chunks.bad_extents(version.id)
         return missing if any(data is None for _, data in self._inspector.contents(doubtful)) else None
 
     def _conclude(self, version: Version, name: str, why: str | None) -> None:
@@ -106,9 +106,9 @@ class _FileCheck:
         if now is None or now.stored != version.stored:
             return  # Sound, or deleted or uploaded meanwhile.
         if why:
-            if why != _NO_COPY or version.id not in found.hurt:
+            if why != _NO_COPY or version.id not in found.affected:
                 found.problems.append(Problem("file", str(self._store.path), name, why))
-            found.hurt.add(version.id)
+            found.affected.add(version.id)
             found.lost.add(version.id)
         if self._places.owned:
             versions.update(version.id, damaged=int(bool(why)))

@@ -24,7 +24,7 @@ class Problem(NamedTuple):
 @dataclass
 class Findings:
     problems: list[Problem] = field(default_factory=list)
-    hurt: set[int] = field(default_factory=set)
+    affected: set[int] = field(default_factory=set)
     """Versions of which some copy is bad."""
     lost: set[int] = field(default_factory=set)
     """Those among them with a part of which no good copy is left."""
@@ -40,16 +40,16 @@ class Findings:
     checkpoints: dict[bytes, bool] = field(default_factory=dict)
     """Like `files`: whether it is lost, by path, for each that is hurt."""
 
-    def name_the_hurt(self, catalog: Catalog) -> None:
+    def name_the_affected(self, catalog: Catalog) -> None:
         """The name of a checkpoint that is not in the tree ends in its state."""
         with catalog.read():
-            for generation in catalog.generations.under() if self.hurt else ():
-                hurt = {name: v for name, v in generation.versions().items() if v in self.hurt}
-                if hurt:
+            for generation in catalog.generations.under() if self.affected else ():
+                affected = {name: v for name, v in generation.versions().items() if v in self.affected}
+                if affected:
                     suffix = b"" if generation.visible else f" ({generation.state})".encode()
-                    self.checkpoints[generation.path + suffix] = not self.lost.isdisjoint(hurt.values())
+                    self.checkpoints[generation.path + suffix] = not self.lost.isdisjoint(affected.values())
                     self.files |= {
-                        join(generation.path, name) + suffix: v in self.lost for name, v in hurt.items()
+                        join(generation.path, name) + suffix: v in self.lost for name, v in affected.items()
                     }
-            for version in self.hurt:
+            for version in self.affected:
                 self.files |= dict.fromkeys(catalog.tree.paths_of_version(version), version in self.lost)

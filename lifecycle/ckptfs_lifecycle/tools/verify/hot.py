@@ -6,7 +6,7 @@ import os
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.model import Version
 from ckptfs.repository.chunks import MAX_CHUNK, Extent
-from ckptfs.store.hot_repair import mend
+from ckptfs.store.hot_repair import repair_in_place
 from ckptfs.store.inspector import Inspector
 from ckptfs.store.store import Store
 
@@ -40,7 +40,7 @@ def hot_fault(store: Store, version: Version, *, read: bool) -> str | None:
     return fault if _still_has(store, version) else None
 
 
-def mend_hot(store: Store, version: Version, inspector: Inspector) -> None:
+def repair_hot(store: Store, version: Version, inspector: Inspector) -> None:
     """Unlike a read, this goes on past a chunk that is lost, and looks for copies in more places."""
 
     def fill(extents: list[Extent], fd: int) -> None:
@@ -50,7 +50,7 @@ def mend_hot(store: Store, version: Version, inspector: Inspector) -> None:
         os.fsync(fd)
 
     if version.complete:
-        mend(store, version, fill)
+        repair_in_place(store, version, fill)
 
 
 def sha256_of(version: Version, extents: list[Extent], inspector: Inspector) -> bytes | None:

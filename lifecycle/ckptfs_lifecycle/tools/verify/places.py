@@ -7,7 +7,7 @@ from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import ATTEMPTED, WROTE
 from ckptfs.errors import Damaged, Unreachable, UsageError
-from ckptfs.progress import Tell
+from ckptfs.progress import Notify
 from ckptfs.remote import Remote, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import roles
@@ -18,11 +18,11 @@ from ckptfs_lifecycle.tools.verify import holdings
 from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
 from ckptfs_lifecycle.tools.verify.holdings import Holdings
 
-PATIENCE = 5.0
+RETRY_TIMEOUT = 5.0
 
 
 class Places:
-    def __init__(self, store: Store, found: Findings, tell: Tell) -> None:
+    def __init__(self, store: Store, found: Findings, tell: Notify) -> None:
         self._catalog, self._found, self._tell = store.catalog, found, tell
         self._volume: str = store.catalog.volume_id()
         specs = specs_in_use(store)
@@ -32,7 +32,7 @@ class Places:
         """Whether the catalog is the primary's writer's. Only that one may be told of damage."""
         for spec in specs:
             with self.asking(spec.url):
-                if self._admit(remote := open_remote(spec, patience=PATIENCE)):
+                if self._admit(remote := open_remote(spec, retry_timeout=RETRY_TIMEOUT)):
                     held = self.held[remote] = self.look(remote)
                     found.remotes.append(remote.url)
                     found.problems += held.problems

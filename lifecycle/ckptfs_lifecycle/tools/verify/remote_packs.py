@@ -67,7 +67,7 @@ class PackCheck:
             elsewhere = self._scope is not None and failed and failed.isdisjoint(self._scope)
             if name in still[remote] and not elsewhere:
                 found.problems.append(Problem("pack", remote.url, name, text))
-                found.hurt |= repairs.users(
+                found.affected |= repairs.users(
                     failed & {chunk.hash for chunk in self._catalog.chunks.in_pack(name)}
                 )
 

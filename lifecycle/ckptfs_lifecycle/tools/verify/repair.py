@@ -10,12 +10,12 @@ from ckptfs.repository import packs
 from ckptfs.repository.chunks import Place
 from ckptfs.repository.marker import MARKER, marker_bytes
 from ckptfs.store.inspector import Inspector
-from ckptfs.store.remotes import PATIENCE, specs_in_use
+from ckptfs.store.remotes import RETRY_TIMEOUT, specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.tools.verify.checker import versions_under
 from ckptfs_lifecycle.tools.verify.findings import Findings
-from ckptfs_lifecycle.tools.verify.hot import mend_hot
+from ckptfs_lifecycle.tools.verify.hot import repair_hot
 
 
 def repair(store: Store, publisher: Publisher, found: Findings) -> None:
@@ -23,7 +23,7 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
     catalog = store.catalog
     publisher.lease.check()
     specs = [spec for spec in specs_in_use(store) if spec.url in found.remotes]
-    remotes = {spec.url: open_remote(spec, patience=PATIENCE) for spec in specs}
+    remotes = {spec.url: open_remote(spec, retry_timeout=RETRY_TIMEOUT) for spec in specs}
     for problem in found.problems:
         if problem.kind == "marker":
             remotes[problem.place].put(MARKER, marker_bytes(catalog.volume_id()))
@@ -33,7 +33,7 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
             _repair_pack(store, publisher, inspector, name, list(remotes.values()), bad)
         for number in sorted(found.bad_hot):
             if (version := catalog.versions.find(number)) and version.stored and version.hot:
-                mend_hot(store, version, inspector)
+                repair_hot(store, version, inspector)
     _store_again(store, publisher)
     publisher.publish(compact=any(problem.kind == "metadata" for problem in found.problems))
 

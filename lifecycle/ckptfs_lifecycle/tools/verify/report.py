@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from ckptfs.progress import Progress, Tell
+from ckptfs.progress import Notify, Progress
 from ckptfs.store.deadlines import for_drain
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.heal.reinstate import reinstate
@@ -50,7 +50,7 @@ class Report(NamedTuple):
         }
 
 
-def verify(store: Store, path: bytes, share: float, tell: Tell, progress: Progress | None = None) -> Report:
+def verify(store: Store, path: bytes, share: float, tell: Notify, progress: Progress | None = None) -> Report:
     found = check(store, path, share, tell, progress)
     if found.is_writer:
         reinstate(store, tell)
@@ -58,12 +58,12 @@ def verify(store: Store, path: bytes, share: float, tell: Tell, progress: Progre
 
 
 def verify_and_repair(
-    store: Store, path: bytes, share: float, tell: Tell, progress: Progress | None = None
+    store: Store, path: bytes, share: float, tell: Notify, progress: Progress | None = None
 ) -> Report:
     """What counts as repaired is what a second check no longer finds."""
     from ckptfs_lifecycle.tools.verify.repair import repair
 
-    with writer(store, tell, mending=True) as writing:
+    with writer(store, tell, repairing=True) as writing:
         publisher = writing.publisher()
         found = check(store, path, share, tell, progress)
         left = found
