@@ -47,6 +47,14 @@ class _Integer(Int8Dumper):
         return b"%d" % obj
 
 
+class _Reserved(list[Connection]):
+    """One thread's own connections, which end with it."""
+
+    def __del__(self) -> None:
+        for connection in self:
+            connection.close()
+
+
 @lru_cache(1024)
 def _translate(sql: str, node: int) -> bytes:
     numbers = itertools.count(1)
@@ -143,7 +151,7 @@ class Postgres:
 
     def reserve_connection(self) -> None:
         """Keep this thread's connection for it alone, so that a server that is full cannot shut it out."""
-        vars(self._held).setdefault("spare", [])
+        vars(self._held).setdefault("spare", _Reserved())
 
     @contextmanager
     def _session(self, first: Callable[[Connection], T]) -> Iterator[tuple[Connection, T]]:

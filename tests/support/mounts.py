@@ -16,6 +16,7 @@ import pytest
 
 from ckptfs.linux import mounttable
 from ckptfs.linux.locks import is_locked, locked
+from support.strict import watch_log
 
 CKPTFS = str(Path(sys.executable).with_name("ckptfs"))
 
@@ -65,6 +66,7 @@ class Node:
 
     def __init__(self, directory, store, remote, env=None):
         self.dir, self.store, self.remote, self.env = Path(directory), Path(store), remote, env or {}
+        watch_log(self.store / "ckptfs.log")
 
     def __truediv__(self, name):
         return self.dir / name
@@ -151,7 +153,7 @@ class Node:
 
 @pytest.fixture
 def new_node(tmp_path):
-    """Makes nodes, on one directory remote unless told. Afterwards no log may hold a traceback."""
+    """Makes nodes, on one directory remote unless told."""
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("needs /dev/fuse")
     nodes = []
@@ -166,8 +168,6 @@ def new_node(tmp_path):
     yield make
     for node in nodes:
         node.clear()
-    for node in nodes:
-        assert "Traceback" not in node.log, node.log
 
 
 @pytest.fixture

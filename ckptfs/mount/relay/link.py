@@ -58,8 +58,9 @@ class WorkerLink:
     def _supervise(self) -> None:
         while True:
             self._receive()
-            self.process.kill()
-            code = self.process.wait()
+            with self.process:  # It closes the pipe to the worker.
+                self.process.kill()
+                code = self.process.wait()
             if self._stopping:
                 return
             log.warning("The worker ended with code %s. Starting another.", code)

@@ -165,6 +165,7 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
         if answer != READY:
             failure = UsageError if daemon.wait() == UsageError.exit_code else CkptfsError
             raise failure(answer or f"The mount did not start. See {store.log_path}.")
+        daemon.returncode = 0  # It is meant to outlive this process, which Popen would otherwise warn about.
 
 
 def hurry(store: Store) -> None:

@@ -71,7 +71,8 @@ class Daemon:
 
     def _keep_mover(self) -> None:
         while (code := self._mover.wait()) is not None and not self._ending:
-            log.warning("The mover ended with code %s. Starting another.", code)
+            with self._mover:  # It closes the pipe to the mover.
+                log.warning("The mover ended with code %s. Starting another.", code)
             with suppress(OSError, CkptfsError):  # The next snapshot clears it.
                 if code != -signal.SIGKILL:
                     message = f"The mover crashed, and was restarted. See {self._store.log_path}."
