@@ -1,10 +1,10 @@
-"""Draws docs/sizes.svg from the table of stored sizes in docs/performance.md."""
+"""Draws docs/reference/sizes.svg from the table of stored sizes in docs/reference/performance.md."""
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[1] / "docs/reference"
 COLOURS = ("#0b62d6", "#e08a1e", "#f0bf7a", "#7d8590", "#c3c8ce")
 
 

@@ -1,4 +1,4 @@
--- Where each chunk is in the remote, and which chunks make up each version. See docs/packs.md.
+-- Where each chunk is in the remote, and which chunks make up each version. See docs/internals/packs.md.
 
 CREATE TABLE packs (
     id INTEGER PRIMARY KEY,

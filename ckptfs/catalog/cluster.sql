@@ -1,4 +1,4 @@
--- What only PostgreSQL has. Times here are seconds by the server's clock. See docs/cluster.md.
+-- What only PostgreSQL has. Times here are seconds by the server's clock. See docs/reference/cluster.md.
 
 CREATE TABLE ckptfs_format (version BIGINT NOT NULL);
 

@@ -1,4 +1,4 @@
-"""What a volume cannot hold. Each is refused before it is stored. docs/limits.md gives the reasons."""
+"""What a volume cannot hold. Each is refused before it is stored. See docs/reference/limits.md."""
 
 MAX_LINKS = 65_000
 """Names of one file, as on ext4. A change to the file is published under each."""

@@ -1,4 +1,4 @@
-"""The catalog's tables, as the steps that make them on either database. docs/format.md says how to add one.
+"""The catalog's tables, as the steps that make them on either database (see docs/internals/format.md).
 
 A catalog's format is the number of steps that it has had. An engine applies those that are missing in one
 transaction, and only while nothing else uses the catalog: an older ckptfs would not know what they changed.

@@ -60,7 +60,7 @@ def _schedule(value: object) -> object:
 
 @dataclass(frozen=True)
 class Settings:
-    """Sizes are bytes and durations are seconds. docs/configuration.md says what each does."""
+    """Sizes are bytes and durations are seconds. docs/reference/configuration.md says what each does."""
 
     remotes: tuple[RemoteSpec, ...] = ()
     layouts: tuple[CustomLayout, ...] = ()

@@ -1,4 +1,4 @@
-"""The bytes of a pack, and of the record that tells a new node about one. See docs/packs.md."""
+"""The bytes of a pack, and of the record that tells a new node about one. See docs/internals/packs.md."""
 
 import secrets
 from collections.abc import Sequence

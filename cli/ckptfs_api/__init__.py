@@ -1,4 +1,4 @@
-"""ckptfs for launch scripts. docs/api.md describes these names; no other name is a promise."""
+"""ckptfs for launch scripts. docs/reference/api.md describes these names; no other name is a promise."""
 
 from ckptfs.errors import CkptfsError, Damaged, Held, TimedOut, Unreachable, UsageError
 from ckptfs_api._volume import Checkpoint, Volume, open_volume

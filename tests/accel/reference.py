@@ -1,4 +1,4 @@
-"""The oracle for the native code: docs/codec-streams.md as a slow decoder in numpy and plain Python."""
+"""The oracle for the native code: docs/internals/codec-streams.md as a slow decoder in numpy and Python."""
 
 import io
 import struct

@@ -1,4 +1,4 @@
-"""What is refused beyond each limit of docs/limits.md, and that work does not grow with the volume."""
+"""What is refused beyond each limit of docs/reference/limits.md, and that work does not grow with size."""
 
 import errno
 import os

@@ -40,7 +40,7 @@ def test_the_program_has_an_example_and_a_version():
 
 def test_the_manual_names_every_command_and_setting():
     def named_in(page):
-        lines = (Path(__file__).parents[2] / "docs" / page).read_text().splitlines()
+        lines = (Path(__file__).parents[2] / "docs/reference" / page).read_text().splitlines()
         return {
             name
             for line in lines

@@ -11,7 +11,7 @@ from ckptfs.config.settings import CustomLayout, Settings, load_settings
 from ckptfs.errors import UsageError
 from ckptfs.remote import RemoteSpec
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference"
 SAMPLE = r"""# Café
 hot_size = "500GB"
 allow_other = true

@@ -1,4 +1,4 @@
-"""What is in deploy/, run on real mounts. docs/deployment.md says what these do not cover."""
+"""What is in deploy/, run on real mounts. docs/guide/deploying.md says what these do not cover."""
 
 import configparser
 import os
@@ -193,7 +193,7 @@ def test_containers_have_shared_memory_for_data_loaders():
     assert "/dev/shm" in names
     (shm,) = (volume["emptyDir"] for volume in pod["volumes"] if volume["name"] == names["/dev/shm"])
     assert shm["medium"] == "Memory" and parse_size(shm["sizeLimit"]) >= 8 << 30
-    (docker,) = re.findall(r"docker run [^`]*", (DEPLOY.parent / "docs/deployment.md").read_text())
+    (docker,) = re.findall(r"docker run [^`]*", (DEPLOY.parent / "docs/guide/deploying.md").read_text())
     assert parse_size(re.search(r"--shm-size (\S+)", docker)[1]) >= 8 << 30
 
 

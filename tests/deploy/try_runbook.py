@@ -1,4 +1,4 @@
-"""Causes each fault in docs/runbook.md, and runs its commands. It takes minutes, so CI leaves it out."""
+"""Causes each fault in docs/guide/runbook.md, and runs its commands. It takes minutes, so CI omits it."""
 
 import os
 import re
@@ -35,7 +35,7 @@ def page(proxy, tmp_path, undisturbed):
 
         def follow(self, heading, number, node, code=0):
             """Run one block of a section. Each line must succeed, unless it says that it exits 1."""
-            text = (REPOSITORY / "docs/runbook.md").read_text().split(f"\n## {heading}\n")[1]
+            text = (REPOSITORY / "docs/guide/runbook.md").read_text().split(f"\n## {heading}\n")[1]
             block = re.findall(r"```sh\n(.*?)```", text.split("\n## ")[0], re.DOTALL)[number]
             block = re.sub(r"(.*?) +# exits 1", r"\1 && exit 99 || test $? = 1", block)
             names = {

@@ -97,5 +97,5 @@ def test_the_dashboard_parses_and_every_name_in_use_is_a_metric(tmp_path):
     promtool("check", "rules", tmp_path / "queries.yml")
     for name in ("alerts.yml", "dashboard.json"):
         assert set() < set(re.findall(r"ckptfs_\w+", (DEPLOY / name).read_text())) <= exported
-    documented = set(re.findall(r"`(\w+)[`{]", (TOP / "docs" / "monitoring.md").read_text()))
+    documented = set(re.findall(r"`(\w+)[`{]", (TOP / "docs/reference/monitoring.md").read_text()))
     assert {name.removeprefix("ckptfs_") for name in exported} <= documented

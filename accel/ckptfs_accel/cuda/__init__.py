@@ -1,1 +1,1 @@
-"""The CUDA back end. docs/gpu.md says what runs where."""
+"""The CUDA back end. docs/reference/gpu.md says what runs where."""

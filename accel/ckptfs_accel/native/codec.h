@@ -1,4 +1,4 @@
-/* The CPU codec, free of Python. docs/codec-streams.md specifies the bytes. */
+/* The CPU codec, free of Python. docs/internals/codec-streams.md specifies the bytes. */
 #ifndef CKPTFS_CODEC_H
 #define CKPTFS_CODEC_H
 

@@ -1,4 +1,4 @@
-"""The rules for a file that another node has written or is writing. docs/cluster.md states them."""
+"""The rules for a file that another node has written or is writing. docs/reference/cluster.md states them."""
 
 import errno
 import logging

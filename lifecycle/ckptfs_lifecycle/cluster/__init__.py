@@ -1,1 +1,1 @@
-"""Many nodes on one catalog: joining, uploading, and going on without the dead. See docs/cluster.md."""
+"""Many nodes on one catalog: joining, uploading, and node failure. See docs/reference/cluster.md."""

@@ -1,4 +1,4 @@
-"""Keeping the hot files within `hot_size` and the disk. docs/hot-tier.md gives the rules.
+"""Keeping the hot files within `hot_size` and the disk. docs/reference/hot-tier.md gives the rules.
 
 Writes go straight to the disk, so room can only be made before them. The mover does that in advance
 (`tend`). The worker checks each new file (`admit`), in case saves come faster than the mover looks.

@@ -1,4 +1,4 @@
-"""Writing a snapshot, and noting that it was written. docs/format.md derives the order of the steps."""
+"""Writing a snapshot, and noting that it was written. docs/internals/format.md derives the order."""
 
 import time
 from itertools import chain
