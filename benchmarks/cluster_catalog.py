@@ -2,7 +2,7 @@
 
 The nodes take turns in this process, so nobody waits for a lock, and the figures are counts and CPU time.
 A sample of them saves once. Then all save, and the sample, which now stores deltas, is measured.
-docs/reference/cluster-sizing.md explains the columns.
+docs/reference/performance.md#sizing-a-cluster explains the columns.
 """
 
 import signal

@@ -12,7 +12,7 @@ def main() -> None:
     section = (DOCS / "performance.md").read_text().partition("## Bytes stored")[2].partition("\n## ")[0]
     lines = (line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| "))
     header, *rows = lines
-    tools = [name for name in header[1:] if name != "Target"]
+    tools = header[1:]
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "ckptfs"}
     figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
     for index, (tool, colour) in enumerate(zip(tools, COLOURS, strict=True)):

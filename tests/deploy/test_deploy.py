@@ -1,4 +1,4 @@
-"""What is in deploy/, run on real mounts. docs/guide/deploying.md says what these do not cover."""
+"""What is in deploy/, run on real mounts. docs/reference/deployment.md says what these do not cover."""
 
 import configparser
 import os
