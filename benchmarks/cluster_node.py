@@ -20,11 +20,8 @@ from ckptfs.catalog.nodes import State
 from ckptfs.data.write import uploads
 from ckptfs.formats.chunker import SMALL_TENSOR
 from ckptfs.model import ROOT, Inode
-from ckptfs.mount.vfs.files import Files
-from ckptfs.mount.vfs.filler import Filler
-from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.vfs.rules import Caller, NotReady
-from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.cluster import uploader
 from ckptfs_lifecycle.cluster.node_failure import fail_overdue_nodes
@@ -80,9 +77,8 @@ class Node:
         if not number:
             attach.become_writer(store, lambda _: None, create=True, wait=False)
         store.catalog.nodes.set_state(State.JOINED)
-        hooks = MountHooks(store)
-        self._names = Names(store, hooks)
-        self._files = Files(store, self._names, Filler(store, lambda: open_reader(store), hooks), hooks)
+        fs = FileSystem(store, MountHooks(store))
+        self._names, self._files, self._node_rules = fs.names, fs.files, fs.node_rules
         self._uploader, self._tier = uploader.Uploader(store, threading.Event()), HotTier(store)
         self._callers = (Caller(request, 0, 0) for request in itertools.count(1))
         self._handles: list[int] = []
@@ -92,7 +88,7 @@ class Node:
         parent = ROOT
         for name in path:
             with self.store.catalog.read():
-                found = self._files.aliases.shown(self._names.lookup(parent, name))
+                found = self._node_rules.numbered(self._names.lookup(parent, name))
             parent = found.id
         return found
 
@@ -102,7 +98,7 @@ class Node:
     def begin_save(self, directory: bytes, step: int) -> None:
         for rank in self.ranks:
             parent = self._lookup(directory).id
-            assert not self._names.has(parent, _name(rank))
+            assert not self.store.catalog.tree.lookup(parent, _name(rank))
             place = parent, _name(rank), stat.S_IFREG | 0o644
             opened, _ = _rule(self._files.create, next(self._callers), *place, os.O_WRONLY | os.O_CREAT)
             self.store.hot_path(opened.handle >> HOT_SHIFT).write_bytes(shard(rank, step, self._chunks))

@@ -9,7 +9,7 @@ from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.generations import Generations
 from ckptfs.catalog.handles import Handles
-from ckptfs.catalog.nodes import Nodes
+from ckptfs.catalog.nodes import ClusterNodes, Nodes
 from ckptfs.catalog.published import Published
 from ckptfs.catalog.state import VOLUME
 from ckptfs.catalog.tree import Tree
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Catalog(Database):
     def __init__(self, directory: Path, server: "Postgres | None" = None) -> None:
         super().__init__(directory, server)
-        self.nodes = Nodes(self)
+        self.nodes = ClusterNodes(self, server) if server else Nodes()
         self.tree = Tree(self)
         self.chunks = ChunkIndex(self)
         self.versions = Versions(self, self.chunks)

@@ -1,6 +1,7 @@
 """The nodes of a cluster: who is alive, by the server's clock, and what a dead one leaves behind."""
 
 import socket
+import time
 from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 _NOW = "EXTRACT(EPOCH FROM clock_timestamp())::float8"
 _LIVE = "state IN ('joining', 'joined')"
+_ANY_ID = 1 << 62
 _WEEK = 7 * 24 * 3600
 _OVERDUE = (
     f"id <> @node AND ((state = 'left' AND seen_at > 0 AND seen_at < {_NOW} - {_WEEK}) OR "
@@ -46,54 +48,99 @@ class Node(NamedTuple):
 
 
 class Nodes:
-    """Outside a cluster there are none, and only `all`, `others`, `host`, `check` and `note_loss` work."""
+    """The nodes that share the catalog. A catalog on the local disk has none, so these methods do nothing."""
 
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def all(self) -> list[Node]:
+        """Return the live nodes, and those that died in the last day, in the order in which they joined."""
+        return []
 
-    @property
-    def _server(self) -> "Postgres":
-        assert self._db.server is not None
-        return self._db.server
+    def others(self) -> list[Node]:
+        """Return the live nodes besides this one."""
+        return []
+
+    def host(self, node: int | None) -> str:
+        """Return a node's host name, for a message."""
+        return "another node"
+
+    def check(self) -> None:
+        """Raise DeclaredDead if another node has declared this one dead."""
+
+    def note_loss(self, message: str) -> None:
+        """Fail every sync that is waiting. A cluster heals by itself, and then a sync would see no loss."""
+
+    def now(self) -> float:
+        """Return the time by the clock that heartbeats are measured with."""
+        return time.time()
+
+    def act_as_member(self, member: bool) -> None:
+        """Set whether this process's writes fail from the moment that this node is declared dead."""
+
+    def join(self, lease: float, *, impatient: bool) -> None:
+        """Begin to join. An `impatient` node may declare another dead before it has been up for a lease."""
+
+    def set_state(self, state: State) -> None:
+        """Set this node's state."""
+
+    def mark(self) -> None:
+        """Note that no job on this node is still working on what the node has written so far."""
+
+    def beat(self, lease: float, *, mounted: bool) -> int | None:
+        """Send a heartbeat. Return how many live mounts joined earlier, up to 2, or None if not a member."""
+        return 0
+
+    def disconnect_overdue(self) -> list[int]:
+        """Disconnect the nodes that have been silent too long, which frees their locks. Return their ids."""
+        return []
+
+    def declare_dead(self, node: int) -> bool:
+        """Declare a silent node dead. Return False if it has sent a heartbeat after all."""
+        return False
+
+    def open_files(self, node: int) -> list[tuple[int, int]]:
+        """Return the inodes that another node is writing, each with its hot file."""
+        return []
+
+    def backlogs(self, last: int = _ANY_ID, *, of_ended_jobs: bool = False) -> dict[int, int]:
+        """Return the bytes that each node has yet to upload, in versions up to the id `last`."""
+        return {}
+
+
+class ClusterNodes(Nodes):
+    """The `nodes` table of a catalog in PostgreSQL."""
+
+    def __init__(self, db: Database, server: "Postgres") -> None:
+        self._db, self._server = db, server
 
     def _where(self, condition: str, *args: object) -> list[Node]:
-        if not self._db.shared:
-            return []
         with self._db.read() as tx:
             columns = f"id, host, state, mounted, since, seen_at, {_NOW} - seen_at"
             query = f"SELECT {columns} FROM nodes WHERE {condition} ORDER BY joined"
             return [Node(*row) for row in tx.rows(query, *args)]
 
     def all(self) -> list[Node]:
-        """The live ones, and those that died in the last day, in the order they joined."""
         return self._where(f"{_LIVE} OR (state = 'dead' AND seen_at > {_NOW} - 86400)")
 
     def others(self) -> list[Node]:
-        """The live ones besides this."""
         return self._where(f"{_LIVE} AND id <> @node")
 
     def host(self, node: int | None) -> str:
-        return next((found.host for found in self._where("id = ?", node)), "another node")
+        return next((found.host for found in self._where("id = ?", node)), super().host(node))
 
     def check(self) -> None:
         if self._where("id = @node AND state = 'dead'"):
             raise DeclaredDead()
 
     def note_loss(self, message: str) -> None:
-        """Fail every sync that is waiting. A cluster heals by itself, after which none could tell."""
-        if self._db.shared:
-            with self._db.write() as tx:
-                tx.set(LOSS, (tx.next_id(), message))
+        with self._db.write() as tx:
+            tx.set(LOSS, (tx.next_id(), message))
 
     def now(self) -> float:
         return float(self._server.aside(f"SELECT {_NOW}")[0][0])
 
     def act_as_member(self, member: bool) -> None:
-        """Have this process's writes fail from the moment that this node is buried."""
         self._server.member = member
 
     def join(self, lease: float, *, impatient: bool) -> None:
-        """An `impatient` node need not have been heard for a whole lease before it buries another."""
         self.act_as_member(False)
         with self._db.write() as tx:
             tx.run(
@@ -108,12 +155,10 @@ class Nodes:
             tx.run("UPDATE nodes SET state = ? WHERE id = @node", state.value)
 
     def mark(self) -> None:
-        """Note that no job on this node is still at work on what it has written so far."""
         with self._db.write() as tx:
             tx.run("UPDATE nodes SET since = ? WHERE id = @node", tx.next_id())
 
     def beat(self, lease: float, *, mounted: bool) -> int | None:
-        """Return how many of the mounts that joined before this one are live, up to 2. None if it is not."""
         self._server.reserve_connection()
         rows = self._server.aside(
             f"UPDATE nodes me SET mounted = ?, lease = ?, seen_at = {_NOW}, "
@@ -125,24 +170,20 @@ class Nodes:
         return int(rows[0][0]) if rows else None
 
     def disconnect_overdue(self) -> list[int]:
-        """End the sessions of nodes that have been silent too long, which frees their locks. Return those."""
         overdue = self._server.aside(f"SELECT id, name FROM nodes WHERE {_OVERDUE}")
         for _, name in overdue:
             self._server.disconnect(name)
         return [node for node, _ in overdue]
 
     def declare_dead(self, node: int) -> bool:
-        """Return False if it has been heard from after all."""
         with self._db.write() as tx:
             return bool(tx.run(f"UPDATE nodes SET state = 'dead' WHERE id = ? AND {_OVERDUE}", node))
 
     def open_files(self, node: int) -> list[tuple[int, int]]:
-        """The inodes that it is writing, each with its hot file."""
         with self._db.read() as tx:
             return tx.rows("SELECT id, work FROM inodes WHERE work IS NOT NULL AND worker = ?", node)
 
-    def backlogs(self, last: int = 1 << 62, *, of_ended_jobs: bool = False) -> dict[int, int]:
-        """The bytes that each node has yet to upload, in versions up to the id `last`."""
+    def backlogs(self, last: int = _ANY_ID, *, of_ended_jobs: bool = False) -> dict[int, int]:
         ended = "AND v.id < (SELECT since FROM nodes WHERE id = v.node)" if of_ended_jobs else ""
         with self._db.read() as tx:
             query = (

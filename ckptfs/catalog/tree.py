@@ -85,6 +85,10 @@ class Tree:
                 found.append(path)
         return [b""] if inode == ROOT else found
 
+    def path_in(self, directory: int, name: bytes) -> bytes:
+        """Return the path that `name` has, or would have, in a directory."""
+        return join(b"".join(self.paths(directory)), name)
+
     def inode_of_version(self, version: int) -> int | None:
         """A version is shown by one inode at most."""
         with self._db.read() as tx:

@@ -24,10 +24,9 @@ from ckptfs.model import NAME_MAX, Inode
 from ckptfs.mount.relay import protocol
 from ckptfs.mount.turns import Turns
 from ckptfs.mount.vfs.aliases import named_by
-from ckptfs.mount.vfs.files import Files, Opened
-from ckptfs.mount.vfs.names import Names
-from ckptfs.mount.vfs.rules import CACHE_SECONDS, Caller, Hooks, NotReady, Refused
-from ckptfs.store.store import Store
+from ckptfs.mount.vfs.files import Opened
+from ckptfs.mount.vfs.filesystem import FileSystem
+from ckptfs.mount.vfs.rules import CACHE_SECONDS, Caller, NotReady, Refused
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,7 +47,7 @@ def _errno(error: Exception) -> int:
     return cast(int, cast(OSError, error).errno) if expected else errno.EIO
 
 
-def _attributes(inode: Inode, *, shared: bool) -> EntryAttributes:
+def _attributes(inode: Inode, *, cache_seconds: float) -> EntryAttributes:
     result = EntryAttributes()
     result.st_ino = InodeT(inode.id)
     result.st_mode = pyfuse3.ModeT(inode.mode)
@@ -62,8 +61,8 @@ def _attributes(inode: Inode, *, shared: bool) -> EntryAttributes:
     result.st_blksize = 1 << 17
     result.st_blocks = (result.st_size + 511) // 512
     result.st_atime_ns, result.st_mtime_ns, result.st_ctime_ns = inode.atime, inode.mtime, inode.ctime
-    result.entry_timeout = 0 if shared else CACHE_SECONDS
-    result.attr_timeout = 0 if shared and not inode.is_dir else CACHE_SECONDS
+    result.entry_timeout = cache_seconds
+    result.attr_timeout = CACHE_SECONDS if inode.is_dir else cache_seconds
     return result
 
 
@@ -79,12 +78,12 @@ def _caller(ctx: RequestContext) -> Caller:
 class Worker(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, store: Store, names: Names, files: Files, hooks: Hooks) -> None:
-        self._store, self._names, self._files, self._hooks = store, names, files, hooks
-        self._closing, self._aliases = files.closing, files.aliases
-        self._attributes = partial(_attributes, shared=store.catalog.shared)
+    def __init__(self, fs: FileSystem) -> None:
+        self._store, self._names, self._files, self._hooks = fs.store, fs.names, fs.files, fs.hooks
+        self._closing, self._node_rules = fs.files.closing, fs.node_rules
+        self._attributes = partial(_attributes, cache_seconds=fs.node_rules.cache_seconds)
         self._limiter = trio.CapacityLimiter(_SLOW_THREADS)
-        self._turns = Turns(store.catalog)
+        self._turns = Turns(fs.store.catalog)
 
     async def _slow(self, work: Callable[..., T], *args: object) -> T:
         try:
@@ -142,7 +141,7 @@ class Worker(pyfuse3.Operations):
             return time.thread_time() - started
 
         while True:
-            await trio.sleep(1 if self._store.catalog.shared else 0.25)
+            await trio.sleep(self._node_rules.cleanup_seconds)
             try:
                 await self._slow(partial(self._store.collect_garbage, wait=False))
                 await trio.sleep(_REST * await self._rule(tidy, heavy=True))
@@ -152,13 +151,13 @@ class Worker(pyfuse3.Operations):
     async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
         def rule() -> Inode:
             with self._store.catalog.read():
-                return self._aliases.shown(self._names.lookup(parent_inode, name))
+                return self._node_rules.numbered(self._names.lookup(parent_inode, name))
 
         return self._attributes(await self._look(rule))
 
     def _about(self, number: InodeT, rule: Callable[[int], Inode]) -> Inode:
         """Apply a rule to the inode that the kernel knows by this number."""
-        return rule(self._aliases.inode(number))._replace(id=number)
+        return rule(self._node_rules.inode_for(number))._replace(id=number)
 
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
         return self._attributes(await self._look(self._about, inode, self._names.getattr))
@@ -245,7 +244,7 @@ class Worker(pyfuse3.Operations):
         def rule() -> list[tuple[int, bytes, Inode]]:
             with self._store.catalog.read():
                 entries = self._names.readdir(fh, start_id, 200)
-                return [(cookie, name, self._aliases.shown(inode)) for cookie, name, inode in entries]
+                return [(cookie, name, self._node_rules.numbered(inode)) for cookie, name, inode in entries]
 
         for cookie, name, inode in await self._look(rule):
             if not pyfuse3.readdir_reply(token, FileNameT(name), self._attributes(inode), cookie):

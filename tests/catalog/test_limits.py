@@ -12,7 +12,7 @@ from support.volumes import Volume, restored
 from ckptfs.catalog import limits
 from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.model import ROOT, Entry
-from ckptfs.mount.vfs import names
+from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.vfs.rules import Caller, Refused
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.store.store import Store
@@ -40,7 +40,7 @@ def volume(tmp_path):
 
 def test_a_file_has_at_most_so_many_names(volume):
     with volume.writing() as writing:
-        rules = names.Names(writing.store, MountHooks(writing.store))
+        rules = FileSystem(writing.store, MountHooks(writing.store)).names
         file = rules.mknod(caller(), ROOT, b"first", FILE)
         with writing.store.catalog.write() as tx:
             tx.run("UPDATE inodes SET nlink = ? WHERE id = ?", limits.MAX_LINKS - 1, file.id)
@@ -52,7 +52,7 @@ def test_a_cluster_publishes_its_longest_path_and_refuses_a_longer_one(tmp_path,
     volume = Volume(tmp_path / "store", tmp_path / "remote", catalog=catalog_url)
     noise = bytes(random.Random(0).choices(range(48, 256), k=4000))  # PostgreSQL cannot compress it.
     with volume.writing() as writing:
-        rules = names.Names(writing.store, MountHooks(writing.store))
+        rules = FileSystem(writing.store, MountHooks(writing.store)).names
         parts, parent = [b"top", *(noise[n : n + 250] for n in range(0, 2250, 250))], ROOT
         last = noise[3000:][: limits.MAX_SHARED_DIRECTORY_BYTES - len(b"/".join(parts)) - 1]
         for part in parts:

@@ -16,6 +16,7 @@ from support.runs import weights
 
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import SYNC_WANTED
+from ckptfs.store.hot_repair import stamp
 
 _numbers = itertools.count()
 
@@ -291,7 +292,12 @@ def test_content_is_stored_once_and_deleted_files_leave_every_disk(nodes):
     for name in ("copy0", "copy1"):
         (nodes[0] / name).unlink()
     nodes[0].quick_sync()
-    eventually(lambda: not any(p.stat().st_size == len(data) for n in nodes for p in n.store.glob("hot/*")))
+
+    def hot_sizes():
+        stamps = (stamp(path) for node in nodes for path in node.store.glob("hot/*"))
+        return [size for size, *_ in filter(None, stamps)]
+
+    eventually(lambda: len(data) not in hot_sizes())
 
 
 def test_status_lists_the_nodes_and_nothing_shows_the_password(nodes, postgres):

@@ -11,9 +11,7 @@ import pytest
 
 from ckptfs.catalog.handles import HOT_SHIFT
 from ckptfs.model import ROOT, Entry, split
-from ckptfs.mount.vfs.files import Files
-from ckptfs.mount.vfs.filler import Filler
-from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.vfs.rules import Caller, NotReady
 from ckptfs.repository.generation import State
 from ckptfs.store.store import Store
@@ -25,10 +23,10 @@ class Job:
 
     def __init__(self, path):
         self.store = store = Store(path, create=True)
-        self.tree, hooks = store.catalog.tree, MountHooks(store)
+        self.tree = store.catalog.tree
         self.tree.make(Entry(stat.S_IFDIR | 0o755, 0, 0, 0, 0, 0, 0), ROOT)
-        self.names = Names(store, hooks)
-        self.files = Files(store, self.names, Filler(store, pytest.fail, hooks), hooks)
+        fs = FileSystem(store, MountHooks(store))
+        self.names, self.files = fs.names, fs.files
         self.callers = (Caller(request, 0, 0) for request in itertools.count(1))
         self.mappings = []
         self.mkdir("step-1")

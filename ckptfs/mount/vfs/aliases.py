@@ -31,31 +31,28 @@ class Aliases:
 
     def _read_open(self) -> set[int]:
         """Only among the rules that take turns: a look could miss a handle that is not yet committed."""
-        handles = self._catalog.handles.all() if self._catalog.shared else []
-        return {named_by(handle.seen_as) for handle in handles}
+        return {named_by(handle.seen_as) for handle in self._catalog.handles.all()}
 
     def _handles_may_have(self, number: int) -> bool:
         """Saves a query for the files that are not open, which is nearly all of a listing."""
         return named_by(number) in self._open
 
-    def opening(self, number: int) -> None:
+    def note_open(self, number: int) -> None:
         self._open.add(named_by(number))
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         self._open = self._read_open()
         self._backoff_until = {
             number: end for number, end in self._backoff_until.items() if end > time.monotonic()
         }
 
-    def inode(self, number: int) -> int:
-        if not self._catalog.shared:
-            return number
+    def inode_for(self, number: int) -> int:
         handles = self._catalog.handles.seen_as(number) if self._handles_may_have(number) else []
         return handles[0].inode if handles else named_by(number)
 
-    def shown(self, inode: Inode) -> Inode:
+    def numbered(self, inode: Inode) -> Inode:
         """An inode that a name leads to, with the kernel's number as its id."""
-        if not (self._catalog.shared and inode.is_file and self._handles_may_have(inode.id)):
+        if not (inode.is_file and self._handles_may_have(inode.id)):
             return inode
         handles = self._catalog.handles
         if not inode.elsewhere:  # Else its handles here are about to be left behind.

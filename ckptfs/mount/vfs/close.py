@@ -11,6 +11,7 @@ import time
 
 from ckptfs.catalog.handles import HOT_SHIFT
 from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.pending_seal import PendingSeals
 from ckptfs.mount.vfs.rules import NotReady
 from ckptfs.store import seal
@@ -18,9 +19,10 @@ from ckptfs.store.store import Store
 
 
 class Closing:
-    def __init__(self, store: Store, names: Names) -> None:
+    def __init__(self, store: Store, node_rules: NodeRules, names: Names) -> None:
         self._store = store
         self._catalog = store.catalog
+        self._node_rules = node_rules
         self._names = names
         self._fsynced: dict[int, tuple[int, int]] = {}
         self._unreleased: set[int] = set()
@@ -63,8 +65,7 @@ class Closing:
                 self._catalog.handles.remove(handle)
                 self._catalog.tree.forget_if_unused(found.inode)
                 self.seal_if_closed(found.inode)
-                if self._catalog.shared:  # A reader of a file that had no version yet has an empty one.
-                    self._catalog.versions.drop_hot_if_unused(found.hot)
+                self._node_rules.note_release(found.hot)
         self._unreleased.remove(handle)
         return bool(found and found.inode in self._pending_seal)
 

@@ -4,21 +4,19 @@ File data never comes here. The relay serves it from the hot file, after asking 
 `before_write`) if the handle is *gated*: its file is cold, or has not yet been made writable.
 """
 
-import errno
 import os
 import stat
 from typing import NamedTuple
 
 from ckptfs.errors import Interrupted
 from ckptfs.model import Inode, Version
-from ckptfs.mount.vfs.aliases import Aliases, named_by
 from ckptfs.mount.vfs.close import Closing
 from ckptfs.mount.vfs.copy_out import Copies
 from ckptfs.mount.vfs.filler import Filler
 from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rewrite import Rewriting
-from ckptfs.mount.vfs.rules import Caller, Hooks, Refused
-from ckptfs.mount.vfs.shared_files import Sharing
+from ckptfs.mount.vfs.rules import Caller, Hooks
 from ckptfs.store import seal
 from ckptfs.store.store import Store
 
@@ -40,9 +38,12 @@ def _may_skip_cache(flags: int, mode: int) -> bool:
 
 
 class Files:
-    def __init__(self, store: Store, names: Names, filler: Filler, hooks: Hooks) -> None:
+    def __init__(
+        self, store: Store, node_rules: NodeRules, names: Names, filler: Filler, hooks: Hooks
+    ) -> None:
         self._store = store
         self._catalog = store.catalog
+        self._node_rules = node_rules
         self._names = names
         self._filler = filler
         self._hooks = hooks
@@ -51,15 +52,12 @@ class Files:
         self._rewriting = Rewriting(
             store, names, filler, hooks, self._copies, lambda inode: self._cached.pop(inode, None)
         )
-        self._sharing = Sharing(store, names, filler)
-        self.aliases = Aliases(store.catalog)
-        self.closing = Closing(store, names)
+        self.closing = Closing(store, node_rules, names)
 
     def create(self, caller: Caller, parent: int, name: bytes, mode: int, flags: int) -> tuple[Opened, Inode]:
         def change() -> int:
             self._hooks.admit()
-            if self._catalog.shared and not flags & os.O_EXCL and self._names.has(parent, name):
-                raise Refused(errno.ESTALE)  # Another node was quicker. The kernel looks again, and opens it.
+            self._node_rules.check_create(parent, name, flags)
             inode = self._names.make(caller, parent, name, mode)
             hot = self._store.new_hot()
             seal.begin(self._store, inode, hot)
@@ -67,7 +65,7 @@ class Files:
 
         with self._catalog.write():
             handle = self._names.handle(self._names.once(caller, change))
-            self.aliases.opening(handle.seen_as)
+            self._node_rules.note_open(handle.seen_as)
             opened = Opened(handle.id, gated=False, direct=_may_skip_cache(flags, mode))
             return opened, self._names.getattr(handle.inode)
 
@@ -77,17 +75,17 @@ class Files:
         writable = truncates or flags & os.O_ACCMODE != os.O_RDONLY
 
         def change() -> int:
-            found = self._names.inode(self.aliases.inode(number))
+            found = self._names.inode(self._node_rules.inode_for(number))
             if not writable:
-                return handles.add(found.id, self._for_reading(self._names.settled(found)), False, number)
-            found = self._claim(caller, number, found, truncates=truncates, appends=appends)
+                self._node_rules.require_sealed(found)
+                return handles.add(found.id, self._for_reading(found), False, number)
+            found = self._node_rules.claim_for_open(caller, number, found, flags, self._filler.begin)
             if truncates:
                 self._hooks.admit()
                 return handles.add(found.id, self._rewriting.resize(found, 0), True, number)
             # A file that is opened for writing often is only read, so its copy can wait for the first
-            # write. But a handle that is already open may have passthrough, and then this one gets it;
-            # and another node might come between.
-            if found.work or appends or self._catalog.shared or handles.on(found.id):
+            # write. But a handle that is already open may have passthrough, and then this one gets it.
+            if found.work or appends or not self._node_rules.may_defer_rewrite or handles.on(found.id):
                 hot = found.work or self._filler.hot_file(self._version(found))
                 self._rewriting.make_writable(found, hot, keeps_prefix=appends)
             else:
@@ -96,8 +94,8 @@ class Files:
 
         handles = self._catalog.handles
         if truncates:
-            seal.capture_if_closed(self._store, self.aliases.inode(number))
-        self.aliases.opening(number)
+            seal.capture_if_closed(self._store, self._node_rules.inode_for(number))
+        self._node_rules.note_open(number)
         handle = self._names.once(caller, change)
         try:
             self._copies.commit()
@@ -122,19 +120,6 @@ class Files:
         self._catalog.versions.use_hot(hot := self._filler.hot_file(version), complete=version.complete)
         return hot
 
-    def _claim(self, caller: Caller, number: int, inode: Inode, *, truncates: bool, appends: bool) -> Inode:
-        """The file that a writer is to get, which no other node is writing."""
-        if not self._catalog.shared:
-            return inode
-        if inode.id != named_by(number) and not inode.nlink:
-            raise Refused(errno.ESTALE)  # It was replaced since the kernel looked. Writes would be lost.
-        if appends and not truncates:
-            target = self._sharing.append_target(caller, inode)
-            if target.id != inode.id:
-                self.aliases.require_unused(number)
-            inode = target
-        return self._sharing.claim(self._names.settled(inode), replacing=truncates)
-
     def _opened(self, handle: int, inode: Inode, writable: bool) -> Opened:
         if inode.work or inode.version is None:
             self._cached.pop(inode.id, None)
@@ -150,10 +135,8 @@ class Files:
 
     def truncate(self, number: int, size: int) -> None:
         with self._catalog.write():
-            found = self._names.settled(self._names.inode(self.aliases.inode(number)))
-            if found.id != named_by(number) and not found.work:
-                raise Refused(errno.ESTALE)
-            hot = self._rewriting.resize(self._sharing.claim(found, replacing=size == 0), size)
+            found = self._names.inode(self._node_rules.inode_for(number))
+            hot = self._rewriting.resize(self._node_rules.claim_for_truncate(number, found, size), size)
         try:
             self._copies.commit()
             self._rewriting.cut(found._replace(work=hot), size)
@@ -180,4 +163,4 @@ class Files:
         self.closing.catch_up()
         self._copies.drop_unused()
         self._names.drop_ghosts()
-        self.aliases.tidy()
+        self._node_rules.clean_up()

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.model import Version, show
+from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rules import Hooks, NotReady
 from ckptfs.store.hot_repair import downloading, repair_in_place, stamp
-from ckptfs.store.peer_wait import await_upload
 from ckptfs.store.store import Store
 
 if TYPE_CHECKING:
@@ -26,12 +26,22 @@ _REMEMBERED = 100_000
 class Filler:
     """Its public methods are rules: they return at once, or raise NotReady with the slow part."""
 
-    def __init__(self, store: Store, open_reader: Callable[[], "ChunkReader"], hooks: Hooks) -> None:
+    def __init__(
+        self,
+        store: Store,
+        node_rules: NodeRules,
+        hooks: Hooks,
+        *,
+        open_reader: Callable[[], "ChunkReader"],
+        recheck_after: Callable[[], float],
+    ) -> None:
         self._store = store
         self._versions = store.catalog.versions
         self._reader = cache(open_reader)
         self._fill = downloading(self._reader)
+        self._node_rules = node_rules
         self._hooks = hooks
+        self._recheck_after = recheck_after
         self._lock = threading.Lock()
         self._checking = [threading.Lock() for _ in range(16)]
         self._checked: dict[int, tuple[object, float]] = {}
@@ -40,8 +50,7 @@ class Filler:
 
     def hot_file(self, version: Version) -> int:
         """The hot file to open a version with. It is sound, or is being filled."""
-        if version.elsewhere:
-            raise NotReady(lambda: await_upload(self._store, version))
+        self._node_rules.require_uploaded(version)
         if version.is_lost:
             raise Damaged(f"{self._name(version)} was lost before it reached the remote. Run `ckptfs heal`.")
         if version.hot is None and not version.size:
@@ -106,7 +115,7 @@ class Filler:
         if found and found[0] == version.size and not (version.stored and version.size):  # It has no hashes.
             return True
         seen, at = self._checked.get(version.hot, (None, 0.0))
-        lasts = max(self._store.settings.recheck_after, 1)  # Long enough for the open that asked for it.
+        lasts = max(self._recheck_after(), 1)  # Long enough for the open that asked for it.
         return found is not None and seen == found and time.monotonic() - at < lasts
 
     def _check(self, version: Version) -> None:

@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable
 
 from ckptfs.catalog.changes import ATTRIBUTES
-from ckptfs.catalog.limits import MAX_LINKS, MAX_SHARED_DIRECTORY_BYTES
-from ckptfs.model import NAME_MAX, ROOT, Entry, Handle, Inode, join
-from ckptfs.mount.vfs.rules import Caller, Hooks, NotReady, Refused
+from ckptfs.catalog.limits import MAX_LINKS
+from ckptfs.catalog.tree import Tree
+from ckptfs.model import NAME_MAX, Entry, Handle, Inode
+from ckptfs.mount.vfs.node_rules import NodeRules
+from ckptfs.mount.vfs.rules import Caller, Hooks, Refused
 from ckptfs.store import seal
-from ckptfs.store.peer_wait import await_closing
 from ckptfs.store.store import Store
 
 RENAME_NOREPLACE = 1
@@ -20,11 +21,32 @@ RENAME_EXCHANGE = 2
 _GHOST_SECONDS = 2.0
 
 
+def add_inode(
+    tree: Tree,
+    caller: Caller,
+    directory: Inode,
+    name: bytes,
+    mode: int,
+    rdev: int = 0,
+    target: bytes | None = None,
+) -> int:
+    """Make an inode that belongs to the caller, under a name that is known to be free."""
+    gid = caller.gid
+    if directory.mode & stat.S_ISGID:
+        gid = directory.gid
+        mode |= stat.S_ISGID if stat.S_ISDIR(mode) else 0
+    now = time.time_ns()
+    inode = tree.make(Entry(mode, caller.uid, gid, rdev, now, now, now, target))
+    tree.link(directory.id, name, inode, now)
+    return inode
+
+
 class Names:
-    def __init__(self, store: Store, hooks: Hooks) -> None:
+    def __init__(self, store: Store, node_rules: NodeRules, hooks: Hooks) -> None:
         self._store = store
         self._catalog = store.catalog
         self._tree = store.catalog.tree
+        self._node_rules = node_rules
         self._hooks = hooks
         self._raced_until = 0.0
         self._ghosts = deque((0.0, handle) for handle in store.catalog.handles.ghosts())
@@ -45,12 +67,6 @@ class Names:
             raise Refused(errno.ESTALE)  # The kernel then looks the path up again, once.
         return found
 
-    def settled(self, inode: Inode) -> Inode:
-        """Before a file is read or destroyed: what another node has closed must first become its version."""
-        if inode.elsewhere and inode.closing_size is not None:
-            raise NotReady(lambda: await_closing(self._store, inode))
-        return inode
-
     def handle(self, handle: int) -> Handle:
         found = self._catalog.handles.find(handle)
         if found is None:
@@ -60,7 +76,7 @@ class Names:
     def _keep_ghost(self, inode: Inode) -> None:
         """A reader has lately lost a race with a rename, between LOOKUP and OPEN. Its retry must not."""
         now = time.monotonic()
-        if (now < self._raced_until or self._catalog.shared) and not inode.is_dir:
+        if (now < self._raced_until or self._node_rules.always_retains_replaced) and not inode.is_dir:
             self._ghosts.append((now + _GHOST_SECONDS, self._catalog.handles.add_ghost(inode.id)))
 
     def drop_ghosts(self) -> None:
@@ -90,9 +106,6 @@ class Names:
             raise Refused(errno.ENAMETOOLONG)
         return self._tree.lookup(parent, name)
 
-    def has(self, parent: int, name: bytes) -> bool:
-        return self._find(parent, name) is not None
-
     def _existing(self, parent: int, name: bytes) -> Inode:
         found = self._find(parent, name)
         if found is None:
@@ -120,16 +133,9 @@ class Names:
         self, caller: Caller, parent: int, name: bytes, mode: int, rdev: int = 0, target: bytes | None = None
     ) -> int:
         directory = self._vacant(parent, name)
-        if stat.S_ISDIR(mode) and self._catalog.shared:
-            self._check_depth(parent, name)
-        gid = caller.gid
-        if directory.mode & stat.S_ISGID:
-            gid = directory.gid
-            mode |= stat.S_ISGID if stat.S_ISDIR(mode) else 0
-        now = time.time_ns()
-        inode = self._tree.make(Entry(mode, caller.uid, gid, rdev, now, now, now, target))
-        self._tree.link(parent, name, inode, now)
-        return inode
+        if stat.S_ISDIR(mode):
+            self._node_rules.check_mkdir(parent, name)
+        return add_inode(self._tree, caller, directory, name, mode, rdev, target)
 
     def mknod(
         self, caller: Caller, parent: int, name: bytes, mode: int, rdev: int = 0, target: bytes | None = None
@@ -157,15 +163,13 @@ class Names:
         return self.getattr(inode)
 
     def _before_losing(self, parent: int, name: bytes, inode: Inode, to: bytes | None = None) -> None:
-        self._hooks.before_losing(inode, self._path(parent, name), to)
-
-    def _path(self, parent: int, name: bytes) -> bytes:
-        return join(b"".join(self._tree.paths(parent)), name)
+        self._hooks.before_losing(inode, self._tree.path_in(parent, name), to)
 
     def _remove(self, parent: int, name: bytes, inode: Inode) -> None:
         if inode.is_dir and self._tree.children(inode.id, limit=1):
             raise Refused(errno.ENOTEMPTY)
-        if self.settled(inode).work and seal.capture_if_closed(self._store, inode.id):
+        self._node_rules.require_sealed(inode)
+        if inode.work and seal.capture_if_closed(self._store, inode.id):
             inode = self.inode(inode.id)
         self._before_losing(parent, name, inode)
         self._tree.unlink(parent, name, inode.id, time.time_ns())
@@ -190,12 +194,13 @@ class Names:
                 raise Refused(errno.ENOENT)
             if target and target.id == source.id:
                 return source.id
-            if self._catalog.shared:
-                self._check_move(source, new_parent, new_name, None if flags == RENAME_EXCHANGE else target)
-                if target and flags == RENAME_EXCHANGE:
-                    self._check_move(target, parent, name, None)
+            if target and flags == RENAME_EXCHANGE:
+                self._node_rules.check_move(source, new_parent, new_name, None)
+                self._node_rules.check_move(target, parent, name, None)
+            else:
+                self._node_rules.check_move(source, new_parent, new_name, target)
             now = time.time_ns()
-            self._before_losing(parent, name, source, self._path(new_parent, new_name))
+            self._before_losing(parent, name, source, self._tree.path_in(new_parent, new_name))
             if target and flags == RENAME_EXCHANGE:
                 self._before_losing(new_parent, new_name, target)
                 self._tree.unlink(new_parent, new_name, target.id, now)
@@ -209,26 +214,6 @@ class Names:
             return source.id
 
         return self.once(caller, change)
-
-    def _check_move(self, source: Inode, parent: int, name: bytes, target: Inode | None) -> None:
-        """The kernel has checked this, but another node may have changed the tree since."""
-        if target and target.is_dir != source.is_dir:
-            raise Refused(errno.EISDIR if target.is_dir else errno.ENOTDIR)
-        directory = parent
-        while source.is_dir and directory != ROOT:
-            if directory == source.id:
-                raise Refused(errno.EINVAL)
-            directory = self._tree.parent(directory)
-        if source.is_dir:
-            self._check_depth(parent, name, source)
-
-    def _check_depth(self, parent: int, name: bytes, moving: Inode | None = None) -> None:
-        """A path that the catalog's server cannot index would stop every snapshot."""
-        paths = [self._path(parent, name)]
-        if moving and len(paths[0]) > len(self._tree.paths(moving.id)[0]):
-            paths = [path for path, inode in self._tree.walk(moving, paths[0]) if inode.is_dir]
-        if max(map(len, paths)) > MAX_SHARED_DIRECTORY_BYTES:
-            raise Refused(errno.ENAMETOOLONG)
 
     def set_attributes(self, inode: int, changes: dict[str, int]) -> Inode:
         """Set any of mode, uid, gid, atime and mtime."""

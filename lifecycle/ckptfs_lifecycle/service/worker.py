@@ -6,11 +6,8 @@ import threading
 
 import trio
 
-from ckptfs.mount.vfs.files import Files
-from ckptfs.mount.vfs.filler import Filler
-from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.worker import Worker
-from ckptfs.store.remotes import open_reader
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.hooks import MountHooks
 
@@ -23,10 +20,7 @@ def _end_with_relay() -> None:
 def main() -> None:
     store, arguments = process.start("worker")
     (ending := threading.Thread(target=_end_with_relay, daemon=True)).start()
-    hooks = MountHooks(store)
-    names = Names(store, hooks)
-    filler = Filler(store, lambda: open_reader(store, store.settings.read_timeout), hooks)
-    worker = Worker(store, names, Files(store, names, filler, hooks), hooks)
+    worker = Worker(FileSystem(store, MountHooks(store)))
     try:
         trio.run(worker.serve, arguments["socket"])
     except Exception:

@@ -1,0 +1,25 @@
+"""The parts of the file system, put together for one store."""
+
+from ckptfs.mount.vfs.cluster_rules import ClusterRules
+from ckptfs.mount.vfs.files import Files
+from ckptfs.mount.vfs.filler import Filler
+from ckptfs.mount.vfs.names import Names
+from ckptfs.mount.vfs.node_rules import NodeRules
+from ckptfs.mount.vfs.rules import Hooks
+from ckptfs.store.remotes import open_reader
+from ckptfs.store.store import Store
+
+
+class FileSystem:
+    def __init__(self, store: Store, hooks: Hooks) -> None:
+        self.store, self.hooks = store, hooks
+        self.node_rules = ClusterRules(store) if store.catalog.shared else NodeRules()
+        self.names = Names(store, self.node_rules, hooks)
+        filler = Filler(
+            store,
+            self.node_rules,
+            hooks,
+            open_reader=lambda: open_reader(store, store.settings.read_timeout),
+            recheck_after=lambda: store.settings.recheck_after,
+        )
+        self.files = Files(store, self.node_rules, self.names, filler, hooks)
