@@ -35,7 +35,8 @@ from blake3 import blake3
 from ckptfs.catalog.state import EPOCH
 from ckptfs.model import ROOT, Entry
 from ckptfs.repository.chunks import Chunk, Extent
-from ckptfs.repository.packs import PackRecord, encode_record, new_name
+from ckptfs.repository.keys import new_pack_key
+from ckptfs.repository.packs import PackRecord, encode_record
 from ckptfs.store.store import Store
 from ckptfs.text.units import parse_size
 from ckptfs_accel import Codec
@@ -218,7 +219,7 @@ def add_file(store: Store, first: int, size: int) -> None:
                 for n, each in enumerate(hashes[start : start + PACK_CHUNKS])
             ]
             record = PackRecord((PACK_CHUNKS + 1) * CHUNK, time.time(), chunks)
-            catalog.chunks.load_pack(name := new_name(tx.get(EPOCH)), encode_record(record))
+            catalog.chunks.load_pack(name := new_pack_key(tx.get(EPOCH)), encode_record(record))
             tx.changed("pack", name.encode())
         version = catalog.versions.add(size * CHUNK, None, stored=1)
         catalog.chunks.set_extents(version, (Extent(n * CHUNK, CHUNK, h) for n, h in enumerate(hashes)))

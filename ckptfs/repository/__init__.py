@@ -1,1 +1,1 @@
-"""All that is stored in a remote: the marker, the lease, packs, snapshots and their records."""
+"""Everything that a volume stores in a remote. Start with repository.py."""

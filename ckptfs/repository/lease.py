@@ -5,7 +5,6 @@ object as a sign of life. It is fenced once a later epoch exists. Clocks only de
 newcomer waits; safety rests on the epochs alone.
 """
 
-import json
 import math
 import socket
 import threading
@@ -16,10 +15,9 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ckptfs.errors import CkptfsError, Fenced, Held
-from ckptfs.remote import AlreadyExists, NotFound, Remote
+from ckptfs.remote import AlreadyExists, NotFound
 from ckptfs.repository.marker import FORMAT
-
-PREFIX = "epochs/"
+from ckptfs.repository.repository import Repository
 
 
 class Holder(NamedTuple):
@@ -35,29 +33,24 @@ class Holder(NamedTuple):
         return f"{url} is being written by {self.host} (last seen {seen} s ago)."
 
 
-def epoch_key(epoch: int) -> str:
-    return f"{PREFIX}{epoch:08d}"
-
-
-def current_holder(remote: Remote, after: int = 0) -> Holder | None:
-    """Whoever has the newest epoch, if it is later than `after`."""
-    claims = [found for found in remote.list(PREFIX, epoch_key(after)) if found.key[len(PREFIX) :].isdigit()]
-    if not claims:
+def current_holder(repository: Repository, after: int = 0) -> Holder | None:
+    """Return whoever has the newest epoch, if it is later than `after`."""
+    if not (claims := repository.epochs(after)):
         return None
-    epoch = int(claims[-1].key[len(PREFIX) :])
+    epoch = max(claims)
     try:
-        body = json.loads(remote.get(claims[-1].key))
+        body = repository.read_epoch(epoch)
         times = float(body["renewed_at"]), float(body["seconds"])
         if not (all(map(math.isfinite, times)) and times[1] > 0):
             raise ValueError(times)
         return Holder(epoch, str(body["store"]), str(body["host"]), *times, body["released"] is True)
     except (NotFound, ValueError, KeyError, TypeError):
-        return Holder(epoch, "", "an unknown host", claims[-1].modified, 30, False)
+        return Holder(epoch, "", "an unknown host", claims[epoch].modified, 30, False)
 
 
 class Lease:
-    def __init__(self, remote: Remote, store: str, epoch: int, seconds: float) -> None:
-        self.remote, self.store, self.epoch, self.seconds = remote, store, epoch, seconds
+    def __init__(self, repository: Repository, store: str, epoch: int, seconds: float) -> None:
+        self.repository, self.store, self.epoch, self.seconds = repository, store, epoch, seconds
 
     def _write(self, *, released: bool = False, exclusive: bool = False) -> None:
         body = {
@@ -67,12 +60,12 @@ class Lease:
             "nonce": uuid.uuid4().hex,
         }
         body |= {"renewed_at": time.time(), "seconds": self.seconds, "released": released}
-        self.remote.put(epoch_key(self.epoch), json.dumps(body).encode(), exclusive=exclusive)
+        self.repository.write_epoch(self.epoch, body, exclusive=exclusive)
 
     def check(self) -> None:
-        if holder := current_holder(self.remote, self.epoch):
+        if holder := current_holder(self.repository, self.epoch):
             raise Fenced(
-                f"{self.remote.url} was taken over by {holder.host}, "
+                f"{self.repository.url} was taken over by {holder.host}, "
                 "so this store may no longer write to it. "
                 "Unmount; the next mount sets aside what was not published."
             )
@@ -106,7 +99,7 @@ def renewed(lease: Lease) -> Iterator[None]:
 
 
 def claim(
-    remote: Remote,
+    repository: Repository,
     store: str,
     seconds: float,
     *,
@@ -119,37 +112,41 @@ def claim(
     `wait` waits for as long as the lease says that it has left. `watch` trusts no other machine's clock,
     and takes the lease only once it has seen it go unrenewed for its whole length.
     """
-    holder = current_holder(remote)
+    holder = current_holder(repository)
     if holder and not (takeover or holder.released or holder.store == store):
         if watch:
             advice = "Its lease is being renewed, so run this command there."
-            _wait_out(remote, holder, holder.seconds, watch, advice)
+            _wait_out(repository, holder, holder.seconds, watch, advice)
         elif wait:
             left = min(holder.seconds, holder.renewed_at + holder.seconds - time.time())
             advice = "Stop that mount, add --read-only, or pass --takeover if the node is gone."
-            _wait_out(remote, holder, left, wait, advice)
+            _wait_out(repository, holder, left, wait, advice)
         else:
             raise Held(
-                f"{holder.held_by(remote.url)} Run this command there, or pass --take-expired to go ahead "
-                "if its lease has run out. --takeover would fence it even if it is alive."
+                f"{holder.held_by(repository.url)} Run this command there, or pass --take-expired "
+                "to go ahead if its lease has run out. --takeover would fence it even if it is alive."
             )
-    lease = Lease(remote, store, holder.epoch + 1 if holder else 1, seconds)
+    lease = Lease(repository, store, holder.epoch + 1 if holder else 1, seconds)
     try:
         lease._write(exclusive=True)
         lease.check()
     except (AlreadyExists, Fenced):
-        raise Held(f"Another writer has just claimed {remote.url}. Stop it, or add --read-only.") from None
+        raise Held(
+            f"Another writer has just claimed {repository.url}. Stop it, or add --read-only."
+        ) from None
     return lease
 
 
-def _wait_out(remote: Remote, holder: Holder, left: float, tell: Callable[[str], None], advice: str) -> None:
+def _wait_out(
+    repository: Repository, holder: Holder, left: float, tell: Callable[[str], None], advice: str
+) -> None:
     if left > 0:
-        tell(f"{holder.held_by(remote.url)} Waiting up to {left:.0f} s for its lease to run out.")
+        tell(f"{holder.held_by(repository.url)} Waiting up to {left:.0f} s for its lease to run out.")
     while left > 0:
         time.sleep(pause := min(left, 1))
         left -= pause  # Time in requests does not count: an outage may be holding up the writer's too.
-        now = current_holder(remote) or holder
+        now = current_holder(repository) or holder
         if now.released and now.epoch == holder.epoch:
             return
         if now != holder:
-            raise Held(f"{now.held_by(remote.url)} {advice}")
+            raise Held(f"{now.held_by(repository.url)} {advice}")

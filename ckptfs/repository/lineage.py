@@ -5,14 +5,14 @@ had it, or from a bucket that was rolled back. Only the first allows a store to 
 writer records the snapshot that it started from.
 """
 
-import re
 from typing import NamedTuple
 
 import msgpack
 
+from ckptfs.repository.keys import epoch_in
+
 KEY = b"e"
 MAX_TERMS = 1000
-_EPOCH_IN_KEY = re.compile(r"[a-z]+/([0-9]{8})-")
 
 
 class Term(NamedTuple):
@@ -22,11 +22,6 @@ class Term(NamedTuple):
     store: str
     base: str
     """The key of the snapshot that it started from; empty in a new volume."""
-
-
-def epoch_in(key: str) -> int:
-    """The epoch of the writer that made a pack, a segment or a snapshot; 0 for any other key."""
-    return int(found[1]) if (found := _EPOCH_IN_KEY.match(key)) else 0
 
 
 def decode(record: bytes | None) -> list[Term]:

@@ -1,6 +1,5 @@
 """The bytes of a pack, and of the record that tells a new node about one. See docs/internals/packs.md."""
 
-import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,9 +7,9 @@ import msgpack
 
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.repository.chunks import MAX_CHUNK, Chunk
+from ckptfs.repository.keys import new_pack_key
 from ckptfs_accel import Buffer, digest
 
-PREFIX = "packs/"
 VERSION = 1
 MAGIC = b"ckptpak"
 HEADER = MAGIC + bytes([VERSION])
@@ -41,14 +40,11 @@ class PackRecord(NamedTuple):
     chunks: Sequence[Chunk]
 
 
-def new_name(epoch: int) -> str:
-    return f"{PREFIX}{epoch:08d}-{secrets.token_hex(12)}"
-
-
 class PackBuilder:
     """Add chunks, `seal`, then `take` the bytes. Only that last step copies, so any thread can do it."""
 
-    def __init__(self) -> None:
+    def __init__(self, epoch: int) -> None:
+        self.name = new_pack_key(epoch)
         self.chunks: list[Chunk] = []
         self.size = len(HEADER)
         self._parts: list[Buffer] = [HEADER]

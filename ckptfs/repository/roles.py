@@ -4,16 +4,15 @@ A remote is a replica while its newest epoch object says so. To promote it is to
 so the one atomic step that fences a writer also fences whoever copies to a replica.
 """
 
-import json
 from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.progress import Notify
-from ckptfs.remote import NotFound, Remote
-from ckptfs.repository import lease, snapshots
-from ckptfs.repository.lineage import epoch_in
-from ckptfs.repository.marker import FORMAT, MARKER, Unmarked, read_volume
+from ckptfs.remote import NotFound
+from ckptfs.repository.keys import MARKER, epoch_in
+from ckptfs.repository.marker import FORMAT, Unmarked
+from ckptfs.repository.repository import Repository
 
 PROMOTION_GAP = 10_000
 """A promotion skips this many epochs, since the old primary's writer may go on counting."""
@@ -25,35 +24,34 @@ class Role(NamedTuple):
     primary: str
 
 
-def newest_epoch(remote: Remote) -> int:
-    names = (found.key.removeprefix(lease.PREFIX) for found in remote.list(lease.PREFIX))
-    return max((int(name) for name in names if name.isdecimal()), default=0)
+def newest_epoch(repository: Repository) -> int:
+    return max(repository.epochs(), default=0)
 
 
-def replica_role(remote: Remote) -> Role | None:
-    if epoch := newest_epoch(remote):
+def replica_role(repository: Repository) -> Role | None:
+    if epoch := newest_epoch(repository):
         with suppress(NotFound, ValueError, KeyError, TypeError):
-            body = json.loads(remote.get(lease.epoch_key(epoch)))
+            body = repository.read_epoch(epoch)
             return Role(epoch, str(body["volume"]), str(body["replica_of"]))
     return None
 
 
-def write_role(remote: Remote, role: Role, *, exclusive: bool = True) -> None:
+def write_role(repository: Repository, role: Role, *, exclusive: bool = True) -> None:
     body = {"format": FORMAT, "volume": role.volume, "replica_of": role.primary}
-    remote.put(lease.epoch_key(role.epoch), json.dumps(body).encode(), exclusive=exclusive)
+    repository.write_epoch(role.epoch, body, exclusive=exclusive)
 
 
-def identify(remote: Remote, tell: Notify) -> str | None:
+def identify(repository: Repository, tell: Notify) -> str | None:
     """The volume in a remote, or None if it is empty. Its other objects stand in for a bad marker."""
     try:
-        return read_volume(remote)
+        return repository.read_volume()
     except (Damaged, Unmarked):
-        key = snapshots.newest_key(remote)
+        key = repository.newest_snapshot()
         if key and epoch_in(key):
-            volume = snapshots.read_snapshot(remote, key).volume
-            tell(f"{remote.url}/{MARKER} is damaged or missing. Run `ckptfs verify --repair`.")
+            volume = repository.read_snapshot(key).volume
+            tell(f"{repository.url}/{MARKER} is damaged or missing. Run `ckptfs verify --repair`.")
             return volume
-        if role := replica_role(remote):
+        if role := replica_role(repository):
             return role.volume
         raise
 

@@ -11,9 +11,9 @@ from ckptfs.data.read.decode import verified
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.read.spans import groups
 from ckptfs.errors import CkptfsError, Damaged
-from ckptfs.remote import Buffer, NotFound, Remote
-from ckptfs.repository import packs
+from ckptfs.remote import Buffer, NotFound
 from ckptfs.repository.chunks import Chunk, Extent
+from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
 from ckptfs_accel import digest
 
@@ -22,6 +22,7 @@ class Copy(NamedTuple):
     """What one remote has under a pack's key."""
 
     data: bytes
+    payloads: dict[bytes, Buffer]
     framed: bool
     """It has the right size, and its header and index are sound."""
     failed: frozenset[bytes]
@@ -39,10 +40,10 @@ class _Unmarked(ChunkIndex):
 class Inspector:
     """Thread-safe. It takes bases from hot files where it can, else from any of the remotes."""
 
-    def __init__(self, store: Store, remotes: Sequence[Remote]) -> None:
+    def __init__(self, store: Store, repositories: Sequence[Repository]) -> None:
         self._store = store
         self._repairs = Repairs(store.catalog)
-        self._reader = ChunkReader(_Unmarked(store.catalog), remotes)
+        self._reader = ChunkReader(_Unmarked(store.catalog), repositories)
 
     def close(self) -> None:
         self._reader.close()
@@ -78,38 +79,42 @@ class Inspector:
             return None
         assert chunk.base
         base = self.from_hot(chunk.base) or self._over_hot_base(chunk.base, links - 1)
-        for remote in self._reader.remotes if base is not None else ():
+        for repository in self._reader.repositories if base is not None else ():
             with suppress(Damaged):
-                payload = remote.get(place.pack, chunk.start, chunk.length) if chunk.length else b""
+                payload = repository.read_payloads(place.pack, [chunk])[hash]
                 if (data := verified(chunk, payload, base)) is not None:
                     return data
         return None
 
-    def inspect(self, remote: Remote, name: str, size: int | None, known: Sequence[Chunk]) -> Copy:
+    def inspect(self, repository: Repository, name: str, size: int | None, known: Sequence[Chunk]) -> Copy:
         """Read a pack whole. Check the chunks that the catalog places in it, and all that its index lists."""
         data, fault, listed = b"", None, list[Chunk]()
         try:
-            data = remote.get(name)
-            listed = packs.read_index(name, data)
+            data = repository.read_pack(name)
+            listed = repository.pack_index(name, data)
         except NotFound:
             fault = "is missing"
         except Damaged:
             fault = "has a damaged index"
         if fault != "is missing" and size not in (None, len(data)):
             fault = f"has {len(data)} bytes instead of {size}"
-        failed, proven = self._judge(data, list({chunk.hash: chunk for chunk in (*listed, *known)}.values()))
+        chunks = list({chunk.hash: chunk for chunk in (*listed, *known)}.values())
+        payloads = repository.split_pack(data, chunks)
+        failed, proven = self._check_payloads(chunks, payloads)
         count = f"has {len(failed)} damaged chunk{'s' * (len(failed) > 1)}" if failed else None
-        return Copy(data, fault is None, frozenset(failed), frozenset(proven), fault or count)
+        return Copy(data, payloads, fault is None, frozenset(failed), frozenset(proven), fault or count)
 
-    def _judge(self, data: bytes, chunks: list[Chunk]) -> tuple[set[bytes], set[bytes]]:
+    def _check_payloads(
+        self, chunks: list[Chunk], payloads: dict[bytes, Buffer]
+    ) -> tuple[set[bytes], set[bytes]]:
         proven: set[bytes] = set()
-        failed = {chunk.hash for chunk in chunks if chunk.length and chunk.start + chunk.length > len(data)}
-        chunks, view = [chunk for chunk in chunks if chunk.hash not in failed], memoryview(data)
+        failed = {chunk.hash for chunk in chunks if len(payloads[chunk.hash]) < chunk.length}
+        chunks = [chunk for chunk in chunks if chunk.hash not in failed]
         for run in groups([Extent(0, chunk.size, chunk.hash) for chunk in chunks]):
             batch = chunks[run.start : run.stop]
             bases = self._fetch({chunk.base for chunk in batch if chunk.base})
             for chunk in batch:
-                payload = view[chunk.start : chunk.start + chunk.length]
+                payload = payloads[chunk.hash]
                 base = bases.get(chunk.base or b"")
                 if base is not None or not chunk.base:
                     (failed if verified(chunk, payload, base) is None else proven).add(chunk.hash)

@@ -10,10 +10,11 @@ from support.mounts import ckptfs
 from ckptfs.catalog.load import loader
 from ckptfs.errors import Damaged
 from ckptfs.model import Entry
-from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.remote import RemoteSpec
 from ckptfs.repository import records, snapshots
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
-from ckptfs.repository.marker import create_volume
+from ckptfs.repository.keys import snapshot_key
+from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.session import attach
 from ckptfs_lifecycle.session.follower import Follower
@@ -82,15 +83,15 @@ HOSTILE = {
 
 class Volume:
     def __init__(self, top):
-        self.remote = open_remote(RemoteSpec(str(top / "remote")), create=True)
-        self.id, self.segments = create_volume(self.remote), []
+        self.remote = Repository.open(RemoteSpec(str(top / "remote")), create=True)
+        self.id, self.segments = self.remote.create_volume(), []
         (top / "outside").mkdir()
 
     def publish(self, new, **fields):
-        self.segments.append(snapshots.write_segment(self.remote, 1, new.items()))
-        key = snapshots.snapshot_key(1, len(self.segments))
+        self.segments.append(self.remote.write_segment(1, new.items()))
+        key = snapshot_key(1, len(self.segments))
         snapshot = snapshots.Snapshot(key, self.id, 1.0, 100, self.segments)
-        snapshots.write_snapshot(self.remote, snapshot._replace(**fields))
+        self.remote.write_snapshot(snapshot._replace(**fields))
 
     def attach(self, store):
         attach.catch_up(store, attach.open_volume(store, print), print)

@@ -11,7 +11,7 @@ from support.mounts import tree_of
 from support.saving import save
 
 from ckptfs.catalog.load import loader
-from ckptfs.repository import records, snapshots
+from ckptfs.repository import records
 from ckptfs.store.remotes import primary
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import moving
@@ -174,6 +174,6 @@ def test_a_fenced_writers_last_snapshot_is_undone(tmp_path):
             new.sync()
             shutil.copytree(new.node.remote, old.node.remote, dirs_exist_ok=True)
             Follower(store).follow()
-            assert loader.last_snapshot(store.catalog).key == snapshots.newest_key(primary(store))
+            assert loader.last_snapshot(store.catalog).key == primary.newest_snapshot(store)
             restore(store, b"", tmp_path / "copy", quiet)
             assert tree_of(tmp_path / "copy") == tree_of(new.dir)

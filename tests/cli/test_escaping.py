@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from support.mounts import CKPTFS
 
-from ckptfs.repository.lease import epoch_key
+from ckptfs.repository.keys import epoch_key
 
 NAME, SHOWN = "a\x1b[2J\rb", rb"a\x1b[2J\rb"
 

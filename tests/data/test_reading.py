@@ -10,6 +10,7 @@ from ckptfs.data.read.reader import ChunkReader
 from ckptfs.errors import Cancelled, Damaged, Unreachable
 from ckptfs.remote import RemoteSpec, open_remote
 from ckptfs.repository.chunks import Extent
+from ckptfs.repository.repository import Repository
 
 pytestmark = pytest.mark.slow(on="postgres")
 
@@ -87,7 +88,9 @@ def test_a_later_remote_makes_up_for_the_first(node, tmp_path, fault):
         "cut": lambda: node.remote.put(place.pack, b"short"),
         "down": lambda: setattr(node.remote, "before", unreachable),
     }[fault]()
-    assert node.restore(source, ChunkReader(node.index, [node.remote, replica])) == data
+    assert (
+        node.restore(source, ChunkReader(node.index, [Repository(node.remote), Repository(replica)])) == data
+    )
     assert node.index.bad_extents(source.version) == []
 
 
@@ -97,7 +100,7 @@ def test_a_chunk_is_not_called_bad_while_a_remote_is_silent(node, tmp_path):
     replica.before = unreachable
     flip(node.remote, node.chain(source)[0])
     with pytest.raises(Unreachable):
-        node.restore(source, ChunkReader(node.index, [node.remote, replica]))
+        node.restore(source, ChunkReader(node.index, [Repository(node.remote), Repository(replica)]))
     assert node.index.bad_extents(source.version) == []
 
 
@@ -133,7 +136,7 @@ def test_damage_fails_only_the_waits_that_need_it(node):
 def test_the_wanted_range_goes_first(node):
     (source,) = node.save(noise(36 * MIB))
     reached, release = hold_gets(node)
-    steps, reader = [], ChunkReader(node.index, [node.remote], threads=1)
+    steps, reader = [], ChunkReader(node.index, [Repository(node.remote)], threads=1)
     download, _ = node.download(source, reader, steps.append)
     assert reached.wait(30)
     threading.Timer(0.2, release.set).start()

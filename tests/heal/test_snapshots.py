@@ -11,9 +11,10 @@ from support.mounts import eventually
 from support.proxy import Gate
 from support.runs import Run, weights
 
-from ckptfs.remote import open_remote
 from ckptfs.remote.spec import RemoteSpec
-from ckptfs.repository import records, snapshots
+from ckptfs.repository import records
+from ckptfs.repository.keys import SNAPSHOTS
+from ckptfs.repository.repository import Repository
 
 pytestmark = pytest.mark.slow(on="postgres")
 
@@ -24,9 +25,9 @@ def digest(data):
 
 def history(url):
     """The files of each snapshot, oldest first, as their SHA-256 by path."""
-    remote, trees = open_remote(RemoteSpec(str(url))), []
-    for key in (found.key for found in remote.list(snapshots.SNAPSHOTS) if found.key[-1].isdigit()):
-        found = snapshots.read_records(remote, snapshots.read_snapshot(remote, key).segments)
+    remote, trees = Repository.open(RemoteSpec(str(url))), []
+    for key in (found.key for found in remote.objects(SNAPSHOTS) if found.key[-1].isdigit()):
+        found = remote.read_records(remote.read_snapshot(key).segments)
         paths = {key[1:]: value for key, (value, _) in found.items() if key[:1] == records.PATH and value}
         versions = {path.decode(): records.decode_entry(value).version for path, value in paths.items()}
         trees.append(

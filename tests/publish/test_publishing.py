@@ -15,9 +15,11 @@ from support.proxy import LOSE_REPLY
 
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import ATTEMPTED, EPOCH, SYNC_WANTED
-from ckptfs.remote import RemoteSpec, open_remote
-from ckptfs.repository import records, snapshots
+from ckptfs.remote import RemoteSpec
+from ckptfs.repository import records
+from ckptfs.repository.keys import SNAPSHOTS, snapshot_key
 from ckptfs.repository.lease import Lease
+from ckptfs.repository.repository import Repository
 from ckptfs.store.remotes import primary
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.publish.publisher import Publisher
@@ -132,10 +134,10 @@ def test_no_snapshot_has_a_marker_before_its_files(node):
             with Store(node.store) as store, store.catalog.write() as tx:
                 tx.set(SYNC_WANTED, tx.next_id())
     node.sync()
-    remote, seen = open_remote(RemoteSpec(str(node.remote))), set()
-    for found in remote.list(snapshots.SNAPSHOTS):
-        snapshot = snapshots.read_snapshot(remote, found.key)
-        every = snapshots.read_records(remote, snapshot.segments)
+    remote, seen = Repository.open(RemoteSpec(str(node.remote))), set()
+    for found in remote.objects(SNAPSHOTS):
+        snapshot = remote.read_snapshot(found.key)
+        every = remote.read_records(snapshot.segments)
         names = {key[1:].decode() for key, (value, _) in every.items() if key[:1] == records.PATH and value}
         markers = {name for name in names if name.startswith("done")}
         assert {name.replace("done", "data") for name in markers} <= names
@@ -213,11 +215,11 @@ def test_an_unconfirmed_snapshot_is_superseded_even_if_nothing_differs(new_node,
     node.sync()
     with Store(node.store) as store:
         node.pause("mover")
-        remote, last = open_remote(RemoteSpec(s3.url)), last_snapshot(store.catalog)
-        attempt = snapshots.snapshot_key(1, store.catalog.tick())
-        deletion = snapshots.write_segment(remote, 1, [(records.path_key(b"kept"), None)])
+        remote, last = Repository.open(RemoteSpec(s3.url)), last_snapshot(store.catalog)
+        attempt = snapshot_key(1, store.catalog.tick())
+        deletion = remote.write_segment(1, [(records.path_key(b"kept"), None)])
         store.catalog.set(ATTEMPTED, attempt)
-        snapshots.write_snapshot(remote, last._replace(key=attempt, segments=[*last.segments, deletion]))
+        remote.write_snapshot(last._replace(key=attempt, segments=[*last.segments, deletion]))
     assert os.listdir(restored(node, tmp_path)) == []
     os.kill(node.pids()["mover"], signal.SIGKILL)
     node.sync()

@@ -12,8 +12,9 @@ from support.proxy import Gate
 from support.volumes import Volume, restored
 
 import ckptfs_api
-from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.remote import RemoteSpec
 from ckptfs.repository.lease import current_holder
+from ckptfs.repository.repository import Repository
 
 DATA = noise(9_000_000)
 DEADLINE = 6
@@ -74,7 +75,7 @@ def test_a_command_stops_and_cleans_up(proxy, volume, tmp_path, case):
     proxy.heal()
     assert not os.listdir(tmp_path / "out")
     assert not [key for key in proxy.bucket.objects() if key.startswith("tmp/")]
-    assert case == "import" or current_holder(open_remote(RemoteSpec(proxy.url))).released
+    assert case == "import" or current_holder(Repository.open(RemoteSpec(proxy.url))).released
     with volume.store() as store:
         assert not store.catalog.versions.damaged()
 

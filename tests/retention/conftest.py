@@ -11,6 +11,7 @@ from ckptfs.catalog.state import EPOCH
 from ckptfs.config.retention import make_policy
 from ckptfs.remote import open_remote
 from ckptfs.repository.lease import Lease
+from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import reports
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
@@ -50,7 +51,8 @@ class Volume:
         self.directory, self.store, self.writer = directory, store, writing
         self.remote = directory / "remote"
         self.watched = Watched(open_remote(store.remote_specs()[0]))
-        self.publisher = Publisher(store, Lease(self.watched, store.id, store.catalog.get(EPOCH), 30))
+        self.repository = Repository(self.watched)
+        self.publisher = Publisher(store, Lease(self.repository, store.id, store.catalog.get(EPOCH), 30))
 
     @contextmanager
     def importing(self):

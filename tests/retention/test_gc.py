@@ -12,8 +12,9 @@ from ckptfs.catalog.state import MAINTENANCE_ERROR, SWEPT_AT
 from ckptfs.config.retention import make_policy
 from ckptfs.errors import Damaged, Fenced, Unreachable
 from ckptfs.remote import Denied
-from ckptfs.repository import packs, snapshots
+from ckptfs.repository import keys
 from ckptfs.repository.lease import claim
+from ckptfs.repository.repository import Repository
 from ckptfs_lifecycle.retention import pins
 from ckptfs_lifecycle.retention.gc import forecast, plan
 from ckptfs_lifecycle.retention.maintenance import maintain
@@ -35,7 +36,7 @@ def deletes(volume):
 
 def test_gc_frees_all_but_what_the_kept_checkpoint_needs(volume, kept):
     volume.set(grace=0, max_unused=0)
-    before, promised = volume.objects(), forecast.estimate(volume.store, volume.watched)
+    before, promised = volume.objects(), forecast.estimate(volume.store, volume.repository)
     assert volume.objects() == before
     done = volume.gc()
     assert done.expired == promised.expired == ["run/step-1", "run/step-2", "run/step-3"]
@@ -138,16 +139,16 @@ def test_a_snapshot_that_seemed_to_fail_is_replaced_before_its_segments_go(volum
     with pytest.raises(Unreachable):
         volume.publisher.publish(compact=True)
     volume.watched.after = lambda verb, key: None
-    landed = snapshots.newest_key(volume.watched)
+    landed = volume.repository.newest_snapshot()
     volume.gc()
-    assert snapshots.newest_key(volume.watched) > landed
+    assert volume.repository.newest_snapshot() > landed
     assert volume.restored("run/step-4") == kept
 
 
 def test_a_gc_that_is_fenced_after_its_commit_deletes_nothing(volume, kept):
     def take_over(verb, key):
         if (verb, key) == ("list", "meta/"):
-            claim(volume.watched.inner, "another store", 30, takeover=True)
+            claim(Repository(volume.watched.inner), "another store", 30, takeover=True)
 
     volume.watched.before = take_over
     with pytest.raises(Fenced):
@@ -168,8 +169,8 @@ def test_a_listing_that_fails_stops_gc(volume, kept, prefix):
 
 
 def test_a_missing_pack_or_a_newer_snapshot_stops_gc(volume, kept):
-    newer = volume.remote / snapshots.snapshot_key(1, 10**9)
-    shutil.copy(volume.remote / snapshots.newest_key(volume.watched), newer)
+    newer = volume.remote / keys.snapshot_key(1, 10**9)
+    shutil.copy(volume.remote / volume.repository.newest_snapshot(), newer)
     with pytest.raises(Damaged, match="newer than this store"):
         volume.gc()
     newer.unlink()
@@ -199,8 +200,13 @@ def test_a_rotten_chunk_is_not_copied(volume, kept):
 
 
 def test_leftovers_go_but_not_later_epochs_objects_or_strangers(volume, kept):
-    leftovers = [packs.new_name(0), packs.new_name(1), f"meta/00000001-{'a' * 24}", f"tmp/{'b' * 32}.part"]
-    others = [packs.new_name(2), f"meta/00000002-{'a' * 24}", "packs/README", "tmp/notes.txt", "notes.txt"]
+    leftovers = [
+        keys.new_pack_key(0),
+        keys.new_pack_key(1),
+        f"meta/00000001-{'a' * 24}",
+        f"tmp/{'b' * 32}.part",
+    ]
+    others = [keys.new_pack_key(2), f"meta/00000002-{'a' * 24}", "packs/README", "tmp/notes.txt", "notes.txt"]
     volume.store.catalog.chunks.begin_pack(leftovers[1], 4)
     for key in [*leftovers, *others, "epochs/00000000"]:
         volume.watched.put(key, b"junk")
@@ -211,7 +217,7 @@ def test_leftovers_go_but_not_later_epochs_objects_or_strangers(volume, kept):
 
 
 def test_gc_neither_waits_for_a_packer_nor_takes_its_upload(volume, kept):
-    before, uploading = volume.packed(), packs.new_name(1)
+    before, uploading = volume.packed(), keys.new_pack_key(1)
     volume.store.catalog.chunks.begin_pack(uploading, 4)
     volume.watched.put(uploading, b"half")
     with volume.store.catalog.lock(Lock.PACKING, shared=True):

@@ -1,6 +1,5 @@
 """Taking only a lease that has run out."""
 
-import json
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +9,9 @@ import numpy as np
 import pytest
 from support.mounts import ckptfs, eventually
 
-from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.remote import RemoteSpec
 from ckptfs.repository import lease
+from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.service import control
 
@@ -19,13 +19,13 @@ TAKE = {"CKPTFS_TAKE_EXPIRED": "1"}
 
 
 def holder(remote):
-    return lease.current_holder(open_remote(RemoteSpec(str(remote))))
+    return lease.current_holder(Repository.open(RemoteSpec(str(remote))))
 
 
 @pytest.fixture
 def volume(tmp_path):
     ckptfs("import", __file__, "--remote", tmp_path / "remote")
-    return open_remote(RemoteSpec(str(tmp_path / "remote")))
+    return Repository.open(RemoteSpec(str(tmp_path / "remote")))
 
 
 @contextmanager
@@ -67,8 +67,8 @@ def test_a_dead_writer_whose_clock_was_ahead_does_not_keep_it(volume):
 
 @pytest.mark.parametrize("seconds", [0, float("nan"), float("inf")])
 def test_a_lease_with_a_senseless_length_gets_the_usual_one(volume, seconds):
-    body = json.loads(volume.get(lease.epoch_key(1)))
-    volume.put(lease.epoch_key(1), json.dumps(body | {"seconds": seconds}).encode())
+    body = volume.read_epoch(1)
+    volume.write_epoch(1, body | {"seconds": seconds}, exclusive=False)
     assert holder(volume.url).seconds == 30
 
 

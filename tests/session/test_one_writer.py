@@ -9,12 +9,13 @@ from support.mounts import ckptfs, eventually
 from support.proxy import Gate
 
 from ckptfs.errors import Held
-from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.remote import RemoteSpec
 from ckptfs.repository.lease import claim
+from ckptfs.repository.repository import Repository
 
 
 def test_of_many_claimants_one_wins(s3):
-    remote = open_remote(RemoteSpec(s3.url))
+    remote = Repository.open(RemoteSpec(s3.url))
 
     def attempt(number):
         try:

@@ -13,6 +13,7 @@ from ckptfs.data.read.download import Download
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.write import Packer, Source
 from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.repository.repository import Repository
 from ckptfs_accel import open_backend
 
 MIB = 1 << 20
@@ -76,7 +77,7 @@ class Node:
         self.root, self.remote = root, remote
         self.db = Database(root, url and Postgres(url, root.name, lease=600, retry_timeout=5))
         self.index = ChunkIndex(self.db)
-        self.reader = ChunkReader(self.index, [remote], threads=2)
+        self.reader = ChunkReader(self.index, [Repository(remote)], threads=2)
 
     def close(self):
         self.reader.close()
@@ -94,7 +95,7 @@ class Node:
         return Source(version, hot, file, size, f"run/{version}".encode())
 
     def packer(self, backend=None, **options):
-        return Packer(self.db, self.remote, 7, backend or open_backend(), threads=2, **options)
+        return Packer(self.db, Repository(self.remote), 7, backend or open_backend(), threads=2, **options)
 
     def save(self, *contents):
         sources = [self.add(data) for data in contents]

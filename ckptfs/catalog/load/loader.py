@@ -9,8 +9,9 @@ from ckptfs.catalog.load import validate
 from ckptfs.catalog.load.apply import Applier
 from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT, WROTE
 from ckptfs.model import ROOT, Entry, join, split
-from ckptfs.remote import NotFound, Remote
+from ckptfs.remote import NotFound
 from ckptfs.repository import records, snapshots
+from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 
 Found = dict[bytes, tuple[bytes | None, int]]
@@ -23,36 +24,36 @@ def last_snapshot(catalog: Catalog) -> Snapshot | None:
     return Snapshot.from_list(fields) if fields else None
 
 
-def fetch(remote: Remote, key: str) -> tuple[Snapshot, Found]:
+def fetch(repository: Repository, key: str) -> tuple[Snapshot, Found]:
     """A snapshot with its records, or a newer one if gc takes it away meanwhile."""
-    return _fetch(remote, key, [])[:2]
+    return _fetch(repository, key, [])[:2]
 
 
-def fetch_changes(catalog: Catalog, remote: Remote, key: str) -> tuple[Snapshot, Found, int]:
+def fetch_changes(catalog: Catalog, repository: Repository, key: str) -> tuple[Snapshot, Found, int]:
     """Like `fetch`, but leave out the bottom segments that the catalog has, and say how many they are."""
     last = last_snapshot(catalog)
     snapshot, found, shared = _fetch(
-        remote, key, last.segments if last and not catalog.get(RECORDING) else []
+        repository, key, last.segments if last and not catalog.get(RECORDING) else []
     )
     if shared and not found.keys() >= set(catalog.published.keys_from_segment(shared)):
-        return _fetch(remote, key, [])  # It does not descend from ours: that was a fenced writer's.
+        return _fetch(repository, key, [])  # It does not descend from ours: that was a fenced writer's.
     return snapshot, found, shared
 
 
-def _fetch(remote: Remote, key: str, known: list[snapshots.Segment]) -> tuple[Snapshot, Found, int]:
+def _fetch(repository: Repository, key: str, known: list[snapshots.Segment]) -> tuple[Snapshot, Found, int]:
     while True:
         try:
             with validate.refusing(key):
-                snapshot = snapshots.read_snapshot(remote, key)
+                snapshot = repository.read_snapshot(key)
                 validate.check_snapshot(snapshot, key)
                 shared = sum(snapshot.segments[: n + 1] == known[: n + 1] for n in range(len(known)))
                 shared = min(shared, len(snapshot.segments))
-                found = snapshots.read_records(remote, snapshot.segments[shared:])
+                found = repository.read_records(snapshot.segments[shared:])
                 if not all(type(k) is bytes and isinstance(v, bytes | None) for k, (v, _) in found.items()):
                     raise ValueError("its records are not made of bytes")
             return snapshot, {k: (value, index + shared) for k, (value, index) in found.items()}, shared
         except NotFound:
-            if (newer := snapshots.newest_key(remote, key)) is None:
+            if (newer := repository.newest_snapshot(key)) is None:
                 raise
             key = newer
 

@@ -19,8 +19,9 @@ from ckptfs.data.read.local_copies import Landed, read_copy
 from ckptfs.data.read.spans import Span, coalesce, groups
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
-from ckptfs.remote.base import Buffer, Remote
-from ckptfs.repository.chunks import MAX_CHAIN, Extent, Place, overlapping
+from ckptfs.remote.base import Buffer
+from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
+from ckptfs.repository.repository import Repository
 from ckptfs_accel import DecodeError, digest
 
 log = logging.getLogger(__name__)
@@ -38,10 +39,10 @@ Work = Callable[[], None]
 class ChunkReader:
     """Thread-safe. Its memory is bounded by its threads, each of which holds one group of extents."""
 
-    def __init__(self, index: ChunkIndex, remotes: Sequence[Remote], threads: int = 8) -> None:
+    def __init__(self, index: ChunkIndex, repositories: Sequence[Repository], threads: int = 8) -> None:
         share_buffers()
         self.index = index
-        self.remotes = list(remotes)
+        self.repositories = list(repositories)
         self.threads = threads
         self.landed = Landed()
         self._last_read: dict[bytes, Buffer] = {}
@@ -138,10 +139,8 @@ class ChunkReader:
         payloads: dict[bytes, Buffer] = {}
 
         def get(span: Span) -> None:
-            for _, data in self._copies(span.pack, span.start, span.end - span.start, silent):
-                view = memoryview(data)
-                for chunk in span.chunks:
-                    payloads[chunk.hash] = view[chunk.start - span.start :][: chunk.length]
+            for _, found in self._copies(span.pack, span.chunks, silent):
+                payloads.update(found)
                 return
 
         try:
@@ -154,26 +153,28 @@ class ChunkReader:
             other.result()
         return payloads
 
-    def _copies(self, pack: str, start: int, length: int, silent: Silent) -> Iterator[tuple[str, bytes]]:
-        """This range from each remote that has it, with the remote's URL."""
-        if not length:
-            yield "", b""
+    def _copies(
+        self, pack: str, chunks: list[Chunk], silent: Silent
+    ) -> Iterator[tuple[str, dict[bytes, Buffer]]]:
+        """Yield these chunks' payloads from each repository that has them, with its URL."""
+        if not any(chunk.length for chunk in chunks):
+            yield "", {chunk.hash: b"" for chunk in chunks}
             return
         now = time.monotonic()
         for number in sorted(
-            range(len(self.remotes)), key=lambda each: self._backoff_until.get(each, 0) > now
+            range(len(self.repositories)), key=lambda each: self._backoff_until.get(each, 0) > now
         ):
             if number in silent:
                 continue
             try:
-                data = self.remotes[number].get(pack, start, length)
+                payloads = self.repositories[number].read_payloads(pack, chunks)
             except Damaged:
                 continue
             except CkptfsError as error:
                 silent[number] = error
                 self._backoff_until[number] = time.monotonic() + BACKOFF_SECONDS
                 continue
-            yield self.remotes[number].url, data
+            yield self.repositories[number].url, payloads
 
     def _search(self, hash: bytes, silent: Silent, links: int) -> Buffer:
         """Try every copy, and look again for as long as gc or a repair keeps moving the chunk.
@@ -200,8 +201,8 @@ class ChunkReader:
                     raise
                 tried = None
                 continue
-            for url, payload in self._copies(place.pack, chunk.start, chunk.length, silent):
-                if (data := verified(chunk, payload, base)) is not None:
+            for url, payloads in self._copies(place.pack, [chunk], silent):
+                if (data := verified(chunk, payloads[hash], base)) is not None:
                     return data
                 if len(pauses) == len(SECOND_LOOKS):
                     log.warning("The chunk %s is damaged in %s/%s.", hash.hex()[:16], url, place.pack)

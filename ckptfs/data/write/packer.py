@@ -23,8 +23,9 @@ from ckptfs.data.write.sources import Batch, Item, Source, Task, batches, sha256
 from ckptfs.data.write.uploads import Uploads
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
-from ckptfs.remote import Denied, Remote
+from ckptfs.remote import Denied
 from ckptfs.repository.chunks import Extent
+from ckptfs.repository.repository import Repository
 from ckptfs_accel import Backend
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class Packer:
     def __init__(
         self,
         db: Database,
-        remote: Remote,
+        repository: Repository,
         epoch: int,
         backend: Backend,
         *,
@@ -50,7 +51,7 @@ class Packer:
     ) -> None:
         share_buffers()
         self.index = PackingIndex(db)
-        self.remote, self.epoch, self.backend = remote, epoch, backend
+        self.repository, self.epoch, self.backend = repository, epoch, backend
         self.threads, self.memory, self.sha256 = threads, memory, sha256
 
     def pack(
@@ -79,7 +80,7 @@ class Packer:
                 time.sleep(pause)
                 with suppress(Damaged):
                     with suppress(Denied):
-                        self.remote.get(pack[0], pack[1] - 1, 1)
+                        self.repository.require_pack(*pack)
                     return False
             return True
 
@@ -89,7 +90,9 @@ class Packer:
                 name for (name, _), missing in zip(packs, pool.map(is_gone, packs), strict=True) if missing
             ]
         for name in gone:
-            log.error("%s/%s is missing or cut short. Run `ckptfs verify --repair`.", self.remote.url, name)
+            log.error(
+                "%s/%s is missing or cut short. Run `ckptfs verify --repair`.", self.repository.url, name
+            )
             self.index.mark_pack_bad(name)
         return bool(gone)
 
@@ -110,9 +113,9 @@ class _Run:
         self._window = min(3 * packer.threads, packer.memory // (2 * COPIES * self._batch_bytes))
         self._pool = ThreadPoolExecutor(packer.threads, "pack")
         self._summers = ThreadPoolExecutor(packer.threads, "sha256")
-        self._reader = ChunkReader(self._index, [packer.remote], packer.threads)
+        self._reader = ChunkReader(self._index, [packer.repository], packer.threads)
         self._bases = Bases(self._index)
-        self._uploads = Uploads(self._index, packer.remote, packer.epoch, packer.memory // 2)
+        self._uploads = Uploads(self._index, packer.repository, packer.epoch, packer.memory // 2)
         self._reading: deque[Future[Batch]] = deque()
         self._encoding: deque[_Encoding] = deque()
         self._landing: deque[tuple[int, int, list[Task]]] = deque()  # a mark of uploads, bytes, ended tasks

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.data.write.stages import Result
-from ckptfs.remote import Remote
 from ckptfs.repository.chunks import Chunk
-from ckptfs.repository.packs import PackBuilder, new_name
+from ckptfs.repository.packs import PackBuilder
+from ckptfs.repository.repository import Repository
 
 FIRST_PACK = 2 << 20  # Packs start small and double, so that the link has work at once.
 MAX_PACK = 32 << 20
@@ -27,11 +27,11 @@ class Upload(NamedTuple):
 class Uploads:
     """For one thread. The order matters because a chunk is accepted only after its base."""
 
-    def __init__(self, index: PackingIndex, remote: Remote, epoch: int, memory: int) -> None:
-        self._index, self._remote, self._epoch, self._memory = index, remote, epoch, memory
+    def __init__(self, index: PackingIndex, repository: Repository, epoch: int, memory: int) -> None:
+        self._index, self._repository, self._epoch, self._memory = index, repository, epoch, memory
         self._largest = min(MAX_PACK, memory // 5)
         self._pool = ThreadPoolExecutor(STREAMS, "put")
-        self._pack = PackBuilder()
+        self._pack = PackBuilder(epoch)
         self._retired: list[bytes] = []
         self._sent = 0
         self.flying: deque[Upload] = deque()
@@ -58,12 +58,12 @@ class Uploads:
     def flush(self) -> None:
         if not self._pack.chunks:
             return
-        name, pack = new_name(self._epoch), self._pack
+        pack = self._pack
         pack.seal()
-        self._index.begin_pack(name, pack.size)
-        future = self._pool.submit(lambda: self._remote.put(name, pack.take()))
-        self.flying.append(Upload(name, pack.size, pack.chunks, self._retired, future))
-        self._pack, self._retired = PackBuilder(), []
+        self._index.begin_pack(pack.name, pack.size)
+        future = self._pool.submit(self._repository.write_pack, pack)
+        self.flying.append(Upload(pack.name, pack.size, pack.chunks, self._retired, future))
+        self._pack, self._retired = PackBuilder(self._epoch), []
         self._sent += pack.size
 
     def commit_oldest(self) -> list[Chunk]:

@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.linux.sparse import data_ranges
 from ckptfs.model import Version
-from ckptfs.remote import open_remote
 from ckptfs.repository.chunks import MAX_CHUNK
 from ckptfs.repository.generation import Generation
+from ckptfs.repository.repository import Repository
 from ckptfs.store.boot import has_rebooted
 from ckptfs.store.hot_repair import stamp
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, specs_in_use
@@ -72,6 +72,6 @@ def has_good_copy(store: Store, version: int) -> bool:
         return True
     from ckptfs.store.inspector import Inspector
 
-    remotes = [open_remote(spec, retry_timeout=SHORT_RETRY_TIMEOUT) for spec in specs_in_use(store)]
+    remotes = [Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT) for spec in specs_in_use(store)]
     with closing(Inspector(store, remotes)) as inspector:
         return all(data is not None for _, data in inspector.contents(bad))

@@ -24,9 +24,9 @@ from ckptfs.catalog.state import (
     WROTE,
 )
 from ckptfs.errors import CkptfsError, DeclaredDead, Unreachable
-from ckptfs.remote import open_remote
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.lease import current_holder
+from ckptfs.repository.repository import Repository
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history, ranking
@@ -78,7 +78,7 @@ def _sees_backlog(store: Store, found: dict[str, Any]) -> bool:
 def _writer(store: Store) -> dict[str, Any] | None:
     """Who has the primary's lease, or had it last. None if the remote does not say."""
     with suppress(CkptfsError):
-        holder = current_holder(open_remote(specs_in_use(store)[0], retry_timeout=SHORT_RETRY_TIMEOUT))
+        holder = current_holder(Repository.open(specs_in_use(store)[0], retry_timeout=SHORT_RETRY_TIMEOUT))
         if holder and holder.store:
             return {
                 "host": holder.host,

@@ -11,6 +11,7 @@ from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT
 from ckptfs.errors import CkptfsError
 from ckptfs.model import show
 from ckptfs.repository import lineage, records, snapshots
+from ckptfs.repository.keys import snapshot_key
 from ckptfs.repository.lease import Lease
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.text.units import format_size
@@ -36,14 +37,14 @@ def commit(catalog: Catalog, lease: Lease, cut: ChangeSet, *, compact: bool = Fa
         first = 0 if compact else snapshots.first_to_merge(below, snapshots.record_bytes(new.items()))
         kept = (record for record in catalog.published.from_segment(first) if record[0] not in new)
         merged = (record for record in chain(new.items(), kept) if first or record[1] is not None)
-        segment = snapshots.write_segment(lease.remote, lease.epoch, merged)
-        key = snapshots.snapshot_key(lease.epoch, catalog.tick())
+        segment = lease.repository.write_segment(lease.epoch, merged)
+        key = snapshot_key(lease.epoch, catalog.tick())
         snapshot = Snapshot(
             key, catalog.volume_id(), time.time(), catalog.last_id(), [*below[:first], segment]
         )
         catalog.set(ATTEMPTED, key)
         catalog.sync()
-        snapshots.write_snapshot(lease.remote, snapshot)
+        lease.repository.write_snapshot(snapshot)
         lease.check()
         _note(catalog, snapshot, new)
     catalog.changes.settle(cut.changes + changes)

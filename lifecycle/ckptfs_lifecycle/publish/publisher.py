@@ -54,7 +54,7 @@ class Publisher:
 
         settings = self._store.settings
         return Packer(
-            *(self._catalog, self.lease.remote, self.lease.epoch, self._backend),
+            *(self._catalog, self.lease.repository, self.lease.epoch, self._backend),
             threads=settings.threads,
             memory=settings.memory,
             sha256=settings.sha256,

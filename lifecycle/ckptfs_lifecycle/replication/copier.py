@@ -6,18 +6,18 @@ import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import PACKS_COPIED, RECORDING
 from ckptfs.errors import Damaged, Fenced, UsageError
-from ckptfs.remote import ObjectInfo, Remote, RemoteSpec, open_remote
-from ckptfs.repository import packs, records, roles, snapshots
+from ckptfs.remote import ObjectInfo, RemoteSpec
+from ckptfs.repository import packs, records, roles
+from ckptfs.repository.keys import COPY, PACKS, SEGMENTS, SNAPSHOTS, TEMPORARY, both_copies, epoch_in
 from ckptfs.repository.lease import Lease
-from ckptfs.repository.lineage import epoch_in
-from ckptfs.repository.marker import create_volume
-from ckptfs.repository.snapshots import COPY, SEGMENTS, SNAPSHOTS, Snapshot
+from ckptfs.repository.repository import Repository
+from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.inspector import Inspector
 from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT
 from ckptfs.store.store import Store
@@ -53,36 +53,26 @@ def plan_sweep(
     """What to delete from a replica that shows `goal`, in an order that leaves each snapshot in it whole."""
     keep, old, doomed = {*goal.packs, *goal.snapshot.metadata_keys()}, [], []
     for key, _, modified in there:
-        if key.startswith("tmp/") and now - modified > _LEFTOVER_SECONDS:
+        if key.startswith(TEMPORARY) and now - modified > _LEFTOVER_SECONDS:
             doomed.append(key)
         elif key not in keep and 0 < epoch_in(key) <= epoch:
             if key.startswith(SNAPSHOTS):
                 old.append(key)
-            elif key.startswith((SEGMENTS, packs.PREFIX)) and key not in in_primary:
+            elif key.startswith((SEGMENTS, PACKS)) and key not in in_primary:
                 doomed.append(key)
     return [key for key in old if doomed or key not in in_primary] + doomed
-
-
-class _Fetched(NamedTuple):
-    """An object in hand, for `snapshots.read_object` to check."""
-
-    url: str
-    data: bytes
-
-    def get(self, _key: str) -> bytes:
-        return self.data
 
 
 class Copier:
     def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event) -> None:
         self._store, self._repairs = store, Repairs(store.catalog)
-        self._door = open_remote(spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
-        self._replica = open_remote(spec, retry_timeout=RETRY_TIMEOUT, cancel=cancel)
+        self._door = Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
+        self._replica = Repository.open(spec, retry_timeout=RETRY_TIMEOUT, cancel=cancel)
         first, *replicas = store.remote_specs()
-        self._sources = [open_remote(first, retry_timeout=RETRY_TIMEOUT, cancel=cancel)]
+        self._sources = [Repository.open(first, retry_timeout=RETRY_TIMEOUT, cancel=cancel)]
         for other in replicas:
             with suppress(UsageError):
-                self._sources.append(open_remote(other, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel))
+                self._sources.append(Repository.open(other, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel))
         self._present: set[str] | None = None
 
     def forget(self) -> None:
@@ -93,10 +83,11 @@ class Copier:
         self._enter(goal)
         if self._present is None:
             sizes = self._repairs.pack_sizes()
-            self._present = {key for key, size, _ in self._replica.list() if sizes.get(key, size) == size}
+            self._present = {key for key, size, _ in self._replica.objects() if sizes.get(key, size) == size}
         present, snapshot = self._present, goal.snapshot
         keys = [key for key in snapshot.metadata_keys() if not key.endswith(COPY)]
-        wanted = [key for key in reversed(keys) if not {key, key + COPY} <= present]  # The snapshot last.
+        # Reversed, so that the snapshot goes last.
+        wanted = [key for key in reversed(keys) if not present.issuperset(both_copies(key))]
         try:
             # gc may take the metadata long before a slow link is done with the packs.
             with tempfile.TemporaryFile(dir=self._store.path) as spool:
@@ -106,8 +97,8 @@ class Copier:
                 spool.seek(0)
                 for key, length in zip(wanted, lengths, strict=True):
                     data = spool.read(length)
-                    for name in (key, key + COPY):
-                        self._replica.put(name, data)
+                    for name in both_copies(key):
+                        self._replica.write_verbatim(name, data)
                         present.add(name)
         except Damaged:
             if last_snapshot(self._store.catalog) != snapshot:
@@ -116,40 +107,38 @@ class Copier:
 
     def _enter(self, goal: Goal) -> None:
         """Make an empty remote a replica. Refuse one that is anything else."""
-        remote, volume = self._door, goal.snapshot.volume
-        if self._present is None or not roles.newest_epoch(remote):
-            self._present, found = None, roles.identify(remote, lambda _: None)
+        repository, volume = self._door, goal.snapshot.volume
+        if self._present is None or not roles.newest_epoch(repository):
+            self._present, found = None, roles.identify(repository, lambda _: None)
             if found not in (None, volume):
-                raise roles.another_volume(remote.url)
+                raise roles.another_volume(repository.url)
             if found is None:
-                roles.write_role(remote, roles.Role(1, volume, self._sources[0].url))
-            self._require_ours(remote, goal)
+                roles.write_role(repository, roles.Role(1, volume, self._sources[0].url))
+            self._require_ours(repository, goal)
             with suppress(Damaged):  # `verify --repair` sees to a damaged marker.
-                create_volume(self._replica, volume)
+                self._replica.create_volume(volume)
         else:
-            self._require_ours(remote, goal)
+            self._require_ours(repository, goal)
 
-    def _require_ours(self, remote: Remote, goal: Goal) -> None:
-        role = roles.replica_role(remote)
+    def _require_ours(self, repository: Repository, goal: Goal) -> None:
+        role = roles.replica_role(repository)
         if role is None:
             raise Fenced(
-                f"{remote.url} is a primary in its own right, so nothing is copied to it. "
+                f"{repository.url} is a primary in its own right, so nothing is copied to it. "
                 "Leave it out, or empty it to make it a replica."
             )
         if role.volume != goal.snapshot.volume:
-            raise roles.another_volume(remote.url)
-        if snapshots.newest_key(remote, goal.snapshot.key):
+            raise roles.another_volume(repository.url)
+        if repository.newest_snapshot(goal.snapshot.key):
             raise Fenced(
-                f"Another writer has put a later snapshot in {remote.url}, so this store leaves it alone."
+                f"Another writer has put a later snapshot in {repository.url}, so this store leaves it alone."
             )
 
     def _metadata(self, key: str) -> bytes:
         for source in self._sources:
-            for name in (key, key + COPY):
+            for name in both_copies(key):
                 with suppress(Damaged):
-                    data = source.get(name)
-                    snapshots.read_object(cast(Remote, _Fetched(source.url, data)), name)
-                    return data
+                    return source.read_metadata_verbatim(name)
         raise Damaged(
             f"{self._sources[0].url}/{key} is damaged, and was not copied. Run `ckptfs verify --repair`."
         )
@@ -189,7 +178,7 @@ class Copier:
             copy = inspector.inspect(source, name, size, chunks)
             fault = fault or copy.fault
             if not copy.fault or (record and needed and copy.framed and needed.isdisjoint(copy.failed)):
-                self._replica.put(name, copy.data)
+                self._replica.write_verbatim(name, copy.data)
                 break
         else:
             if needed or not record:
@@ -208,7 +197,7 @@ class Copier:
         later starts from `goal`, and whoever takes over the primary from a snapshot at least as new.
         """
         self.forget()
-        there, in_primary = list(self._replica.list()), {found.key for found in self._sources[0].list()}
+        there, in_primary = list(self._replica.objects()), {found.key for found in self._sources[0].objects()}
         self._require_ours(self._replica, goal)
         Lease(self._sources[0], self._store.id, epoch, self._store.settings.lease_time).check()
         self._store.catalog.last_id()  # In a cluster this fails once another node has the replica's lock.

@@ -6,8 +6,8 @@ from ckptfs.catalog.load import loader
 from ckptfs.catalog.state import CONFIRMED, VOLUME, WROTE
 from ckptfs.errors import Damaged
 from ckptfs.progress import Notify
-from ckptfs.remote import Remote
 from ckptfs.repository import lineage, records
+from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.disposal import Holdings, set_aside_unknown
 from ckptfs.store.store import Store
@@ -15,7 +15,7 @@ from ckptfs_accel import digest
 
 
 def adopt(
-    store: Store, remote: Remote, snapshot: Snapshot, found: loader.Found, tell: Notify, shared: int = 0
+    store: Store, remote: Repository, snapshot: Snapshot, found: loader.Found, tell: Notify, shared: int = 0
 ) -> None:
     """Make the catalog show `snapshot`. Hot files that it has stay, and those that it lacks are set aside.
 

@@ -7,12 +7,12 @@ from ckptfs.catalog.load import loader
 from ckptfs.catalog.state import ATTEMPTED, EPOCH, REMOTES, VOLUME, WROTE
 from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
 from ckptfs.progress import Notify
-from ckptfs.remote import Remote, RemoteSpec, fences, open_remote
+from ckptfs.remote import RemoteSpec
 from ckptfs.remote.base import NoSuchRoot
-from ckptfs.repository import records, roles, snapshots
+from ckptfs.repository import records, roles
+from ckptfs.repository.keys import PACKS, epoch_in, snapshot_key
 from ckptfs.repository.lease import Lease, claim, renewed
-from ckptfs.repository.lineage import epoch_in
-from ckptfs.repository.marker import create_volume
+from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.confirm import confirm_packs
 from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, primary
@@ -23,20 +23,20 @@ from ckptfs_lifecycle.replication.promotion import claim_as_set, not_caught_up, 
 from ckptfs_lifecycle.session.adopt import adopt
 
 
-def open_volume(store: Store, tell: Notify) -> Remote:
+def open_volume(store: Store, tell: Notify) -> Repository:
     """The remote to read snapshots from: the first, or a replica if that is gone."""
     try:
         return _confirmed(store, primary(store), tell)
     except (Unreachable, UsageError) as error:
         for spec in store.remote_specs()[1:]:
             with suppress(CkptfsError):
-                replica = _confirmed(store, open_remote(spec, retry_timeout=RETRY_TIMEOUT), tell)
+                replica = _confirmed(store, Repository.open(spec, retry_timeout=RETRY_TIMEOUT), tell)
                 tell(f"{error} Reading the replica {spec.url} instead, which may be behind.")
                 return replica
         raise
 
 
-def _confirmed(store: Store, remote: Remote, tell: Notify) -> Remote:
+def _confirmed(store: Store, remote: Repository, tell: Notify) -> Repository:
     """The remote, once it is known to hold this store's volume. A new store adopts the one that it holds."""
     catalog = store.catalog
     ours, volume = catalog.get(VOLUME), roles.identify(remote, tell)
@@ -58,7 +58,7 @@ def _confirmed(store: Store, remote: Remote, tell: Notify) -> Remote:
     return remote
 
 
-def _not_there(store: Store, remote: Remote) -> UsageError:
+def _not_there(store: Store, remote: Repository) -> UsageError:
     first = store.catalog.get(REMOTES)[0]
     return UsageError(
         f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds none. "
@@ -71,7 +71,7 @@ def remember_remotes(store: Store) -> None:
     store.catalog.set(REMOTES, [spec.url for spec in store.remote_specs()])
 
 
-def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Remote:
+def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Repository:
     """The first remote, for a writer. Nothing is created unless every remote is fit for it."""
     catalog, ours = store.catalog, store.catalog.get(VOLUME)
     known = catalog.get(REMOTES)
@@ -89,12 +89,12 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Remote:
             raise roles.another_volume(url)
     if volume is None and create:
         remote = primary(store, create=True)
-        if not fences(remote):
+        if not remote.has_conditional_writes():
             tell(
                 f"{remote.url} ignores conditional writes, "
                 "so two writers that start together may both proceed."
             )
-        create_volume(remote)
+        remote.create_volume()
         tell(f"Created a new, empty volume in {remote.url}.")
     try:
         return _confirmed(store, remote, tell)
@@ -107,7 +107,7 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Remote:
 def _peek(spec: RemoteSpec, tell: Notify) -> str | None:
     """The volume in a remote that is to be a replica. One that does not answer is looked at later."""
     try:
-        return roles.identify(open_remote(spec, retry_timeout=SHORT_RETRY_TIMEOUT), tell)
+        return roles.identify(Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT), tell)
     except NoSuchRoot:
         return None
     except Unreachable as error:
@@ -115,12 +115,14 @@ def _peek(spec: RemoteSpec, tell: Notify) -> str | None:
         return None
 
 
-def newer_snapshot(store: Store, remote: Remote) -> str | None:
+def newer_snapshot(store: Store, remote: Repository) -> str | None:
     """The remote's newest snapshot, if this store neither wrote nor loaded it."""
-    return snapshots.newest_key(remote, store.catalog.get(ATTEMPTED))
+    return remote.newest_snapshot(store.catalog.get(ATTEMPTED))
 
 
-def _fetch(store: Store, remote: Remote, key: str) -> tuple[Snapshot, dict[bytes, tuple[bytes | None, int]]]:
+def _fetch(
+    store: Store, remote: Repository, key: str
+) -> tuple[Snapshot, dict[bytes, tuple[bytes | None, int]]]:
     """A snapshot with its records, from a replica if both copies of a part are damaged."""
     try:
         return loader.fetch(remote, key)
@@ -128,11 +130,11 @@ def _fetch(store: Store, remote: Remote, key: str) -> tuple[Snapshot, dict[bytes
         for spec in store.remote_specs():
             with suppress(CkptfsError):
                 if spec.url != remote.url:
-                    return loader.fetch(open_remote(spec, retry_timeout=SHORT_RETRY_TIMEOUT), key)
+                    return loader.fetch(Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT), key)
         raise
 
 
-def catch_up(store: Store, remote: Remote, tell: Notify, *, repairing: bool = False) -> None:
+def catch_up(store: Store, remote: Repository, tell: Notify, *, repairing: bool = False) -> None:
     """Adopt what other writers have published. What only this store has is set aside.
 
     With `repairing`, the remote may have lost snapshots that this store has.
@@ -143,7 +145,7 @@ def catch_up(store: Store, remote: Remote, tell: Notify, *, repairing: bool = Fa
     elif loader.last_snapshot(catalog) is None:
         if role := roles.replica_role(remote):
             raise not_caught_up(remote.url, role.primary)
-        if next(remote.list("packs/"), None):
+        if next(remote.objects(PACKS), None):
             raise Damaged(f"{remote.url} has data but no snapshot. Put snapshots/ back, or mount a replica.")
         loader.make_root(catalog, os.geteuid(), os.getegid())
     elif not repairing or roles.replica_role(remote):
@@ -152,10 +154,10 @@ def catch_up(store: Store, remote: Remote, tell: Notify, *, repairing: bool = Fa
         confirm_packs(store, remote)
 
 
-def require_not_older(store: Store, remote: Remote) -> None:
+def require_not_older(store: Store, remote: Repository) -> None:
     """Refuse a primary that lacks this store's last snapshot: reads would take what it lacks for damage."""
     last = loader.last_snapshot(store.catalog)
-    if last and remote.url == store.remote_specs()[0].url and (snapshots.newest_key(remote) or "") < last.key:
+    if last and remote.url == store.remote_specs()[0].url and (remote.newest_snapshot() or "") < last.key:
         if role := roles.replica_role(remote):
             raise not_caught_up(remote.url, role.primary)
         raise Damaged(
@@ -164,7 +166,7 @@ def require_not_older(store: Store, remote: Remote) -> None:
         )
 
 
-def claim_lease(store: Store, remote: Remote, tell: Notify, *, wait: bool) -> Lease:
+def claim_lease(store: Store, remote: Repository, tell: Notify, *, wait: bool) -> Lease:
     """Raises IsReplica for a replica that may not be promoted."""
     settings = store.settings
     if role := roles.replica_role(remote):
@@ -172,7 +174,7 @@ def claim_lease(store: Store, remote: Remote, tell: Notify, *, wait: bool) -> Le
     else:
         lease = claim_as_set(store, remote, tell, wait=wait)
         # With epochs/ lost, this writer's snapshots would sort before those that are there.
-        if (used := epoch_in(snapshots.newest_key(remote) or "")) >= lease.epoch:
+        if (used := epoch_in(remote.newest_snapshot() or "")) >= lease.epoch:
             Lease(remote, store.id, used, settings.lease_time).release()
             lease = claim(remote, store.id, settings.lease_time)
     remember_remotes(store)
@@ -183,7 +185,7 @@ def begin_writing(store: Store, lease: Lease) -> None:
     """Record the epoch. From here on, a late snapshot of a fenced writer is older than ours."""
     with store.catalog.write() as tx:
         tx.set(EPOCH, lease.epoch)
-        tx.set(ATTEMPTED, snapshots.snapshot_key(lease.epoch, 0))
+        tx.set(ATTEMPTED, snapshot_key(lease.epoch, 0))
         tx.set(WROTE, True)
     store.catalog.sync()
     if (last := loader.last_snapshot(store.catalog)) is None:

@@ -9,8 +9,8 @@ from ckptfs.catalog.load import loader
 from ckptfs.catalog.state import ATTEMPTED, ERROR
 from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.model import join
-from ckptfs.remote import Remote, open_remote
 from ckptfs.remote.base import NoSuchRoot
+from ckptfs.repository.repository import Repository
 from ckptfs.store.confirm import confirm_packs
 from ckptfs.store.remotes import RETRY_TIMEOUT
 from ckptfs.store.store import Store
@@ -28,7 +28,7 @@ class Follower:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._catalog = store.catalog
-        self._open = cache(partial(open_remote, retry_timeout=RETRY_TIMEOUT))
+        self._open = cache(partial(Repository.open, retry_timeout=RETRY_TIMEOUT))
         self._standby = Standby(store)
         self._warming: threading.Thread | None = None
 
@@ -43,7 +43,7 @@ class Follower:
             self._warming = threading.Thread(target=self._standby.warm, name="standby", daemon=True)
             self._warming.start()
 
-    def _ask(self) -> tuple[Remote, str | None]:
+    def _ask(self) -> tuple[Repository, str | None]:
         """The first remote that answers, and its newest snapshot if that is new."""
         errors = []
         for spec in self._store.remote_specs():
@@ -54,7 +54,7 @@ class Follower:
                 errors.append(error)
         raise errors[0]
 
-    def _load(self, remote: Remote, key: str) -> None:
+    def _load(self, remote: Repository, key: str) -> None:
         snapshot, found, shared = loader.fetch_changes(self._catalog, remote, key)
         adopt(self._store, remote, snapshot, found, log.warning, shared)
         confirm_packs(self._store, remote)

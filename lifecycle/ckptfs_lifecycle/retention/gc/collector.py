@@ -19,9 +19,8 @@ from ckptfs.catalog.state import ATTEMPTED, COLLECTED, DELETES_DENIED, RECORDING
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.model import show
 from ckptfs.remote import Denied, ObjectInfo
-from ckptfs.repository import records, snapshots
+from ckptfs.repository import keys, records
 from ckptfs.repository.chunks import MAX_CHAIN
-from ckptfs.repository.marker import read_volume
 from ckptfs.store.store import Store
 from ckptfs.text.units import HOUR
 from ckptfs_lifecycle.checkpoints.ranking import checkpoints
@@ -60,7 +59,11 @@ def collect(store: Store, publisher: Publisher, cancel: threading.Event | None =
 class _Collector:
     def __init__(self, store: Store, publisher: Publisher, cancel: threading.Event | None) -> None:
         self._store, self._catalog, self._garbage = store, store.catalog, Garbage(store.catalog)
-        self._publisher, self._lease, self._remote = publisher, publisher.lease, publisher.lease.remote
+        self._publisher, self._lease, self._repository = (
+            publisher,
+            publisher.lease,
+            publisher.lease.repository,
+        )
         self._grace, self._max_unused = store.settings.grace, store.settings.max_unused
         self._cancel = cancel
         self._result = Collected()
@@ -88,31 +91,33 @@ class _Collector:
 
     def _look(self, now: float) -> list[ObjectInfo]:
         """List the remote, and stop unless it is what the catalog takes it for."""
-        catalog, remote = self._catalog, self._remote
+        catalog, repository = self._catalog, self._repository
         self._lease.check()
-        if read_volume(remote) != catalog.get(VOLUME):
-            raise UsageError(f"{remote.url} no longer holds this store's volume, so gc stopped. Check it.")
+        if repository.read_volume() != catalog.get(VOLUME):
+            raise UsageError(
+                f"{repository.url} no longer holds this store's volume, so gc stopped. Check it."
+            )
         survey(self._store)
         # A version that is known to be damaged is nobody's last good copy, so its packs may be missing.
         unneeded = expiry.versions_freed(catalog, expiry.expired(catalog, now, self._grace))
         usage = self._garbage.usage(unneeded | {version.id for version in catalog.versions.damaged()})
-        objects = list(remote.list())
+        objects = list(repository.objects())
         self._require_newest(objects)
         if missing := plan.missing_packs(usage, objects):
             for name in missing:  # Else new saves would rest on them.
                 PackingIndex(catalog).mark_pack_bad(name)
             raise Damaged(
-                f"{remote.url}/{missing[0]} is missing or cut short, so gc stopped: what it would free may "
-                "be the last good copy. Run `ckptfs verify --repair`."
+                f"{repository.url}/{missing[0]} is missing or cut short, so gc stopped: what it would free "
+                "may be the last good copy. Run `ckptfs verify --repair`."
             )
         return objects
 
     def _require_newest(self, objects: Sequence[ObjectInfo]) -> None:
-        attempted = self._catalog.get(ATTEMPTED) + snapshots.COPY
+        attempted = self._catalog.get(ATTEMPTED) + keys.COPY
         for each in plan.snapshots_after(objects, attempted):
             self._lease.check()
             raise Damaged(
-                f"{self._remote.url}/{each.key} is newer than this store's catalog, so gc stopped. "
+                f"{self._repository.url}/{each.key} is newer than this store's catalog, so gc stopped. "
                 "Mount the remote again."
             )
 
@@ -167,7 +172,7 @@ class _Collector:
             emptied = {pack for pack in chosen if self._garbage.condemn(pack.name, due)}
             self._result.rewritten_bytes = repacker.written
             self._result.problems += [
-                f"{self._remote.url}/{name} is damaged. Run `ckptfs verify --read-data --repair`."
+                f"{self._repository.url}/{name} is damaged. Run `ckptfs verify --read-data --repair`."
                 for name in repacker.damaged
             ]
         self._result.unused_bytes = sum(plan.unused(p) for p in usage if p.live and p not in emptied)
@@ -187,7 +192,7 @@ class _Collector:
             with self._catalog.lock(Lock.PUBLISH):  # Else a segment might be a commit's in progress.
                 snapshot = last_snapshot(catalog)
                 if snapshot and snapshot.key == catalog.get(ATTEMPTED) and not catalog.get(RECORDING):
-                    found = list(chain(*map(self._remote.list, (snapshots.SNAPSHOTS, snapshots.SEGMENTS))))
+                    found = list(chain(*map(self._repository.objects, (keys.SNAPSHOTS, keys.SEGMENTS))))
                     self._require_newest(found)
                     if {each.key for each in found}.issuperset(snapshot.metadata_keys()):
                         for name in self._garbage.pack_names("condemned"):
@@ -196,7 +201,7 @@ class _Collector:
                         catalog.sync()
                         return snapshot.key, plan.old_metadata(found, snapshot, self._lease.epoch)
             self._publish(compact=True)
-        raise Unreachable(f"{self._remote.url} does not list the snapshots written to it, so gc stopped.")
+        raise Unreachable(f"{self._repository.url} does not list the snapshots written to it, so gc stopped.")
 
     def _sweep(
         self, metadata: list[ObjectInfo], objects: list[ObjectInfo], now: float, *, alone: bool
@@ -213,8 +218,8 @@ class _Collector:
         self._again += [pack.modified for pack in waiting]
         self._result.waiting_bytes = sum(pack.size for pack in waiting)
         try:
-            self._delete([each for each in metadata if each.key.startswith(snapshots.SNAPSHOTS)])
-            self._delete([each for each in metadata if each.key.startswith(snapshots.SEGMENTS)])
+            self._delete([each for each in metadata if each.key.startswith(keys.SNAPSHOTS)])
+            self._delete([each for each in metadata if each.key.startswith(keys.SEGMENTS)])
             self._delete([pack for pack in packs if pack.modified <= now] + leftovers)
             self._delete(plan.old_epochs(objects, epoch))
         finally:
@@ -233,15 +238,15 @@ class _Collector:
 
         With credentials that may not delete, dead objects pile up, and each gc would be denied every one.
         """
-        folder = key.partition("/")[0]
-        if folder not in self._barred:
-            self._barred[folder] = None
+        probe = keys.probe_key_beside(key)
+        if probe not in self._barred:
+            self._barred[probe] = None
             try:
                 if self._catalog.get(DELETES_DENIED):
-                    self._remote.delete(f"{folder}/probe")
+                    self._repository.delete(probe)
             except Denied as error:
-                self._barred[folder] = error
-        return self._barred[folder]
+                self._barred[probe] = error
+        return self._barred[probe]
 
     def _delete(self, doomed: Sequence[ObjectInfo]) -> None:
         bars = [self._bar_on(each.key) for each in doomed]
@@ -250,7 +255,7 @@ class _Collector:
 
         def delete(each: ObjectInfo) -> ObjectInfo | None:
             try:
-                self._remote.delete(each.key)
+                self._repository.delete(each.key)
             except Denied as error:
                 self._denials.append(error)
                 return None
@@ -260,5 +265,5 @@ class _Collector:
             for each in filter(None, pool.map(delete, doomed)):
                 self._result.deleted_objects += 1
                 self._result.deleted_bytes += each.size
-                if each.key.startswith("packs/"):
+                if each.key.startswith(keys.PACKS):
                     self._garbage.remove(each.key)

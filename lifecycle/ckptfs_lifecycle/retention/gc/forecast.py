@@ -6,8 +6,8 @@ from ckptfs.catalog.garbage import Garbage
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import COLLECTED, EPOCH
 from ckptfs.model import show
-from ckptfs.remote import Remote
-from ckptfs.repository.lineage import epoch_in
+from ckptfs.repository.keys import epoch_in
+from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.ranking import checkpoints
 from ckptfs_lifecycle.checkpoints.survey import survey
@@ -27,13 +27,13 @@ def is_worthwhile(store: Store) -> bool:
     return bool(expiry.abandoned(catalog, now) or expiry.expired(catalog, now, store.settings.grace))
 
 
-def estimate(store: Store, remote: Remote) -> Collected:
+def estimate(store: Store, repository: Repository) -> Collected:
     """About what `collect` would do. It needs no lease, and changes nothing."""
     survey(store)
     catalog, settings, now = store.catalog, store.settings, time.time()
     gone = expiry.expired(catalog, now, settings.grace)
     usage = Garbage(catalog).usage(expiry.versions_freed(catalog, gone))
-    objects, snapshot = list(remote.list()), last_snapshot(catalog)
+    objects, snapshot = list(repository.objects()), last_snapshot(catalog)
     dead = {p.name for p in usage if not p.live and (p.state != "forgotten" or p.state_at <= now)}
     doomed = [each for each in objects if each.key in dead]
     if snapshot:

@@ -1,19 +1,15 @@
 """What may go, and what is worth rewriting. Pure: no clock, no catalog, no remote."""
 
-import re
+import math
 from collections.abc import Collection, Iterable, Sequence
 
 from ckptfs.catalog.garbage import PackUse
 from ckptfs.remote import ObjectInfo
-from ckptfs.repository import packs
+from ckptfs.repository import keys, packs
 from ckptfs.repository.snapshots import Snapshot
 
 _INDEX_BYTES = 96  # The most that one chunk adds to a pack's index.
 _FRAME_BYTES = len(packs.HEADER) + packs.FOOTER_BYTES + 5
-_METADATA = re.compile(r"(?:snapshots/(\d{8})-\d{12}|meta/(\d{8})-[0-9a-f]{24})(?:\.copy)?")
-_PACK = re.compile(r"packs/(\d{8})-[0-9a-f]{24}")
-_EPOCH = re.compile(r"epochs/(\d{8})")
-_TEMPORARY = re.compile(r"tmp/(?:probe-[0-9a-f]{32}|[0-9a-f]{32}\.part)")
 
 
 def unused(pack: PackUse) -> int:
@@ -38,29 +34,29 @@ def wants_compacting(snapshot: Snapshot, live_bytes: int, max_unused: float) -> 
     return (total - live_bytes) * 100 > total * max_unused
 
 
-def _epoch(pattern: re.Pattern[str], key: str) -> float:
-    """Infinite for a name that ckptfs does not give, so that such an object is never swept."""
-    match = pattern.fullmatch(key)
-    return int(match[match.lastindex or 0]) if match else float("inf")
-
-
 def old_metadata(objects: Iterable[ObjectInfo], snapshot: Snapshot, epoch: int) -> list[ObjectInfo]:
     """Snapshots and segments that `snapshot` has replaced."""
     needed = set(snapshot.metadata_keys())
-    return [each for each in objects if each.key not in needed and _epoch(_METADATA, each.key) <= epoch]
+    return [
+        each
+        for each in objects
+        if each.key not in needed and keys.exact_epoch(each.key, keys.SNAPSHOTS, keys.SEGMENTS) <= epoch
+    ]
 
 
 def old_epochs(objects: Iterable[ObjectInfo], epoch: int) -> list[ObjectInfo]:
-    return [each for each in objects if _epoch(_EPOCH, each.key) < epoch]
+    return [each for each in objects if keys.exact_epoch(each.key, keys.EPOCHS) < epoch]
 
 
 def stray_packs(objects: Iterable[ObjectInfo], known: Collection[str], epoch: int) -> list[ObjectInfo]:
     """Left by a writer that died. `known` must be read after the listing: a row precedes its object."""
-    return [each for each in objects if each.key not in known and _epoch(_PACK, each.key) <= epoch]
+    return [
+        each for each in objects if each.key not in known and keys.exact_epoch(each.key, keys.PACKS) <= epoch
+    ]
 
 
 def temporaries(objects: Iterable[ObjectInfo]) -> list[ObjectInfo]:
-    return [each for each in objects if _TEMPORARY.fullmatch(each.key)]
+    return [each for each in objects if keys.is_temporary(each.key)]
 
 
 def older(objects: Iterable[ObjectInfo], now: float, age: float) -> list[ObjectInfo]:
@@ -75,5 +71,6 @@ def missing_packs(usage: Iterable[PackUse], objects: Sequence[ObjectInfo]) -> li
 
 
 def snapshots_after(objects: Iterable[ObjectInfo], key: str) -> list[ObjectInfo]:
-    found = (each for each in objects if each.key.startswith("snapshots/"))
-    return [each for each in found if each.key > key and _METADATA.fullmatch(each.key)]
+    return [
+        each for each in objects if each.key > key and keys.exact_epoch(each.key, keys.SNAPSHOTS) < math.inf
+    ]

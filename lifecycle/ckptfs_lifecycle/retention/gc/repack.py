@@ -17,7 +17,7 @@ from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.remote import Buffer
 from ckptfs.repository.chunks import Chunk, Place
 from ckptfs.repository.lease import Lease
-from ckptfs.repository.packs import PackBuilder, new_name
+from ckptfs.repository.packs import PackBuilder
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 
@@ -30,8 +30,12 @@ class Repacker:
     def __init__(self, store: Store, lease: Lease) -> None:
         self._store = store
         self._catalog = store.catalog
-        self._remote, self._epoch, self._threads = lease.remote, lease.epoch, min(4, store.settings.threads)
-        self._pack = PackBuilder()
+        self._repository, self._epoch, self._threads = (
+            lease.repository,
+            lease.epoch,
+            min(4, store.settings.threads),
+        )
+        self._pack = PackBuilder(lease.epoch)
         self._moves: list[Place] = []
         self.written = 0
         self.damaged: list[str] = []
@@ -54,8 +58,8 @@ class Repacker:
     def _read(self, reader: ChunkReader, pack: str, chunks: list[Chunk]) -> list[tuple[Chunk, Buffer]]:
         payloads: dict[bytes, Buffer] = {}
         for span in coalesce(Place(pack, chunk) for chunk in chunks):
-            data = self._remote.get(pack, span.start, span.end - span.start)
-            payloads |= {c.hash: data[c.start - span.start :][: c.length] for c in span.chunks}
+            found = self._repository.read_payloads(pack, span.chunks)
+            payloads |= {hash: bytes(view) for hash, view in found.items()}  # A view would keep the gaps too.
         bases = dict(reader.fetch(list({chunk.base for chunk in chunks if chunk.base})))
         for chunk in chunks:
             base = bases[chunk.base] if chunk.base else None
@@ -74,13 +78,13 @@ class Repacker:
     def _flush(self) -> None:
         if not self._moves:
             return
-        name, pack = new_name(self._epoch), self._pack
+        pack = self._pack
         pack.seal()
-        self._catalog.chunks.begin_pack(name, pack.size)
-        self._remote.put(name, pack.take())
-        self._catalog.chunks.commit_moves(name, self._moves)
+        self._catalog.chunks.begin_pack(pack.name, pack.size)
+        self._repository.write_pack(pack)
+        self._catalog.chunks.commit_moves(pack.name, self._moves)
         self.written += pack.size
-        self._pack, self._moves = PackBuilder(), []
+        self._pack, self._moves = PackBuilder(self._epoch), []
 
 
 def _groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:

@@ -19,6 +19,7 @@ from ckptfs.remote import Remote, RemoteSpec, deletes, fences, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import roles
 from ckptfs.repository.lease import current_holder
+from ckptfs.repository.repository import Repository
 from ckptfs_lifecycle.tools.doctor.findings import Finding, nearest_directory, rate
 
 SLOW_REMOTE = 10_000_000
@@ -35,7 +36,7 @@ def check_remote(spec: RemoteSpec, volume: str | None, *, is_primary: bool, writ
 
 def volume_in(spec: RemoteSpec) -> str | None:
     with suppress(CkptfsError):
-        return roles.identify(open_remote(spec, retry_timeout=0), lambda _: None)
+        return roles.identify(Repository.open(spec, retry_timeout=0), lambda _: None)
     return None
 
 
@@ -61,7 +62,7 @@ def _check(spec: RemoteSpec, volume: str | None, *, needed: bool, write: bool) -
 
 
 def _contents(spec: RemoteSpec, volume: str | None, *, needed: bool) -> Finding:
-    remote, notices = open_remote(spec, retry_timeout=_RETRY_TIMEOUT), list[str]()
+    remote, notices = Repository.open(spec, retry_timeout=_RETRY_TIMEOUT), list[str]()
     try:
         held = roles.identify(remote, notices.append)
     except NoSuchRoot:

@@ -1,16 +1,19 @@
 """What one remote should hold by its own newest snapshot, and the state of its metadata."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ckptfs.errors import Damaged
-from ckptfs.remote import NotFound, Remote
-from ckptfs.repository import packs, records, snapshots
-from ckptfs.repository.marker import MARKER, marker_bytes
-from ckptfs.repository.snapshots import COPY, Snapshot
+from ckptfs.remote import NotFound
+from ckptfs.repository import packs, records
+from ckptfs.repository.keys import MARKER, PACKS, both_copies
+from ckptfs.repository.repository import Repository
 from ckptfs_lifecycle.tools.verify.findings import Problem
+
+T = TypeVar("T")
 
 _SECOND_LOOK_SECONDS = 0.3
 
@@ -24,7 +27,7 @@ class Holdings(NamedTuple):
     objects: int
 
 
-def look(remote: Remote, volume: str, at_least: str | None) -> Holdings:
+def look(repository: Repository, volume: str, at_least: str | None) -> Holdings:
     """`at_least` is a snapshot that the remote is known to have had.
 
     A snapshot's two copies do not arrive together, and gc takes old ones away. So a fault counts
@@ -32,56 +35,54 @@ def look(remote: Remote, volume: str, at_least: str | None) -> Holdings:
     """
     before = None
     while True:
-        found = _look(remote, volume, at_least)
+        found = _look(repository, volume, at_least)
         if not found.problems or (before and before.snapshot == found.snapshot):
             return found
         before = found
         time.sleep(_SECOND_LOOK_SECONDS)
 
 
-def _look(remote: Remote, volume: str, at_least: str | None) -> Holdings:
-    key = max(snapshots.newest_key(remote) or "", at_least or "") or None
-    problems, count = _check_marker(remote, volume), 0
+def _look(repository: Repository, volume: str, at_least: str | None) -> Holdings:
+    key = max(repository.newest_snapshot() or "", at_least or "") or None
+    problems, count = _check_marker(repository, volume), 0
     wanted: dict[str, int] | None = None
     if key:
-        faults, fields = _check_both(remote, key)
-        parts = (
-            [part for each in Snapshot.from_list(fields).segments for part in each.parts] if fields else []
-        )
+        faults, snapshot = _check_both(repository, key, repository.read_snapshot)
+        parts = [part for each in snapshot.segments for part in each.parts] if snapshot else []
         problems, count = problems + faults, 2 + 2 * len(parts)
-        wanted = {} if fields else None
+        wanted = {} if snapshot else None
         with ThreadPoolExecutor(4) as pool:
-            for faults, sizes in pool.map(lambda part: _pack_sizes(remote, part), parts):
+            for faults, sizes in pool.map(lambda part: _pack_sizes(repository, part), parts):
                 problems += faults
                 wanted = None if wanted is None or sizes is None else wanted | sizes
-    present = {found.key: found.size for found in remote.list(packs.PREFIX)}
+    present = {found.key: found.size for found in repository.objects(PACKS)}
     live = None if wanted is None else {name: size for name, size in wanted.items() if size}
     return Holdings(key, live, present, problems, count + 1)
 
 
-def _check_marker(remote: Remote, volume: str) -> list[Problem]:
+def _check_marker(repository: Repository, volume: str) -> list[Problem]:
     fault = "is missing"
     with suppress(NotFound):
-        if remote.get(MARKER) == marker_bytes(volume):
+        if repository.is_marker_intact(volume):
             return []
         fault = "is damaged"
-    return [Problem("marker", remote.url, MARKER, fault)]
+    return [Problem("marker", repository.url, MARKER, fault)]
 
 
-def _check_both(remote: Remote, key: str) -> tuple[list[Problem], list[list[bytes]] | None]:
+def _check_both(repository: Repository, key: str, read: Callable[..., T]) -> tuple[list[Problem], T | None]:
     problems, value = [], None
-    for name in (key, key + COPY):
+    for name in both_copies(key):
         try:
-            value = snapshots.read_object(remote, name)
+            value = read(name, or_copy=False)
         except Damaged as error:
             fault = "is missing" if isinstance(error, NotFound) else "is damaged"
-            problems.append(Problem("metadata", remote.url, name, fault))
+            problems.append(Problem("metadata", repository.url, name, fault))
     return problems, value
 
 
-def _pack_sizes(remote: Remote, part: str) -> tuple[list[Problem], dict[str, int] | None]:
+def _pack_sizes(repository: Repository, part: str) -> tuple[list[Problem], dict[str, int] | None]:
     """A pack that the part deletes has the size 0."""
-    problems, found = _check_both(remote, part)
+    problems, found = _check_both(repository, part, repository.read_part)
     if found is None:
         return problems, None
     named = ((key[1:].decode(), value) for key, value in found if key[:1] == records.PACK)

@@ -8,9 +8,9 @@ from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import ATTEMPTED, WROTE
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.progress import Notify
-from ckptfs.remote import Remote, open_remote
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import roles
+from ckptfs.repository.repository import Repository
 from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.replication.replicator import standing
@@ -27,14 +27,14 @@ class Places:
         self._volume: str = store.catalog.volume_id()
         specs = specs_in_use(store)
         self.primary = specs[0].url
-        self.held: dict[Remote, Holdings] = {}
+        self.held: dict[Repository, Holdings] = {}
         self.owned = False
         """Whether the catalog is the primary's writer's. Only that one may be told of damage."""
         for spec in specs:
             with self.asking(spec.url):
-                if self._admit(remote := open_remote(spec, retry_timeout=RETRY_TIMEOUT)):
-                    held = self.held[remote] = self.look(remote)
-                    found.remotes.append(remote.url)
+                if self._admit(repository := Repository.open(spec, retry_timeout=RETRY_TIMEOUT)):
+                    held = self.held[repository] = self.look(repository)
+                    found.remotes.append(repository.url)
                     found.problems += held.problems
                     found.counts["objects"] += held.objects
 
@@ -45,10 +45,10 @@ class Places:
         except Unreachable as error:
             self._found.unreachable[url] = str(error)
 
-    def _admit(self, remote: Remote) -> bool:
-        is_first, had = remote.url == self.primary, standing(self._catalog, remote.url).snapshot
+    def _admit(self, repository: Repository) -> bool:
+        is_first, had = repository.url == self.primary, standing(self._catalog, repository.url).snapshot
         try:
-            volume = roles.identify(remote, lambda _: None)
+            volume = roles.identify(repository, lambda _: None)
         except Damaged:  # Its marker and its snapshot both, which `look` reports.
             volume = self._volume
         except NoSuchRoot:
@@ -56,24 +56,24 @@ class Places:
                 raise
             volume = None
         if volume not in (None, self._volume):
-            raise UsageError(f"{remote.url} holds another volume. Check --remote.")
-        if volume and (is_first or roles.replica_role(remote)):
+            raise UsageError(f"{repository.url} holds another volume. Check --remote.")
+        if volume and (is_first or roles.replica_role(repository)):
             return True
         if is_first:
-            raise Unreachable(f"{remote.url} is empty. Check the place, and that its disk is mounted.")
+            raise Unreachable(f"{repository.url} is empty. Check the place, and that its disk is mounted.")
         if had and not volume:
-            self._found.problems.append(Problem("metadata", remote.url, had, "is missing, like all else"))
+            self._found.problems.append(Problem("metadata", repository.url, had, "is missing, like all else"))
         else:
             why = "is a primary in its own right" if volume else "has not been filled yet"
-            self._tell(f"{remote.url} {why}, and was not checked.")
+            self._tell(f"{repository.url} {why}, and was not checked.")
         return False
 
-    def look(self, remote: Remote) -> Holdings:
+    def look(self, repository: Repository) -> Holdings:
         """In the writer's primary, the catalog says what must be there: it is ahead of any snapshot."""
         catalog = self._catalog
-        if remote.url != self.primary or roles.replica_role(remote):
-            return holdings.look(remote, self._volume, standing(catalog, remote.url).snapshot)
+        if repository.url != self.primary or roles.replica_role(repository):
+            return holdings.look(repository, self._volume, standing(catalog, repository.url).snapshot)
         last, sizes = last_snapshot(catalog), Repairs(catalog).pack_sizes()
-        held = holdings.look(remote, self._volume, last and last.key)
+        held = holdings.look(repository, self._volume, last and last.key)
         self.owned = bool(catalog.get(WROTE)) and (held.snapshot or "") <= catalog.get(ATTEMPTED)
         return held._replace(wanted=sizes) if self.owned or held.wanted is None else held

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.progress import Progress, counting
-from ckptfs.remote import Remote
 from ckptfs.repository.chunks import Chunk
+from ckptfs.repository.repository import Repository
 from ckptfs.store.inspector import Copy, Inspector
 from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
 from ckptfs_lifecycle.tools.verify.places import Places
@@ -17,7 +17,7 @@ STREAMS = 4
 
 
 class _Fault(NamedTuple):
-    remote: Remote
+    repository: Repository
     pack: str
     text: str
     failed: frozenset[bytes]
@@ -62,11 +62,14 @@ class PackCheck:
                 found.counts["read"] += read
                 faults += more
                 step(self.sizes[name])
-        still = {remote: self._still_wanted(remote) for remote in {fault.remote for fault in faults}}
-        for remote, name, text, failed in faults:
+        still = {
+            repository: self._still_wanted(repository)
+            for repository in {fault.repository for fault in faults}
+        }
+        for repository, name, text, failed in faults:
             elsewhere = self._scope is not None and failed and failed.isdisjoint(self._scope)
-            if name in still[remote] and not elsewhere:
-                found.problems.append(Problem("pack", remote.url, name, text))
+            if name in still[repository] and not elsewhere:
+                found.problems.append(Problem("pack", repository.url, name, text))
                 found.affected |= repairs.users(
                     failed & {chunk.hash for chunk in self._catalog.chunks.in_pack(name)}
                 )
@@ -78,15 +81,15 @@ class PackCheck:
 
     def _read(self, inspector: Inspector, name: str) -> tuple[int, list[_Fault]]:
         places, chunks, read, faults = self._places, self._catalog.chunks.in_pack(name), 0, []
-        for remote, held in places.held.items():
-            if name not in (held.wanted or ()) or remote.url in self._found.unreachable:
+        for repository, held in places.held.items():
+            if name not in (held.wanted or ()) or repository.url in self._found.unreachable:
                 continue
-            with places.asking(remote.url):
-                copy = inspector.inspect(remote, name, self.sizes[name], chunks)
+            with places.asking(repository.url):
+                copy = inspector.inspect(repository, name, self.sizes[name], chunks)
                 read += len(copy.data)
                 if copy.fault:
-                    faults.append(_Fault(remote, name, copy.fault, copy.failed))
-                if places.owned and remote.url == places.primary:
+                    faults.append(_Fault(repository, name, copy.fault, copy.failed))
+                if places.owned and repository.url == places.primary:
                     self._note(name, chunks, copy)
         return read, faults
 
@@ -97,8 +100,8 @@ class PackCheck:
         if sound := [chunk.hash for chunk in chunks if chunk.bad and chunk.hash in copy.proven]:
             self._repairs.mark_good(sound, name)
 
-    def _still_wanted(self, remote: Remote) -> set[str]:
+    def _still_wanted(self, repository: Repository) -> set[str]:
         """gc may have taken a pack since the check began."""
-        with self._places.asking(remote.url):
-            return set(self._places.look(remote).wanted or ())
+        with self._places.asking(repository.url):
+            return set(self._places.look(repository).wanted or ())
         return set()

@@ -5,10 +5,10 @@ from contextlib import closing
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.data.write import Source
-from ckptfs.remote import Remote, open_remote
+from ckptfs.remote import Buffer
 from ckptfs.repository import packs
 from ckptfs.repository.chunks import Place
-from ckptfs.repository.marker import MARKER, marker_bytes
+from ckptfs.repository.repository import Repository
 from ckptfs.store.inspector import Inspector
 from ckptfs.store.remotes import RETRY_TIMEOUT, specs_in_use
 from ckptfs.store.store import Store
@@ -23,14 +23,14 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
     catalog = store.catalog
     publisher.lease.check()
     specs = [spec for spec in specs_in_use(store) if spec.url in found.remotes]
-    remotes = {spec.url: open_remote(spec, retry_timeout=RETRY_TIMEOUT) for spec in specs}
+    repositories = {spec.url: Repository.open(spec, retry_timeout=RETRY_TIMEOUT) for spec in specs}
     for problem in found.problems:
         if problem.kind == "marker":
-            remotes[problem.place].put(MARKER, marker_bytes(catalog.volume_id()))
-    with closing(Inspector(store, list(remotes.values()))) as inspector:
+            repositories[problem.place].replace_marker(catalog.volume_id())
+    with closing(Inspector(store, list(repositories.values()))) as inspector:
         for name in sorted({problem.key for problem in found.problems if problem.kind == "pack"}):
-            bad = [remotes[p.place] for p in found.problems if p.key == name]
-            _repair_pack(store, publisher, inspector, name, list(remotes.values()), bad)
+            bad = [repositories[p.place] for p in found.problems if p.key == name]
+            _repair_pack(store, publisher, inspector, name, list(repositories.values()), bad)
         for number in sorted(found.bad_hot):
             if (version := catalog.versions.find(number)) and version.stored and version.hot:
                 repair_hot(store, version, inspector)
@@ -43,37 +43,37 @@ def _repair_pack(
     publisher: Publisher,
     inspector: Inspector,
     name: str,
-    remotes: list[Remote],
-    bad: list[Remote],
+    repositories: list[Repository],
+    bad: list[Repository],
 ) -> None:
     """Put a whole copy back. If there is none, move the chunks that are good in any copy to a new pack."""
-    repairs, primary = Repairs(store.catalog), publisher.lease.remote
+    repairs, primary = Repairs(store.catalog), publisher.lease.repository
     size, chunks = repairs.pack_sizes().get(name), store.catalog.chunks.in_pack(name)
-    payloads: dict[bytes, bytes] = {}
+    payloads: dict[bytes, Buffer] = {}
     proven: set[bytes] = set()
-    for remote in sorted(remotes, key=lambda each: each in bad):
-        copy = inspector.inspect(remote, name, size, chunks)
+    for repository in sorted(repositories, key=lambda each: each in bad):
+        copy = inspector.inspect(repository, name, size, chunks)
         if not copy.fault:
             for target in bad:
-                target.put(name, copy.data)
+                target.write_verbatim(name, copy.data)
             if any(target.url == primary.url for target in bad):
                 repairs.mark_good(copy.proven, name)
             return
-        payloads |= {
-            c.hash: copy.data[c.start : c.start + c.length] for c in chunks if c.hash not in copy.failed
-        }
+        payloads |= {c.hash: bytes(copy.payloads[c.hash]) for c in chunks if c.hash not in copy.failed}
         proven |= copy.proven
     if not payloads:
         return
-    pack, new = packs.PackBuilder(), packs.new_name(publisher.lease.epoch)
+    pack = packs.PackBuilder(publisher.lease.epoch)
     for chunk in chunks:
         if chunk.hash in payloads:
             pack.add(chunk, payloads.pop(chunk.hash))
     pack.seal()
     with store.catalog.lock(Lock.PACKING, shared=True):
-        store.catalog.chunks.begin_pack(new, pack.size)
-        primary.put(new, pack.take())
-        store.catalog.chunks.commit_moves(new, [Place(name, chunk) for chunk in pack.chunks], proven=proven)
+        store.catalog.chunks.begin_pack(pack.name, pack.size)
+        primary.write_pack(pack)
+        store.catalog.chunks.commit_moves(
+            pack.name, [Place(name, chunk) for chunk in pack.chunks], proven=proven
+        )
 
 
 def _store_again(store: Store, publisher: Publisher) -> None:

@@ -67,7 +67,7 @@ def verify_and_repair(
         publisher = writing.publisher()
         found = check(store, path, share, tell, progress)
         left = found
-        if found.problems and publisher.lease.remote.url not in found.unreachable:
+        if found.problems and publisher.lease.repository.url not in found.unreachable:
             repair(store, publisher, found)
             replicator.drain(store, for_drain(store), lambda _: None)
             left = check(store, path, 0, lambda _: None, again=found)

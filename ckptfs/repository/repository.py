@@ -1,0 +1,183 @@
+"""A volume's objects in one remote.
+
+A `Remote` knows only keys and bytes. A `Repository` knows what they mean, and every read, write, listing and
+delete of a volume's objects goes through one. The keys are in keys.py, and the bytes of each kind of object
+are in marker.py, snapshots.py and packs.py. lease.py and roles.py build on the epoch objects.
+"""
+
+import json
+import threading
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from ckptfs.errors import Damaged
+from ckptfs.remote import AlreadyExists, Buffer, NotFound, ObjectInfo, Remote, RemoteSpec, fences, open_remote
+from ckptfs.repository import keys, marker, packs, snapshots
+from ckptfs.repository.chunks import Chunk
+from ckptfs.repository.packs import PackBuilder
+from ckptfs.repository.snapshots import Record, Segment, Snapshot
+
+
+class Repository:
+    """Safe to share between threads, but not across a fork."""
+
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self.url = remote.url
+
+    @classmethod
+    def open(
+        cls,
+        spec: RemoteSpec,
+        *,
+        retry_timeout: float = 20,
+        create: bool = False,
+        cancel: threading.Event | None = None,
+    ) -> "Repository":
+        """Open a repository without sending a request. The options are those of `open_remote`."""
+        return cls(open_remote(spec, retry_timeout=retry_timeout, create=create, cancel=cancel))
+
+    # The marker.
+
+    def read_volume(self) -> str | None:
+        """Return the id of the volume, or None if the remote is empty."""
+        with suppress(NotFound):
+            return marker.decode(self._remote.get(keys.MARKER), f"{self.url}/{keys.MARKER}")
+        key = next((each.key for each in self._remote.list() if not keys.may_precede_marker(each.key)), None)
+        if key == keys.MARKER:  # Another node has just created the volume.
+            return self.read_volume()
+        if key is not None:
+            raise marker.Unmarked(
+                f"{self.url} holds other files, such as {key!r}, and no {keys.MARKER}. "
+                "Choose an empty prefix or directory."
+            )
+        return None
+
+    def create_volume(self, volume: str | None = None) -> str:
+        """Put a marker in an empty remote, and return the id of the volume that is then in it."""
+        volume = volume or uuid.uuid4().hex
+        try:
+            self._remote.put(keys.MARKER, marker.encode(volume), exclusive=True)
+        except AlreadyExists:
+            return self.read_volume() or volume
+        return volume
+
+    def is_marker_intact(self, volume: str) -> bool:
+        """Say whether the marker has exactly this volume's bytes. Raise NotFound if there is none."""
+        return self._remote.get(keys.MARKER) == marker.encode(volume)
+
+    def replace_marker(self, volume: str) -> None:
+        self._remote.put(keys.MARKER, marker.encode(volume))
+
+    # Epochs.
+
+    def epochs(self, after: int = 0) -> dict[int, ObjectInfo]:
+        """List the epoch objects later than `after` by their numbers, in order."""
+        found = self._remote.list(keys.EPOCHS, keys.epoch_key(after))
+        return {int(name): each for each in found if (name := each.key.removeprefix(keys.EPOCHS)).isdecimal()}
+
+    def read_epoch(self, epoch: int) -> Any:
+        return json.loads(self._remote.get(keys.epoch_key(epoch)))
+
+    def write_epoch(self, epoch: int, body: object, *, exclusive: bool) -> None:
+        self._remote.put(keys.epoch_key(epoch), json.dumps(body).encode(), exclusive=exclusive)
+
+    def has_conditional_writes(self) -> bool:
+        """Find out by experiment whether only one of two writers can create an epoch."""
+        return fences(self._remote)
+
+    # Snapshots and segments. Each object is written twice: it is small, and all else is found through it.
+
+    def newest_snapshot(self, after: str = "") -> str | None:
+        """Return the key of the newest snapshot, if it is later than `after`."""
+        found = (each.key.removesuffix(keys.COPY) for each in self._remote.list(keys.SNAPSHOTS, after))
+        return max((key for key in found if key > after and key[-1].isdigit()), default=None)
+
+    def read_snapshot(self, key: str, *, or_copy: bool = True) -> Snapshot:
+        return Snapshot.from_list(self._read_metadata(key, or_copy=or_copy))
+
+    def write_snapshot(self, snapshot: Snapshot) -> None:
+        self._write_metadata(snapshot.key, snapshot)
+
+    def read_part(self, key: str, *, or_copy: bool = True) -> list[Record]:
+        """Read the records in one part of a segment."""
+        return [(name, value) for name, value in self._read_metadata(key, or_copy=or_copy)]
+
+    def read_records(self, segments: Sequence[Segment]) -> dict[bytes, tuple[bytes | None, int]]:
+        """Return each record's latest value, with the index of the segment that has it."""
+        parts = [part for segment in segments for part in segment.parts]
+        indexes = [index for index, segment in enumerate(segments) for _ in segment.parts]
+        with ThreadPoolExecutor(8) as pool:
+            found = zip(indexes, pool.map(self.read_part, parts), strict=True)
+            return {key: (value, index) for index, records in found for key, value in records}
+
+    def write_segment(self, epoch: int, records: Iterable[Record]) -> Segment:
+        parts, size = [], 0
+        for batch, part_size in snapshots.split_into_parts(records):
+            parts.append(keys.new_part_key(epoch))
+            self._write_metadata(parts[-1], batch)
+            size += part_size
+        return Segment(parts, size)
+
+    def read_metadata_verbatim(self, key: str) -> bytes:
+        """Return the stored bytes of one copy of a snapshot or of a part, after checking them."""
+        data = self._remote.get(key)
+        snapshots.decode_object(self.url, key, data)
+        return data
+
+    def _read_metadata(self, key: str, *, or_copy: bool) -> Any:
+        try:
+            return snapshots.decode_object(self.url, key, self._remote.get(key))
+        except Damaged:
+            if not or_copy:
+                raise
+            return self._read_metadata(key + keys.COPY, or_copy=False)
+
+    def _write_metadata(self, key: str, value: object) -> None:
+        data = snapshots.encode_object(key, value)
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda name: self._remote.put(name, data), keys.both_copies(key)))
+
+    # Packs.
+
+    def write_pack(self, pack: PackBuilder) -> None:
+        """Upload a sealed pack. The catalog must know its name by now, or gc may delete it as a stray."""
+        self._remote.put(pack.name, pack.take())
+
+    def read_payloads(self, pack: str, chunks: Sequence[Chunk]) -> dict[bytes, Buffer]:
+        """Read these chunks' payloads by hash, in one request that also covers the gaps between them."""
+        start, end = min(c.start for c in chunks), max(c.start + c.length for c in chunks)
+        data = self._remote.get(pack, start, end - start) if end > start else b""
+        return self.split_pack(data, chunks, start)
+
+    def read_pack(self, name: str) -> bytes:
+        """Return the stored bytes of a whole pack, unchecked, for `pack_index` and `split_pack`."""
+        return self._remote.get(name)
+
+    def pack_index(self, name: str, data: bytes) -> list[Chunk]:
+        return packs.read_index(name, data)
+
+    def split_pack(self, data: bytes, chunks: Iterable[Chunk], offset: int = 0) -> dict[bytes, Buffer]:
+        """Slice payloads, by hash, out of a pack's bytes from `offset` on. Each one keeps `data` alive."""
+        view = memoryview(data)
+        return {chunk.hash: view[chunk.start - offset :][: chunk.length] for chunk in chunks}
+
+    def require_pack(self, name: str, size: int) -> None:
+        """Raise Damaged if a pack is missing or cut short. This reads only its last byte."""
+        self._remote.get(name, size - 1, 1)
+
+    # Objects of any kind, for gc, replicas and repairs.
+
+    def objects(self, prefix: str = "") -> Iterator[ObjectInfo]:
+        """List all objects, or those under one of the prefixes in keys.py."""
+        return self._remote.list(prefix)
+
+    def write_verbatim(self, key: str, data: bytes) -> None:
+        """Store bytes that were read under the same key from another repository of this volume."""
+        self._remote.put(key, data)
+
+    def delete(self, key: str) -> None:
+        self._remote.delete(key)
