@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.repository.chunks import MAX_CHAIN, ROUNDED, Chunk, Copy, Extent, Place, Savings, may_rest_on
 from ckptfs.repository.packs import PackRecord, decode_record, encode_record
@@ -105,6 +106,7 @@ class ChunkIndex:
             name = _pack_of(tx, hash)
             if name and pack in (None, name):
                 tx.run("UPDATE chunks SET bad = 1, serving = 0 WHERE hash = ?", hash)
+                tx.set(HAD_BAD_CHUNKS, True)
                 tx.changed("pack", name.encode())
 
     def begin_pack(self, name: str, size: int) -> None:
@@ -202,6 +204,8 @@ class ChunkIndex:
                 pack, at = tx.next_id(), found.created_at
                 tx.run("INSERT INTO packs VALUES (?, ?, ?, 'stored', ?, ?)", pack, name, found.size, at, at)
                 tx.run_many(_PUT_CHUNK, ((pack, *chunk) for chunk in found.chunks))
+                if any(chunk.bad for chunk in found.chunks):
+                    tx.set(HAD_BAD_CHUNKS, True)
 
     def keyframe_versions(self) -> set[int]:
         """The versions whose hot files hold keyframes that the next checkpoint is likely to refer to."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ckptfs.catalog.chunks import CHUNK, ChunkIndex
+from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.repository.chunks import Chunk, Extent
 from ckptfs_accel import Codec
 
@@ -71,6 +72,7 @@ class PackingIndex(ChunkIndex):
                 "UPDATE chunks SET bad = 1, serving = 0 WHERE pack = (SELECT id FROM packs WHERE name = ?)"
             )
             tx.run(query, name)
+            tx.set(HAD_BAD_CHUNKS, True)
             tx.changed("pack", name.encode())
 
     def is_stored(self, version: int) -> bool:

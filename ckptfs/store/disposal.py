@@ -79,9 +79,12 @@ def set_aside_unknown(store: "Store", tell: Callable[[str], None], cause: str) -
     """Move out of hot/ each file that the catalog does not know. `cause` says why it gave some up."""
     catalog, aside = store.catalog, SetAside(store)
     with catalog.write() as tx:  # A file is made inside the transaction that enters it.
-        known = map(str, (*catalog.versions.hot_files(), *catalog.versions.trash()))
+        known = set(map(str, (*catalog.versions.hot_files(), *catalog.versions.trash())))
         unknown = set(os.listdir(store.hot_dir)).difference(known)
         notes = tx.get(TO_SET_ASIDE)
+        for marker in store.path.glob("failed-*"):
+            if marker.name.removeprefix("failed-") not in known:  # A new catalog would use the id again.
+                marker.unlink(missing_ok=True)
     named = nameless = size = 0
     for name, hot, *_ in notes:
         if str(hot) in unknown:

@@ -1,6 +1,8 @@
 """A remote that denies having a pack for a while costs no checkpoint."""
 
 import errno
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.live import refused
@@ -78,3 +80,35 @@ def test_one_that_lost_a_file_before_its_upload_never_comes_back(new_node):
     first.umount()
     second.mount()
     assert second.states() == {"run/step_1": "quarantined"}
+
+
+def test_it_does_not_come_back_into_a_run_that_was_started_again(run, proxy):
+    fail_a_read(run, proxy)
+    proxy.heal()
+    assert "Would bring back run/step_2" in run.node("heal", "--dry-run").stdout
+    shutil.rmtree(run.dir)
+    run.dir.mkdir()
+    assert "undelete" in run.node("heal").stdout and run.names() == []
+
+
+def test_it_does_not_come_back_under_a_job_that_has_fallen_back(run, proxy):
+    fail_a_read(run, proxy)
+    store = run.node.store
+    job = f"touch {store}/resumed; while [ ! -e {store}/go ]; do sleep 0.1; done; mkdir step_2"
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run.node, "run", run.node.dir, "--", "sh", "-c", job, cwd=run.dir)
+        try:
+            eventually((run.node.store / "resumed").exists, 60)
+            proxy.heal()
+            assert "proved sound" in run.node("verify").stderr
+        finally:
+            (run.node.store / "go").touch()
+        running.result()
+
+
+def test_one_that_only_a_hot_file_has_is_not_called_durable(run, proxy):
+    run.node("prefetch")
+    proxy.inject((404, "NoSuchKey"), 1000, "GET", "packs/")
+    run.node("verify", "--read-data", code=1)
+    assert set(run.node.states().values()) == {"local"}
+    assert "verify --repair" in run.node.sync().stderr

@@ -30,6 +30,11 @@ def kept(volume):
     return saves[-1]
 
 
+def shared_by_another_process(catalog, lock):
+    """Hold a lock without counting it as this thread's, whose order of locks is checked."""
+    return catalog._engine.lock(lock.name_of(), shared=True, wait=True)
+
+
 def deletes(volume):
     return [key for verb, key in volume.watched.calls if verb == "delete"]
 
@@ -220,7 +225,7 @@ def test_gc_neither_waits_for_a_packer_nor_takes_its_upload(volume, kept):
     before, uploading = volume.packed(), keys.new_pack_key(1)
     volume.store.catalog.chunks.begin_pack(uploading, 4)
     volume.watched.put(uploading, b"half")
-    with volume.store.catalog.lock(Lock.PACKING, shared=True):
+    with shared_by_another_process(volume.store.catalog, Lock.PACKING):
         volume.gc()
     assert uploading in volume.objects()
     assert volume.packed() < before * 0.7
@@ -264,7 +269,7 @@ def test_a_restore_holds_its_files_only_while_it_runs(volume, kept):
     versions = volume.store.catalog.versions
     versions.hold(b"restore " + b"\xff" * 16, [version.id for version in versions.all()])
     volume.remove("run")
-    with volume.store.catalog.lock(Lock.RESTORE, shared=True):
+    with shared_by_another_process(volume.store.catalog, Lock.RESTORE):
         volume.gc()
     assert volume.packed() > sum(map(len, kept.values()))
     volume.gc()

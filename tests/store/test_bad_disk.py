@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import suppress
 
 import pytest
 from support.bad_disk import BadDisk
@@ -10,6 +11,9 @@ from support.live import opened, refused
 from support.mounts import ckptfs, eventually
 from support.runs import files_of, weights
 from support.volumes import flip, restored
+
+from ckptfs.catalog.state import BOOT
+from ckptfs.store.store import Store
 
 
 @pytest.fixture
@@ -58,6 +62,7 @@ def test_a_second_fsync_does_not_make_up_for_a_failed_one(node, disk):
             with refused(errno.EIO):
                 os.fsync(fd)
     assert "data.txt" in node.sync(code=1).stderr
+    assert "data.txt" in node("status", "--check", code=1).stdout
     assert restored(node.remote) == {}
 
 
@@ -134,6 +139,7 @@ def test_a_job_falls_back_from_a_hot_file_that_went_missing_while_unmounted(new_
     assert node.states()["run/step_2"] == "local"
     node.clear()
     harm(node.hot_file(weights(("run", 2))))
+    assert "Would set aside run/step_2" in node("heal", "--dry-run").stdout
     load = f"cd {node.dir}/run; cat latest; cat $(cat latest)/model.safetensors >/dev/null"
     assert node("run", node.dir, "--", "sh", "-c", load).stdout == "step_1"
 
@@ -150,3 +156,30 @@ def test_heal_and_prune_do_not_go_by_a_pointer_that_has_rotted(node):
     assert node("heal").stdout == ""
     node("prune", "run", "--keep-last", "1")
     assert node.states().keys() == {"run/step_1", "run/step_3"}
+
+
+def test_an_unreadable_log_does_not_stop_the_recovery_from_power_loss(node, disk):
+    save(node, 1)
+    node.sync()
+    log = os.open(node / "train.log", os.O_WRONLY | os.O_CREAT)
+    os.write(log, b"a line")
+    os.fsync(log)
+    node.clear()
+    with suppress(OSError):
+        os.close(log)
+    with Store(node.store) as store:
+        store.catalog.set(BOOT, "an earlier boot")
+    disk.fail("read", node.hot_file(b"a line").name)
+    assert "train.log" in node.mount().stderr
+    node.sync()
+    assert node.set_aside() == {"train.log": b"a line"} and node.states() == {"run/step_1": "durable"}
+
+
+def test_a_failure_is_not_held_against_the_files_of_a_new_catalog(node):
+    node.umount()
+    for hot in range(1, 300):
+        (node.store / f"failed-{hot}").touch()
+    (node.store / "catalog.db").write_bytes(b"")
+    node.mount()
+    save(node, 1)
+    node.sync()

@@ -169,3 +169,23 @@ def test_one_module_removes_hot_files():
 
     sources = [path for top in (ckptfs, ckptfs_lifecycle) for path in Path(top.__file__).parent.rglob("*.py")]
     assert [path.name for path in sources if removes_hot_files(path)] == ["disposal.py"]
+
+
+def test_a_mount_that_began_in_an_outage_does_not_write_over_a_rollback(new_node, primary, tmp_path):
+    node = new_node(primary)
+    node.mount()
+    write(node, SHARED)
+    node.umount()
+    shutil.copytree(primary, tmp_path / "backup")
+    node.mount()
+    write(node, ONLY_HERE)
+    node.umount()
+    shutil.rmtree(primary)
+    node.mount()
+    (tmp_path / "backup").rename(primary)
+    write(node, {"more": b"a later save"})
+    eventually(lambda: "older than this store" in (node.json("status")["error"] or ""), 60)
+    assert "Kept" in node("evict").stderr and files_of(node.dir) == SHARED | ONLY_HERE | {
+        "more": b"a later save"
+    }
+    assert node.states()["run/model-2.safetensors"] == "local"

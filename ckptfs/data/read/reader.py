@@ -189,8 +189,8 @@ class ChunkReader:
                     raise next(iter(silent.values()))  # The good copy may be there.
                 if not pauses:
                     self._damaged_until = time.monotonic() + SETTLED_SECONDS
-                if not pauses or place.chunk.bad:
                     self.index.mark_bad(hash, place.pack)
+                if not pauses or place.chunk.bad:
                     raise _damaged(hash, f"in {place.pack} is missing or damaged in every remote")
                 time.sleep(pauses.pop(0) * (time.monotonic() > self._damaged_until))
             tried, chunk = place, place.chunk

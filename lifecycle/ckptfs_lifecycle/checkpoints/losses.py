@@ -7,7 +7,7 @@ reader's replicas and hot files. So the bad chunks are looked for, but only thos
 import os
 from contextlib import closing, suppress
 
-from ckptfs.errors import Unreachable, UsageError
+from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.linux.sparse import data_ranges
 from ckptfs.model import Version
 from ckptfs.repository.chunks import MAX_CHUNK
@@ -31,12 +31,9 @@ def is_lost(store: Store, generation: Generation) -> bool:
     return any(has_no_good_copy(store, version) for version in catalog.chunks.with_bad_extents(stored))
 
 
-def mark_missing(store: Store) -> None:
-    """Mark as damaged the versions whose only copy was removed or cut short from outside the mount."""
-    versions = store.catalog.versions
-    for version in versions.unstored():
-        if version.hot and not version.damaged and _is_gone(store, version):
-            versions.update(version.id, damaged=1)
+def missing_versions(store: Store) -> set[int]:
+    """The versions whose only copy was removed or cut short from outside the mount."""
+    return {v.id for v in store.catalog.versions.unstored() if v.hot and not v.damaged and _is_gone(store, v)}
 
 
 def still_unreadable(store: Store) -> set[int]:
@@ -60,18 +57,26 @@ def _is_gone(store: Store, version: Version) -> bool:
 
 
 def has_no_good_copy(store: Store, version: int) -> bool:
-    """Not if a remote is silent: the good copy may be there."""
-    with suppress(Unreachable, UsageError):
-        return not has_good_copy(store, version)
+    """Whether one of a version's bad chunks is in no hot file and no remote. A silent remote may have it."""
+    if not (bad := store.catalog.chunks.bad_extents(version)):
+        return False
+    from ckptfs.store.inspector import Inspector
+
+    with suppress(Unreachable, UsageError), closing(Inspector(store, _remotes(store))) as inspector:
+        return any(data is None for _, data in inspector.contents(bad))
     return False
 
 
-def has_good_copy(store: Store, version: int) -> bool:
-    """Look in the hot files and in every remote for each of a version's chunks that is marked as bad."""
-    if not (bad := store.catalog.chunks.bad_extents(version)):
-        return True
-    from ckptfs.store.inspector import Inspector
+def is_in_a_remote(store: Store, version: int) -> bool:
+    """Whether the remotes alone give back each of a version's chunks that is marked as bad."""
+    from ckptfs.data.read.reader import ChunkReader
 
-    remotes = [Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT) for spec in specs_in_use(store)]
-    with closing(Inspector(store, remotes)) as inspector:
-        return all(data is not None for _, data in inspector.contents(bad))
+    chunks = store.catalog.chunks
+    with suppress(UsageError), closing(ChunkReader(chunks, _remotes(store))) as reader:
+        fetched = (data for extent in chunks.bad_extents(version) for _, data in reader.fetch([extent.hash]))
+        return not any(isinstance(data, CkptfsError) for data in fetched)
+    return False
+
+
+def _remotes(store: Store) -> list[Repository]:
+    return [Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT) for spec in specs_in_use(store)]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from ckptfs.catalog.repairs import Repairs
+from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.model import Entry, join, lineage, show, within
 from ckptfs.repository import records
@@ -15,8 +15,10 @@ from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
-from ckptfs_lifecycle.checkpoints.losses import is_lost
+from ckptfs_lifecycle.checkpoints.losses import is_in_a_remote, is_lost
 from ckptfs_lifecycle.checkpoints.survey import survey
+
+_ONLY_HERE = "the remote has lost a part of it; run `ckptfs verify --repair`"
 
 
 @dataclass(frozen=True)
@@ -119,12 +121,21 @@ def _under(store: Store, path: bytes) -> list[Generation]:
 def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) -> list[Checkpoint]:
     wanted = [g for g in _under(store, path) if (g.state is State.DELETED) == deleted]
     found = describe_all(store, wanted)
-    has_bad_chunks = bool(Repairs(store.catalog).packs_with(bad=True))
+    has_bad_chunks = store.catalog.get(HAD_BAD_CHUNKS)
     for g in wanted:
         state = found[g.id].state
         if (state == "local" or (state == "durable" and has_bad_chunks)) and is_lost(store, g):
             found[g.id] = replace(found[g.id], state="damaged", fault=ranking.DAMAGED)
+        elif state == "durable" and has_bad_chunks and _is_only_here(store, g):
+            found[g.id] = replace(found[g.id], state="local", fault=_ONLY_HERE)
     return list(found.values())
+
+
+def _is_only_here(store: Store, generation: Generation) -> bool:
+    marked = store.catalog.chunks.with_bad_extents(set(generation.versions().values()))
+    return any(
+        store.catalog.versions[version].hot and not is_in_a_remote(store, version) for version in marked
+    )
 
 
 def latest(store: Store, run: bytes = b"") -> Checkpoint:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from ckptfs.catalog.db import retrying
 from ckptfs.errors import Damaged, Unreachable, UsageError
@@ -17,7 +18,7 @@ from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.guard import follows_newest
-from ckptfs_lifecycle.checkpoints.losses import mark_missing, still_unreadable
+from ckptfs_lifecycle.checkpoints.losses import missing_versions, still_unreadable
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.heal.candidates import lost_versions
@@ -50,9 +51,9 @@ def heal(
     if store.catalog.shared and not dry_run:
         await_heartbeats(store, tell)
         await_uploads(store, tell, of_ended_jobs=starting)
-    if not dry_run:
-        retrying(lambda: mark_missing(store))
-    brought = not dry_run and retrying(lambda: reinstate(store, tell))
+    for version in () if dry_run else retrying(lambda: missing_versions(store)):
+        retrying(partial(store.catalog.versions.update, version, damaged=1))
+    brought = retrying(lambda: reinstate(store, tell, dry_run=dry_run, starting=starting))
     healed = retrying(
         lambda: _heal(store, tell, dry_run=dry_run, nans=nans, starting=starting, in_use=in_use)
     )
@@ -143,7 +144,10 @@ def _set_aside(store: Store, versions: set[int], states: tuple[State, ...], tell
 
 def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bool = False) -> Iterator[Run]:
     catalog, runs = store.catalog, dict[bytes, list[Generation]]()
-    damaged = {version.id: version for version in catalog.versions.damaged()}
+    damaged = {
+        version.id: version
+        for version in (*catalog.versions.damaged(), *catalog.versions.among(missing_versions(store)))
+    }
     unread = still_unreadable(store)
     for generation in catalog.generations.under():
         resumable = generation.state is not State.FROZEN and not ranking.is_thinned(generation)

@@ -10,36 +10,45 @@ from dataclasses import replace
 from functools import partial
 
 from ckptfs.catalog.repairs import Repairs
-from ckptfs.errors import CkptfsError, Unreachable, UsageError
+from ckptfs.errors import CkptfsError
 from ckptfs.model import join, show
 from ckptfs.mount.vfs.rules import let_kernel_forget
 from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import moving, ranking
-from ckptfs_lifecycle.checkpoints.losses import has_good_copy
+from ckptfs_lifecycle.checkpoints import history, moving, ranking
+from ckptfs_lifecycle.checkpoints.losses import is_in_a_remote
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 
 _MAX_SECONDS = 10
+_SAME_HEALING_SECONDS = 0.1
+"""Healing may put an earlier save in place a moment after it has set one aside."""
 
 
-def reinstate(store: Store, tell: Notify) -> bool:
-    """Look again at what was set aside as damaged, and bring back what is sound. Return whether any was."""
+def reinstate(store: Store, tell: Notify, *, dry_run: bool = False, starting: bool = False) -> bool:
+    """Look again at what was set aside as damaged, and bring back what a remote has. Return whether any was.
+
+    A node that is `starting` beside others cannot tell whether their jobs have resumed.
+    """
     catalog = store.catalog
     doubted = {version for g in _candidates(store) for version in g.versions().values()}
     doubted |= {version.id for version in catalog.versions.damaged() if version.stored}
     if not doubted:
         return False
-    doubted -= _read_again(store, doubted)
+    doubted -= _read_again(store, doubted, record=not dry_run)
+    has_jobs = bool(history.live_jobs(store) or (starting and catalog.nodes.others()))
     brought = False
     with surveyed(store):
-        for generation in sorted(_candidates(store), key=ranking.by_time, reverse=True):
+        sound = [g for g in _candidates(store) if doubted.isdisjoint(g.versions().values())]
+        idle = {g.run for g in sound if not has_jobs and _is_untouched(store, g.run)}
+        for generation in sorted(sound, key=ranking.by_time, reverse=True):
             with suppress(moving.Changed):
-                if doubted.isdisjoint(generation.versions().values()):
-                    brought |= _bring_back(store, generation, tell)
-    if brought:
-        store.catalog.sync()
+                brought |= _bring_back(
+                    store, generation, tell, is_idle=generation.run in idle, dry_run=dry_run
+                )
+    if brought and not dry_run:
+        catalog.sync()
         let_kernel_forget(store)
     return brought
 
@@ -60,18 +69,18 @@ def _candidates(store: Store) -> list[Generation]:
         return [g for g in whole if (run := catalog.tree.resolve(g.run)) and run.is_dir]
 
 
-def _read_again(store: Store, versions: set[int]) -> set[int]:
+def _read_again(store: Store, versions: set[int], *, record: bool) -> set[int]:
     """Read the chunks that are marked as bad, and withdraw the wrong marks. Return the sound versions."""
     catalog = store.catalog
-    marked, cleared = catalog.chunks.with_bad_extents(versions), set()
-    with suppress(Unreachable, UsageError):
-        for version in filter(partial(has_good_copy, store), marked):
+    marked = catalog.chunks.with_bad_extents(versions)
+    cleared = set(filter(partial(is_in_a_remote, store), marked))
+    if cleared and record:
+        for version in cleared:
             catalog.versions.update(version, damaged=0)
-            cleared.add(version)
-        if cleared:
-            _clear_chunks(store)
-    undamaged = {version.id for version in catalog.versions.among(versions) if not version.damaged}
-    return undamaged - (marked - cleared)
+        _clear_chunks(store)
+    return cleared | {
+        version.id for version in catalog.versions.among(versions - marked) if not version.damaged
+    }
 
 
 def _clear_chunks(store: Store) -> None:
@@ -87,26 +96,40 @@ def _clear_chunks(store: Store) -> None:
                 repairs.mark_good([hash], pack)
 
 
-def _bring_back(store: Store, generation: Generation, tell: Notify) -> bool:
-    """If the job has saved since, this must not take the place of its newer work."""
+def _is_untouched(store: Store, run: bytes) -> bool:
+    """Whether no name in a run's directory has come or gone since healing last set something aside there."""
+    directory, generations = store.catalog.tree.resolve(run), store.catalog.generations.in_run(run)
+    healed_at = max(g.state_at for g in generations if g.state is State.QUARANTINED)
+    return directory is not None and directory.mtime / 1e9 <= healed_at + _SAME_HEALING_SECONDS
+
+
+def _bring_back(store: Store, generation: Generation, tell: Notify, *, is_idle: bool, dry_run: bool) -> bool:
+    """Put a checkpoint back, unless it could get in the way of a job or of a decision to start again.
+
+    It becomes the one to resume from only if its run `is_idle`, and has had no save since. Otherwise it may
+    only join the older checkpoints of the same experiment.
+    """
     catalog, path = store.catalog, generation.path
     shown = [g for g in catalog.generations.in_run(generation.run) if g.visible]
     there = [g for g in shown if g.path == path]
     series = [g for g in shown if g.facts.series == generation.facts.series or g in there]
-    if any(not g.whole for g in there) or any(g.facts.writing for g in series):
-        return False
-    is_last = all(g.mtime < generation.mtime for g in series)
-    if not is_last and (there or generation in ranking.newest([generation, *series])):
+    is_last = is_idle and all(g.mtime < generation.mtime and not g.facts.writing for g in series)
+    is_older = generation not in ranking.newest([generation, *series]) and any(
+        g.mtime / 1e9 < generation.state_at for g in series
+    )
+    is_free = catalog.tree.resolve(path) is None
+    if not ((is_last and (is_free or any(g.whole for g in there))) or (is_older and is_free)):
         tell(f"{show(path)} was set aside and has proved sound. `ckptfs undelete` brings it back.")
         return False
-    if not there and catalog.tree.resolve(path):
-        return False
-    copies = moving.spare_copies(store, generation)
-    with catalog.write():
-        for stand_in in there:
-            moving.take_out(store, stand_in, State.DELETED)
-        moving.put_back(store, replace(generation, state=State.DELETED), copies, path)
-        for name, (kind, content) in generation.facts.pointers.items() if is_last else ():
-            moving.write_pointer(store, join(generation.run, os.fsencode(name)), kind, os.fsencode(content))
-    tell(f"Brought back {show(path)}, whose data has proved sound.")
+    if not dry_run:
+        copies = moving.spare_copies(store, generation)
+        with catalog.write():
+            for stand_in in there:
+                moving.take_out(store, stand_in, State.DELETED)
+            moving.put_back(store, replace(generation, state=State.DELETED), copies, path)
+            for name, (kind, content) in generation.facts.pointers.items() if is_last else ():
+                moving.write_pointer(
+                    store, join(generation.run, os.fsencode(name)), kind, os.fsencode(content)
+                )
+    tell(f"{'Would bring' if dry_run else 'Brought'} back {show(path)}, whose data has proved sound.")
     return True

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptfs.model import show
+from ckptfs.model import lineage, show
 from ckptfs.text.units import format_duration
 from ckptfs_lifecycle.checkpoints.history import Drill
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint
@@ -29,6 +29,15 @@ def damage(checkpoints: Iterable[Checkpoint]) -> Iterator[Problem]:
         if each.state == "damaged":
             message = f"{printable(each.path)} is damaged: {str(each.fault).rstrip('.')}. Run `ckptfs heal`."
             yield Problem("damaged", message, each.run, each.path)
+
+
+def stuck_files(causes: Mapping[bytes, str], checkpoints: Iterable[Checkpoint]) -> Iterator[Problem]:
+    """The files that cannot be uploaded, but for those in a checkpoint that `damage` reports."""
+    reported = {os.fsencode(each.path) for each in checkpoints if each.state == "damaged"}
+    for path, cause in sorted(causes.items()):
+        if reported.isdisjoint(lineage(path)):
+            message = f"{show(path)} is not durable: {cause}. Check the disk; delete or rewrite the file."
+            yield Problem("damaged", message, None, os.fsdecode(path))
 
 
 def missed_by_runs(rpo: float | None, runs: Iterable[Run]) -> Iterator[Problem]:

@@ -29,6 +29,7 @@ from ckptfs.repository.lease import current_holder
 from ckptfs.repository.repository import Repository
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, specs_in_use
 from ckptfs.store.store import Store
+from ckptfs.store.unreadable import unreadable
 from ckptfs_lifecycle.checkpoints import history, ranking
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint, describe_all
 from ckptfs_lifecycle.checkpoints.survey import survey
@@ -175,6 +176,14 @@ def _eta(store: Store, waiting: int, rate: float | None) -> float | None:
     return max(0, waiting - done) / rate
 
 
+def _stuck_files(store: Store) -> dict[bytes, str]:
+    """Why each file that cannot be uploaded cannot be, by path."""
+    catalog = store.catalog
+    causes = {v.id: "it was lost before it was uploaded" for v in catalog.versions.unstored() if v.is_lost}
+    causes |= dict.fromkeys(unreadable(catalog), "the disk cannot read it")
+    return {paths[0]: causes[version] for version, paths in catalog.tree.paths_of_versions(causes).items()}
+
+
 def _objectives(store: Store) -> Objectives:
     """A mount may have had its objectives from variables that this process lacks."""
     own = objectives_of(store.settings)
@@ -196,6 +205,7 @@ def _recovery(
         *problems.missed_by_runs(objectives.rpo, every),
         *problems.missed_by_drill(objectives.rto, drill),
         *problems.damage(visible.values()),
+        *problems.stuck_files(_stuck_files(store), visible.values()),
     ]
     if _is_inside(store, specs_in_use(store)[0].url):
         outside = [replica for replica in lags(store) if not _is_inside(store, replica["url"])]

@@ -2,10 +2,21 @@
 
 import os
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptfs.catalog.db import retrying
-from ckptfs.catalog.state import ERROR, FENCED, LOSS, OWN_LOSS, PROGRESS, SYNC_DONE, SYNC_WANTED
+from ckptfs.catalog.repairs import Repairs
+from ckptfs.catalog.state import (
+    ERROR,
+    FENCED,
+    HAD_BAD_CHUNKS,
+    LOSS,
+    OWN_LOSS,
+    PROGRESS,
+    SYNC_DONE,
+    SYNC_WANTED,
+)
 from ckptfs.errors import CkptfsError, Damaged, Fenced, TimedOut, Unreachable
 from ckptfs.model import show
 from ckptfs.progress import Notify, Progress
@@ -23,12 +34,20 @@ class Synced(NamedTuple):
     """Files that were still open."""
     held_back: list[bytes]
     """Checkpoints whose overwriting is unfinished. The remote shows them as they were before."""
+    not_in_primary: Sequence[bytes] = ()
+    """Files that were uploaded, and of which the primary is known to have lost a part since."""
 
     def report(self, tell: Notify) -> None:
         for path in self.writing:
             tell(f"{show(path)} is still being written.")
         for path in self.held_back:
             tell(f"{show(path)} is only partly overwritten, so the remote shows the save before.")
+        if lacking := self.not_in_primary:
+            more = f" and of {len(lacking) - 1} more files" if len(lacking) > 1 else ""
+            tell(
+                f"The remote has lost a part of {show(lacking[0])}{more}. This store may have the only copy, "
+                "so run `ckptfs verify --repair` before you give it up."
+            )
 
 
 def backlog(store: Store, *, own: bool = False) -> int:
@@ -102,8 +121,16 @@ def _outcome(store: Store) -> Synced:
     if lost:
         names = ", ".join(map(show, lost[:5]))
         raise Damaged(
-            f"{names}: lost before reaching the remote. All else is durable. Run `ckptfs heal`, or delete."
+            f"{names}: lost before reaching the remote. All else is durable. "
+            "`ckptfs heal` sets such a checkpoint aside; delete any other file, or write it again."
         )
     if cause := unreadable.problem(catalog):
         raise CkptfsError(cause)
-    return Synced(still_open(store), held)
+    return Synced(still_open(store), held, _not_in_primary(store))
+
+
+def _not_in_primary(store: Store) -> list[bytes]:
+    catalog, repairs = store.catalog, Repairs(store.catalog)
+    packs = repairs.packs_with(bad=True) if catalog.get(HAD_BAD_CHUNKS) else ()
+    versions = repairs.users(c.hash for pack in packs for c in catalog.chunks.in_pack(pack) if c.bad)
+    return sorted(paths[0] for paths in catalog.tree.paths_of_versions(versions).values())

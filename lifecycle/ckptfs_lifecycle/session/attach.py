@@ -217,8 +217,14 @@ def claim_late(store: Store) -> Lease:
     )
     if newer_snapshot(store, remote) or roles.replica_role(remote):
         raise moved_on
+    try:
+        require_not_older(store, remote)
+    except Damaged:  # Saves go on meanwhile, and must not evict what only this store now has.
+        confirm_packs(store, remote, again=True)
+        raise
     lease = claim(remote, store.id, store.settings.lease_time, wait=lambda _: None)
     if newer_snapshot(store, remote):
         raise moved_on
+    confirm_packs(store, remote, again=True)
     begin_writing(store, lease)
     return lease

@@ -1,6 +1,7 @@
 """What a store does about a mount that ended badly. It runs whenever a store is taken."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from ckptfs.catalog.inventory import Inventory
@@ -72,14 +73,14 @@ def _keep_rewritten(store: Store, aside: SetAside, tell: Notify) -> None:
             continue
         if not (file.versions and (version := catalog.versions[file.versions[-1]]).stored):
             continue
-        with path.open("rb", buffering=0) as hot:
+        with suppress(OSError), path.open("rb", buffering=0) as hot:
             extents = catalog.chunks.extents(version.id)
             if found[0] <= version.size and not bad_ranges(hot.fileno(), version.size, extents):
                 continue
         name = version_names(catalog, [version.id]).get(version.id, b"hot/%d" % file.id)
         try:
             aside.keep(path, name)
-        except OSError:  # There is no room for a copy. Once the catalog forgets the file, it is moved there.
+        except OSError:  # It cannot be copied. Once the catalog forgets the file, it is moved there.
             Inventory(catalog).forget(file)
         else:
             catalog.versions.use_hot(file.id, complete=True)
@@ -139,9 +140,10 @@ def _fsynced_prefix(store: Store, inode: Inode, hot: int | None) -> int | None:
         return size
     if _is_in_checkpoint(store, inode):
         return None
-    with store.hot_path(hot or 0).open("rb", buffering=0) as file:
+    with suppress(OSError), store.hot_path(hot or 0).open("rb", buffering=0) as file:
         tail = os.pread(file.fileno(), min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES))
         return size if any(tail) and list(data_ranges(file.fileno(), size)) == [(0, size)] else None
+    return None
 
 
 def _is_in_checkpoint(store: Store, inode: Inode) -> bool:
@@ -154,7 +156,10 @@ def _keep_doubted(
 ) -> None:
     for path in store.catalog.tree.paths(inode.id)[:1]:
         if hot and store.hot_path(hot).exists():
-            aside.keep(store.hot_path(hot), path, link=link)
+            try:
+                aside.keep(store.hot_path(hot), path, link=link)
+            except OSError:  # A full or failing disk must not stop the recovery of all other files.
+                aside.keep(store.hot_path(hot), path, link=True)
         cause = "which failed to write it" if hot and store.has_failed(hot) else "before the node went down"
         tell(f"{show(path)} may not have reached the disk {cause}. What is there is in {aside.path}.")
 
@@ -173,8 +178,9 @@ def _doubt(store: Store, aside: SetAside, version: Version, tell: Notify) -> Non
     if _is_in_checkpoint(store, inode):
         return  # Healing sees to those.
     if version.hot and (size := _fsynced_prefix(store, inode, version.hot)) is not None:
-        safe = catalog.versions.add(size, store.copy_hot(version.hot, size), synced=1)
-        catalog.tree.update(inode.id, version=safe)
-    else:
-        for path in paths:
-            revert(store, path)
+        with suppress(OSError):
+            safe = catalog.versions.add(size, store.copy_hot(version.hot, size), synced=1)
+            catalog.tree.update(inode.id, version=safe)
+            return
+    for path in paths:
+        revert(store, path)

@@ -14,6 +14,7 @@ from ckptfs.linux import mounttable
 from ckptfs.model import ROOT
 from ckptfs.progress import Notify
 from ckptfs.store.store import Store, is_store
+from ckptfs.text.units import format_size
 
 _FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
 
@@ -144,7 +145,12 @@ def reading(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Ite
         elif _is_current(store, tell):
             yield store
         else:
-            tell(f"The store {store.path} is behind the remote, so this shows the remote alone.")
+            waiting = store.catalog.versions.shown_bytes_waiting(own=False)
+            own = f" The store has {format_size(waiting)} that was never uploaded." if waiting else ""
+            tell(
+                f"The store {store.path} is behind the remote, so this shows the remote alone.{own} "
+                "Its next mount sets aside whatever only it has."
+            )
             with _scratch({**store.flags, "remote": store.remote_specs()}, store.config_path) as other:
                 _catch_up(other, tell)
                 yield other
