@@ -119,7 +119,7 @@ def _explain_source(error: Exception, what: str, *, fixed: bool) -> CkptfsError:
             return UsageError(f"{what}: no credentials were found. {_SET_CREDENTIALS}")
         case boto.ProfileNotFound():
             # Beside other profiles the name is mistyped. With none, the file may be yet to be written.
-            kind = UsageError if _has_profiles() else NoCredentials
+            kind = UsageError if _is_mistyped(error.kwargs["profile"]) else NoCredentials
             return kind(f"{what}: the AWS profile is not defined. Check its name and ~/.aws/config.")
         case boto.ClientError():
             cause = f"{what}: {error.operation_name} answers {code_of(error)} when asked for credentials."
@@ -137,9 +137,11 @@ def _explain_source(error: Exception, what: str, *, fixed: bool) -> CkptfsError:
     return NoCredentials(f"{what}: the source of credentials failed. Check the profile or the role.")
 
 
-def _has_profiles() -> bool:
+def _is_mistyped(profile: str) -> bool:
+    """Whether there are only other profiles. The file may have appeared since `profile` was looked for."""
     with suppress(boto.ConfigParseError):
-        return bool(Session().available_profiles)
+        profiles = Session().available_profiles
+        return bool(profiles) and profile not in profiles
     return False
 
 
