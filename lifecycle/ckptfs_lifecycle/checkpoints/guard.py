@@ -26,15 +26,11 @@ from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.layouts import Found, Layouts
 from ckptfs_lifecycle.layouts.contents import is_done_marker
 from ckptfs_lifecycle.layouts.names import is_temporary
+from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 LOST_LINK = "link"
 """The layout of a generation that is only a removed `last` link: it is replaced in two steps."""
 _MAX_LOOKS = 64
-
-
-def follows_newest(name: bytes) -> bool:
-    """Whether a pointer or file of this name is meant to be the run's newest checkpoint."""
-    return name.lower().startswith((b"last", b"latest"))
 
 
 def freeze_before_losing(

@@ -12,12 +12,11 @@ from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK, is_resealed
 from ckptfs_lifecycle.checkpoints.lookback import Lookback, age, sealed
 from ckptfs_lifecycle.layouts import Layouts, Verdict
-
-UPLOADING = "other nodes are still uploading its files"
 
 
 class Ledger:
@@ -68,13 +67,13 @@ class Ledger:
             g.whole and age(g) > age(frozen) for g in self._run(frozen).in_series(frozen.facts.series)
         )
 
-    def _out_of_reach(self, versions: dict[bytes, int], run: bytes, series: str) -> str | None:
+    def _out_of_reach(self, versions: dict[bytes, int], run: bytes, series: str) -> FaultCode | None:
         """Why a checkpoint's files, or those it is to be compared with, cannot be read from here just now."""
         found = self._catalog.versions.among(versions.values()) if self._catalog.shared else []
         if not any(version.elsewhere for version in found):
             follows = any((g.run, g.facts.series) == (run, series) for g in self._unjudged)
-            return UPLOADING if follows and not any(version.is_lost for version in found) else None
-        return ranking.DAMAGED if any(version.is_lost for version in found) else UPLOADING
+            return FaultCode.UPLOADING if follows and not any(version.is_lost for version in found) else None
+        return FaultCode.DAMAGED if any(version.is_lost for version in found) else FaultCode.UPLOADING
 
     def _follow_rename(self, vacated: bytes, sightings: Mapping[bytes, Sighting | None]) -> None:
         """Move a pin to where its checkpoint now is."""
@@ -104,9 +103,9 @@ class Ledger:
         known = any(g.whole and g.versions() == frozen.versions() for g in self._history(frozen.path))
         obstacle = None if known else self._out_of_reach(frozen.versions(), frozen.run, frozen.facts.series)
         facts = None if known or obstacle else self._judge(frozen)
-        if obstacle == UPLOADING:
+        if obstacle is FaultCode.UPLOADING:
             self._unjudged.append(frozen)
-        if facts and facts.fault == ranking.UNREADABLE:
+        if facts and code_of(facts.fault) is FaultCode.UNREADABLE:
             self._unread.add(frozen.id)
         if facts and not facts.fault:
             self._save(replace(frozen, state=State.DELETED, facts=replace(facts, writing=False)))
@@ -116,9 +115,9 @@ class Ledger:
     def _live(self, path: bytes, sighting: Sighting) -> None:
         writing, versions = bool(sighting.writing), sighting.versions()
         run, series = os.fsencode(sighting.found.run), sighting.found.series
-        obstacle = "it is being written" if writing else self._out_of_reach(versions, run, series)
+        obstacle = FaultCode.WRITING if writing else self._out_of_reach(versions, run, series)
         for known in reversed(self._history(path)):
-            still_waits = obstacle == known.facts.fault == UPLOADING
+            still_waits = obstacle is code_of(known.facts.fault) is FaultCode.UPLOADING
             if (
                 known.versions() == versions
                 and (known.facts.writing == writing or still_waits)
@@ -131,10 +130,12 @@ class Ledger:
         new = Generation(
             self._catalog.tick(), path, sighting.files, State.PARTIAL, time.time(), sighting.facts()
         )
-        if obstacle == UPLOADING:
+        if obstacle is FaultCode.UPLOADING:
             new.facts.writing = True
             self._unjudged.append(new)
-        facts = replace(new.facts, fault=obstacle, size=self._size(new)) if obstacle else self._judge(new)
+        facts = (
+            replace(new.facts, fault=obstacle.value, size=self._size(new)) if obstacle else self._judge(new)
+        )
         state = State.PARTIAL if facts and facts.fault else State.CURRENT
         self._show(path, replace(new, state=state, facts=facts) if facts else None)
 
@@ -233,7 +234,7 @@ class Ledger:
             metrics=verdict.metrics,
             best=list(verdict.best),
             fault=verdict.fault,
-            writing=facts.writing or verdict.fault == ranking.UNREADABLE,  # So it is judged again.
+            writing=facts.writing or code_of(verdict.fault) is FaultCode.UNREADABLE,  # So it is judged again.
             by_comparison=verdict.by_comparison,
             compared=compared,
         )
@@ -278,7 +279,7 @@ class Ledger:
             return self._layouts.judge(found_of(generation), *listings)
         except ReadFailed as error:
             if error.version in generation.versions().values():
-                return Verdict(ranking.UNREADABLE)
+                return Verdict(FaultCode.UNREADABLE.value)
             return self._verdict(generation, None, None)
         except Damaged as error:
             return Verdict(str(error))

@@ -12,8 +12,6 @@ from ckptfs.repository.records import generation_key
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
 from ckptfs_lifecycle.layouts import names
 
-DAMAGED = "a file in it is damaged"
-UNREADABLE = "the disk cannot read a file in it"
 WEIGHTS_ONLY = names.WEIGHTS_ONLY.encode()
 
 

@@ -14,9 +14,10 @@ from ckptfs.repository import records
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.checkpoints.guard import follows_newest
+from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 from ckptfs_lifecycle.checkpoints.losses import is_in_a_remote, is_lost
 from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 _ONLY_HERE = "the remote has lost a part of it; run `ckptfs verify --repair`"
 
@@ -59,14 +60,14 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
     facts, found = generation.facts, known or ranking.health(store.catalog, generation)
     if not generation.visible:
         state = generation.state.value
-    elif found.damaged or facts.fault == ranking.UNREADABLE:
+    elif found.damaged or code_of(facts.fault) is FaultCode.UNREADABLE:
         state = "damaged"
     elif generation.state is State.PARTIAL:
         state = "writing" if facts.writing or facts.staging or _is_fresh(store, generation) else "damaged"
     else:
         state = "durable" if _is_durable(store, generation, found) else "local"
     saved = datetime.fromtimestamp(generation.mtime / 1e9, UTC).isoformat(timespec="seconds")
-    fault = facts.fault or (ranking.DAMAGED if found.damaged else None)
+    fault = facts.fault or (FaultCode.DAMAGED.value if found.damaged else None)
     path, run = os.fsdecode(generation.path), os.fsdecode(generation.run) or "."
     return Checkpoint(
         path,
@@ -125,7 +126,7 @@ def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) 
     for g in wanted:
         state = found[g.id].state
         if (state == "local" or (state == "durable" and has_bad_chunks)) and is_lost(store, g):
-            found[g.id] = replace(found[g.id], state="damaged", fault=ranking.DAMAGED)
+            found[g.id] = replace(found[g.id], state="damaged", fault=FaultCode.DAMAGED.value)
         elif state == "durable" and has_bad_chunks and _is_only_here(store, g):
             found[g.id] = replace(found[g.id], state="local", fault=_ONLY_HERE)
     return list(found.values())

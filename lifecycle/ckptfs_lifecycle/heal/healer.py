@@ -17,7 +17,7 @@ from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
-from ckptfs_lifecycle.checkpoints.guard import follows_newest
+from ckptfs_lifecycle.checkpoints.faults import FaultCode
 from ckptfs_lifecycle.checkpoints.losses import missing_versions, still_unreadable
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in
 from ckptfs_lifecycle.checkpoints.survey import surveyed
@@ -26,6 +26,7 @@ from ckptfs_lifecycle.heal.peers import await_heartbeats, await_uploads
 from ckptfs_lifecycle.heal.plan import HealPlan, Repoint, Run, plan_healing
 from ckptfs_lifecycle.heal.reinstate import reinstate
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 _TEMPORARY = re.compile(rb"\.tmp.*|.*\.(tmp|part)(\..*)?", re.DOTALL)
 _MAX_WAITS = 6
@@ -161,8 +162,10 @@ def _runs(store: Store, contents: Contents, only: set[bytes] | None, *, nans: bo
             affected = {
                 g.id: [damaged[v] for v in g.versions().values() if v in damaged] for g in generations
             }
-            unfit |= {g.id: ranking.UNREADABLE for g in generations if unread & {*g.versions().values()}}
-            unfit |= {number: ranking.DAMAGED for number, versions in affected.items() if versions}
+            unfit |= {
+                g.id: FaultCode.UNREADABLE.value for g in generations if unread & {*g.versions().values()}
+            }
+            unfit |= {number: FaultCode.DAMAGED.value for number, versions in affected.items() if versions}
             lost = {number for number, versions in affected.items() if not all(v.stored for v in versions)}
             pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]
             yield Run(path, generations, unfit, pointers, children.keys(), max(temporary, default=0), lost)
@@ -172,7 +175,9 @@ def _with_losses(store: Store, run: Run, *, record: bool) -> Run:
     lost = lost_versions(store, run)
     for version in lost if record else ():
         store.catalog.versions.update(version, damaged=1)
-    affected = {g.id: ranking.DAMAGED for g in run.generations if lost and lost & {*g.versions().values()}}
+    affected = {
+        g.id: FaultCode.DAMAGED.value for g in run.generations if lost and lost & {*g.versions().values()}
+    }
     return run._replace(unfit={**run.unfit, **affected})
 
 

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from ckptfs.model import join, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.checkpoints.guard import LOST_LINK, follows_newest
+from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
+from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
 from ckptfs_lifecycle.layouts import Layouts, Pointer
+from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 _RELINK_NS = 600 * 10**9
 """A `last` link removed this soon after a save was being replaced. Later, somebody meant it."""
@@ -87,7 +89,11 @@ def _heal_series(
     shown = [g for g in series if g.visible and (not g.facts.staging or g.id in run.lost)]
     broken = [g for g in shown if not g.facts.accepted and (not g.whole or g.id in run.unfit)]
     sound = [g for g in shown if g not in broken]
-    writing = [g for g in series if g.visible and g.facts.writing and g.facts.fault != ranking.UNREADABLE]
+    writing = [
+        g
+        for g in series
+        if g.visible and g.facts.writing and code_of(g.facts.fault) is not FaultCode.UNREADABLE
+    ]
     remedy.in_progress += writing
     if after_read or writing:  # Beside a save, a partial checkpoint may be on its way in or out.
         broken = [g for g in broken if g.whole or (g.id in run.lost and not writing)]

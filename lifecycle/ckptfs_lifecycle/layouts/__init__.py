@@ -1,19 +1,24 @@
-"""Which paths are checkpoints, and which checkpoints are whole. Pure functions over names and listings."""
+"""Decide which paths are checkpoints, and which of those are whole, with pure functions of listings.
+
+What is particular to a framework is in `frameworks`, which says how to add one.
+"""
 
 from collections.abc import Sequence
 
 from ckptfs_lifecycle.layouts import contents, locator, names, pointer_files, validate
 from ckptfs_lifecycle.layouts.custom import Custom, Description
+from ckptfs_lifecycle.layouts.frameworks import LAYOUTS
 from ckptfs_lifecycle.layouts.model import Case, Found, Has, Listing, Node, Pointer, Verdict
 
 __all__ = ["Found", "Has", "Layouts", "Listing", "Node", "Pointer", "Verdict"]
 
 # Under ZeRO stage 3 the model states are placeholders, and the weights are in the optimizer's shards.
 _NO_WEIGHTS = names.words("zero_pp_rank|rng_state|random_states|scheduler|scaler|tokenizer|spiece")
+_SHARD_FORMATS = [layout.shards for layout in reversed(LAYOUTS) if layout.shards]
 
 
 class Layouts:
-    """The built-in layouts, after the user's own."""
+    """All layouts. The user's own take precedence over the built-in ones."""
 
     pointers = staticmethod(pointer_files.pointers)
     is_pointer_name = staticmethod(pointer_files.is_pointer_name)
@@ -32,7 +37,7 @@ class Layouts:
         parts = path.split("/") if path else []
         for depth, name in enumerate(parts, 1):
             run, directory = "/".join(parts[: depth - 1]), is_dir or depth < len(parts)
-            if own := self._own(run, name, directory):
+            if own := self._locate_custom(run, name, directory):
                 return own[1]
             if directory:
                 if found := locator.directory(run, name, has):
@@ -45,24 +50,25 @@ class Layouts:
     def judge(
         self, found: Found, listing: Listing, earlier: Listing | None = None, replaced: Listing | None = None
     ) -> Verdict:
-        """Say whether the checkpoint is whole, and what it says of itself.
+        """Say whether the checkpoint is whole, and read its step and metrics.
 
         `earlier` is the previous whole checkpoint of its series; `replaced` the last whole one at its path.
         """
         files = _files(listing)
-        own = self._own(found.run, contents.base(found.path), "" not in files)
-        return validate.judge(Case(found, files, _files(earlier), _files(replaced)), own[0] if own else None)
+        own = self._locate_custom(found.run, contents.base(found.path), "" not in files)
+        case = Case(found, files, _files(earlier), _files(replaced), _SHARD_FORMATS)
+        return validate.judge(case, own[0] if own else None)
 
     def optimizer_files(self, found: Found, listing: Listing) -> list[str]:
         """Return the files that hold only optimizer state, if the weights load without them."""
         files = _files(listing)
-        if found.layout == "orbax":  # its metadata would name an item that is gone
+        if any(layout.name == found.layout and not layout.optimizer_is_removable for layout in LAYOUTS):
             return []
         dropped = {name for name in files if contents.is_optimizer(name) and contents.may_be_state(name)}
         weights = [name for name in files.keys() - dropped if _holds_weights(name, files[name])]
         return sorted(dropped) if weights else []
 
-    def _own(self, run: str, name: str, is_dir: bool) -> tuple[Custom, Found] | None:
+    def _locate_custom(self, run: str, name: str, is_dir: bool) -> tuple[Custom, Found] | None:
         return next(((one, found) for one in self._custom if (found := one.locate(run, name, is_dir))), None)
 
 

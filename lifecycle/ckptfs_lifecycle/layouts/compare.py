@@ -1,4 +1,4 @@
-"""What a checkpoint's predecessors say about it: missing files, a deletion, or a mix of two saves."""
+"""Compare a checkpoint with earlier saves, to find missing files, a deletion, or a mix of two saves."""
 
 import re
 from collections import defaultdict
@@ -73,7 +73,7 @@ def require_nothing_deleted(case: Case) -> None:
 
 
 def mix(case: Case, leftovers: Collection[str], marker: str | None) -> str | None:
-    """Say how it mixes two saves, if it does. A marker comes last, so a new one alone is an edit."""
+    """Say how the checkpoint mixes two saves, if it does. A new marker alone is an edit: it comes last."""
     old = [
         name
         for name, node in case.files.items()

@@ -1,4 +1,4 @@
-"""Sorting a checkpoint's files into kinds, and reading the small ones."""
+"""Classify a checkpoint's files, and read the small ones."""
 
 import math
 import re
@@ -28,7 +28,7 @@ def base(name: str) -> str:
 
 
 def is_extra(name: str) -> bool:
-    """Whether no resume needs it: a report, a temporary file, or something derived from the checkpoint."""
+    """Whether no resume needs the file: a report, a temporary file, or derived output."""
     return name.lower().endswith(_REPORTS + _MEDIA) or bool(_ADDED.search(name)) or names.is_temporary(name)
 
 
@@ -43,14 +43,14 @@ def may_be_state(name: str) -> bool:
 
 
 def is_payload(name: str, node: Node) -> bool:
-    """Whether it holds training state, which each save writes anew."""
+    """Whether the file holds training state, which each save writes anew."""
     if is_extra(name) or base(name) == "training_args.bin":
         return False
     return name.lower().endswith(names.STATE_SUFFIXES) or (may_be_state(name) and node.size >= _LARGE)
 
 
 def is_optimizer(name: str) -> bool:
-    """Whether it holds optimizer state and no weights. Megatron's model_optim_rng.pt holds both."""
+    """Whether the file holds optimizer state and no weights. Megatron's model_optim_rng.pt holds both."""
     return any(_OPTIMIZER.search(part) and not _WEIGHTS.search(part) for part in name.split("/"))
 
 
@@ -90,7 +90,7 @@ def source(node: Node) -> Source:
 
 
 def json_object(node: Node | None) -> dict[str, Any] | None:
-    """Return None if it is missing or does not parse, and no entries if it cannot be looked into.
+    """Parse a JSON file. Return None if it is missing or torn, and no entries if it is unreadable.
 
     Of a large file, the lists and objects are left out. `json_entries` reads those.
     """

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Protocol
 
 from ckptfs_lifecycle.layouts import contents, names, parts
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Found
+from ckptfs_lifecycle.layouts.model import Case, Fault, Found, Layout
 
 
 class Description(Protocol):
@@ -30,6 +30,7 @@ class Custom:
         self.name, self.marker = description.name, description.marker
         self._pattern = re.compile(description.pattern)
         self._required = [*description.required, *filter(None, [description.marker])]
+        self.layout = Layout(self.name, check=self.check)
 
     def locate(self, run: str, name: str, is_dir: bool) -> Found | None:
         if self._required and not is_dir:
@@ -44,9 +45,6 @@ class Custom:
             series = names.parse(f"{final[: match.start('step')]} step0 {final[match.end('step') :]}").series
             series = series.replace(" step* ", "*")
         return Found(f"{run}/{name}" if run else name, run, self.name, series, step, final != name)
-
-    def describe(self, case: Case) -> Facts:
-        return Facts(self.name)
 
     def check(self, case: Case) -> set[str]:
         for glob in self._required:

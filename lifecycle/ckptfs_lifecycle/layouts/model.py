@@ -1,11 +1,19 @@
-"""The values that layouts take and give. Paths are relative to the volume's root."""
+"""The values that layouts take and return. Paths are relative to the volume's root."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from string import digits
 from typing import Literal, NamedTuple, Protocol
+
+from ckptfs.formats.base import Source
+from ckptfs.formats.torch_files import TorchZip
 
 
 class Node(Protocol):
+    """A file, directory or link, as a layout sees it."""
+
     @property
     def kind(self) -> str:
         """One of "file", "dir", "link" and "other"."""
@@ -35,6 +43,8 @@ Has = Callable[[str, str], bool]
 
 
 class Found(NamedTuple):
+    """A path that is named like a checkpoint."""
+
     path: str
     run: str  # the parent directory
     layout: str  # as far as names tell
@@ -45,6 +55,8 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of validating a checkpoint."""
+
     fault: str | None = None  # why it is not whole
     mixed: bool = False  # it holds files of two saves; there is then a fault too
     step: int | None = None
@@ -56,26 +68,31 @@ class Verdict:
 
 
 class Pointer(NamedTuple):
+    """A file or link in a run that names a checkpoint, such as `latest`."""
+
     name: str
     target: str  # a name in the run, which may not exist; "" if the pointer is empty
     kind: Literal["text", "link"]
 
 
 class Case(NamedTuple):
-    """What a layout judges. The listings hold no directories, and are empty where there is none."""
+    """A checkpoint to validate, with the saves to compare it with. The listings hold no directories."""
 
     found: Found
     files: Listing
-    earlier: Listing
-    replaced: Listing
+    earlier: Listing  # the previous whole checkpoint of the series; empty if there is none
+    replaced: Listing  # the last whole checkpoint at the same path; empty if there is none
+    shard_formats: Sequence["ShardFormat"]  # what `parts.check` looks for in each directory
 
     @property
     def before(self) -> Listing:
-        """The best guide to what this save will hold."""
+        """The earlier save that best predicts which files this one should have."""
         return self.earlier or self.replaced
 
 
-class Facts(NamedTuple):
+class Summary(NamedTuple):
+    """What a checkpoint records about itself."""
+
     layout: str
     step: int | None = None
     metrics: Mapping[str, float] = {}
@@ -90,11 +107,80 @@ class MissingFiles(Fault):
     """The checkpoint lacks something that the one before it had."""
 
 
-class Layout(Protocol):
-    """What each layout's module provides."""
+class Directory:
+    """A directory that may be a checkpoint. Only names can be looked up, and each lookup is a query."""
 
-    def describe(self, case: Case) -> Facts:
-        """Say what can be told of the checkpoint, whole or not."""
+    def __init__(self, run: str, name: str, final_name: str, has: Has) -> None:
+        """`final_name` is the name that a staging directory gets on commit, and otherwise `name`."""
+        self.run, self.name, self.final_name, self.has = run, name, final_name, has
+        self.path = f"{run}/{name}" if run else name
+        self._answers: dict[str, bool] = {}
 
-    def check(self, case: Case) -> set[str]:
-        """Raise `Fault` unless it is whole. Return the files left by older saves that no load reads."""
+    def holds(self, prefix: str) -> bool:
+        """Whether the directory has an entry whose name starts with `prefix`."""
+        if prefix not in self._answers:
+            self._answers[prefix] = self.has(self.path, prefix)
+        return self._answers[prefix]
+
+    def holds_numbered(self, prefix: str) -> bool:
+        return self.holds(prefix) and any(self.holds(prefix + digit) for digit in digits)
+
+    def holds_own_number(self, prefix: str) -> bool:
+        """Whether a file repeats the directory's number, as step_5/step_5.pt does."""
+        return any(self.holds(f"{prefix}{number}.") for number in re.findall(r"\d+", self.final_name))
+
+
+class Evidence(IntEnum):
+    """How strongly a directory looks like one layout's checkpoint. The strongest evidence wins."""
+
+    NONE = auto()
+    GENERIC_NAME = auto()  # any training loop might use the name
+    LIKELY_NAME = auto()  # the framework uses the name, and so do others
+    FILES = auto()  # it holds a file that only the framework writes
+    NAME = auto()  # the name outweighs any other framework's files in it
+    RUN = auto()  # it is named like a checkpoint but is a run, whatever its files suggest
+    CERTAIN = auto()  # it is a checkpoint even if it holds logs, as runs do
+
+
+class ShardFormat(NamedTuple):
+    """A sharded format that can appear in any directory of another layout's checkpoint."""
+
+    file: re.Pattern[str]
+    """Matches the names of its files."""
+    check: Callable[[Case, str], set[str]]
+    """Like `Layout.check`, for the one directory with the given prefix."""
+
+
+class PointerFile(NamedTuple):
+    """A pointer that a framework keeps in its run."""
+
+    name: str
+    required_by: str | None = None
+    """The `Summary.layout` whose framework starts from scratch without this pointer."""
+    step_directory: str | None = None
+    """If the pointer holds a step and not a name, the format that makes a checkpoint's name of the step."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that ckptfs knows about one framework's checkpoints. `frameworks` says how to add one."""
+
+    name: str
+    recognize: Callable[[Directory], Evidence] = lambda _: Evidence.NONE
+    """Say from names alone whether a directory is a checkpoint. This runs during saves, so keep it cheap."""
+    matches: Callable[[Case], bool] = lambda _: False
+    """Whether this layout's `check` and `describe` apply. Otherwise a later layout's do."""
+    check: Callable[[Case], set[str]] = lambda _: set()
+    """Raise `Fault` unless the checkpoint is whole. Return the files of older saves that no load reads."""
+    describe: Callable[[Case], Summary] | None = None
+    """Read the step and the metrics, whether or not the checkpoint is whole."""
+    describe_file: Callable[[Source, TorchZip], Summary | None] = lambda _source, _file: None
+    """Describe a checkpoint that is one torch file, if the framework wrote it."""
+    shards: ShardFormat | None = None
+    pointers: tuple[PointerFile, ...] = ()
+    run_entries: tuple[str, ...] = ()
+    """Prefixes of names that the framework creates in a run, and never in a checkpoint."""
+    series: str | None = None
+    """The one series of all its checkpoints in a run, if their names are arbitrary."""
+    optimizer_is_removable: bool = True
+    """Whether the weights still load after retention has removed the optimizer's files."""

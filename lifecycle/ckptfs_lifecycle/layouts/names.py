@@ -1,4 +1,4 @@
-"""What a name says: whether it is a checkpoint's, its step, its series and its metrics."""
+"""Parse names: whether a name is a checkpoint's, and the step, series and metrics in it."""
 
 import re
 from typing import NamedTuple
@@ -81,7 +81,7 @@ def is_checkpoint_file(name: str) -> bool:
 
 
 def parse(name: str) -> Parsed:
-    """Mask the numbers that change from save to save.
+    """Split a name into series, step and metrics. The series is the name with changing numbers masked.
 
     Retention keeps some of each series, so a number of doubtful meaning stays: masking a rank would
     let one shard displace another.
@@ -89,7 +89,7 @@ def parse(name: str) -> Parsed:
     suffix = next((name[-len(one) :] for one in STATE_SUFFIXES if name.lower().endswith(one)), "")
     stem = name.removesuffix(suffix)
     if "=" in stem:
-        stem = re.sub(r"-v\d+$", "", stem)  # Lightning's answer to a name that is taken
+        stem = re.sub(r"-v\d+$", "", stem)  # Lightning adds this to a name that is taken
     masked, steps, epochs, bare, metrics = [], [], [], [], {}
     for number in _NUMBER.finditer(stem):
         before = stem[: number.start()]

@@ -1,10 +1,10 @@
-"""Sharded formats, which any layout may hold in any of its directories."""
+"""Check the sharded formats that any layout may hold in any of its directories."""
 
 import re
 from contextlib import suppress
 
 from ckptfs.formats.base import Unreadable
-from ckptfs_lifecycle.layouts import contents, dcp, deepspeed
+from ckptfs_lifecycle.layouts import contents
 from ckptfs_lifecycle.layouts.model import Case, Fault
 
 _INDEX = re.compile(r".*\.(safetensors|bin)\.index\.json")
@@ -15,10 +15,9 @@ def check(case: Case) -> set[str]:
     """Raise `Fault` if a part lacks a shard. Return the shards that no part uses."""
     wanted = [name for name in case.files if not contents.is_extra(name)]
     leftovers = _check_indexed(case, wanted)
-    for prefix in contents.directories(wanted, dcp.FILE):
-        leftovers |= dcp.check(case, prefix)
-    for prefix in contents.directories(wanted, deepspeed.FILE):
-        leftovers |= deepspeed.check(case, prefix)
+    for shards in case.shard_formats:
+        for prefix in contents.directories(wanted, shards.file):
+            leftovers |= shards.check(case, prefix)
     return leftovers
 
 
@@ -41,7 +40,7 @@ def _check_indexed(case: Case, wanted: list[str]) -> set[str]:
 
 
 def _named_by(case: Case, index: str) -> set[str]:
-    """The shards in an index, as far as the first that is missing."""
+    """Return the shards that an index names, up to the first that is missing."""
     prefix, shards = index.removesuffix(contents.base(index)), set()
     for name in contents.json_entries(case.files[index], "weight_map"):
         if isinstance(name, str):

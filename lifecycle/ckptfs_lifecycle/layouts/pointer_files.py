@@ -1,4 +1,7 @@
-"""Files and links that name the checkpoint to resume from."""
+"""Pointers: the files and links that name the checkpoint to resume from.
+
+Every rule about their names is here. A framework declares its own pointers in its `Layout`.
+"""
 
 import os
 import posixpath
@@ -6,12 +9,14 @@ import re
 from typing import Literal
 
 from ckptfs_lifecycle.layouts import names
-from ckptfs_lifecycle.layouts.model import Listing, Node, Pointer
+from ckptfs_lifecycle.layouts.frameworks import LAYOUTS
+from ckptfs_lifecycle.layouts.model import Listing, Node, Pointer, PointerFile
 
-TRACKER = "latest_checkpointed_iteration.txt"
-_TEXT = re.compile(r"latest_universal|(?:latest|last|best)(?:[-_](?:checkpoint|ckpt|step))?(?:\.txt)?")
-_LINK = names.words("last|latest|best|current|final|checkpoint|ckpt")
-_EXPECTED = {"deepspeed": "latest", "megatron": TRACKER, "lightning-last": "last.ckpt"}
+_OF_FRAMEWORKS = {pointer.name: pointer for layout in LAYOUTS for pointer in layout.pointers}
+_NEWEST = ("last", "latest")
+_WORDS = (*_NEWEST, "best")
+_TEXT = re.compile(rf"(?:{'|'.join(_WORDS)})(?:[-_](?:checkpoint|ckpt|step))?(?:\.txt)?")
+_LINK = names.words("|".join((*_WORDS, "current", "final", "checkpoint", "ckpt")))
 _MAX_TEXT = 4096
 
 
@@ -21,7 +26,7 @@ def pointers(run: Listing) -> list[Pointer]:
     for name, node in sorted(run.items()):
         if node.kind == "link":
             target = _name_in(run, node.target or "", name)
-            # A link such as `data` or `pretrained.pt` that leads out of the run is none of our business.
+            # A link such as `data` or `pretrained.pt` that leads out of the run is no pointer.
             if target in run or _LINK.search(name):
                 found.append(Pointer(name, target, "link"))
         elif is_pointer_name(name) and (text := _line(node)) is not None:
@@ -31,26 +36,43 @@ def pointers(run: Listing) -> list[Pointer]:
 
 def is_pointer_name(name: str) -> bool:
     """Whether a file of this name is a pointer, if it holds one line of text."""
-    return name == TRACKER or _TEXT.fullmatch(name) is not None
+    return (name in _OF_FRAMEWORKS and pointer_kind(name) == "text") or _TEXT.fullmatch(name) is not None
+
+
+def may_be_text_pointer(name: bytes, size: int) -> bool:
+    """Whether a file could be a pointer, without reading it. This errs towards yes."""
+    text = os.fsdecode(name)
+    return size <= _MAX_TEXT and (text.startswith(_WORDS) or text in _OF_FRAMEWORKS)
+
+
+def follows_newest(name: bytes) -> bool:
+    """Whether a pointer or file of this name is meant to be the run's newest checkpoint."""
+    return os.fsdecode(name.lower()).startswith(_NEWEST)
 
 
 def pointer_text(pointer: str, checkpoint: str, old: bytes = b"") -> bytes:
     """Return the content that makes a text pointer name `checkpoint`, in the style of its `old` content."""
     step = names.parse(checkpoint).step
     was = os.fsdecode(old).strip()
-    if step is not None and (pointer == TRACKER or (was.isdigit() and pointer != "latest")):
+    known = _declared(pointer)
+    # A framework reads the pointer that it requires in one form only, even if a tag is a number.
+    if step is not None and (known.step_directory or (was.isdigit() and not known.required_by)):
         return str(step).encode()
     return os.fsencode(posixpath.join(posixpath.dirname(was.rstrip("/")), checkpoint))
 
 
 def expected_pointer(layout: str) -> str | None:
-    """Given a verdict's layout, return the pointer without which its framework starts from nothing."""
-    return _EXPECTED.get(layout)
+    """Given a verdict's layout, return the pointer without which its framework starts from scratch."""
+    return next((name for name, known in _OF_FRAMEWORKS.items() if known.required_by == layout), None)
 
 
 def pointer_kind(pointer: str) -> Literal["text", "link"]:
     """Say how to make an expected pointer that is missing."""
     return "link" if pointer.endswith(".ckpt") else "text"
+
+
+def _declared(name: str) -> PointerFile:
+    return _OF_FRAMEWORKS.get(name) or PointerFile(name)
 
 
 def _line(node: Node) -> str | None:
@@ -63,8 +85,8 @@ def _line(node: Node) -> str | None:
 def _text_target(run: Listing, name: str, text: str) -> str:
     if not re.fullmatch(r"[0-9]{1,18}", text):
         return _name_in(run, text, name)
-    if name == TRACKER:
-        return f"iter_{int(text):07d}"
+    if step_directory := _declared(name).step_directory:
+        return step_directory.format(int(text))
     at_step = (child for child in sorted(run) if names.parse(child).step == int(text))
     return text if text in run else next(at_step, text)
 

@@ -16,9 +16,9 @@ from ckptfs.model import split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history, ranking
-from ckptfs_lifecycle.checkpoints.guard import follows_newest
 from ckptfs_lifecycle.checkpoints.history import Save
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint
+from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 RECENT = 10
 """Durations and rates are medians over this many saves."""

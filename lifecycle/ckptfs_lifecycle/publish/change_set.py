@@ -14,10 +14,10 @@ from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
 from ckptfs.store.unreadable import unreadable
 from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.checkpoints.guard import follows_newest
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in, reached_by
 from ckptfs_lifecycle.checkpoints.survey import CHANGE_SET_HOLDER, View, surveyed
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 
 @dataclass

@@ -15,6 +15,7 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.pointing import Links, pointers_in, reached_by
 from ckptfs_lifecycle.layouts.contents import json_object
+from ckptfs_lifecycle.layouts.pointer_files import may_be_text_pointer
 from ckptfs_lifecycle.publish.open_files import still_open
 
 _RUN_STATE = b"trainer_state.json"
@@ -31,8 +32,7 @@ def pointer_candidates(store: Store, run: bytes) -> dict[bytes, tuple[int | None
     """What might be a pointer in a run. Cheap enough to compare inside the transaction that deletes."""
 
     def may_point(name: bytes, inode: Inode) -> bool:
-        named = name.startswith((b"last", b"latest", b"best"))
-        return stat.S_ISLNK(inode.mode) or (named and inode.is_file and inode.size <= 4096)
+        return stat.S_ISLNK(inode.mode) or (inode.is_file and may_be_text_pointer(name, inode.size))
 
     tree = store.catalog.tree
     directory = tree.resolve(run)

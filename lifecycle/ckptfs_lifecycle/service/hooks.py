@@ -12,9 +12,9 @@ from ckptfs.store.contents import Contents
 from ckptfs.store.deadlines import for_drain
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 from ckptfs_lifecycle.checkpoints.finding import Finder, is_captured
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
-from ckptfs_lifecycle.checkpoints.ledger import UPLOADING
 from ckptfs_lifecycle.checkpoints.pointing import pointers_in
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.heal.healer import set_aside_damaged
@@ -74,7 +74,10 @@ class MountHooks:
         if checkpoint:
             survey(store)
             history = catalog.generations.at(os.fsencode(checkpoint.path))
-            due = any(g.state is State.CURRENT or (g.visible and g.facts.fault == UPLOADING) for g in history)
+            due = any(
+                g.state is State.CURRENT or (g.visible and code_of(g.facts.fault) is FaultCode.UPLOADING)
+                for g in history
+            )
         else:
             with Contents(store) as contents:
                 due = any(os.fsencode(p.name) == name and p.target for p in pointers_in(store, contents, run))

@@ -23,7 +23,8 @@ from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
-from ckptfs_lifecycle.checkpoints import history, ranking, reports
+from ckptfs_lifecycle.checkpoints import history, reports
+from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint
 from ckptfs_lifecycle.monitor.objectives import objectives_of
 from ckptfs_lifecycle.session import stores
@@ -144,7 +145,7 @@ def _newest(store: Store, top: bytes, outcome: Outcome) -> Checkpoint:
     newest = reports.latest(store, top)
     for later in (c for c in bad if c.run == newest.run and _order(c) >= _order(newest)):
         name = show(os.fsencode(later.path))
-        if later.fault == ranking.DAMAGED:
+        if code_of(later.fault) is FaultCode.DAMAGED:
             raise Damaged(f"{name} is known to be damaged. Run `ckptfs verify --repair`, or `ckptfs heal`.")
         outcome.notes.append(f"{name} was passed over: {(later.fault or 'it has NaNs').rstrip('.')}.")
     return newest

@@ -36,7 +36,7 @@ def render(facts: Facts) -> bytes:
             content="default-src 'none'; style-src 'unsafe-inline'",
         ),
         tag("title", title),
-        tag("style", (files("ckptfs_lifecycle.reporting") / "page.css").read_text()),
+        tag("style", (files("ckptfs_lifecycle.tools.report") / "page.css").read_text()),
     )
     where = f"{', '.join(facts.remotes)} · {charts.date(facts.now)} · times are UTC"
     problems = facts.problems + ["The remote is inside the store, and will not survive the node."] * (

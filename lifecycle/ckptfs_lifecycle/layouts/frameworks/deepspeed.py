@@ -5,13 +5,35 @@ from collections import defaultdict
 
 from ckptfs.formats.pickles import fields
 from ckptfs_lifecycle.layouts import compare, contents
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, MissingFiles
+from ckptfs_lifecycle.layouts.model import (
+    Case,
+    Directory,
+    Evidence,
+    Fault,
+    Layout,
+    Listing,
+    MissingFiles,
+    PointerFile,
+    ShardFormat,
+    Summary,
+)
 
 FILE = re.compile(r"(?:(?:bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_(\d+)_(model|optim)_states\.pt")
 _PART = re.compile(r"layer_\d+-model.*_states\.pt|(layer_\d+_)?expert_\d+_mp_rank_\d+_model_states\.pt")
+_FIRST_FILES = ("mp_rank_00_model_states.pt", "zero_pp_rank_", "bf16_zero_pp_rank_")
 
 Grid = dict[int, dict[int, str]]
 """File names by model-parallel rank, then by data-parallel rank."""
+
+
+def recognize(directory: Directory) -> Evidence:
+    if any(map(directory.holds, _FIRST_FILES)):
+        return Evidence.FILES
+    return Evidence.LIKELY_NAME if re.fullmatch(r"global_step\d+", directory.final_name) else Evidence.NONE
+
+
+def matches(case: Case) -> bool:
+    return any(map(FILE.fullmatch, (*case.files, *case.before)))
 
 
 def _grid(files: Listing, kind: str) -> Grid:
@@ -26,8 +48,8 @@ def _first(files: Listing, grid: Grid) -> dict[object, object]:
     return contents.torch_fields(files.get(grid.get(0, {}).get(0, "?")))
 
 
-def describe(case: Case) -> Facts:
-    return Facts(
+def describe(case: Case) -> Summary:
+    return Summary(
         "deepspeed", contents.count(_first(case.files, _grid(case.files, "model")).get("global_steps"))
     )
 
@@ -72,7 +94,22 @@ def _data_ranks(state: dict[object, object], shard: dict[object, object]) -> int
 
 
 def _require_parts(files: Listing, before: Listing, has_optimizer: bool) -> None:
-    """Nothing counts the files of layers and experts, or says that bf16 alone shards the optimizer."""
+    """Require the layer, expert and bf16 optimizer files that the save before had.
+
+    No file records how many layers and experts there are, or that bf16 without ZeRO shards the optimizer.
+    """
     for name in sorted(before.keys() - files.keys()):
         if _PART.fullmatch(name) or (not has_optimizer and name.startswith("bf16_zero_pp_rank_")):
             raise MissingFiles(f"{name} is missing, which the checkpoint before had")
+
+
+LAYOUT = Layout(
+    "deepspeed",
+    recognize,
+    matches,
+    check,
+    describe,
+    shards=ShardFormat(FILE, check),
+    pointers=(PointerFile("latest", required_by="deepspeed"), PointerFile("latest_universal")),
+    series="global_step*",
+)

@@ -1,26 +1,38 @@
-"""Megatron-LM: iter_N holds a distributed checkpoint and then `metadata.json`, or a directory a rank."""
+"""Megatron-LM: iter_N holds a distributed checkpoint and then `metadata.json`, or a directory per rank."""
 
 import re
 
 from ckptfs.formats.pickles import fields
 from ckptfs_lifecycle.layouts import compare, contents, parts
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, MissingFiles
+from ckptfs_lifecycle.layouts.model import (
+    Case,
+    Directory,
+    Evidence,
+    Fault,
+    Layout,
+    MissingFiles,
+    PointerFile,
+)
 
 _RANK = re.compile(r"mp_rank_\d\d(_\d{3}){0,2}(?=/)")
 _MODEL = "model_optim_rng.pt"
 _OPTIMIZER = "distrib_optim.pt"
 _MARKER = "metadata.json"
+_TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def recognize(directory: Directory) -> Evidence:
+    name = directory.final_name
+    if re.fullmatch(r"iter_\d{7,}", name) or (name == "release" and directory.has(directory.run, _TRACKER)):
+        return Evidence.NAME
+    return Evidence.NONE
 
 
 def matches(case: Case) -> bool:
-    """Other programs name directories iter_N too."""
+    """Look for Megatron's own files, because other programs name directories iter_N too."""
     return case.found.layout == "megatron" and any(
         name in (_MARKER, "common.pt") or _RANK.match(name) for name in (*case.files, *case.before)
     )
-
-
-def describe(case: Case) -> Facts:
-    return Facts("megatron")
 
 
 def check(case: Case) -> set[str]:
@@ -54,3 +66,13 @@ def _check_ranks(case: Case, ranks: list[str]) -> None:
         for rank in ranks:
             if f"{rank}/{_OPTIMIZER}" not in files and f"{rank}/{_OPTIMIZER}" in case.before:
                 raise MissingFiles(f"{rank}/{_OPTIMIZER} is missing, which the checkpoint before had")
+
+
+LAYOUT = Layout(
+    "megatron",
+    recognize,
+    matches,
+    check,
+    pointers=(PointerFile(_TRACKER, required_by="megatron", step_directory="iter_{:07d}"),),
+    run_entries=(_TRACKER,),
+)

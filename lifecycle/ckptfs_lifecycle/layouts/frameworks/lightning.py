@@ -6,19 +6,22 @@ from ckptfs.formats import torch_files, zips
 from ckptfs.formats.base import Source, Unreadable
 from ckptfs.formats.pickles import Call, fields
 from ckptfs_lifecycle.layouts import contents
-from ckptfs_lifecycle.layouts.model import Facts
+from ckptfs_lifecycle.layouts.model import Directory, Evidence, Layout, PointerFile, Summary
 
 _SCALARS = {"FloatStorage": struct.Struct("<f"), "DoubleStorage": struct.Struct("<d")}
 _MAX_BEST = 10
 """With save_top_k=-1, which the file does not record, `best_k_models` lists every checkpoint."""
 
 
-def matches(state: dict[object, object]) -> bool:
-    return "pytorch-lightning_version" in state
+def recognize(directory: Directory) -> Evidence:
+    """The sharded strategies write a directory where the file would be. `plain` validates it."""
+    return Evidence.NAME if directory.final_name.endswith(".ckpt") else Evidence.NONE
 
 
-def describe(source: Source, file: torch_files.TorchZip) -> Facts:
+def describe_file(source: Source, file: torch_files.TorchZip) -> Summary | None:
     state = fields(file.value)
+    if "pytorch-lightning_version" not in state:
+        return None
     layout, best, metrics = "lightning", set(), {}
     for callback in map(fields, fields(state.get("callbacks")).values()):
         if callback.get("last_model_path"):
@@ -28,7 +31,7 @@ def describe(source: Source, file: torch_files.TorchZip) -> Facts:
             paths = [callback.get("best_model_path"), *(top_k if len(top_k) <= _MAX_BEST else ())]
             best |= {contents.base(path) for path in paths if isinstance(path, str) and path}
             metrics[monitor] = _scalar(source, file, callback.get("current_score"))
-    return Facts(
+    return Summary(
         layout, contents.count(state.get("global_step")), contents.numbers(metrics), tuple(sorted(best))
     )
 
@@ -45,3 +48,12 @@ def _scalar(source: Source, file: torch_files.TorchZip, value: object) -> object
                 offset = zips.data_offset(source, member) + index * element.size
                 return element.unpack(source.take(offset, element.size))[0]
     return value
+
+
+LAYOUT = Layout(
+    "lightning",
+    recognize,
+    describe_file=describe_file,
+    pointers=(PointerFile("last.ckpt", required_by="lightning-last"),),
+    run_entries=("lightning_logs", "last.ckpt"),
+)

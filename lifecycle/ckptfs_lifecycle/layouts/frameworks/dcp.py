@@ -5,11 +5,23 @@ import re
 from ckptfs.formats import pickles
 from ckptfs.formats.base import Torn, Unreadable
 from ckptfs_lifecycle.layouts import compare, contents
-from ckptfs_lifecycle.layouts.model import Case, Fault, Listing
+from ckptfs_lifecycle.layouts.model import (
+    Case,
+    Directory,
+    Evidence,
+    Fault,
+    Layout,
+    Listing,
+    ShardFormat,
+)
 
 FILE = re.compile(r"__\d+_\d+\.distcp|(__\d+)?\.metadata")
 _SHARD = re.compile(r"__(\d+)_\d+\.distcp")
 _BLOCK = 512
+
+
+def recognize(directory: Directory) -> Evidence:
+    return Evidence.FILES if directory.holds("_") and directory.holds_numbered("__") else Evidence.NONE
 
 
 def check(case: Case, prefix: str) -> set[str]:
@@ -55,3 +67,7 @@ def _sizes(files: Listing, index: str) -> dict[str, int]:
     if not sizes:
         raise Unreadable("it names no shards")
     return sizes
+
+
+# The rest of the directory is the user's own, so `plain` validates it and finds the shards there.
+LAYOUT = Layout("dcp", recognize, shards=ShardFormat(FILE, check))

@@ -1,22 +1,65 @@
-"""Orbax: a rename commits it, but it is deleted in place, so its indexes are checked against its files."""
+"""Orbax: a rename commits a save, but deletion is in place, so the indexes are checked against the files."""
 
 import re
+from string import digits
 
 from ckptfs.formats import ocdbt
 from ckptfs.formats.base import Source, Torn, Unreadable
 from ckptfs_lifecycle.layouts import compare, contents
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, MissingFiles
+from ckptfs_lifecycle.layouts.model import (
+    Case,
+    Directory,
+    Evidence,
+    Fault,
+    Has,
+    Layout,
+    Listing,
+    MissingFiles,
+    Summary,
+)
 
 FILE = re.compile(r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt")
 _STEP_METADATA = "_CHECKPOINT_METADATA"
 _TREE_METADATA = re.compile("_METADATA")
+_OWN_FILES = (_STEP_METADATA, "_METADATA", "manifest.ocdbt")
+_ITEMS = ("default", "metrics", "items", "state", "params", "commit_success.txt")
+_SIBLING_PROBES = 24
 
 
-def describe(case: Case) -> Facts:
+def recognize(directory: Directory) -> Evidence:
+    name, holds = directory.final_name, directory.holds
+    if ".orbax-checkpoint-tmp" in directory.name:
+        return Evidence.CERTAIN
+    if holds("_") and any(map(holds, _OWN_FILES)):
+        return Evidence.FILES
+    # A bare number is as often a job's id. Orbax picks it even when it is empty or half deleted.
+    if name.isascii() and name.isdigit() and (not holds("") or any(map(holds, _ITEMS))):
+        return Evidence.LIKELY_NAME if _has_step(directory.run, directory.has) else Evidence.NONE
+    return Evidence.NONE
+
+
+def _has_step(run: str, has: Has) -> bool:
+    """Whether the run holds an Orbax step. This tries a few directories, finding their names by digit."""
+    pending = [""]
+    for _ in range(_SIBLING_PROBES):
+        if not pending:
+            break
+        prefix = pending.pop()
+        if prefix and has(f"{run}/{prefix}" if run else prefix, _STEP_METADATA):
+            return True
+        pending += [prefix + digit for digit in digits if has(run, prefix + digit)]
+    return False
+
+
+def matches(case: Case) -> bool:
+    return case.found.layout == "orbax" or bool(contents.directories(case.files, FILE))
+
+
+def describe(case: Case) -> Summary:
     metrics = contents.json_object(case.files.get("metrics/metrics"))
     if not metrics:
         metrics = (contents.json_object(case.files.get(_STEP_METADATA)) or {}).get("metrics")
-    return Facts("orbax", metrics=contents.numbers(metrics) if isinstance(metrics, dict) else {})
+    return Summary("orbax", metrics=contents.numbers(metrics) if isinstance(metrics, dict) else {})
 
 
 def check(case: Case) -> set[str]:
@@ -72,3 +115,7 @@ def _check_database(files: Listing, prefix: str) -> None:
         return
     for name, size in sorted(sizes.items()):
         contents.require(files, prefix + name, size)
+
+
+# Without the optimizer's files, the metadata would name an item that is gone.
+LAYOUT = Layout("orbax", recognize, matches, check, describe, optimizer_is_removable=False)

@@ -1,17 +1,49 @@
-"""A directory of the user's own making. It is whole when its files are, and it has what the last one had."""
+"""Any other directory. It is whole when its files are intact and it has the files of the save before."""
 
-from ckptfs_lifecycle.layouts import compare, contents, dcp, deepspeed, hf, names, parts
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault
+import re
+
+from ckptfs_lifecycle.layouts import compare, contents, names, parts
+from ckptfs_lifecycle.layouts.frameworks import dcp, deepspeed, hf
+from ckptfs_lifecycle.layouts.model import (
+    Case,
+    Directory,
+    Evidence,
+    Fault,
+    Layout,
+    Summary,
+)
+
+_COUNTER = r"(?:checkpoint|ckpt|chkpt|snapshot|(?:global[-_]?)?step|iter|iteration|epoch|update)[-_=.]?\d+"
+_STEP_DIRECTORY = re.compile(
+    rf"(?:(?:checkpoint|ckpt|model|best|last)[-_])*{_COUNTER}"
+    rf"(?:[-_]{_COUNTER}|[-_][a-z_]*(?:loss|acc|ppl|score)[-_=]?-?\d+\.\d+|-last)*",
+    re.IGNORECASE,
+)
+_PREFIXED = re.compile(r".+[-_](?:checkpoint|ckpt)[-_]\d+")
+_REUSED = re.compile(
+    r"(?:(?:checkpoint|ckpt)[-_])?(?:last|latest|best)(?:[-_](?:checkpoint|ckpt|model))?"
+    r"|(?:checkpoint|ckpt)[-_]final"
+)
+_WEIGHTS = ("model.", "model-00001-of-", "optim", "pytorch_model", "adapter_model.")
 
 
-def describe(case: Case) -> Facts:
+def recognize(directory: Directory) -> Evidence:
+    name = directory.final_name
+    if _STEP_DIRECTORY.fullmatch(name):
+        return Evidence.GENERIC_NAME
+    if (_PREFIXED.fullmatch(name) or _REUSED.fullmatch(name)) and any(map(directory.holds, _WEIGHTS)):
+        return Evidence.GENERIC_NAME
+    return Evidence.NONE
+
+
+def describe(case: Case) -> Summary:
     if case.found.layout == "lightning":
-        return Facts("lightning")
-    return Facts("dcp" if contents.directories(case.files, dcp.FILE) else "directory")
+        return Summary("lightning")
+    return Summary("dcp" if contents.directories(case.files, dcp.FILE) else "directory")
 
 
 def _begins_next_save(case: Case, temporary: str) -> bool:
-    """`model.pt.tmp` takes nothing from a save that has written its own `model.pt`."""
+    """Whether a temporary file is the next save's: `model.pt.tmp`, when this save has its `model.pt`."""
     final = names.without_temporary(temporary)
     now, before = case.files.get(final), case.replaced.get(final)
     return final != temporary and now is not None and (before is None or before.version != now.version)
@@ -55,3 +87,6 @@ def check(case: Case) -> set[str]:
             raise Fault(f"{name} is empty")
     hf.require_not_first_attempt(case)
     return leftovers
+
+
+LAYOUT = Layout("directory", recognize, lambda _: True, check, describe)

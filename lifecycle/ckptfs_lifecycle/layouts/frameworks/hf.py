@@ -1,4 +1,4 @@
-"""Hugging Face Trainer: `trainer_state.json` comes last, but for the RNG files of slower ranks."""
+"""Hugging Face Trainer: `trainer_state.json` is written last, except for slower ranks' RNG files."""
 
 import math
 import re
@@ -6,10 +6,21 @@ from contextlib import suppress
 
 from ckptfs.formats.base import Unreadable
 from ckptfs.formats.pickles import fields
-from ckptfs_lifecycle.layouts import contents, deepspeed, parts
-from ckptfs_lifecycle.layouts.model import Case, Facts, Fault, Listing, MissingFiles
+from ckptfs_lifecycle.layouts import contents, parts
+from ckptfs_lifecycle.layouts.frameworks import deepspeed
+from ckptfs_lifecycle.layouts.model import (
+    Case,
+    Directory,
+    Evidence,
+    Fault,
+    Layout,
+    Listing,
+    MissingFiles,
+    Summary,
+)
 
 STATE = "trainer_state.json"
+_DIRECTORY = re.compile(r"checkpoint-\d+")
 _MAX_METRICS = 10_000
 _ARGUMENTS = "training_args.bin"
 _RNG = re.compile(r"rng_state(?:_(\d+))?\.pth")
@@ -18,7 +29,14 @@ _OWN = re.compile(
     r"|rng_state[^/]*|training_args\.bin"
 )
 _BESIDE_WEIGHTS = re.compile(r"rng_state.*|scheduler\.pt|scaler\.pt|training_args\.bin|latest|.*\.metadata")
-_OF_A_LOOP = re.compile(r"optim|scheduler|states?[._]")
+_CUSTOM_LOOP_FILE = re.compile(r"optim|scheduler|states?[._]")
+
+
+def recognize(directory: Directory) -> Evidence:
+    if not _DIRECTORY.fullmatch(directory.final_name):
+        return Evidence.NONE
+    nested = directory.holds_numbered("checkpoint-") and not directory.holds_own_number("checkpoint-")
+    return Evidence.RUN if nested else Evidence.CERTAIN
 
 
 def matches(case: Case) -> bool:
@@ -30,16 +48,20 @@ def matches(case: Case) -> bool:
 
 
 def require_not_first_attempt(case: Case) -> None:
-    """The Trainer begins with `save_pretrained`, so only another of the same shape shows an export."""
+    """Fail if the checkpoint may be the start of a run's first Trainer save.
+
+    The Trainer begins with `save_pretrained`, so a torn save looks like an export. Only an earlier
+    checkpoint of the same shape shows that it is one.
+    """
     files = case.files
     pretrained = "transformers_version" in (contents.json_object(files.get("config.json")) or {})
     adapter = any(name.startswith("adapter_") for name in files)
-    own = any(contents.is_done_marker(name) or _OF_A_LOOP.search(name) for name in files)
+    own = any(contents.is_done_marker(name) or _CUSTOM_LOOP_FILE.search(name) for name in files)
     if case.found.layout == "hf" and (pretrained or adapter) and not own and not case.before:
         raise MissingFiles(f"{STATE} is missing, and no other checkpoint of the run does without it")
 
 
-def describe(case: Case) -> Facts:
+def describe(case: Case) -> Summary:
     state = contents.json_object(case.files.get(STATE)) or {}
     step = contents.count(state.get("global_step"))
     metrics: dict[str, float] = {}
@@ -53,7 +75,7 @@ def describe(case: Case) -> Facts:
         best = (contents.base(path.rstrip("/")),)
     elif best_step := contents.count(state.get("best_global_step")):
         best = (f"checkpoint-{best_step}",)
-    return Facts(_flavour(case.files), step, metrics, best)
+    return Summary(_flavour(case.files), step, metrics, best)
 
 
 def _flavour(files: Listing) -> str:
@@ -96,7 +118,7 @@ def _training_state(files: Listing) -> set[str]:
 
 
 def _check_training_state(case: Case, promised: bool) -> None:
-    """Without these the Trainer resumes with a fresh optimizer or other random numbers, and says nothing."""
+    """Require the optimizer, scheduler and RNG state. The Trainer would silently resume without them."""
     have = _training_state(case.files)
     if promised:
         wanted = {"optimizer", "RNG"} | ({"scheduler"} if "optimizer.pt" in case.files else set())
@@ -127,9 +149,12 @@ def _check_ranks(case: Case, state: dict[str, object], arguments: dict[object, o
 
 
 def _resized(state: dict[str, object], before: Listing) -> bool:
-    """A job of another size has another batch size, or takes another number of steps for an epoch."""
+    """Whether the number of ranks changed, as a new batch size or number of steps in an epoch shows."""
     now, then = contents.numbers(state), contents.numbers(contents.json_object(before.get(STATE)) or {})
     if now.get("train_batch_size") != then.get("train_batch_size"):
         return True
     paces = [one.get("global_step", 0) / one["epoch"] for one in (now, then) if one.get("epoch")]
     return len(paces) == 2 and not math.isclose(paces[0], paces[1], rel_tol=0.05)
+
+
+LAYOUT = Layout("hf", recognize, matches, check, describe)
