@@ -6,6 +6,7 @@ import fcntl
 import os
 import threading
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 from ckptfs.mount.relay import protocol as fuse
@@ -16,6 +17,15 @@ _KEEP_SIZE = 1
 _BODY = fuse.IN_HEADER.size
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+
+class NoPassthrough(StrEnum):
+    """Why a mount has no kernel passthrough. `status` shows the value."""
+
+    SWITCHED_OFF = "it was switched off"
+    KERNEL = "the kernel does not offer it"
+    NEEDS_ROOT = "it needs root"
+    FILE_SYSTEM = "the store's file system lacks it"
 
 
 @dataclass
@@ -46,20 +56,20 @@ class DataPath:
         self._nodes: dict[int, _Node] = {}
         self._direct_mmap = False
         self.files: dict[int, OpenFile] = {}
-        self.why_no_passthrough: str | None = "it was switched off"
+        self.why_no_passthrough: NoPassthrough | None = NoPassthrough.SWITCHED_OFF
 
     def negotiated(self, flags2: int, *, wanted: bool) -> None:
         """Find out whether passthrough really works, now that the kernel has said what it offers."""
         self._direct_mmap = bool(flags2 & fuse.DIRECT_IO_ALLOW_MMAP)
         if wanted and not flags2 & fuse.PASSTHROUGH:
-            self.why_no_passthrough = "the kernel does not offer it"
+            self.why_no_passthrough = NoPassthrough.KERNEL
         elif wanted:
             try:
                 self._unregister(self._register(self._hot_dir.parent / "catalog.lock"))
                 self.why_no_passthrough = None
             except OSError as error:
                 denied = error.errno == errno.EPERM
-                self.why_no_passthrough = "it needs root" if denied else "the store's file system lacks it"
+                self.why_no_passthrough = NoPassthrough.NEEDS_ROOT if denied else NoPassthrough.FILE_SYSTEM
 
     def _register(self, path: Path) -> int:
         """The kernel keeps this descriptor until the last reader goes. A writable one would stop sealing."""

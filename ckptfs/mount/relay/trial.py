@@ -12,13 +12,13 @@ from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
 from ckptfs.mount.relay import device
 from ckptfs.mount.relay import protocol as fuse
-from ckptfs.mount.relay.datapath import DataPath
+from ckptfs.mount.relay.datapath import DataPath, NoPassthrough
 
 _PROTOCOL = 7, 31
 _SECONDS = 10
 
 
-def try_mount(disk: Path | None, place: Path | None, *, allow_other: bool) -> str | None:
+def try_mount(disk: Path | None, place: Path | None, *, allow_other: bool) -> NoPassthrough | None:
     """Mount and unmount. Return why a store on the disk of the directory `disk` would get no passthrough.
 
     AppArmor decides by the mount point's path, so the trial is on `place` itself, if that is given.

@@ -10,6 +10,7 @@ from pathlib import Path
 from ckptfs.config.settings import Settings
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
+from ckptfs.mount.relay.datapath import NoPassthrough
 from ckptfs.mount.relay.trial import try_mount
 from ckptfs.store.store import check_place
 from ckptfs.text.units import format_size
@@ -21,8 +22,8 @@ LITTLE_ROOM = 1_000_000_000
 _BLOCK, _MAX_BLOCKS, _MAX_SECONDS = 4 << 20, 64, 2.0
 _OTHER_DISK = "Pass --store with a directory on a local disk, such as ext4 or XFS on NVMe."
 _FOR_PASSTHROUGH = {
-    "the kernel does not offer it": "Use Linux 6.9 or newer, built with CONFIG_FUSE_PASSTHROUGH.",
-    "it needs root": "Mount as root outside any user namespace, with --allow-other.",
+    NoPassthrough.KERNEL: "Use Linux 6.9 or newer, built with CONFIG_FUSE_PASSTHROUGH.",
+    NoPassthrough.NEEDS_ROOT: "Mount as root outside any user namespace, with --allow-other.",
 }
 
 
