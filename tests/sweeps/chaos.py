@@ -31,8 +31,8 @@ from sweeps.chaos_checks import Checks
 from sweeps.chaos_job import Job
 from sweeps.chaos_runs import Broken, require
 
-WEATHER = {"clear": 40, "faults": 36, "timeout": 2, "outage": 10, "full disk": 12}
-WEATHER |= {"bad disk": 24, "expired keys": 10}
+FAULTS = {"no fault": 40, "S3 errors": 36, "timeout": 2, "outage": 10, "full disk": 12}
+FAULTS |= {"bad disk": 24, "expired keys": 10}
 VICTIMS = {"worker": 42, "mover": 28, "command": 30}
 ENDINGS = {"none": 40, "relay": 18, "power": 22, "node": 6, "catalog": 12, "primary": 12}
 DISK_FAULTS = [("read", "hot", False), ("read", "hot", True), ("write", "hot", True), ("fsync", "hot", True)]
@@ -86,26 +86,26 @@ class Chaos:
         self.trail.append(done.stderr)
         require(8, done.returncode == 0, f"mount failed: {done.stderr}")
 
-    def round(self, weather=None, victims=None, ending=None, large=None):
+    def round(self, fault=None, victims=None, ending=None, large=None):
         """`large` is the size of one more file for the job to save."""
-        weather, ending, job = weather or self.pick(WEATHER), ending or self.pick(ENDINGS), self.job
+        fault, ending, job = fault or self.pick(FAULTS), ending or self.pick(ENDINGS), self.job
         victims = victims or [self.pick(VICTIMS) for _ in range(self.chance.randint(2, 7))]
-        if large is None and weather != "full disk" and self.chance.random() < LARGE_SHARE:
+        if large is None and fault != "full disk" and self.chance.random() < LARGE_SHARE:
             large = self.chance.randrange(*LARGE_BYTES)
-        self.trail.append(f"{time.strftime('%X')} {weather}; {victims}; {ending}; large {large}")
-        self.counts[f"rounds with {weather}"] += 1
+        self.trail.append(f"{time.strftime('%X')} {fault}; {victims}; {ending}; large {large}")
+        self.counts[f"rounds with {fault}"] += 1
         self.counts["large files"] += bool(large)
         if ending == "primary":
             self.checks.await_replica()
             self.proxy.inject(503, 1 << 30, "PUT", self.replica, lambda _: self.chance.random() < 0.9)
         failures = self.bad_disk.failures
         job.start(large)
-        self.bring(weather)
+        self.inject(fault)
         for victim in victims:
             getattr(self, f"kill_{victim}")()
-            if weather == "clear" and self.chance.random() < 0.15:
+            if fault == "no fault" and self.chance.random() < 0.15:
                 self.checks.sync()
-        require(1, job.makes_calls(self.chance.randint(1, 30)), f"saves stopped, with {weather}")
+        require(1, job.makes_calls(self.chance.randint(1, 30)), f"saves stopped, with {fault}")
         if ending == "none":
             job.stop()
         self.bad_disk.mend()
@@ -113,20 +113,20 @@ class Chaos:
         self.counts.update({f"failed {call}s of the disk": count for call, count in failures.items()})
         if failures["fsync"] and ending == "none":  # The next mount sets aside the ordinary files in doubt.
             ending = "relay"
-        if ending == "none" and weather == "outage":
+        if ending == "none" and fault == "outage":
             self.checks.refuse_to_sync()
         if ending != "none":
             self.crash(ending)
         self.counts["S3 faults"] += sum(request.fault is not None for request in self.proxy.requests)
         self.proxy.requests.clear()
         self.proxy.heal()
-        if weather == "expired keys":
+        if fault == "expired keys":
             self._renewal.join()
-        if weather == "full disk":
+        if fault == "full disk":
             self.disk.empty()
             for run in job.runs:  # What the job has since deleted may have been dropped for room.
                 run.fsynced = min(run.fsynced, run.durable)
-        allowed = {errno.ENOSPC} if weather == "full disk" else set()
+        allowed = {errno.ENOSPC} if fault == "full disk" else set()
         allowed |= {errno.ENOTCONN, errno.ECONNABORTED} if ending != "none" else set()
         allowed |= {errno.EIO} if failures else set()
         if job.error and getattr(job.error, "errno", None) not in allowed:
@@ -141,26 +141,26 @@ class Chaos:
         shutil.rmtree(self.node.store / "set-aside", ignore_errors=True)
         require(8, "Traceback" not in self.node.log, "there is a traceback in the log")
 
-    def bring(self, weather):
-        if weather == "faults":
+    def inject(self, fault):
+        if fault == "S3 errors":
             self.proxy.inject_at_random(0.2, self.chance.random(), (*PASSING_FAULTS, 504))
-        elif weather == "timeout":  # The client gives up and tries again. The first request arrives late.
+        elif fault == "timeout":  # The client gives up and tries again. The first request arrives late.
             gate = self.proxy.inject(Gate(), method="PUT", key=self.chance.choice(["packs", "meta", "snap"]))
             require(1, gate.reached.wait(60), "nothing is being published")
             seen = len(self.proxy.seen("PUT", "snap"))
             eventually(lambda: len(self.proxy.seen("PUT", "snap")) > seen, 90)
-        elif weather == "outage":
+        elif fault == "outage":
             self.proxy.down = True
-        elif weather == "bad disk":
+        elif fault == "bad disk":
             self.proxy.down = self.chance.random() < 0.5  # Only a save that waits for its upload is fsynced.
             for call, target, once in self.chance.sample(DISK_FAULTS, 3):
                 self.job.makes_calls(self.chance.randint(1, 30))
                 self.bad_disk.fail(call, target, once=once)
-        elif weather == "expired keys":
+        elif fault == "expired keys":
             self.keys.expire()
             self._renewal = threading.Timer(self.chance.uniform(0, 4), self.keys.renew)
             self._renewal.start()
-        elif weather == "full disk":
+        elif fault == "full disk":
             self.job.makes_calls(self.chance.randint(1, 30))
             self.disk.fill(self.chance.randrange(1 << 20))
             if self.chance.random() < 0.5:  # Also take the room that the catalog has just given itself.

@@ -27,7 +27,7 @@ def start(tmp_path, s3):
 
 def test_no_promise_breaks(start):
     chaos = start(1)
-    chaos.round("faults", ["worker", "mover", "command"], "power", large=0)
+    chaos.round("S3 errors", ["worker", "mover", "command"], "power", large=0)
     chaos.round("full disk", ["worker"], "relay")
     chaos.round("expired keys", ["worker"], "primary", large=20 << 20)
     chaos.round("bad disk", ["worker"], "catalog", large=0)

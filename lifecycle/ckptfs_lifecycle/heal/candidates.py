@@ -11,7 +11,10 @@ from ckptfs_lifecycle.heal.plan import Run
 
 
 def lost_versions(store: Store, run: Run) -> set[int]:
-    """Of the checkpoints that a pointer names, and of each series from its newest back to a sound one."""
+    """Return the versions with no good copy, among the checkpoints that a resume could pick.
+
+    Those are the ones that a pointer names, and each series from its newest back to the first sound one.
+    """
     lost, is_lost = set[int](), cache(partial(has_no_good_copy, store))
 
     def is_sound(generation: Generation) -> bool:
@@ -32,7 +35,10 @@ def lost_versions(store: Store, run: Run) -> set[int]:
 
 
 def suspects(store: Store, generation: Generation) -> set[int]:
-    """Its versions with a bad chunk. Every node of a job asks, so the first to find none says so."""
+    """Return a generation's versions that have a bad chunk.
+
+    Every node of a job asks, so the first that finds none records that for the others.
+    """
     catalog = store.catalog
     with catalog.read() as tx:
         moment = [tx.get(SNAPSHOT), catalog.changes.newest()]  # A chunk that goes bad is a change.

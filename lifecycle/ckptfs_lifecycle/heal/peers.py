@@ -13,7 +13,7 @@ _QUIET_SECONDS = 3.0
 
 
 def await_heartbeats(store: Store, tell: Notify) -> None:
-    """Return once every other node has been heard from, or buried."""
+    """Return once every other node has been heard from, or declared dead."""
     nodes = store.catalog.nodes
     started, told = nodes.now(), False
     while silent := [node for node in retrying(nodes.others) if node.seen_at < started]:

@@ -1,4 +1,4 @@
-"""What a store does about a mount that ended badly. It runs whenever a store is taken."""
+"""Recovery from a mount that ended badly. It runs whenever a command or a mount takes the store."""
 
 import os
 from contextlib import suppress
@@ -24,6 +24,7 @@ _CLOCK_SLACK = 0.05
 
 
 def recover(store: Store, tell: Notify) -> None:
+    """Seal the files that were left open, and set aside those that are in doubt or unknown to the catalog."""
     catalog = store.catalog
     if not store.knows_hot_files:
         _disown_hot_files(store, tell)
@@ -88,7 +89,10 @@ def _keep_rewritten(store: Store, aside: SetAside, tell: Notify) -> None:
 
 
 def _disown_hot_files(store: Store, tell: Notify) -> None:
-    """Some may never have been uploaded, and only the other catalog knew which, or what they were called."""
+    """Set aside all hot files of a store that has moved to another catalog.
+
+    Some may never have been uploaded, and only the other catalog knew which, or what they were called.
+    """
     if any(store.hot_dir.iterdir()):
         aside = SetAside(store).path
         aside.mkdir(parents=True, exist_ok=True)
@@ -165,7 +169,7 @@ def _keep_doubted(
 
 
 def _doubt(store: Store, aside: SetAside, version: Version, tell: Notify) -> None:
-    """Never take for whole a version whose bytes may not have reached the disk."""
+    """Mark as damaged a version whose bytes may not have reached the disk, and set those bytes aside."""
     catalog = store.catalog
     catalog.versions.update(version.id, damaged=1)
     inode = catalog.tree.inode(catalog.tree.inode_of_version(version.id) or 0)
