@@ -28,7 +28,7 @@ from ckptfs_lifecycle.cluster.node_failure import fail_overdue_nodes
 from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.hot_tier.tier import HotTier
 from ckptfs_lifecycle.service.hooks import MountHooks
-from ckptfs_lifecycle.session import attach
+from ckptfs_lifecycle.session.writer_session import WriterSession
 
 T = TypeVar("T")
 SHARDS = 8
@@ -75,7 +75,7 @@ class Node:
         self.ranks, self._chunks = range(number * SHARDS, (number + 1) * SHARDS), chunks
         store.catalog.nodes.join(_LEASE, impatient=False)
         if not number:
-            attach.become_writer(store, lambda _: None, create=True, wait=False)
+            WriterSession(store).claim(lambda _: None, create=True)
         store.catalog.nodes.set_state(State.JOINED)
         fs = FileSystem(store, MountHooks(store))
         self._names, self._files, self._node_rules = fs.names, fs.files, fs.node_rules

@@ -7,7 +7,6 @@ newcomer waits; safety rests on the epochs alone.
 
 import math
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ckptfs.errors import CkptfsError, Fenced, Held
+from ckptfs.linux.supervisor import Supervisor
 from ckptfs.remote import AlreadyExists, NotFound
 from ckptfs.repository.marker import FORMAT
 from ckptfs.repository.repository import Repository
@@ -82,20 +82,18 @@ class Lease:
 @contextmanager
 def renewed(lease: Lease) -> Iterator[None]:
     """Keep a lease alive in the background. Being fenced shows at the next commit."""
-    over = threading.Event()
 
-    def renew() -> None:
-        while not over.wait(lease.seconds / 3):
-            with suppress(CkptfsError):
-                lease.renew()
+    def renew() -> float:
+        with suppress(CkptfsError):
+            lease.renew()
+        return lease.seconds / 3
 
-    thread = threading.Thread(target=renew, name="lease", daemon=True)
-    thread.start()
+    loop = Supervisor("lease")
+    loop.repeat(renew, delay=lease.seconds / 3)
     try:
         yield
     finally:
-        over.set()
-        thread.join()
+        loop.stop()
 
 
 def claim(

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.state import PACKS_COPIED, SNAPSHOT
 from ckptfs.errors import CkptfsError
+from ckptfs.linux.supervisor import Supervisor
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
 
@@ -93,21 +94,19 @@ def for_drain(store: Store, timeout: float | None = None) -> Deadline:
 @contextmanager
 def alarm(deadline: Deadline) -> Iterator[threading.Event]:
     """Yield an event that is set when the deadline passes, for work that cannot ask."""
-    late, over = threading.Event(), threading.Event()
+    late, loop = threading.Event(), Supervisor("deadline")
 
-    def watch() -> None:
-        while not (late.is_set() or over.wait(0.02)):
-            with suppress(CkptfsError):  # The work meets the same fault, and reports it.
-                if deadline.passed():
-                    late.set()
+    def watch() -> float | None:
+        with suppress(CkptfsError):  # The work meets the same fault, and reports it.
+            if deadline.passed():
+                late.set()
+        return None if late.is_set() else 0.02
 
-    thread = threading.Thread(target=watch, name="deadline", daemon=True)
-    thread.start()
+    loop.repeat(watch, delay=0.02)
     try:
         yield late
     finally:
-        over.set()
-        thread.join()
+        loop.stop()
 
 
 def how_to_finish(store: Store) -> str:

@@ -20,7 +20,7 @@ from ckptfs.repository import snapshots
 PUBLISHER_DIES_ONCE = """
 import os, sys
 if "ckptfs_lifecycle.service.mover" in sys.orig_argv:
-    from ckptfs_lifecycle.publishing.publisher import Publisher
+    from ckptfs_lifecycle.publish.publisher import Publisher
     publish = Publisher.publish
     def dying(*arguments, **options):
         if os.path.exists(os.environ["FUSE"]):

@@ -6,11 +6,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
 
-from ckptfs.catalog.state import EPOCH, ERROR, FENCED
+from ckptfs.catalog.state import ERROR, FENCED
 from ckptfs.errors import Cancelled, CkptfsError
 from ckptfs.model import Version
-from ckptfs.repository.lease import Lease
-from ckptfs.store.remotes import primary
+from ckptfs.store.epoch import recorded_lease
 from ckptfs.store.store import Store
 from ckptfs.store.unreadable import unreadable
 from ckptfs_lifecycle.publish.open_files import awaits_capture, capture_open_files
@@ -88,11 +87,8 @@ class Uploader:
 
     def _connect(self) -> Publisher | None:
         """None until the cluster has the remote's lease."""
-        store = self._store
-        if self._publisher is None and (epoch := self._catalog.get(EPOCH)):
-            self._publisher = Publisher(
-                store, Lease(primary(store), store.id, epoch, store.settings.lease_time)
-            )
+        if self._publisher is None and (lease := recorded_lease(self._store)):
+            self._publisher = Publisher(self._store, lease)
         return None if self._catalog.get(FENCED) else self._publisher
 
     def _pack(self, publisher: Publisher, versions: list[Version]) -> object:

@@ -4,13 +4,13 @@ import logging
 import os
 import select
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from ckptfs.catalog.event_log import EventLog
 from ckptfs.catalog.state import MOUNT
+from ckptfs.linux.supervisor import UNTIL_WOKEN, Supervisor
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
 from ckptfs_lifecycle.monitor.events import Event
@@ -26,12 +26,11 @@ class Hook:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._queue = EventLog(store.catalog, "hook", MAX_QUEUED)
-        self._news = threading.Event()
         self._deadline: float | None = None
-        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._loop = Supervisor("hook")
         self.problem: str | None = None
         """Why the last call failed, if it did."""
-        self._thread.start()
+        self._loop.repeat(self._run_queued, delay=UNTIL_WOKEN, final_round=True)
 
     def add(self, events: Iterable[Event]) -> None:
         with self._store.catalog.write() as tx:
@@ -41,28 +40,23 @@ class Hook:
                 log.warning("The hook is %d events behind, so the oldest were dropped.", MAX_QUEUED)
 
     def wake(self) -> None:
-        self._news.set()
+        self._loop.wake()
 
     def finish(self, deadline: float) -> None:
         """What is not done by the monotonic `deadline` is ended, and left for the next mount."""
         self._deadline = deadline
-        self.wake()
-        self._thread.join(max(0, deadline - time.monotonic()) + 1)
+        self._loop.stop(max(0, deadline - time.monotonic()) + 1)
 
     def _is_late(self) -> bool:
         return self._deadline is not None and time.monotonic() > self._deadline
 
-    def _work(self) -> None:
-        last = False
-        while not last:
-            self._news.wait()
-            self._news.clear()
-            last = self._deadline is not None
-            try:
-                while (numbers := self._queue.numbers()) and not self._is_late():
-                    self._call(numbers[0])
-            except Exception as error:  # The disk may be full. The next look tries again.
-                self.problem = f"The hook's queue cannot be used: {error}"
+    def _run_queued(self) -> float:
+        try:
+            while (numbers := self._queue.numbers()) and not self._is_late():
+                self._call(numbers[0])
+        except Exception as error:  # The disk may be full. The monitor's next round wakes this loop again.
+            self.problem = f"The hook's queue cannot be used: {error}"
+        return UNTIL_WOKEN
 
     def _call(self, number: int) -> None:
         settings = self._store.settings

@@ -4,7 +4,6 @@ With no objective, metrics or hook it looks at nothing and imports nothing.
 """
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ckptfs.catalog.state import ANNOUNCED, MONITOR_ERROR, OBJECTIVES, Key
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.linux import mounttable
+from ckptfs.linux.supervisor import Supervisor
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.monitor.objectives import objectives_of
@@ -33,8 +33,8 @@ class Monitor:
     def __init__(self, store: Store, leads: Callable[[], bool] = lambda: True) -> None:
         """In a cluster, only the mover that `leads` announces events, so that each is told once."""
         self._store, self._catalog, self._leads = store, store.catalog, leads
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._loop = Supervisor("monitor")
+        self._has_looked = False
         self._endpoints: Endpoints | None = None
         self._hook: Hook | None = None
         self._metrics: bytes | None = None
@@ -42,25 +42,23 @@ class Monitor:
         self._problems: list[str] = []
 
     def start(self) -> None:
-        self._thread.start()
+        self._loop.repeat(self._step, final_round=True)
 
     def stop(self) -> None:
         """Look once more, since the last checkpoint has only just become durable."""
         deadline = time.monotonic() + PARTING_SECONDS
-        self._stopping.set()
-        self._thread.join(PARTING_SECONDS)
+        self._loop.stop(PARTING_SECONDS)
         if self._hook:
             self._hook.finish(deadline)
 
-    def _work(self) -> None:
-        while not (self._store.is_mounted or self._stopping.wait(0.02)):
-            pass
-        last, first = False, True
-        while not last:
-            last, started = self._stopping.is_set(), time.thread_time()
-            self._round(last=last)
-            spent, first = 0 if first else time.thread_time() - started, False  # The first is mostly imports.
-            self._stopping.wait(max(self._store.settings.monitor_interval, _REST * spent))
+    def _step(self) -> float:
+        last, started = self._loop.stopping.is_set(), time.thread_time()
+        if not (last or self._has_looked or self._store.is_mounted):
+            return 0.02
+        self._round(last=last)
+        spent = time.thread_time() - started if self._has_looked else 0  # The first round is mostly imports.
+        self._has_looked = True
+        return max(self._store.settings.monitor_interval, _REST * spent)
 
     def _round(self, *, last: bool) -> None:
         problems = [self._attempt(self._listen), self._attempt(lambda: self._look(last=last))]

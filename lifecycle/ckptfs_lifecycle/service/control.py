@@ -4,7 +4,7 @@ import errno
 import os
 import subprocess
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +15,7 @@ from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.mount.relay import device
 from ckptfs.progress import Notify, Progress
-from ckptfs.repository.lease import Lease, renewed
 from ckptfs.store.deadlines import WhileMoving, for_drain, how_to_finish
-from ckptfs.store.remotes import primary
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.heal.healer import heal
@@ -29,8 +27,9 @@ from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
 from ckptfs_lifecycle.session import attach
-from ckptfs_lifecycle.session.join import joined
+from ckptfs_lifecycle.session.node import node_of
 from ckptfs_lifecycle.session.writer import Writer, taken, warn_of_inner_remotes, writer
+from ckptfs_lifecycle.session.writer_session import WriterSession
 
 _EXIT_SECONDS = 30
 """What a mount's processes may need to end, once they have drained."""
@@ -79,13 +78,13 @@ def prepare_directory(directory: Path, store: Path, tell: Notify) -> None:
     device.make_directory(directory)
 
 
-def _attach(store: Store, tell: Notify) -> None:
+def _attach(store: Store, session: WriterSession, tell: Notify) -> None:
     settings, catalog = store.settings, store.catalog
     catalog.set(EPOCH, None)
     try:
         if not settings.read_only:
             try:
-                return attach.become_writer(store, tell, create=not settings.must_exist, wait=True)
+                return session.claim(tell, create=not settings.must_exist, wait=True)
             except IsReplica as error:
                 if catalog.shared:
                     raise
@@ -106,13 +105,7 @@ def _attach(store: Store, tell: Notify) -> None:
         attach.remember_remotes(store)
         tell(f"{error} Mounting what this store has; saves will be uploaded when the remote is back.")
         catalog.set(WROTE, catalog.get(WROTE) or not settings.read_only)
-
-
-def _keeping_lease(store: Store) -> AbstractContextManager[None]:
-    """Healing may take longer than the lease lasts, and there is no mover yet to renew it."""
-    if (epoch := store.catalog.get(EPOCH)) is None:
-        return nullcontext()
-    return renewed(Lease(primary(store), store.id, epoch, store.settings.lease_time))
+        session.resume()  # The outage may have begun after the epoch was recorded.
 
 
 def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -> None:
@@ -133,13 +126,9 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
                 f"The store {store.path} is in use by the mount on {where}. Pass another --store."
             )
         store.catalog.set(DRAIN_TIMEOUT, None)
-        if store.catalog.shared:
-            with joined(store, tell, lambda: _attach(store, tell), staying=True), _keeping_lease(store):
-                heal(store, tell, starting=True)
-        else:
-            _attach(store, tell)
-            with _keeping_lease(store):
-                heal(store, tell)
+        node = node_of(store)
+        with node.attached(tell, lambda: _attach(store, node.session, tell), staying=True):
+            heal(store, tell, starting=store.catalog.shared)
         accept_config(store)
         history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned

@@ -12,11 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import (
-    EPOCH,
     ERROR,
-    FENCED,
     HURRY,
     MAINTAINED_AT,
     PROGRESS,
@@ -24,12 +21,10 @@ from ckptfs.catalog.state import (
     SYNC_WANTED,
     Key,
 )
-from ckptfs.errors import Cancelled, CkptfsError, DeclaredDead, Fenced, Held
-from ckptfs.repository.lease import Lease
+from ckptfs.errors import Cancelled, CkptfsError, DeclaredDead, Held
+from ckptfs.linux.supervisor import Supervisor
 from ckptfs.store import unreadable
-from ckptfs.store.remotes import primary
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.cluster.member import Member
 from ckptfs_lifecycle.hot_tier.tier import HotTier
 from ckptfs_lifecycle.monitor.monitor import Monitor
 from ckptfs_lifecycle.publish.publisher import Publisher
@@ -37,9 +32,8 @@ from ckptfs_lifecycle.replication.replicator import Replicator
 from ckptfs_lifecycle.retention.maintenance import maintain
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import ConfigWatcher
-from ckptfs_lifecycle.session import attach
 from ckptfs_lifecycle.session.follower import Follower
-from ckptfs_lifecycle.session.join import leave
+from ckptfs_lifecycle.session.node import node_of
 
 log = logging.getLogger(__name__)
 NICENESS = 10
@@ -58,22 +52,25 @@ class Mover:
         self._catalog = store.catalog
         self._config = ConfigWatcher(store)
         self._publisher: Publisher | None = None
-        self._connecting = threading.Lock()
+        self._creating = threading.Lock()
         self._abandon = threading.Event()
         self._published = 0
         self._logs_at = time.monotonic()
         self._progress_at = 0.0
-        self._member = Member(store, mounted=True) if store.catalog.shared else None
+        self._node = node_of(store)
+        self._loops = Supervisor(
+            "mover",
+            retry_seconds=RETRY_SECONDS,
+            on_error=lambda error: self._note(ERROR, str(error)),
+            on_recovery=self._clear_error,
+        )
 
-    def leads(self, among: int = 1) -> bool:
-        return self._member is None or self._member.rank in range(among)
+    def leads(self) -> bool:
+        return self._node.leads()
 
     def start(self) -> None:
-        store = self._store
-        pace = 1.5 if self._member else 0.5  # Every look at a shared catalog is a request to its server.
-        if self._member:
-            self._member.start()
-            self._member.start_uploading()
+        store, pace = self._store, self._node.chore_seconds
+        self._node.start()
         self._every(lambda: pace, self._keep_house)
         self._every(lambda: pace, HotTier(store).tend)
         if store.settings.read_only:
@@ -87,65 +84,48 @@ class Mover:
             self._every(lambda: 0, self._publish)
 
     def stop(self, *, drained: bool) -> None:
-        if self._member:
-            self._member.stop()
-            leave(self._store)
-        elif drained:
-            with suppress(CkptfsError):
-                self.publisher().lease.release()
+        self._node.stop(drained=drained)
 
     def _as_leader(self, work: Callable[[], object]) -> Callable[[], object]:
         return lambda: self.leads() and work()
 
     def _renew(self) -> None:
-        if self.leads(among=2):  # The next in line too, so that the lease outlives a leader.
+        if self._node.leads(among=2):  # The next in line renews too, so that the lease outlives a leader.
             lease = self.publisher().lease
-            lease.seconds = self._store.settings.lease_time  # config.toml may have changed the pace.
+            lease.seconds = self._store.settings.lease_time  # config.toml may have changed it.
             lease.renew()
 
     def _every(self, pause: Callable[[], float], work: Callable[[], object]) -> None:
-        """Do `work` again and again on a thread of its own. No failure but being fenced ends that."""
+        """Repeat `work` in the background, until this node is fenced or declared dead."""
 
-        def loop() -> None:
-            last = None
-            while True:
+        def step() -> float | None:
+            try:
+                work()
+            except DeclaredDead:
+                return None
+            except Held as error:
                 try:
-                    work()
-                    if last and not self.leads():  # A leader's next snapshot clears it.
-                        self._note(ERROR, None)
-                    last = None
-                    time.sleep(pause())
-                except DeclaredDead:
-                    return
-                except Held as error:
-                    if self._note(FENCED, str(error)):
-                        log.error("%s", error)
-                        return
-                except Exception as error:
-                    if str(error) != last:
-                        log.error("%s", error, exc_info=not isinstance(error, CkptfsError | OSError))
-                    self._note(ERROR, last := str(error))
-                    time.sleep(RETRY_SECONDS)
+                    self._node.session.fence(error)
+                except (OSError, CkptfsError):  # The disk may be full, or the catalog unreachable.
+                    return 0
+                log.error("%s", error)
+                return None
+            return pause()
 
-        threading.Thread(target=loop, daemon=True).start()
+        self._loops.repeat(step)
 
-    def _note(self, key: Key[Any], value: object) -> bool:
-        with suppress(OSError, CkptfsError):  # The disk may be full, or the catalog away.
+    def _clear_error(self) -> None:
+        if not self.leads():  # A leader's next snapshot clears it.
+            self._note(ERROR, None)
+
+    def _note(self, key: Key[Any], value: object) -> None:
+        with suppress(OSError, CkptfsError):  # The disk may be full, or the catalog unreachable.
             self._catalog.set(key, value)
-            return True
-        return False
 
     def publisher(self) -> Publisher:
-        store = self._store
-        with self._connecting:
-            if fenced := self._catalog.get(FENCED):
-                raise Fenced(fenced)
-            if self._publisher is None:
-                with self._catalog.lock(Lock.ATTACH):
-                    epoch = self._catalog.get(EPOCH) or attach.claim_late(store).epoch
-                self._publisher = Publisher(
-                    store, Lease(primary(store), store.id, epoch, store.settings.lease_time)
-                )
+        lease = self._node.session.lease(claim_late=True)
+        with self._creating:
+            self._publisher = self._publisher or Publisher(self._store, lease)
             return self._publisher
 
     def _keep_house(self) -> None:

@@ -4,39 +4,36 @@ import os
 from contextlib import suppress
 
 from ckptfs.catalog.load import loader
-from ckptfs.catalog.state import ATTEMPTED, EPOCH, REMOTES, VOLUME, WROTE
-from ckptfs.errors import CkptfsError, Damaged, Fenced, Unreachable, UsageError
+from ckptfs.catalog.state import ATTEMPTED, REMOTES, VOLUME
+from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
 from ckptfs.progress import Notify
 from ckptfs.remote import RemoteSpec
 from ckptfs.remote.base import NoSuchRoot
-from ckptfs.repository import records, roles
-from ckptfs.repository.keys import PACKS, epoch_in, snapshot_key
-from ckptfs.repository.lease import Lease, claim, renewed
+from ckptfs.repository import roles
+from ckptfs.repository.keys import PACKS
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.confirm import confirm_packs
 from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.publish.change_set import ChangeSet
-from ckptfs_lifecycle.publish.commit import commit
-from ckptfs_lifecycle.replication.promotion import claim_as_set, not_caught_up, promote
+from ckptfs_lifecycle.replication.promotion import not_caught_up
 from ckptfs_lifecycle.session.adopt import adopt
 
 
 def open_volume(store: Store, tell: Notify) -> Repository:
     """The remote to read snapshots from: the first, or a replica if that is gone."""
     try:
-        return _confirmed(store, primary(store), tell)
+        return require_volume(store, primary(store), tell)
     except (Unreachable, UsageError) as error:
         for spec in store.remote_specs()[1:]:
             with suppress(CkptfsError):
-                replica = _confirmed(store, Repository.open(spec, retry_timeout=RETRY_TIMEOUT), tell)
+                replica = require_volume(store, Repository.open(spec, retry_timeout=RETRY_TIMEOUT), tell)
                 tell(f"{error} Reading the replica {spec.url} instead, which may be behind.")
                 return replica
         raise
 
 
-def _confirmed(store: Store, remote: Repository, tell: Notify) -> Repository:
+def require_volume(store: Store, remote: Repository, tell: Notify) -> Repository:
     """The remote, once it is known to hold this store's volume. A new store adopts the one that it holds."""
     catalog = store.catalog
     ours, volume = catalog.get(VOLUME), roles.identify(remote, tell)
@@ -97,7 +94,7 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Reposit
         remote.create_volume()
         tell(f"Created a new, empty volume in {remote.url}.")
     try:
-        return _confirmed(store, remote, tell)
+        return require_volume(store, remote, tell)
     except NoSuchRoot:
         if ours and remote.url != known[0]:
             raise _not_there(store, remote) from None
@@ -164,67 +161,3 @@ def require_not_older(store: Store, remote: Repository) -> None:
             f"{remote.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` "
             "to write it again; to go on from what the remote has, mount it on a new store."
         )
-
-
-def claim_lease(store: Store, remote: Repository, tell: Notify, *, wait: bool) -> Lease:
-    """Raises IsReplica for a replica that may not be promoted."""
-    settings = store.settings
-    if role := roles.replica_role(remote):
-        lease = promote(store, remote, role, tell, wait=wait)
-    else:
-        lease = claim_as_set(store, remote, tell, wait=wait)
-        # With epochs/ lost, this writer's snapshots would sort before those that are there.
-        if (used := epoch_in(remote.newest_snapshot() or "")) >= lease.epoch:
-            Lease(remote, store.id, used, settings.lease_time).release()
-            lease = claim(remote, store.id, settings.lease_time)
-    remember_remotes(store)
-    return lease
-
-
-def begin_writing(store: Store, lease: Lease) -> None:
-    """Record the epoch. From here on, a late snapshot of a fenced writer is older than ours."""
-    with store.catalog.write() as tx:
-        tx.set(EPOCH, lease.epoch)
-        tx.set(ATTEMPTED, snapshot_key(lease.epoch, 0))
-        tx.set(WROTE, True)
-    store.catalog.sync()
-    if (last := loader.last_snapshot(store.catalog)) is None:
-        commit(store.catalog, lease, _root_only(store))
-    elif lease.epoch - epoch_in(last.key) >= roles.PROMOTION_GAP:  # Outrank the old primary's writer.
-        commit(store.catalog, lease, ChangeSet(), compact=True)
-
-
-def _root_only(store: Store) -> ChangeSet:
-    root = store.catalog.tree.resolve(b"")
-    assert root is not None
-    return ChangeSet(records={records.path_key(b""): records.encode_entry(root.entry())})
-
-
-def become_writer(store: Store, tell: Notify, *, create: bool, wait: bool, repairing: bool = False) -> None:
-    remote = open_primary(store, tell, create=create)
-    lease = claim_lease(store, remote, tell, wait=wait)
-    with renewed(lease):
-        catch_up(store, remote, tell, repairing=repairing)
-        begin_writing(store, lease)
-
-
-def claim_late(store: Store) -> Lease:
-    """Become the writer for a mount that began during an outage, unless another has written since."""
-    remote = _confirmed(store, primary(store), lambda _: None)
-    moved_on = Fenced(
-        f"Another node has written to {remote.url} since this store did. "
-        "Unmount; the next mount sets aside what was not published."
-    )
-    if newer_snapshot(store, remote) or roles.replica_role(remote):
-        raise moved_on
-    try:
-        require_not_older(store, remote)
-    except Damaged:  # Saves go on meanwhile, and must not evict what only this store now has.
-        confirm_packs(store, remote, again=True)
-        raise
-    lease = claim(remote, store.id, store.settings.lease_time, wait=lambda _: None)
-    if newer_snapshot(store, remote):
-        raise moved_on
-    confirm_packs(store, remote, again=True)
-    begin_writing(store, lease)
-    return lease

@@ -7,16 +7,16 @@ from pathlib import Path
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.nodes import State
-from ckptfs.catalog.state import EPOCH, FENCED, REMOTES
+from ckptfs.catalog.state import FENCED, REMOTES
 from ckptfs.errors import CkptfsError, Fenced, Unreachable, UsageError
 from ckptfs.progress import Notify
-from ckptfs.repository.lease import Lease
-from ckptfs.store.remotes import primary
+from ckptfs.store.epoch import recorded_lease
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.cluster.member import Member
 from ckptfs_lifecycle.heal.peers import await_heartbeats
 from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.session.recovery import sweep_hot_files
+from ckptfs_lifecycle.session.writer_session import WriterSession
 
 
 @contextmanager
@@ -64,11 +64,6 @@ def _has_company(store: Store) -> bool:
     return any(node.state == State.JOINED for node in store.catalog.nodes.others())
 
 
-def _lease(store: Store) -> Lease | None:
-    epoch = store.catalog.get(EPOCH)
-    return Lease(primary(store), store.id, epoch, store.settings.lease_time) if epoch else None
-
-
 def _follows_others(store: Store, tell: Notify) -> bool:
     """Whether other nodes already write to the remote, in a way that this one can go along with."""
     if not _has_company(store):
@@ -84,7 +79,7 @@ def _follows_others(store: Store, tell: Notify) -> bool:
         if fenced := catalog.get(FENCED):
             raise Fenced(fenced)
         with suppress(Unreachable):
-            if not problem and (lease := _lease(store)):
+            if not problem and (lease := recorded_lease(store)):
                 lease.check()
     except Fenced as error:
         problem = Fenced(f"{error} Do that on every node before any mounts again.")
@@ -105,8 +100,10 @@ def leave(store: Store) -> None:
                 return
             was_writer = any(n.id == catalog.node and n.state == State.JOINED for n in catalog.nodes.all())
             catalog.nodes.set_state(State.LEFT)
-            if was_writer and not (_has_company(store) or sync.backlog(store)) and (lease := _lease(store)):
-                lease.release()
+            if was_writer and not (_has_company(store) or sync.backlog(store)):
+                session = WriterSession(store)
+                session.resume()
+                session.release()
 
     with suppress(CkptfsError):
         retrying(attempt)

@@ -2,26 +2,24 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock
-from ckptfs.catalog.state import EPOCH, FENCED, MOUNT
-from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable, UsageError
+from ckptfs.catalog.state import MOUNT
+from ckptfs.errors import Cancelled, UsageError
 from ckptfs.progress import Notify, Progress
-from ckptfs.repository.lease import Lease, renewed
 from ckptfs.store.deadlines import Deadline, Timeout, alarm, as_deadline, for_drain
-from ckptfs.store.remotes import primary
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.publish.sync import Synced
 from ckptfs_lifecycle.replication import replicator
-from ckptfs_lifecycle.session import attach
-from ckptfs_lifecycle.session.join import joined
+from ckptfs_lifecycle.session.node import node_of
 from ckptfs_lifecycle.session.recovery import recover
+from ckptfs_lifecycle.session.writer_session import WriterSession
 
 
 @contextmanager
@@ -54,34 +52,27 @@ def warn_of_inner_remotes(store: Store, tell: Notify) -> None:
 
 
 class Writer:
-    def __init__(self, store: Store, lease: Lease | None) -> None:
+    """What a command writes through. `session` is None beside a mount, whose mover then publishes."""
+
+    def __init__(self, store: Store, session: WriterSession | None) -> None:
         self.store = store
-        self._own_lease = lease
+        self._own_session = session
         self._deadline: Deadline | None = None
 
     def publisher(self) -> Publisher:
-        """For work that needs the remote itself. Beside a mount it shares the mount's epoch."""
-        store, epoch = self.store, self.store.catalog.get(EPOCH)
-        if fenced := store.catalog.get(FENCED):
-            raise Fenced(fenced)
-        if epoch is None:
-            raise Unreachable(
-                f"The mount has not yet reached {store.remote_specs()[0].url}. Try again later."
-            )
-        return Publisher(
-            store, self._own_lease or Lease(primary(store), store.id, epoch, store.settings.lease_time)
-        )
+        """Return a publisher for work that needs the remote. Beside a mount it shares the mount's epoch."""
+        return Publisher(self.store, (self._own_session or WriterSession(self.store)).lease())
 
     def publish_soon(self) -> None:
         """Publish what a command has changed, unless a mover will."""
-        if self._own_lease:
+        if self._own_session:
             self.sync()
 
     def sync(self, timeout: Timeout = None, progress: Progress | None = None) -> Synced:
         """Return once every file closed so far is durable, which means in the primary."""
         deadline = as_deadline(timeout)
         self._deadline = None if timeout is None else deadline
-        if self._own_lease is None:
+        if self._own_session is None:
             sync.wait_for_mover(self.store, deadline, progress)
             return sync.outcome(self.store)
 
@@ -122,25 +113,10 @@ def writer(store: Store, tell: Notify, *, create: bool = False, repairing: bool 
                 store.catalog.nodes.act_as_member(True)
             yield Writer(store, None)
             return
-        if store.catalog.shared:
-            become = partial(
-                attach.become_writer, store, tell, create=create, wait=False, repairing=repairing
-            )
-            with joined(store, tell, become), renewed(lease := Writer(store, None).publisher().lease):
-                yield (own := Writer(store, lease))
-                own.replicate(tell)
-            return
-        if create:
+        if create and not store.catalog.shared:
             warn_of_inner_remotes(store, tell)
-        remote = attach.open_primary(store, tell, create=create)
-        lease = attach.claim_lease(store, remote, tell, wait=False)
-        try:
-            with renewed(lease):
-                attach.catch_up(store, remote, tell, repairing=repairing)
-                attach.begin_writing(store, lease)
-                yield (own := Writer(store, lease))
-                own.replicate(tell)
-        finally:
-            if not sync.backlog(store):  # Else another node must not think that it has seen everything.
-                with suppress(CkptfsError):
-                    lease.release()
+        node = node_of(store)
+        with node.attached(tell, partial(node.session.claim, tell, create=create, repairing=repairing)):
+            node.session.lease()  # A cluster that this command joins may have no lease yet.
+            yield (own := Writer(store, node.session))
+            own.replicate(tell)
