@@ -4,9 +4,13 @@ import json
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-import msgpack
+from msgspec import msgpack
+from msgspec.structs import asdict
 
 from ckptfs.model import Entry, split
+from ckptfs.repository import schema
+
+_FILES = msgpack.Decoder(schema.Files)
 
 
 class State(StrEnum):
@@ -81,10 +85,15 @@ class Generation:
         return {name: entry.version for name, entry in self.files.items() if entry.version}
 
     def row(self) -> tuple[bytes, bytes, str, float, str]:
-        files: bytes = msgpack.packb(list(self.files.items()))
-        return self.path, files, self.state.value, self.state_at, json.dumps(vars(self.facts))
+        """Return the columns of the catalog's table. A snapshot's record has the same values."""
+        files = msgpack.encode(
+            [(name, schema.Entry(**entry._asdict())) for name, entry in self.files.items()]
+        )
+        info = schema.to_json(schema.CheckpointInfo(**vars(self.facts)))
+        return self.path, files, self.state.value, self.state_at, info
 
     @classmethod
     def from_row(cls, id: int, path: bytes, files: bytes, state: str, at: float, info: str) -> "Generation":
-        entries = {name: Entry(*entry) for name, entry in msgpack.unpackb(files)}
-        return cls(id, path, entries, State(state), at, CheckpointInfo(**json.loads(info)))
+        entries = {name: Entry(**asdict(entry)) for name, entry in _FILES.decode(files)}
+        facts = CheckpointInfo(**asdict(schema.CheckpointInfo(**json.loads(info))))
+        return cls(id, path, entries, State(state), at, facts)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ckptfs.errors import CkptfsError, Fenced, Held
 from ckptfs.linux.supervisor import Supervisor
 from ckptfs.remote import AlreadyExists, NotFound
+from ckptfs.repository import schema
 from ckptfs.repository.marker import FORMAT
 from ckptfs.repository.repository import Repository
 
@@ -39,12 +40,12 @@ def current_holder(repository: Repository, after: int = 0) -> Holder | None:
         return None
     epoch = max(claims)
     try:
-        body = repository.read_epoch(epoch)
-        times = float(body["renewed_at"]), float(body["seconds"])
+        body = repository.read_epoch(epoch, schema.Lease)
+        times = body.renewed_at, body.seconds
         if not (all(map(math.isfinite, times)) and times[1] > 0):
             raise ValueError(times)
-        return Holder(epoch, str(body["store"]), str(body["host"]), *times, body["released"] is True)
-    except (NotFound, ValueError, KeyError, TypeError):
+        return Holder(epoch, body.store, body.host, *times, body.released)
+    except (NotFound, ValueError):
         return Holder(epoch, "", "an unknown host", claims[epoch].modified, 30, False)
 
 
@@ -53,13 +54,15 @@ class Lease:
         self.repository, self.store, self.epoch, self.seconds = repository, store, epoch, seconds
 
     def _write(self, *, released: bool = False, exclusive: bool = False) -> None:
-        body = {
-            "format": FORMAT,
-            "store": self.store,
-            "host": socket.gethostname(),
-            "nonce": uuid.uuid4().hex,
-        }
-        body |= {"renewed_at": time.time(), "seconds": self.seconds, "released": released}
+        body = schema.Lease(
+            format=FORMAT,
+            store=self.store,
+            host=socket.gethostname(),
+            nonce=uuid.uuid4().hex,
+            renewed_at=time.time(),
+            seconds=self.seconds,
+            released=released,
+        )
         self.repository.write_epoch(self.epoch, body, exclusive=exclusive)
 
     def check(self) -> None:

@@ -7,8 +7,10 @@ writer records the snapshot that it started from.
 
 from typing import NamedTuple
 
-import msgpack
+from msgspec import msgpack
+from msgspec.structs import asdict
 
+from ckptfs.repository import schema
 from ckptfs.repository.keys import epoch_in
 
 KEY = b"e"
@@ -27,8 +29,8 @@ class Term(NamedTuple):
 def decode(record: bytes | None) -> list[Term]:
     """The terms, oldest first. A record that cannot be read proves nothing, and so has none."""
     try:
-        return [Term(int(e), str(store), str(base)) for e, store, base in msgpack.unpackb(record or b"")]
-    except (ValueError, TypeError, OverflowError):
+        return [Term(**asdict(term)) for term in msgpack.decode(record or b"", type=list[schema.Term])]
+    except ValueError:
         return []
 
 
@@ -37,8 +39,7 @@ def extended(record: bytes | None, term: Term) -> bytes | None:
     terms = decode(record)
     if terms and terms[-1].epoch == term.epoch:
         return None
-    packed: bytes = msgpack.packb([*terms, term][-MAX_TERMS:])
-    return packed
+    return msgpack.encode([schema.Term(**each._asdict()) for each in [*terms, term][-MAX_TERMS:]])
 
 
 def descends(new: str, new_terms: list[Term], old: str, old_terms: list[Term]) -> bool:

@@ -3,7 +3,10 @@
 import json
 import zlib
 
+import msgspec
+
 from ckptfs.errors import Damaged, UsageError
+from ckptfs.repository import schema
 
 FORMAT = 1
 
@@ -24,17 +27,18 @@ def _checksum(format: object, volume: str) -> str:
 
 
 def encode(volume: str) -> bytes:
-    return json.dumps({"format": FORMAT, "volume": volume, "crc32": _checksum(FORMAT, volume)}).encode()
+    return schema.to_json(
+        schema.Marker(format=FORMAT, volume=volume, crc32=_checksum(FORMAT, volume))
+    ).encode()
 
 
 def decode(data: bytes, where: str) -> str:
     """Return the id of the volume. `where` names the object in messages."""
     try:
-        marker = json.loads(data)
-        volume = str(marker["volume"])
-        if marker.get("crc32") not in (None, _checksum(marker["format"], volume)):
+        marker = msgspec.convert(json.loads(data), schema.Marker)
+        if marker.crc32 not in (None, _checksum(marker.format, marker.volume)):
             raise ValueError("wrong checksum")
-        check_format(marker["format"], where)
-    except (ValueError, KeyError, TypeError):
+        check_format(marker.format, where)
+    except ValueError:
         raise Damaged(f"{where} is damaged. Run `ckptfs verify --repair`.") from None
-    return volume
+    return marker.volume

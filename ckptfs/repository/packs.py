@@ -1,12 +1,15 @@
 """The bytes of a pack, and of the record that tells a new node about one. See docs/internals/packs.md."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
-import msgpack
+from msgspec import msgpack
+from msgspec.structs import asdict
 
 from ckptfs.errors import Damaged, UsageError
-from ckptfs.repository.chunks import MAX_CHUNK, Chunk
+from ckptfs.repository import schema
+from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.keys import new_pack_key
 from ckptfs_accel import Buffer, digest
 
@@ -14,24 +17,6 @@ VERSION = 1
 MAGIC = b"ckptpak"
 HEADER = MAGIC + bytes([VERSION])
 FOOTER_BYTES = 4 + 32 + len(HEADER)
-
-_INDEXED = 8  # A pack's own index has the first fields of a Chunk, and none of the hints after them.
-_NONE = type(None)
-_TYPES = (
-    bytes,
-    int,
-    int,
-    int,
-    int,
-    bytes | _NONE,
-    int,
-    int,
-    int,
-    int | _NONE,
-    bytes | _NONE,
-    int | _NONE,
-    int,
-)
 
 
 class PackRecord(NamedTuple):
@@ -55,7 +40,8 @@ class PackBuilder:
         self._append(payload)
 
     def seal(self) -> None:
-        index = msgpack.packb([chunk[:_INDEXED] for chunk in self.chunks])
+        indexed = attrgetter(*schema.IndexedChunk.__struct_fields__)
+        index = msgpack.encode([schema.IndexedChunk(*indexed(c)) for c in self.chunks])
         self._append(index + len(index).to_bytes(4, "little") + digest(index) + HEADER)
 
     def take(self) -> bytes:
@@ -79,24 +65,26 @@ def read_index(name: str, pack: bytes | bytearray) -> list[Chunk]:
     if start < len(HEADER) or digest(index) != footer[4:36]:
         raise damaged
     try:
-        return [_checked(Chunk(*fields), start) for fields in msgpack.unpackb(index)]
-    except (ValueError, TypeError) as error:
+        return _chunks(msgpack.decode(index, type=list[schema.IndexedChunk]), start)
+    except ValueError as error:
         raise damaged from error
 
 
 def encode_record(record: PackRecord) -> bytes:
-    return msgpack.packb([VERSION, *record])
+    chunks = [schema.Chunk(**chunk._asdict()) for chunk in record.chunks]
+    return msgpack.encode(
+        schema.Pack(format=VERSION, size=record.size, created_at=record.created_at, chunks=chunks)
+    )
 
 
 def decode_record(name: str, data: bytes) -> PackRecord:
     try:
-        version, *fields = msgpack.unpackb(data)
-        _check_version(name, version)
-        size, created_at, rows = fields
-        if not (isinstance(size, int) and 0 <= size < 1 << 62 and isinstance(created_at, float)):
-            raise ValueError("not a size and a time")
-        return PackRecord(size, created_at, [_checked(Chunk(*row), size) for row in rows])
-    except (ValueError, TypeError) as error:
+        _check_version(name, msgpack.decode(data, type=schema.PackFormat).format)
+        stored = msgpack.decode(data, type=schema.Pack)
+        if not isinstance(stored.created_at, float):
+            raise ValueError("not a time")
+        return PackRecord(stored.size, stored.created_at, _chunks(stored.chunks, stored.size))
+    except ValueError as error:
         raise Damaged(f"The record of the pack {name} is damaged. Run `ckptfs verify`.") from error
 
 
@@ -107,15 +95,8 @@ def _check_version(name: str, version: int) -> None:
         )
 
 
-def _checked(chunk: Chunk, limit: int) -> Chunk:
-    if not (
-        all(map(isinstance, chunk, _TYPES))
-        and all(0 <= field < 1 << 63 for field in chunk if isinstance(field, int))
-        and len(chunk.hash) == 32
-        and (chunk.base is None or len(chunk.base) == 32)
-        and 0 < chunk.size <= MAX_CHUNK
-        and chunk.length <= 2 * MAX_CHUNK
-        and chunk.start + chunk.length <= limit
-    ):
-        raise ValueError("not a chunk")
-    return chunk
+def _chunks(stored: Sequence[schema.IndexedChunk], limit: int) -> list[Chunk]:
+    """Convert stored chunks, whose payloads must all end by the offset `limit`."""
+    if any(chunk.start + chunk.length > limit for chunk in stored):
+        raise ValueError("a chunk is outside its pack")
+    return [Chunk(**asdict(chunk)) for chunk in stored]

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import msgpack
+from msgspec import msgpack
+from msgspec.structs import asdict
 
 from ckptfs.model import Entry, Version
+from ckptfs.repository import schema
 from ckptfs.repository.chunks import Extent
 from ckptfs.repository.generation import Generation
 
@@ -44,45 +46,50 @@ def number_of(key: bytes) -> int:
     return int.from_bytes(key[1:])
 
 
-def _packed(value: object) -> bytes:
-    packed: bytes = msgpack.packb(value)
-    return packed
-
-
 def encode_entry(entry: Entry) -> bytes:
-    return _packed(entry)
+    return msgpack.encode(schema.Entry(**entry._asdict()))
 
 
 def decode_entry(value: bytes) -> Entry:
-    return Entry(*msgpack.unpackb(value))
+    return Entry(**asdict(msgpack.decode(value, type=schema.Entry)))
 
 
 def encode_version(version: Version, extents: Sequence[Extent]) -> bytes:
-    """Each extent is kept as the gap before it and its size, which compress to almost nothing."""
     spans, end = [], 0
     for extent in extents:
         spans += [extent.offset - end, extent.size]
-        end = extent.offset + extent.size
-    return _packed([version.size, spans, b"".join(e.hash for e in extents), version.nans, version.sha256])
+        end = extent.end
+    hashes = b"".join(extent.hash for extent in extents)
+    return msgpack.encode(
+        schema.Version(
+            size=version.size, spans=spans, hashes=hashes, nans=version.nans, sha256=version.sha256
+        )
+    )
 
 
 def decode_version(value: bytes) -> Content:
-    size, spans, hashes, nans, sha256 = msgpack.unpackb(value)
+    stored = msgpack.decode(value, type=schema.Version)
     extents, end = [], 0
-    for index, (gap, length) in enumerate(zip(spans[::2], spans[1::2], strict=True)):
-        extents.append(Extent(end + gap, length, hashes[32 * index : 32 * index + 32]))
-        end += gap + length
-    if min(spans, default=0) < 0 or end > size or len(hashes) != 32 * len(extents):
+    for index, (gap, size) in enumerate(zip(stored.spans[::2], stored.spans[1::2], strict=True)):
+        extents.append(Extent(end + gap, size, stored.hashes[32 * index : 32 * index + 32]))
+        end += gap + size
+    if end > stored.size or len(stored.hashes) != 32 * len(extents):
         raise ValueError("its chunks do not fit the file")
-    return Content(size, extents, nans, sha256)
+    return Content(stored.size, extents, stored.nans, stored.sha256)
 
 
 def encode_generation(generation: Generation) -> bytes:
-    return _packed(generation.row())
+    path, files, state, state_at, info = generation.row()
+    return msgpack.encode(
+        schema.Generation(path=path, files=files, state=state, state_at=state_at, info=info)
+    )
 
 
 def decode_generation(key: bytes, value: bytes) -> Generation:
-    return Generation.from_row(number_of(key), *msgpack.unpackb(value))
+    stored = msgpack.decode(value, type=schema.Generation)
+    return Generation.from_row(
+        number_of(key), stored.path, stored.files, stored.state, stored.state_at, stored.info
+    )
 
 
 def versions_named(key: bytes, value: bytes | None) -> list[int]:

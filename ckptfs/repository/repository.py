@@ -1,8 +1,9 @@
 """A volume's objects in one remote.
 
 A `Remote` knows only keys and bytes. A `Repository` knows what they mean, and every read, write, listing and
-delete of a volume's objects goes through one. The keys are in keys.py, and the bytes of each kind of object
-are in marker.py, snapshots.py and packs.py. lease.py and roles.py build on the epoch objects.
+delete of a volume's objects goes through one. The keys are in keys.py, the fields of all that is stored are
+in schema.py, and marker.py, snapshots.py and packs.py frame them as objects. lease.py and roles.py build on
+the epoch objects.
 """
 
 import json
@@ -11,14 +12,18 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
+
+import msgspec
 
 from ckptfs.errors import Damaged
 from ckptfs.remote import AlreadyExists, Buffer, NotFound, ObjectInfo, Remote, RemoteSpec, fences, open_remote
-from ckptfs.repository import keys, marker, packs, snapshots
+from ckptfs.repository import keys, marker, packs, schema, snapshots
 from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.packs import PackBuilder
 from ckptfs.repository.snapshots import Record, Segment, Snapshot
+
+T = TypeVar("T")
 
 
 class Repository:
@@ -79,11 +84,12 @@ class Repository:
         found = self._remote.list(keys.EPOCHS, keys.epoch_key(after))
         return {int(name): each for each in found if (name := each.key.removeprefix(keys.EPOCHS)).isdecimal()}
 
-    def read_epoch(self, epoch: int) -> Any:
-        return json.loads(self._remote.get(keys.epoch_key(epoch)))
+    def read_epoch(self, epoch: int, kind: type[T]) -> T:
+        """Read an epoch object. Raise ValueError if it is damaged, or of another kind."""
+        return msgspec.convert(json.loads(self._remote.get(keys.epoch_key(epoch))), kind)
 
-    def write_epoch(self, epoch: int, body: object, *, exclusive: bool) -> None:
-        self._remote.put(keys.epoch_key(epoch), json.dumps(body).encode(), exclusive=exclusive)
+    def write_epoch(self, epoch: int, body: schema.Lease | schema.ReplicaRole, *, exclusive: bool) -> None:
+        self._remote.put(keys.epoch_key(epoch), schema.to_json(body).encode(), exclusive=exclusive)
 
     def has_conditional_writes(self) -> bool:
         """Find out by experiment whether only one of two writers can create an epoch."""
@@ -97,14 +103,14 @@ class Repository:
         return max((key for key in found if key > after and key[-1].isdigit()), default=None)
 
     def read_snapshot(self, key: str, *, or_copy: bool = True) -> Snapshot:
-        return Snapshot.from_list(self._read_metadata(key, or_copy=or_copy))
+        return Snapshot.from_stored(self._read_metadata(key, schema.Snapshot, or_copy=or_copy))
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
-        self._write_metadata(snapshot.key, snapshot)
+        self._write_metadata(snapshot.key, snapshot.to_stored())
 
     def read_part(self, key: str, *, or_copy: bool = True) -> list[Record]:
         """Read the records in one part of a segment."""
-        return [(name, value) for name, value in self._read_metadata(key, or_copy=or_copy)]
+        return self._read_metadata(key, schema.Part, or_copy=or_copy)
 
     def read_records(self, segments: Sequence[Segment]) -> dict[bytes, tuple[bytes | None, int]]:
         """Return each record's latest value, with the index of the segment that has it."""
@@ -125,16 +131,16 @@ class Repository:
     def read_metadata_verbatim(self, key: str) -> bytes:
         """Return the stored bytes of one copy of a snapshot or of a part, after checking them."""
         data = self._remote.get(key)
-        snapshots.decode_object(self.url, key, data)
+        snapshots.decode_object(self.url, key, data, object)
         return data
 
-    def _read_metadata(self, key: str, *, or_copy: bool) -> Any:
+    def _read_metadata(self, key: str, kind: type[T], *, or_copy: bool) -> T:
         try:
-            return snapshots.decode_object(self.url, key, self._remote.get(key))
+            return snapshots.decode_object(self.url, key, self._remote.get(key), kind)
         except Damaged:
             if not or_copy:
                 raise
-            return self._read_metadata(key + keys.COPY, or_copy=False)
+            return self._read_metadata(key + keys.COPY, kind, or_copy=False)
 
     def _write_metadata(self, key: str, value: object) -> None:
         data = snapshots.encode_object(key, value)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.progress import Notify
 from ckptfs.remote import NotFound
+from ckptfs.repository import schema
 from ckptfs.repository.keys import MARKER, epoch_in
 from ckptfs.repository.marker import FORMAT, Unmarked
 from ckptfs.repository.repository import Repository
@@ -30,14 +31,14 @@ def newest_epoch(repository: Repository) -> int:
 
 def replica_role(repository: Repository) -> Role | None:
     if epoch := newest_epoch(repository):
-        with suppress(NotFound, ValueError, KeyError, TypeError):
-            body = repository.read_epoch(epoch)
-            return Role(epoch, str(body["volume"]), str(body["replica_of"]))
+        with suppress(NotFound, ValueError):
+            body = repository.read_epoch(epoch, schema.ReplicaRole)
+            return Role(epoch, body.volume, body.replica_of)
     return None
 
 
 def write_role(repository: Repository, role: Role, *, exclusive: bool = True) -> None:
-    body = {"format": FORMAT, "volume": role.volume, "replica_of": role.primary}
+    body = schema.ReplicaRole(format=FORMAT, volume=role.volume, replica_of=role.primary)
     repository.write_epoch(role.epoch, body, exclusive=exclusive)
 
 

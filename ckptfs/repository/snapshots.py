@@ -5,15 +5,19 @@ segment overrides one in an earlier segment, so a new snapshot costs only what c
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import msgpack
 import zstandard
 from blake3 import blake3
+from msgspec import ValidationError, msgpack
+from msgspec.structs import asdict, replace
 
 from ckptfs.errors import Damaged
+from ckptfs.repository import schema
 from ckptfs.repository.keys import COPY, both_copies
 from ckptfs.repository.marker import FORMAT, check_format
+
+T = TypeVar("T")
 
 _MAGIC = b"ckptfs-m"
 _PART_BYTES = 8 << 20
@@ -37,8 +41,18 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def from_list(cls, fields: Sequence[Any]) -> "Snapshot":
+        """Rebuild a snapshot from the JSON list in the catalog."""
         key, volume, time, last_id, segments = fields
         return cls(key, volume, time, last_id, [Segment(*segment) for segment in segments])
+
+    @classmethod
+    def from_stored(cls, stored: schema.Snapshot) -> "Snapshot":
+        segments = [Segment(**asdict(each)) for each in stored.segments]
+        return cls(**asdict(stored))._replace(segments=segments)
+
+    def to_stored(self) -> schema.Snapshot:
+        segments = [schema.Segment(**each._asdict()) for each in self.segments]
+        return replace(schema.Snapshot(**self._asdict()), segments=segments)
 
     def metadata_keys(self) -> list[str]:
         """Its own objects and those of its segments, copies included."""
@@ -48,12 +62,15 @@ class Snapshot(NamedTuple):
 
 def encode_object(key: str, value: object) -> bytes:
     """Compress a snapshot or a part. The checksum covers the key, so no object can pass for another."""
-    body = _MAGIC + bytes([FORMAT]) + zstandard.compress(msgpack.packb(value), 3)
+    body = _MAGIC + bytes([FORMAT]) + zstandard.compress(msgpack.encode(value), 3)
     return body + blake3(key.encode() + body).digest()
 
 
-def decode_object(url: str, key: str, data: bytes) -> Any:
-    """Check and decode one copy of a snapshot or of a part, which was read from `url`."""
+def decode_object(url: str, key: str, data: bytes, kind: type[T]) -> T:
+    """Check and decode one copy of a snapshot or of a part, which was read from `url`.
+
+    Raise ValueError if the object is intact and is no `kind`: its writer is at fault, so no copy is better.
+    """
     body, head = data[:-32], len(_MAGIC)
     if not body.startswith(_MAGIC) or blake3(key.removesuffix(COPY).encode() + body).digest() != data[-32:]:
         raise Damaged(f"{url}/{key} is damaged. Run `ckptfs verify --repair` where the volume is mounted.")
@@ -61,7 +78,9 @@ def decode_object(url: str, key: str, data: bytes) -> Any:
     try:
         if not 0 <= zstandard.frame_content_size(body[head + 1 :]) <= _MAX_BYTES:
             raise ValueError("too large")
-        return msgpack.unpackb(zstandard.decompress(body[head + 1 :]))
+        return msgpack.decode(zstandard.decompress(body[head + 1 :]), type=kind)
+    except ValidationError:
+        raise
     except (ValueError, zstandard.ZstdError) as error:
         raise Damaged(f"{url}/{key} cannot be decoded: {error}.") from None
 

@@ -3,8 +3,8 @@
 import stat
 from dataclasses import replace
 
-import msgpack
 import pytest
+from msgspec import msgpack
 from support.mounts import ckptfs
 
 from ckptfs.catalog.load import loader
@@ -13,7 +13,7 @@ from ckptfs.model import Entry
 from ckptfs.remote import RemoteSpec
 from ckptfs.repository import records, snapshots
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
-from ckptfs.repository.keys import snapshot_key
+from ckptfs.repository.keys import both_copies, snapshot_key
 from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.session import attach
@@ -25,7 +25,7 @@ LINK = DIR._replace(mode=stat.S_IFLNK | 0o777, target=b"../outside")
 
 
 def version(number, size=0):
-    return {records.version_key(number): msgpack.packb([size, [], b"", 0, None])}
+    return {records.version_key(number): msgpack.encode([size, [], b"", 0, None])}
 
 
 def path(name, entry):
@@ -61,11 +61,12 @@ HOSTILE = {
     "link without a target": path(b"x", LINK._replace(target=None)),
     "link with a NUL": path(b"x", LINK._replace(target=b"a\0")),
     "not a record": {records.path_key(b"x"): b"\xc1"},
-    "a short record": {records.path_key(b"x"): msgpack.packb([1])},
+    "a short record": {records.path_key(b"x"): msgpack.encode([1])},
+    "a long record": {records.path_key(b"x"): msgpack.encode([*DIR, 0])},
     "negative size": version(6, -1),
     "fractional size": version(6, 1.5),
     "number from the future": version(10**6),
-    "pack outside": {records.pack_key(b"../x"): msgpack.packb([1, 1, 1.0, []])},
+    "pack outside": {records.pack_key(b"../x"): msgpack.encode([1, 1, 1.0, []])},
     "checkpoint outside": generation(b"../x", {b"": FILE}),
     "checkpoint with a name outside": generation(b"x", {b"": DIR, b"../../y": FILE}),
     "checkpoint with a file below a link": generation(b"x", {b"": DIR, b"l": LINK, b"l/y": FILE}),
@@ -90,8 +91,10 @@ class Volume:
     def publish(self, new, **fields):
         self.segments.append(self.remote.write_segment(1, new.items()))
         key = snapshot_key(1, len(self.segments))
-        snapshot = snapshots.Snapshot(key, self.id, 1.0, 100, self.segments)
-        self.remote.write_snapshot(snapshot._replace(**fields))
+        sound = {"key": key, "volume": self.id, "time": 1.0, "last_id": 100, "segments": self.segments}
+        data = snapshots.encode_object(key, list((sound | fields).values()))
+        for name in both_copies(key):
+            self.remote.write_verbatim(name, data)
 
     def attach(self, store):
         attach.catch_up(store, attach.open_volume(store, print), print)
@@ -128,7 +131,8 @@ def test_a_bad_record_is_refused_and_changes_nothing(tmp_path, volume, store, ca
 
 
 @pytest.mark.parametrize(
-    "fields", [{"last_id": 1 << 62}, {"time": "now"}, {"segments": 7}, {"segments": [[["../x"], 1]]}]
+    "fields",
+    [{"last_id": 1 << 62}, {"time": "now"}, {"time": 1}, {"segments": 7}, {"segments": [[["../x"], 1]]}],
 )
 def test_a_malformed_snapshot_is_refused(volume, store, fields):
     volume.publish({}, **fields)

@@ -1,9 +1,9 @@
 from contextlib import suppress
 
-import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import msgpack
 from support.dataplane import noise
 
 from ckptfs.data.read.spans import coalesce
@@ -40,7 +40,12 @@ def test_a_pack_describes_itself_and_notices_any_change_to_its_frame(node):
 
 @pytest.mark.parametrize(
     "record",
-    [b"", RECORD[:-1], msgpack.packb([1, 9, 0.0, [chunk(b"short")]]), msgpack.packb([1, 8, 0.0, [chunk(A)]])],
+    [
+        b"",
+        RECORD[:-1],
+        msgpack.encode([1, 9, 0.0, [chunk(b"short")]]),
+        msgpack.encode([1, 8, 0.0, [chunk(A)]]),
+    ],
 )
 def test_a_bad_record_is_refused_and_changes_nothing(node, record):
     node.index.load_pack("p", RECORD)
@@ -51,7 +56,7 @@ def test_a_bad_record_is_refused_and_changes_nothing(node, record):
 
 def test_a_newer_record_asks_for_an_upgrade():
     with pytest.raises(UsageError, match="Upgrade"):
-        packs.decode_record("p", msgpack.packb([2, "anything"]))
+        packs.decode_record("p", msgpack.encode([2, "anything"]))
 
 
 @given(st.integers(0, len(RECORD) - 1), st.binary(min_size=1, max_size=9))

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support.mounts import ckptfs, eventually
 
 from ckptfs.remote import RemoteSpec
-from ckptfs.repository import lease
+from ckptfs.repository import lease, schema
 from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.service import control
@@ -67,8 +68,8 @@ def test_a_dead_writer_whose_clock_was_ahead_does_not_keep_it(volume):
 
 @pytest.mark.parametrize("seconds", [0, float("nan"), float("inf")])
 def test_a_lease_with_a_senseless_length_gets_the_usual_one(volume, seconds):
-    body = volume.read_epoch(1)
-    volume.write_epoch(1, body | {"seconds": seconds}, exclusive=False)
+    body = volume.read_epoch(1, schema.Lease)
+    volume.write_epoch(1, replace(body, seconds=seconds), exclusive=False)
     assert holder(volume.url).seconds == 30
 
 

@@ -53,7 +53,6 @@ class Applier:
     def _version(self, number: int, value: bytes) -> None:
         content, versions, chunks = records.decode_version(value), self._versions, self._catalog.chunks
         validate.check_id(number, self._snapshot.last_id)
-        validate.check_content(content)
         known = versions.find(number)
         if known and (not known.stored or (known.size, chunks.extents(number)) != content[:2]):
             self._displaced |= {holder[1:] for holder in versions.vacate(number) if holder[:1] == b"r"}

@@ -49,8 +49,6 @@ def _fetch(repository: Repository, key: str, known: list[snapshots.Segment]) -> 
                 shared = sum(snapshot.segments[: n + 1] == known[: n + 1] for n in range(len(known)))
                 shared = min(shared, len(snapshot.segments))
                 found = repository.read_records(snapshot.segments[shared:])
-                if not all(type(k) is bytes and isinstance(v, bytes | None) for k, (v, _) in found.items()):
-                    raise ValueError("its records are not made of bytes")
             return snapshot, {k: (value, index + shared) for k, (value, index) in found.items()}, shared
         except NotFound:
             if (newer := repository.newest_snapshot(key)) is None:

@@ -13,7 +13,6 @@ from ckptfs.errors import Damaged
 from ckptfs.model import Entry, is_valid_name, join, lineage, show, split
 from ckptfs.repository import records
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
-from ckptfs.repository.records import Content
 from ckptfs.repository.snapshots import Snapshot
 
 _TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR, stat.S_IFBLK)
@@ -47,26 +46,17 @@ def _all(kind: type | tuple[type, ...], *values: object) -> bool:
 def check_snapshot(snapshot: Snapshot, key: str) -> None:
     _require(snapshot.key == key, "it has another snapshot's name")
     _require(_within(0, MAX_ID, snapshot.last_id) and _all(float, snapshot.time), "its numbers are wrong")
-    for parts, size in snapshot.segments:
-        _require(_all(list, parts) and _all(str, *parts) and _all(int, size), "its segments are wrong")
-        for part in parts:
+    for segment in snapshot.segments:
+        for part in segment.parts:
             check_path(part.encode())
 
 
 def check_path(path: bytes) -> None:
-    _require(isinstance(path, bytes), "a name is not made of bytes")
     _require(not path or all(map(is_valid_name, path.split(b"/"))), "no file may have that name")
 
 
 def check_id(number: int, last_id: int) -> None:
     _require(0 < number <= last_id, "its number is out of range")
-
-
-def check_content(content: Content) -> None:
-    numbers = (number for extent in content.extents for number in extent[:2])
-    _require(_within(0, 1 << 63, content.size, content.nans, *numbers), "its numbers are wrong")
-    _require(all(isinstance(extent.hash, bytes) for extent in content.extents), "its hashes are wrong")
-    _require(isinstance(content.sha256, bytes | None), "its hashes are wrong")
 
 
 def check_entry(entry: Entry) -> None:
@@ -90,7 +80,6 @@ def check_generation(generation: Generation) -> None:
     files = generation.files
     check_path(generation.path)
     _require(generation.path and b"" in files, "it is not a checkpoint")
-    _require(_all((int, float), generation.state_at), "its time is wrong")
     for path, entry in files.items():
         check_path(path)
         check_entry(entry)

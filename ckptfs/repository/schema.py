@@ -1,0 +1,186 @@
+"""The fields of everything that a remote stores. Changing a class here changes the stored format.
+
+Other modules work with their own values (Entry, Chunk, Snapshot, Generation) and convert them by field name,
+so those may be reordered freely. Decoding checks the types below. catalog/load/validate.py checks what the
+values mean. tests/repository/test_stored_bytes.py pins the bytes.
+"""
+
+import json
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
+
+from ckptfs.repository.chunks import MAX_CHUNK
+
+Hash = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Natural = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Number = int | float
+"""Plain `float` would turn an integer into a float, and so hide it from the checks."""
+
+
+# MessagePack.
+
+
+class _Array(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """Stored as an array of its fields, in the order in which they are declared."""
+
+
+class Entry(_Array):
+    """The record of a path."""
+
+    mode: int
+    uid: int
+    gid: int
+    rdev: int
+    atime: int
+    mtime: int
+    ctime: int
+    target: bytes | None = None
+    version: int | None = None
+    link: int = 0
+
+
+class Version(_Array):
+    """The record of a file's content."""
+
+    size: Natural
+    spans: list[Natural]
+    """For each extent, the gap before it and then its size. These compress better than offsets."""
+    hashes: bytes
+    """The extents' hashes, joined."""
+    nans: Natural
+    sha256: bytes | None
+
+
+class Generation(_Array):
+    """The record of a generation."""
+
+    path: bytes
+    files: bytes
+    """`Files`, as MessagePack."""
+    state: str
+    state_at: Number
+    info: str
+    """`CheckpointInfo`, as JSON."""
+
+
+Files = list[tuple[bytes, Entry]]
+
+
+class IndexedChunk(_Array):
+    """A chunk in a pack's own index, which is a list of these."""
+
+    hash: Hash
+    start: Natural
+    length: Annotated[int, Meta(ge=0, le=2 * MAX_CHUNK)]
+    size: Annotated[int, Meta(gt=0, le=MAX_CHUNK)]
+    codec: Natural
+    base: Hash | None = None
+    standalone: Natural = 0
+    nans: Natural = 0
+
+
+class Chunk(IndexedChunk):
+    """A chunk in the record of a pack, with what the catalog has learned since the pack was written."""
+
+    born: Natural = 0
+    slot: Natural | None = None
+    sketch: bytes | None = None
+    twin: Natural | None = None
+    bad: Natural = 0
+
+
+class PackFormat(Struct, array_like=True):
+    """The start of a pack's record, which every later format must keep."""
+
+    format: int
+
+
+class Pack(_Array):
+    """The record of a pack."""
+
+    format: int
+    size: Annotated[int, Meta(ge=0, lt=1 << 62)]
+    created_at: Number
+    chunks: list[Chunk]
+
+
+class Term(_Array):
+    """One writer in the lineage record, which is a list of these."""
+
+    epoch: int
+    store: str
+    base: str
+
+
+class Segment(_Array):
+    parts: list[str]
+    size: int
+
+
+class Snapshot(_Array):
+    key: str
+    volume: str
+    time: Number
+    last_id: int
+    segments: list[Segment]
+
+
+Part = list[tuple[bytes, bytes | None]]
+"""A part of a segment: each record's key with its value, or with None if it is deleted."""
+
+
+# JSON.
+
+
+def to_json(record: Struct) -> str:
+    """Encode with the standard library, since msgspec would drop the spaces and turn NaN into null."""
+    return json.dumps(asdict(record))
+
+
+class Marker(Struct):
+    format: Any
+    volume: str
+    crc32: str | None = None
+
+
+class Lease(Struct, kw_only=True):
+    """The epoch object of a writer."""
+
+    format: Any = None
+    store: str
+    host: str
+    nonce: Any = None
+    """Makes each write unique, because an exclusive put takes equal bytes for its own earlier attempt."""
+    renewed_at: float
+    seconds: float
+    released: bool
+
+
+class ReplicaRole(Struct, kw_only=True):
+    """The epoch object of a replica."""
+
+    format: Any = None
+    volume: str
+    replica_of: str
+
+
+class CheckpointInfo(Struct):
+    """generation.py describes the fields."""
+
+    layout: str = ""
+    series: str = ""
+    step: int | None = None
+    size: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    best: list[str] = field(default_factory=list)
+    fault: str | None = None
+    by_comparison: bool = False
+    compared: bool = False
+    writing: bool = False
+    staging: bool = False
+    pinned: bool = False
+    accepted: bool = False
+    pruned: bool = False
+    pointers: dict[str, list[str]] = field(default_factory=dict)
