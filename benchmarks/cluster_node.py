@@ -101,7 +101,7 @@ class Node:
             assert not self.store.catalog.tree.lookup(parent, _name(rank))
             place = parent, _name(rank), stat.S_IFREG | 0o644
             opened, _ = _rule(self._files.create, next(self._callers), *place, os.O_WRONLY | os.O_CREAT)
-            self.store.hot_path(opened.handle >> HOT_SHIFT).write_bytes(shard(rank, step, self._chunks))
+            self.store.hot_files.path(opened.handle >> HOT_SHIFT).write_bytes(shard(rank, step, self._chunks))
             self._handles.append(opened.handle)
 
     def end_save(self) -> None:
@@ -139,5 +139,7 @@ class Node:
             found = self._lookup(directory, _name(rank))
             handle = _rule(self._files.open, next(self._callers), found.id, os.O_RDONLY).handle
             _rule(self._files.before_read, handle, 0, None)
-            assert self.store.hot_path(handle >> HOT_SHIFT).read_bytes() == shard(rank, step, self._chunks)
+            assert self.store.hot_files.path(handle >> HOT_SHIFT).read_bytes() == shard(
+                rank, step, self._chunks
+            )
             self._files.closing.release(handle)

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.state import BOOT
-from ckptfs.store.store import Store
 
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def has_rebooted(store: Store) -> bool:
+def has_rebooted(catalog: Catalog) -> bool:
     """Whether the machine has restarted since the store was last taken."""
-    return store.catalog.get(BOOT) not in (None, boot_id())
+    return catalog.get(BOOT) not in (None, boot_id())

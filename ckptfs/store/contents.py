@@ -88,5 +88,5 @@ class Contents:
         return data if digest(data) == extent.hash else None
 
     def _pread(self, hot: int, offset: int, size: int) -> bytes:
-        with self._store.hot_path(hot).open("rb", buffering=0) as file:
+        with self._store.hot_files.path(hot).open("rb", buffering=0) as file:
             return os.pread(file.fileno(), size, offset)

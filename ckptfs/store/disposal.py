@@ -8,28 +8,40 @@ for is moved to set-aside/. So a catalog that is lost, rolled back or replaced c
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.inventory import HotFile, Inventory
+from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import TO_SET_ASIDE
 from ckptfs.linux.sparse import copy_bytes, has_data, sync_path
 from ckptfs.model import join
+from ckptfs.store.hot_files import HotFiles
 from ckptfs.text.units import format_size
 
-if TYPE_CHECKING:
-    from ckptfs.store.store import Store
+
+def collect_garbage(hot_files: HotFiles, *, wait: bool = True) -> None:
+    """Delete the versions and hot files that nothing refers to. Without `wait`, stop at a busy lock."""
+    catalog = hot_files.catalog
+    if not catalog.versions.has_garbage():
+        return
+    more = True
+    with suppress(BlockingIOError):
+        while more:
+            with catalog.lock(Lock.REAP, wait=wait):
+                more = catalog.versions.reap()
+    _empty_trash(hot_files)
 
 
-def empty_trash(store: "Store") -> None:
+def _empty_trash(hot_files: HotFiles) -> None:
     """Unlink the hot files that the catalog lists as trash."""
-    if trash := store.catalog.versions.trash():
-        store.catalog.sync()  # Else power loss could bring back a name whose bytes are gone.
+    if trash := hot_files.catalog.versions.trash():
+        hot_files.catalog.sync()  # Else power loss could bring back a name whose bytes are gone.
         for hot in trash:
-            store.hot_path(hot).unlink(missing_ok=True)
-            store.failure_path(hot).unlink(missing_ok=True)
-        store.catalog.versions.forget_trash(trash)
+            hot_files.path(hot).unlink(missing_ok=True)
+            hot_files.failure_path(hot).unlink(missing_ok=True)
+        hot_files.catalog.versions.forget_trash(trash)
 
 
 def version_names(catalog: Catalog, versions: Collection[int]) -> dict[int, bytes]:
@@ -75,23 +87,23 @@ class Holdings:
                 tx.set(TO_SET_ASIDE, [*tx.get(TO_SET_ASIDE, node), *names], node)
 
 
-def set_aside_unknown(store: "Store", tell: Callable[[str], None], cause: str) -> None:
+def set_aside_unknown(hot_files: HotFiles, tell: Callable[[str], None], cause: str) -> None:
     """Move out of hot/ each file that the catalog does not know. `cause` says why it gave some up."""
-    catalog, aside = store.catalog, SetAside(store)
+    catalog, aside = hot_files.catalog, SetAside(hot_files)
     with catalog.write() as tx:  # A file is made inside the transaction that enters it.
         known = set(map(str, (*catalog.versions.hot_files(), *catalog.versions.trash())))
-        unknown = set(os.listdir(store.hot_dir)).difference(known)
+        unknown = set(os.listdir(hot_files.dir)).difference(known)
         notes = tx.get(TO_SET_ASIDE)
-        for marker in store.path.glob("failed-*"):
+        for marker in hot_files.store_dir.glob("failed-*"):
             if marker.name.removeprefix("failed-") not in known:  # A new catalog would use the id again.
                 marker.unlink(missing_ok=True)
     named = nameless = size = 0
     for name, hot, *_ in notes:
         if str(hot) in unknown:
             unknown.remove(str(hot))
-            aside.move(store.hot_path(hot), os.fsencode(name))
+            aside.move(hot_files.path(hot), os.fsencode(name))
             named += 1
-    for path in (store.hot_dir / name for name in unknown):
+    for path in (hot_files.dir / name for name in unknown):
         if path.is_file() and not has_data(path):  # A transaction made it, and did not commit.
             path.unlink()
         else:
@@ -114,9 +126,9 @@ def set_aside_unknown(store: "Store", tell: Callable[[str], None], cause: str) -
 class SetAside:
     """A folder in the store for files that ckptfs will not show, and will not delete either."""
 
-    def __init__(self, store: "Store") -> None:
-        self._store = store
-        self.path = store.set_aside_dir / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    def __init__(self, hot_files: HotFiles) -> None:
+        self._hot_files = hot_files
+        self.path = hot_files.set_aside_dir / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self._changed: set[Path] = set()
 
     def move(self, source: Path, name: bytes) -> None:
@@ -156,5 +168,5 @@ class SetAside:
         while os.path.lexists(target):
             tries += 1
             target = first.with_name(f"{os.fsdecode(os.fsencode(first.name)[:200])}.{source.name}-{tries}")
-        self._changed.update(target.parents[: len(target.relative_to(self._store.path).parts)])
+        self._changed.update(target.parents[: len(target.relative_to(self._hot_files.store_dir).parts)])
         return target

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ckptfs.errors import Damaged
 from ckptfs.model import Version
 from ckptfs.repository.chunks import Extent
-from ckptfs.store.store import Store
+from ckptfs.store.hot_files import HotFiles
 
 if TYPE_CHECKING:
     from ckptfs.data.read.reader import ChunkReader
@@ -27,10 +27,10 @@ def stamp(path: Path) -> tuple[int, int, int] | None:
     return found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def is_being_repaired(store: Store, hot: int) -> bool:
+def is_being_repaired(hot_files: HotFiles, hot: int) -> bool:
     """Ask inside the transaction that hands the file to writers, so that no repair can start unseen."""
     try:
-        with store.hot_path(hot).open("rb", buffering=0) as file:
+        with hot_files.path(hot).open("rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
@@ -52,21 +52,21 @@ def downloading(reader: Callable[[], "ChunkReader"]) -> Fill:
     return fill
 
 
-def repair_in_place(store: Store, version: Version, fill: Fill) -> bool | None:
+def repair_in_place(hot_files: HotFiles, version: Version, fill: Fill) -> bool | None:
     """Check a version's hot file and repair it in place. Safe beside a mount.
 
     Return whether it was bad; or None, with nothing done, if the file has gone to a writer or been evicted.
     """
     assert version.hot is not None
-    catalog, path = store.catalog, store.hot_path(version.hot)
+    catalog, path = hot_files.catalog, hot_files.path(version.hot)
     with catalog.write():
-        if _sharers(store, version) is None:
+        if _sharers(hot_files, version) is None:
             return None
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         with catalog.write():
-            sharers = _sharers(store, version)
+            sharers = _sharers(hot_files, version)
         if sharers is None:
             return None
         length, longest = os.fstat(fd).st_size, max(sharer.size for sharer in sharers)
@@ -79,22 +79,22 @@ def repair_in_place(store: Store, version: Version, fill: Fill) -> bool | None:
             return False
         if resized:
             os.ftruncate(fd, version.size if length < version.size else longest)
-        return _repair(store, version, fd, fill) or resized
+        return _repair(hot_files, version, fd, fill) or resized
     finally:
         os.close(fd)
 
 
-def _sharers(store: Store, version: Version) -> list[Version] | None:
+def _sharers(hot_files: HotFiles, version: Version) -> list[Version] | None:
     """The versions in this one's hot file, if it is still among them and nobody is writing there."""
-    sharers = store.catalog.versions.on_hot_file(version.hot or 0)
-    at_work = any(inode.work == version.hot for inode in store.catalog.tree.at_work())
+    sharers = hot_files.catalog.versions.on_hot_file(version.hot or 0)
+    at_work = any(inode.work == version.hot for inode in hot_files.catalog.tree.at_work())
     return sharers if not at_work and any(sharer.id == version.id for sharer in sharers) else None
 
 
-def _repair(store: Store, version: Version, fd: int, fill: Fill) -> bool:
+def _repair(hot_files: HotFiles, version: Version, fd: int, fill: Fill) -> bool:
     from ckptfs.data.read.check import bad_ranges
 
-    bad = bad_ranges(fd, version.size, store.catalog.chunks.extents(version.id))
+    bad = bad_ranges(fd, version.size, hot_files.catalog.chunks.extents(version.id))
     for gap in (extent for extent in bad if not extent.hash):
         for offset in range(gap.offset, gap.offset + gap.size, 1 << 20):
             length = min(1 << 20, gap.offset + gap.size - offset)

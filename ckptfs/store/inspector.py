@@ -50,7 +50,7 @@ class Inspector:
 
     def from_hot(self, hash: bytes) -> bytes | None:
         for hot, offset, size in self._repairs.hot_copies(hash):
-            with suppress(OSError), self._store.hot_path(hot).open("rb", buffering=0) as file:
+            with suppress(OSError), self._store.hot_files.path(hot).open("rb", buffering=0) as file:
                 if digest(data := os.pread(file.fileno(), size, offset)) == hash:
                     return data
         return None

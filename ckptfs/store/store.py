@@ -1,11 +1,9 @@
 """A store: one node's directory, with the catalog, the hot files, config.toml and the log."""
 
-import errno
-import logging
 import os
 import uuid
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
 
@@ -15,14 +13,12 @@ from ckptfs.catalog.state import REMOTES, STORE_ID
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import UsageError
 from ckptfs.linux import mounttable
-from ckptfs.linux.sparse import copy_bytes, has_data, sync_path
-from ckptfs.model import show
+from ckptfs.linux.sparse import sync_path
 from ckptfs.remote.spec import RemoteSpec
 from ckptfs.store import disposal, membership
+from ckptfs.store.hot_files import HotFiles
 from ckptfs.store.membership import Membership
 
-log = logging.getLogger(__name__)
-_WRITE_ERRORS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _SHARED_FILE_SYSTEMS = {
     "nfs",
     "nfs4",
@@ -78,9 +74,6 @@ class Store:
         """Fit to show, and to pass on a command line: the catalog's URL may hold a password."""
         self.config_path = path / "config.toml"
         self.log_path = path / "ckptfs.log"
-        self.hot_dir = path / "hot"
-        self.set_aside_dir = path / "set-aside"
-        self._failed: set[int] = set()
         self.settings: Settings = load_settings(config or self.config_path, flags or {})
         check_place(path)
         if create:
@@ -111,7 +104,7 @@ class Store:
                 f"The store {path} belongs to another catalog. Check --catalog and CKPTFS_CATALOG. "
                 "To move it to this one, mount it."
             )
-        self.hot_dir.mkdir(mode=0o700, exist_ok=True)
+        self.hot_files = HotFiles(path, self.catalog)
 
     def _find_membership(self, *, served: bool) -> Membership | None:
         """A store remembers its catalog, and one that is mounted keeps it whatever is asked for."""
@@ -166,80 +159,5 @@ class Store:
         urls = self.catalog.get(REMOTES) or [str(self.path / "remote")]
         return tuple(RemoteSpec(url) for url in urls)
 
-    def hot_path(self, hot: int) -> Path:
-        return self.hot_dir / str(hot)
-
-    def failure_path(self, hot: int) -> Path:
-        """An empty file by which every process knows that the disk failed to write this hot file."""
-        return self.path / f"failed-{hot}"
-
-    def has_failed(self, hot: int) -> bool:
-        return hot in self._failed or self.failure_path(hot).exists()
-
-    def new_hot(self, size: int = 0, *, complete: bool = True) -> int:
-        """Make a hot file of `size` zeros. The next mount removes it if nothing has come to use it."""
-        with self.catalog.write() as tx:
-            # A catalog that has lost its last commits would hand out the name of a file that it forgot.
-            while (taken := self.hot_path(tx.last_id() + 1)).exists() and has_data(taken):
-                tx.next_id()
-            hot = self.catalog.versions.new_hot(complete=complete)
-            fd = os.open(self.hot_path(hot), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-            try:
-                if size:
-                    os.ftruncate(fd, size)
-            finally:
-                os.close(fd)
-        return hot
-
-    def copy_hot(self, hot: int, size: int) -> int:
-        """Copy the start of a hot file into a new one, safe on the disk."""
-        copy = self.new_hot()
-        try:
-            with self.hot_path(hot).open("rb") as source, self.hot_path(copy).open("r+b") as target:
-                copy_bytes(source.fileno(), target.fileno(), size)
-            self.sync_hot(copy)
-        except BaseException:
-            self.catalog.versions.drop_hot_if_unused(copy)
-            raise
-        return copy
-
-    def sync_hot(self, hot: int) -> None:
-        """Make a hot file safe on the disk. If that fails once, it fails for good.
-
-        Linux reports a failed write to one fsync only, and then drops the pages that it could not write.
-        """
-        try:
-            sync_path(self.hot_path(hot))
-            if self.has_failed(hot):
-                raise OSError(errno.EIO, "The disk failed to write it earlier", str(self.hot_path(hot)))
-        except OSError as error:
-            if error.errno in _WRITE_ERRORS:
-                self._record_failure(hot, error)
-            raise
-        sync_path(self.hot_dir)
-
-    def _record_failure(self, hot: int, error: OSError) -> None:
-        """Mark as damaged the versions in a hot file that were not yet safe. `sealing` marks later ones."""
-        if not self.has_failed(hot):
-            log.error("The disk failed to write %s: %s. Check the disk.", self.hot_path(hot), error.strerror)
-        self._failed.add(hot)
-        self.failure_path(hot).touch(0o600)
-        with self.catalog.write():
-            for version in self.catalog.versions.on_hot_file(hot):
-                if not (version.synced or version.stored or version.damaged):
-                    self.catalog.versions.update(version.id, damaged=1)
-                    for path in self.catalog.tree.paths_of_version(version.id)[:1]:
-                        log.error("%s is in doubt, and will not be uploaded.", show(path))
-                        self.catalog.nodes.note_loss(f"The disk failed to write {show(path)}.")
-
     def collect_garbage(self, *, wait: bool = True) -> None:
-        """Delete the versions and hot files that nobody needs. Without `wait`, as far as no lock is taken."""
-        versions = self.catalog.versions
-        if not versions.has_garbage():
-            return
-        more = True
-        with suppress(BlockingIOError):
-            while more:
-                with self.catalog.lock(Lock.REAP, wait=wait):
-                    more = versions.reap()
-        disposal.empty_trash(self)
+        disposal.collect_garbage(self.hot_files, wait=wait)

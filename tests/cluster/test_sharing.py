@@ -263,7 +263,7 @@ def test_a_sync_fails_for_a_shard_that_a_live_node_loses_meanwhile(nodes):
             (b / "losing/step_1/shard-0.safetensors").write_bytes(weights("lost"))
             inode = b"losing/step_1/shard-0.safetensors"
             version = eventually(lambda: catalog.versions.find(catalog.tree.resolve(inode).version))
-            b.opened.hot_path(version.hot).unlink()
+            b.opened.hot_files.path(version.hot).unlink()
             asked = catalog.get(SYNC_WANTED)
             syncing = pool.submit(a.sync, code=1)
             eventually(lambda: catalog.get(SYNC_WANTED) > asked)

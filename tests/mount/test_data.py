@@ -148,7 +148,7 @@ def test_an_edit_spares_a_version_that_is_not_yet_durable(mount, top, tmp_path, 
     mount.catalog.versions.hold(b"test", [old])
     same = edit(top / "file") == edit(tmp_path / "twin")
     assert same and (top / "file").read_bytes() == (tmp_path / "twin").read_bytes()
-    kept = mount.store.hot_path(mount.catalog.versions[old].hot).read_bytes()
+    kept = mount.store.hot_files.path(mount.catalog.versions[old].hot).read_bytes()
     mount.catalog.versions.release(b"test")
     (top / "file").unlink()
     assert kept.startswith(OLD)
@@ -207,7 +207,7 @@ def test_a_save_that_a_child_holds_open_is_kept_when_it_is_destroyed(mount, top,
         destroy(top / "last.ckpt")
     generations = mount.catalog.generations.at(os.fsencode(f"{top.name}/last.ckpt"))
     kept = mount.catalog.versions[generations[0].versions()[b""]]
-    assert mount.store.hot_path(kept.hot).read_bytes() == OLD
+    assert mount.store.hot_files.path(kept.hot).read_bytes() == OLD
 
 
 def test_holes_cost_nothing(mount, top):
@@ -226,7 +226,7 @@ def test_holes_cost_nothing(mount, top):
     with opened(top / "file", os.O_RDWR) as fd:
         assert os.pread(fd, 8, (1 << 39) - 1) == b"\0middle\0" and os.pread(fd, 8, size - 2) == b"\0\0"
         os.pwrite(fd, b"start", 0)
-    assert mount.store.hot_path(mount.version(top / "file").hot).stat().st_blocks * 512 < 16 * MIB
+    assert mount.store.hot_files.path(mount.version(top / "file").hot).stat().st_blocks * 512 < 16 * MIB
     (top / "file").unlink()
 
 
@@ -236,7 +236,7 @@ def test_an_unlinked_file_lives_until_it_is_closed(mount, top, cold):
     if cold:
         mount.cool(top / "file")
     with opened(top / "file", os.O_RDWR) as fd:
-        hot = mount.store.hot_path(mount.catalog.handles.on(mount.inode(top / "file").id)[0].hot)
+        hot = mount.store.hot_files.path(mount.catalog.handles.on(mount.inode(top / "file").id)[0].hot)
         (top / "file").unlink()
         mount.sync()
         os.pwrite(fd, b"still", 0)
@@ -248,7 +248,7 @@ def test_an_unlinked_file_lives_until_it_is_closed(mount, top, cold):
 def test_a_hot_file_that_rotted_is_fetched_again(mount, top):
     (top / "file").write_bytes(OLD)
     mount.sync()
-    with opened(mount.store.hot_path(mount.version(top / "file").hot), os.O_WRONLY) as fd:
+    with opened(mount.store.hot_files.path(mount.version(top / "file").hot), os.O_WRONLY) as fd:
         os.pwrite(fd, b"rot", 3 * MIB)
         os.pwrite(fd, b"more", len(OLD))
     assert (top / "file").read_bytes() == OLD
@@ -261,12 +261,12 @@ def test_a_write_waits_for_a_check_that_would_undo_it(mount, top):
     mount.sync()
     version = mount.version(top / "file")
     with opened(top / "file", os.O_RDWR) as fd, ThreadPoolExecutor() as pool:
-        with opened(mount.store.hot_path(version.hot), os.O_RDONLY) as checking:
+        with opened(mount.store.hot_files.path(version.hot), os.O_RDONLY) as checking:
             fcntl.flock(checking, fcntl.LOCK_EX)
             write = pool.submit(os.pwrite, fd, b"new", 0)
             assert not wait([write], 0.2).done
         assert write.result() == 3
-        assert repair_in_place(mount.store, version, fill=None) is None
+        assert repair_in_place(mount.store.hot_files, version, fill=None) is None
     assert (top / "file").read_bytes() == b"new" + OLD[3:]
 
 

@@ -57,7 +57,7 @@ class Job:
             opened = self.call(self.files.open, found.id, flags, destructive=True)
         else:
             opened, _ = self.call(self.files.create, *self.place(path), stat.S_IFREG | 0o644, flags)
-        self.store.hot_path(opened.handle >> HOT_SHIFT).write_bytes(data)
+        self.store.hot_files.path(opened.handle >> HOT_SHIFT).write_bytes(data)
         return opened.handle
 
     def close(self, handle):
@@ -67,7 +67,7 @@ class Job:
     def write(self, path, data=b"data", mapped=False):
         handle = self.open(path, data)
         if mapped:
-            with self.store.hot_path(handle >> HOT_SHIFT).open("r+b") as file:
+            with self.store.hot_files.path(handle >> HOT_SHIFT).open("r+b") as file:
                 self.mappings.append(mmap.mmap(file.fileno(), 0))
         self.close(handle)
 
@@ -82,7 +82,8 @@ class Job:
         versions = self.store.catalog.versions
         return [
             {
-                name.decode(): entry.version and self.store.hot_path(versions[entry.version].hot).read_bytes()
+                name.decode(): entry.version
+                and self.store.hot_files.path(versions[entry.version].hot).read_bytes()
                 for name, entry in generation.files.items()
             }
             for generation in self.store.catalog.generations.in_state(State.FROZEN)
@@ -282,7 +283,7 @@ def test_among_many_mapped_files_one_that_is_let_go_is_sealed_before_the_next_ca
             if most > 100_000:
                 pytest.skip("the kernel's queue of events is too long to fill")
             for number in range(most + 1):
-                os.close(os.open(job.store.hot_dir / f"noise{number % 2}", os.O_WRONLY | os.O_CREAT))
+                os.close(os.open(job.store.hot_files.dir / f"noise{number % 2}", os.O_WRONLY | os.O_CREAT))
         for number in (5, 2):
             job.mappings[number][:] = b"late"
             job.mappings[number].close()

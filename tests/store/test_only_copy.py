@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -163,7 +164,8 @@ def test_one_module_removes_hot_files():
         functions = (f for f in ast.walk(ast.parse(path.read_text())) if isinstance(f, ast.FunctionDef))
         for function in functions:
             names = {node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute)}
-            if names & {"hot_dir", "hot_path"} and names & {"unlink", "rmtree"}:
+            owner = "self" if path.name == "hot_files.py" else "hot_files"
+            if re.search(rf"{owner}\.(dir|path)\b", ast.unparse(function)) and names & {"unlink", "rmtree"}:
                 return True
         return False
 

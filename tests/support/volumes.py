@@ -83,7 +83,7 @@ class Volume:
         """Make a file hot, and say where it is."""
         with self.store() as store:
             prefetcher.prefetch(store, name.encode())
-            return store.hot_path(self.version(name).hot)
+            return store.hot_files.path(self.version(name).hot)
 
     def places(self, name):
         """Where the chunks of a file are, in order."""

@@ -15,19 +15,19 @@ from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.pending_seal import PendingSeals
 from ckptfs.mount.vfs.rules import NotReady
 from ckptfs.store import seal
-from ckptfs.store.store import Store
+from ckptfs.store.hot_files import HotFiles
 
 
 class Closing:
-    def __init__(self, store: Store, node_rules: NodeRules, names: Names) -> None:
-        self._store = store
-        self._catalog = store.catalog
+    def __init__(self, hot_files: HotFiles, node_rules: NodeRules, names: Names) -> None:
+        self._hot_files = hot_files
+        self._catalog = hot_files.catalog
         self._node_rules = node_rules
         self._names = names
         self._fsynced: dict[int, tuple[int, int]] = {}
         self._unreleased: set[int] = set()
-        self._pending_seal = PendingSeals(store)
-        self._inherited = {i.id for i in store.catalog.tree.at_work() if i.fsynced_size is not None}
+        self._pending_seal = PendingSeals(hot_files)
+        self._inherited = {i.id for i in hot_files.catalog.tree.at_work() if i.fsynced_size is not None}
         self._find_stragglers()
 
     @property
@@ -73,11 +73,11 @@ class Closing:
         found = self._catalog.tree.inode(inode)
         if found and found.work and not any(handle.writable for handle in self._catalog.handles.on(inode)):
             self._pending_seal.add(inode, found.work)
-            if seal.has_writer(self._store, found.work):
+            if seal.has_writer(self._hot_files, found.work):
                 return
             fsynced = self._fsynced.pop(found.work, None)
             known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
-            seal.seal(self._store, found, **known)
+            seal.seal(self._hot_files, found, **known)
         self._pending_seal.discard(inode)
 
     def seal_pending(self, *, thorough: bool = False) -> None:
@@ -101,12 +101,12 @@ class Closing:
         self._find_stragglers()
         self.seal_pending(thorough=True)
         for hot in list(self._fsynced):
-            if not self._store.hot_path(hot).exists():
+            if not self._hot_files.path(hot).exists():
                 self._fsynced.pop(hot, None)
 
     def _stamp(self, hot: int) -> tuple[int, int] | None:
         try:
-            found = os.stat(self._store.hot_path(hot))
+            found = os.stat(self._hot_files.path(hot))
         except FileNotFoundError:
             return None
         return found.st_size, found.st_ctime_ns
@@ -116,7 +116,7 @@ class Closing:
         hot = handle >> HOT_SHIFT
         before = self._names.inode(self._names.handle(handle).inode)
         stamp = self._stamp(hot)
-        self._store.sync_hot(hot)
+        self._hot_files.sync(hot)
         with self._catalog.write():
             now = self._names.inode(before.id)
             version = self._catalog.versions.find(now.version)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptfs.model import Version
 from ckptfs.mount.vfs.rules import NotReady
 from ckptfs.store import hot_repair
-from ckptfs.store.store import Store
+from ckptfs.store.hot_files import HotFiles
 
 _KEPT_SECONDS = 10.0
 
@@ -19,9 +19,9 @@ class _Copy(NamedTuple):
 
 
 class Copies:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._versions = store.catalog.versions
+    def __init__(self, hot_files: HotFiles) -> None:
+        self._hot_files = hot_files
+        self._versions = hot_files.catalog.versions
         self._copying = [threading.Lock() for _ in range(16)]
         self._made: list[_Copy] = []
         self._unsynced = False
@@ -37,7 +37,9 @@ class Copies:
 
     def prepare(self, hot: int, *, keeps_prefix: bool) -> None:
         """Inside the transaction that hands `hot` to writers: return only if that can be done now."""
-        if hot_repair.is_being_repaired(self._store, hot):  # New bytes would be taken for damage, and undone.
+        if hot_repair.is_being_repaired(
+            self._hot_files, hot
+        ):  # New bytes would be taken for damage, and undone.
             raise NotReady(lambda: time.sleep(0.01))
         if not keeps_prefix and (not_durable := self._not_durable(hot)) and not self._copy_for(not_durable):
             raise NotReady(lambda: self._copy(hot))
@@ -47,7 +49,7 @@ class Copies:
             if not (not_durable := self._not_durable(hot)) or self._copy_for(not_durable):
                 return
             try:
-                copy = self._store.copy_hot(hot, max(version.size for version in not_durable))
+                copy = self._hot_files.copy(hot, max(version.size for version in not_durable))
             except OSError:
                 if self._not_durable(hot) == not_durable:
                     raise
@@ -65,7 +67,7 @@ class Copies:
     def commit(self) -> None:
         """Before the first write. Else power loss could leave a version, with no hashes, on changed bytes."""
         if self._unsynced:
-            self._store.catalog.sync()
+            self._hot_files.catalog.sync()
             self._unsynced = False
 
     def drop_unused(self) -> None:

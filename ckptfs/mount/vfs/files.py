@@ -18,7 +18,7 @@ from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rewrite import Rewriting
 from ckptfs.mount.vfs.rules import Caller, Hooks
 from ckptfs.store import seal
-from ckptfs.store.store import Store
+from ckptfs.store.hot_files import HotFiles
 
 _REMEMBERED = 100_000
 
@@ -39,28 +39,28 @@ def _may_skip_cache(flags: int, mode: int) -> bool:
 
 class Files:
     def __init__(
-        self, store: Store, node_rules: NodeRules, names: Names, filler: Filler, hooks: Hooks
+        self, hot_files: HotFiles, node_rules: NodeRules, names: Names, filler: Filler, hooks: Hooks
     ) -> None:
-        self._store = store
-        self._catalog = store.catalog
+        self._hot_files = hot_files
+        self._catalog = hot_files.catalog
         self._node_rules = node_rules
         self._names = names
         self._filler = filler
         self._hooks = hooks
-        self._copies = Copies(store)
+        self._copies = Copies(hot_files)
         self._cached: dict[int, int | None] = {}
         self._rewriting = Rewriting(
-            store, names, filler, hooks, self._copies, lambda inode: self._cached.pop(inode, None)
+            hot_files, names, filler, hooks, self._copies, lambda inode: self._cached.pop(inode, None)
         )
-        self.closing = Closing(store, node_rules, names)
+        self.closing = Closing(hot_files, node_rules, names)
 
     def create(self, caller: Caller, parent: int, name: bytes, mode: int, flags: int) -> tuple[Opened, Inode]:
         def change() -> int:
             self._hooks.admit()
             self._node_rules.check_create(parent, name, flags)
             inode = self._names.make(caller, parent, name, mode)
-            hot = self._store.new_hot()
-            seal.begin(self._store, inode, hot)
+            hot = self._hot_files.new()
+            seal.begin(self._catalog, inode, hot)
             return self._catalog.handles.add(inode, hot, True)
 
         with self._catalog.write():
@@ -94,7 +94,7 @@ class Files:
 
         handles = self._catalog.handles
         if truncates:
-            seal.capture_if_closed(self._store, self._node_rules.inode_for(number))
+            seal.capture_if_closed(self._hot_files, self._node_rules.inode_for(number))
         self._node_rules.note_open(number)
         handle = self._names.once(caller, change)
         try:
@@ -115,7 +115,7 @@ class Files:
         if inode.work:
             return inode.work
         if inode.version is None:  # Another node is making it, and has closed nothing yet.
-            return next((each.hot for each in self._catalog.handles.on(inode.id)), 0) or self._store.new_hot()
+            return next((each.hot for each in self._catalog.handles.on(inode.id)), 0) or self._hot_files.new()
         version = self._version(inode)
         self._catalog.versions.use_hot(hot := self._filler.hot_file(version), complete=version.complete)
         return hot

@@ -14,12 +14,12 @@ class FileSystem:
     def __init__(self, store: Store, hooks: Hooks) -> None:
         self.store, self.hooks = store, hooks
         self.node_rules = ClusterRules(store) if store.catalog.shared else NodeRules()
-        self.names = Names(store, self.node_rules, hooks)
+        self.names = Names(store.hot_files, self.node_rules, hooks)
         filler = Filler(
-            store,
+            store.hot_files,
             self.node_rules,
             hooks,
             open_reader=lambda: open_reader(store, store.settings.read_timeout),
             recheck_after=lambda: store.settings.recheck_after,
         )
-        self.files = Files(store, self.node_rules, self.names, filler, hooks)
+        self.files = Files(store.hot_files, self.node_rules, self.names, filler, hooks)

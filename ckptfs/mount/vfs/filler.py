@@ -12,8 +12,8 @@ from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.model import Version, show
 from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rules import Hooks, NotReady
+from ckptfs.store.hot_files import HotFiles
 from ckptfs.store.hot_repair import downloading, repair_in_place, stamp
-from ckptfs.store.store import Store
 
 if TYPE_CHECKING:
     from ckptfs.data.read.download import Download
@@ -28,15 +28,15 @@ class Filler:
 
     def __init__(
         self,
-        store: Store,
+        hot_files: HotFiles,
         node_rules: NodeRules,
         hooks: Hooks,
         *,
         open_reader: Callable[[], "ChunkReader"],
         recheck_after: Callable[[], float],
     ) -> None:
-        self._store = store
-        self._versions = store.catalog.versions
+        self._hot_files = hot_files
+        self._versions = hot_files.catalog.versions
         self._reader = cache(open_reader)
         self._fill = downloading(self._reader)
         self._node_rules = node_rules
@@ -54,7 +54,7 @@ class Filler:
         if version.is_lost:
             raise Damaged(f"{self._name(version)} was lost before it reached the remote. Run `ckptfs heal`.")
         if version.hot is None and not version.size:
-            self._versions.update(version.id, hot=(hot := self._store.new_hot()))
+            self._versions.update(version.id, hot=(hot := self._hot_files.new()))
             return hot
         if version.hot is None or not (version.complete or version.hot in self._downloads):
             raise NotReady(lambda: self.begin(version))
@@ -95,7 +95,7 @@ class Filler:
             self._lock.release()
 
     def _name(self, version: Version) -> str:
-        return next(map(show, self._store.catalog.tree.paths_of_version(version.id)), "An unlinked file")
+        return next(map(show, self._hot_files.catalog.tree.paths_of_version(version.id)), "An unlinked file")
 
     def _guarded(self, version: Version, work: Callable[[Version], object]) -> None:
         try:
@@ -111,7 +111,7 @@ class Filler:
 
     def _is_checked(self, version: Version) -> bool:
         assert version.hot is not None
-        found = stamp(self._store.hot_path(version.hot))
+        found = stamp(self._hot_files.path(version.hot))
         if found and found[0] == version.size and not (version.stored and version.size):  # It has no hashes.
             return True
         seen, at = self._checked.get(version.hot, (None, 0.0))
@@ -123,7 +123,7 @@ class Filler:
         with self._checking[version.hot % len(self._checking)]:
             if self._is_checked(version):
                 return
-            if (was_bad := repair_in_place(self._store, version, self._fill)) is None:
+            if (was_bad := repair_in_place(self._hot_files, version, self._fill)) is None:
                 self._move_from_displaced_writer(version)
                 return
             if was_bad:
@@ -132,9 +132,9 @@ class Filler:
 
     def _move_from_displaced_writer(self, version: Version) -> None:
         """A node that loses a file to another goes on appending to the hot file of its last version."""
-        catalog, hot = self._store.catalog, version.hot
+        catalog, hot = self._hot_files.catalog, version.hot
         if hot and any(inode.work == hot and not inode.nlink for inode in catalog.tree.at_work()):
-            copy = self._store.copy_hot(hot, version.size)
+            copy = self._hot_files.copy(hot, version.size)
             with catalog.write():
                 if version.id in (each.id for each in self._versions.on_hot_file(hot)):
                     self._versions.update(version.id, hot=copy)
@@ -143,13 +143,13 @@ class Filler:
     def _remember(self, hot: int) -> None:
         if len(self._checked) > _REMEMBERED:
             self._checked.clear()
-        self._checked[hot] = (stamp(self._store.hot_path(hot)), time.monotonic())
+        self._checked[hot] = (stamp(self._hot_files.path(hot)), time.monotonic())
 
     def _start(self, wanted: Version) -> "Download | None":
         """The download of a version, begun now if need be. None if there is no longer a need."""
         from ckptfs.data.read.download import Download
 
-        catalog = self._store.catalog
+        catalog = self._hot_files.catalog
         if wanted.hot is None:
             self._hooks.make_room(sum(extent.size for extent in catalog.chunks.extents(wanted.id)))
         with self._lock:
@@ -161,11 +161,11 @@ class Filler:
                 running = self._downloads.get(version.hot or 0)
                 if running and not running.failed:
                     return running
-                hot = version.hot or self._store.new_hot(version.size, complete=False)
+                hot = version.hot or self._hot_files.new(version.size, complete=False)
                 self._versions.update(version.id, hot=hot)
             if running:
                 running.cancel()
-            fd = os.open(self._store.hot_path(hot), os.O_WRONLY | os.O_CREAT, 0o600)
+            fd = os.open(self._hot_files.path(hot), os.O_WRONLY | os.O_CREAT, 0o600)
             try:
                 os.ftruncate(fd, version.size)
                 download = self._downloads[hot] = Download(reader, catalog.chunks.extents(version.id), fd)

@@ -14,7 +14,7 @@ from ckptfs.model import NAME_MAX, Entry, Handle, Inode
 from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rules import Caller, Hooks, Refused
 from ckptfs.store import seal
-from ckptfs.store.store import Store
+from ckptfs.store.hot_files import HotFiles
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
@@ -42,14 +42,14 @@ def add_inode(
 
 
 class Names:
-    def __init__(self, store: Store, node_rules: NodeRules, hooks: Hooks) -> None:
-        self._store = store
-        self._catalog = store.catalog
-        self._tree = store.catalog.tree
+    def __init__(self, hot_files: HotFiles, node_rules: NodeRules, hooks: Hooks) -> None:
+        self._hot_files = hot_files
+        self._catalog = hot_files.catalog
+        self._tree = hot_files.catalog.tree
         self._node_rules = node_rules
         self._hooks = hooks
         self._raced_until = 0.0
-        self._ghosts = deque((0.0, handle) for handle in store.catalog.handles.ghosts())
+        self._ghosts = deque((0.0, handle) for handle in hot_files.catalog.handles.ghosts())
 
     def once(self, caller: Caller, change: Callable[[], int | None]) -> int:
         """Make a change in one transaction, unless an earlier worker already has."""
@@ -92,7 +92,7 @@ class Names:
         if inode.work is None:
             return inode if inode.closing_size is None else inode._replace(size=inode.closing_size)
         try:
-            found = os.stat(self._store.hot_path(inode.work))
+            found = os.stat(self._hot_files.path(inode.work))
         except FileNotFoundError:  # Removed from outside. The name must still be listed, and deletable.
             return inode
         ctime = max(inode.ctime, found.st_ctime_ns)
@@ -169,7 +169,7 @@ class Names:
         if inode.is_dir and self._tree.children(inode.id, limit=1):
             raise Refused(errno.ENOTEMPTY)
         self._node_rules.require_sealed(inode)
-        if inode.work and seal.capture_if_closed(self._store, inode.id):
+        if inode.work and seal.capture_if_closed(self._hot_files, inode.id):
             inode = self.inode(inode.id)
         self._before_losing(parent, name, inode)
         self._tree.unlink(parent, name, inode.id, time.time_ns())
@@ -223,6 +223,6 @@ class Names:
             if "mode" in fields:
                 fields["mode"] = stat.S_IFMT(found.mode) | stat.S_IMODE(fields["mode"])
             if found.work is not None and "mtime" in fields:
-                os.utime(self._store.hot_path(found.work), ns=(0, fields.pop("mtime")))
+                os.utime(self._hot_files.path(found.work), ns=(0, fields.pop("mtime")))
             self._tree.update(inode, ATTRIBUTES, ctime=time.time_ns(), **fields)
         return self.getattr(inode)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from struct import Struct
 
 from ckptfs.store import seal
-from ckptfs.store.store import Store
+from ckptfs.store.hot_files import HotFiles
 
 _EVENT = Struct("=4xI4xI")  # mask, length of the name that follows
 _CLOSE_WRITE, _OVERFLOW = 0x8, 0x4000
@@ -22,15 +22,15 @@ _libc = ctypes.CDLL(None)
 
 
 class PendingSeals:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, hot_files: HotFiles) -> None:
+        self._hot_files = hot_files
         self._turns = itertools.count()
         self._hot: dict[int, int] = {}
         self._files: dict[int, tuple[int, int]] = {}
         """By hot file: its turn and its inode."""
         self._to_test: dict[int, None] = {}
         self._events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._is_watching = _libc.inotify_add_watch(self._events, bytes(store.hot_dir), _CLOSE_WRITE) >= 0
+        self._is_watching = _libc.inotify_add_watch(self._events, bytes(hot_files.dir), _CLOSE_WRITE) >= 0
         weakref.finalize(self, _libc.close, self._events)
 
     def __contains__(self, inode: int) -> bool:
@@ -57,7 +57,7 @@ class PendingSeals:
         for hot in (hot for hot in closed or () if hot in self._files):
             self._to_test.pop(hot, None)
             self._to_test[hot] = None
-        held = [hot for hot in self._to_test if seal.has_writer(self._store, hot)]
+        held = [hot for hot in self._to_test if seal.has_writer(self._hot_files, hot)]
         free = sorted(self._files[hot] for hot in self._to_test.keys() - held)
         for hot in held[:-_RECENT]:
             del self._to_test[hot]

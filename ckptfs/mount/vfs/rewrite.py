@@ -13,13 +13,13 @@ from ckptfs.mount.vfs.filler import Filler
 from ckptfs.mount.vfs.names import Names
 from ckptfs.mount.vfs.rules import Hooks
 from ckptfs.store import seal
-from ckptfs.store.store import Store
+from ckptfs.store.hot_files import HotFiles
 
 
 class Rewriting:
     def __init__(
         self,
-        store: Store,
+        hot_files: HotFiles,
         names: Names,
         filler: Filler,
         hooks: Hooks,
@@ -27,8 +27,8 @@ class Rewriting:
         on_change: Callable[[int], object],
     ) -> None:
         """`on_change` is given the id of each inode whose bytes may now change."""
-        self._store = store
-        self._catalog = store.catalog
+        self._hot_files = hot_files
+        self._catalog = hot_files.catalog
         self._names = names
         self._filler = filler
         self._hooks = hooks
@@ -41,7 +41,7 @@ class Rewriting:
             self._hooks.admit()
         self._take_over(inode, hot, keeps_prefix=keeps_prefix)
         if inode.work is None:
-            os.utime(self._store.hot_path(hot), ns=(0, inode.mtime))
+            os.utime(self._hot_files.path(hot), ns=(0, inode.mtime))
 
     def _take_over(self, inode: Inode, hot: int, *, keeps_prefix: bool) -> None:
         self._copies.prepare(hot, keeps_prefix=keeps_prefix)
@@ -49,7 +49,7 @@ class Rewriting:
             self._hooks.before_losing(inode)
             self._catalog.tree.update(inode.id, None, closed_at=None)
         if inode.work is None:
-            seal.begin(self._store, inode.id, hot)
+            seal.begin(self._catalog, inode.id, hot)
         if not keeps_prefix:
             self._copies.vacate(hot)
             if inode.work is None:
@@ -60,7 +60,7 @@ class Rewriting:
         """Ready a file to be truncated or extended, and return the hot file that it is then written in."""
         handles = self._catalog.handles.on(inode.id)
         if size == 0 and inode.work is None and not handles:
-            hot = self._store.new_hot()
+            hot = self._hot_files.new()
             self._take_over(inode, hot, keeps_prefix=True)
             return hot
         if size == 0 and inode.work is None:
@@ -78,7 +78,7 @@ class Rewriting:
     def cut(self, inode: Inode, size: int) -> None:
         """Cut the hot file, once the catalog has committed that no version lives there any more."""
         assert inode.work is not None
-        path = self._store.hot_path(inode.work)
+        path = self._hot_files.path(inode.work)
         if size or path.stat().st_size:  # A needless truncation makes ext4 flush the file when it is closed.
             os.truncate(path, size)
         else:

@@ -104,7 +104,7 @@ def is_captured(store: Store, inode: Inode) -> bool:
     if inode.version is None or inode.work is None or store.catalog.versions[inode.version].hot != inode.work:
         return False
     try:
-        found = store.hot_path(inode.work).stat()
+        found = store.hot_files.path(inode.work).stat()
     except FileNotFoundError:
         return False
     return (found.st_size, found.st_mtime_ns) == (inode.size, inode.mtime)

@@ -148,7 +148,9 @@ def _capture_closed(store: Store, checkpoint: bytes, *, but: int) -> None:
             continue
         if other.elsewhere and other.closing_size is not None:
             raise NotReady(partial(await_closing, store, other))
-        seal.capture_if_closed(store, other.id, even_empty=is_done_marker(os.fsdecode(split(path)[1])))
+        seal.capture_if_closed(
+            store.hot_files, other.id, even_empty=is_done_marker(os.fsdecode(split(path)[1]))
+        )
 
 
 def _is_temporary(path: bytes, is_dir: bool) -> bool:

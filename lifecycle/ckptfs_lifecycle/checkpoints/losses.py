@@ -25,7 +25,10 @@ def is_lost(store: Store, generation: Generation) -> bool:
     catalog = store.catalog
     versions = catalog.versions.among(generation.versions().values())
     unstored = [version for version in versions if version.hot and not version.stored]
-    if any(_is_gone(store, version) or (not version.synced and has_rebooted(store)) for version in unstored):
+    if any(
+        _is_gone(store, version) or (not version.synced and has_rebooted(store.catalog))
+        for version in unstored
+    ):
         return True
     stored = [version.id for version in versions if version.stored]
     return any(has_no_good_copy(store, version) for version in catalog.chunks.with_bad_extents(stored))
@@ -41,7 +44,7 @@ def still_unreadable(store: Store) -> set[int]:
     found = set()
     for version in store.catalog.versions.among(unreadable(store.catalog)):
         try:
-            with store.hot_path(version.hot or 0).open("rb", buffering=0) as file:
+            with store.hot_files.path(version.hot or 0).open("rb", buffering=0) as file:
                 for start, stop in data_ranges(file.fileno(), version.size):
                     for offset in range(start, stop, MAX_CHUNK):
                         os.pread(file.fileno(), MAX_CHUNK, offset)
@@ -51,7 +54,7 @@ def still_unreadable(store: Store) -> set[int]:
 
 
 def _is_gone(store: Store, version: Version) -> bool:
-    found = stamp(store.hot_path(version.hot or 0))
+    found = stamp(store.hot_files.path(version.hot or 0))
     # A writer may have taken the file over meanwhile, or the version may have been uploaded and evicted.
     return (found is None or found[0] < version.size) and store.catalog.versions.find(version.id) == version
 

@@ -83,7 +83,7 @@ def spare_copies(store: Store, generation: Generation, *, every: bool = False) -
         shares = version.hot is not None and (
             len(catalog.versions.on_hot_file(version.hot)) > 1
             or any(inode.work == version.hot for inode in catalog.tree.at_work())
-            or (version.complete and (stamp(store.hot_path(version.hot)) or [0])[0] > version.size)
+            or (version.complete and (stamp(store.hot_files.path(version.hot)) or [0])[0] > version.size)
         )
         if (
             every
@@ -98,7 +98,7 @@ def spare_copies(store: Store, generation: Generation, *, every: bool = False) -
             copies[number] = None
             if version.hot and version.complete:
                 try:
-                    copies[number] = store.copy_hot(version.hot, version.size)
+                    copies[number] = store.hot_files.copy(version.hot, version.size)
                 except OSError:
                     if not version.stored and not version.damaged:
                         raise
@@ -141,10 +141,10 @@ def put_back(store: Store, generation: Generation, copies: dict[int, int | None]
 def write_pointer(store: Store, path: bytes, kind: str, content: bytes) -> None:
     """Make `path` a link to `content`, or a file that holds it."""
     catalog, (run, name) = store.catalog, split(path)
-    hot = store.new_hot() if kind == "text" else None
+    hot = store.hot_files.new() if kind == "text" else None
     if hot:
-        store.hot_path(hot).write_bytes(content)
-        store.sync_hot(hot)
+        store.hot_files.path(hot).write_bytes(content)
+        store.hot_files.sync(hot)
     with catalog.write():
         parent = directory_at(store, run)
         old = catalog.tree.lookup(parent, name)

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
+from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.hot import HotIndex
 from ckptfs.catalog.locks import Lock
 from ckptfs.errors import Unreachable
 from ckptfs.model import show
 from ckptfs.repository.generation import State
 from ckptfs.repository.records import generation_key
+from ckptfs.store.disposal import collect_garbage
+from ckptfs.store.hot_files import HotFiles
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.survey import surveyed
@@ -23,10 +26,10 @@ _AGAIN_SECONDS = 60
 class Sweeper:
     """Evicts what is both deleted and durable, unless the next upload will want it as a base."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._catalog = store.catalog
-        self._index = HotIndex(store.catalog)
+    def __init__(self, hot_files: HotFiles) -> None:
+        self._hot_files = hot_files
+        self._catalog = hot_files.catalog
+        self._index = HotIndex(hot_files.catalog)
         self._cold: set[int] = set()
         self._seen: object = None
 
@@ -47,7 +50,7 @@ class Sweeper:
                 for number, version in hot.items():
                     if version.id not in serving:
                         catalog.versions.evict(number)
-        self._store.collect_garbage()
+        collect_garbage(self._hot_files)
         self._seen = now
 
     def _is_shown(self, hot: int) -> bool:
@@ -74,12 +77,11 @@ def judged(store: Store) -> Iterator[None]:
         yield
 
 
-def drop_never_uploaded(store: Store, size: int) -> None:
+def drop_never_uploaded(catalog: Catalog, size: int) -> None:
     """Forget deleted checkpoints that the remote does not have, oldest first, to free `size` bytes.
 
     The caller is inside `judged`.
     """
-    catalog = store.catalog
     unnamed = HotIndex(catalog).unnamed_pending()
     last_good = cache(partial(ranking.last_good, catalog))
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.hot import Evictable, HotIndex
 from ckptfs.repository.generation import Generation, State
-from ckptfs.store.store import Store
+from ckptfs.store.disposal import collect_garbage
+from ckptfs.store.hot_files import HotFiles
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.hot_tier.meter import Meter
 
@@ -61,7 +62,7 @@ def _is_fresh(hot: Evictable) -> bool:
     return fetched and time.time() - hot.used_at < FRESH_SECONDS
 
 
-def evict_from(store: Store, meter: Meter, queue: list[Evictable], *, needed: int, wanted: int) -> int:
+def evict_from(hot_files: HotFiles, meter: Meter, queue: list[Evictable], *, needed: int, wanted: int) -> int:
     """Free `needed` bytes, and more up to `wanted`. Return the bytes of the fresh files that were spared.
 
     Those count toward `wanted`, since they can go at once when the room is really needed.
@@ -72,8 +73,8 @@ def evict_from(store: Store, meter: Meter, queue: list[Evictable], *, needed: in
         if freed >= needed and freed + spared >= wanted:
             break
         size = meter.size(hot.id)
-        if (freed < needed or hot.id not in fresh) and store.catalog.versions.evict(hot.id):
+        if (freed < needed or hot.id not in fresh) and hot_files.catalog.versions.evict(hot.id):
             freed += size
             spared -= size * (hot.id in fresh)
-    store.collect_garbage()
+    collect_garbage(hot_files)
     return spared

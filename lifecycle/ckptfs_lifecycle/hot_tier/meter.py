@@ -7,13 +7,13 @@ import os
 import threading
 
 from ckptfs.catalog.hot import HotIndex
-from ckptfs.store.store import Store
+from ckptfs.store.hot_files import HotFiles
 
 
 class Meter:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._index = HotIndex(store.catalog)
+    def __init__(self, hot_files: HotFiles) -> None:
+        self._hot_files = hot_files
+        self._index = HotIndex(hot_files.catalog)
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}
         self._total = 0
@@ -73,7 +73,7 @@ class Meter:
 
     def _stat(self, hot: int) -> tuple[int, int]:
         try:
-            found = os.stat(f"{self._store.hot_dir}/{hot}")
+            found = os.stat(f"{self._hot_files.dir}/{hot}")
         except FileNotFoundError:
             return 0, 0
         return found.st_blocks * 512, found.st_size

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
+from ckptfs.catalog.catalog import Catalog
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.model import Version, show, within
 from ckptfs.progress import Progress, counting
@@ -16,8 +17,7 @@ from ckptfs.text.units import format_size
 from ckptfs_lifecycle.hot_tier.tier import HotTier
 
 
-def _versions(store: Store, path: bytes) -> dict[Version, bytes]:
-    catalog = store.catalog
+def _versions(catalog: Catalog, path: bytes) -> dict[Version, bytes]:
     with catalog.read():
         top = catalog.tree.resolve(path)
         if top is None:
@@ -28,7 +28,7 @@ def _versions(store: Store, path: bytes) -> dict[Version, bytes]:
 def evict(store: Store, path: bytes) -> tuple[int, list[bytes]]:
     """Drop the hot files under `path`. Return the bytes freed, and the files that are open or not durable."""
     catalog, freed, kept = store.catalog, 0, []
-    shown = _versions(store, path)
+    shown = _versions(store.catalog, path)
     with suppress(Unreachable):  # Room may be needed in an outage, and the last commit showed the packs.
         confirm_packs(store, primary(store, retry_timeout=SHORT_RETRY_TIMEOUT), again=True)
     hidden = [g for g in catalog.generations.under() if not g.visible and within(g.path, path)]
@@ -44,9 +44,9 @@ def evict(store: Store, path: bytes) -> tuple[int, list[bytes]]:
     return freed, kept
 
 
-def footprint(store: Store, versions: Iterable[Version]) -> int:
+def footprint(catalog: Catalog, versions: Iterable[Version]) -> int:
     """The disk that these versions take when hot. Holes take none."""
-    extents = store.catalog.chunks.extents
+    extents = catalog.chunks.extents
     return sum(sum(extent.size for extent in extents(v.id)) if v.stored else v.size for v in versions)
 
 
@@ -56,16 +56,16 @@ def cold(versions: Mapping[Version, bytes]) -> dict[Version, bytes]:
 
 def prefetch(store: Store, path: bytes, progress: Progress | None = None) -> int:
     """Fetch the cold files under `path`, and return their size."""
-    tier, versions = HotTier(store), _versions(store, path)
+    tier, versions = HotTier(store), _versions(store.catalog, path)
     if not (wanted := cold(versions)):
         return 0
-    size, capacity = footprint(store, versions), tier.capacity()
+    size, capacity = footprint(store.catalog, versions), tier.capacity()
     if size > capacity:
         raise CkptfsError(
             f"{show(path)} takes {format_size(size)}, and the hot tier can hold {format_size(capacity)}. "
             "Prefetch a part of it, or just read it: that needs no prefetch."
         )
-    tier.make_room(footprint(store, wanted), keep={version.id for version in versions})
+    tier.make_room(footprint(store.catalog, wanted), keep={version.id for version in versions})
     fetch(store, wanted, progress)
     return sum(version.size for version in wanted)
 
@@ -78,9 +78,9 @@ def fetch(store: Store, versions: Mapping[Version, bytes], progress: Progress | 
     try:
         with Fetcher(store, counting(progress, sum(version.size for version in versions))) as fetcher:
             for version, name in versions.items():
-                hots.append(store.new_hot(complete=False))
-                attach = partial(_attach, store, version, catalog.chunks.extents(version.id), hots[-1])
-                fd = os.open(store.hot_path(hots[-1]), os.O_WRONLY)
+                hots.append(store.hot_files.new(complete=False))
+                attach = partial(_attach, catalog, version, catalog.chunks.extents(version.id), hots[-1])
+                fd = os.open(store.hot_files.path(hots[-1]), os.O_WRONLY)
                 try:
                     fetcher.fetch(version, name, fd, attach)
                 finally:
@@ -93,15 +93,11 @@ def fetch(store: Store, versions: Mapping[Version, bytes], progress: Progress | 
         store.collect_garbage()
 
 
-def _attach(store: Store, version: Version, extents: list[Extent], hot: int) -> None:
-    versions = store.catalog.versions
-    with store.catalog.write():
+def _attach(catalog: Catalog, version: Version, extents: list[Extent], hot: int) -> None:
+    versions = catalog.versions
+    with catalog.write():
         now = versions.find(version.id)
-        if (
-            not now
-            or now.complete
-            or (now.size, store.catalog.chunks.extents(now.id)) != (version.size, extents)
-        ):
+        if not now or now.complete or (now.size, catalog.chunks.extents(now.id)) != (version.size, extents):
             return
         if (now.hot is None or versions.evict(now.hot)) and versions.use_hot(hot, complete=True):
             versions.update(version.id, hot=hot)

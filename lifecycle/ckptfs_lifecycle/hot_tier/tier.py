@@ -52,8 +52,8 @@ class HotTier:
         self._store = store
         self._catalog = store.catalog
         self._index = HotIndex(store.catalog)
-        self._meter = Meter(store)
-        self._sweeper = deleted.Sweeper(store)
+        self._meter = Meter(store.hot_files)
+        self._sweeper = deleted.Sweeper(store.hot_files)
         self._pass = _Pass()
         self._turns = threading.Semaphore(0)
         self._forecast_failed = False
@@ -80,7 +80,9 @@ class HotTier:
             for queue in (ordinary, precious):
                 room = self._room(exact=True)
                 wanted = _with_slack(room, size) if queue is ordinary else 0
-                eviction.evict_from(self._store, self._meter, queue, needed=room.short(size), wanted=wanted)
+                eviction.evict_from(
+                    self._store.hot_files, self._meter, queue, needed=room.short(size), wanted=wanted
+                )
         return not self._room(exact=True).short(size)
 
     def capacity(self) -> int:
@@ -126,7 +128,7 @@ class HotTier:
         may_judge = not saving or room.over_hot_size or room.short_on_disk(save)
         if room.short(save) > spared and may_judge and not self._store.settings.read_only:
             with deleted.judged(self._store):
-                deleted.drop_never_uploaded(self._store, room.short(self._rest_of_save()) - spared)
+                deleted.drop_never_uploaded(self._store.catalog, room.short(self._rest_of_save()) - spared)
             self._store.collect_garbage()
         if room.short(save) > spared:
             self._evict(self._rest_of_save(), precious=True, saving=saving, spared=spared)
@@ -141,7 +143,9 @@ class HotTier:
             queue = eviction.queues(self._catalog)[precious]
             needed = max(room.short(1), room.short_on_disk(size) if saving else 0)
             wanted = room.short(size) - spared if precious else _with_slack(room, size)
-            spared = eviction.evict_from(self._store, self._meter, queue, needed=needed, wanted=wanted)
+            spared = eviction.evict_from(
+                self._store.hot_files, self._meter, queue, needed=needed, wanted=wanted
+            )
             self._meter.exactly()
             return spared
 

@@ -60,7 +60,7 @@ def status(store: Store, *, remote_alone: bool = False, ask_lease: bool = False)
     """
     found: dict[str, Any] = {
         **_of_store(store),
-        "set_aside": _disk_taken(store.set_aside_dir),
+        "set_aside": _disk_taken(store.hot_files.set_aside_dir),
         "writer": None,
     }
     if not _sees_backlog(store, found):
@@ -95,7 +95,7 @@ def _of_store(store: Store) -> dict[str, Any]:
     with suppress(Unreachable, OSError):  # In an outage or on a full disk, say what is known.
         survey(store)
     mount = catalog.get(MOUNT) if store.is_mounted else None
-    remotes, hot = [spec.url for spec in specs_in_use(store)], _disk_taken(store.hot_dir)
+    remotes, hot = [spec.url for spec in specs_in_use(store)], _disk_taken(store.hot_files.dir)
     with catalog.read():
         snapshot, saves, waiting = last_snapshot(catalog), history.saves(store), backlog(store)
         every = ranking.checkpoints(catalog.generations.under())

@@ -54,7 +54,7 @@ def capture_open_files(store: Store, *, logs: bool) -> None:
         with catalog.write():
             inode = catalog.tree.inode(stale.id)
             if inode and inode.work and _is_due(store, Finder(store, layouts), inode, logs=logs):
-                seal.capture(store, inode)
+                seal.capture(store.hot_files, inode)
             elif inode and inode.work and catalog.shared and awaits_capture(store, inode):
                 closed_at = inode.closed_at if is_captured(store, inode) else None  # Else writing goes on.
                 catalog.tree.update(inode.id, closed_at=closed_at, closing_size=None)
@@ -67,7 +67,7 @@ def _is_due(store: Store, finder: Finder, inode: Inode, *, logs: bool) -> bool:
         return False
     closed_at = inode.closed_at or now
     with suppress(FileNotFoundError):
-        found = store.hot_path(inode.work).stat()
+        found = store.hot_files.path(inode.work).stat()
         # The guard of another node cannot capture an empty marker, as this node's would.
         is_marker = store.catalog.shared and is_done_marker(os.fsdecode(split(paths[0])[1]))
         if (found.st_size or is_marker) and found.st_mtime <= closed_at <= now - RELEASE_SECONDS:

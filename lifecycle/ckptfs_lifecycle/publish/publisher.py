@@ -153,7 +153,8 @@ class Publisher:
         from ckptfs.data.write import Source
 
         sources = {
-            v.id: Source(v.id, v.hot, self._store.hot_path(v.hot or 0), v.size, names[v.id]) for v in waiting
+            v.id: Source(v.id, v.hot, self._store.hot_files.path(v.hot or 0), v.size, names[v.id])
+            for v in waiting
         }
         step = counting(progress, sum(v.size for v in waiting))
         failures = self.packer().pack(sources.values(), step, cancel)

@@ -48,7 +48,7 @@ class Daemon:
         )
         self._relay = Relay(
             fd,
-            store.hot_dir,
+            store.hot_files.dir,
             lambda socket: process.spawn("worker", store, [socket, self._lock], socket=socket),
             passthrough=settings.passthrough,
             shared=store.catalog.shared,

@@ -70,7 +70,7 @@ class MountHooks:
             if not (checkpoint or found.target or Layouts.is_pointer_name(os.fsdecode(name))):
                 return
             if found.work and not is_captured(store, found):
-                seal.capture(store, found)
+                seal.capture(store.hot_files, found)
         if checkpoint:
             survey(store)
             history = catalog.generations.at(os.fsencode(checkpoint.path))

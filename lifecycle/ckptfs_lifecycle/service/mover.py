@@ -151,7 +151,7 @@ class Mover:
         for version in waiting:
             with suppress(OSError):  # The file has gone, or the store has recorded that the disk failed.
                 if version.hot and self._catalog.versions.find(version.id) == version:
-                    self._store.sync_hot(version.hot)
+                    self._store.hot_files.sync(version.hot)
                     self._catalog.versions.update(version.id, synced=1)
         if waiting:
             self._catalog.sync()

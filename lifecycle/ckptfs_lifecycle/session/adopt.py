@@ -38,7 +38,7 @@ def adopt(
     cause = "Another node has written since this store did."
     if not descends:
         cause = f"{remote.url} lacks files that this store has, as after the promotion of a replica."
-    set_aside_unknown(store, tell, cause)
+    set_aside_unknown(store.hot_files, tell, cause)
 
 
 def _descends(catalog: Catalog, snapshot: Snapshot, found: loader.Found, shared: int) -> bool:

@@ -98,9 +98,9 @@ class Standby:
             cold = prefetcher.cold({found: name for number, name in files.items() if (found := find(number))})
         if not cold:
             return True
-        if prefetcher.footprint(store, filter(None, map(find, keep))) > self._tier.capacity():
+        if prefetcher.footprint(store.catalog, filter(None, map(find, keep))) > self._tier.capacity():
             return False
-        if not self._tier.make_room(prefetcher.footprint(store, cold), keep):
+        if not self._tier.make_room(prefetcher.footprint(store.catalog, cold), keep):
             return False
         prefetcher.fetch(store, cold)
         return True

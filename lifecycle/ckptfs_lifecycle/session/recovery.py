@@ -28,14 +28,16 @@ def recover(store: Store, tell: Notify) -> None:
     catalog = store.catalog
     if not store.knows_hot_files:
         _disown_hot_files(store, tell)
-    rebooted, aside = has_rebooted(store), SetAside(store)
+    rebooted, aside = has_rebooted(store.catalog), SetAside(store.hot_files)
     _keep_rewritten(store, aside, tell)
     with catalog.write() as tx:
         for inode in catalog.handles.clear(catalog.node):
             catalog.tree.forget_if_unused(inode)
         for found in catalog.tree.at_work():
             _close(store, aside, found, tell, rebooted=rebooted)
-        failed = (v for v in catalog.versions.damaged() if v.is_lost and v.hot and store.has_failed(v.hot))
+        failed = (
+            v for v in catalog.versions.damaged() if v.is_lost and v.hot and store.hot_files.has_failed(v.hot)
+        )
         for version in [*failed, *(catalog.versions.unsynced(float("inf")) if rebooted else ())]:
             _doubt(store, aside, version, tell)
         cleared: list[Key[Any]] = [
@@ -59,7 +61,7 @@ def sweep_hot_files(store: Store, tell: Notify) -> None:
     """Set aside the hot files that the catalog has given up, or does not know."""
     shared = store.catalog.shared
     cause = "The cluster went on without this node." if shared else "This store has adopted a newer snapshot."
-    set_aside_unknown(store, tell, cause)
+    set_aside_unknown(store.hot_files, tell, cause)
 
 
 def _keep_rewritten(store: Store, aside: SetAside, tell: Notify) -> None:
@@ -69,7 +71,7 @@ def _keep_rewritten(store: Store, aside: SetAside, tell: Notify) -> None:
     """
     catalog = store.catalog
     for file in Inventory(catalog).files(catalog.node):
-        found = stamp(path := store.hot_path(file.id))
+        found = stamp(path := store.hot_files.path(file.id))
         if not found or found[1] / 1e9 < file.used_at + _CLOCK_SLACK or file.writer or not file.complete:
             continue
         if not (file.versions and (version := catalog.versions[file.versions[-1]]).stored):
@@ -93,11 +95,11 @@ def _disown_hot_files(store: Store, tell: Notify) -> None:
 
     Some may never have been uploaded, and only the other catalog knew which, or what they were called.
     """
-    if any(store.hot_dir.iterdir()):
-        aside = SetAside(store).path
+    if any(store.hot_files.dir.iterdir()):
+        aside = SetAside(store.hot_files).path
         aside.mkdir(parents=True, exist_ok=True)
-        store.hot_dir.rename(aside / "hot")
-        store.hot_dir.mkdir(0o700)
+        store.hot_files.dir.rename(aside / "hot")
+        store.hot_files.dir.mkdir(0o700)
         sync_path(store.path)
         tell(
             f"This store had another catalog before. Its hot files are now in {aside}; delete them when sure."
@@ -110,15 +112,15 @@ def _close(store: Store, aside: SetAside, inode: Inode, tell: Notify, *, reboote
     catalog, hot = store.catalog, inode.work
     assert hot is not None
     if not rebooted:
-        seal.seal(store, inode)
+        seal.seal(store.hot_files, inode)
         return
-    before, path = catalog.versions.find(inode.version), store.hot_path(hot)
+    before, path = catalog.versions.find(inode.version), store.hot_files.path(hot)
     size, safe = path.stat().st_size if path.exists() else -1, _fsynced_prefix(store, inode, hot)
     if safe is not None and not (before and before.hot == hot and before.synced and before.size > safe):
         if size > safe:
             _keep_doubted(store, aside, inode, hot, tell)
             os.truncate(path, safe)
-        seal.seal(store, inode, synced=1)
+        seal.seal(store.hot_files, inode, synced=1)
     elif before and before.size and (before.synced or before.stored):  # The version before is sound.
         if before.hot != hot or size != before.size:
             _keep_doubted(store, aside, inode, hot, tell)
@@ -126,7 +128,7 @@ def _close(store: Store, aside: SetAside, inode: Inode, tell: Notify, *, reboote
         if before.hot == hot and size > before.size:
             os.truncate(path, before.size)
     else:
-        seal.seal(store, inode, stored=0)  # Even an empty file is in doubt.
+        seal.seal(store.hot_files, inode, stored=0)  # Even an empty file is in doubt.
 
 
 def _fsynced_prefix(store: Store, inode: Inode, hot: int | None) -> int | None:
@@ -136,7 +138,7 @@ def _fsynced_prefix(store: Store, inode: Inode, hot: int | None) -> int | None:
     checkpoint's file must also have been closed unchanged. Any other file, such as a log, must not look
     preallocated.
     """
-    size, found = inode.fsynced_size, stamp(store.hot_path(hot or 0))
+    size, found = inode.fsynced_size, stamp(store.hot_files.path(hot or 0))
     if size is None or found is None or found[0] < size:
         return None
     closed_size = inode.size if inode.closing_size is None else inode.closing_size
@@ -144,7 +146,7 @@ def _fsynced_prefix(store: Store, inode: Inode, hot: int | None) -> int | None:
         return size
     if _is_in_checkpoint(store, inode):
         return None
-    with suppress(OSError), store.hot_path(hot or 0).open("rb", buffering=0) as file:
+    with suppress(OSError), store.hot_files.path(hot or 0).open("rb", buffering=0) as file:
         tail = os.pread(file.fileno(), min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES))
         return size if any(tail) and list(data_ranges(file.fileno(), size)) == [(0, size)] else None
     return None
@@ -159,12 +161,16 @@ def _keep_doubted(
     store: Store, aside: SetAside, inode: Inode, hot: int | None, tell: Notify, *, link: bool = False
 ) -> None:
     for path in store.catalog.tree.paths(inode.id)[:1]:
-        if hot and store.hot_path(hot).exists():
+        if hot and store.hot_files.path(hot).exists():
             try:
-                aside.keep(store.hot_path(hot), path, link=link)
+                aside.keep(store.hot_files.path(hot), path, link=link)
             except OSError:  # A full or failing disk must not stop the recovery of all other files.
-                aside.keep(store.hot_path(hot), path, link=True)
-        cause = "which failed to write it" if hot and store.has_failed(hot) else "before the node went down"
+                aside.keep(store.hot_files.path(hot), path, link=True)
+        cause = (
+            "which failed to write it"
+            if hot and store.hot_files.has_failed(hot)
+            else "before the node went down"
+        )
         tell(f"{show(path)} may not have reached the disk {cause}. What is there is in {aside.path}.")
 
 
@@ -183,7 +189,7 @@ def _doubt(store: Store, aside: SetAside, version: Version, tell: Notify) -> Non
         return  # Healing sees to those.
     if version.hot and (size := _fsynced_prefix(store, inode, version.hot)) is not None:
         with suppress(OSError):
-            safe = catalog.versions.add(size, store.copy_hot(version.hot, size), synced=1)
+            safe = catalog.versions.add(size, store.hot_files.copy(version.hot, size), synced=1)
             catalog.tree.update(inode.id, version=safe)
             return
     for path in paths:

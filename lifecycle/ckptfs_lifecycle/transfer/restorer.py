@@ -146,11 +146,11 @@ def _fill(
     if version.elsewhere:
         await_upload(store, version)
         version = catalog.versions[version.id]
-    doubted = version.damaged or (not version.synced and not version.stored and has_rebooted(store))
+    doubted = version.damaged or (not version.synced and not version.stored and has_rebooted(store.catalog))
     while version.hot and version.complete and (version.stored or not doubted):
         sound = False
         bearable = OSError if version.stored else FileNotFoundError  # The remote has another copy.
-        with suppress(bearable), store.hot_path(version.hot).open("rb") as hot:
+        with suppress(bearable), store.hot_files.path(version.hot).open("rb") as hot:
             if os.fstat(hot.fileno()).st_size >= version.size:
                 copy_bytes(hot.fileno(), fd, version.size)
                 sound = not version.stored or not bad_ranges(

@@ -200,7 +200,7 @@ def test_a_hot_file_that_a_writer_has_is_not_rewritten(volume, monkeypatch):
     before = hot.read_bytes()
     monkeypatch.setattr("ckptfs_lifecycle.session.writer.recover", lambda *_: None)  # which would seal it
     with volume.store() as store:
-        seal.begin(store, store.catalog.tree.resolve(b"log").id, volume.version("log").hot)
+        seal.begin(store.catalog, store.catalog.tree.resolve(b"log").id, volume.version("log").hot)
     assert states(run(volume, repair=True)) == {"log": "repairable"}
     assert hot.read_bytes() == before
 

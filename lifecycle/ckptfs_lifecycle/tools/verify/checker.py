@@ -76,7 +76,7 @@ class _FileCheck:
             found.counts["read"] += version.size * read
             found.counts["unhashed"] += not version.stored
         if fault:
-            found.problems.append(Problem("hot", str(self._store.hot_dir), str(version.hot), fault))
+            found.problems.append(Problem("hot", str(self._store.hot_files.dir), str(version.hot), fault))
             found.bad_hot.add(version.id)
             found.affected.add(version.id)
         if not version.stored:

@@ -27,7 +27,7 @@ def hot_fault(store: Store, version: Version, *, read: bool) -> str | None:
     """What is wrong with a version's hot file. One evicted or taken over meanwhile is not at fault."""
     assert version.hot is not None
     try:
-        with store.hot_path(version.hot).open("rb", buffering=0) as file:
+        with store.hot_files.path(version.hot).open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             if size < version.size or (size > version.size and not _may_be_longer(store, version)):
                 fault = f"has {size} bytes instead of {version.size}"
@@ -50,7 +50,7 @@ def repair_hot(store: Store, version: Version, inspector: Inspector) -> None:
         os.fsync(fd)
 
     if version.complete:
-        repair_in_place(store, version, fill)
+        repair_in_place(store.hot_files, version, fill)
 
 
 def sha256_of(version: Version, extents: list[Extent], inspector: Inspector) -> bytes | None:

@@ -84,5 +84,5 @@ def _store_again(store: Store, publisher: Publisher) -> None:
     for number in sorted(repairs.users(bad)):  # Oldest first: with its keyframe back, a delta needs nothing.
         version = catalog.versions.find(number)
         if version and version.hot and version.complete and catalog.chunks.bad_extents(number):
-            file = store.hot_path(version.hot)
+            file = store.hot_files.path(version.hot)
             publisher.packer().pack([Source(number, version.hot, file, version.size, names.get(number, b""))])
