@@ -106,8 +106,8 @@ class Node:
 
     def end_save(self) -> None:
         while self._handles:
-            self._files.closing.flush(handle := self._handles.pop(0))
-            self._files.closing.release(handle)
+            self._files.closer.flush(handle := self._handles.pop(0))
+            self._files.closer.release(handle)
 
     def upload(self) -> None:
         while self._uploader.step() != uploader.IDLE_SECONDS:
@@ -121,7 +121,7 @@ class Node:
         self._tier.tend()
         self.store.catalog.versions.unsynced(0)
         self.store.collect_garbage(wait=False)
-        self._files.tidy()
+        self._files.clean_up()
 
     def delete(self, directory: bytes) -> None:
         parent = self._lookup(directory).id
@@ -142,4 +142,4 @@ class Node:
             assert self.store.hot_files.path(handle >> HOT_SHIFT).read_bytes() == shard(
                 rank, step, self._chunks
             )
-            self._files.closing.release(handle)
+            self._files.closer.release(handle)

@@ -1,4 +1,4 @@
-"""A catalog's URL, which may hold a password. No message repeats it."""
+"""Parses a catalog's URL. No message repeats the URL, since it may hold a password."""
 
 from ckptfs.errors import Unreachable, UsageError
 
@@ -6,7 +6,7 @@ _FORM = "Write it as postgresql://user:password@host/database, with %40 for an @
 
 
 def parse_address(url: str) -> tuple[dict[str, str], str]:
-    """Return libpq's parameters, and a URL that is fit to show."""
+    """Return libpq's parameters, and the URL without its credentials."""
     try:
         from psycopg import Error
         from psycopg.conninfo import conninfo_to_dict

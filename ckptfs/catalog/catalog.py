@@ -1,4 +1,4 @@
-"""The catalog's parts, over one database."""
+"""The catalog: one object for each group of tables, over one database."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,13 +32,13 @@ class Catalog(Database):
         self.published = Published(self)
 
     def volume_id(self) -> str:
-        """The id of the volume, for code that runs only once the store is attached to one."""
+        """Return the volume's id. The store must be attached to a volume."""
         volume = self.get(VOLUME)
         assert volume is not None
         return volume
 
     def tick(self) -> int:
-        """A new id, later than every change so far."""
+        """Return a new id, which is later than every change so far."""
         with self.write() as tx:
             return tx.next_id()
 
@@ -47,12 +47,12 @@ class Catalog(Database):
             return tx.last_id()
 
     def skip_ids(self, last: int) -> None:
-        """Hand out no id up to `last`: another catalog has used them."""
+        """Hand out no id up to `last`, since another catalog has used them."""
         with self.write() as tx:
             tx.skip_ids(last)
 
     def forget_volume(self) -> None:
-        """Empty every table but the facts and the counter."""
+        """Empty every table but `facts` and `counter`."""
         with self.write() as tx:
             for table in schema.tables():
                 if table not in ("facts", "counter"):

@@ -1,4 +1,4 @@
-"""The journal of what the next snapshot must look at. It names things; their state is read at the cut."""
+"""The journal of what the next snapshot must look at. It has only names; a change set reads their state."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,10 @@ from ckptfs.catalog.transaction import Transaction
 from ckptfs.model import ROOT
 
 SUBTREE = "subtree"
-"""A name came or went, and all that is below it."""
+"""A name was added or removed, with everything below it."""
 ATTRIBUTES = "attributes"
 GROWTH = "growth"
-"""A file was only appended to, which is in no hurry."""
+"""A file was only appended to, so publishing it is not urgent."""
 VERSION = "version"
 PACK = "pack"
 GENERATION = "generation"
@@ -27,7 +27,7 @@ class Change(NamedTuple):
         return self.kind in (SUBTREE, ATTRIBUTES, GROWTH)
 
     def place(self) -> tuple[int, bytes]:
-        """The directory's inode and the name in it. The root is the empty name in itself."""
+        """Return the directory's inode and the name in it. The root is the empty name in itself."""
         return int.from_bytes(self.name[:8]), self.name[8:]
 
 
@@ -52,7 +52,7 @@ class Changes:
             return [Change(*row) for row in tx.rows("SELECT kind, name, id FROM changes WHERE id > ?", after)]
 
     def newest(self, *, urgent: bool = False) -> int:
-        """The id of the latest change, or 0."""
+        """Return the id of the latest change, or 0."""
         with self._db.read() as tx:
             lazy = (GROWTH, VERSION) if urgent else ("", "")
             query = "SELECT id FROM changes WHERE kind NOT IN (?, ?) ORDER BY id DESC LIMIT 1"
@@ -67,7 +67,7 @@ class Changes:
             tx.changed(GENERATION, generation.to_bytes(8))
 
     def keep(self, parent: int, name: bytes) -> tuple[str, bytes]:
-        """Have a name in the journal, but not as news, which would start a cut. Return its kind and key."""
+        """Put a name in the journal without making a snapshot due. Return its kind and key."""
         key = SUBTREE, parent.to_bytes(8) + name
         with self._db.write() as tx:
             tx.run("INSERT INTO changes VALUES (?, ?, ?) ON CONFLICT DO NOTHING", *key, _KEPT)

@@ -54,7 +54,7 @@ class ChunkIndex:
             tx.run("DELETE FROM extents WHERE version = ?", version)
 
     def bad_extents(self, version: int) -> list[Extent]:
-        """The extents whose chunk, or a base of it, is missing or known to be bad."""
+        """Return the extents whose chunk, or a base of it, is missing or known to be bad."""
         with self.db.read() as tx:
             rows = tx.rows(
                 "SELECT start, size, hash FROM extents e WHERE version = ? "
@@ -64,18 +64,18 @@ class ChunkIndex:
         return [Extent(*row) for row in rows]
 
     def good(self, hash: bytes) -> Chunk | None:
-        """The chunk, if a version may refer to it."""
+        """Return the chunk, if a version may refer to it."""
         with self.db.read() as tx:
             row = tx.row(f"SELECT {CHUNK} FROM good_chunks c WHERE hash = ?", hash)
         return Chunk(*row) if row else None
 
     def is_known(self, hash: bytes) -> bool:
-        """Say whether the chunk has a place, good or bad, or is the base of one that has."""
+        """Say whether the chunk is in a pack, good or bad, or is the base of a chunk that is."""
         with self.db.read() as tx:
             return bool(tx.row("SELECT 1 FROM chunks WHERE hash = ? OR base = ? LIMIT 1", hash, hash))
 
     def locate(self, hashes: Iterable[bytes]) -> dict[bytes, Place]:
-        """The places of these chunks and of their bases, bad or not. Unknown ones are left out."""
+        """Return where these chunks and their bases are, bad or not. Unknown chunks are left out."""
         places: dict[bytes, Place] = {}
         wanted = set(hashes)
         query = (
@@ -90,7 +90,7 @@ class ChunkIndex:
         return places
 
     def local_copies(self, hash: bytes) -> list[Copy]:
-        """A few hot files that should hold this chunk."""
+        """Return a few hot files that should hold this chunk."""
         with self.db.read() as tx:
             rows = tx.rows(
                 "SELECT h.id, e.start FROM extents e "
@@ -101,7 +101,7 @@ class ChunkIndex:
         return [(self.db.directory / "hot" / str(hot), offset) for hot, offset in rows]
 
     def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
-        """Never dedup against this chunk or rest another on it. With `pack`, only if it is still there."""
+        """Stop using a chunk for dedup or as a base. With `pack`, do so only if it is still in that pack."""
         with self.db.write() as tx:
             name = _pack_of(tx, hash)
             if name and pack in (None, name):
@@ -116,10 +116,10 @@ class ChunkIndex:
             tx.run("INSERT INTO packs VALUES (?, ?, ?, 'pending', ?, ?)", tx.next_id(), name, size, now, now)
 
     def commit_pack(self, name: str, chunks: Sequence[Chunk]) -> None:
-        """Give chunks their place in a pack that has been uploaded. A base comes before its dependants.
+        """Record the chunks of a pack that has been uploaded. A base must come before its dependants.
 
-        Other packers and gc ran while it was being made. A chunk that they have made redundant, or
-        unsafe, is passed over, and so is the whole pack if gc has claimed it.
+        Other packers and gc ran while the pack was being made. A chunk that they have made redundant or
+        unsafe is skipped, and so is the whole pack if gc has claimed it.
         """
         with self.db.write() as tx:
             if (pack := _mark_stored(tx, name)) is None:
@@ -133,7 +133,7 @@ class ChunkIndex:
                 )
             }
             good = _good_among(tx, known)
-            # Others may rest on a bad one. Standing alone, its repair lengthens no chain and closes no cycle.
+            # A bad chunk may be a base. A replacement that has no base lengthens no chain and makes no cycle.
             for chunk in (c for c in chunks if c.hash in known and not c.base and c.hash not in good):
                 changed.add(_pack_of(tx, chunk.hash) or name)
                 tx.run(_PUT_CHUNK, pack, *chunk)
@@ -155,9 +155,10 @@ class ChunkIndex:
                 tx.changed("pack", each.encode())
 
     def commit_moves(self, name: str, moves: Sequence[Place], *, proven: Collection[bytes] = ()) -> None:
-        """Give chunks their place in an uploaded pack, unless gc or a repair has come between.
+        """Record that chunks were copied to an uploaded pack, unless gc or a repair moved them first.
 
-        Each move has the pack that a chunk was read from, and its new start. The `proven` cease to be bad.
+        Each move has the pack that a chunk was read from, and its new start. The chunks in `proven` were
+        checked, and are no longer marked bad.
         """
         with self.db.write() as tx:
             if (pack := _mark_stored(tx, name)) is None:
@@ -178,7 +179,7 @@ class ChunkIndex:
             return [Chunk(*row) for row in tx.rows(query, name)]
 
     def pack_record(self, name: str) -> bytes | None:
-        """All that a new node needs to know of a stored pack."""
+        """Return the record that tells a new node all about a stored pack."""
         return self.pack_records([name]).get(name)
 
     def pack_records(self, names: Sequence[str]) -> dict[str, bytes]:
@@ -195,7 +196,7 @@ class ChunkIndex:
         return found
 
     def load_pack(self, name: str, record: bytes | None) -> None:
-        """The reverse of `pack_record`. Records of one snapshot may be loaded in any order."""
+        """Enter a pack from its `pack_record`. The records of one snapshot may be loaded in any order."""
         found = None if record is None else decode_record(name, record)
         with self.db.write() as tx:
             tx.run("DELETE FROM chunks WHERE pack = (SELECT id FROM packs WHERE name = ?)", name)
@@ -208,7 +209,7 @@ class ChunkIndex:
                     tx.set(HAD_BAD_CHUNKS, True)
 
     def keyframe_versions(self) -> set[int]:
-        """The versions whose hot files hold keyframes that the next checkpoint is likely to refer to."""
+        """Return the versions whose hot files hold keyframes that the next checkpoint is likely to use."""
         with self.db.read() as tx:
             if self.db.shared:  # Most keyframes are other nodes', so start from this one's files.
                 return set(
@@ -226,7 +227,7 @@ class ChunkIndex:
             )
 
     def savings(self) -> Savings:
-        """What the stored versions take, and why. Chunks that await gc count against dedup."""
+        """Return the size of the stored versions, and what saved how much. Garbage counts against dedup."""
         with self.db.read() as tx:
             files = int(tx.value("SELECT COALESCE(SUM(size), 0) FROM versions WHERE stored = 1"))
             covered = int(tx.value("SELECT COALESCE(SUM(size), 0) FROM extents"))
@@ -248,7 +249,7 @@ class ChunkIndex:
 
 
 def _mark_stored(tx: Transaction, name: str) -> int | None:
-    """The id of a pack that was pending. None if gc has claimed it."""
+    """Mark a pending pack stored, and return its id. Return None if gc has claimed the pack."""
     query = (
         "UPDATE packs SET state = 'stored', state_at = ? WHERE name = ? AND state = 'pending' RETURNING id"
     )

@@ -1,4 +1,4 @@
-"""Bounded series of small numbered records, kept among the store's facts. No snapshot has them."""
+"""Bounded series of small numbered records, kept in the `facts` table. They are in no snapshot."""
 
 import json
 from typing import Any
@@ -9,8 +9,8 @@ from ckptfs.repository.generation import State
 
 
 class EventLog:
-    def __init__(self, db: Database, series: str, most: int) -> None:
-        self._db, self._prefix, self._most = db, f"{series}/", most
+    def __init__(self, db: Database, series: str, limit: int) -> None:
+        self._db, self._prefix, self._limit = db, f"{series}/", limit
 
     def _key(self, number: int) -> str:
         return f"{self._prefix}{number:020}"
@@ -27,10 +27,10 @@ class EventLog:
         return self._db.get(Key[Any](self._key(number), None))
 
     def last(self, count: int | None = None) -> list[Any]:
-        """The newest records, oldest first."""
+        """Return the newest records, oldest first."""
         with self._db.read() as tx:
             query = "SELECT value FROM facts WHERE key BETWEEN ? AND ? ORDER BY key DESC LIMIT ?"
-            texts = tx.column(query, *self._range(), count or self._most)
+            texts = tx.column(query, *self._range(), count or self._limit)
         return [json.loads(text) for text in reversed(texts)]
 
     def put(self, number: int, record: object) -> None:
@@ -41,8 +41,8 @@ class EventLog:
             tx.run("DELETE FROM facts WHERE key = ?", self._key(number))
 
     def trim(self) -> int:
-        """Forget the oldest beyond the bound. Return the highest number forgotten, or 0."""
-        if not (excess := self.numbers()[: -self._most]):
+        """Delete the oldest records beyond the limit. Return the highest number deleted, or 0."""
+        if not (excess := self.numbers()[: -self._limit]):
             return 0
         with self._db.write() as tx:
             tx.run("DELETE FROM facts WHERE key BETWEEN ? AND ?", self._key(0), self._key(excess[-1]))
@@ -50,7 +50,7 @@ class EventLog:
 
 
 def whole_generations(db: Database, after: int = 0) -> list[int]:
-    """Their ids, without the cost of reading their files."""
+    """Return the ids of the whole generations, without the cost of reading their lists of files."""
     with db.read() as tx:
         query = "SELECT id FROM generations WHERE state IN (?, ?) AND id > ? ORDER BY id"
         return tx.column(query, State.CURRENT.value, State.DELETED.value, after)

@@ -1,7 +1,7 @@
-"""What gc asks of the catalog. A write decides afresh what is dead, so an old scan can do no harm.
+"""The queries of gc. Each write checks again what is unreferenced, so an old scan can do no harm.
 
 A pack is `pending`, then `stored`. Once it has no chunks it is `condemned`, and once a committed snapshot
-lacks it, `forgotten`. Its row goes after its object.
+lacks it, `forgotten`. Its row is deleted after its object.
 """
 
 from collections.abc import Collection
@@ -34,7 +34,7 @@ class Garbage:
         self._db = db
 
     def usage(self, without: Collection[int] = ()) -> list[PackUse]:
-        """Every pack, oldest first, as it would be used if these versions were gone."""
+        """Return every pack, oldest first, as it would be used if the versions `without` were gone."""
         with self._db.read() as tx:
             rows = tx.rows(
                 _LIVE.format(", ".join(f"{version:d}" for version in (0, *without)))
@@ -51,7 +51,7 @@ class Garbage:
             return set(tx.column("SELECT name FROM packs WHERE state = COALESCE(?, state)", state))
 
     def oldest_work(self, pending_since: float) -> int:
-        """An id no later than that of any pack that a running packer has begun."""
+        """Return an id that is no later than that of any pack that a running packer has begun."""
         with self._db.read() as tx:
             version = tx.value("SELECT MIN(id) FROM versions WHERE stored = 0 AND damaged = 0")
             query = "SELECT MIN(id) FROM packs WHERE state = 'pending' AND created_at > ?"
@@ -63,7 +63,7 @@ class Garbage:
             return tx.column(query, prefix, prefix + b"\xff")
 
     def drop_dead_chunks(self, pack: PackUse) -> int:
-        """Forget the chunks that no version names and no chunk rests on. Return how many that is."""
+        """Delete a pack's chunks that are in no version and are no chunk's base. Return their number."""
         with self._db.write() as tx:
             dropped = tx.run(
                 "DELETE FROM chunks WHERE pack = ? "
@@ -76,7 +76,7 @@ class Garbage:
         return dropped
 
     def condemn(self, name: str, due: float) -> bool:
-        """Give up a pack if it has no chunks. Its object may be deleted from the time `due`."""
+        """Mark a pack for deletion if it has no chunks. Its object may be deleted from the time `due`."""
         with self._db.write() as tx:
             empty = tx.run(
                 "UPDATE packs SET state = 'condemned', state_at = ? WHERE name = ? "
@@ -93,7 +93,7 @@ class Garbage:
             tx.run("UPDATE packs SET state = 'forgotten' WHERE name = ? AND state = 'condemned'", name)
 
     def forgotten(self) -> dict[str, tuple[int, float]]:
-        """Each forgotten pack's size, and when it is due to be deleted."""
+        """Return each forgotten pack's size, and when it is due to be deleted."""
         with self._db.read() as tx:
             rows = tx.rows("SELECT name, size, state_at FROM packs WHERE state = 'forgotten'")
         return {name: (size, due) for name, size, due in rows}
@@ -103,12 +103,12 @@ class Garbage:
             tx.run("DELETE FROM packs WHERE name = ? AND state = 'forgotten'", name)
 
     def record_bytes(self) -> int:
-        """What the last snapshot's records would take in one segment, before compression."""
+        """Return the size that the last snapshot's records would have as one uncompressed segment."""
         with self._db.read() as tx:
             query = "SELECT SUM(LENGTH(key) + LENGTH(value)) FROM records WHERE value IS NOT NULL"
             return int(tx.value(query) or 0)
 
     def symlinks(self) -> list[tuple[int, bytes]]:
-        """Each symbolic link's inode and target."""
+        """Return each symbolic link's inode and target."""
         with self._db.read() as tx:
             return tx.rows("SELECT id, target FROM inodes WHERE target IS NOT NULL")

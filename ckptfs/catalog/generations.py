@@ -1,4 +1,4 @@
-"""The table of generations, each of which keeps its versions alive."""
+"""The table of generations. Each refers to its versions, so they are not deleted. Lists are oldest first."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -9,7 +9,7 @@ from ckptfs.catalog.refs import set_refs
 from ckptfs.repository.generation import Generation, State
 
 _PAGE = 32
-_REMEMBERED = 16
+_CACHED_GENERATIONS = 16
 
 
 def holder_of(generation: int, state: State) -> bytes:
@@ -19,7 +19,7 @@ def holder_of(generation: int, state: State) -> bytes:
 class Generations:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._names = lru_cache(_REMEMBERED)(self._read_names)
+        self._names = lru_cache(_CACHED_GENERATIONS)(self._read_names)
 
     def _where(self, condition: str, *args: object, order: str = "id") -> list[Generation]:
         with self._db.read() as tx:
@@ -33,7 +33,7 @@ class Generations:
         return next(iter(self._where("id = ?", generation)), None)
 
     def at(self, path: bytes) -> list[Generation]:
-        """Oldest first, like every list here."""
+        """Return the generations of the checkpoint at `path`."""
         return self._where("path = ?", path)
 
     def under(self, top: bytes = b"") -> list[Generation]:
@@ -42,7 +42,7 @@ class Generations:
         return self._where("path = ? OR (path > ? AND path < ?)", top, top + b"/", top + b"0")
 
     def shown_under(self, top: bytes) -> list[bytes]:
-        """The paths of the visible ones."""
+        """Return the paths of the visible generations below `top`."""
         below = (top + b"/", top + b"0") if top else (b"", b"\xff" * 256)
         with self._db.read() as tx:
             rows = tx.rows("SELECT path, state FROM generations WHERE path > ? AND path < ?", *below)
@@ -52,7 +52,7 @@ class Generations:
         return self._where("run = ?", run)
 
     def latest_first(self, run: bytes) -> Iterator[Generation]:
-        """A run from its highest id down. It is read in pages, as far as it is consumed."""
+        """Yield a run's generations from the highest id down, reading a page at a time."""
         below = 1 << 62
         while page := self._where("run = ? AND id < ?", run, below, order=f"id DESC LIMIT {_PAGE}"):
             below = page[-1].id
@@ -62,14 +62,14 @@ class Generations:
         return self._where("state = ?", state.value)
 
     def keeps(self, version: int) -> bool:
-        """Whether a version belongs to a generation that is, or may be, whole."""
+        """Say whether a version belongs to a generation that is, or may be, whole."""
         with self._db.read() as tx:
             return any(
                 h[:1] == b"g" for h in tx.column("SELECT holder FROM holds WHERE version = ?", version)
             )
 
     def kept_as(self, version: int) -> Iterator[bytes]:
-        """The names that a version has in the generations that keep it, latest first."""
+        """Yield the names that a version has in the generations that keep it, latest first."""
         with self._db.read() as tx:
             query = "SELECT holder FROM holds WHERE version = ?"
             keepers = [int.from_bytes(h[1:]) for h in tx.column(query, version) if h[:1] == b"g"]
@@ -79,7 +79,7 @@ class Generations:
             yield from self._names(generation).get(version, ())
 
     def _read_names(self, generation: int) -> dict[int, list[bytes]]:
-        """A generation's versions never change, so this can be remembered."""
+        """Return each version's names in a generation. They never change, so the result can be cached."""
         names: dict[int, list[bytes]] = {}
         for name, version in found.versions().items() if (found := self.find(generation)) else ():
             names.setdefault(version, []).append(name)

@@ -1,4 +1,4 @@
-"""Adding many inodes and names to the tree, in a few statements."""
+"""Adds many inodes and names to the tree in a few statements."""
 
 import stat
 from collections import Counter
@@ -9,7 +9,7 @@ from ckptfs.model import Entry
 
 
 class Graft:
-    """Like `Tree.make` and `Tree.link`, but nothing is there until `write`. It is for one transaction."""
+    """A batch of `Tree.make` and `Tree.link` for one transaction. Nothing is in the tree until `write`."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -22,7 +22,7 @@ class Graft:
         return inode
 
     def link(self, parent: int, name: bytes, inode: int) -> None:
-        """Name an inode from `make`. No time is touched."""
+        """Give a name to an inode from `make`, without changing any timestamp."""
         self._names.append((parent, name, inode))
 
     def write(self) -> None:
@@ -30,7 +30,7 @@ class Graft:
         for parent, _, inode in self._names:
             if stat.S_ISDIR(self._inodes[inode].mode):
                 links.update((parent, inode))
-        # A change stands for all that is below its name.
+        # One change covers everything below its name.
         tops = [parent.to_bytes(8) + name for parent, name, _ in self._names if parent not in self._inodes]
         with self._db.write() as tx:
             tx.insert(

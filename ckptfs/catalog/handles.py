@@ -1,4 +1,4 @@
-"""What a mount must remember when its worker restarts: open handles, and the requests it has done."""
+"""What a mount must remember when its worker restarts: open handles, and the results of recent requests."""
 
 from ckptfs.catalog.db import Database
 from ckptfs.model import Handle
@@ -20,11 +20,11 @@ class Handles:
                 if tx.run(query, handle, inode, hot, int(writable), seen_as or inode):
                     return handle
 
-    def add_ghost(self, inode: int) -> int:
-        """A handle on no hot file, which only keeps an inode that is losing its name."""
+    def add_placeholder(self, inode: int) -> int:
+        """Add a handle on no hot file, which only keeps an inode that is losing its name from deletion."""
         return self.add(inode, 0, False)
 
-    def ghosts(self) -> list[int]:
+    def placeholders(self) -> list[int]:
         with self._db.read() as tx:
             return tx.column("SELECT id FROM handles WHERE node = @node AND hot = 0")
 
@@ -37,7 +37,7 @@ class Handles:
         return next(iter(self._where("id = ?", handle)), None)
 
     def on(self, inode: int) -> list[Handle]:
-        """Those of this node."""
+        """Return this node's handles on an inode."""
         return self._where("inode = ? AND node + 0 = @node AND hot <> 0", inode)  # The + 0 picks the index.
 
     def seen_as(self, number: int) -> list[Handle]:
@@ -51,7 +51,7 @@ class Handles:
             tx.run("DELETE FROM handles WHERE id = ?", handle)
 
     def clear(self, node: int) -> set[int]:
-        """Forget a mount that has ended. Return the inodes that it had open."""
+        """Delete the handles and replies of a mount that has ended. Return the inodes that it had open."""
         with self._db.write() as tx:
             slots = node * _REPLY_SLOTS, (node + 1) * _REPLY_SLOTS
             tx.run("DELETE FROM replies WHERE slot >= ? AND slot < ?", *slots)
@@ -61,7 +61,7 @@ class Handles:
         return self._db.node * _REPLY_SLOTS + request % _REPLY_SLOTS
 
     def reply(self, request: int) -> int | None:
-        """The result of a request that was already carried out."""
+        """Return the result of a request that was already carried out, or None."""
         with self._db.read() as tx:
             query = "SELECT result FROM replies WHERE slot = ? AND request = ?"
             result: int | None = tx.value(query, self._slot(request), request)

@@ -1,4 +1,4 @@
-"""What the hot tier asks of the catalog. Only `all` and `evictable` cost more as hot files grow in number."""
+"""The queries of the hot tier. Only `all` and `evictable` get slower as the hot files grow in number."""
 
 import json
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.generations import holder_of
-from ckptfs.catalog.hot_files import AT_WORK, IDLE, LIVED_IN
+from ckptfs.catalog.hot_usage import BEING_WRITTEN, HAS_VERSION, IDLE
 from ckptfs.catalog.state import RECORDING, SNAPSHOT
 from ckptfs.repository.generation import State
 
@@ -16,7 +16,7 @@ _HERE = (
     "JOIN hot_files ON hot_files.id = r.hot"
 )
 _PENDING = f"{_HERE} WHERE v.durable = 0"
-_STATES = f"SELECT id, complete, {AT_WORK} OR NOT {LIVED_IN} FROM hot_files WHERE node = @node"
+_STATES = f"SELECT id, complete, {BEING_WRITTEN} OR NOT {HAS_VERSION} FROM hot_files WHERE node = @node"
 
 
 class HotState(NamedTuple):
@@ -30,7 +30,7 @@ class Evictable(NamedTuple):
     used_at: float
     complete: bool
     version: int
-    """The latest that lives in it."""
+    """The latest version in the file."""
 
 
 class Saved(NamedTuple):
@@ -49,7 +49,7 @@ class HotIndex:
             return tx.column("SELECT id FROM hot_files WHERE node = @node")
 
     def touched(self, since: int, also: Iterable[int]) -> tuple[int, list[HotState]]:
-        """The hot files made or written to after the id `since`, and `also`; with the latest id."""
+        """Return the latest id, and the hot files in `also` or made or written after the id `since`."""
         with self._db.read() as tx:
             written = tx.column(
                 "SELECT hot FROM residents WHERE version > ? AND node + 0 = @node UNION ALL "
@@ -62,7 +62,7 @@ class HotIndex:
             return tx.last_id(), [HotState(*row) for row in rows]
 
     def evictable(self) -> list[Evictable]:
-        """Those that nobody has open and whose versions are all durable, oldest first."""
+        """Return the hot files that are not open and whose versions are all durable, oldest first."""
         with self._db.read() as tx:
             rows = tx.rows(
                 f"SELECT hot_files.id, used_at, complete, MAX(v.id) {_HERE} WHERE {IDLE} "
@@ -71,12 +71,12 @@ class HotIndex:
         return [Evictable(*row) for row in rows]
 
     def pending_bytes(self) -> int:
-        """What could be evicted once it was uploaded."""
+        """Return the bytes that could be evicted once they were uploaded."""
         with self._db.read() as tx:
             return int(tx.value(f"SELECT SUM(v.size) {_PENDING} AND v.damaged = 0 AND {IDLE}") or 0)
 
     def unnamed_pending(self) -> dict[int, int]:
-        """The size of each hot version that is neither durable nor shown by any file."""
+        """Return the size of each hot version that is neither durable nor the content of any file."""
         with self._db.read() as tx:
             return dict(tx.rows(f"SELECT v.id, v.size {_PENDING} AND NOT {_SHOWN}"))
 
@@ -86,7 +86,7 @@ class HotIndex:
             return int(tx.value(query, since) or 0)
 
     def recent_saves(self, limit: int) -> list[Saved]:
-        """The latest whole checkpoints, newest first. In a cluster, with the size of this node's part."""
+        """Return the latest whole checkpoints, newest first. In a cluster, a size is this node's part."""
         with self._db.read() as tx:
             rows = [
                 row
@@ -96,10 +96,10 @@ class HotIndex:
                     *(state.value, limit),
                 )
             ]
-        facts = [(number, run, json.loads(info)) for number, run, info in sorted(rows, reverse=True)]
+        infos = [(number, run, json.loads(info)) for number, run, info in sorted(rows, reverse=True)]
         if self._db.shared:
-            self._shares = {n: self._shares[n] if n in self._shares else self._share(n) for n, _, _ in facts}
-        saves = (Saved(n, (run, i["series"]), self._shares.get(n, i["size"])) for n, run, i in facts)
+            self._shares = {n: self._shares[n] if n in self._shares else self._share(n) for n, _, _ in infos}
+        saves = (Saved(n, (run, i["series"]), self._shares.get(n, i["size"])) for n, run, i in infos)
         return [save for save in saves if save.size][:limit]
 
     def _share(self, generation: int) -> int:
@@ -110,7 +110,7 @@ class HotIndex:
             return int(tx.value(query, holder_of(generation, State.CURRENT)) or 0)
 
     def hot_versions(self, generation: int) -> list[int]:
-        """Those of a whole generation that have a hot file here."""
+        """Return the versions of a whole generation that have a hot file on this node."""
         with self._db.read() as tx:
             query = (
                 "SELECT version FROM holds JOIN residents USING (version) WHERE holder = ? AND node = @node"
@@ -121,8 +121,8 @@ class HotIndex:
         with self._db.read() as tx:
             return set(tx.column("SELECT id FROM generations WHERE state = ?", State.DELETED.value))
 
-    def pulse(self) -> tuple[object, ...]:
-        """Changes whenever a file may have become evictable: by a snapshot, or by being closed."""
+    def change_token(self) -> tuple[object, ...]:
+        """Return a value that changes whenever a snapshot or a close may have made a file evictable."""
         with self._db.read() as tx:
             handles = tx.row("SELECT COUNT(*), MAX(id) FROM handles WHERE node = @node")
             return tx.get(SNAPSHOT), tx.get(RECORDING), handles

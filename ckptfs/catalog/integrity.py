@@ -23,7 +23,7 @@ def check_server(url: str) -> str:
 
 
 def check_pages(catalog: Database) -> None:
-    """It reads every page, and holds up no writer. A server looks after its own."""
+    """Check every page of a SQLite catalog, without blocking writers. PostgreSQL checks its own."""
     if catalog.shared:
         return
     with catalog.read() as tx:

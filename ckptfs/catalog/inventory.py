@@ -1,4 +1,4 @@
-"""Hot files as a whole, for when the catalog must give up those of a node or of all nodes."""
+"""Lists, removes and re-enters all hot files of a node, for when the catalog must drop them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ class HotFile(NamedTuple):
     complete: int
     used_at: float
     versions: list[int]
-    """Those that it holds, oldest first. Each is a prefix of the next."""
+    """The versions in the file, oldest first. Each is a prefix of the next."""
     writer: int | None
     """The inode that is being written in it."""
 
@@ -23,7 +23,7 @@ class Inventory:
         self._db = db
 
     def files(self, node: int | None = None) -> list[HotFile]:
-        """The hot files of one node, or of all, newest first."""
+        """Return the hot files of one node, or of all, newest first."""
         where = "TRUE" if node is None else f"node = {node:d}"
         versions = defaultdict[int, list[int]](list)
         with self._db.read() as tx:
@@ -47,7 +47,7 @@ class Inventory:
             tx.run("DELETE FROM hot_files WHERE id = ?", file.id)
 
     def trash(self) -> list[tuple[int, int]]:
-        """The id and the node of every hot file that awaits unlinking."""
+        """Return the id and the node of every hot file that is waiting to be unlinked."""
         with self._db.read() as tx:
             return tx.rows("SELECT hot, node FROM trash")
 

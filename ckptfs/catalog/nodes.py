@@ -1,4 +1,4 @@
-"""The nodes of a cluster: who is alive, by the server's clock, and what a dead one leaves behind."""
+"""The nodes of a cluster: which are alive, by the server's clock, and what a dead one leaves behind."""
 
 import socket
 import time
@@ -22,7 +22,10 @@ _OVERDUE = (
     f"({_LIVE} AND seen_at < {_NOW} - lease AND EXISTS (SELECT 1 FROM nodes me WHERE me.id = @node "
     f"AND me.{_LIVE} AND me.steady_at < {_NOW} - nodes.lease AND me.seen_at > {_NOW} - me.lease / 2)))"
 )
-"""Only a node that has itself been heard all along may call another dead: the server may have been away."""
+"""The nodes that this one may declare dead.
+
+This node's own heartbeats must have arrived all along, or else the server may have been down.
+"""
 
 
 class State(StrEnum):

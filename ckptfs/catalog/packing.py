@@ -1,4 +1,4 @@
-"""What the packer asks of the catalog: bases for new chunks, and the transaction that stores a version."""
+"""The queries of the packer: bases for new chunks, and the transaction that marks a version stored."""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,15 +14,15 @@ _OFFERED = (
     f"UNION ({_KEYFRAMES} WHERE slot <= (SELECT CAST(? AS BIGINT)) ORDER BY slot DESC, born DESC LIMIT ?)) c "
     "WHERE slot = ? AND bad = 0 AND (SELECT state FROM packs WHERE id = c.pack) = 'stored' ORDER BY born DESC"
 )
-"""The `<=` has the index walked in order, where stale statistics would have a whole slot read and sorted."""
+"""The `<=` makes PostgreSQL walk the index in order. With stale statistics it would sort a whole slot."""
 
 
 class PackingIndex(ChunkIndex):
     def sketches(self, slot: int, limit: int) -> list[tuple[bytes, bytes]]:
-        """The hash and sketch of a slot's keyframes, newest first.
+        """Return the hash and sketch of a slot's keyframes, newest first.
 
-        In a cluster, thousands of ranks may have the same slot. A rank's own past is then among the
-        keyframes that its node packed, so only a few of the other nodes' are offered.
+        In a cluster, thousands of ranks may have the same slot. A rank's own earlier chunks are then among
+        the keyframes that its node packed, so only a few of the other nodes' are returned.
         """
         with self.db.read() as tx:
             if self.db.shared:
@@ -34,7 +34,7 @@ class PackingIndex(ChunkIndex):
             )
 
     def twins(self, key: int, size: int) -> list[Chunk]:
-        """The newest few good chunks of this size and twin key."""
+        """Return the newest few good chunks of this size and twin key."""
         with self.db.read() as tx:
             rows = tx.rows(
                 f"SELECT {CHUNK} FROM good_chunks c WHERE twin = ? AND size = ? ORDER BY born DESC LIMIT 4",
@@ -44,19 +44,19 @@ class PackingIndex(ChunkIndex):
         return [Chunk(*row) for row in rows]
 
     def dependants(self, keyframe: bytes) -> list[int]:
-        """The stored length of each delta against this keyframe."""
+        """Return the stored length of each delta against this keyframe."""
         with self.db.read() as tx:
             return tx.column(
                 "SELECT length FROM chunks WHERE base = ? AND codec = ?", keyframe, int(Codec.DELTA)
             )
 
     def retire(self, keyframes: Iterable[bytes]) -> None:
-        """Note that these keyframes have had their day, so their hot files may go."""
+        """Note that these keyframes no longer serve as bases, so their hot files may be evicted."""
         with self.db.write() as tx:
             tx.run_among("UPDATE chunks SET serving = 0 WHERE hash IN ({})", set(keyframes))
 
     def packs_under(self, version: int, before: float) -> list[tuple[str, int]]:
-        """The name and size of each pack made before that time that reading this version needs."""
+        """Return the name and size of each pack that this version needs and that was made `before`."""
         with self.db.read() as tx:
             return tx.rows(
                 "SELECT DISTINCT p.name, p.size FROM extents e JOIN chunks c ON c.hash = e.hash "
@@ -89,9 +89,9 @@ class PackingIndex(ChunkIndex):
     def finish(
         self, version: int, hot: int | None, extents: Sequence[Extent], nans: int, sha256: bytes | None
     ) -> None:
-        """Mark a version stored, unless it is in doubt, its file went to a writer, or a chunk is not good.
+        """Mark a version stored, unless it is damaged, a writer took its hot file, or a chunk is not good.
 
-        `nans` are those that its chunks do not count.
+        `nans` is the number of NaNs that its chunks do not count.
         """
         with self.db.write() as tx:
             unfit = tx.value("SELECT stored + damaged FROM versions WHERE id = ?", version)

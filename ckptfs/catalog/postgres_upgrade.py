@@ -1,4 +1,4 @@
-"""Applying the schema's steps to a catalog in PostgreSQL."""
+"""Applies the schema's steps to a catalog in PostgreSQL."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ckptfs.catalog import schema
 from ckptfs.catalog.address import first_line
 
 APPLICATION = "ckptfs"
-"""What a session is called until it has found the catalog current. After that it has its node's name too."""
+"""A session's application name. Once it has found the catalog current, its node's name is added."""
 _EXISTS = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema AND tablename = 'ckptfs_format'"
 _FORMAT = "SELECT version, 'ckptfs_format'::regclass::oid::int FROM ckptfs_format"
 _USERS = (
@@ -17,11 +17,11 @@ _USERS = (
     "OR (state IN ('joining', 'joined') AND EXTRACT(EPOCH FROM clock_timestamp()) "
     "< lease + GREATEST(seen_at, EXTRACT(EPOCH FROM pg_postmaster_start_time()))) ORDER BY host"
 )
-"""A node with no session may be about to connect again, until it has let a lease pass with the server up."""
+"""The hosts that use the catalog. One with no session may reconnect until the server has been up a lease."""
 
 
 def upgrade(connection: psycopg.Connection[Any], address: str) -> int:
-    """Return the number that sets this volume's locks apart from others in the database.
+    """Apply the missing steps. Return the number that sets this volume's locks apart from other volumes'.
 
     The caller's transaction holds the lock that every process takes to open a catalog.
     """

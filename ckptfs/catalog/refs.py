@@ -1,7 +1,8 @@
-"""Who needs a version.
+"""References to versions, which are the rows of the table `holds`.
 
-A version lives while an inode shows it or a holder holds it. One that loses a user becomes *loose*,
-and `Versions.reap` looks at it later: so a cut can read the tree, and then hold what it saw.
+A version is kept while it is an inode's content or a *holder* refers to it: a record, a change set or a
+generation. A version that loses either is listed in the table `loose`, and `Versions.reap` checks it later.
+The delay lets a change set read the tree first, and then add references to what it saw.
 """
 
 from collections import defaultdict
@@ -16,7 +17,7 @@ def mark_maybe_unreferenced(tx: Transaction, version: int | None) -> None:
 
 
 def set_refs(tx: Transaction, holder: bytes, versions: Iterable[int]) -> None:
-    """Make `holder` hold exactly these versions."""
+    """Make `holder` refer to exactly these versions."""
     set_all_refs(tx, {holder: versions})
 
 
@@ -27,13 +28,13 @@ def set_all_refs(tx: Transaction, holders: Mapping[bytes, Iterable[int]]) -> Non
     tx.insert("INSERT INTO holds VALUES {}", wanted - held)
 
 
-def drop_refs(tx: Transaction, holds: Collection[tuple[bytes, int]]) -> None:
+def drop_refs(tx: Transaction, refs: Collection[tuple[bytes, int]]) -> None:
     by_holder = defaultdict(list)
-    for holder, version in holds:
+    for holder, version in refs:
         by_holder[holder].append(version)
     for holder, versions in by_holder.items():
         if len(versions) > 1:
             tx.run_among("DELETE FROM holds WHERE holder = ? AND version IN ({})", versions, holder)
     alone = [(holder, versions[0]) for holder, versions in by_holder.items() if len(versions) == 1]
     tx.run_many("DELETE FROM holds WHERE holder = ? AND version = ?", alone)
-    tx.insert("INSERT INTO loose VALUES {} ON CONFLICT DO NOTHING", {(version,) for _, version in holds})
+    tx.insert("INSERT INTO loose VALUES {} ON CONFLICT DO NOTHING", {(version,) for _, version in refs})

@@ -1,4 +1,4 @@
-"""What checking, copying and repairing packs ask of the catalog."""
+"""The queries for checking, copying and repairing packs."""
 
 from collections.abc import Iterable
 
@@ -11,12 +11,12 @@ class Repairs:
         self._db = db
 
     def pack_sizes(self) -> dict[str, int]:
-        """Of the packs that are stored, oldest first."""
+        """Return the size of each stored pack, oldest first."""
         with self._db.read() as tx:
             return dict(tx.rows("SELECT name, size FROM packs WHERE state = 'stored' ORDER BY created_at"))
 
     def packs_with(self, *, bad: bool) -> set[str]:
-        """The stored packs that are the place of a chunk that is, or is not, known to be bad."""
+        """Return the stored packs that have a chunk that is, or is not, known to be bad."""
         with self._db.read() as tx:
             query = (
                 "SELECT name FROM packs p WHERE state = 'stored' "
@@ -25,7 +25,7 @@ class Repairs:
             return set(tx.column(query, int(bad)))
 
     def users(self, hashes: Iterable[bytes]) -> set[int]:
-        """The versions that need one of these chunks, itself or as a base."""
+        """Return the versions that need one of these chunks, itself or as a base."""
         found = set(hashes)
         with self._db.read() as tx:
             for _ in range(MAX_CHAIN - 1):
@@ -37,7 +37,7 @@ class Repairs:
             }
 
     def hot_copies(self, hash: bytes) -> list[tuple[int, int, int]]:
-        """A few hot files that should hold this chunk, each with the offset and the size."""
+        """Return a few hot files that should hold this chunk, each with the offset and the size."""
         with self._db.read() as tx:
             return tx.rows(
                 "SELECT DISTINCT h.id, e.start, e.size FROM extents e "
@@ -47,7 +47,7 @@ class Repairs:
             )
 
     def mark_good(self, hashes: Iterable[bytes], pack: str) -> None:
-        """Withdraw `mark_bad` from those chunks that are still in this pack."""
+        """Undo `mark_bad` for those chunks that are still in this pack."""
         query = (
             "UPDATE chunks SET bad = 0 "
             "WHERE hash = ? AND bad = 1 AND pack = (SELECT id FROM packs WHERE name = ?)"

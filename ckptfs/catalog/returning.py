@@ -1,8 +1,7 @@
-"""RETURNING, which SQLite lacks before 3.35, as several statements.
+"""Emulates RETURNING, which SQLite lacks before 3.35, with several statements.
 
-PostgreSQL gets each statement as it is written, in one round trip. Every SQLite gets it in parts, so that
-an old one runs the code that is tested. The parts are as good as the whole, since one transaction writes
-at a time.
+PostgreSQL gets each statement as it is written, in one round trip. Every SQLite gets it in parts, so that an
+old one runs the code that is tested. The parts are atomic together, since one transaction writes at a time.
 """
 
 import re
@@ -49,7 +48,7 @@ def _delete(connection: sqlite3.Connection, args: Sequence[object], *parts: str)
 
 
 def _update(connection: sqlite3.Connection, args: Sequence[object], *parts: str) -> list[Any]:
-    """The rows are found first, because the update may make its own condition false."""
+    """Find the rows first and then update each, since the update may make its own condition false."""
     table, assignments, condition, columns = parts
     count, rows = assignments.count("?"), list[Any]()
     for row in connection.execute(f"SELECT rowid FROM {table} WHERE {condition}", args[count:]).fetchall():

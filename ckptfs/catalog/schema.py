@@ -64,12 +64,12 @@ def sqlite_script(found: int) -> str:
 
 
 def postgres_script(found: int) -> str:
-    """INTEGER is what makes a key SQLite's rowid, and has only 32 bits in PostgreSQL."""
+    """Return the steps after `found`. INTEGER makes a key SQLite's rowid, but has 32 bits in PostgreSQL."""
     return "".join(f"{step.both.replace('INTEGER', 'BIGINT')}\n;{step.postgres}\n;" for step in STEPS[found:])
 
 
 def tables() -> list[str]:
-    """The tables that both databases have after the last step."""
+    """Return the tables that both databases have after the last step."""
     with closing(sqlite3.connect(":memory:")) as empty:
         empty.executescript(sqlite_script(0))
         return [name for (name,) in empty.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]

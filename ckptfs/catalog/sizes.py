@@ -4,7 +4,7 @@ from ckptfs.catalog.db import Database
 
 
 def added_bytes(db: Database) -> dict[int, int]:
-    """Stored bytes by version. A chunk that several share counts for the oldest of them."""
+    """Return the stored bytes of each version. A shared chunk counts for the oldest version that has it."""
     with db.read() as tx:
         rows = tx.rows(
             "SELECT e.oldest, SUM(c.length) "

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from ckptfs.catalog.changes import ATTRIBUTES, SUBTREE, note_inode, note_name
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.hot_files import trash_if_unused
+from ckptfs.catalog.hot_usage import trash_if_unused
 from ckptfs.catalog.refs import mark_maybe_unreferenced
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.model import ROOT, Entry, Inode, join
@@ -36,7 +36,7 @@ class Tree:
         return Inode(*row) if row else None
 
     def resolve(self, path: bytes) -> Inode | None:
-        """The inode at `path`. Symbolic links are not followed."""
+        """Return the inode at `path`. Symbolic links are not followed."""
         with self._db.read():
             found = self.inode(ROOT)
             for name in path.split(b"/") if path else ():
@@ -49,7 +49,7 @@ class Tree:
             return {row[0]: Inode(*row[1:]) for row in rows}
 
     def children(self, parent: int, after: int = 0, limit: int = 1 << 62) -> list[tuple[int, bytes, Inode]]:
-        """A directory's (cookie, name, inode) in the order they were made, from past the cookie `after`."""
+        """Return a directory's (cookie, name, inode) in order of creation, after the cookie `after`."""
         with self._db.read() as tx:
             query = f"SELECT e.id, e.name, {_NAMED} AND e.id > ? ORDER BY e.id LIMIT ?"
             return [(row[0], row[1], Inode(*row[2:])) for row in tx.rows(query, parent, after, limit)]
@@ -61,7 +61,7 @@ class Tree:
         return name is not None and name.startswith(prefix)
 
     def walk(self, top: Inode, path: bytes = b"") -> Iterator[tuple[bytes, Inode]]:
-        """`top` as `path`, then all that is below it, each directory before its contents."""
+        """Yield `top` as `path`, then all that is below it, each directory before its contents."""
         stack = [(path, top)]
         while stack:
             path, inode = stack.pop()
@@ -74,7 +74,7 @@ class Tree:
             return int(tx.value("SELECT parent FROM entries WHERE inode = ?", directory) or ROOT)
 
     def paths(self, inode: int) -> list[bytes]:
-        """Every name of an inode: none once it is unlinked."""
+        """Return every path of an inode. An unlinked inode has none."""
         found = []
         with self._db.read() as tx:
             query = "SELECT parent, name FROM entries WHERE inode = ?"
@@ -90,7 +90,7 @@ class Tree:
         return join(b"".join(self.paths(directory)), name)
 
     def inode_of_version(self, version: int) -> int | None:
-        """A version is shown by one inode at most."""
+        """Return the inode whose content this version is. There is at most one."""
         with self._db.read() as tx:
             inode: int | None = tx.value("SELECT id FROM inodes WHERE version = ?", version)
         return inode
@@ -101,7 +101,7 @@ class Tree:
             return self.paths(inode) if inode else []
 
     def paths_of_versions(self, versions: Collection[int]) -> dict[int, list[bytes]]:
-        """For those that have any."""
+        """Return the paths of each of these versions that has any."""
         found: dict[int, list[bytes]] = {}
         query = (
             "SELECT version, parent, name FROM inodes i JOIN entries ON inode = i.id WHERE version IN ({})"
@@ -114,18 +114,18 @@ class Tree:
         return found
 
     def versions_after(self, after: int, ctime: int) -> list[int]:
-        """The versions past an id that are shown by inodes which have changed since `ctime`."""
+        """Return the versions past the id `after` whose inodes have changed since `ctime`."""
         with self._db.read() as tx:
             return tx.column("SELECT version FROM inodes WHERE version > ? AND ctime > ?", after, ctime)
 
     def at_work(self, *, anywhere: bool = False) -> list[Inode]:
-        """The files that have been written to and not yet sealed, on this node or on any."""
+        """Return the files that have been written to and not yet sealed, on this node or on any."""
         here = "" if anywhere else "AND i.worker = @node"
         with self._db.read() as tx:
             return [Inode(*row) for row in tx.rows(f"{_INODES} WHERE i.work IS NOT NULL {here}")]
 
     def has_work_since(self, moment: float) -> bool:
-        """Whether any node has begun to write a file since then, and not yet sealed it."""
+        """Say whether any node has begun to write a file since `moment`, and has not yet sealed it."""
         with self._db.read() as tx:
             return bool(tx.row("SELECT 1 FROM inodes WHERE work IS NOT NULL AND work_at > ? LIMIT 1", moment))
 
@@ -151,7 +151,7 @@ class Tree:
                 fields |= {"worker": fields["work"] and self._db.node, "closing_size": None}
             if "version" in fields and self._db.shared:
                 fields["closing_size"] = None
-                self._leave_readers_behind(tx, inode)
+                self._keep_old_content_for_readers(tx, inode)
             if "version" in fields:
                 mark_maybe_unreferenced(tx, tx.value("SELECT version FROM inodes WHERE id = ?", inode))
             assignments = ", ".join(f"{name} = ?" for name in fields)
@@ -159,36 +159,36 @@ class Tree:
             if note:
                 note_inode(tx, note, inode)
 
-    def _nameless_copy(self, tx: Transaction, inode: int, columns: str) -> int:
+    def _unlinked_copy(self, tx: Transaction, inode: int, columns: str) -> int:
         columns = f"mode, uid, gid, rdev, atime, mtime, ctime, {columns}"
         query = f"INSERT INTO inodes (id, nlink, {columns}) SELECT ?, 0, {columns} FROM inodes WHERE id = ?"
         tx.run(query, copy := tx.next_id(), inode)
         return copy
 
-    def _leave_readers_behind(self, tx: Transaction, inode: int) -> None:
-        """Before a file gets new content: handles on nodes other than its writer's keep the old."""
+    def _keep_old_content_for_readers(self, tx: Transaction, inode: int) -> None:
+        """Before a file gets new content, move other nodes' handles to an unlinked copy of its inode."""
         others = "inode = ? AND hot <> 0 AND node <> (SELECT COALESCE(worker, -1) FROM inodes WHERE id = ?)"
         if tx.row(f"SELECT 1 FROM handles WHERE {others} LIMIT 1", inode, inode):
-            copy = self._nameless_copy(tx, inode, "version")
+            copy = self._unlinked_copy(tx, inode, "version")
             tx.run(f"UPDATE handles SET inode = ? WHERE {others}", copy, inode, inode)
 
     def displace_writer(self, inode: Inode) -> None:
-        """Take a file from the node that is writing it. Its handles go on with a file that has no name."""
+        """Take a file from the node that is writing it. That node's handles move to an unlinked inode."""
         with self._db.write() as tx:
-            copy = self._nameless_copy(tx, inode.id, "work, worker, work_at")
+            copy = self._unlinked_copy(tx, inode.id, "work, worker, work_at")
             query = "UPDATE handles SET inode = ? WHERE inode = ? AND node = ? AND hot <> 0"
             tx.run(query, copy, inode.id, inode.elsewhere)
             self.update(inode.id, None, work=None, closed_at=None, fsynced_size=None)
             self.forget_if_unused(copy)
 
     def link(self, parent: int, name: bytes, inode: int, now: int | None) -> None:
-        """Give an inode a name. Without `now`, no time is touched."""
+        """Give an inode a name. Without `now`, no timestamp changes."""
         with self._db.write() as tx:
             self._count_name(tx, parent, name, inode, +1, now)
             tx.run("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, tx.next_id(), inode)
 
     def unlink(self, parent: int, name: bytes, inode: int, now: int | None) -> None:
-        """Take a name away. The inode stays until `forget_if_unused`, so that it can be linked again."""
+        """Remove a name. The inode stays until `forget_if_unused`, so that it can be linked again."""
         with self._db.write() as tx:
             tx.run("DELETE FROM entries WHERE parent = ? AND name = ?", parent, name)
             self._count_name(tx, parent, name, inode, -1, now)
@@ -227,12 +227,12 @@ class Tree:
         """Remove a name, if it is there, and all that is below it."""
         with self._db.write():
             top = self.lookup(parent, name)
-            doomed = [(parent, name, top)] if top else []
-            for _, _, inode in doomed:
+            removed = [(parent, name, top)] if top else []
+            for _, _, inode in removed:
                 if inode.is_dir:
-                    doomed += [
+                    removed += [
                         (inode.id, child_name, child) for _, child_name, child in self.children(inode.id)
                     ]
-            for directory, child_name, inode in reversed(doomed):
+            for directory, child_name, inode in reversed(removed):
                 self.unlink(directory, child_name, inode.id, now)
                 self.forget_if_unused(inode.id)

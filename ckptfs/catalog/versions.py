@@ -1,4 +1,4 @@
-"""Versions and their hot files. holds.py says how long one lives."""
+"""Versions, and their hot files, which the table `residents` lists. refs.py says how long one is kept."""
 
 import time
 from collections.abc import Collection, Iterable
@@ -7,7 +7,7 @@ from itertools import islice
 from ckptfs.catalog.changes import VERSION
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.hot_files import AT_WORK, IDLE, LIVED_IN, trash_if_unused
+from ckptfs.catalog.hot_usage import BEING_WRITTEN, HAS_VERSION, IDLE, trash_if_unused
 from ckptfs.catalog.refs import drop_refs, mark_maybe_unreferenced
 from ckptfs.model import Version
 
@@ -20,12 +20,12 @@ _VERSIONS = (
 )
 _SETTABLE = frozenset(Version._fields) - {"id", "size", "complete", "elsewhere"}
 IMPORT_HOLDER = b"import"
-"""Its versions have no hot file: the command packs them where they lie."""
+"""The holder of an import's versions. They have no hot file, since the command packs the source files."""
 TO_UPLOAD = (
     "stored = 0 AND damaged = 0 AND (EXISTS (SELECT 1 FROM inodes WHERE version = v.id) "
     "OR EXISTS (SELECT 1 FROM holds WHERE version = v.id AND holder <> ?))"
 )
-"""Its parameter is IMPORT_HOLDER."""
+"""The condition that a version is needed and not yet uploaded. Its parameter is IMPORT_HOLDER."""
 BATCH = 500
 
 
@@ -49,7 +49,7 @@ class Versions:
         return found
 
     def among(self, versions: Iterable[int]) -> list[Version]:
-        """Those of them that exist."""
+        """Return those of these versions that exist."""
         with self._db.read() as tx:
             rows = tx.rows_among(f"{_VERSIONS} WHERE v.id IN ({{}})", set(versions))
             return sorted(Version(*row) for row in rows)
@@ -61,7 +61,7 @@ class Versions:
         return self._where("v.id IN (SELECT version FROM residents WHERE node = @node AND hot = ?)", hot)
 
     def share_a_file(self, one: int, other: int) -> bool:
-        """Whether some node has both in one hot file, so that the shorter is the start of the longer."""
+        """Say whether some node has both in one hot file, so that the shorter is a prefix of the longer."""
         with self._db.read() as tx:
             query = (
                 "SELECT 1 FROM residents a JOIN residents b USING (hot) WHERE a.version = ? AND b.version = ?"
@@ -69,17 +69,17 @@ class Versions:
             return bool(tx.row(query, one, other))
 
     def is_crowded_elsewhere(self, version: int) -> bool:
-        """Whether another node has it in a hot file that is being written, or holds another version too."""
+        """Say whether another node has a version in a hot file that has a writer or a second version."""
         with self._db.read() as tx:
             query = (
                 "SELECT 1 FROM residents r JOIN hot_files ON hot_files.id = r.hot "
-                f"WHERE r.version = ? AND r.node <> @node AND ({AT_WORK} OR EXISTS "
+                f"WHERE r.version = ? AND r.node <> @node AND ({BEING_WRITTEN} OR EXISTS "
                 "(SELECT 1 FROM residents WHERE node = r.node AND hot = r.hot AND version <> r.version))"
             )
             return bool(tx.row(query, version))
 
     def to_upload(self, limit: int) -> list[tuple[Version, bool]]:
-        """This node's that somebody needs and the remote lacks, each with whether a reader waits for it."""
+        """Return the versions that this node has to upload, each with whether a reader is waiting for it."""
         with self._db.read() as tx:
             rows = tx.rows(
                 f"SELECT id, wanted FROM versions v WHERE node = @node AND {TO_UPLOAD} "
@@ -90,15 +90,16 @@ class Versions:
             return [(version, bool(wanted[version.id])) for version in self.among(wanted)]
 
     def unstored(self) -> list[Version]:
-        """On any node, lost ones too."""
+        """Return the versions of all nodes that are not stored, including lost ones."""
         return self._where("v.stored = 0 AND v.durable = 0")
 
     def want(self, version: int) -> None:
+        """Ask the node that has a version to upload it first."""
         with self._db.write() as tx:
             tx.run("UPDATE versions SET wanted = 1 WHERE id = ?", version)
 
     def waiting(self) -> list[Version]:
-        """Those that are not durable."""
+        """Return the versions that are not durable."""
         return self._where("v.durable = 0")
 
     def shown_bytes_waiting(self, *, own: bool) -> int:
@@ -110,7 +111,7 @@ class Versions:
             return int(tx.value(query) or 0)
 
     def unsynced(self, sealed_before: float) -> list[Version]:
-        """Those that power loss would leave in doubt: neither synced nor hashed."""
+        """Return the versions that could not be trusted after power loss, being neither synced nor hashed."""
         unsafe = "v.node = @node AND v.durable = 0 AND v.synced = 0 AND v.stored = 0 AND v.damaged = 0"
         return self._where(f"{unsafe} AND v.sealed_at <= ?", sealed_before)
 
@@ -133,14 +134,14 @@ class Versions:
         return version
 
     def clone(self, version: int | None, hot: int | None) -> int:
-        """A new version with the same content, for another inode. `hot` is its own synced copy.
+        """Add a version with the same content, for another inode. `hot` is its own synced copy.
 
-        If only another node has the content, the two versions share its hot file there.
+        If only another node has the content, the two versions share the hot file there.
         """
         with self._db.write() as tx:
             old = self[version]
-            facts = {name: getattr(old, name) for name in ("stored", "damaged", "nans", "sha256")}
-            new = self.add(old.size, hot, None, synced=1, **facts)
+            fields = {name: getattr(old, name) for name in ("stored", "damaged", "nans", "sha256")}
+            new = self.add(old.size, hot, None, synced=1, **fields)
             if old.elsewhere:
                 self.update(new, node=old.node, synced=0)
                 tx.run(
@@ -173,7 +174,7 @@ class Versions:
     def vacate(self, version: int) -> list[bytes]:
         """Free an id that another catalog has given to other content. Return its holders, who keep the id.
 
-        The content moves to a new id, along with the inode that shows it.
+        The content moves to a new id, and its inode follows.
         """
         with self._db.write() as tx:
             moved = tx.next_id()
@@ -186,13 +187,14 @@ class Versions:
             return tx.column("SELECT holder FROM holds WHERE version = ?", version)
 
     def hold(self, holder: bytes, versions: Iterable[int]) -> None:
-        """Add to what `holder` holds, in short transactions."""
+        """Add references from `holder` to these versions, in short transactions."""
         rows = ((holder, version) for version in versions)
         while batch := list(islice(rows, BATCH)):
             with self._db.write() as tx:
                 tx.insert("INSERT INTO holds VALUES {} ON CONFLICT DO NOTHING", batch)
 
     def release(self, holder: bytes) -> None:
+        """Drop all of a holder's references, in short transactions."""
         while True:
             with self._db.write() as tx:
                 batch = tx.column("SELECT version FROM holds WHERE holder = ? LIMIT ?", holder, BATCH)
@@ -206,7 +208,7 @@ class Versions:
             return bool(tx.value(query))
 
     def reap(self) -> bool:
-        """Delete some of the versions that nobody needs. Return whether there may be more."""
+        """Delete a batch of the versions that nothing refers to. Return whether there may be more."""
         with self._db.write() as tx:
             batch = tx.column("SELECT version FROM loose LIMIT ?", BATCH // 4)
             tx.run_among("DELETE FROM loose WHERE version IN ({})", batch)
@@ -242,16 +244,16 @@ class Versions:
 
     def drop_unused_hot_files(self) -> None:
         with self._db.write() as tx:
-            for hot in tx.column(f"SELECT id FROM hot_files WHERE node = @node AND NOT {LIVED_IN}"):
+            for hot in tx.column(f"SELECT id FROM hot_files WHERE node = @node AND NOT {HAS_VERSION}"):
                 trash_if_unused(tx, hot)
 
     def hot_files(self) -> dict[int, float]:
-        """Every hot file, with when it was last used."""
+        """Return every hot file of this node, with when it was last used."""
         with self._db.read() as tx:
             return dict(tx.rows("SELECT id, used_at FROM hot_files WHERE node = @node"))
 
     def evict(self, hot: int) -> bool:
-        """Give up a hot file, if nobody has it open and the remote has all that is in it."""
+        """List a hot file as trash, if it is not open and the remote has all of it. Return whether it was."""
         with self._db.write() as tx:
             versions = self.on_hot_file(hot)
             if not versions or not tx.row(f"SELECT 1 FROM hot_files WHERE id = ? AND {IDLE}", hot):
@@ -263,7 +265,7 @@ class Versions:
         return True
 
     def is_safe(self, version: Version) -> bool:
-        """Whether the remote has a good copy, as far as is known."""
+        """Say whether the remote has a good copy, as far as is known."""
         sound = version.durable and version.stored and not version.damaged
         return bool(sound and not self._chunks.bad_extents(version.id))
 

@@ -1,1 +1,1 @@
-"""The mount: a relay that owns /dev/fuse, and a worker that keeps the names."""
+"""The mount: a relay that owns /dev/fuse and serves file data, and a worker that answers all other calls."""

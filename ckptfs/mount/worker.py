@@ -1,8 +1,9 @@
-"""The worker's face toward pyfuse3. It only translates: the rules are in names.py, files.py and closing.py.
+"""Translates between pyfuse3 and the file-system operations in vfs/.
 
-Rules that only look run on the loop, since a reader of the catalog waits for no writer. Those that change
-things take turns, which never hold up the loop (turns.py). Whatever can wait for the network or for file
-data would hold up the turns behind it, so it goes to a thread of its own (`NotReady`).
+Read-only operations run on the event loop, since a reader of the catalog waits for no writer. Mutating ones
+run one at a time, and never block the loop (serializer.py). Work that may wait for the network or for file
+data would delay the operations behind it, so an operation raises `NotReady`, the work runs in a thread of its
+own, and the operation is called again.
 """
 
 import errno
@@ -22,7 +23,7 @@ from ckptfs.catalog.db import retrying
 from ckptfs.errors import CkptfsError
 from ckptfs.model import NAME_MAX, Inode
 from ckptfs.mount.relay import protocol
-from ckptfs.mount.turns import Turns
+from ckptfs.mount.serializer import Serializer
 from ckptfs.mount.vfs.aliases import named_by
 from ckptfs.mount.vfs.files import Opened
 from ckptfs.mount.vfs.filesystem import FileSystem
@@ -31,16 +32,16 @@ from ckptfs.mount.vfs.rules import CACHE_SECONDS, Caller, NotReady, Refused
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _SLOW_THREADS = 256
-_REST = 20
-"""Tidying looks at every open file, so it rests this many times as long as it took."""
-_PASSED_ON = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_CLEANUP_PAUSE_FACTOR = 20
+"""A clean-up looks at every open file, so the pause after it is this many times as long as it took."""
+_REPORTED_ERRNOS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _errno(error: Exception) -> int:
-    """The one place where an error becomes an errno. A fault of ours is never one that callers swallow."""
+    """Turn an error into an errno. An unexpected error becomes EIO, which applications do not ignore."""
     if isinstance(error, Refused):
         return error.errno
-    expected = isinstance(error, OSError) and error.errno in _PASSED_ON
+    expected = isinstance(error, OSError) and error.errno in _REPORTED_ERRNOS
     log.error(
         "A call failed: %s", error, exc_info=None if expected or isinstance(error, CkptfsError) else error
     )
@@ -80,12 +81,12 @@ class Worker(pyfuse3.Operations):
 
     def __init__(self, fs: FileSystem) -> None:
         self._store, self._names, self._files, self._hooks = fs.store, fs.names, fs.files, fs.hooks
-        self._closing, self._node_rules = fs.files.closing, fs.node_rules
+        self._closer, self._node_rules = fs.files.closer, fs.node_rules
         self._attributes = partial(_attributes, cache_seconds=fs.node_rules.cache_seconds)
         self._limiter = trio.CapacityLimiter(_SLOW_THREADS)
-        self._turns = Turns(fs.store.catalog)
+        self._serializer = Serializer(fs.store.catalog)
 
-    async def _slow(self, work: Callable[..., T], *args: object) -> T:
+    async def _in_thread(self, work: Callable[..., T], *args: object) -> T:
         try:
             call = partial(work, *args)
             return await trio.to_thread.run_sync(
@@ -102,65 +103,68 @@ class Worker(pyfuse3.Operations):
                 work = waiting.work
             except Exception as error:
                 raise pyfuse3.FUSEError(_errno(error)) from None
-            await self._slow(work)
+            await self._in_thread(work)
 
-    async def _look(self, rule: Callable[..., T], *args: object) -> T:
-        """A rule that changes nothing, and so may overtake those that wait."""
+    async def _read_only(self, operation: Callable[..., T], *args: object) -> T:
+        """Run an operation that changes nothing. It may overtake the mutating ones that are waiting."""
 
         async def attempt() -> T:
-            return retrying(partial(rule, *args))
+            return retrying(partial(operation, *args))
 
         return await self._until_done(attempt)
 
-    async def _rule(self, rule: Callable[..., T], *args: object, heavy: bool = False) -> T:
-        """A `heavy` one may sync the catalog, truncate a hot file or stop a download, or just take long."""
-        call, light = partial(retrying, partial(rule, *args)), not (heavy or self._closing.may_sync)
-        return await self._until_done(partial(self._turns.run, call, light=light))
+    async def _mutating(self, operation: Callable[..., T], *args: object, heavy: bool = False) -> T:
+        """Run an operation after all earlier mutating ones.
 
-    async def _destructive(self, rule: Callable[..., T], *args: object, heavy: bool = False) -> T:
-        """A rule that may destroy or move a save, which must first be sealed if it can be."""
+        A `heavy` operation may sync the catalog, truncate a hot file, stop a download or just take long.
+        """
+        call, light = partial(retrying, partial(operation, *args)), not (heavy or self._closer.may_sync)
+        return await self._until_done(partial(self._serializer.run, call, light=light))
+
+    async def _destructive(self, operation: Callable[..., T], *args: object, heavy: bool = False) -> T:
+        """Run an operation that may destroy or move a save, after sealing the files that can be sealed."""
 
         def after_sealing() -> T:
-            self._closing.seal_pending()
-            return rule(*args)
+            self._closer.seal_pending()
+            return operation(*args)
 
-        return await self._rule(after_sealing, heavy=heavy)
+        return await self._mutating(after_sealing, heavy=heavy)
 
     async def serve(self, fd: int) -> None:
         """Answer the relay's requests on the socket `fd` until the process is ended."""
         pyfuse3.init(self, f"/dev/fd/{fd}", set())
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._tidy)
+            nursery.start_soon(self._clean_up_forever)
             await pyfuse3.main(min_tasks=2, max_tasks=4 * _SLOW_THREADS)
             nursery.cancel_scope.cancel()
 
-    async def _tidy(self) -> None:
-        def tidy() -> float:
+    async def _clean_up_forever(self) -> None:
+        def clean_up() -> float:
             started = time.thread_time()
-            self._files.tidy()
+            self._files.clean_up()
             return time.thread_time() - started
 
         while True:
             await trio.sleep(self._node_rules.cleanup_seconds)
             try:
-                await self._slow(partial(self._store.collect_garbage, wait=False))
-                await trio.sleep(_REST * await self._rule(tidy, heavy=True))
+                await self._in_thread(partial(self._store.collect_garbage, wait=False))
+                await trio.sleep(_CLEANUP_PAUSE_FACTOR * await self._mutating(clean_up, heavy=True))
             except pyfuse3.FUSEError:
                 await trio.sleep(2)
 
     async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
-        def rule() -> Inode:
+        def operation() -> Inode:
             with self._store.catalog.read():
                 return self._node_rules.numbered(self._names.lookup(parent_inode, name))
 
-        return self._attributes(await self._look(rule))
+        return self._attributes(await self._read_only(operation))
 
-    def _about(self, number: InodeT, rule: Callable[[int], Inode]) -> Inode:
-        """Apply a rule to the inode that the kernel knows by this number."""
-        return rule(self._node_rules.inode_for(number))._replace(id=number)
+    def _by_number(self, number: InodeT, operation: Callable[[int], Inode]) -> Inode:
+        """Apply an operation to the inode that the kernel knows by this number."""
+        return operation(self._node_rules.inode_for(number))._replace(id=number)
 
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        return self._attributes(await self._look(self._about, inode, self._names.getattr))
+        return self._attributes(await self._read_only(self._by_number, inode, self._names.getattr))
 
     async def setattr(
         self,
@@ -177,22 +181,22 @@ class Worker(pyfuse3.Operations):
             n: getattr(attr, f"st_{n}_ns") for n in ("atime", "mtime") if getattr(fields, f"update_{n}")
         }
 
-        def rule() -> Inode:
+        def operation() -> Inode:
             if fields.update_size:
                 self._files.truncate(inode, attr.st_size)
-            return self._about(inode, partial(self._names.set_attributes, changes=changes))
+            return self._by_number(inode, partial(self._names.set_attributes, changes=changes))
 
-        run = partial(self._destructive, heavy=True) if fields.update_size else self._rule
-        return self._attributes(await run(rule))
+        run = partial(self._destructive, heavy=True) if fields.update_size else self._mutating
+        return self._attributes(await run(operation))
 
     async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
-        return FileNameT((await self._look(self._names.inode, inode)).target or b"")
+        return FileNameT((await self._read_only(self._names.inode, inode)).target or b"")
 
     async def mknod(
         self, parent_inode: InodeT, name: FileNameT, mode: int, rdev: int, ctx: RequestContext
     ) -> EntryAttributes:
         return self._attributes(
-            await self._rule(self._names.mknod, _caller(ctx), parent_inode, name, mode, rdev)
+            await self._mutating(self._names.mknod, _caller(ctx), parent_inode, name, mode, rdev)
         )
 
     async def mkdir(
@@ -204,7 +208,7 @@ class Worker(pyfuse3.Operations):
         self, parent_inode: InodeT, name: FileNameT, target: FileNameT, ctx: RequestContext
     ) -> EntryAttributes:
         mode = stat.S_IFLNK | 0o777
-        made = await self._rule(self._names.mknod, _caller(ctx), parent_inode, name, mode, 0, target)
+        made = await self._mutating(self._names.mknod, _caller(ctx), parent_inode, name, mode, 0, target)
         await self._completed(made.id)
         return self._attributes(made)
 
@@ -212,7 +216,7 @@ class Worker(pyfuse3.Operations):
         self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
     ) -> EntryAttributes:
         link = partial(self._names.link, _caller(ctx), parent=new_parent_inode, name=new_name)
-        linked = await self._rule(self._about, inode, link)
+        linked = await self._mutating(self._by_number, inode, link)
         await self._completed(named_by(inode))
         return self._attributes(linked)
 
@@ -235,30 +239,30 @@ class Worker(pyfuse3.Operations):
 
     async def _completed(self, inode: int | None) -> None:
         if inode and self._hooks.waits_for_remote:
-            await self._slow(self._hooks.completed, inode)
+            await self._in_thread(self._hooks.completed, inode)
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
         return FileHandleT(inode)
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        def rule() -> list[tuple[int, bytes, Inode]]:
+        def operation() -> list[tuple[int, bytes, Inode]]:
             with self._store.catalog.read():
                 entries = self._names.readdir(fh, start_id, 200)
                 return [(cookie, name, self._node_rules.numbered(inode)) for cookie, name, inode in entries]
 
-        for cookie, name, inode in await self._look(rule):
+        for cookie, name, inode in await self._read_only(operation):
             if not pyfuse3.readdir_reply(token, FileNameT(name), self._attributes(inode), cookie):
                 return
 
     async def releasedir(self, fh: FileHandleT) -> None:
-        """A directory's handle is its inode, so there is nothing to release."""
+        """Do nothing, since a directory's handle is only its inode."""
 
     async def fsyncdir(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._rule(self._closing.seal_pending)
-        await self._slow(self._store.catalog.sync)
+        await self._mutating(self._closer.seal_pending)
+        await self._in_thread(self._store.catalog.sync)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
-        disk, result = await self._slow(os.statvfs, self._store.path), pyfuse3.StatvfsData()
+        disk, result = await self._in_thread(os.statvfs, self._store.path), pyfuse3.StatvfsData()
         for name in ("bsize", "frsize", "blocks", "bfree", "bavail", "files", "ffree", "favail"):
             setattr(result, f"f_{name}", getattr(disk, f"f_{name}"))
         result.f_namemax = NAME_MAX
@@ -267,33 +271,35 @@ class Worker(pyfuse3.Operations):
     async def create(
         self, parent_inode: InodeT, name: FileNameT, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
-        opened, inode = await self._rule(self._files.create, _caller(ctx), parent_inode, name, mode, flags)
+        opened, inode = await self._mutating(
+            self._files.create, _caller(ctx), parent_inode, name, mode, flags
+        )
         return _file_info(opened), self._attributes(inode)
 
     async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> FileInfo:
         only_reads = flags & (os.O_ACCMODE | os.O_TRUNC) == os.O_RDONLY
-        run = self._rule if only_reads else partial(self._destructive, heavy=True)
+        run = self._mutating if only_reads else partial(self._destructive, heavy=True)
         return _file_info(await run(self._files.open, _caller(ctx), inode, flags))
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
-        """Not a read: the relay asks whether it may serve a gated handle. See protocol.py."""
+        """Answer the relay's question whether it may serve a gated handle (protocol.py). No data is read."""
         if size == protocol.ASK_TO_WRITE:
-            await self._rule(self._files.before_write, protocol.handle_of(fh), heavy=True)
-        elif not await self._look(self._files.before_read, protocol.handle_of(fh), off, size):
+            await self._mutating(self._files.before_write, protocol.handle_of(fh), heavy=True)
+        elif not await self._read_only(self._files.before_read, protocol.handle_of(fh), off, size):
             return b""
         return protocol.WHOLE_FILE
 
     async def flush(self, fh: FileHandleT) -> None:
-        inode = await self._rule(self._closing.flush, handle := protocol.handle_of(fh))
-        if self._closing.was_fsynced(handle):
-            await self._slow(self._store.catalog.sync)
+        inode = await self._mutating(self._closer.flush, handle := protocol.handle_of(fh))
+        if self._closer.was_fsynced(handle):
+            await self._in_thread(self._store.catalog.sync)
         await self._completed(inode)
 
     async def fsync(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._rule(self._closing.seal_pending)
-        await self._slow(self._closing.fsync, protocol.handle_of(fh))
+        await self._mutating(self._closer.seal_pending)
+        await self._in_thread(self._closer.fsync, protocol.handle_of(fh))
 
     async def release(self, fh: FileHandleT) -> None:
-        if await self._rule(self._closing.release, protocol.handle_of(fh)):
+        if await self._mutating(self._closer.release, protocol.handle_of(fh)):
             await trio.sleep(0.01)  # Nobody waits for this reply.
-            await self._rule(self._closing.seal_pending)
+            await self._mutating(self._closer.seal_pending)

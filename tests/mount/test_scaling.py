@@ -36,7 +36,7 @@ class Job:
         while True:
             try:
                 if destructive:
-                    self.files.closing.seal_pending()
+                    self.files.closer.seal_pending()
                 return rule(caller, *arguments)
             except NotReady as waiting:
                 waiting.work()
@@ -61,8 +61,8 @@ class Job:
         return opened.handle
 
     def close(self, handle):
-        self.files.closing.flush(handle)
-        self.files.closing.release(handle)
+        self.files.closer.flush(handle)
+        self.files.closer.release(handle)
 
     def write(self, path, data=b"data", mapped=False):
         handle = self.open(path, data)

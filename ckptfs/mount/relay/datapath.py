@@ -1,4 +1,4 @@
-"""File data, between the kernel and the hot files: by passthrough, or served by the relay's threads."""
+"""Moves file data between the kernel and the hot files: by passthrough, or in the relay's threads."""
 
 import ctypes
 import errno
@@ -37,12 +37,12 @@ class OpenFile:
     may_write: bool
     opener: int
     windows: set[int] = field(default_factory=set)
-    """Where a gated file is known to have arrived."""
+    """The windows of a gated file that are known to have been fetched."""
 
 
 @dataclass
 class _Node:
-    """The kernel refuses to mix modes on one inode, so the first handle decides for all."""
+    """An open inode. The kernel refuses to mix modes on one, so its first handle decides on passthrough."""
 
     backing: int
     handles: int = 0
@@ -72,7 +72,10 @@ class DataPath:
                 self.why_no_passthrough = NoPassthrough.NEEDS_ROOT if denied else NoPassthrough.FILE_SYSTEM
 
     def _register(self, path: Path) -> int:
-        """The kernel keeps this descriptor until the last reader goes. A writable one would stop sealing."""
+        """Register a backing file for passthrough, and return its id.
+
+        The kernel keeps the descriptor until the last reader goes, so a writable one would prevent sealing.
+        """
         fd = os.open(path, os.O_RDONLY)
         try:
             request = bytearray(fuse.BACKING_MAP.pack(fd, 0, 0))
@@ -84,7 +87,7 @@ class DataPath:
         fcntl.ioctl(self._device, fuse.BACKING_CLOSE, fuse.U32.pack(backing))
 
     def open(self, node: int, flags: int, reply: bytes, opener: int, *, created: bool) -> bytes:
-        """Take on a handle that the worker made, and return the `fuse_open_out` for the kernel."""
+        """Open the hot file of a handle that the worker made. Return the `fuse_open_out` for the kernel."""
         fh, open_flags, _ = fuse.OPEN_OUT.unpack(reply)
         access, gated = flags & os.O_ACCMODE, fuse.is_gated(fh)
         writable = access != os.O_RDONLY or created
@@ -110,7 +113,10 @@ class DataPath:
         return fuse.OPEN_OUT.pack(fh, open_flags | (0 if writable else fuse.OPEN_NOFLUSH), shared.backing)
 
     def is_writers_close(self, fh: int, closer: int) -> bool:
-        """A forked child closes what it inherited when it execs or exits, which says nothing of the file."""
+        """Say whether a FLUSH is the writer's own close().
+
+        A forked child closes what it inherited when it execs or exits, which says nothing about the file.
+        """
         file = self.files[fh]
         if not file.writable or closer == file.opener:
             return file.writable
@@ -127,7 +133,7 @@ class DataPath:
         os.close(file.fd)
 
     def question(self, opcode: int, request: memoryview) -> tuple[int, int, int] | None:
-        """What the worker must be asked before this request is served: a (handle, offset, size), if any."""
+        """Return the (handle, offset, size) to ask the worker about before serving this request, if any."""
         fh, offset, size = fuse.IO_HEAD.unpack_from(request, _BODY)
         file = self.files[fh]
         if opcode == fuse.FALLOCATE and fuse.FALLOCATE_IN.unpack_from(request, _BODY)[3] & ~_KEEP_SIZE:
@@ -153,7 +159,7 @@ class DataPath:
         file = self.files[fh]
         if opcode == fuse.WRITE:
             data = request[_BODY + fuse.IO_IN.size :]
-            # In a cluster the kernel's idea of where the file ends may be another node's appends behind.
+            # In a cluster the kernel's offset for an append may not include other nodes' appends.
             cached, flags = fuse.WRITE_IN.unpack_from(request, _BODY)
             appends = self._shared and flags & os.O_APPEND and not cached & fuse.WRITE_CACHE
             return fuse.U32.pack(
@@ -171,7 +177,7 @@ class DataPath:
             return b""
         if file.may_read:
             return fuse.U64.pack(os.lseek(file.fd, offset, size))
-        end = os.fstat(file.fd).st_size  # What has not arrived looks like a hole, so call it all data.
+        end = os.fstat(file.fd).st_size  # What has not arrived looks like a hole, so report it all as data.
         if offset >= end:
             raise OSError(errno.ENXIO, "lseek")
         return fuse.U64.pack(offset if size == os.SEEK_DATA else end)

@@ -115,14 +115,14 @@ def _mount_as_user(directory: Path, store: Path, options: list[str], read_only: 
 
 
 def widen_readahead(directory: Path) -> None:
-    """Read ahead 1 MiB, not 128 KiB, where we are allowed to."""
+    """Raise the readahead from 128 KiB to 1 MiB, if this user may."""
     if found := mounttable.ckptfs_at(directory):
         with suppress(OSError):
             Path(f"/sys/class/bdi/{found.device}/read_ahead_kb").write_text("1024")
 
 
 def unmount(directory: Path, *, lazy: bool = False) -> None:
-    """Unmount the ckptfs on `directory`. If that has gone already, what lay below it stays."""
+    """Unmount the ckptfs on `directory`. If it is already gone, leave any mount that was below it."""
     if not mounttable.ckptfs_at(directory):
         return
     if privileged := _is_privileged():

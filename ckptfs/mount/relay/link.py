@@ -1,4 +1,4 @@
-"""The relay's line to the worker, which outlives any number of workers."""
+"""The relay's connection to the worker, which outlives any number of workers."""
 
 import errno
 import itertools
@@ -15,20 +15,21 @@ from dataclasses import dataclass
 from ckptfs.mount.relay import protocol as fuse
 
 log = logging.getLogger(__name__)
-_MAX_BLAME = 3.0
+_MAX_CRASHES = 3.0
 OnReply = Callable[[int, bytes], None]
-"""Takes an errno, or 0, and the reply's body."""
+"""A callback that takes an errno, or 0, and the reply's body."""
 
 
 @dataclass
 class _Pending:
     message: bytearray
     on_reply: OnReply
-    blame: float = 0
+    crashes: float = 0
+    """How many workers died while it was unanswered. A kill counts as a fraction."""
 
 
 class WorkerLink:
-    """Sends requests to a worker. When that dies, starts another and sends it what was not answered."""
+    """Sends requests to a worker. When the worker dies, it starts another and resends what is unanswered."""
 
     def __init__(self, spawn: Callable[[int], subprocess.Popen[bytes]]) -> None:
         self._spawn = spawn
@@ -49,7 +50,7 @@ class WorkerLink:
     def send(self, message: bytearray, on_reply: OnReply) -> None:
         _, opcode, unique, *_ = fuse.IN_HEADER.unpack_from(message)
         fuse.U32.pack_into(message, fuse.PID_OFFSET, next(self._numbers) % (1 << 31))
-        with self._sending, suppress(OSError):  # A dead worker's successor will get it.
+        with self._sending, suppress(OSError):  # If the worker is dead, the next one gets the message.
             if opcode == fuse.INIT:
                 self._init = message
             self._pending[unique] = _Pending(message, on_reply)
@@ -58,7 +59,7 @@ class WorkerLink:
     def _supervise(self) -> None:
         while True:
             self._receive()
-            with self.process:  # It closes the pipe to the worker.
+            with self.process:  # Leaving the block closes the pipe to the worker.
                 self.process.kill()
                 code = self.process.wait()
             if self._stopping:
@@ -66,7 +67,7 @@ class WorkerLink:
             log.warning("The worker ended with code %s. Starting another.", code)
             self._sending.acquire()  # Until `_resend` is done, so that requests keep their order.
             self._socket.close()
-            self._blame(code)
+            self._count_crash(code)
             while True:
                 try:
                     self._start()
@@ -85,12 +86,12 @@ class WorkerLink:
                 if pending := self._pending.pop(unique, None):
                     pending.on_reply(-error, bytes(view[fuse.OUT_HEADER.size : size]))
 
-    def _blame(self, code: int) -> None:
-        """Give up on a request that keeps crashing the worker. A kill is rarely a request's fault."""
+    def _count_crash(self, code: int) -> None:
+        """Fail the requests that keep crashing the worker. A kill is rarely a request's fault."""
         killed = code == -signal.SIGKILL
         for unique, pending in list(self._pending.items()):
-            pending.blame += 0.05 if killed else 1
-            if pending.blame >= _MAX_BLAME:
+            pending.crashes += 0.05 if killed else 1
+            if pending.crashes >= _MAX_CRASHES:
                 self._pending.pop(unique).on_reply(errno.EIO, b"")
         if not killed:
             time.sleep(0.2)
@@ -101,7 +102,7 @@ class WorkerLink:
             for message in [self._init, *messages] if self._init else []:
                 self._socket.send(message)
         except OSError:
-            pass  # This one died too.
+            pass  # The new worker died too.
         finally:
             self._sending.release()
 

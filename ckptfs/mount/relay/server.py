@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _BODY = fuse.IN_HEADER.size
 _DATA = frozenset({fuse.READ, fuse.WRITE, fuse.FALLOCATE, fuse.LSEEK})
 _UNANSWERED = frozenset({fuse.FORGET, fuse.BATCH_FORGET, fuse.INTERRUPT})
-_PASSED_ON = frozenset(
+_REPORTED_ERRNOS = frozenset(
     {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EINVAL, errno.ENXIO, errno.EOPNOTSUPP, errno.EMFILE}
 )
 
@@ -31,11 +31,11 @@ def _errno(error: Exception) -> int:
     code = error.errno if isinstance(error, OSError) else None
     if code not in (errno.ENXIO, errno.EINVAL, errno.EOPNOTSUPP):
         log.error("A hot file could not be used: %r", error)
-    return code if code and code in _PASSED_ON else errno.EIO
+    return code if code and code in _REPORTED_ERRNOS else errno.EIO
 
 
 def _buffers() -> tuple[memoryview, memoryview]:
-    """One for a request and one for a reply's data, which overlap: no request has data both ways.
+    """Return a buffer for a request and one for a reply's data. They overlap: no request has data both ways.
 
     The kernel pins and copies them page by page, which is quicker in a huge page with the data aligned.
     """
@@ -62,14 +62,14 @@ class Relay:
         self.data = DataPath(device, hot_dir, shared=shared)
         self.worker = WorkerLink(spawn)
         self.requests = 0
-        """How many may have changed something."""
+        """The number of requests so far that may have changed something."""
         self.ready = threading.Event()
         self.unmounted = threading.Event()
         for _ in range(min(16, max(2, len(os.sched_getaffinity(0))))):
             threading.Thread(target=self._serve, name="requests", daemon=True).start()
 
     def _serve(self) -> None:
-        """Take turns to read requests, which keeps them in order, and serve file data out of turn."""
+        """Read requests one thread at a time, which keeps them in order, and serve file data in parallel."""
         inbox, scratch = _buffers()
         while True:
             with self._reading:

@@ -1,4 +1,4 @@
-"""A mount that lasts for one request, to learn what the kernel allows this user."""
+"""A trial mount that lasts for one request, to learn what the kernel allows this user."""
 
 import os
 import select
@@ -26,7 +26,7 @@ def try_mount(disk: Path | None, place: Path | None, *, allow_other: bool) -> No
     device.check_fuse()
     with (
         tempfile.TemporaryDirectory(prefix=".ckptfs-trial-", dir=disk) as name,
-        _borrowed(place) as directory,
+        _mount_point(place) as directory,
     ):
         store = Path(name)
         (store / "catalog.lock").touch()
@@ -43,7 +43,7 @@ def try_mount(disk: Path | None, place: Path | None, *, allow_other: bool) -> No
 
 
 @contextmanager
-def _borrowed(place: Path | None) -> Iterator[Path]:
+def _mount_point(place: Path | None) -> Iterator[Path]:
     """Yield an empty directory, and afterwards remove whatever had to be made for it."""
     place = place or Path(tempfile.gettempdir(), f"ckptfs-trial-{uuid.uuid4().hex}").resolve()
     device.check_empty(place)

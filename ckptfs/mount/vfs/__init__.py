@@ -1,1 +1,1 @@
-"""The file-system operations. They do not import pyfuse3."""
+"""The file-system operations, which do not import pyfuse3. filesystem.py puts them together."""

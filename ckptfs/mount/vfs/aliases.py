@@ -1,8 +1,8 @@
-"""The numbers by which the kernel knows files, in a cluster.
+"""The inode numbers by which the kernel knows files, in a cluster.
 
-When another node rewrites a file, this node's handles keep the old content, in an inode without a name.
-The kernel has one size and one backing file for each number, so while those handles last, the number
-stays with them, and the name gets an alias: the inode's id with some high bits set.
+When another node rewrites a file, this node's handles keep the old content, in an inode without a name. The
+kernel has one size and one backing file for each number, so while those handles last, the number stays with
+them, and the name gets an alias: the inode's id with some high bits set.
 """
 
 import errno
@@ -19,7 +19,7 @@ _ALIAS_BITS = 0xFFF << _SHIFT
 
 
 def named_by(number: int) -> int:
-    """The inode for whose name a number was handed out."""
+    """Return the id of the inode whose name the kernel looked up to get this number."""
     return number & ~_ALIAS_BITS
 
 
@@ -30,11 +30,14 @@ class Aliases:
         self._open = self._read_open()
 
     def _read_open(self) -> set[int]:
-        """Only among the rules that take turns: a look could miss a handle that is not yet committed."""
+        """Return the inodes that have handles. A read-only operation must not call this.
+
+        It could overtake an open, and miss a handle that is not yet committed.
+        """
         return {named_by(handle.seen_as) for handle in self._catalog.handles.all()}
 
     def _handles_may_have(self, number: int) -> bool:
-        """Saves a query for the files that are not open, which is nearly all of a listing."""
+        """Say whether a file may be open. This saves a query for nearly every file of a listing."""
         return named_by(number) in self._open
 
     def note_open(self, number: int) -> None:
@@ -51,11 +54,11 @@ class Aliases:
         return handles[0].inode if handles else named_by(number)
 
     def numbered(self, inode: Inode) -> Inode:
-        """An inode that a name leads to, with the kernel's number as its id."""
+        """Return an inode that a name leads to, with the kernel's number as its id."""
         if not (inode.is_file and self._handles_may_have(inode.id)):
             return inode
         handles = self._catalog.handles
-        if not inode.elsewhere:  # Else its handles here are about to be left behind.
+        if not inode.elsewhere:  # Otherwise this node's handles are about to move to the old content.
             for number in (handle.seen_as for handle in handles.on(inode.id)):
                 if named_by(number) == inode.id and number not in self._backoff_until:
                     return inode._replace(id=number)
@@ -63,7 +66,7 @@ class Aliases:
         return inode._replace(id=next(number for number in numbers if not handles.seen_as(number)))
 
     def require_unused(self, number: int) -> None:
-        """Before a number is opened on another file's content. If need be, have the kernel look again."""
+        """Have the kernel look the name up again if `number` is open, and so cannot mean another file."""
         if self._catalog.handles.seen_as(number):
             self._backoff_until[number] = time.monotonic() + _BACKOFF_SECONDS
             raise Refused(errno.ESTALE)

@@ -1,9 +1,9 @@
-"""The rules for the end of writing: fsync, close, and sealing once the last writer is gone.
+"""The operations that end writing: fsync, close, and sealing once the last writer is gone.
 
-close() sends FLUSH and waits; RELEASE follows on its own time; and under passthrough the kernel may
-hold the hot file open for longer still, a moment or as long as a mapping lives. A file that could not
-be sealed at its RELEASE is a *straggler*. Once it can be, it is sealed before any call that could destroy
-it, and also before the next RELEASE, since the order of versions is taken for the order of saving.
+close() sends FLUSH and waits for it. RELEASE follows asynchronously, and under passthrough the kernel may
+hold the hot file open for longer still: for a moment, or as long as a mapping lives. A file that could not be
+sealed at its RELEASE has a *pending seal*. Once it can be sealed, that is done before any call that could
+destroy it, and also before the next RELEASE, since the order of versions is taken for the order of saving.
 """
 
 import os
@@ -18,7 +18,7 @@ from ckptfs.store import seal
 from ckptfs.store.hot_files import HotFiles
 
 
-class Closing:
+class Closer:
     def __init__(self, hot_files: HotFiles, node_rules: NodeRules, names: Names) -> None:
         self._hot_files = hot_files
         self._catalog = hot_files.catalog
@@ -26,14 +26,14 @@ class Closing:
         self._names = names
         self._fsynced: dict[int, tuple[int, int]] = {}
         self._unreleased: set[int] = set()
-        self._pending_seal = PendingSeals(hot_files)
-        self._inherited = {i.id for i in hot_files.catalog.tree.at_work() if i.fsynced_size is not None}
-        self._find_stragglers()
+        self._pending_seals = PendingSeals(hot_files)
+        self._fsynced_earlier = {i.id for i in hot_files.catalog.tree.at_work() if i.fsynced_size is not None}
+        self._find_unsealed()
 
     @property
     def may_sync(self) -> bool:
         """Whether sealing may wait for the disk, as it does for a file that an earlier worker fsynced."""
-        return bool(self._inherited)
+        return bool(self._fsynced_earlier)
 
     def flush(self, handle: int) -> int | None:
         """Note a writer's close(). Return the inode, if it was written."""
@@ -53,12 +53,17 @@ class Closing:
         return inode.id
 
     def was_fsynced(self, handle: int) -> bool:
-        """Whether a close() must be made safe too: after power loss, only that shows the file finished."""
+        """Say whether this file was fsynced, in which case its close() must be synced too.
+
+        After power loss, only the record of the close shows that the file was finished.
+        """
         return handle >> HOT_SHIFT in self._fsynced
 
     def release(self, handle: int) -> bool:
-        """Return whether the file is now a straggler."""
-        self._unreleased.add(handle)  # The kernel never asks twice, even if the catalog's disk is full.
+        """Remove a handle, and seal its file if possible. Return whether the seal is pending."""
+        self._unreleased.add(
+            handle
+        )  # The kernel never repeats a RELEASE, even one that failed on a full disk.
         self.seal_pending()
         with self._catalog.write():
             if found := self._catalog.handles.find(handle):
@@ -67,38 +72,41 @@ class Closing:
                 self.seal_if_closed(found.inode)
                 self._node_rules.note_release(found.hot)
         self._unreleased.remove(handle)
-        return bool(found and found.inode in self._pending_seal)
+        return bool(found and found.inode in self._pending_seals)
 
     def seal_if_closed(self, inode: int) -> None:
+        """Seal a file that has no writable handle, or leave its seal pending if the kernel still holds it."""
         found = self._catalog.tree.inode(inode)
         if found and found.work and not any(handle.writable for handle in self._catalog.handles.on(inode)):
-            self._pending_seal.add(inode, found.work)
+            self._pending_seals.add(inode, found.work)
             if seal.has_writer(self._hot_files, found.work):
                 return
             fsynced = self._fsynced.pop(found.work, None)
             known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
             seal.seal(self._hot_files, found, **known)
-        self._pending_seal.discard(inode)
+        self._pending_seals.discard(inode)
 
     def seal_pending(self, *, thorough: bool = False) -> None:
-        for inode in self._pending_seal.ready(thorough=thorough):
+        """Seal the pending files that have lost their last writer. `thorough` tests all of them."""
+        for inode in self._pending_seals.ready(thorough=thorough):
             self.seal_if_closed(inode)
 
-    def _find_stragglers(self) -> None:
+    def _find_unsealed(self) -> None:
+        """Mark as pending the files that have no writable handle and were never sealed."""
         with self._catalog.read():
             at_work = self._catalog.tree.at_work()
-            files = [inode for inode in at_work if inode.id not in self._pending_seal]
+            files = [inode for inode in at_work if inode.id not in self._pending_seals]
             still_open = {h.inode for h in self._catalog.handles.all() if h.writable} if files else set()
-        self._inherited &= {inode.id for inode in at_work}
+        self._fsynced_earlier &= {inode.id for inode in at_work}
         for inode in sorted(files, key=lambda inode: inode.closed_at or 0):
             if inode.work and inode.id not in still_open:
-                self._pending_seal.add(inode.id, inode.work)
+                self._pending_seals.add(inode.id, inode.work)
 
     def catch_up(self) -> None:
         """Do what a full disk or a crash has left undone."""
         for handle in list(self._unreleased):
             self.release(handle)
-        self._find_stragglers()
+        self._find_unsealed()
         self.seal_pending(thorough=True)
         for hot in list(self._fsynced):
             if not self._hot_files.path(hot).exists():
@@ -112,7 +120,7 @@ class Closing:
         return found.st_size, found.st_ctime_ns
 
     def fsync(self, handle: int) -> None:
-        """Make a file's bytes and its name safe on the local disk. Slow, so not a rule."""
+        """Make a file's bytes and its name safe on the local disk. This is slow, so call it in a thread."""
         hot = handle >> HOT_SHIFT
         before = self._names.inode(self._names.handle(handle).inode)
         stamp = self._stamp(hot)

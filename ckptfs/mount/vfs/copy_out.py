@@ -1,4 +1,4 @@
-"""Moving versions out of a hot file that is about to be written in place."""
+"""Copies versions out of a hot file that is about to be written in place."""
 
 import threading
 import time
@@ -18,16 +18,16 @@ class _Copy(NamedTuple):
     made_at: float
 
 
-class Copies:
+class CopyOut:
     def __init__(self, hot_files: HotFiles) -> None:
         self._hot_files = hot_files
         self._versions = hot_files.catalog.versions
-        self._copying = [threading.Lock() for _ in range(16)]
+        self._copy_locks = [threading.Lock() for _ in range(16)]
         self._made: list[_Copy] = []
         self._unsynced = False
 
     def _not_durable(self, hot: int) -> list[Version]:
-        """The versions in a hot file that could not be fetched again."""
+        """Return the versions in a hot file that could not be fetched again."""
         versions = self._versions.on_hot_file(hot)
         return [v for v in versions if v.size and v.complete and not self._versions.is_safe(v)]
 
@@ -36,16 +36,14 @@ class Copies:
         return next((copy.hot for copy in self._made if ids <= copy.versions), None)
 
     def prepare(self, hot: int, *, keeps_prefix: bool) -> None:
-        """Inside the transaction that hands `hot` to writers: return only if that can be done now."""
-        if hot_repair.is_being_repaired(
-            self._hot_files, hot
-        ):  # New bytes would be taken for damage, and undone.
+        """Raise NotReady until `hot` may be written. Call it in the transaction that gives it to writers."""
+        if hot_repair.is_being_repaired(self._hot_files, hot):  # It would undo new bytes as damage.
             raise NotReady(lambda: time.sleep(0.01))
         if not keeps_prefix and (not_durable := self._not_durable(hot)) and not self._copy_for(not_durable):
             raise NotReady(lambda: self._copy(hot))
 
     def _copy(self, hot: int) -> None:
-        with self._copying[hot % len(self._copying)]:
+        with self._copy_locks[hot % len(self._copy_locks)]:
             if not (not_durable := self._not_durable(hot)) or self._copy_for(not_durable):
                 return
             try:
@@ -56,8 +54,8 @@ class Copies:
                 return  # It became durable meanwhile, and another writer has taken the file.
             self._made.append(_Copy(copy, frozenset(version.id for version in not_durable), time.monotonic()))
 
-    def vacate(self, hot: int) -> None:
-        """After `prepare`: point every version in `hot` at its copy, or else at the remote."""
+    def move_versions(self, hot: int) -> None:
+        """Point every version in `hot` at the copy that `prepare` made, or else at the remote."""
         not_durable = self._not_durable(hot)
         copy = self._copy_for(not_durable)
         for version in self._versions.on_hot_file(hot):
@@ -65,7 +63,10 @@ class Copies:
         self._unsynced |= bool(not_durable)
 
     def commit(self) -> None:
-        """Before the first write. Else power loss could leave a version, with no hashes, on changed bytes."""
+        """Sync the catalog if versions were moved. Call it before the first write.
+
+        Otherwise power loss could leave a version that has no hashes pointing at changed bytes.
+        """
         if self._unsynced:
             self._hot_files.catalog.sync()
             self._unsynced = False

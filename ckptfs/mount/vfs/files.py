@@ -1,7 +1,7 @@
-"""The rules for open files: which hot file a handle gets. rewriting.py keeps the version that was in it.
+"""The operations on open files, which decide the hot file that each handle gets.
 
-File data never comes here. The relay serves it from the hot file, after asking first (`before_read`,
-`before_write`) if the handle is *gated*: its file is cold, or has not yet been made writable.
+File data never comes here. The relay serves it from the hot file. If the handle is *gated*, because its file
+is cold or has not yet been made writable, the relay first calls `before_read` or `before_write`.
 """
 
 import os
@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from ckptfs.errors import Interrupted
 from ckptfs.model import Inode, Version
-from ckptfs.mount.vfs.close import Closing
-from ckptfs.mount.vfs.copy_out import Copies
+from ckptfs.mount.vfs.close import Closer
+from ckptfs.mount.vfs.copy_out import CopyOut
 from ckptfs.mount.vfs.filler import Filler
 from ckptfs.mount.vfs.names import Names
 from ckptfs.mount.vfs.node_rules import NodeRules
-from ckptfs.mount.vfs.rewrite import Rewriting
+from ckptfs.mount.vfs.rewrite import Rewriter
 from ckptfs.mount.vfs.rules import Caller, Hooks
 from ckptfs.store import seal
 from ckptfs.store.hot_files import HotFiles
 
-_REMEMBERED = 100_000
+_MAX_CACHED = 100_000
 
 
 class Opened(NamedTuple):
@@ -33,7 +33,10 @@ class Opened(NamedTuple):
 
 
 def _may_skip_cache(flags: int, mode: int) -> bool:
-    """Only a write through the cache is followed by FSYNC for O_SYNC, and clears set-id bits."""
+    """Say whether a handle's writes may skip the mount's page cache.
+
+    Only a write through the cache is followed by FSYNC for O_SYNC, and clears set-id bits.
+    """
     return bool(flags & os.O_ACCMODE) and not (flags & os.O_DSYNC or mode & (stat.S_ISUID | stat.S_ISGID))
 
 
@@ -47,12 +50,12 @@ class Files:
         self._names = names
         self._filler = filler
         self._hooks = hooks
-        self._copies = Copies(hot_files)
+        self._copy_out = CopyOut(hot_files)
         self._cached: dict[int, int | None] = {}
-        self._rewriting = Rewriting(
-            hot_files, names, filler, hooks, self._copies, lambda inode: self._cached.pop(inode, None)
+        self._rewriter = Rewriter(
+            hot_files, names, filler, hooks, self._copy_out, lambda inode: self._cached.pop(inode, None)
         )
-        self.closing = Closing(hot_files, node_rules, names)
+        self.closer = Closer(hot_files, node_rules, names)
 
     def create(self, caller: Caller, parent: int, name: bytes, mode: int, flags: int) -> tuple[Opened, Inode]:
         def change() -> int:
@@ -70,7 +73,7 @@ class Files:
             return opened, self._names.getattr(handle.inode)
 
     def open(self, caller: Caller, number: int, flags: int) -> Opened:
-        """`number` is the kernel's for the file."""
+        """Open the file that the kernel knows by `number`."""
         truncates, appends = bool(flags & os.O_TRUNC), bool(flags & os.O_APPEND)
         writable = truncates or flags & os.O_ACCMODE != os.O_RDONLY
 
@@ -78,18 +81,18 @@ class Files:
             found = self._names.inode(self._node_rules.inode_for(number))
             if not writable:
                 self._node_rules.require_sealed(found)
-                return handles.add(found.id, self._for_reading(found), False, number)
+                return handles.add(found.id, self._hot_file_to_read(found), False, number)
             found = self._node_rules.claim_for_open(caller, number, found, flags, self._filler.begin)
             if truncates:
                 self._hooks.admit()
-                return handles.add(found.id, self._rewriting.resize(found, 0), True, number)
-            # A file that is opened for writing often is only read, so its copy can wait for the first
-            # write. But a handle that is already open may have passthrough, and then this one gets it.
+                return handles.add(found.id, self._rewriter.prepare_resize(found, 0), True, number)
+            # A file that is opened for writing is often only read, so copying its old version can wait for
+            # the first write. But if another handle has passthrough, this one gets it, and no write is seen.
             if found.work or appends or not self._node_rules.may_defer_rewrite or handles.on(found.id):
                 hot = found.work or self._filler.hot_file(self._version(found))
-                self._rewriting.make_writable(found, hot, keeps_prefix=appends)
+                self._rewriter.make_writable(found, hot, keeps_prefix=appends)
             else:
-                hot = self._for_reading(found)
+                hot = self._hot_file_to_read(found)
             return handles.add(found.id, hot, True, number)
 
         handles = self._catalog.handles
@@ -98,23 +101,23 @@ class Files:
         self._node_rules.note_open(number)
         handle = self._names.once(caller, change)
         try:
-            self._copies.commit()
+            self._copy_out.commit()
             with self._catalog.read():
                 found = self._names.inode(self._names.handle(handle).inode)
                 opened = self._opened(handle, found._replace(id=number), writable)
             if truncates:
-                self._rewriting.cut(found, 0)
+                self._rewriter.truncate(found, 0)
             return opened._replace(direct=_may_skip_cache(flags, found.mode))
         except Interrupted:
-            raise  # The rule is run again, and finds its handle.
+            raise  # The operation is run again, and finds its handle.
         except Exception:
-            self.closing.release(handle)
+            self.closer.release(handle)
             raise
 
-    def _for_reading(self, inode: Inode) -> int:
+    def _hot_file_to_read(self, inode: Inode) -> int:
         if inode.work:
             return inode.work
-        if inode.version is None:  # Another node is making it, and has closed nothing yet.
+        if inode.version is None:  # Another node is creating it, and has closed nothing yet.
             return next((each.hot for each in self._catalog.handles.on(inode.id)), 0) or self._hot_files.new()
         version = self._version(inode)
         self._catalog.versions.use_hot(hot := self._filler.hot_file(version), complete=version.complete)
@@ -124,7 +127,7 @@ class Files:
         if inode.work or inode.version is None:
             self._cached.pop(inode.id, None)
             return Opened(handle, gated=False)
-        if len(self._cached) > _REMEMBERED:
+        if len(self._cached) > _MAX_CACHED:
             self._cached.clear()
         unchanged = self._cached.get(inode.id) == inode.version and not writable
         self._cached[inode.id] = inode.version
@@ -136,12 +139,14 @@ class Files:
     def truncate(self, number: int, size: int) -> None:
         with self._catalog.write():
             found = self._names.inode(self._node_rules.inode_for(number))
-            hot = self._rewriting.resize(self._node_rules.claim_for_truncate(number, found, size), size)
+            hot = self._rewriter.prepare_resize(
+                self._node_rules.claim_for_truncate(number, found, size), size
+            )
         try:
-            self._copies.commit()
-            self._rewriting.cut(found._replace(work=hot), size)
+            self._copy_out.commit()
+            self._rewriter.truncate(found._replace(work=hot), size)
         finally:
-            self.closing.seal_if_closed(found.id)
+            self.closer.seal_if_closed(found.id)
 
     def before_read(self, handle: int, offset: int, size: int) -> bool:
         """Wait for a range of a cold file. Return whether the whole file is there."""
@@ -154,13 +159,15 @@ class Files:
         return bool(version.complete)
 
     def before_write(self, handle: int) -> None:
+        """Make a gated handle's file writable, which may copy its old version out."""
         with self._catalog.write():
             found = self._names.handle(handle)
-            self._rewriting.make_writable(self._names.inode(found.inode), found.hot, keeps_prefix=False)
-        self._copies.commit()
+            self._rewriter.make_writable(self._names.inode(found.inode), found.hot, keeps_prefix=False)
+        self._copy_out.commit()
 
-    def tidy(self) -> None:
-        self.closing.catch_up()
-        self._copies.drop_unused()
-        self._names.drop_ghosts()
+    def clean_up(self) -> None:
+        """Do the periodic work: retry what failed, and drop what has expired."""
+        self.closer.catch_up()
+        self._copy_out.drop_unused()
+        self._names.release_retained()
         self._node_rules.clean_up()

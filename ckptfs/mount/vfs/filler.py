@@ -1,4 +1,4 @@
-"""Making a version's hot file fit to be read: checked if it is there, fetched if it is not."""
+"""Makes a version's hot file ready to be read: it is checked if it is there, and fetched if it is not."""
 
 import logging
 import os
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from ckptfs.data.read.reader import ChunkReader
 
 log = logging.getLogger(__name__)
-_REMEMBERED = 100_000
+_MAX_CACHED = 100_000
 
 
 class Filler:
-    """Its public methods are rules: they return at once, or raise NotReady with the slow part."""
+    """Every public method but `begin` returns at once, or raises NotReady with the slow work."""
 
     def __init__(
         self,
@@ -43,13 +43,13 @@ class Filler:
         self._hooks = hooks
         self._recheck_after = recheck_after
         self._lock = threading.Lock()
-        self._checking = [threading.Lock() for _ in range(16)]
+        self._check_locks = [threading.Lock() for _ in range(16)]
         self._checked: dict[int, tuple[object, float]] = {}
         self._downloads: dict[int, Download] = {}
         self._arrived: set[tuple[int, int, int | None]] = set()
 
     def hot_file(self, version: Version) -> int:
-        """The hot file to open a version with. It is sound, or is being filled."""
+        """Return the hot file to open a version with. The file has been checked, or is being fetched."""
         self._node_rules.require_uploaded(version)
         if version.is_lost:
             raise Damaged(f"{self._name(version)} was lost before it reached the remote. Run `ckptfs heal`.")
@@ -59,7 +59,7 @@ class Filler:
         if version.hot is None or not (version.complete or version.hot in self._downloads):
             raise NotReady(lambda: self.begin(version))
         if version.complete and not self._is_checked(version):
-            raise NotReady(lambda: self._guarded(version, self._check))
+            raise NotReady(lambda: self._reporting_damage(version, self._check))
         return version.hot
 
     def require(self, version: Version, offset: int = 0, size: int | None = None) -> None:
@@ -78,11 +78,11 @@ class Filler:
                     else:
                         self._arrived.add(key)
 
-            raise NotReady(lambda: self._guarded(version, wait))
+            raise NotReady(lambda: self._reporting_damage(version, wait))
 
     def begin(self, version: Version) -> None:
-        """Start to fetch a version. Slow, so not a rule."""
-        self._guarded(version, self._start)
+        """Start to fetch a version. This is slow, so call it in a thread."""
+        self._reporting_damage(version, self._start)
 
     def abandon(self, hot: int) -> None:
         """Stop filling a hot file that is about to be truncated."""
@@ -97,13 +97,13 @@ class Filler:
     def _name(self, version: Version) -> str:
         return next(map(show, self._hot_files.catalog.tree.paths_of_version(version.id)), "An unlinked file")
 
-    def _guarded(self, version: Version, work: Callable[[Version], object]) -> None:
+    def _reporting_damage(self, version: Version, work: Callable[[Version], object]) -> None:
         try:
             work(version)
         except CkptfsError as error:
             now = self._versions.find(version.id)
             if now is None or (version.hot is not None and now.hot != version.hot):
-                return  # It was overwritten meanwhile. The rule will look again.
+                return  # It was overwritten meanwhile. The operation will look again.
             if isinstance(error, Damaged):
                 log.error("%s is damaged: %s", self._name(version), error)
                 self._hooks.damaged(version.id)
@@ -120,7 +120,7 @@ class Filler:
 
     def _check(self, version: Version) -> None:
         assert version.hot is not None
-        with self._checking[version.hot % len(self._checking)]:
+        with self._check_locks[version.hot % len(self._check_locks)]:
             if self._is_checked(version):
                 return
             if (was_bad := repair_in_place(self._hot_files, version, self._fill)) is None:
@@ -128,10 +128,13 @@ class Filler:
                 return
             if was_bad:
                 log.warning("The hot copy of %s was bad, and was fetched again.", self._name(version))
-            self._remember(version.hot)
+            self._note_checked(version.hot)
 
     def _move_from_displaced_writer(self, version: Version) -> None:
-        """A node that loses a file to another goes on appending to the hot file of its last version."""
+        """Copy a version out of a hot file to which a displaced writer is still appending.
+
+        When another node takes a file over, the writer here goes on in the hot file of its last version.
+        """
         catalog, hot = self._hot_files.catalog, version.hot
         if hot and any(inode.work == hot and not inode.nlink for inode in catalog.tree.at_work()):
             copy = self._hot_files.copy(hot, version.size)
@@ -140,13 +143,13 @@ class Filler:
                     self._versions.update(version.id, hot=copy)
                 self._versions.drop_hot_if_unused(copy)
 
-    def _remember(self, hot: int) -> None:
-        if len(self._checked) > _REMEMBERED:
+    def _note_checked(self, hot: int) -> None:
+        if len(self._checked) > _MAX_CACHED:
             self._checked.clear()
         self._checked[hot] = (stamp(self._hot_files.path(hot)), time.monotonic())
 
     def _start(self, wanted: Version) -> "Download | None":
-        """The download of a version, begun now if need be. None if there is no longer a need."""
+        """Return a version's download, and start it if need be. Return None if it is no longer needed."""
         from ckptfs.data.read.download import Download
 
         catalog = self._hot_files.catalog
@@ -185,6 +188,6 @@ class Filler:
         assert version.hot is not None
         with self._lock:
             if self._downloads.get(version.hot) is download:
-                self._remember(version.hot)
+                self._note_checked(version.hot)
                 self._versions.use_hot(version.hot, complete=True)
                 del self._downloads[version.hot]

@@ -1,4 +1,4 @@
-"""The rules for names. The kernel has already checked permissions, and what else it could see."""
+"""The operations on names and attributes. The kernel has already checked permissions, and all else it can."""
 
 import errno
 import os
@@ -18,7 +18,7 @@ from ckptfs.store.hot_files import HotFiles
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
-_GHOST_SECONDS = 2.0
+_RETAIN_SECONDS = 2.0
 
 
 def add_inode(
@@ -49,10 +49,10 @@ class Names:
         self._node_rules = node_rules
         self._hooks = hooks
         self._raced_until = 0.0
-        self._ghosts = deque((0.0, handle) for handle in hot_files.catalog.handles.ghosts())
+        self._retained = deque((0.0, handle) for handle in hot_files.catalog.handles.placeholders())
 
     def once(self, caller: Caller, change: Callable[[], int | None]) -> int:
-        """Make a change in one transaction, unless an earlier worker already has."""
+        """Make a change in one transaction, unless a worker that has since died already made it."""
         with self._catalog.write():
             result = self._catalog.handles.reply(caller.request)
             if result is None:
@@ -63,7 +63,7 @@ class Names:
     def inode(self, inode: int) -> Inode:
         found = self._tree.inode(inode)
         if found is None:
-            self._raced_until = time.monotonic() + 5 * _GHOST_SECONDS
+            self._raced_until = time.monotonic() + 5 * _RETAIN_SECONDS
             raise Refused(errno.ESTALE)  # The kernel then looks the path up again, once.
         return found
 
@@ -73,33 +73,37 @@ class Names:
             raise Refused(errno.EBADF)
         return found
 
-    def _keep_ghost(self, inode: Inode) -> None:
-        """A reader has lately lost a race with a rename, between LOOKUP and OPEN. Its retry must not."""
+    def _retain_replaced(self, inode: Inode) -> None:
+        """Keep a replaced inode for 2 s, if a reader has lately found its inode gone.
+
+        The kernel retries ESTALE only once, so a second rename between LOOKUP and OPEN would fail the open.
+        """
         now = time.monotonic()
         if (now < self._raced_until or self._node_rules.always_retains_replaced) and not inode.is_dir:
-            self._ghosts.append((now + _GHOST_SECONDS, self._catalog.handles.add_ghost(inode.id)))
+            self._retained.append((now + _RETAIN_SECONDS, self._catalog.handles.add_placeholder(inode.id)))
 
-    def drop_ghosts(self) -> None:
-        while self._ghosts and self._ghosts[0][0] < time.monotonic():
+    def release_retained(self) -> None:
+        """Drop the replaced inodes that have been kept long enough."""
+        while self._retained and self._retained[0][0] < time.monotonic():
             with self._catalog.write():
-                if ghost := self._catalog.handles.find(self._ghosts[0][1]):
-                    self._catalog.handles.remove(ghost.id)
-                    self._tree.forget_if_unused(ghost.inode)
-            self._ghosts.popleft()
+                if placeholder := self._catalog.handles.find(self._retained[0][1]):
+                    self._catalog.handles.remove(placeholder.id)
+                    self._tree.forget_if_unused(placeholder.inode)
+            self._retained.popleft()
 
-    def _live(self, inode: Inode) -> Inode:
-        """Writes go straight to the hot file, so only it knows the size and mtime meanwhile."""
+    def _with_live_size(self, inode: Inode) -> Inode:
+        """Take the size and times of a file that is being written from its hot file, where writes go."""
         if inode.work is None:
             return inode if inode.closing_size is None else inode._replace(size=inode.closing_size)
         try:
             found = os.stat(self._hot_files.path(inode.work))
-        except FileNotFoundError:  # Removed from outside. The name must still be listed, and deletable.
+        except FileNotFoundError:  # It was removed from outside. The name must stay listed and deletable.
             return inode
         ctime = max(inode.ctime, found.st_ctime_ns)
         return inode._replace(size=found.st_size, mtime=found.st_mtime_ns, ctime=ctime)
 
     def getattr(self, inode: int) -> Inode:
-        return self._live(self.inode(inode))
+        return self._with_live_size(self.inode(inode))
 
     def _find(self, parent: int, name: bytes) -> Inode | None:
         if len(name) > NAME_MAX:
@@ -112,8 +116,8 @@ class Names:
             raise Refused(errno.ENOENT)
         return found
 
-    def _vacant(self, parent: int, name: bytes) -> Inode:
-        """The directory, if `name` can be added to it."""
+    def _directory_without(self, parent: int, name: bytes) -> Inode:
+        """Return the directory `parent`, or refuse if it already has `name`."""
         if self._find(parent, name):
             raise Refused(errno.EEXIST)
         return self.inode(parent)
@@ -121,18 +125,18 @@ class Names:
     def lookup(self, parent: int, name: bytes) -> Inode:
         if name in (b".", b".."):
             return self.getattr(parent if name == b"." else self._tree.parent(parent))
-        return self._live(self._existing(parent, name))
+        return self._with_live_size(self._existing(parent, name))
 
     def readdir(self, directory: int, after: int, limit: int) -> list[tuple[int, bytes, Inode]]:
-        """Entries as (cookie, name, inode). Cookies 1 and 2 are the dots."""
+        """Return entries as (cookie, name, inode). The cookies 1 and 2 are `.` and `..`."""
         dots = [(n, name, self.lookup(directory, name)) for n, name in ((1, b"."), (2, b"..")) if n > after]
         children = self._tree.children(directory, after - 2, limit)
-        return dots + [(cookie + 2, name, self._live(inode)) for cookie, name, inode in children]
+        return dots + [(cookie + 2, name, self._with_live_size(inode)) for cookie, name, inode in children]
 
     def make(
         self, caller: Caller, parent: int, name: bytes, mode: int, rdev: int = 0, target: bytes | None = None
     ) -> int:
-        directory = self._vacant(parent, name)
+        directory = self._directory_without(parent, name)
         if stat.S_ISDIR(mode):
             self._node_rules.check_mkdir(parent, name)
         return add_inode(self._tree, caller, directory, name, mode, rdev, target)
@@ -140,7 +144,7 @@ class Names:
     def mknod(
         self, caller: Caller, parent: int, name: bytes, mode: int, rdev: int = 0, target: bytes | None = None
     ) -> Inode:
-        """Make anything but an open file."""
+        """Make a directory, a link, a special file or an empty file, without opening it."""
 
         def change() -> int:
             inode = self.make(caller, parent, name, mode, rdev, target)
@@ -152,7 +156,7 @@ class Names:
 
     def link(self, caller: Caller, inode: int, parent: int, name: bytes) -> Inode:
         def change() -> None:
-            self._vacant(parent, name)
+            self._directory_without(parent, name)
             if not (links := self.inode(inode).nlink):
                 raise Refused(errno.ENOENT)
             if links >= MAX_LINKS:
@@ -181,7 +185,7 @@ class Names:
     def rename(
         self, caller: Caller, parent: int, name: bytes, new_parent: int, new_name: bytes, flags: int
     ) -> int:
-        """Return the inode that moved."""
+        """Rename, and return the inode that moved."""
 
         def change() -> int:
             if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
@@ -205,7 +209,7 @@ class Names:
                 self._before_losing(new_parent, new_name, target)
                 self._tree.unlink(new_parent, new_name, target.id, now)
             elif target:
-                self._keep_ghost(target)
+                self._retain_replaced(target)
                 self._remove(new_parent, new_name, target)
             self._tree.unlink(parent, name, source.id, now)
             self._tree.link(new_parent, new_name, source.id, now)

@@ -1,4 +1,4 @@
-"""What the file-system rules share: how they refuse, how they wait, and whom they consult."""
+"""What all operations share: how they fail, how they wait, and the hooks that they call."""
 
 import time
 from collections.abc import Callable
@@ -8,24 +8,27 @@ from ckptfs.model import Inode
 from ckptfs.store.store import Store
 
 CACHE_SECONDS = 1.0
-"""How long the kernel may remember a name."""
+"""How long the kernel may cache a name or its attributes."""
 
 
 def let_kernel_forget(store: Store) -> None:
-    """Wait until a live mount shows a change that was made behind it."""
+    """Wait for the kernel's cache to expire, so that a live mount shows a change made in the catalog."""
     if store.is_mounted and not store.catalog.shared:
         time.sleep(CACHE_SECONDS + 0.05)
 
 
 class Refused(Exception):
-    """The call is wrong, and gets this errno."""
+    """The call fails with this errno."""
 
     def __init__(self, code: int) -> None:
         self.errno = code
 
 
 class NotReady(Exception):
-    """Slow work must come first. Rules run one at a time, so they hand it out and are called again."""
+    """Slow work must come first. The worker runs `work` in a thread, and then calls the operation again.
+
+    Mutating operations run one at a time, so one that waited itself would delay all the others.
+    """
 
     def __init__(self, work: Callable[[], None]) -> None:
         self.work = work
@@ -33,7 +36,7 @@ class NotReady(Exception):
 
 class Caller(NamedTuple):
     request: int
-    """The relay's number for the request, the same when it is sent again."""
+    """The relay's number for the request. A request that is sent again keeps its number."""
     uid: int
     gid: int
 
@@ -42,20 +45,20 @@ class Hooks(Protocol):
     """The decisions that belong to the layer above."""
 
     def admit(self) -> None:
-        """Before a file is created or rewritten. May refuse or wait."""
+        """Called before a file is created or rewritten. It may refuse, or raise NotReady."""
 
     def before_losing(self, inode: Inode, path: bytes | None = None, to: bytes | None = None) -> None:
-        """Inside the transaction that overwrites `inode`, or takes its name `path`, maybe for `to`."""
+        """Called in the transaction that overwrites `inode`, removes its name `path`, or renames it `to`."""
 
     def make_room(self, size: int) -> None:
-        """Before a cold file is fetched. May take long."""
+        """Called before a cold file is fetched. It may take long."""
 
     def damaged(self, version: int) -> None:
-        """A read found no good copy, and is about to fail. May take long."""
+        """Called when a read has found no good copy, and is about to fail. It may take long."""
 
     @property
     def waits_for_remote(self) -> bool:
-        """Whether `completed` wants to be called."""
+        """Whether `completed` must be called."""
 
     def completed(self, inode: int) -> None:
-        """After a writer closed `inode` or it was renamed, before the call returns. May take long."""
+        """Called before the close, link or rename of `inode` returns to the writer. It may take long."""

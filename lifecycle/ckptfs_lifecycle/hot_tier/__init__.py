@@ -1,1 +1,1 @@
-"""Keeping the hot files within their limits."""
+"""Keeps the hot files within their limits."""

@@ -1,4 +1,4 @@
-"""The hot files of deleted checkpoints. Whoever deletes a checkpoint expects the disk to get emptier."""
+"""Frees the hot files of deleted checkpoints, since whoever deletes one expects to get the space back."""
 
 import logging
 import time
@@ -20,11 +20,11 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 
 log = logging.getLogger(__name__)
-_AGAIN_SECONDS = 60
+_RETRY_SECONDS = 60
 
 
-class Sweeper:
-    """Evicts what is both deleted and durable, unless the next upload will want it as a base."""
+class DeletedFiles:
+    """Evicts what is both deleted and durable, unless the next upload will need it as a base."""
 
     def __init__(self, hot_files: HotFiles) -> None:
         self._hot_files = hot_files
@@ -33,16 +33,16 @@ class Sweeper:
         self._cold: set[int] = set()
         self._seen: object = None
 
-    def sweep(self) -> None:
+    def evict(self) -> None:
         catalog, deleted = self._catalog, self._index.deleted_generations()
         self._cold &= deleted
-        now = (deleted, self._index.pulse(), time.monotonic() // _AGAIN_SECONDS)
+        now = (deleted, self._index.change_token(), time.monotonic() // _RETRY_SECONDS)
         if now == self._seen:
             return
         keyframes, awaiting = cache(catalog.chunks.keyframe_versions), cache(self._awaiting_successor)
         for each in sorted(deleted - self._cold):
             found = catalog.versions.among(self._index.hot_versions(each))
-            hot = {v.hot: v for v in found if v.hot and not self._is_shown(v.hot)}
+            hot = {v.hot: v for v in found if v.hot and not self._is_in_tree(v.hot)}
             if not hot or not (generation := catalog.generations.find(each)):
                 self._cold.add(each)
             elif any(version.durable for version in hot.values()) and each not in awaiting(generation.run):
@@ -53,11 +53,14 @@ class Sweeper:
         collect_garbage(self._hot_files)
         self._seen = now
 
-    def _is_shown(self, hot: int) -> bool:
+    def _is_in_tree(self, hot: int) -> bool:
         return any(self._catalog.tree.inode_of_version(v.id) for v in self._catalog.versions.on_hot_file(hot))
 
     def _awaiting_successor(self, run: bytes) -> range:
-        """The ids after which a save is on its way up. Only packing it shows which keyframes serve."""
+        """Return the ids of a run's generations that are followed by a save still being uploaded.
+
+        Which of their keyframes that save uses is known only once it has been packed.
+        """
         shown = 0
         for generation in self._catalog.generations.latest_first(run):
             shown = shown or generation.id * generation.visible
@@ -67,8 +70,11 @@ class Sweeper:
 
 
 @contextmanager
-def judged(store: Store) -> Iterator[None]:
-    """Like `surveyed`, but if judging needs a remote that is away, go on with what was judged before."""
+def classified(store: Store) -> Iterator[None]:
+    """Bring the checkpoints' states up to date, and hold them so.
+
+    If that needs a remote that cannot be reached, go on with the earlier states.
+    """
     with ExitStack() as stack:
         try:
             stack.enter_context(surveyed(store))
@@ -80,19 +86,19 @@ def judged(store: Store) -> Iterator[None]:
 def drop_never_uploaded(catalog: Catalog, size: int) -> None:
     """Forget deleted checkpoints that the remote does not have, oldest first, to free `size` bytes.
 
-    The caller is inside `judged`.
+    The caller is inside `classified`.
     """
     unnamed = HotIndex(catalog).unnamed_pending()
     last_good = cache(partial(ranking.last_good, catalog))
 
-    def leaving() -> int:
-        """An upload in progress may hold a version for a while after the last generation let go of it."""
+    def being_freed() -> int:
+        """Return the bytes that no generation keeps. An upload may refer to them a while longer."""
         return sum(taken for version, taken in unnamed.items() if not catalog.generations.keeps(version))
 
     for generation in catalog.generations.in_state(State.DELETED) if unnamed else ():
         if generation.facts.pinned or unnamed.keys().isdisjoint(generation.versions().values()):
             continue
-        if leaving() >= size:
+        if being_freed() >= size:
             break
         if generation.id not in last_good(generation.run):
             catalog.generations.remove(generation.id)

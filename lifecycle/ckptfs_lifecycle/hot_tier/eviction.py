@@ -1,4 +1,4 @@
-"""Choosing hot files to evict, and evicting them."""
+"""Chooses hot files to evict, and evicts them."""
 
 import time
 from collections.abc import Collection
@@ -14,21 +14,21 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.hot_tier.meter import Meter
 
 FRESH_SECONDS = 600
-"""For this long a fetched file is not evicted merely in advance: a job reopens what it resumes from."""
+"""For this long a fetched file is evicted only if room is needed now, since a resuming job reopens it."""
 _OPENING_SECONDS = 5
-"""A download begins a moment before its file has a handle."""
+"""For this long an incomplete file is not evicted, since a download begins before its file has a handle."""
 
 
 class Queues(NamedTuple):
-    """Each is oldest first."""
+    """The files that may be evicted, each list oldest first."""
 
     ordinary: list[Evictable]
-    precious: list[Evictable]
-    """Files of the newest checkpoints, and live keyframes."""
+    newest: list[Evictable]
+    """The files of the newest checkpoints, and the keyframes in use. They are evicted last."""
 
 
 def newest_good(catalog: Catalog) -> list[Generation]:
-    """The newest good checkpoint of each run, the most recently saved first."""
+    """Return the newest good checkpoint of each run, the most recently saved first."""
     runs: dict[bytes, list[Generation]] = {}
     for generation in catalog.generations.in_state(State.CURRENT):
         runs.setdefault(generation.run, []).append(generation)
@@ -38,7 +38,7 @@ def newest_good(catalog: Catalog) -> list[Generation]:
 
 
 def queues(catalog: Catalog, keep: Collection[int] = ()) -> Queues:
-    """What may be evicted, leaving out the versions in `keep`."""
+    """Return what may be evicted, leaving out the versions in `keep`."""
     opening = time.time() - _OPENING_SECONDS
     files = [
         hot
@@ -47,13 +47,13 @@ def queues(catalog: Catalog, keep: Collection[int] = ()) -> Queues:
     ]
     if not files:
         return Queues([], [])
-    precious = catalog.chunks.keyframe_versions()
-    precious.update(
+    newest = catalog.chunks.keyframe_versions()
+    newest.update(
         version for generation in newest_good(catalog) for version in generation.versions().values()
     )
     return Queues(
-        [hot for hot in files if hot.version not in precious],
-        [hot for hot in files if hot.version in precious],
+        [hot for hot in files if hot.version not in newest],
+        [hot for hot in files if hot.version in newest],
     )
 
 

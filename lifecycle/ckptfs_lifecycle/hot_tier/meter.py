@@ -1,6 +1,6 @@
-"""How much disk the hot files take, at a cost that follows what changed.
+"""Measures the disk space of the hot files, at a cost in proportion to what changed.
 
-Nobody sees the writes, so sizes come from stat. A sealed file is measured once.
+Writes bypass ckptfs, so sizes come from stat. A sealed file is measured once.
 """
 
 import os
@@ -19,7 +19,7 @@ class Meter:
         self._total = 0
         self._counted = 0
         self._seen = 0
-        self._unsettled: list[int] = []
+        self._changing: list[int] = []
         self._promised = 0
 
     def size(self, hot: int) -> int:
@@ -29,13 +29,13 @@ class Meter:
         return self._stat(hot)[0]
 
     def promised(self) -> int:
-        """What the downloads last seen in progress have yet to write. It is part of the total."""
+        """Return the bytes that running downloads have yet to write. They are part of the total."""
         if self._promised:
             self.at_most()
         return self._promised
 
     def at_most(self) -> int:
-        """Quick: it counts the files that have gone since the last `exactly`."""
+        """Return an upper bound quickly. It still counts the files removed since the last `exactly`."""
         if len(self._sizes) > 2 * self._counted + 1000:
             return self.exactly()
         with self._lock:
@@ -43,7 +43,7 @@ class Meter:
             return self._total
 
     def at_most_now(self) -> int | None:
-        """Like `at_most`, but None if the answer would take a while."""
+        """Return `at_most`, or None if the answer would take a while."""
         if not self._seen or not self._lock.acquire(blocking=False):
             return None
         try:
@@ -60,8 +60,8 @@ class Meter:
             return self._total
 
     def _update(self) -> None:
-        self._seen, touched = self._index.touched(self._seen, self._unsettled)
-        self._unsettled = [hot.id for hot in touched if hot.growing or not hot.complete]
+        self._seen, touched = self._index.touched(self._seen, self._changing)
+        self._changing = [hot.id for hot in touched if hot.growing or not hot.complete]
         promised = 0
         for hot in touched:
             taken, length = self._stat(hot.id)

@@ -1,4 +1,4 @@
-"""`prefetch` and `evict`: making files hot or cold by name."""
+"""The commands `prefetch` and `evict`, which make the files under a path hot or cold."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -45,7 +45,7 @@ def evict(store: Store, path: bytes) -> tuple[int, list[bytes]]:
 
 
 def footprint(catalog: Catalog, versions: Iterable[Version]) -> int:
-    """The disk that these versions take when hot. Holes take none."""
+    """Return the disk space that these versions take when hot. Holes take none."""
     extents = catalog.chunks.extents
     return sum(sum(extent.size for extent in extents(v.id)) if v.stored else v.size for v in versions)
 
@@ -71,7 +71,7 @@ def prefetch(store: Store, path: bytes, progress: Progress | None = None) -> int
 
 
 def fetch(store: Store, versions: Mapping[Version, bytes], progress: Progress | None = None) -> None:
-    """Each goes into a hot file of our own, which the version gets only if nobody has opened it meanwhile."""
+    """Fetch each version into a new hot file, which it gets only if it was not opened meanwhile."""
     from ckptfs.store.fetcher import Fetcher
 
     catalog, hots = store.catalog, []

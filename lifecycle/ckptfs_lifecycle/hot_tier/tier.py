@@ -1,7 +1,7 @@
-"""Keeping the hot files within `hot_size` and the disk. docs/reference/hot-tier.md gives the rules.
+"""Keeps the hot files within `hot_size` and the disk. docs/reference/hot-tier.md gives the rules.
 
-Writes go straight to the disk, so room can only be made before them. The mover does that in advance
-(`tend`). The worker checks each new file (`admit`), in case saves come faster than the mover looks.
+Writes go straight to the disk, so room can only be made before them. The mover does that in advance (`tend`).
+The worker checks each new file (`admit`), in case saves come faster than the mover checks.
 """
 
 import errno
@@ -32,15 +32,15 @@ from ckptfs_lifecycle.hot_tier.room import (
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
-_AGAIN_SECONDS = 10
+_RETRY_SECONDS = 10
 """How soon to try again to make room when nothing seems to have changed."""
-_PASS_SECONDS = 2
+_ALLOWANCE_SECONDS = 2
 _STEPS = 32
-"""Room is made, and looked at again, in steps of one part in this many."""
+"""Room is made, and checked again, in steps of one part in this many."""
 
 
-class _Pass(NamedTuple):
-    """New files are admitted without a closer look until one of these is reached."""
+class _Allowance(NamedTuple):
+    """New files are admitted without a full check until one of these limits is reached."""
 
     used: float = 0
     free: int = 0
@@ -53,17 +53,17 @@ class HotTier:
         self._catalog = store.catalog
         self._index = HotIndex(store.catalog)
         self._meter = Meter(store.hot_files)
-        self._sweeper = deleted.Sweeper(store.hot_files)
-        self._pass = _Pass()
-        self._turns = threading.Semaphore(0)
+        self._deleted = deleted.DeletedFiles(store.hot_files)
+        self._allowance = _Allowance()
+        self._admitted = threading.Semaphore(0)
         self._forecast_failed = False
-        self._tried: object = None
+        self._last_attempt: object = None
 
     def admit(self) -> None:
-        """Before a file is created or rewritten. It runs among the rules, so it must not block."""
-        if self._turns.acquire(blocking=False):
+        """Raise NotReady until a file may be created or rewritten. It must not block the worker."""
+        if self._admitted.acquire(blocking=False):
             return
-        limits, disk = self._pass, os.statvfs(self._store.path)
+        limits, disk = self._allowance, os.statvfs(self._store.path)
         if time.monotonic() < limits.time and disk.f_bavail * disk.f_frsize >= limits.free:
             used = 0 if self._store.settings.hot_size is None else self._meter.at_most_now()
             if used is not None and used < limits.used:
@@ -72,12 +72,12 @@ class HotTier:
 
     def make_room(self, size: int, keep: Collection[int] = ()) -> bool:
         """Evict until `size` more bytes fit, and say whether they do. The versions in `keep` stay."""
-        self._meter.at_most()  # It learns what other downloads are about to write.
+        self._meter.at_most()  # This updates what other downloads are about to write.
         if not self._room().short(size):
             return True
         with self._store.lock(Lock.EVICT):
-            ordinary, precious = eviction.queues(self._catalog, keep)
-            for queue in (ordinary, precious):
+            ordinary, newest = eviction.queues(self._catalog, keep)
+            for queue in (ordinary, newest):
                 room = self._room(exact=True)
                 wanted = _with_slack(room, size) if queue is ordinary else 0
                 eviction.evict_from(
@@ -86,17 +86,17 @@ class HotTier:
         return not self._room(exact=True).short(size)
 
     def capacity(self) -> int:
-        """The most that hot files could take."""
+        """Return the most that the hot files could take."""
         used = self._meter.exactly()
         return self._room()._replace(used=used).capacity
 
     def tend(self) -> None:
-        """Called by the mover twice a second."""
-        self._sweeper.sweep()
+        """Make room for the next save, and report a lack of it. The mover calls this twice a second."""
+        self._deleted.evict()
         if self._room().short(self._next_save()):
-            self._relieve(saving=False)
+            self._free_for_next_save(saving=False)
         if not self._store.settings.read_only:
-            self._report(self._cause(coming=0) or self._still_waiting())
+            self._report(self._reason_to_wait(coming=0) or self._lasting_problem())
 
     def _room(self, *, exact: bool = False) -> Room:
         hot_size, meter = self._store.settings.hot_size, self._meter
@@ -116,33 +116,33 @@ class HotTier:
         written = self._index.bytes_sealed_since(since) + sum(map(self._meter.taken, writing))
         return rest_of_save(expected, written)
 
-    def _relieve(self, *, saving: bool) -> None:
+    def _free_for_next_save(self, *, saving: bool) -> None:
         """Make room for the next save: from older files, then deleted checkpoints, then the newest."""
         room, save = self._room(), self._next_save()
-        state = (self._catalog.last_id(), self._index.pulse(), room.hot_size, room.short(save) >> 20)
-        if self._tried == (now := (state, time.monotonic() // _AGAIN_SECONDS)):
+        state = (self._catalog.last_id(), self._index.change_token(), room.hot_size, room.short(save) >> 20)
+        if self._last_attempt == (now := (state, time.monotonic() // _RETRY_SECONDS)):
             return
-        spared = self._evict(save, precious=False, saving=saving)
+        spared = self._evict(save, newest=False, saving=saving)
         room = self._room()
-        # Judging may have to wait for the remote, which a save must not while it has room.
-        may_judge = not saving or room.over_hot_size or room.short_on_disk(save)
-        if room.short(save) > spared and may_judge and not self._store.settings.read_only:
-            with deleted.judged(self._store):
+        # Classifying may have to wait for the remote, and a save that has room must not wait.
+        may_classify = not saving or room.over_hot_size or room.short_on_disk(save)
+        if room.short(save) > spared and may_classify and not self._store.settings.read_only:
+            with deleted.classified(self._store):
                 deleted.drop_never_uploaded(self._store.catalog, room.short(self._rest_of_save()) - spared)
             self._store.collect_garbage()
         if room.short(save) > spared:
-            self._evict(self._rest_of_save(), precious=True, saving=saving, spared=spared)
-        self._tried = now
+            self._evict(self._rest_of_save(), newest=True, saving=saving, spared=spared)
+        self._last_attempt = now
 
-    def _evict(self, size: int, *, precious: bool, saving: bool, spared: int = 0) -> int:
+    def _evict(self, size: int, *, newest: bool, saving: bool, spared: int = 0) -> int:
         """Evict from one queue so that `size` will fit. Return the bytes that were spared for now."""
         with self._store.lock(Lock.EVICT):
             room = self._room(exact=True)
             if not room.short(size):
                 return 0
-            queue = eviction.queues(self._catalog)[precious]
+            queue = eviction.queues(self._catalog)[newest]
             needed = max(room.short(1), room.short_on_disk(size) if saving else 0)
-            wanted = room.short(size) - spared if precious else _with_slack(room, size)
+            wanted = room.short(size) - spared if newest else _with_slack(room, size)
             spared = eviction.evict_from(
                 self._store.hot_files, self._meter, queue, needed=needed, wanted=wanted
             )
@@ -150,18 +150,18 @@ class HotTier:
             return spared
 
     def _uploading(self) -> int:
-        """The bytes that the publisher is about to make evictable."""
+        """Return the bytes that the publisher is about to make evictable."""
         return self._index.pending_bytes() if self._catalog.changes.newest(urgent=True) else 0
 
-    def _cause(self, coming: int) -> str | None:
+    def _reason_to_wait(self, coming: int) -> str | None:
         room = self._room()
         if not room.over_hot_size and room.free >= FLOOR + coming:
             return None
         return reason_to_wait(room, coming, self._uploading())
 
-    def _still_waiting(self) -> str | None:
-        """What `status` should say when there is room for a small file only, or nothing to wait for."""
-        if self._catalog.get(FULL) and (cause := self._cause(self._rest_of_save())):
+    def _lasting_problem(self) -> str | None:
+        """Return what `status` should say if only a small file would fit, or if waiting would not help."""
+        if self._catalog.get(FULL) and (cause := self._reason_to_wait(self._rest_of_save())):
             return cause
         if self._room().free < FLOOR:
             return "The store's disk is full, and nothing in the store can be evicted."
@@ -170,35 +170,37 @@ class HotTier:
     def _await_room(self) -> None:
         timeout = self._store.settings.space_wait
         deadline = time.monotonic() + timeout
-        while cause := self._look():
+        while cause := self._free_and_check():
             self._report(cause)
             if time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
-            elif self._cause(coming=0):
+            elif self._reason_to_wait(coming=0):
                 advice = "Check the remote, delete checkpoints, or give the store more room."
                 raise OSError(errno.ENOSPC, f"No room after {format_duration(timeout)}. {cause} {advice}")
             else:
-                self._forecast_failed = True  # Not full yet, and this file may be a small one.
-        self._renew_pass()
-        self._turns.release()
+                self._forecast_failed = True  # The disk is not full yet, and this file may be a small one.
+        self._renew_allowance()
+        self._admitted.release()
 
-    def _look(self) -> str | None:
+    def _free_and_check(self) -> str | None:
         """Make what room can be made, and say why a new file must wait all the same."""
         room, save = self._room(), self._next_save()
         if not room.short_on_disk(save):
             self._forecast_failed = False
         if not room.short(save + 1):
             return None
-        self._relieve(saving=True)
-        return self._cause(0 if self._forecast_failed else self._rest_of_save())
+        self._free_for_next_save(saving=True)
+        return self._reason_to_wait(0 if self._forecast_failed else self._rest_of_save())
 
-    def _renew_pass(self) -> None:
+    def _renew_allowance(self) -> None:
         room = self._room()
         used = float("inf")
         if room.hot_size is not None:
             used = room.used + room.hot_size // _STEPS + 1
             used = used if room.over_hot_size else min(used, room.hot_size)
-        self._pass = _Pass(used, room.free - room.free // _STEPS, time.monotonic() + _PASS_SECONDS)
+        self._allowance = _Allowance(
+            used, room.free - room.free // _STEPS, time.monotonic() + _ALLOWANCE_SECONDS
+        )
 
     def _report(self, cause: str | None) -> None:
         before = self._catalog.get(FULL)
@@ -210,6 +212,6 @@ class HotTier:
 
 
 def _with_slack(room: Room, size: int) -> int:
-    """Somewhat more than is short, so that a stream of small files does not cost a search each."""
+    """Return somewhat more than must be freed, so that many small files do not cost a search each."""
     short = room.short(size)
     return short and max(short, min(room.capacity // _STEPS, room.reserve))

@@ -1,0 +1,15 @@
+"""SQL conditions that say whether a row of `hot_files` is in use."""
+
+from ckptfs.catalog.transaction import Transaction
+
+BEING_WRITTEN = "EXISTS (SELECT 1 FROM inodes WHERE worker = hot_files.node AND work = hot_files.id)"
+HAS_VERSION = "EXISTS (SELECT 1 FROM residents WHERE node = hot_files.node AND hot = hot_files.id)"
+_OPEN = "EXISTS (SELECT 1 FROM handles WHERE node = hot_files.node AND hot = hot_files.id)"
+IDLE = f"NOT {_OPEN} AND NOT {BEING_WRITTEN}"
+
+
+def trash_if_unused(tx: Transaction, hot: int | None) -> None:
+    """List a hot file as trash if it has no version, handle or writer."""
+    query = f"DELETE FROM hot_files WHERE id = ? AND {IDLE} AND NOT {HAS_VERSION} RETURNING node"
+    if hot is not None and (row := tx.row(query, hot)):
+        tx.run("INSERT INTO trash VALUES (?, ?)", hot, row[0])
