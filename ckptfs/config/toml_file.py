@@ -1,5 +1,6 @@
-"""Reads config.toml however an editor saved it. A message never quotes a line, which could hold a secret."""
+"""Read config.toml however an editor saved it. A message never quotes a line, which could hold a secret."""
 
+import json
 import re
 import tomllib
 from collections.abc import Collection
@@ -13,7 +14,7 @@ _ALIASES = {"remotes": "remote", "layouts": "layout"}
 
 
 def read_config(path: Path) -> dict[str, object]:
-    """The file's top-level table; empty if there is no file."""
+    """Return the file's top-level table, which is empty if there is no file."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -38,7 +39,7 @@ def read_config(path: Path) -> dict[str, object]:
 def checked_keys(
     table: dict[str, object], known: Collection[str], top: Collection[str] = ()
 ) -> dict[str, object]:
-    """The table with its keys in their one spelling. `top` are the keys that belong outside any table."""
+    """Normalise the table's keys, and refuse unknown ones. The keys in `top` belong outside any table."""
     result: dict[str, object] = {}
     for key, value in table.items():
         name = re.sub(r"[- ]", "_", key.strip().lower())
@@ -54,18 +55,13 @@ def checked_keys(
 
 
 def _decode(data: bytes) -> str:
-    encoding = "utf-8"
-    if data.startswith(b"\xff\xfe") or data[1:2] == b"\0":
-        encoding = "utf-32-le" if data[2:4] == b"\0\0" else "utf-16-le"
-    if data.startswith((b"\xfe\xff", b"\0")):
-        encoding = "utf-32-be" if data.startswith(b"\0\0") else "utf-16-be"
     # Bytes of a legacy code page do no harm in a comment; the caller refuses them in a value.
-    text = data.decode(encoding, errors="replace").replace("\ufeff", "").rstrip("\0\x1a")
+    text = data.decode(json.detect_encoding(data), errors="replace").replace("\ufeff", "").rstrip("\0\x1a")
     return "\n".join(map(_plain_spaces, re.split(r"\r*\n|\r", text)))
 
 
 def _plain_spaces(line: str) -> str:
-    """Text pasted from a web page has no-break spaces. Those inside quotes are left alone."""
+    """Replace the no-break spaces of text that was pasted from a web page, except inside quotes."""
     return re.sub(
         r"""("(?:\\.|[^"\\])*"?|'[^']*'?)|[\xa0\u202f\u200b]""", lambda found: found[1] or " ", line
     )

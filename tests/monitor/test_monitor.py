@@ -2,10 +2,12 @@
 
 import json
 import os
+import select
 import signal
 import socket
 import stat
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from support.metrics import get, promtool, samples, scrape
@@ -15,6 +17,7 @@ from support.s3 import free_port
 
 from ckptfs.catalog.event_log import EventLog
 from ckptfs.catalog.state import ANNOUNCED, MONITOR_ERROR
+from ckptfs_lifecycle.monitor.endpoints import Endpoints
 from ckptfs_lifecycle.monitor.hook import call
 
 AWKWARD = 'a "b" $(touch c); `d`\\\né'
@@ -126,3 +129,12 @@ def test_each_way_for_a_hook_to_fail_has_its_sentence(tmp_path):
     assert outcome("sh", "-c", "echo no route >&2; exit 3") == "exited with code 3. It said: 'no route'"
     assert outcome("sleep", "600", timeout=0.05).startswith("was ended after")
     assert outcome(str(tmp_path / "absent")) == "cannot be run: No such file or directory."
+
+
+def test_idle_connections_are_limited_and_metrics_wait_for_the_first_figures():
+    server = Endpoints(("127.0.0.1", port := free_port()), None, lambda: None)
+    with closing(server), ExitStack() as idle:
+        assert get(port, "/metrics")[0] == 503
+        clients = [idle.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(33)]
+        dropped, _, _ = select.select(clients, [], [], 5)
+        assert dropped and dropped[0].recv(1) == b""

@@ -1,23 +1,23 @@
-"""/metrics, /healthz and /readyz. A request never waits for the remote or for the mount's worker."""
+"""Serve /metrics, /healthz and /readyz. A request never waits for the remote or for the mount's worker."""
 
 import socket
 import socketserver
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+
+from prometheus_client import CollectorRegistry, MetricsHandler
 
 from ckptfs.catalog.state import FENCED, FULL, MOUNT
 from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.monitor.metrics import CONTENT_TYPE
 
 _MAX_CONNECTIONS = 32
 
 
 def why_unhealthy(store: Store) -> str | None:
-    """An outage is no reason: restarting the mount would end the job and mend nothing."""
+    """Say why the mount needs a restart. An outage is no reason, as a restart would only end the job."""
     try:
         return None if store.is_mounted and store.catalog.get(MOUNT) else "The mount is not up."
     except Exception as error:
@@ -25,7 +25,7 @@ def why_unhealthy(store: Store) -> str | None:
 
 
 def why_unready(store: Store) -> str | None:
-    """Why a save that started now would fail or wait."""
+    """Say why a save that started now would fail or wait."""
     if reason := why_unhealthy(store):
         return reason
     if not mounttable.ckptfs_at(Path(store.catalog.get(MOUNT)["directory"])):
@@ -35,9 +35,13 @@ def why_unready(store: Store) -> str | None:
 
 
 class Endpoints(socketserver.ThreadingTCPServer):
+    """The server. prometheus_client's `start_http_server` would accept any number of idle connections."""
+
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, address: tuple[str, int], store: Store, metrics: Callable[[], bytes | None]) -> None:
+    def __init__(
+        self, address: tuple[str, int], store: Store, metrics: Callable[[], CollectorRegistry | None]
+    ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self.address, self.store, self.metrics = address, store, metrics
         self._slots = threading.Semaphore(_MAX_CONNECTIONS)
@@ -45,7 +49,7 @@ class Endpoints(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def verify_request(self, *_: object) -> bool:
-        """Clients that say nothing must not use up the descriptors that publishing needs."""
+        """Limit the connections, so that idle clients cannot use up the descriptors that uploads need."""
         return self._slots.acquire(blocking=False)
 
     def finish_request(self, request: object, client_address: object) -> None:
@@ -61,32 +65,32 @@ class Endpoints(socketserver.ThreadingTCPServer):
         self.server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(MetricsHandler):
+    """prometheus_client's handler, with the health checks beside the metrics."""
+
     server: Endpoints
     timeout = 10
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
-        if path == "/metrics" and (text := self.server.metrics()):
-            self._send(HTTPStatus.OK, text, CONTENT_TYPE)
-        elif path == "/metrics":
-            self._send(HTTPStatus.SERVICE_UNAVAILABLE, b"The first figures are not in yet.\n")
-        elif check := {"/healthz": why_unhealthy, "/readyz": why_unready}.get(path):
+        if check := {"/healthz": why_unhealthy, "/readyz": why_unready}.get(path):
             reason = check(self.server.store)
-            code = HTTPStatus.SERVICE_UNAVAILABLE if reason else HTTPStatus.OK
-            self._send(code, f"{reason or 'ok'}\n".encode(errors="replace"))
+            self._send(HTTPStatus.SERVICE_UNAVAILABLE if reason else HTTPStatus.OK, reason or "ok")
+        elif path != "/metrics":
+            self._send(HTTPStatus.NOT_FOUND, "Ask for /metrics, /healthz or /readyz.")
+        elif (registry := self.server.metrics()) is None:
+            self._send(HTTPStatus.SERVICE_UNAVAILABLE, "The first figures are not in yet.")
+        elif self.command == "HEAD":  # The library would send a body.
+            self._send(HTTPStatus.OK, "")
         else:
-            self._send(HTTPStatus.NOT_FOUND, b"Ask for /metrics, /healthz or /readyz.\n")
+            self.registry = registry
+            super().do_GET()
 
     do_HEAD = do_GET
 
-    def _send(self, code: HTTPStatus, body: bytes, kind: str = "text/plain; charset=utf-8") -> None:
+    def _send(self, code: HTTPStatus, line: str) -> None:
         self.send_response_only(code)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Type", "text/plain; charset=utf-8")
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
-
-    def log_message(self, *_: object) -> None:
-        pass
+            self.wfile.write(f"{line}\n".encode(errors="replace"))

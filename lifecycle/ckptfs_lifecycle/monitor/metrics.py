@@ -1,18 +1,17 @@
 """The status as Prometheus metrics. A figure that is not known has no sample."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest, write_to_textfile
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ckptfs.repository.chunks import SAVING_CAUSES
 from ckptfs_lifecycle.monitor.problems import printable
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _STATES = ("writing", "local", "durable", "damaged", "quarantined")
 _OF_STORE = {
     "time": ("status_timestamp_seconds", "When these figures were taken."),
@@ -88,7 +87,7 @@ class _Status(Collector):
         unseen = _OF_WRITER if found["backlog"] is None else ()
 
         def known(name: str, value: float) -> float | None:
-            """A reader of the remote cannot tell none from none that it sees."""
+            """Hide a zero that only means that this store, which is not the writer, cannot see the figure."""
             return None if name in unseen and not value else value
 
         yield from (one(*words, known(key, bool(found[key]))) for key, words in _FLAGS.items())
@@ -110,20 +109,21 @@ class _Status(Collector):
         yield each("replica_failing", "1 if the last copy to a replica failed.", "remote", errors)
 
 
-def exposition(found: Mapping[str, Any]) -> bytes:
+def registry_of(found: Mapping[str, Any]) -> CollectorRegistry:
     """`found` is what `status` returns."""
     registry = CollectorRegistry()
     registry.register(_Status(found))
-    return generate_latest(registry)
+    return registry
 
 
-def write_textfile(path: Path, text: bytes) -> None:
-    """Replace it in one step. The exporter that reads it usually runs as another user."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("xb") as file:
-            os.fchmod(file.fileno(), 0o644)
-            file.write(text)
+def exposition(found: Mapping[str, Any]) -> bytes:
+    return generate_latest(registry_of(found))
+
+
+def write_textfile(path: Path, registry: CollectorRegistry) -> None:
+    """Replace the file atomically, with a mode that lets another user's exporter read it from the start."""
+    with TemporaryDirectory(prefix=".ckptfs-", dir=path.parent) as private:
+        draft = Path(private, "metrics")
+        write_to_textfile(str(draft), registry)
+        draft.chmod(0o644)
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -19,6 +19,8 @@ from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.monitor.objectives import objectives_of
 
 if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
     from ckptfs_lifecycle.monitor.endpoints import Endpoints
     from ckptfs_lifecycle.monitor.hook import Hook
 
@@ -37,7 +39,7 @@ class Monitor:
         self._has_looked = False
         self._endpoints: Endpoints | None = None
         self._hook: Hook | None = None
-        self._metrics: bytes | None = None
+        self._metrics: CollectorRegistry | None = None
         self._since = time.time()
         self._problems: list[str] = []
 
@@ -140,9 +142,9 @@ class Monitor:
             self._hook.wake()
 
     def _export(self, found: dict[str, Any]) -> None:
-        from ckptfs_lifecycle.monitor.metrics import exposition, write_textfile
+        from ckptfs_lifecycle.monitor.metrics import registry_of, write_textfile
 
-        self._metrics = exposition(found)
+        self._metrics = registry_of(found)
         if name := self._store.settings.metrics_file:
             mount = mounttable.containing(Path(name))
             if mount and mount.type == mounttable.FS_TYPE:
