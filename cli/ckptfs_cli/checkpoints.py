@@ -1,4 +1,4 @@
-"""ls, latest, show, heal and undelete."""
+"""The ls, latest, show, heal and undelete commands."""
 
 import os
 from dataclasses import asdict
@@ -107,11 +107,11 @@ def show(target: Target, path: str, as_json: bool) -> None:
 @options.dry_run
 @click.option("--nans", is_flag=True, help="Also set aside checkpoints with NaNs that a resume would pick.")
 @options.with_target(
-    settle_time="On a live mount, wait out changes newer than this (10s).",
+    settle_time="On a live mount, wait until changes are this old (10s).",
     **options.LEASE,
 )
 def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
-    """Set broken checkpoints aside, so that a job resumes from the newest whole one.
+    """Set broken checkpoints aside, so that a job resumes from the newest complete one.
 
     PATH only says which mount is meant. Example: ckptfs heal /mnt/ckpt --dry-run
     """
@@ -131,7 +131,7 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
 
 @click.command()
 @click.argument("path")
-@click.option("--pinned", is_flag=True, help="Take the last pinned save, though later ones were at PATH.")
+@click.option("--pinned", is_flag=True, help="Take the last pinned save, even if later ones were at PATH.")
 @options.with_target(**options.LEASE)
 def undelete(target: Target, path: str, pinned: bool) -> None:
     """Bring back a checkpoint that was deleted, overwritten or set aside.

@@ -1,4 +1,4 @@
-"""doctor."""
+"""The doctor command."""
 
 import sys
 from dataclasses import asdict
@@ -25,10 +25,10 @@ def doctor(target: Target, path: str | None, as_json: bool) -> None:
     PATH is a mount point, present or planned.
     Example: ckptfs doctor /mnt/ckpt --store /nvme/ckptfs --remote s3://team/run7
     """
-    from ckptfs_lifecycle.tools.doctor.checks import examine, store_meant
+    from ckptfs_lifecycle.tools.doctor.checks import choose_store, examine
 
     findings, subject = [], None
-    for finding in examine(store_meant(path, target.store_for(path), target.flags), target.flags, path):
+    for finding in examine(choose_store(path, target.store_for(path), target.flags), target.flags, path):
         findings.append(finding)
         if as_json:
             continue

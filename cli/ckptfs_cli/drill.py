@@ -1,4 +1,4 @@
-"""drill. It prints nothing when all is well, unless at a terminal."""
+"""The drill command. It prints nothing when all is well, unless at a terminal."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class _WithCommand(click.Command):
-    """click drops `--`, and could then not tell an optional PATH from the command."""
+    """Split the arguments at `--`. click drops it, and then cannot tell an optional PATH from CMD."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
@@ -41,7 +41,7 @@ class _WithCommand(click.Command):
 @options.timeout
 @options.as_json
 @options.verbose
-@options.with_target(rto="Fail if it takes longer than this.")
+@options.with_target(rto="Recovery time objective: fail if the drill takes longer than this.")
 def drill(
     target: Target,
     path: str | None,
@@ -51,16 +51,16 @@ def drill(
     as_json: bool,
     verbose: bool,
 ) -> None:
-    """Restore the newest checkpoint in PATH from one remote alone, verify it, and time it against the RTO.
+    """Rehearse a recovery: restore the newest checkpoint in PATH from one remote, verify it and time it.
 
     CMD is then run on the copy, whose path replaces {} or else comes last. It is stopped after --timeout, by
-    default the RTO. Example: ckptfs drill /mnt/ckpt/run7 --remote s3://backup/run7 -- python load.py {}
+    default --rto. Example: ckptfs drill /mnt/ckpt/run7 --remote s3://backup/run7 -- python load.py {}
     """
-    from ckptfs_lifecycle.tools.drill import drill as drilling
+    from ckptfs_lifecycle.tools.drill import drill as recovery_drill
 
     urls = target.flags.get("remote")
     urls = urls if isinstance(urls, list) else []
-    if len(urls) > 1 and not target.usual_remote:
+    if len(urls) > 1 and not target.default_remote:
         raise UsageError("A drill reads one remote alone. Give --remote once, and drill each in turn.")
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that the scratch space is removed.
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -72,7 +72,7 @@ def drill(
         progress_bar("Restoring") as progress,
     ):
         url = urls[0] if urls else None
-        outcome = drilling.drill(
+        outcome = recovery_drill.drill(
             home, url, flags, top, scratch_dir=scratch, command=command, timeout=timeout, progress=progress
         )
     if as_json:
@@ -112,7 +112,8 @@ def _print(outcome: "Outcome") -> None:
         f"saved {found.saved_at}."
     )
     phases = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in outcome.phases.items())
-    against = "No RTO is set."
+    against = "No RTO is set: --rto puts a limit on that time."
     if outcome.rto is not None:
-        against = f"That is {'over' if outcome.late else 'within'} the RTO of {format_duration(outcome.rto)}."
+        limit = format_duration(outcome.rto)
+        against = f"That is {'over' if outcome.late else 'within'} the time limit (RTO) of {limit}."
     say(f"It took {format_duration(outcome.seconds)} ({phases}). {against}")

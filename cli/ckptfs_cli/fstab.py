@@ -1,4 +1,4 @@
-"""What mount(8) and umount(8) call: ckptfs, through links named mount.fuse.ckptfs and umount.fuse.ckptfs."""
+"""The helpers for mount(8) and umount(8): links to ckptfs named mount.fuse.ckptfs and umount.fuse.ckptfs."""
 
 import os
 from dataclasses import fields
@@ -18,18 +18,18 @@ from ckptfs_lifecycle.session import stores
 
 _SWITCHES = {field.name for field in fields(Settings) if field.metadata and isinstance(field.default, bool)}
 _KNOWN = {"remote", *(field.name for field in fields(Settings) if field.metadata)} - {"foreground"}
-_FOR_OTHERS = {"defaults", "auto", "noauto", "nofail", "_netdev", "comment", "nouser"}
-_ALWAYS_SO = {"rw", "nodev", "nosuid", "noatime", "exec", "async", "default_permissions"}
+_FOR_MOUNT_ITSELF = {"defaults", "auto", "noauto", "nofail", "_netdev", "comment", "nouser"}
+_ALWAYS_ON = {"rw", "nodev", "nosuid", "noatime", "exec", "async", "default_permissions"}
 
 
 def flags_from(options: str, *, sloppy: bool = False) -> dict[str, object]:
-    """Settings from fstab's fourth field. An option that would have no effect is refused."""
+    """Parse settings from fstab's fourth field. An option that would have no effect is refused."""
     flags: dict[str, object] = {}
     remotes = []
     for option in filter(None, options.split(",")):
         key, has_value, value = option.partition("=")
         name = "read_only" if key == "ro" else key.replace("-", "_")
-        if name in _FOR_OTHERS | _ALWAYS_SO or key.lower().startswith("x-"):
+        if name in _FOR_MOUNT_ITSELF | _ALWAYS_ON or key.lower().startswith("x-"):
             continue
         if name not in _KNOWN:
             if sloppy:
@@ -49,7 +49,7 @@ def flags_from(options: str, *, sloppy: bool = False) -> dict[str, object]:
 @click.argument("directory", metavar="DIR")
 @click.option("-o", "options", default="", help="Settings, as in remote=s3://team/run7,hot_size=500GB.")
 @click.option("-f", "fake", is_flag=True, help="Check the options, and mount nothing.")
-@click.option("-s", "sloppy", is_flag=True, help="Pass over unknown options.")
+@click.option("-s", "sloppy", is_flag=True, help="Ignore unknown options.")
 @click.option("-n", "-v", is_flag=True, expose_value=False, hidden=True)
 @click.option("-t", expose_value=False, hidden=True)
 def mount_helper(store: str, directory: str, options: str, fake: bool, sloppy: bool) -> None:
@@ -76,7 +76,7 @@ def mount_helper(store: str, directory: str, options: str, fake: bool, sloppy: b
 @click.option("-n", "-r", "-v", is_flag=True, expose_value=False, hidden=True)
 @click.option("-t", expose_value=False, hidden=True)
 def umount_helper(directory: str, lazy: bool) -> None:
-    """Sync, then unmount.
+    """Wait for uploads to finish, then unmount.
 
     \b
     Example: umount /mnt/ckpt
@@ -96,7 +96,7 @@ def umount_helper(directory: str, lazy: bool) -> None:
 
 
 def _own_store(place: Path) -> Store | None:
-    """Root must still be able to unmount what another user mounted, or a mount whose store is gone."""
+    """Open the mount's store if possible. Root must be able to unmount without it, as for another user."""
     try:
         return stores.open_store(stores.store_for_mount(place, None), {})
     except CkptfsError as error:

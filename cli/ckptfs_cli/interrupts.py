@@ -1,4 +1,4 @@
-"""Makes Ctrl-C reach every thread of a command."""
+"""Make Ctrl-C reach every thread of a command."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ def _interrupt(*_: object) -> None:
 
 
 def _wake(arrivals: int, main: int) -> None:
-    """The kernel may give a signal to any thread, and its handler then waits until the main thread wakes."""
+    """Wake the main thread on each signal. Only it runs handlers, and the kernel may pick any thread."""
     while number := os.read(arrivals, 1):
         if number[0] != _NUDGE:
             signal.pthread_kill(main, _NUDGE)

@@ -1,4 +1,4 @@
-"""mount, umount, run and sync."""
+"""The mount, umount, run and sync commands."""
 
 import sys
 
@@ -15,13 +15,13 @@ from ckptfs_lifecycle.session import stores
 _MOUNT_OPTIONS = {
     "catalog": "postgresql://user@host/database, to share the directory between nodes.",
     "hot_size": "Keep at most this much on the local disk, such as 500GB.",
-    "read_only": "Take no lease, write nothing, and follow new snapshots.",
-    "prefetch": "With --read-only, keep each run's newest checkpoint hot.",
+    "read_only": "Write nothing, and show new checkpoints as another node uploads them.",
+    "prefetch": "With --read-only, keep each run's newest checkpoint on the local disk.",
     "must_exist": "Refuse to create a new volume.",
     "takeover": options.TAKEOVER,
-    "passthrough": "Use kernel passthrough where it is allowed (the default).",
-    "allow_other": "Let other users in, as far as modes allow.",
-    "durability": "local, or remote to make each save wait until it is durable.",
+    "passthrough": "Let file data bypass FUSE where the kernel allows it (the default).",
+    "allow_other": "Let other users in, as far as file permissions allow.",
+    "durability": "local, or remote to make each save wait until it is uploaded.",
 }
 
 
@@ -55,7 +55,7 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
     drain_timeout="How long the last sync may take. By default, until it has stalled for 10min.",
 )
 def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
-    """Mount, heal, run a job, sync and unmount.
+    """Mount, set broken checkpoints aside, run a job, wait for uploads and unmount.
 
     Example: ckptfs run /mnt/ckpt --remote s3://team/run7 -- python train.py --out /mnt/ckpt
     """
@@ -72,7 +72,7 @@ def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
 @options.timeout
 @options.with_target()
 def umount(target: Target, directory: str, timeout: float | None) -> None:
-    """Sync, then unmount.
+    """Wait for uploads to finish, then unmount.
 
     Example: ckptfs umount /mnt/ckpt --timeout 5min
     """
@@ -91,7 +91,7 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
 @options.timeout
 @options.with_target(take_expired=options.TAKE_EXPIRED)
 def sync(target: Target, path: str | None, timeout: float | None) -> None:
-    """Wait until every file closed so far is durable.
+    """Wait until every file closed so far is durable: uploaded, and safe if the node is lost.
 
     PATH only says which mount is meant. Example: ckptfs sync /mnt/ckpt --timeout 10min
     """

@@ -23,8 +23,8 @@ from ckptfs_lifecycle.session import stores
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SETTINGS = {field.name: field for field in fields(Settings) if field.metadata}
-TAKEOVER = "Fence the present writer at once."
-TAKE_EXPIRED = "Take the lease of a writer that has died, after watching that it is not renewed."
+TAKEOVER = "Take over now from the node that is writing, which can then upload no more."
+TAKE_EXPIRED = "Take over from a node that has died, once its write lock (lease) has expired."
 LEASE = {"take_expired": TAKE_EXPIRED, "takeover": TAKEOVER}
 """The options of a command that writes, and may do so without a mount."""
 
@@ -43,19 +43,19 @@ timeout = click.option(
 
 @dataclass
 class Target:
-    """What the options say about where to work."""
+    """The store, remote and settings that the command line selects."""
 
     store: str | None
     flags: dict[str, object]
-    usual_remote: str | None = None
-    """From the environment. It does not mean "the remote alone" where that remote is mounted."""
-    store_is_usual: bool = False
-    """It is from the environment, and gives way to the mount that contains a path."""
+    default_remote: str | None = None
+    """The remote in CKPTFS_REMOTE. If this node has it mounted, commands use that mount's store."""
+    store_is_default: bool = False
+    """The store is from CKPTFS_STORE, so the mount that contains a given path takes precedence."""
 
     def store_for(self, path: str | None) -> str | None:
-        """The store that was given, unless `path` is in the mount of another."""
+        """Return the store that was given, unless `path` is in the mount of another."""
         if path and self.store and (other := stores.other_store_at(path, self.store)):
-            if self.store_is_usual:
+            if self.store_is_default:
                 return str(other)
             if os.path.isabs(path):
                 raise UsageError(f"{path} is in the mount of the store {other}. Leave --store out.")
@@ -67,7 +67,11 @@ class Target:
 
     def locate(self, path: str | None) -> tuple[Path | None, bytes]:
         found = stores.locate(path, self.store_for(path), has_remote=self._has_remote)
-        if found[0] is None and self.usual_remote and (store := stores.store_mounted_on(self.usual_remote)):
+        if (
+            found[0] is None
+            and self.default_remote
+            and (store := stores.store_mounted_on(self.default_remote))
+        ):
             return stores.locate(path, store, has_remote=True)
         return found
 
@@ -84,8 +88,8 @@ class Target:
             yield store, inside
 
     @contextmanager
-    def remembering(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
-        """Like `reading`, but in an outage it makes do with what the store knows."""
+    def reading_or_cached(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
+        """Like `reading`, but in an outage fall back on the store's own catalog."""
         with ExitStack() as stack:
             try:
                 found = stack.enter_context(self.reading(path))
@@ -126,9 +130,9 @@ def with_target(**shown: str) -> Decorator:
                 flags["remote"] = [given_remote(url, tell) for url in urls]
             if catalog := os.environ.get("CKPTFS_CATALOG", "").strip():
                 flags.setdefault("catalog", catalog)
-            usual = normal_url(urls[0]) if urls and not remote else None
+            default = normal_url(urls[0]) if urls and not remote else None
             source = click.get_current_context().get_parameter_source("store")
-            return command(Target(store, flags, usual, source is ParameterSource.ENVIRONMENT), **given)
+            return command(Target(store, flags, default, source is ParameterSource.ENVIRONMENT), **given)
 
         decorators = [
             click.option(

@@ -1,6 +1,6 @@
 """What commands print. Results go to standard output; all else goes to standard error.
 
-Everything leaves through here, so that no file name or host name can send a terminal its control codes.
+All output goes through this module, so that no file name or host name can send a terminal its control codes.
 """
 
 import json
@@ -13,6 +13,7 @@ import click
 
 from ckptfs.repository.chunks import SAVING_CAUSES
 from ckptfs.text.escaping import escaped
+from ckptfs.text.savings import CAUSE_LABELS
 from ckptfs.text.units import format_size
 
 
@@ -26,7 +27,7 @@ def print_for_scripts(line: str) -> None:
 
 
 def print_document(document: bytes) -> None:
-    """Print what has a format, and so an escaping, of its own."""
+    """Print a document, such as HTML, that is already escaped for its own format."""
     click.echo(document, nl=not document.endswith(b"\n"))
 
 
@@ -40,7 +41,7 @@ def print_json(value: object, *, indent: int | None = 2) -> None:
 
 
 def outcome_json(problems: Sequence[object]) -> dict[str, object]:
-    """`ok` and `problems`, in the shape that `status` and `verify` give them too."""
+    """Return `ok` and `problems`, in the same shape as `status` and `verify` do."""
     return {"ok": not problems, "problems": [{"message": str(problem)} for problem in problems]}
 
 
@@ -57,14 +58,16 @@ def _cell(value: object) -> str:
 
 def describe_savings(savings: dict[str, int]) -> str:
     raw, stored = savings["raw"], savings["stored"]
-    parts = ", ".join(f"{name} {format_size(savings[name])}" for name in SAVING_CAUSES if savings[name] > 0)
+    parts = ", ".join(
+        f"{CAUSE_LABELS[name]} {format_size(savings[name])}" for name in SAVING_CAUSES if savings[name] > 0
+    )
     saved = f" ({1 - stored / raw:.0%} saved: {parts})" if parts and stored < raw else ""
     return f"{format_size(raw)} stored as {format_size(stored)}{saved}"
 
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A bar that appears, on a terminal, when there is first something to show."""
+    """Yield a callback that draws a bar from its first call on, or None if there is no terminal."""
     if not sys.stderr.isatty():
         yield None
         return

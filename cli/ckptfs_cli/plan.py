@@ -1,4 +1,4 @@
-"""plan."""
+"""The plan command."""
 
 import math
 import os
@@ -35,7 +35,7 @@ def _inputs(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _has_store(target: Target, path: str | None) -> bool:
-    """A store that was named must exist. Without one, a plan needs none."""
+    """Whether to read a store's history. A store that was named must exist, but a plan needs none."""
     if path or target.store or target.flags.get("remote"):
         return True
     try:
@@ -53,7 +53,7 @@ def _has_store(target: Target, path: str | None) -> bool:
 @options.as_json
 @options.with_target()
 def plan(target: Target, path: str | None, no_history: bool, as_json: bool, **texts: str | None) -> None:
-    """Say how often to save, what stalls, failures and storage cost, and which tier that reaches.
+    """Work out how often to save, what stalls, failures and storage cost, and how long recovery takes.
 
     What is not given comes from the store's history of the run in PATH that was saved last.
     Example: ckptfs plan --gpus 256 --gpu-price 3.50 --mtbf 8h --restart 10min --size 1TB --bandwidth 2GB/s
@@ -65,7 +65,7 @@ def plan(target: Target, path: str | None, no_history: bool, as_json: bool, **te
     given = parse_given({name: texts.pop(name) for name in INPUTS})
     asked = make_policy(texts) if any(text is not None for text in texts.values()) else None
     if not no_history and _has_store(target, path):
-        with target.remembering(path) as (store, top):
+        with target.reading_or_cached(path) as (store, top):
             settings, (run, known, configured) = store.settings, measurements.from_store(store, top)
     else:
         settings = load_settings(Path(os.devnull), target.flags)

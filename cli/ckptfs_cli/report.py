@@ -1,4 +1,4 @@
-"""report."""
+"""The report command."""
 
 import os
 import sys
@@ -23,20 +23,20 @@ from ckptfs_cli.output import print_document, print_json, say
     help="The page (ckptfs-report.html), or - for standard output.",
 )
 @options.as_json
-@options.with_target(rpo="Mark where the recovery point was older than this.")
+@options.with_target(rpo="Recovery point objective: mark where more training than this was at risk.")
 def report(target: Target, path: str | None, output: str, as_json: bool) -> None:
     """Write one self-contained HTML page with plots of the runs at or below PATH.
 
     Example: ckptfs report /mnt/ckpt/run7 --output run7.html
     """
-    from ckptfs_lifecycle.tools.report import facts, page
+    from ckptfs_lifecycle.tools.report import data, page
 
     if output == "-" and as_json:
         raise UsageError("The page and the JSON cannot both go to standard output. Give --output a file.")
     if output != "-" and (Path(output).is_dir() or not Path(output).parent.is_dir()):
         raise UsageError(f"{output} is not a file in a directory that exists. Give another --output.")
-    with target.remembering(path) as (store, top):
-        found = facts.gather(store, top)
+    with target.reading_or_cached(path) as (store, top):
+        found = data.gather(store, top)
     if output == "-":
         print_document(page.render(found))
         return
@@ -46,8 +46,8 @@ def report(target: Target, path: str | None, output: str, as_json: bool) -> None
             {
                 "run": run.name,
                 "saves": len(run.rows),
-                "worst_recovery_point": page.worst_of(run),
-                "misses": [miss._asdict() for miss in page.missed_in(found, run)],
+                "worst_recovery_point": run.worst_recovery_point,
+                "misses": [miss._asdict() for miss in found.missed_in(run)],
             }
             for run in found.runs
         ]
@@ -57,7 +57,7 @@ def report(target: Target, path: str | None, output: str, as_json: bool) -> None
 
 
 def _write(path: Path, data: bytes) -> None:
-    """All at once, as a web server may be showing the last one."""
+    """Replace the page atomically, because a web server may be showing the last one."""
     if path.exists() and not path.is_file():
         path.write_bytes(data)
         return

@@ -1,4 +1,4 @@
-"""prune, pin, unpin and gc. They print nothing when all is well, unless at a terminal."""
+"""The prune, pin, unpin and gc commands. They print nothing when all is well, unless at a terminal."""
 
 import os
 import sys
@@ -46,7 +46,7 @@ def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.command()
 @click.argument("run", required=False)
 @rule_options
-@click.option("--quarantined", is_flag=True, help="Give up the checkpoints that healing has set aside.")
+@click.option("--quarantined", is_flag=True, help="Delete the broken checkpoints that `heal` set aside.")
 @options.dry_run
 @options.as_json
 @options.verbose
@@ -148,7 +148,7 @@ def pin(target: Target, path: str) -> None:
 @click.argument("path")
 @options.with_target(**options.LEASE)
 def unpin(target: Target, path: str) -> None:
-    """Leave a pinned checkpoint to the policy again.
+    """Remove a pin, so that retention may delete the checkpoint again.
 
     Example: ckptfs unpin /mnt/ckpt/run7/checkpoint-900
     """
@@ -168,11 +168,11 @@ def unpin(target: Target, path: str) -> None:
 @options.verbose
 @options.with_target(
     grace="How long deleted checkpoints can still be undeleted (1h).",
-    max_unused="The percentage of dead bytes that may stay in packs (10).",
+    max_unused="The percentage of unused bytes that may stay in the remote, to save rewriting (10).",
     **options.LEASE,
 )
 def gc(target: Target, path: str | None, dry_run: bool, as_json: bool, verbose: bool) -> None:
-    """Free the space in the remote that nothing refers to.
+    """Free the space that deleted checkpoints and files take in the remote.
 
     PATH only says which mount is meant. Example: ckptfs gc /mnt/ckpt --grace 6h
     """

@@ -1,4 +1,4 @@
-"""completion, and what makes every command's paths and help fit a shell."""
+"""The completion command, and the checking and completing of every command's paths."""
 
 import inspect
 from typing import Any
@@ -27,7 +27,7 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 class _AnyPath(click.types.StringParamType):
-    """Refuses a URL, and completes like click.Path. That one would look at a path on a dead mount."""
+    """A path that must not be a URL. click.Path would stat it, which fails on a dead mount."""
 
     def __init__(self, inner: "click.ParamType[Any]") -> None:
         self.name, self._inner = inner.name, inner
@@ -51,7 +51,7 @@ def _name_of(parameter: click.Parameter, context: click.Context) -> str:
 
 
 def fit_for_shell(command: click.Command) -> None:
-    """Check and complete its paths, and keep its example on a line of its own, where it can be copied."""
+    """Check and complete a command's paths, and keep its example on one line, so that it can be copied."""
     for parameter in command.params:
         if parameter.name in _PATHS:
             parameter.type = _AnyPath(parameter.type)

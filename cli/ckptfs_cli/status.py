@@ -1,4 +1,4 @@
-"""status."""
+"""The status command."""
 
 import sys
 import time
@@ -79,8 +79,10 @@ def _hot(found: dict[str, Any]) -> str:
 def _objectives(found: dict[str, Any]) -> str:
     words = {True: "met", False: "MISSED"}
     unknown = {"rpo": "known only where the volume is written", "rto": "not yet measured by `ckptfs drill`"}
+    goals = {"rpo": "lose at most {} of work", "rto": "restore within {}"}
     named = [
-        f"{kind.upper()} {format_duration(found[kind])} ({words.get(found[f'{kind}_met'], unknown[kind])})"
+        f"{goals[kind].format(format_duration(found[kind]))} "
+        f"({kind.upper()}, {words.get(found[f'{kind}_met'], unknown[kind])})"
         for kind in unknown
         if found[kind]
     ]
@@ -119,7 +121,7 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
         ("No room", found["full"]),
         ("Prune and gc", found["maintenance_error"]),
         ("Monitoring", found["monitor_error"]),
-        ("Fenced", found["fenced"]),
+        ("Taken over", found["fenced"]),
         ("Last error", found["error"]),
     ]
 
@@ -172,14 +174,14 @@ def _interval(_context: click.Context, _option: click.Parameter, value: str) -> 
 @click.command()
 @click.argument("path", required=False)
 @click.option("--check", is_flag=True, help="Exit 1 if an objective is missed or a checkpoint is damaged.")
-@click.option("--watch", is_flag=True, help="Keep it live, until Ctrl-C or until --check fails.")
+@click.option("--watch", is_flag=True, help="Refresh until Ctrl-C or until --check fails.")
 @click.option("--interval", metavar="T", default="2s", callback=_interval, help="The pause in --watch (2s).")
 @options.as_json
 @click.option("--prometheus", is_flag=True, help="Print the metrics, in Prometheus's text format.")
 @options.with_target(
-    rpo="The most work that may be at risk, such as 15min.",
-    rto="The longest that a drill may take, such as 4h.",
-    tier="Both at once: bronze, silver, gold, platinum or active.",
+    rpo="Recovery point objective: the most training that you can afford to lose, such as 15min.",
+    rto="Recovery time objective: the longest that a restore (`ckptfs drill`) may take, such as 4h.",
+    tier="A preset for both, from loose to strict: bronze, silver, gold, platinum or active.",
 )
 def status(
     target: Target,
@@ -190,7 +192,7 @@ def status(
     as_json: bool,
     prometheus: bool,
 ) -> None:
-    """Show each run's recovery point, the backlog, the remotes and the savings.
+    """Show what each run would lose with the node, what is left to upload, and the space saved.
 
     PATH only says which mount is meant. Example: ckptfs status /mnt/ckpt --check --tier gold
     """

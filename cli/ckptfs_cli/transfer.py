@@ -1,4 +1,4 @@
-"""import, restore, prefetch and evict."""
+"""The import, restore, prefetch and evict commands."""
 
 from pathlib import Path
 
@@ -65,7 +65,7 @@ def restore(target: Target, path: str, destination: Path, as_json: bool) -> None
 @click.argument("path", required=False)
 @options.with_target()
 def prefetch(target: Target, path: str | None) -> None:
-    """Fetch cold files to the local disk.
+    """Download files to the local disk before they are read.
 
     Example: ckptfs prefetch /mnt/ckpt/run7/checkpoint-900
     """
@@ -79,7 +79,7 @@ def prefetch(target: Target, path: str | None) -> None:
 @click.argument("path", required=False)
 @options.with_target()
 def evict(target: Target, path: str | None) -> None:
-    """Drop the local copies of durable files.
+    """Drop the local copies of files that are safely uploaded.
 
     Example: ckptfs evict /mnt/ckpt/run6
     """

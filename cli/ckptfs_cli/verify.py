@@ -1,4 +1,4 @@
-"""verify."""
+"""The verify command."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ _MAX_LINES = 50
 
 
 def _share_and_path(read_data: str | None, path: str | None) -> tuple[float, str | None]:
-    """In `--read-data run7`, the word that the option swallows is the path: a share has a percent sign."""
+    """Tell a share from a path. In `--read-data run7` the value has no percent sign, so it is the path."""
     if read_data is None:
         return 0, path
     if path is None and not read_data.endswith("%"):
@@ -66,12 +66,12 @@ def _verdict(report: dict[str, Any]) -> str:
     metavar="[SHARE]",
     is_flag=False,
     flag_value="100%",
-    help="Hash every chunk, hot and remote; or a share such as 5%, a different one each time.",
+    help="Read and hash all data, local and remote; or a share such as 5%, a new one each time.",
 )
 @click.option("--repair", is_flag=True, help="Rebuild what is damaged from any good copy.")
 @options.as_json
 @options.with_target(
-    take_expired=options.TAKE_EXPIRED, takeover="With --repair, fence the present writer at once."
+    take_expired=options.TAKE_EXPIRED, takeover="With --repair, take over now from the node that is writing."
 )
 def verify(target: Target, path: str | None, read_data: str | None, repair: bool, as_json: bool) -> None:
     """Check that everything is there, on every remote. Exit 1 on damage, 3 if a remote does not answer.

@@ -1,4 +1,4 @@
-"""Recovery objectives: how much work may be lost (RPO), and how long coming back may take (RTO)."""
+"""Recovery objectives: how much work may be lost (RPO), and how long a restore may take (RTO)."""
 
 from typing import NamedTuple
 
@@ -24,13 +24,13 @@ TIERS: dict[str, Objectives] = {
 
 
 def objectives_of(settings: Settings) -> Objectives:
-    """The tier's objectives, with `rpo` and `rto` in their place where those are set."""
+    """Return the tier's objectives, overridden by `rpo` and `rto` where those are set."""
     tier = TIERS[settings.tier] if settings.tier else Objectives()
     return Objectives(settings.rpo or tier.rpo, settings.rto or tier.rto)
 
 
 def tier_reached(rpo: float, rto: float) -> str | None:
-    """The strictest tier that a recovery point and a recovery time, in seconds, both meet."""
+    """Return the strictest tier that a recovery point and a recovery time, in seconds, both meet."""
     met = (
         name for name, most in reversed(TIERS.items()) if rpo <= (most.rpo or 0) and rto <= (most.rto or 0)
     )

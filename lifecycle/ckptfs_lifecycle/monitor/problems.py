@@ -32,7 +32,7 @@ def damage(checkpoints: Iterable[Checkpoint]) -> Iterator[Problem]:
 
 
 def stuck_files(causes: Mapping[bytes, str], checkpoints: Iterable[Checkpoint]) -> Iterator[Problem]:
-    """The files that cannot be uploaded, but for those in a checkpoint that `damage` reports."""
+    """Report the files that cannot be uploaded, except those in a checkpoint that `damage` reports."""
     reported = {os.fsencode(each.path) for each in checkpoints if each.state == "damaged"}
     for path, cause in sorted(causes.items()):
         if reported.isdisjoint(lineage(path)):
@@ -54,7 +54,7 @@ def missed_by_runs(rpo: float | None, runs: Iterable[Run]) -> Iterator[Problem]:
 
 
 def missed_by_place(objectives: Objectives, outside: Sequence[Mapping[str, Any]]) -> Iterator[Problem]:
-    """For a primary inside the store. `outside` are the replicas that would survive the node."""
+    """Report the misses of a primary that is inside the store. `outside` are the replicas that are not."""
     lags = [replica["lag"] for replica in outside if replica["lag"] is not None]
     for kind, seconds in objectives._asdict().items():
         if seconds and not lags:
@@ -71,7 +71,7 @@ def missed_by_place(objectives: Objectives, outside: Sequence[Mapping[str, Any]]
 def missed_by_drill(rto: float | None, drill: Drill | None) -> Iterator[Problem]:
     if rto and drill and not drill.passed:
         yield Problem(
-            "rto", "RTO missed: the last drill failed. Mend the remote, and run `ckptfs drill` again."
+            "rto", "RTO missed: the last drill failed. Repair the remote, and run `ckptfs drill` again."
         )
     elif rto and drill and drill.seconds > rto:
         took, allowed = format_duration(drill.seconds), format_duration(rto)

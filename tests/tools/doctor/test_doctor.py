@@ -57,8 +57,8 @@ def test_beside_a_mount_it_agrees_with_it_and_changes_nothing(node):
     assert (found["passthrough"].state == "ok") == node.json("status")["passthrough"]
     assert str(node.dir) in found["catalog"].found and "being written by" in found["remote"].found
     assert set(tree_of(node.remote)) == before
-    assert checks.store_meant(str(node / "run7"), None, {}) == node.store
-    assert checks.store_meant(None, None, {"remote": [str(node.remote)]}) == node.store
+    assert checks.choose_store(str(node / "run7"), None, {}) == node.store
+    assert checks.choose_store(None, None, {"remote": [str(node.remote)]}) == node.store
 
     (empty := node.store.parent / "empty").mkdir()
     for url, word in ((node.remote, "another volume"), (empty, "empty"), (empty / "gone", "does not exist")):

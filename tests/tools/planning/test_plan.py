@@ -73,7 +73,7 @@ def test_uploads_outages_storage_and_tiers(command, figures):
     assert "Uploads do not keep up" in said and "misses the RPO" in said and "meets the RTO" in said
     assert "No interval meets the RPO" in said
     said = command("plan", *base.split(), "--bandwidth", "500MB/s", "--rpo", "5min").stdout
-    assert "save at least every 3 min." in said and "The tier reached is gold." in said
+    assert "save at least every 3 min." in said and "That meets --tier gold (lose at most 15 min" in said
 
 
 def test_what_cannot_be_known_is_asked_for(command):

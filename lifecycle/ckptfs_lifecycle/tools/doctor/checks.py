@@ -1,4 +1,4 @@
-"""Every check in turn. No store, volume or lease is made or changed."""
+"""Run every check in turn. No store, volume or lease is made or changed."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ from ckptfs_lifecycle.tools.doctor import machine, remotes
 from ckptfs_lifecycle.tools.doctor.findings import Finding
 
 
-class _Known(NamedTuple):
+class _StoreInfo(NamedTuple):
     settings: Settings
     remotes: tuple[RemoteSpec, ...]
     catalog: Finding
@@ -26,8 +26,8 @@ class _Known(NamedTuple):
     largest_checkpoint: int = 0
 
 
-def store_meant(path: str | None, given: str | None, flags: Mapping[str, object]) -> Path:
-    """The store that a mount with these options has, or would have."""
+def choose_store(path: str | None, given: str | None, flags: Mapping[str, object]) -> Path:
+    """Return the store that a mount with these options has, or would have."""
     urls = flags.get("remote")
     if given:
         return stores.absolute(given)
@@ -51,22 +51,22 @@ def examine(path: Path, flags: Mapping[str, object], mount_point: str | None = N
     yield machine.check_gpu(known.settings)
 
 
-def _read_store(path: Path, flags: Mapping[str, object]) -> _Known:
+def _read_store(path: Path, flags: Mapping[str, object]) -> _StoreInfo:
     settings = load_settings(path / "config.toml", flags)
     if not is_store(path) and settings.catalog:
-        return _Known(settings, settings.remotes, _check_server(settings.catalog))
+        return _StoreInfo(settings, settings.remotes, _check_server(settings.catalog))
     if not is_store(path):
-        return _Known(settings, settings.remotes, _check_library())
+        return _StoreInfo(settings, settings.remotes, _check_library())
     try:
         with stores.open_store(path, flags) as store:
             integrity.check_pages(store.catalog)
             sizes = (g.facts.size for g in store.catalog.generations.in_state(State.CURRENT))
             volume = store.catalog.get(VOLUME)
-            return _Known(
-                store.settings, store.remote_specs(), _standing(store), volume, max(sizes, default=0)
+            return _StoreInfo(
+                store.settings, store.remote_specs(), _check_catalog(store), volume, max(sizes, default=0)
             )
     except CkptfsError as error:
-        return _Known(settings, settings.remotes, Finding.of_error("catalog", error))
+        return _StoreInfo(settings, settings.remotes, Finding.of_error("catalog", error))
 
 
 def _check_library() -> Finding:
@@ -84,7 +84,7 @@ def _check_server(url: str) -> Finding:
         return Finding.of_error("catalog", error)
 
 
-def _standing(store: Store) -> Finding:
+def _check_catalog(store: Store) -> Finding:
     if store.is_mounted:
         store.catalog.nodes.check()
     if store.is_mounted and (fenced := store.catalog.get(FENCED)):
@@ -93,7 +93,7 @@ def _standing(store: Store) -> Finding:
     return Finding("catalog", "ok", f"It is sound, and {mount}.")
 
 
-def _check_remotes(store: Path, known: _Known) -> Iterator[Finding]:
+def _check_remotes(store: Path, known: _StoreInfo) -> Iterator[Finding]:
     specs, volume = known.remotes, known.volume
     if not specs and known.catalog.state == "fail":
         yield Finding("remote", "skip", "The catalog names it, and cannot be read. Pass --remote.")

@@ -2,7 +2,7 @@
 """Every figure of a plan, in the order in which they are worked out.
 
 A formula needs the inputs and figures that its function names. Of two for one figure, the first that has
-all it needs is used, and none if the figure was given. A test holds each text to its function.
+all it needs is used, and none if the figure was given. A test checks each text against its function.
 """
 
 import inspect

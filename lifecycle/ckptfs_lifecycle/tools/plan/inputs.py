@@ -1,4 +1,4 @@
-"""What a plan starts from. Sizes are bytes, durations seconds and prices dollars."""
+"""The inputs of a plan. Sizes are bytes, durations seconds and prices dollars."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,8 +9,8 @@ from ckptfs.text import units
 from ckptfs.text.units import DAY, HOUR, format_duration, format_size
 
 GIVEN, HISTORY, CONFIG, ASSUMED = "given", "history", "config", "assumed"
-_LEAST, _MOST = 1e-9, 1e20  # Within these no formula overflows.
-_LONGEST = 30 * 365 * DAY
+_MIN, _MAX = 1e-9, 1e20  # Within these no formula overflows.
+_MAX_SECONDS = 30 * 365 * DAY
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
@@ -18,7 +18,7 @@ class Value(NamedTuple):
     number: float
     source: str
     detail: str = ""
-    """What was measured, for one from history."""
+    """What was measured, for a value from history."""
 
 
 class Input(NamedTuple):
@@ -42,7 +42,7 @@ INPUTS = {
     "bandwidth": Input("rate", "The speed of the link to the remote."),
     "ratio": Input("number", "Stored bytes for each raw byte.", 1),
     "restore_time": Input("seconds", "How long a new node takes to fetch and load one.", may_be_zero=True),
-    "outage": Input("seconds", "The outage of the remote to ride out.", 4 * HOUR, may_be_zero=True),
+    "outage": Input("seconds", "The outage of the remote to survive.", 4 * HOUR, may_be_zero=True),
     "storage_price": Input("dollars", "The price of one GB for a month.", 0.023, may_be_zero=True),
     "copies": Input("count", "How many remotes hold the data.", 1),
     "duration": Input("seconds", "How long the run lasts.", 30 * DAY),
@@ -83,16 +83,16 @@ _PARSERS: dict[str, Callable[[object], float]] = {
 
 
 def parse_given(texts: Mapping[str, object]) -> dict[str, Value]:
-    """The inputs on a command line. None means not given."""
+    """Parse the inputs on a command line. None means not given."""
     given = {}
     for name, text in texts.items():
         if text is None:
             continue
         known = INPUTS[name]
         number = units.parse_named(flag(name), _PARSERS[known.unit], text)
-        if number < _LEAST and not known.may_be_zero:
+        if number < _MIN and not known.may_be_zero:
             raise UsageError(f"{flag(name)}: {text!r} is too small. It must be above zero.")
-        if number > (_LONGEST if known.unit == "seconds" else _MOST):
+        if number > (_MAX_SECONDS if known.unit == "seconds" else _MAX):
             raise UsageError(f"{flag(name)}: {text!r} is too large. Check its unit.")
         given[name] = Value(number, GIVEN)
     for first, second in (
@@ -108,7 +108,7 @@ def parse_given(texts: Mapping[str, object]) -> dict[str, Value]:
 
 
 def combine(given: Mapping[str, Value], known: Mapping[str, Value]) -> dict[str, Value]:
-    """What was given, else what the store knows, else an assumption.
+    """Take each input from the command line, else from the store, else from its default.
 
     A time that was measured at one size or speed says nothing of another, so it is then worked out afresh.
     """

@@ -1,4 +1,4 @@
-"""Working the formulas through. Pure: a figure whose inputs are missing is left out, never guessed."""
+"""Evaluate the formulas. A figure whose inputs are missing is left out, and never guessed."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ckptfs.config.retention import Policy
 from ckptfs.errors import UsageError
 from ckptfs.text.units import format_duration
-from ckptfs_lifecycle.monitor.objectives import Objectives
+from ckptfs_lifecycle.monitor.objectives import TIERS, Objectives
 from ckptfs_lifecycle.tools.plan.formulas import SECTIONS, Formula
 from ckptfs_lifecycle.tools.plan.inputs import ASSUMED, GIVEN, INPUTS, Value, flag, format_value
 
@@ -19,7 +19,7 @@ _MAX_WASTE = 0.5
 _SUMMARY = (
     "The best interval is {best_interval}.",
     "Stalls, lost work and restarts waste {waste} of the time: {waste_per_day} a day.",
-    "A failure loses up to {rpo} of work, and the job is back in {rto}. The tier reached is {tier}.",
+    "A failure loses up to {rpo} of work (the RPO), and the job is back in {rto} (the RTO). {tier}",
     "Storage costs {storage_per_month} a month.",
 )
 
@@ -35,7 +35,7 @@ class Figure(NamedTuple):
 @dataclass
 class Plan:
     inputs: dict[str, Value] = field(default_factory=dict)
-    """Those that were given or used."""
+    """The inputs that were given or used."""
     figures: dict[str, Figure] = field(default_factory=dict)
     missing: dict[str, list[str]] = field(default_factory=dict)
     """For each figure that was left out, the flags that it needs."""
@@ -75,9 +75,18 @@ def make_plan(inputs: Mapping[str, Value], policy: Policy, objectives: Objective
 
 
 def summary(plan: Plan) -> list[str]:
-    """The answers, ahead of their working. A sentence with a figure that is missing is left out."""
+    """Return the main results as sentences, leaving out those that need a missing figure."""
     known = {name: format_value(each.value, UNITS[name]) for name, each in plan.figures.items()}
+    if "tier" in known:
+        known["tier"] = _describe_tier(known["tier"])
     return [text.format_map(known) for text in _SUMMARY if set(re.findall(r"{(\w+)}", text)) <= known.keys()]
+
+
+def _describe_tier(tier: str) -> str:
+    name = tier if tier in TIERS else next(iter(TIERS))
+    rpo, rto = (format_duration(limit or 0) for limit in TIERS[name])
+    verdict = "meets" if tier in TIERS else "misses even the loosest preset,"
+    return f"That {verdict} --tier {name} (lose at most {rpo}, be back within {rto})."
 
 
 def _is_basic(formula: Formula) -> bool:
@@ -86,7 +95,7 @@ def _is_basic(formula: Formula) -> bool:
 
 
 def _text(formula: Formula, values: Mapping[str, Any]) -> str:
-    """Daly's series holds only while a save takes less than twice the time between failures."""
+    """Return the formula as text. Daly's series holds only while a save takes under twice the MTBF."""
     return "mtbf" if formula.name == "daly" and values["save_time"] >= 2 * values["mtbf"] else formula.text
 
 

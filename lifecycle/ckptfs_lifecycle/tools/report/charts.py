@@ -1,16 +1,18 @@
-"""Plots as inline SVG. Colours are classes in the page's style sheet, and each mark has a tooltip."""
+"""Draw charts as inline SVG with pygal. Colours are classes in page.css, and each mark has a tooltip."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
-from ckptfs.text.units import DAY, HOUR, LAST_DATE, MINUTE, format_duration, format_size
-from ckptfs_lifecycle.tools.report.markup import tag
+import pygal
+from markupsafe import Markup
 
-_WIDTH, _HEIGHT = 540, 190
-_LEFT, _RIGHT, _TOP, _BOTTOM = 68.0, 524.0, 12.0, 164.0
+from ckptfs.text.units import DAY, HOUR, LAST_DATE, MINUTE, format_duration, format_size
+
+_LABEL_WIDTH = 7
+"""The labels of the y axis are padded to this, so that the time axes of a run's charts line up."""
 _CLOCK_STEPS = [
     unit * count
     for unit, counts in (
@@ -24,6 +26,8 @@ _CLOCK_STEPS = [
 
 
 class Axis(NamedTuple):
+    """A range and its labels. pygal's own ticks are not round in minutes, hours or days."""
+
     low: float
     high: float
     ticks: dict[float, str]
@@ -73,63 +77,83 @@ def time_axis(first: float, last: float) -> Axis:
     return Axis(low, high, {tick: date(tick, form) for tick in ticks})
 
 
-class Plot:
-    def __init__(self, title: str, x: Axis, y: Axis) -> None:
-        self._title, self._across, self._up = title, x, y
+class Figure(NamedTuple):
+    title: str
+    legend: dict[str, str]
+    """The label of each style that is drawn."""
+    svg: Markup | None
+    """None if there is nothing to draw."""
+
+
+class _Chart:
+    def __init__(self, kind: Any, title: str, x: Axis, y: Axis) -> None:
+        self._title = title
         self._legend: dict[str, str] = {}
-        self._svg = tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-        for value, label in y.ticks.items():
-            self._svg.append(tag("line.grid", x1=_LEFT, x2=_RIGHT, y1=self._y(value), y2=self._y(value)))
-            self._svg.append(tag("text", label, x=_LEFT - 8, y=self._y(value) + 4, text_anchor="end"))
-        for value, label in x.ticks.items():
-            at = self._x(value)
-            self._svg.append(tag("line.grid", x1=at, x2=at, y1=_BOTTOM, y2=_BOTTOM + 4))
-            self._svg.append(tag("text", label, x=at, y=_BOTTOM + 18, text_anchor="middle"))
+        self._styles: list[str] = []
+        self._chart = kind(
+            width=540,
+            height=190,
+            margin=4,
+            margin_right=16,
+            show_legend=False,
+            truncate_label=-1,
+            xrange=(x.low, x.high),
+            range=(y.low, y.high),
+            x_labels=[{"value": value, "label": label} for value, label in x.ticks.items()],
+            y_labels=[{"value": at, "label": label.rjust(_LABEL_WIDTH)} for at, label in y.ticks.items()],
+        )
 
-    def _x(self, value: float) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * (value - self._across.low) / (self._across.high - self._across.low)
+    def _add(self, style: str, label: str | None, values: Sequence[object], **options: object) -> None:
+        if values:
+            self._chart.add(style, values, **options)
+            self._styles.append(style)
+            self._legend |= {style: label} if label else {}
 
-    def _y(self, value: float) -> float:
-        return _BOTTOM - (_BOTTOM - _TOP) * value / self._up.high
+    def figure(self) -> Figure:
+        self._chart.add_xml_filter(self._for_page)
+        svg = self._chart.render(disable_xml_declaration=True)
+        return Figure(self._title, self._legend, Markup(svg))  # The XML serialiser has escaped the text.
 
-    def _points(self, points: Sequence[tuple[float, float]]) -> str:
-        return " ".join(f"{self._x(x):.1f},{self._y(y):.1f}" for x, y in points)
-
-    def name(self, style: str, label: str) -> None:
-        self._legend[style] = label
-
-    def dot(self, style: str, x: float, y: float, tip: str, radius: float = 3.5) -> None:
-        self._svg.append(tag(f"circle.{style}", tag("title", tip), cx=self._x(x), cy=self._y(y), r=radius))
-
-    def line(self, style: str, points: Sequence[tuple[float, float]]) -> None:
-        self._svg.append(tag(f"polyline.{style}", points=self._points(points)))
-
-    def area(self, style: str, points: Sequence[tuple[float, float]]) -> None:
-        outline = [(points[0][0], 0), *points, (points[-1][0], 0)]
-        self._svg.append(tag(f"polygon.{style}", points=self._points(outline)))
-        self.line(style, points)
-
-    def bar(self, style: str, x: float, y: float, width: float, tip: str) -> None:
-        pixels, top = min(max(self._x(x + width) - self._x(x), 0.5), 28.0), self._y(y)
-        box = {"x": self._x(x) - pixels / 2, "y": top, "width": pixels, "height": _BOTTOM - top}
-        self._svg.append(tag(f"rect.{style}", tag("title", tip), **box))
-
-    def band(self, style: str, start: float, end: float, tip: str) -> None:
-        width = max(self._x(end) - self._x(start), 2.0)
-        box = {"x": self._x(start), "y": _TOP, "width": width, "height": _BOTTOM - _TOP}
-        self._svg.append(tag(f"rect.band.{style}", tag("title", tip), **box))
-
-    def limit(self, y: float, label: str) -> None:
-        self._svg.append(tag("line.limit", x1=_LEFT, x2=_RIGHT, y1=self._y(y), y2=self._y(y)))
-        self._svg.append(tag("text.limit", label, x=_LEFT + 4, y=self._y(y) - 5))
-
-    def figure(self) -> Element:
-        return tag("figure", tag("figcaption", tag("b", self._title), legend(self._legend)), self._svg)
+    def _for_page(self, svg: Element) -> Element:
+        """Drop pygal's script, style sheet and the data for its script, and give each series its style."""
+        svg[:] = svg.findall("g")
+        svg.attrib.update({"role": "img", "aria-label": self._title})
+        for group in svg.findall(".//g"):
+            unwanted = ("desc", "title") if group.get("class") == "guides" else ("desc",)
+            group[:] = [child for child in group if child.tag not in unwanted]
+        for index, style in enumerate(self._styles):
+            for group in svg.findall(f".//g[@class='series serie-{index} color-{index}']"):
+                group.set("class", f"series {style}")
+        return svg
 
 
-def legend(labels: dict[str, str]) -> Element:
-    return tag("span.legend", *(tag("span", tag(f"i.{style}"), text) for style, text in labels.items()))
+def _mark(style: str, value: tuple[float, ...], tooltip: str) -> dict[str, object]:
+    return {"value": value, "tooltip": tooltip, "node": {"class": style}}
 
 
-def empty(title: str, why: str) -> Element:
-    return tag("figure", tag("figcaption", tag("b", title)), tag("p.empty", why))
+class XYChart(_Chart):
+    def __init__(self, title: str, x: Axis, y: Axis) -> None:
+        super().__init__(pygal.XY, title, x, y)
+
+    def dots(
+        self, style: str, label: str, points: Iterable[tuple[float, float, str]], radius: float, *, join: bool
+    ) -> None:
+        """Each point is x, y and a tooltip."""
+        marks = [_mark(style, (x, y), tooltip) for x, y, tooltip in points]
+        self._add(style, label, marks, dots_size=radius, stroke=join)
+
+    def line(self, style: str, label: str, points: Sequence[tuple[float, float]], *, fill: bool) -> None:
+        self._add(style, label, points, show_dots=False, fill=fill)
+
+
+class BarChart(_Chart):
+    def __init__(self, title: str, x: Axis, y: Axis, width: float) -> None:
+        super().__init__(pygal.Histogram, title, x, y)
+        span = x.high - x.low
+        self._half = min(max(width, span / 1000), span / 18) / 2
+        self._add("extent", None, [(0, x.low, x.high)])  # A histogram ignores xrange.
+
+    def bars(self, style: str, label: str, points: Iterable[tuple[float, float, str]]) -> None:
+        """Each point is x, y and a tooltip."""
+        marks = [_mark(style, (y, x - self._half, x + self._half), tooltip) for x, y, tooltip in points]
+        self._add(style, label, marks)

@@ -2,15 +2,14 @@
 
 from itertools import pairwise
 from statistics import median
-from xml.etree.ElementTree import Element
 
 from ckptfs.text.units import format_duration, format_size
 from ckptfs_lifecycle.tools.report import charts
-from ckptfs_lifecycle.tools.report.charts import Axis, Plot
-from ckptfs_lifecycle.tools.report.facts import GONE, Row, Run
+from ckptfs_lifecycle.tools.report.charts import Axis, BarChart, Figure, XYChart
+from ckptfs_lifecycle.tools.report.data import GONE, Row, Run
 from ckptfs_lifecycle.tools.report.recovery import Miss
 
-_FATES = {
+_STATUS_LABELS = {
     "gone": "deleted",
     "delete": "to be pruned",
     "thin": "to be thinned",
@@ -19,10 +18,9 @@ _FATES = {
     "pending": "not yet durable",
     "bad": "damaged or set aside",
 }
-_NOT_SEEN = "Only the store that saw this run's saves knows this."
 
 
-def plots(run: Run, rpo: float | None, missed: list[Miss]) -> list[Element]:
+def plots(run: Run, rpo: float | None, missed: list[Miss]) -> list[Figure]:
     times = [row.at for row in run.rows] + [at for curve in run.curves for at, _ in curve]
     x = charts.time_axis(min(times), max(times))
     return [
@@ -33,7 +31,7 @@ def plots(run: Run, rpo: float | None, missed: list[Miss]) -> list[Element]:
     ]
 
 
-def fate(row: Row) -> str:
+def _status(row: Row) -> str:
     if row.state in ("damaged", "quarantined"):
         return "bad"
     if row.state in ("local", "writing"):
@@ -41,20 +39,23 @@ def fate(row: Row) -> str:
     return "gone" if row.state == GONE else row.action or "present"
 
 
-def _checkpoints(rows: list[Row], x: Axis) -> Element:
-    """By step. A checkpoint without one stands at the step before it, and a run without any is counted."""
+def _checkpoints(rows: list[Row], x: Axis) -> Figure:
+    """Plot checkpoints by step. One without a step gets the step before; a run without any is counted."""
     stepped = any(row.step is not None for row in rows)
     heights = [0]
     for number, row in enumerate(rows, 1):
         heights.append(max(0, heights[-1] if row.step is None else row.step) if stepped else number)
     places = list(zip(rows, heights[1:], strict=True))
-    plot = Plot(f"Checkpoints by {'step' if stepped else 'number'}", x, charts.count_axis(max(heights)))
-    for style, label in _FATES.items():
-        for row, height in (place for place in places if fate(place[0]) == style):
-            why = f" by {', '.join(row.kept_by)}" if style == "keep" else ""
-            plot.name(style, label)
-            plot.dot(style, row.at, height, f"{row.path}: {label}{why}", 2.5 if style == "gone" else 4.0)
-    return plot.figure()
+    chart = XYChart(f"Checkpoints by {'step' if stepped else 'number'}", x, charts.count_axis(max(heights)))
+    for style, label in _STATUS_LABELS.items():
+        points = [(row.at, height, _tooltip(row, style)) for row, height in places if _status(row) == style]
+        chart.dots(style, label, points, 2.5 if style == "gone" else 4.0, join=False)
+    return chart.figure()
+
+
+def _tooltip(row: Row, style: str) -> str:
+    why = f" by {', '.join(row.kept_by)}" if style == "keep" else ""
+    return f"{row.path}: {_STATUS_LABELS[style]}{why}"
 
 
 def describe(miss: Miss) -> str:
@@ -64,50 +65,49 @@ def describe(miss: Miss) -> str:
     )
 
 
-def _recovery(run: Run, x: Axis, rpo: float | None, missed: list[Miss]) -> Element:
+def _recovery(run: Run, x: Axis, rpo: float | None, missed: list[Miss]) -> Figure:
     if not run.curves:
-        return charts.empty("Recovery point", _NOT_SEEN)
+        return Figure("Recovery point", {}, None)
     worst = max(age for curve in run.curves for _, age in curve)
     in_sight = rpo if rpo and rpo < 10 * worst else 0  # A distant objective would flatten the curve.
-    plot = Plot("Recovery point", x, charts.duration_axis(max(worst, in_sight * 1.1)))
-    plot.name("age", "age of the newest durable save")
-    for miss in missed:
-        plot.name("missed", "RPO missed")
-        plot.band("missed", miss.start, miss.end, describe(miss))
+    y = charts.duration_axis(max(worst, in_sight * 1.1))
+    chart = XYChart("Recovery point", x, y)
     for curve in run.curves:
-        plot.area("age", curve)
+        chart.line("age", "age of the newest durable save", curve, fill=True)
+    for miss in missed:
+        chart.line("missed", "RPO missed", [(miss.start, y.high), (miss.end, y.high)], fill=True)
+    peaks = [(miss.end, miss.worst, describe(miss)) for miss in missed]
+    chart.dots("missed", "RPO missed", peaks, 3.0, join=False)
     if in_sight:
-        plot.limit(in_sight, f"RPO {format_duration(in_sight)}")
-    return plot.figure()
+        limit = [(x.low, in_sight), (x.high, in_sight)]
+        chart.line("limit", f"RPO {format_duration(in_sight)}", limit, fill=False)
+    return chart.figure()
 
 
-def _bytes(rows: list[Row], x: Axis) -> Element:
-    plot = Plot("Raw against stored", x, charts.size_axis(max(max(r.size, r.stored or 0) for r in rows)))
+def _bytes(rows: list[Row], x: Axis) -> Figure:
+    y = charts.size_axis(max(max(row.size, row.stored or 0) for row in rows))
     width = 0.7 * median([b.at - a.at for a, b in pairwise(rows)] or [x.high - x.low])
-    plot.name("raw", "raw")
-    for row in rows:
-        plot.bar("raw", row.at, row.size, width, f"{row.path}: {format_size(row.size)}")
-    for row in rows:
-        if row.stored is not None:
-            tip = f"{row.path}: {format_size(row.size)} stored as {format_size(row.stored)}"
-            plot.name("stored", "stored, if still in the remote")
-            plot.bar("stored", row.at, row.stored, width, tip)
-    return plot.figure()
+    chart = BarChart("Raw against stored", x, y, width)
+    chart.bars("raw", "raw", [(row.at, row.size, f"{row.path}: {format_size(row.size)}") for row in rows])
+    stored = [
+        (row.at, row.stored, f"{row.path}: {format_size(row.size)} stored as {format_size(row.stored)}")
+        for row in rows
+        if row.stored is not None
+    ]
+    chart.bars("stored", "stored, if still in the remote", stored)
+    return chart.figure()
 
 
-def _times(rows: list[Row], x: Axis) -> Element:
+def _times(rows: list[Row], x: Axis) -> Figure:
     timed = [(row, row.save) for row in rows if row.save]
     series = {
         ("upload", "whole to durable"): [(r, t) for r, s in timed if (t := s.upload_seconds) is not None],
         ("save", "save"): [(r, t) for r, s in timed if (t := s.save_seconds) is not None],
     }
     if not (every := [seconds for points in series.values() for _, seconds in points]):
-        return charts.empty("Save and upload times", _NOT_SEEN)
-    plot = Plot("Save and upload times", x, charts.duration_axis(max(every)))
-    for (style, label), points in series.items():
-        if points:
-            plot.name(style, label)
-            plot.line(style, [(row.at, seconds) for row, seconds in points])
-        for row, seconds in points:
-            plot.dot(style, row.at, seconds, f"{row.path}: {label} {format_duration(seconds)}", 2.5)
-    return plot.figure()
+        return Figure("Save and upload times", {}, None)
+    chart = XYChart("Save and upload times", x, charts.duration_axis(max(every)))
+    for (style, label), times in series.items():
+        points = [(row.at, took, f"{row.path}: {label} {format_duration(took)}") for row, took in times]
+        chart.dots(style, label, points, 2.5, join=True)
+    return chart.figure()

@@ -1,8 +1,8 @@
-"""The recovery point over time: the age of the newest durable save. Pure.
+"""Compute the recovery point over time, which is the age of the newest durable save.
 
-It is drawn for each stretch in which a job worked on a run: from its first save, or from when it resumed,
-until its last save is durable and it has ended. Outside them there is no work to lose, so a finished run
-misses nothing.
+A curve covers each stretch in which a job worked on a run: from its first save, or from when it resumed,
+until its last save is durable and the job has ended. Outside those stretches there is no work to lose, so a
+finished run misses nothing.
 """
 
 from bisect import bisect_left, bisect_right
@@ -18,6 +18,8 @@ Curve = list[tuple[float, float]]
 
 
 class Miss(NamedTuple):
+    """A period in which the recovery point was older than its objective."""
+
     start: float
     end: float
     worst: float
@@ -26,7 +28,9 @@ class Miss(NamedTuple):
 def recovery_point(
     saves: Sequence[Save], waiting: Collection[int], starts: Sequence[Start], now: float
 ) -> dict[str, list[Curve]]:
-    """By run. `saves` are oldest first, and `waiting` names the generations that are yet to be uploaded.
+    """Return the curves of each run.
+
+    `saves` are oldest first, and `waiting` names the generations that are yet to be uploaded.
 
     A job in `starts` that is still running must come with `now` as its end.
     A save that this store only found in the remote is left out: its neighbours may have been pruned.
@@ -63,20 +67,20 @@ def _began(save: Save) -> float:
     return min(save.started_at or save.whole_at, save.whole_at)
 
 
-def _arrived(save: Save) -> float:
+def _durable_at(save: Save) -> float:
     return max(save.durable_at or 0, save.whole_at)
 
 
 def _settled_at(saves: Sequence[Save], waiting: Collection[int], now: float) -> float:
     """When the last save that still matters became durable."""
     last = next((save for save in reversed(saves) if save.durable or save.generation in waiting), saves[-1])
-    return max(saves[-1].whole_at, now if last.generation in waiting else _arrived(last))
+    return max(saves[-1].whole_at, now if last.generation in waiting else _durable_at(last))
 
 
 def _curve(saves: Sequence[Save], resumed_at: float, end: float) -> Curve:
     safe = min(resumed_at, _began(saves[0]))
     curve = [(safe, 0.0)]
-    for at, whole_at in sorted((_arrived(save), save.whole_at) for save in saves if save.durable):
+    for at, whole_at in sorted((_durable_at(save), save.whole_at) for save in saves if save.durable):
         if whole_at > safe and at <= end:
             curve += [(at, at - safe), (at, at - whole_at)]
             safe = whole_at

@@ -1,4 +1,4 @@
-"""What the page shows, as plain values."""
+"""Gather what the report shows, as plain values."""
 
 import os
 import time
@@ -18,7 +18,7 @@ from ckptfs_lifecycle.checkpoints.history import Drill, Save
 from ckptfs_lifecycle.monitor.objectives import Objectives, objectives_of
 from ckptfs_lifecycle.retention import pruner
 from ckptfs_lifecycle.retention.policy import policy_for
-from ckptfs_lifecycle.tools.report.recovery import Curve, recovery_point
+from ckptfs_lifecycle.tools.report.recovery import Curve, Miss, misses, recovery_point
 
 GONE = "gone"
 
@@ -28,7 +28,7 @@ class Row:
     """One checkpoint, present or past."""
 
     path: str
-    """As a person should see it."""
+    """Escaped for display."""
     step: int | None
     at: float
     size: int
@@ -48,9 +48,13 @@ class Run:
     rows: list[Row]
     curves: list[Curve]
 
+    @property
+    def worst_recovery_point(self) -> float | None:
+        return max((age for curve in self.curves for _, age in curve), default=None)
+
 
 @dataclass
-class Facts:
+class Report:
     top: str
     now: float
     remotes: list[str]
@@ -59,15 +63,18 @@ class Facts:
     savings: Savings
     drill: Drill | None
     runs: list[Run] = field(default_factory=list)
-    """The one saved last comes first."""
+    """The run that saved last comes first."""
     problems: list[str] = field(default_factory=list)
 
+    def missed_in(self, run: Run) -> list[Miss]:
+        return misses(run.curves, self.objectives.rpo) if self.objectives.rpo else []
 
-def gather(store: Store, top: bytes) -> Facts:
-    """It asks nothing of the remote that it cannot do without, so it works in an outage."""
-    reports.list_checkpoints(store, top)  # It judges what has changed, and refuses a path that is not there.
+
+def gather(store: Store, top: bytes) -> Report:
+    """Collect the runs at or below `top`. This avoids the remote where it can, to work in an outage."""
+    reports.list_checkpoints(store, top)  # This validates what has changed, and refuses a missing path.
     catalog, urls = store.catalog, [spec.url for spec in specs_in_use(store)]
-    facts = Facts(
+    report = Report(
         show(top),
         time.time(),
         urls,
@@ -89,16 +96,16 @@ def gather(store: Store, top: bytes) -> Facts:
         row.save, row.at = save, save.whole_at
     for (run, _, _), row in present.items():
         rows[run].append(row)
-    _apply_policies(store, generations, found, facts.problems)
+    _apply_policies(store, generations, found, report.problems)
     live = history.live_jobs(store)
-    starts = [each._replace(ended_at=facts.now) if each in live else each for each in history.starts(store)]
+    starts = [each._replace(ended_at=report.now) if each in live else each for each in history.starts(store)]
     waiting = {row.save.generation for row in present.values() if row.save and row.state == "local"}
-    curves = recovery_point(saves, waiting, starts, facts.now)
+    curves = recovery_point(saves, waiting, starts, report.now)
     for run, members in rows.items():
         members.sort(key=lambda row: row.at)
-        facts.runs.append(Run(show(os.fsencode(run)), members, curves.get(run, [])))
-    facts.runs.sort(key=lambda run: -run.rows[-1].at)
-    return facts
+        report.runs.append(Run(show(os.fsencode(run)), members, curves.get(run, [])))
+    report.runs.sort(key=lambda run: -run.rows[-1].at)
+    return report
 
 
 def _identity(generation: Generation) -> tuple[str, int, int]:
