@@ -118,7 +118,7 @@ class Node:
         self.store.catalog.nodes.beat(mounted=True, lease=_LEASE)
         fail_overdue_nodes(self.store)
         self._uploader.step()
-        self._tier.tend()
+        self._tier.maintain()
         self.store.catalog.versions.unsynced(0)
         self.store.collect_garbage(wait=False)
         self._files.clean_up()

@@ -93,7 +93,7 @@ class Handle(NamedTuple):
     hot: int
     writable: bool
     seen_as: int
-    """The number by which the kernel knows its file. See mount/aliases.py."""
+    """The number by which the kernel knows its file. See mount/vfs/aliases.py."""
 
 
 def join(parent: bytes, name: bytes) -> bytes:

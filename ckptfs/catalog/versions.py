@@ -68,7 +68,7 @@ class Versions:
             )
             return bool(tx.row(query, one, other))
 
-    def is_crowded_elsewhere(self, version: int) -> bool:
+    def shares_hot_file_elsewhere(self, version: int) -> bool:
         """Say whether another node has a version in a hot file that has a writer or a second version."""
         with self._db.read() as tx:
             query = (
@@ -171,7 +171,7 @@ class Versions:
         with self._db.write() as tx:
             tx.run_among("UPDATE versions SET durable = 1 WHERE id IN ({})", versions)
 
-    def vacate(self, version: int) -> list[bytes]:
+    def renumber(self, version: int) -> list[bytes]:
         """Free an id that another catalog has given to other content. Return its holders, who keep the id.
 
         The content moves to a new id, and its inode follows.
@@ -186,7 +186,7 @@ class Versions:
             mark_maybe_unreferenced(tx, moved)
             return tx.column("SELECT holder FROM holds WHERE version = ?", version)
 
-    def hold(self, holder: bytes, versions: Iterable[int]) -> None:
+    def add_refs(self, holder: bytes, versions: Iterable[int]) -> None:
         """Add references from `holder` to these versions, in short transactions."""
         rows = ((holder, version) for version in versions)
         while batch := list(islice(rows, BATCH)):

@@ -1,1 +1,1 @@
-"""One node's directory: its catalog, its hot files, and its way to the remotes."""
+"""One node's directory: its catalog, its hot files, and its connections to the remotes."""

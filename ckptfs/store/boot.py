@@ -1,4 +1,4 @@
-"""Whether the machine has restarted, after which files that were not synced are in doubt."""
+"""Detects a restart of the machine, after which files that were not synced cannot be trusted."""
 
 from pathlib import Path
 
@@ -11,5 +11,5 @@ def boot_id() -> str:
 
 
 def has_rebooted(catalog: Catalog) -> bool:
-    """Whether the machine has restarted since the store was last taken."""
+    """Say whether the machine has restarted since the store was last opened for writing."""
     return catalog.get(BOOT) not in (None, boot_id())

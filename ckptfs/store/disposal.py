@@ -37,7 +37,7 @@ def collect_garbage(hot_files: HotFiles, *, wait: bool = True) -> None:
 def _empty_trash(hot_files: HotFiles) -> None:
     """Unlink the hot files that the catalog lists as trash."""
     if trash := hot_files.catalog.versions.trash():
-        hot_files.catalog.sync()  # Else power loss could bring back a name whose bytes are gone.
+        hot_files.catalog.sync()  # Otherwise power loss could bring back a name whose bytes are gone.
         for hot in trash:
             hot_files.path(hot).unlink(missing_ok=True)
             hot_files.failure_path(hot).unlink(missing_ok=True)
@@ -45,7 +45,7 @@ def _empty_trash(hot_files: HotFiles) -> None:
 
 
 def version_names(catalog: Catalog, versions: Collection[int]) -> dict[int, bytes]:
-    """A path for each version that is in the tree, or was in a checkpoint. The user has deleted the rest."""
+    """Return a path for each version that is in the tree or in a generation. The user deleted the rest."""
     names = {version: paths[0] for version, paths in catalog.tree.paths_of_versions(versions).items()}
     if missing := set(versions) - names.keys():
         for g in catalog.generations.under():
@@ -53,8 +53,8 @@ def version_names(catalog: Catalog, versions: Collection[int]) -> dict[int, byte
     return names
 
 
-class Holdings:
-    """The hot files of one node or of all, with their names, taken before the catalog forgets those."""
+class HotFilePaths:
+    """The hot files of one node or of all, with their paths, read before the catalog forgets the paths."""
 
     def __init__(self, catalog: Catalog, node: int | None = None) -> None:
         self._catalog, self._inventory = catalog, Inventory(catalog)
@@ -64,7 +64,7 @@ class Holdings:
         self._open = {f.id: path for f in self.files if f.writer for path in catalog.tree.paths(f.writer)}
 
     def only_copies(self, is_replaceable: Callable[[int], bool]) -> dict[int, bytes]:
-        """Name each hot file that has bytes which the user has not deleted, and which are not replaceable."""
+        """Return a path for each hot file whose bytes the user has not deleted and nothing can replace."""
         found = {
             file.id: self._names[version]
             for file in self.files
@@ -74,7 +74,7 @@ class Holdings:
         return found | self._open
 
     def give_up(self, files: Iterable[HotFile], only_copies: Mapping[int, bytes]) -> None:
-        """Drop these from the catalog. Their nodes will set the only copies aside, and unlink the others."""
+        """Drop `files` from the catalog. Their nodes will set the only copies aside, and unlink the rest."""
         notes: dict[int, list[tuple[str, int]]] = {}
         with self._catalog.write() as tx:
             for file in files:
@@ -88,7 +88,7 @@ class Holdings:
 
 
 def set_aside_unknown(hot_files: HotFiles, tell: Callable[[str], None], cause: str) -> None:
-    """Move out of hot/ each file that the catalog does not know. `cause` says why it gave some up."""
+    """Move out of hot/ each file that the catalog does not list. `cause` says why it dropped some."""
     catalog, aside = hot_files.catalog, SetAside(hot_files)
     with catalog.write() as tx:  # A file is made inside the transaction that enters it.
         known = set(map(str, (*catalog.versions.hot_files(), *catalog.versions.trash())))
@@ -156,7 +156,7 @@ class SetAside:
             sync_path(self._changed.pop())
 
     def _place(self, name: bytes, source: Path) -> Path:
-        """A free path for `name`, in a directory that exists."""
+        """Return a free path for `name`, in a directory that exists."""
         first = self.path / os.fsdecode(name)
         self.path.mkdir(parents=True, exist_ok=True)
         try:

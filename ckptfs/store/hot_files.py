@@ -27,14 +27,14 @@ class HotFiles:
         return self.dir / str(hot)
 
     def failure_path(self, hot: int) -> Path:
-        """An empty file by which every process knows that the disk failed to write this hot file."""
+        """Return the empty marker file that tells every process that the disk failed to write a hot file."""
         return self.store_dir / f"failed-{hot}"
 
     def has_failed(self, hot: int) -> bool:
         return hot in self._failed or self.failure_path(hot).exists()
 
     def new(self, size: int = 0, *, complete: bool = True) -> int:
-        """Make a hot file of `size` zeros. The next mount removes it if nothing has come to use it."""
+        """Make a hot file of `size` zeros, and return its id. The next mount removes it if it is unused."""
         with self.catalog.write() as tx:
             # A catalog that has lost its last commits would hand out the name of a file that it forgot.
             while (taken := self.path(tx.last_id() + 1)).exists() and has_data(taken):
@@ -49,7 +49,7 @@ class HotFiles:
         return hot
 
     def copy(self, hot: int, size: int) -> int:
-        """Copy the start of a hot file into a new one, safe on the disk."""
+        """Copy the first `size` bytes of a hot file into a new, synced one, and return that one's id."""
         copy = self.new()
         try:
             with self.path(hot).open("rb") as source, self.path(copy).open("r+b") as target:
@@ -76,7 +76,7 @@ class HotFiles:
         sync_path(self.dir)
 
     def _record_failure(self, hot: int, error: OSError) -> None:
-        """Mark as damaged the versions in a hot file that were not yet safe. `sealing` marks later ones."""
+        """Mark as damaged the versions in a hot file that were not yet safe. seal.py marks later ones."""
         if not self.has_failed(hot):
             log.error("The disk failed to write %s: %s. Check the disk.", self.path(hot), error.strerror)
         self._failed.add(hot)

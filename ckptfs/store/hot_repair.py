@@ -1,4 +1,4 @@
-"""Checking hot files against their hashes, and fetching what they lack."""
+"""Checks hot files against their hashes, and fetches again the parts that are bad."""
 
 import fcntl
 import os
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ckptfs.catalog.catalog import Catalog
 from ckptfs.errors import Damaged
 from ckptfs.model import Version
 from ckptfs.repository.chunks import Extent
@@ -15,11 +16,11 @@ if TYPE_CHECKING:
     from ckptfs.data.read.reader import ChunkReader
 
 Fill = Callable[[list[Extent], int], None]
-"""Writes these extents into a file descriptor."""
+"""A function that writes the given extents into a file descriptor."""
 
 
 def stamp(path: Path) -> tuple[int, int, int] | None:
-    """What changes when anybody touches the file; None if it is gone."""
+    """Return a file's size and times, which change when anybody touches it, or None if it is gone."""
     try:
         found = path.stat()
     except FileNotFoundError:
@@ -28,7 +29,10 @@ def stamp(path: Path) -> tuple[int, int, int] | None:
 
 
 def is_being_repaired(hot_files: HotFiles, hot: int) -> bool:
-    """Ask inside the transaction that hands the file to writers, so that no repair can start unseen."""
+    """Say whether a hot file is locked for repair.
+
+    Call this in the transaction that gives the file to writers, so that no repair can start unseen.
+    """
     try:
         with hot_files.path(hot).open("rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -53,20 +57,20 @@ def downloading(reader: Callable[[], "ChunkReader"]) -> Fill:
 
 
 def repair_in_place(hot_files: HotFiles, version: Version, fill: Fill) -> bool | None:
-    """Check a version's hot file and repair it in place. Safe beside a mount.
+    """Check a version's hot file and repair it in place. This is safe while the store is mounted.
 
-    Return whether it was bad; or None, with nothing done, if the file has gone to a writer or been evicted.
+    Return whether the file was bad. Return None, with nothing done, if a writer has it or it was evicted.
     """
     assert version.hot is not None
     catalog, path = hot_files.catalog, hot_files.path(version.hot)
     with catalog.write():
-        if _sharers(hot_files, version) is None:
+        if _sharers(catalog, version) is None:
             return None
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         with catalog.write():
-            sharers = _sharers(hot_files, version)
+            sharers = _sharers(catalog, version)
         if sharers is None:
             return None
         length, longest = os.fstat(fd).st_size, max(sharer.size for sharer in sharers)
@@ -79,22 +83,22 @@ def repair_in_place(hot_files: HotFiles, version: Version, fill: Fill) -> bool |
             return False
         if resized:
             os.ftruncate(fd, version.size if length < version.size else longest)
-        return _repair(hot_files, version, fd, fill) or resized
+        return _repair(catalog, version, fd, fill) or resized
     finally:
         os.close(fd)
 
 
-def _sharers(hot_files: HotFiles, version: Version) -> list[Version] | None:
-    """The versions in this one's hot file, if it is still among them and nobody is writing there."""
-    sharers = hot_files.catalog.versions.on_hot_file(version.hot or 0)
-    at_work = any(inode.work == version.hot for inode in hot_files.catalog.tree.at_work())
+def _sharers(catalog: Catalog, version: Version) -> list[Version] | None:
+    """Return the versions in this one's hot file, or None if it has left the file or a writer has it."""
+    sharers = catalog.versions.on_hot_file(version.hot or 0)
+    at_work = any(inode.work == version.hot for inode in catalog.tree.at_work())
     return sharers if not at_work and any(sharer.id == version.id for sharer in sharers) else None
 
 
-def _repair(hot_files: HotFiles, version: Version, fd: int, fill: Fill) -> bool:
+def _repair(catalog: Catalog, version: Version, fd: int, fill: Fill) -> bool:
     from ckptfs.data.read.check import bad_ranges
 
-    bad = bad_ranges(fd, version.size, hot_files.catalog.chunks.extents(version.id))
+    bad = bad_ranges(fd, version.size, catalog.chunks.extents(version.id))
     for gap in (extent for extent in bad if not extent.hash):
         for offset in range(gap.offset, gap.offset + gap.size, 1 << 20):
             length = min(1 << 20, gap.offset + gap.size - offset)

@@ -1,4 +1,4 @@
-"""What a store in a cluster has in place of a catalog: where that is, and which node this is."""
+"""The file that a cluster's store has in place of a catalog: the server's URL, and this node's name."""
 
 import json
 import os

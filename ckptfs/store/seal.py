@@ -1,4 +1,4 @@
-"""Turning a file that is being written into a version."""
+"""Turns a file that is being written into a version."""
 
 import fcntl
 import os
@@ -12,10 +12,10 @@ from ckptfs.store.hot_files import HotFiles
 
 
 def has_writer(hot_files: HotFiles, hot: int) -> bool:
-    """Whether any process can still write to a hot file.
+    """Say whether any process can still write to a hot file.
 
-    Under passthrough a shared mapping outlives the last RELEASE. A read lease is refused while one
-    lives. The caller must ignore SIGIO, which a lease can raise.
+    Under passthrough a shared mapping outlives the last RELEASE. The kernel refuses a read lease while such a
+    mapping exists. The caller must ignore SIGIO, which a lease can raise.
     """
     try:
         fd = os.open(hot_files.path(hot), os.O_RDONLY)
@@ -26,7 +26,7 @@ def has_writer(hot_files: HotFiles, hot: int) -> bool:
     except BlockingIOError:
         return True
     except OSError:
-        pass  # No leases on this file system, and so no passthrough either.
+        pass  # This file system has no leases, and so no passthrough either.
     finally:
         os.close(fd)
     return False
@@ -52,12 +52,16 @@ def capture(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
 
 
 def capture_if_closed(hot_files: HotFiles, inode: int, *, even_empty: bool = False) -> bool:
-    """Before a save is destroyed: keep a file that was closed, though a forked child still has it open."""
-    with hot_files.catalog.write():
-        found = hot_files.catalog.tree.inode(inode)
+    """Capture a file that its writer has closed, though a forked child still has it open.
+
+    This is done before a save is destroyed. Return whether a version was made.
+    """
+    catalog = hot_files.catalog
+    with catalog.write():
+        found = catalog.tree.inode(inode)
         if not (found and found.work and found.closed_at and hot_files.path(found.work).exists()):
             return False
-        now, before = os.stat(hot_files.path(found.work)), hot_files.catalog.versions.find(found.version)
+        now, before = os.stat(hot_files.path(found.work)), catalog.versions.find(found.version)
         in_place = before is not None and before.hot == found.work
         captured = in_place and (now.st_size, now.st_mtime_ns) == (found.size, found.mtime)
         if captured or not (now.st_size or even_empty) or now.st_mtime > found.closed_at:
@@ -67,7 +71,7 @@ def capture_if_closed(hot_files: HotFiles, inode: int, *, even_empty: bool = Fal
 
 
 def safe_size(catalog: Catalog, inode: Inode) -> int | None:
-    """How much of the start of a file that is being written would survive power loss, if any."""
+    """Return how many of the first bytes of an open file would survive power loss, or None."""
     before = catalog.versions.find(inode.version) if inode.version else None
     if before and before.hot == inode.work and before.synced:
         return max(before.size, inode.fsynced_size or 0)
@@ -77,26 +81,26 @@ def safe_size(catalog: Catalog, inode: Inode) -> int | None:
 def seal(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
     """End the writing of a file. Its hot file now belongs to its new version."""
     assert inode.work is not None
-    with hot_files.catalog.write():
-        if hot_files.catalog.shared and not (
-            (now := hot_files.catalog.tree.inode(inode.id)) and now.work == inode.work
-        ):
+    catalog = hot_files.catalog
+    with catalog.write():
+        if catalog.shared and not ((now := catalog.tree.inode(inode.id)) and now.work == inode.work):
             return  # Another node has taken the file meanwhile.
-        if not (path := hot_files.path(inode.work)).exists():  # Removed from outside.
+        if not (path := hot_files.path(inode.work)).exists():  # It was removed from outside.
             path.touch(0o600)
             fields = {"stored": 0, "damaged": 1}
-        safe = safe_size(hot_files.catalog, inode)
-        recorded = any(version.synced for version in hot_files.catalog.versions.on_hot_file(inode.work))
+        safe = safe_size(catalog, inode)
+        recorded = any(version.synced for version in catalog.versions.on_hot_file(inode.work))
         if not (fields or recorded) and inode.fsynced_size == path.stat().st_size:
             with suppress(OSError):
                 hot_files.sync(inode.work)  # The worker that knew whether it has changed since has died.
                 fields = {"synced": 1}
         capture(hot_files, inode, **fields)
-        hot_files.catalog.tree.update(inode.id, None, work=None, closed_at=None, fsynced_size=safe)
-        hot_files.catalog.versions.use_hot(inode.work, complete=True)
+        catalog.tree.update(inode.id, None, work=None, closed_at=None, fsynced_size=safe)
+        catalog.versions.use_hot(inode.work, complete=True)
 
 
 def begin(catalog: Catalog, inode: int, hot: int) -> None:
+    """Record that an inode is now being written in the hot file `hot`."""
     same_file = bool(catalog.versions.on_hot_file(hot))
     catalog.tree.update(
         inode, None, work=hot, work_at=time.time(), **({} if same_file else {"fsynced_size": None})

@@ -68,10 +68,10 @@ class Store:
         scratch: bool = False,
         mounting: bool = False,
     ) -> None:
-        """Only a store that is `mounting` may go over to another catalog."""
+        """Open the store at `path`. Only a store that is `mounting` may switch to another catalog."""
         self.path = path
         self.flags = {name: value for name, value in (flags or {}).items() if name != "catalog"}
-        """Fit to show, and to pass on a command line: the catalog's URL may hold a password."""
+        """The flags that are safe to show and to pass on, so not the catalog's URL with its password."""
         self.config_path = path / "config.toml"
         self.log_path = path / "ckptfs.log"
         self.settings: Settings = load_settings(config or self.config_path, flags or {})
@@ -95,7 +95,7 @@ class Store:
             self.catalog.sync()
             sync_path(path)
         self.id: str = self.catalog.get(STORE_ID)
-        """What the remote's lease knows this writer by. The nodes of a cluster have the same."""
+        """The id by which the remote's lease knows this writer. The nodes of a cluster have the same."""
         if self._membership and self.knows_hot_files:
             self.adopt_catalog()
         elif self._membership and not mounting:
@@ -107,7 +107,7 @@ class Store:
         self.hot_files = HotFiles(path, self.catalog)
 
     def _find_membership(self, *, served: bool) -> Membership | None:
-        """A store remembers its catalog, and one that is mounted keeps it whatever is asked for."""
+        """Return the shared catalog to use, if any. A mounted store keeps its own, whatever is asked for."""
         known, url = Membership.read(self.path), self.settings.catalog
         if url is None or served or (is_store(self.path) and self.is_mounted):
             return known
@@ -126,10 +126,11 @@ class Store:
 
     @property
     def knows_hot_files(self) -> bool:
-        """False if they were made under another catalog, such as a database that has been lost."""
+        """False if the hot files were made under another catalog, such as a database that has been lost."""
         return self._membership is None or self._membership.catalog in (None, self.id)
 
     def adopt_catalog(self) -> None:
+        """Record that the hot files now belong to the catalog in use."""
         assert self._membership is not None
         self._membership = self._membership._replace(catalog=self.id)
         if self._membership != Membership.read(self.path):
@@ -153,7 +154,7 @@ class Store:
         return is_held(self.path, Lock.MOUNT)
 
     def remote_specs(self) -> tuple[RemoteSpec, ...]:
-        """The remotes that were asked for, else those last used, else a directory inside the store."""
+        """Return the remotes that were asked for, else those last used, else a directory in the store."""
         if self.settings.remotes:
             return self.settings.remotes
         urls = self.catalog.get(REMOTES) or [str(self.path / "remote")]

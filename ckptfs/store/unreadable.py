@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def unreadable(catalog: Catalog) -> dict[int, str]:
-    """The cause for each version that could not be read, and that is still to be uploaded."""
+    """Return the cause for each version that could not be read, and that is still to be uploaded."""
     with catalog.read() as tx:
         causes: dict[int, str] = dict(tx.get(UNREADABLE))
         waiting = (v for v in catalog.versions.among(causes) if not (v.stored or v.damaged))
@@ -29,7 +29,7 @@ def hold_back(catalog: Catalog, causes: Mapping[int, str]) -> None:
 
 
 def problem(catalog: Catalog) -> str | None:
-    """What to tell the user while such a file is in the tree."""
+    """Return what to tell the user while such a file is in the tree, or None."""
     with catalog.read():
         causes = unreadable(catalog)
         shown = sorted(catalog.tree.paths_of_versions(causes))

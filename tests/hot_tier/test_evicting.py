@@ -73,7 +73,7 @@ def test_the_newest_checkpoint_and_its_keyframes_outlast_younger_files(mount):
     (mount.dir / "run/step-1.safetensors").unlink()
     (mount.dir / "run/step-2.safetensors").unlink()
     mount.sync()
-    HotTier(mount.store).tend()
+    HotTier(mount.store).maintain()
     assert mount.catalog.chunks.keyframe_versions()
     shutil.rmtree(mount.dir / "run")
     eventually(lambda: not mount.catalog.chunks.keyframe_versions())
@@ -155,7 +155,7 @@ def test_what_was_prefetched_is_not_evicted_in_advance(mount):
     mount.sync()
     eventually(lambda: used(mount) <= HOT_SIZE - 3 * MIB)
     prefetcher.prefetch(mount.store, b"run")
-    HotTier(mount.store).tend()
+    HotTier(mount.store).maintain()
     assert used(mount) == 3 * MIB
 
 
@@ -171,5 +171,5 @@ def test_holes_take_no_room(mount):
     (mount.dir / "sparse").write_bytes(b"start")
     os.truncate(mount.dir / "sparse", 1 << 40)
     mount.sync()
-    HotTier(mount.store).tend()
+    HotTier(mount.store).maintain()
     assert hot_names(mount.catalog) == {"kept", "sparse"}

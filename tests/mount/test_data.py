@@ -145,7 +145,7 @@ def test_an_edit_spares_a_version_that_is_not_yet_durable(mount, top, tmp_path, 
     for path in (top / "file", tmp_path / "twin"):
         path.write_bytes(OLD)
     old = mount.version(top / "file").id
-    mount.catalog.versions.hold(b"test", [old])
+    mount.catalog.versions.add_refs(b"test", [old])
     same = edit(top / "file") == edit(tmp_path / "twin")
     assert same and (top / "file").read_bytes() == (tmp_path / "twin").read_bytes()
     kept = mount.store.hot_files.path(mount.catalog.versions[old].hot).read_bytes()

@@ -267,7 +267,7 @@ def test_maintenance_prunes_reports_denials_and_then_leaves_the_remote_alone(vol
 
 def test_a_restore_holds_its_files_only_while_it_runs(volume, kept):
     versions = volume.store.catalog.versions
-    versions.hold(b"restore " + b"\xff" * 16, [version.id for version in versions.all()])
+    versions.add_refs(b"restore " + b"\xff" * 16, [version.id for version in versions.all()])
     volume.remove("run")
     with shared_by_another_process(volume.store.catalog, Lock.RESTORE):
         volume.gc()

@@ -55,13 +55,13 @@ class Applier:
         validate.check_id(number, self._snapshot.last_id)
         known = versions.find(number)
         if known and (not known.stored or (known.size, chunks.extents(number)) != content[:2]):
-            self._displaced |= {holder[1:] for holder in versions.vacate(number) if holder[:1] == b"r"}
+            self._displaced |= {holder[1:] for holder in versions.renumber(number) if holder[:1] == b"r"}
             known = None
         if known is None:
             versions.add(content.size, None, number)
             chunks.set_extents(number, content.extents)
         versions.update(number, stored=1, durable=1, nans=content.nans, sha256=content.sha256)
-        versions.hold(_HOLDER, [number])  # Letting go then has it reaped, if nothing names it.
+        versions.add_refs(_HOLDER, [number])  # Letting go then has it reaped, if nothing names it.
 
     def _require(self, version: int) -> None:
         """A version that nothing named has been reaped here, although the writer still had it."""

@@ -89,7 +89,7 @@ def spare_copies(store: Store, generation: Generation, *, every: bool = False) -
             every
             or shares
             or catalog.tree.inode_of_version(number)
-            or catalog.versions.is_crowded_elsewhere(number)
+            or catalog.versions.shares_hot_file_elsewhere(number)
         ):
             if version.elsewhere:
                 raise Changed(

@@ -99,8 +99,8 @@ def surveyed(store: Store, also: Callable[[View], Iterable[int]] | None = None) 
                     view = _look(store, layouts)
                     seen = also(view) if also else None
                 sighted = (v for s in view.checkpoints.values() if s for v in s.versions().values())
-                catalog.versions.hold(_HOLDER, sighted)
-                catalog.versions.hold(CHANGE_SET_HOLDER, seen or ())
+                catalog.versions.add_refs(_HOLDER, sighted)
+                catalog.versions.add_refs(CHANGE_SET_HOLDER, seen or ())
             with Contents(store) as contents:
                 view.unjudged = Ledger(store, layouts, contents).update(view.frozen, view.checkpoints)
         finally:

@@ -4,7 +4,7 @@ import logging
 
 from ckptfs.catalog.state import OWN_LOSS
 from ckptfs.model import Inode, show
-from ckptfs.store.disposal import Holdings, version_names
+from ckptfs.store.disposal import HotFilePaths, version_names
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
 from ckptfs_lifecycle.heal.revert import revert
@@ -25,10 +25,10 @@ def fail_overdue_nodes(store: Store) -> None:
 
 def _bury(store: Store, node: int) -> str:
     catalog, finder = store.catalog, Finder(store, Layouts(store.settings.layouts))
-    holdings = Holdings(catalog, node)
-    durable = {version.id for version in catalog.versions.among(holdings.versions) if version.durable}
+    hot_paths = HotFilePaths(catalog, node)
+    durable = {version.id for version in catalog.versions.among(hot_paths.versions) if version.durable}
     safe = durable - catalog.chunks.with_bad_extents(durable)
-    only_copies = holdings.only_copies(safe.__contains__)
+    only_copies = hot_paths.only_copies(safe.__contains__)
     for inode in catalog.handles.clear(node):
         catalog.tree.forget_if_unused(inode)
     closed = [v.id for v in catalog.versions.unstored() if v.node == node and not v.damaged]
@@ -49,7 +49,7 @@ def _bury(store: Store, node: int) -> str:
                     broken.add(finder.locate(path, found))
                 else:
                     revert(store, path)
-    holdings.give_up(holdings.files, only_copies)
+    hot_paths.give_up(hot_paths.files, only_copies)
     message = f"{catalog.nodes.host(node)} has been silent for longer than its lease, and is taken for dead."
     if lost:
         more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""

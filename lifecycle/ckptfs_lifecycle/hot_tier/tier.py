@@ -1,7 +1,7 @@
 """Keeps the hot files within `hot_size` and the disk. docs/reference/hot-tier.md gives the rules.
 
-Writes go straight to the disk, so room can only be made before them. The mover does that in advance (`tend`).
-The worker checks each new file (`admit`), in case saves come faster than the mover checks.
+Writes go straight to the disk, so room can only be made before them. The mover does that in advance
+(`maintain`). The worker checks each new file (`admit`), in case saves come faster than the mover checks.
 """
 
 import errno
@@ -90,7 +90,7 @@ class HotTier:
         used = self._meter.exactly()
         return self._room()._replace(used=used).capacity
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         """Make room for the next save, and report a lack of it. The mover calls this twice a second."""
         self._deleted.evict()
         if self._room().short(self._next_save()):

@@ -42,7 +42,7 @@ def take_change_set(store: Store, *, newest_first: bool) -> Iterator[ChangeSet]:
     try:
         with surveyed(store, cutter.read_tree) as view:
             cut = cutter.finish(view, newest_first=newest_first)
-            store.catalog.versions.hold(CHANGE_SET_HOLDER, cut.versions)
+            store.catalog.versions.add_refs(CHANGE_SET_HOLDER, cut.versions)
         yield cut
     finally:
         store.catalog.versions.release(CHANGE_SET_HOLDER)

@@ -72,7 +72,7 @@ class Mover:
         store, pace = self._store, self._node.chore_seconds
         self._node.start()
         self._every(lambda: pace, self._keep_house)
-        self._every(lambda: pace, HotTier(store).tend)
+        self._every(lambda: pace, HotTier(store).maintain)
         if store.settings.read_only:
             self._every(lambda: store.settings.follow_interval, Follower(store).follow)
         else:

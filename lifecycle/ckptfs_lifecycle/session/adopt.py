@@ -9,7 +9,7 @@ from ckptfs.progress import Notify
 from ckptfs.repository import lineage, records
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
-from ckptfs.store.disposal import Holdings, set_aside_unknown
+from ckptfs.store.disposal import HotFilePaths, set_aside_unknown
 from ckptfs.store.store import Store
 from ckptfs_accel import digest
 
@@ -52,8 +52,8 @@ def _descends(catalog: Catalog, snapshot: Snapshot, found: loader.Found, shared:
 def _load(
     catalog: Catalog, snapshot: Snapshot, found: loader.Found, shared: int, *, descends: bool, afresh: bool
 ) -> None:
-    holdings, inventory = Holdings(catalog), Inventory(catalog)
-    versions = catalog.versions.among(holdings.versions)
+    hot_paths, inventory = HotFilePaths(catalog), Inventory(catalog)
+    versions = catalog.versions.among(hot_paths.versions)
     contents = {
         v.id: digest(records.encode_version(v, catalog.chunks.extents(v.id))) for v in versions if v.stored
     }
@@ -66,12 +66,12 @@ def _load(
     # Two writers may have given one id to different content, so the records are compared.
     loaded = ((version, catalog.published.get(records.version_key(version))) for version in contents)
     kept = {version for version, record in loaded if record and digest(record) == contents[version]}
-    only_copies = holdings.only_copies(lambda version: version in kept or version in deletable)
+    only_copies = hot_paths.only_copies(lambda version: version in kept or version in deletable)
     leaving = []
-    for file in holdings.files:
+    for file in hot_paths.files:
         staying = [version for version in file.versions if version in kept]
         if file.id in only_copies or (afresh and not staying):
             leaving.append(file)
         elif afresh:
             inventory.enter(file._replace(versions=staying))
-    holdings.give_up(leaving, only_copies)
+    hot_paths.give_up(leaving, only_copies)

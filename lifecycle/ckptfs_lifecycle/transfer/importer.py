@@ -121,7 +121,7 @@ def _store_files(
     for item in order:
         with catalog.write():
             versions[item.identity] = catalog.versions.add(item.status.st_size, None, synced=1)
-            catalog.versions.hold(IMPORT_HOLDER, [versions[item.identity]])
+            catalog.versions.add_refs(IMPORT_HOLDER, [versions[item.identity]])
     packer, step = writer.publisher().packer(), counting(progress, sum(i.status.st_size for i in order))
     for _ in range(3):  # gc may take a chunk that nothing refers to yet.
         order = [item for item in order if not catalog.versions[versions[item.identity]].stored]

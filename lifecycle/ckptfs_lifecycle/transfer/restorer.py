@@ -88,7 +88,7 @@ def _held_entries(store: Store, path: bytes, holder: bytes, tell: Notify) -> dic
                 raise Damaged(
                     f"{show(name)} is not in a directory, so nothing was restored. Run `ckptfs verify`."
                 )
-        catalog.versions.hold(holder, (entry.version for entry in entries.values() if entry.version))
+        catalog.versions.add_refs(holder, (entry.version for entry in entries.values() if entry.version))
     return {name[len(path) :].lstrip(b"/"): entry for name, entry in sorted(entries.items())}
 
 
