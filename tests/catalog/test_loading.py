@@ -174,6 +174,6 @@ def test_a_fenced_writers_last_snapshot_is_undone(tmp_path):
             new.sync()
             shutil.copytree(new.node.remote, old.node.remote, dirs_exist_ok=True)
             Follower(store).follow()
-            assert loader.last_snapshot(store.catalog).key == primary.newest_snapshot(store)
+            assert loader.last_snapshot(store.catalog).key == primary(store).newest_snapshot()
             restore(store, b"", tmp_path / "copy", quiet)
             assert tree_of(tmp_path / "copy") == tree_of(new.dir)
