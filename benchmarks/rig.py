@@ -34,7 +34,8 @@ def cache_bytecode(directory: Path) -> None:
     """An installed package has its bytecode, and a checkout may not."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPYCACHEPREFIX"] = str(directory / "bytecode")
-    modules = "ckptfs_cli.main, ckptfs.remote.s3, ckptfs.data.write, ckptfs_lifecycle.transfer.importer"
+    modules = "ckptfs_cli.main, ckptfs.remote.s3.remote, ckptfs.data.write, "
+    modules += "ckptfs_lifecycle.transfer.importer"
     run([sys.executable, "-c", f"import {modules}, ckptfs_lifecycle.transfer.restorer"], {})
 
 

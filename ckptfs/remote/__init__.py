@@ -3,7 +3,6 @@
 import threading
 
 from ckptfs.remote.base import AlreadyExists, Buffer, Denied, NotFound, ObjectInfo, Remote
-from ckptfs.remote.directory import DirectoryRemote
 from ckptfs.remote.probe import deletes, fences
 from ckptfs.remote.retry import Retrying
 from ckptfs.remote.spec import RemoteSpec
@@ -36,13 +35,7 @@ def open_remote(
     once `cancel` is set. `create` makes a directory remote's root. A bucket is never created.
     """
     cancel = cancel or threading.Event()
-    remote: Remote
-    if spec.is_s3:
-        from ckptfs.remote.s3 import S3Remote  # boto3 is slow to import
-
-        remote = S3Remote(spec, timeout=min(max(retry_timeout, 5), 60), cancel=cancel)
-    else:
-        remote = DirectoryRemote(spec.url, create=create)
+    remote = spec.scheme.open(spec, retry_timeout=retry_timeout, create=create, cancel=cancel)
     if spec.bandwidth:
         remote = Throttled(remote, spec.bandwidth, cancel)
     return Retrying(remote, retry_timeout, cancel)

@@ -1,6 +1,9 @@
-"""The four verbs of a remote, and what can go wrong with them."""
+"""What each kind of remote implements: the four verbs, their errors, and a URL scheme."""
 
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
@@ -66,6 +69,55 @@ class Remote(Protocol):
 
     def delete(self, key: str) -> None:
         """Remove an object. A missing key is fine."""
+
+
+@dataclass(frozen=True)
+class RemoteOptions:
+    """A remote's URL and options, as a scheme sees them. Make a `RemoteSpec`, which checks them."""
+
+    url: str
+    endpoint: str | None = None
+    profile: str | None = None
+    storage_class: str | None = None
+    encryption: str | None = None
+    kms_key: str | None = None
+    bandwidth: int | None = None
+    """Bytes a second, in each direction."""
+    region: str | None = None
+    addressing: str | None = None
+
+
+class Scheme(ABC):
+    """One kind of remote. schemes.py lists them."""
+
+    name: str
+    """What comes before `://` in a URL."""
+    title: str
+    """Names the kind in messages."""
+    example: str
+    """Shows, in messages, how to give such a remote."""
+    options: tuple[str, ...] = ()
+    """The fields of `RemoteOptions` that apply. `bandwidth` applies to every scheme."""
+    for_exclusive_puts: str
+    """What to advise using when a remote of this kind ignores `exclusive`."""
+
+    @abstractmethod
+    def normal_url(self, rest: str) -> str:
+        """Check what follows `://`, and return the URL in the one spelling that this place has."""
+
+    @abstractmethod
+    def open(
+        self, spec: RemoteOptions, *, retry_timeout: float, create: bool, cancel: threading.Event
+    ) -> Remote:
+        """Open a remote without sending a request. Each of its verbs makes one attempt."""
+
+    def check_options(self, spec: RemoteOptions) -> dict[str, str]:
+        """Raise UsageError for a bad option, and return the normal spelling of those that have several."""
+        return {}
+
+    def drop_old_versions(self, spec: RemoteOptions, prefix: str) -> None:
+        """Remove whatever the service still keeps of the deleted objects under `prefix`."""
+        return
 
 
 def check_key(key: str) -> None:

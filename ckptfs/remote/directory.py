@@ -6,10 +6,12 @@ it with link(2), which NFS makes atomic. What a crash leaves in tmp/ is listed l
 
 import errno
 import os
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.remote.base import (
@@ -17,6 +19,8 @@ from ckptfs.remote.base import (
     Denied,
     NoSuchRoot,
     ObjectInfo,
+    RemoteOptions,
+    Scheme,
     already_exists,
     check_key,
     check_range,
@@ -26,6 +30,25 @@ from ckptfs.remote.base import (
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 _FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
 _IN_THE_WAY = (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class DirectoryScheme(Scheme):
+    """A directory may be given as a path or as a file:// URL. Its normal URL is its absolute path."""
+
+    name = "file"
+    title = example = "a directory"
+    for_exclusive_puts = "a file system with hard links"
+
+    def normal_url(self, rest: str) -> str:
+        path = unquote(rest.removeprefix("localhost"))
+        if not path.startswith("/") or "\0" in path:
+            raise UsageError("A file:// remote needs an absolute path, as in file:///mnt/nfs/run7.")
+        return os.path.abspath(path)
+
+    def open(
+        self, spec: RemoteOptions, *, retry_timeout: float, create: bool, cancel: threading.Event
+    ) -> "DirectoryRemote":
+        return DirectoryRemote(spec.url, create=create)
 
 
 class DirectoryRemote:

@@ -3,13 +3,13 @@
 The server's answer does not say. Wrong ones should fail at once, and replaced ones are worth waiting for.
 """
 
-from ckptfs.remote.spec import RemoteSpec
+from ckptfs.remote.base import RemoteOptions
 
-_accepted: set[RemoteSpec] = set()
+_accepted: set[RemoteOptions] = set()
 _expected = False
 
 
-def note_accepted(spec: RemoteSpec) -> None:
+def note_accepted(spec: RemoteOptions) -> None:
     _accepted.add(spec)
 
 
@@ -19,5 +19,5 @@ def expect_rotation() -> None:
     _expected = True
 
 
-def may_be_rotating(spec: RemoteSpec) -> bool:
+def may_be_rotating(spec: RemoteOptions) -> bool:
     return _expected or spec in _accepted

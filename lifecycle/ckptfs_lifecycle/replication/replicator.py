@@ -96,9 +96,8 @@ class Replicator:
             return
         if now.snapshot != goal.snapshot.key and now.behind_since is None:
             _note(catalog, url, behind_since=goal.snapshot.time)
-        if not (
-            now.snapshot or self._spec.is_s3
-        ):  # Later, an absent directory is a disk that is not mounted.
+        # Once it has had a snapshot, an absent directory is a disk that is not mounted.
+        if self._spec.is_directory and not now.snapshot:
             open_remote(self._spec, create=True)
         self._copier = self._copier or Copier(self._store, self._spec, self._cancel)
         try:

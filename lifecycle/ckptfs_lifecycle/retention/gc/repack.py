@@ -10,12 +10,12 @@ from contextlib import closing
 from functools import partial
 
 from ckptfs.catalog.garbage import PackUse
-from ckptfs.data.read.decode import verified
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.read.spans import coalesce
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.remote import Buffer
 from ckptfs.repository.chunks import Chunk, Place
+from ckptfs.repository.codecs import verified
 from ckptfs.repository.lease import Lease
 from ckptfs.repository.packs import PackBuilder
 from ckptfs.store.remotes import open_reader

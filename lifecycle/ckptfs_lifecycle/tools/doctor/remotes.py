@@ -5,7 +5,6 @@ Trials use keys under tmp/ that no volume refers to, and that gc sweeps if this 
 
 import os
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -88,7 +87,7 @@ def _contents(spec: RemoteSpec, volume: str | None, *, needed: bool) -> Finding:
 
 def _place_to_try(spec: RemoteSpec, stack: ExitStack) -> RemoteSpec:
     """A directory that has no tmp/ gets none: the trial runs in one of its own on the same disk."""
-    if spec.is_s3 or Path(spec.url, "tmp").is_dir():
+    if not spec.is_directory or Path(spec.url, "tmp").is_dir():
         return spec
     root = Path(spec.url)
     if not root.is_dir():
@@ -141,7 +140,7 @@ def _try_without_deletes(spec: RemoteSpec, remote: Remote, key: str) -> list[Fin
 def _conditional(spec: RemoteSpec, *, exclusive: bool) -> Finding:
     if exclusive:
         return Finding("conditional writes", "ok", "Only one writer can claim it.")
-    server = "a server that honours If-None-Match" if spec.is_s3 else "a file system with hard links"
+    server = spec.scheme.for_exclusive_puts
     found = "It ignores them, so two writers that start together may both proceed."
     return Finding("conditional writes", "warn", found, f"Use {server}, or start one writer at a time.")
 
@@ -177,10 +176,7 @@ def _clean_up(spec: RemoteSpec, remote: Remote, prefix: str) -> list[Finding]:
     try:
         for found in list(remote.list(prefix)):
             remote.delete(found.key)
-        if spec.is_s3:
-            from ckptfs.remote.s3 import S3Remote
-
-            S3Remote(spec, timeout=20, cancel=threading.Event()).drop_versions(prefix)
+        spec.scheme.drop_old_versions(spec, prefix)
     except CkptfsError as error:
         remedy = f"Delete {spec.url}/{prefix}*, with any old versions, or leave it to gc and lifecycle rules."
         return [Finding("remote writes", "warn", Finding.of_error("", error).found, remedy)]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ckptfs.errors import UsageError
 from ckptfs.linux import mounttable
+from ckptfs.remote import RemoteSpec
 from ckptfs.text.units import format_size
 from ckptfs_lifecycle.hot_tier.room import Room
 from ckptfs_lifecycle.session.stores import absolute
@@ -26,7 +27,7 @@ def choose(given: str | None, remote: str) -> Path:
         raise UsageError(
             f"{parent} is in a ckptfs mount, which would upload the copy. Pass another --scratch."
         )
-    if not remote.startswith("s3://") and parent.is_relative_to(absolute(remote)):
+    if RemoteSpec(remote).is_directory and parent.is_relative_to(absolute(remote)):
         raise UsageError(f"{parent} is inside the remote. Pass another --scratch.")
     if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
         raise UsageError(f"{parent} is not a directory that you can write to. Pass another --scratch.")

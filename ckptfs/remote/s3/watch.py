@@ -17,8 +17,8 @@ from typing import IO, Any, TypeVar
 
 from botocore import awsrequest
 
-from ckptfs.remote import runners
 from ckptfs.remote.cancellation import POLL_SECONDS
+from ckptfs.remote.s3 import request_threads
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def watched(request: Callable[[], T], timeout: float, check: Callable[[], None])
             watch.release()
 
     try:
-        done = runners.start(run)
+        done = request_threads.start(run)
         while not done.wait(POLL_SECONDS):
             check()
             watch.judge()

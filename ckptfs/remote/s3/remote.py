@@ -27,16 +27,16 @@ from ckptfs.remote.base import (
     NoCredentials,
     NotFound,
     ObjectInfo,
+    RemoteOptions,
     already_exists,
     check_key,
     check_range,
 )
-from ckptfs.remote.s3_client import connect, new_session
-from ckptfs.remote.s3_credentials import Renewable
-from ckptfs.remote.s3_errors import FAULTS, blames_credentials, code_of, explain, status_of
-from ckptfs.remote.s3_listing import Lister, Page
-from ckptfs.remote.s3_watch import watched
-from ckptfs.remote.spec import RemoteSpec
+from ckptfs.remote.s3.client import connect, new_session
+from ckptfs.remote.s3.credentials import Renewable
+from ckptfs.remote.s3.errors import FAULTS, blames_credentials, code_of, explain, status_of
+from ckptfs.remote.s3.listing import Lister, Page
+from ckptfs.remote.s3.watch import watched
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -51,7 +51,7 @@ _HEADER_REFUSED = ("NotImplemented", "InvalidArgument", "InvalidRequest", "Unsup
 
 
 class S3Remote:
-    def __init__(self, spec: RemoteSpec, *, timeout: float, cancel: threading.Event) -> None:
+    def __init__(self, spec: RemoteOptions, *, timeout: float, cancel: threading.Event) -> None:
         self.url = spec.url
         self._spec = spec
         self._cancel = cancel

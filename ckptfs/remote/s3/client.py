@@ -9,9 +9,10 @@ from botocore.loaders import Loader, create_loader
 from botocore.session import Session
 
 from ckptfs.errors import UsageError
-from ckptfs.remote.s3_credentials import Renewable
-from ckptfs.remote.s3_watch import watch_connections
-from ckptfs.remote.spec import RemoteSpec, check_endpoint
+from ckptfs.remote.base import RemoteOptions
+from ckptfs.remote.s3.credentials import Renewable
+from ckptfs.remote.s3.options import check_endpoint
+from ckptfs.remote.s3.watch import watch_connections
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 CONNECTIONS = 64
 
 
-def new_session(spec: RemoteSpec, timeout: float) -> Session:
+def new_session(spec: RemoteOptions, timeout: float) -> Session:
     """A session that has yet to read ~/.aws. Its clients, such as one for STS, make one attempt a call."""
     session = Session(profile=spec.profile)
     session.register_component("data_loader", _loader())
@@ -35,7 +36,7 @@ def new_session(spec: RemoteSpec, timeout: float) -> Session:
     return session
 
 
-def connect(spec: RemoteSpec, timeout: float, credentials: Renewable) -> "S3Client":
+def connect(spec: RemoteOptions, timeout: float, credentials: Renewable) -> "S3Client":
     options: Any = {"payload_signing_enabled": False}
     if spec.addressing:
         options["addressing_style"] = spec.addressing
@@ -60,7 +61,7 @@ def connect(spec: RemoteSpec, timeout: float, credentials: Renewable) -> "S3Clie
     return cast("S3Client", client)
 
 
-def _region_variable(session: Session, spec: RemoteSpec) -> str | None:
+def _region_variable(session: Session, spec: RemoteOptions) -> str | None:
     """botocore knows only AWS_DEFAULT_REGION. A remote's own profile may be for another provider."""
     if spec.profile and session.get_scoped_config().get("region"):
         return None

@@ -14,7 +14,7 @@ from botocore import exceptions as boto
 from botocore.credentials import Credentials, ReadOnlyCredentials
 from botocore.session import Session
 
-from ckptfs.remote.s3_errors import CredentialsFailed
+from ckptfs.remote.s3.errors import CredentialsFailed
 
 LOOK_SECONDS = 0.5
 """The chain is consulted at most this often, however many threads are refused."""
