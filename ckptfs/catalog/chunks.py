@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.catalog.transaction import Transaction
-from ckptfs.repository.chunks import MAX_CHAIN, ROUNDED, Chunk, Copy, Extent, Place, Savings, may_rest_on
+from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Copy, Extent, Place, Savings
+from ckptfs.repository.codecs import CODECS, may_use_base
 from ckptfs.repository.packs import PackRecord, decode_record, encode_record
 from ckptfs_accel import Codec
 
@@ -140,7 +141,7 @@ class ChunkIndex:
             bases, new = _good_among(tx, {chunk.base for chunk in chunks if chunk.base}), list[Chunk]()
             for chunk in chunks:
                 base = bases.get(chunk.base or b"")
-                if chunk.hash not in known and (not chunk.base or (base and may_rest_on(chunk.codec, base))):
+                if chunk.hash not in known and (not chunk.base or (base and may_use_base(chunk.codec, base))):
                     known.add(chunk.hash)
                     bases[chunk.hash] = chunk
                     new.append(chunk)
@@ -236,14 +237,13 @@ class ChunkIndex:
                 "SELECT codec, SUM(size), SUM(standalone), SUM(length) FROM chunks GROUP BY pack, codec"
             )
         saved = dict.fromkeys(("pairing", "delta", "planes", "zstd"), 0)
-        causes = {Codec.PLANES: "planes", Codec.DELTA: "delta", Codec.PAIR: "pairing", ROUNDED: "pairing"}
         unique = stored = 0
-        for codec, size, standalone, length in rows:
+        for number, size, standalone, length in rows:
             unique, stored = unique + size, stored + length
-            cause = causes.get(codec, "zstd")
-            by_planes = size - standalone if cause in ("delta", "pairing") else 0
+            codec = CODECS.get(number, CODECS[Codec.RAW])
+            by_planes = size - standalone if codec.has_base else 0
             saved["planes"] += by_planes
-            saved[cause] += size - length - by_planes
+            saved[codec.saving_cause] += size - length - by_planes
         dedup, zeros = max(0, covered - unique), max(0, files - covered)
         return Savings(unique + dedup + zeros, stored, dedup, zeros, packed=packed, **saved)
 

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptfs_accel import Codec
-
 MAX_CHUNK = 4 << 20
 MAX_CHAIN = 3  # stored chunks that one read may need
-ROUNDED = 64  # The codec of a bf16 chunk that is its fp32 base, rounded. Other codecs are in Codec.
 
 
 class Extent(NamedTuple):
@@ -62,11 +59,6 @@ class Savings(NamedTuple):
     planes: int
     zstd: int
     packed: int
-
-
-def may_rest_on(codec: int, base: Chunk) -> bool:
-    """Say whether a chunk of this codec may have this base. The rule keeps chains within MAX_CHAIN."""
-    return base.base is None or (codec != Codec.DELTA and base.codec == Codec.DELTA)
 
 
 def overlapping(extents: Sequence[Extent], offset: int, size: int) -> range:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.repairs import Repairs
-from ckptfs.data.read.decode import verified
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.read.spans import groups
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.remote import Buffer, NotFound
 from ckptfs.repository.chunks import Chunk, Extent
+from ckptfs.repository.codecs import verified
 from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
 from ckptfs_accel import digest

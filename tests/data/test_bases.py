@@ -3,7 +3,7 @@ from support.dataplane import bf16, drift, flip, safetensors, weights
 
 from ckptfs.data.write.sketches import delta_limit
 from ckptfs.errors import Damaged
-from ckptfs.repository.chunks import ROUNDED
+from ckptfs.repository.codecs.rounded import ROUNDED
 from ckptfs_accel import DELTA_THRESHOLD, Codec
 
 pytestmark = pytest.mark.slow(on="postgres")

@@ -14,13 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from ckptfs.catalog.chunks import ChunkIndex
-from ckptfs.data.read.decode import decode_chunk, verified
 from ckptfs.data.read.local_copies import Landed, read_copy
 from ckptfs.data.read.spans import Span, coalesce, groups
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
 from ckptfs.remote.base import Buffer
 from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
+from ckptfs.repository.codecs import decode_chunk, verified
 from ckptfs.repository.repository import Repository
 from ckptfs_accel import DecodeError, digest
 

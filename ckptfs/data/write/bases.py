@@ -9,7 +9,9 @@ from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.write.sketches import SKETCH_BYTES, delta_limit, nearest
 from ckptfs.data.write.sources import Item
 from ckptfs.errors import Cancelled, CkptfsError
-from ckptfs.repository.chunks import ROUNDED, Chunk, Copy, may_rest_on
+from ckptfs.repository.chunks import Chunk, Copy
+from ckptfs.repository.codecs import may_use_base
+from ckptfs.repository.codecs.rounded import ROUNDED
 from ckptfs_accel import Buffer, Codec, DType
 
 CANDIDATES = 256  # keyframes of one slot, from every rank and run
@@ -64,7 +66,7 @@ class Bases:
         master = item.piece.dtype == DType.F32
         codec, size = (Codec.PAIR, item.piece.size // 2) if master else (ROUNDED, item.piece.size * 2)
         for chunk in (*self._fresh_by_key.get(item.twin, ()), *self._index.twins(item.twin, size)):
-            if chunk.size == size and may_rest_on(codec, chunk):
+            if chunk.size == size and may_use_base(codec, chunk):
                 return Base(chunk, codec, self._copies(chunk.hash))
         return None
 
@@ -77,7 +79,7 @@ class Bases:
         chosen, bits = nearest(item.sketch, [sketch for _, sketch in candidates], item.piece.dtype)
         hash = candidates[chosen][0]
         chunk = self._fresh.get(hash) or self._index.good(hash)
-        if chunk is None or chunk.size != item.piece.size or not may_rest_on(Codec.DELTA, chunk):
+        if chunk is None or chunk.size != item.piece.size or not may_use_base(Codec.DELTA, chunk):
             return None
         deltas = self._index.dependants(hash) + [
             each.length for each in self._fresh_by_key.get(hash, ()) if each.codec == Codec.DELTA

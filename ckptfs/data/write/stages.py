@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ckptfs.data.read.decode import decode_chunk, round_to_bf16
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.write.bases import Base, load
 from ckptfs.data.write.sketches import sketch_of, twin_of
 from ckptfs.data.write.sources import Batch, Item, read_exactly
-from ckptfs.repository.chunks import ROUNDED, Chunk
+from ckptfs.repository.chunks import Chunk
+from ckptfs.repository.codecs import decode_chunk
+from ckptfs.repository.codecs.rounded import ROUNDED, round_to_bf16
 from ckptfs_accel import (
     DELTA_THRESHOLD,
     Backend,
