@@ -1,4 +1,4 @@
-"""Choosing a back end, and leaving the GPU when it fails."""
+"""Chooses a back end, and falls back to the CPU when the GPU fails."""
 
 import itertools
 import logging
@@ -15,7 +15,7 @@ R = TypeVar("R")
 
 
 def open_backend(accel: str = "cpu", device: int = 0, memory: int = 256 << 20) -> Backend:
-    """`memory` caps what is allocated on the device, in bytes."""
+    """Open the back end that `accel` names. `memory` caps what is allocated on the device, in bytes."""
     if accel == "cpu":
         return CpuBackend()
     if accel not in ("cuda", "auto"):
@@ -52,7 +52,10 @@ class FallingBack:
         return self._current.batch_bytes
 
     def hash(self, chunks: Sequence[Buffer]) -> list[bytes]:
-        """A wrong hash makes a chunk unreadable, and no decoding shows it. The CPU checks one a call."""
+        """Hash chunks, and check one hash of each call on the CPU.
+
+        A wrong hash makes a chunk unreadable, and no decoding would show it.
+        """
 
         def checked(backend: Backend) -> list[bytes]:
             hashes = backend.hash(chunks)

@@ -21,7 +21,7 @@ class CpuBackend:
 
 
 def digest(data: Buffer) -> bytes:
-    """The 32-byte BLAKE3 hash."""
+    """Return the 32-byte BLAKE3 hash."""
     return blake3(data).digest()
 
 
@@ -33,7 +33,7 @@ def carry_out(job: Job, plan: Plan) -> Encoded:
 
 
 def decode(codec: int, payload: Buffer, size: int, base: Buffer | None = None) -> Buffer:
-    """The `size` bytes that a payload stands for. Damage can go unnoticed here: check the chunk's hash."""
+    """Decode a payload to `size` bytes. Damage can go unnoticed here, so check the chunk's hash."""
     if not 0 <= size <= MAX_CHUNK:
         raise DecodeError(f"its size of {size} bytes is outside the limit of {MAX_CHUNK >> 20} MiB")
     if codec == Codec.RAW:

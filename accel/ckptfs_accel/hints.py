@@ -11,7 +11,7 @@ MIN_GUESS = 4096
 
 
 def twin_key(head: Buffer, dtype: DType, size: int | None = None) -> bytes | None:
-    """A key that an fp32 chunk shares with its bf16 copy, or None if the chunk can have no twin.
+    """Return a key that an fp32 chunk shares with its bf16 copy (its twin), or None if it can have no twin.
 
     `head` is the chunk, or at least the first 128 bytes of a chunk of `size` bytes.
     """
@@ -29,7 +29,7 @@ def twin_key(head: Buffer, dtype: DType, size: int | None = None) -> bytes | Non
 
 
 def guess_dtype(data: Buffer) -> DType:
-    """The element width under which a sample of the data is most orderly."""
+    """Guess the element width, as the one under which a sample of the data compresses best."""
     best = DType.BYTES
     if len(data) < MIN_GUESS:
         return best

@@ -1,4 +1,4 @@
-"""Choosing a chunk's codec from samples. All back ends follow this plan, so all write the same bytes."""
+"""Chooses a chunk's codec from samples. All back ends follow this plan, so all write the same bytes."""
 
 from dataclasses import dataclass
 
@@ -56,7 +56,7 @@ def plan_encoding(job: Job) -> Plan:
 
 
 def settle(job: Job, plan: Plan, payload: Buffer, nans: int) -> Encoded:
-    """The result of a plan that was carried out: the raw bytes, if it saved nothing after all."""
+    """Return the result of a plan that was carried out, or the raw bytes if it saved nothing after all."""
     if len(payload) >= len(job.data):
         return Encoded(Codec.RAW, job.data, nans, len(job.data))
     standalone = len(payload) if plan.codec < Codec.DELTA else max(plan.standalone, len(payload))
@@ -64,7 +64,10 @@ def settle(job: Job, plan: Plan, payload: Buffer, nans: int) -> Encoded:
 
 
 def delta_ratio(data: Buffer, base: Buffer, dtype: DType) -> float:
-    """A delta's size over the standalone size, from a sample. Infinite if the lengths differ."""
+    """Estimate a delta's size over the standalone size from a sample.
+
+    It is infinite if the lengths differ.
+    """
     if len(base) != len(data):
         return float("inf")
     alone = _plan_standalone(data, dtype)

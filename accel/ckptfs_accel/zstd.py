@@ -25,7 +25,7 @@ def compress(data: Buffer) -> bytes:
 
 
 def estimate(data: Buffer) -> int:
-    """The compressed size, judged from a few stretches of the data."""
+    """Estimate the compressed size from a few stretches of the data."""
     if len(data) <= PROBES * PROBE_BYTES:
         return len(compress(data))
     step = (len(data) - PROBE_BYTES) // (PROBES - 1)

@@ -1,4 +1,4 @@
-"""What is inside a checkpoint file, found without importing a framework or running a pickle."""
+"""Finds what is inside a checkpoint file, without importing a framework or running a pickle."""
 
 from ckptfs.formats.base import ReadAt, Tensor
 from ckptfs.formats.chunker import MAX_PIECE, Piece, pieces

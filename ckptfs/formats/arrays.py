@@ -54,7 +54,7 @@ def npz_tensors(source: Source, archive: zips.Archive) -> Iterator[Tensor]:
 
 
 def check_hdf5(source: Source) -> None:
-    """The superblock is rewritten last, with the file's length."""
+    """Check the file's length against the one in its superblock, which HDF5 rewrites last."""
     lead = source.take(0, 16)
     version = lead[8]
     if version > 3:

@@ -25,7 +25,7 @@ class Tensor(NamedTuple):
 
 
 class Unreadable(Exception):
-    """Past a limit, or a variant that we do not know. The file may be perfectly good."""
+    """The file is past a limit, or of a variant that we do not know. It may be perfectly good."""
 
 
 class Torn(Unreadable):
@@ -34,7 +34,7 @@ class Torn(Unreadable):
 
 @contextmanager
 def contained() -> Iterator[None]:
-    """Let a reader that fails in a way that nobody foresaw cost only the understanding of its file."""
+    """Turn a reader's unforeseen failure into `Unreadable`, so that it affects only that file."""
     try:
         yield
     except Exception as error:
@@ -45,7 +45,10 @@ def contained() -> Iterator[None]:
 
 @contextmanager
 def callers_errors() -> Iterator[None]:
-    """Around a function that the caller supplied. Else an outage would make a torn file pass for whole."""
+    """Let the errors of a function that the caller supplied pass through `contained`.
+
+    Otherwise an outage would make a torn file pass for whole.
+    """
     try:
         yield
     except (MemoryError, RecursionError):
@@ -74,7 +77,10 @@ class Source(NamedTuple):
         return data
 
     def rationed(self) -> "Source":
-        """For one reading of a file, whose entries could else all point at the same large header."""
+        """Return a source with a budget for one pass over the file.
+
+        Without one, all of a file's entries could point at the same large header.
+        """
         left = _MAX_READ
 
         def read(offset: int, length: int) -> bytes:

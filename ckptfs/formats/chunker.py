@@ -52,7 +52,7 @@ def pieces(fd: int, size: int, tensors: Sequence[Tensor] | None = None) -> Itera
 
 
 class _Holes:
-    """Finds data for a caller that only moves forward."""
+    """Finds the ranges of a sparse file that hold data, for a caller that only moves forward."""
 
     def __init__(self, fd: int, size: int) -> None:
         self._fd, self._size = fd, size

@@ -10,7 +10,7 @@ from ckptfs_accel import DType
 
 _HEAD = 32
 _MAX_PICKLED = 32 << 20
-"""In all the archives of one file. Each of a .distcp has about 200 bytes."""
+"""The most bytes of pickles in all the archives of one file. Each archive of a .distcp has about 200."""
 _PICKLES = (".pkl", ".pickle", ".pdparams", ".pdopt")
 # Files of these types begin with a header, so one that is empty or begins with zeros was never written.
 _HEADED = (*_PICKLES, ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".npz", ".npy", ".keras", ".zip")
@@ -45,7 +45,7 @@ def structure_fault(name: str, read: ReadAt, size: int) -> str | None:
 
 
 def _zip_tensors(source: Source) -> Iterator[Tensor]:
-    """Only one archive's directory and pickle are in memory at a time."""
+    """Yield the tensors of each archive. Only one archive's directory and pickle are in memory at a time."""
     backwards: list[list[Tensor]] = []
     count = pickled = 0
     for archive in zips.archives_backwards(source):

@@ -15,7 +15,7 @@ from ckptfs.formats.base import MAX_INDEX, Source, Torn, Unreadable, contained
 WINDOW = 256 << 10
 """A value of up to this many characters is always parsed whole."""
 MAX_PARTS = 1_000_000
-"""The most entries of lists and objects that are too large for that."""
+"""The most entries in lists and objects that are too large for one window."""
 _MAX_DEPTH = 8
 _DENSEST = 4
 """Real files have more than this many characters for each bracket and comma, which are what takes time."""

@@ -35,7 +35,7 @@ class _Cursor:
     def __init__(self, data: bytes, cells: int) -> None:
         self.data, self._at = data, 0
         self.cells = cells
-        """How many more may be read."""
+        """How many more numbers may be read."""
 
     def _spend(self, cells: int) -> None:
         self.cells -= cells

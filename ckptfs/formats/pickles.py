@@ -73,7 +73,7 @@ def walk(source: Source, offset: int = 0, length: int | None = None) -> Pickle:
 
 @lru_cache(maxsize=4)
 def _walk_cached(data: bytes) -> Pickle:
-    """A file is read once to judge its checkpoint and again to cut it."""
+    """Parse a pickle and cache it. A file is read once to validate its checkpoint, and again to chunk it."""
     return _walk(io.BytesIO(data))
 
 
@@ -150,7 +150,10 @@ class _Machine:
         self._objects = 0
 
     def check_size(self, opcodes: int) -> None:
-        """A pickler memoises each object that it writes, so a real pickle takes two opcodes for one."""
+        """Refuse a pickle that makes too many objects.
+
+        A pickler memoises each object that it writes, so a real pickle takes two opcodes for each.
+        """
         if self._objects > min(MAX_OBJECTS, 20_000 + opcodes * 2 // 3):
             raise Unreadable("its pickle has too many objects")
         if len(self.stack) + len(self._marks) > _MAX_STACK:

@@ -133,7 +133,7 @@ def _children(path: str, value: object) -> Iterator[tuple[str, object]]:
 
 
 def check_legacy(source: Source) -> None:
-    """The legacy stream is five pickles, then each storage after its 8-byte length."""
+    """Check the length of a legacy file: five pickles, then each storage after its 8-byte length."""
     end = 0
     storages: dict[str, Storage] = {}
     for _ in range(5):

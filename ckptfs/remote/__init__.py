@@ -1,9 +1,9 @@
-"""Where durable data lives. A remote knows keys and bytes, not formats."""
+"""Object storage for durable data. A remote knows keys and bytes; ckptfs.repository knows their meaning."""
 
 import threading
 
 from ckptfs.remote.base import AlreadyExists, Buffer, Denied, NotFound, ObjectInfo, Remote
-from ckptfs.remote.probe import deletes, fences
+from ckptfs.remote.probe import allows_deletes, refuses_overwrites
 from ckptfs.remote.retry import Retrying
 from ckptfs.remote.spec import RemoteSpec
 from ckptfs.remote.throttle import Throttled
@@ -16,9 +16,9 @@ __all__ = [
     "ObjectInfo",
     "Remote",
     "RemoteSpec",
-    "deletes",
-    "fences",
+    "allows_deletes",
     "open_remote",
+    "refuses_overwrites",
 ]
 
 
@@ -31,7 +31,7 @@ def open_remote(
 ) -> Remote:
     """Open a remote without sending it a request.
 
-    Each call retries passing faults for `retry_timeout` seconds and then raises Unreachable, or Cancelled
+    Each call retries transient faults for `retry_timeout` seconds and then raises Unreachable, or Cancelled
     once `cancel` is set. `create` makes a directory remote's root. A bucket is never created.
     """
     cancel = cancel or threading.Event()

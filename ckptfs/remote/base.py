@@ -45,11 +45,14 @@ class NoCredentials(Unreachable, UsageError):
 
 
 class FixedCredentials(NoCredentials):
-    """Those in the environment have expired. Waiting is of no use, and a new process may have others."""
+    """The credentials in the environment have expired.
+
+    Waiting cannot help, but a new process may have others.
+    """
 
 
 class Remote(Protocol):
-    """Safe to share between threads, but not across a fork."""
+    """A store of objects by key. It is safe to share between threads, but not across a fork."""
 
     url: str
     """Safe to print."""
@@ -62,10 +65,10 @@ class Remote(Protocol):
         """
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        """Exactly that range. Raises NotFound, or Damaged if the object ends before the range does."""
+        """Return exactly this range. Raise NotFound, or Damaged if the object ends before the range does."""
 
     def list(self, prefix: str = "", start_after: str = "") -> Iterator[ObjectInfo]:
-        """Objects sorted by key. A listing that cannot be finished raises; it never just ends."""
+        """Yield objects, sorted by key. A listing that cannot be finished raises; it never just ends."""
 
     def delete(self, key: str) -> None:
         """Remove an object. A missing key is fine."""
@@ -121,7 +124,7 @@ class Scheme(ABC):
 
 
 def check_key(key: str) -> None:
-    """Keys can come from stored metadata, so one that would leave the remote counts as damage."""
+    """Raise Damaged for a key that would lead out of the remote. Keys can come from stored metadata."""
     if "\0" in key or any(part in ("", ".", "..") for part in key.split("/")):
         raise Damaged(f"{key!r} is not a valid object name. Run `ckptfs verify`.")
 

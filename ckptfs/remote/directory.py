@@ -135,7 +135,10 @@ class DirectoryRemote:
                 yield ObjectInfo(key, status.st_size, status.st_mtime)
 
     def _check_root(self) -> None:
-        """An absent disk must not look like an empty remote, nor be written over."""
+        """Raise unless the directory and its disk are there.
+
+        An absent disk must not look like an empty remote, nor may its mount point be written to.
+        """
         if not self._root.is_dir():
             if self._root.is_file():
                 raise UsageError(f"The remote {self.url} is a file. Give a directory.")

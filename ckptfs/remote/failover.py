@@ -8,7 +8,7 @@ from ckptfs.remote.base import Buffer, NoSuchRoot, ObjectInfo, Remote
 
 
 class FailoverRemote:
-    """A reader's last resort: it asks the remotes in turn until one is back."""
+    """Tries a read on each remote in turn until one is back. It is a reader's last resort."""
 
     def __init__(self, remotes: Sequence[Remote], retry_timeout: float) -> None:
         self._remotes, self._retry_timeout = remotes, retry_timeout
@@ -23,8 +23,8 @@ class FailoverRemote:
                     return remote.get(key, offset, length)
                 except CkptfsError as error:
                     errors.append(error)
-            passing = any(isinstance(e, Unreachable) and not isinstance(e, NoSuchRoot) for e in errors)
-            if not passing or time.monotonic() >= deadline:
+            transient = any(isinstance(e, Unreachable) and not isinstance(e, NoSuchRoot) for e in errors)
+            if not transient or time.monotonic() >= deadline:
                 raise min(errors, key=lambda error: isinstance(error, Damaged))
 
     def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from ckptfs.remote.base import AlreadyExists, Denied, Remote
 
 
-def deletes(remote: Remote, absent: str) -> bool:
-    """Whether deletes are allowed near `absent`, a key that nothing uses."""
+def allows_deletes(remote: Remote, absent: str) -> bool:
+    """Say whether deletes are allowed beside `absent`, a key that nothing uses."""
     try:
         remote.delete(absent)
     except Denied:
@@ -15,8 +15,8 @@ def deletes(remote: Remote, absent: str) -> bool:
     return True
 
 
-def fences(remote: Remote, key: str | None = None) -> bool:
-    """Whether an exclusive put refuses a key that is taken. Some S3 servers just overwrite it."""
+def refuses_overwrites(remote: Remote, key: str | None = None) -> bool:
+    """Say whether an exclusive put refuses a key that is taken. Some S3 servers just overwrite it."""
     key = key or f"tmp/probe-{uuid.uuid4().hex}"
     remote.put(key, b"first", exclusive=True)
     try:

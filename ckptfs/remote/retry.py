@@ -25,13 +25,13 @@ class Retrying:
         self._cancel = cancel
 
     def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
-        self._persist(lambda: self._inner.put(key, data, exclusive=exclusive))
+        self._retry(lambda: self._inner.put(key, data, exclusive=exclusive))
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        return self._persist(lambda: self._inner.get(key, offset, length))
+        return self._retry(lambda: self._inner.get(key, offset, length))
 
     def delete(self, key: str) -> None:
-        self._persist(lambda: self._inner.delete(key))
+        self._retry(lambda: self._inner.delete(key))
 
     def list(self, prefix: str = "", start_after: str = "") -> Iterator[ObjectInfo]:
         listing: Iterator[ObjectInfo] | None = None
@@ -43,11 +43,11 @@ class Retrying:
             listing = current
             return found
 
-        while info := self._persist(advance):
+        while info := self._retry(advance):
             start_after = info.key
             yield info
 
-    def _persist(self, call: Callable[[], T]) -> T:
+    def _retry(self, call: Callable[[], T]) -> T:
         deadline = None  # counted from the first fault, so that a long upload gets its retries too
         pause = FIRST_PAUSE
         while True:

@@ -1,4 +1,4 @@
-"""Whether credentials that are refused were wrong all along, or are being replaced.
+"""Guesses whether credentials that are refused were wrong all along, or are being replaced.
 
 The server's answer does not say. Wrong ones should fail at once, and replaced ones are worth waiting for.
 """
@@ -14,7 +14,10 @@ def note_accepted(spec: RemoteOptions) -> None:
 
 
 def expect_rotation() -> None:
-    """For a mount's processes: the command that started them has already tried the credentials."""
+    """Treat every refusal as a rotation.
+
+    This is for a mount's processes, since the command that started them has already tried the credentials.
+    """
     global _expected
     _expected = True
 

@@ -12,7 +12,7 @@ SMALL = 16 << 10
 
 
 class Pace:
-    """One direction of a link."""
+    """Limits the rate in one direction of a link."""
 
     def __init__(self, rate: float) -> None:
         self._rate = rate
@@ -32,7 +32,7 @@ class Pace:
 
 
 _links: dict[tuple[str, int], tuple[Pace, Pace]] = {}
-"""Up and down for each remote. A process opens a remote many times, and the limit is for them all."""
+"""The upload and download limits of each remote, shared by all the times that a process opens it."""
 
 
 class Throttled:

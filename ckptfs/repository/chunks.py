@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MAX_CHUNK = 4 << 20
-MAX_CHAIN = 3  # stored chunks that one read may need
+MAX_CHAIN = 3  # The most stored chunks that one read may need: a chunk, its base, and that one's base.
 
 
 class Extent(NamedTuple):
@@ -48,7 +48,7 @@ SAVING_CAUSES = ("dedup", "zeros", "pairing", "delta", "planes", "zstd")
 
 
 class Savings(NamedTuple):
-    """Bytes. `raw` less the SAVING_CAUSES is `stored`; `packed` adds pack indexes and dead space."""
+    """Sizes in bytes. `raw` less the SAVING_CAUSES is `stored`; `packed` adds pack indexes and dead space."""
 
     raw: int
     stored: int
@@ -62,7 +62,7 @@ class Savings(NamedTuple):
 
 
 def overlapping(extents: Sequence[Extent], offset: int, size: int) -> range:
-    """The positions of the extents that hold some of this range."""
+    """Return the positions of the extents that hold some of this range."""
     if size <= 0:
         return range(0)
     first = bisect_right(extents, offset, key=lambda extent: extent.end)
@@ -70,4 +70,4 @@ def overlapping(extents: Sequence[Extent], offset: int, size: int) -> range:
 
 
 Copy = tuple[Path, int]
-"""A file and an offset."""
+"""Where a local file is thought to hold a chunk: its path and an offset."""

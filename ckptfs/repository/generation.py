@@ -15,13 +15,13 @@ _FILES = msgpack.Decoder(schema.Files)
 
 class State(StrEnum):
     FROZEN = "frozen"
-    """Kept just before something in it was destroyed, and not yet judged."""
+    """Captured just before something in the checkpoint was destroyed, and not yet validated."""
     CURRENT = "current"
-    """Whole, and what the tree shows."""
+    """Complete, and what the tree shows."""
     PARTIAL = "partial"
-    """Not whole, and what the tree shows."""
+    """Incomplete, and what the tree shows."""
     DELETED = "deleted"
-    """Whole, but since deleted or overwritten."""
+    """Complete, but since deleted or overwritten."""
     QUARANTINED = "quarantined"
     """Set aside by healing."""
 
@@ -38,24 +38,27 @@ class CheckpointInfo:
     best: list[str] = field(default_factory=list)
     fault: str | None = None
     by_comparison: bool = False
-    """Its only fault is to have less than the checkpoint before it. If whole, the next vouched for it."""
+    """Its only fault is to have less than the checkpoint before it.
+
+    If it counts as whole all the same, the next checkpoint confirmed that this is normal.
+    """
     compared: bool = False
-    """It was judged against an earlier save, so it is not merely the start of a run's first."""
+    """It was compared with an earlier save, so it is not merely the start of a run's first."""
     writing: bool = False
     staging: bool = False
     pinned: bool = False
     accepted: bool = False
-    """A user brought it back from quarantine, so healing leaves it be."""
+    """A user brought it back from quarantine, so healing leaves it alone."""
     pruned: bool = False
     """It was deleted on purpose, so healing does not bring it back."""
     pointers: dict[str, list[str]] = field(default_factory=dict)
-    """Pointers that healing turned away from it: their kind and content, by name."""
+    """The pointers that named it until healing redirected them: their kind and content, by name."""
 
 
 @dataclass
 class Generation:
     id: int
-    """Grows with the moment at which it was seen."""
+    """A generation that was seen later has a higher id."""
     path: bytes
     files: dict[bytes, Entry]
     """By path below `path`; the empty path is the checkpoint itself."""
@@ -77,7 +80,7 @@ class Generation:
 
     @property
     def mtime(self) -> int:
-        """A checkpoint's time is that of its newest file."""
+        """The modification time of the checkpoint's newest file."""
         files = [entry.mtime for entry in self.files.values() if entry.version]
         return max(files or [entry.mtime for entry in self.files.values()] or [0])
 

@@ -1,8 +1,8 @@
-"""One writer a remote.
+"""The lease, which allows only one writer for each remote.
 
-A writer claims the next epoch by creating `epochs/N`, which only one can do, and then rewrites that
-object as a sign of life. It is fenced once a later epoch exists. Clocks only decide how long a
-newcomer waits; safety rests on the epochs alone.
+A writer claims the next epoch by creating `epochs/N`, which only one can do, and then rewrites that object as
+a heartbeat. The writer is fenced, and must stop writing, once a later epoch exists. Clocks only decide how
+long a newcomer waits; safety depends on the epochs alone.
 """
 
 import math
@@ -84,7 +84,7 @@ class Lease:
 
 @contextmanager
 def renewed(lease: Lease) -> Iterator[None]:
-    """Keep a lease alive in the background. Being fenced shows at the next commit."""
+    """Renew a lease in the background. A writer that is fenced meanwhile finds out at its next commit."""
 
     def renew() -> float:
         with suppress(CkptfsError):
@@ -108,10 +108,12 @@ def claim(
     wait: Callable[[str], None] | None = None,
     watch: Callable[[str], None] | None = None,
 ) -> Lease:
-    """Become the writer. `wait` and `watch` each get past a lease that was not released, and are told why.
+    """Become the writer, or raise Held.
 
-    `wait` waits for as long as the lease says that it has left. `watch` trusts no other machine's clock,
-    and takes the lease only once it has seen it go unrenewed for its whole length.
+    `wait` and `watch` are two ways to get past a lease that was not released. Each is a function that is
+    given a message about the delay. With `wait`, this waits for as long as the lease says that it has left.
+    With `watch`, it trusts no other machine's clock, and takes the lease only after seeing it go unrenewed
+    for its whole length.
     """
     holder = current_holder(repository)
     if holder and not (takeover or holder.released or holder.store == store):

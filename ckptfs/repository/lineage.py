@@ -1,4 +1,4 @@
-"""Which snapshots a snapshot goes on from.
+"""Records which snapshots a snapshot descends from.
 
 A file that a newer snapshot lacks may have been deleted, or the snapshot may come from a replica that never
 had it, or from a bucket that was rolled back. Only the first allows a store to drop its own copy. So each
@@ -23,11 +23,11 @@ class Term(NamedTuple):
     epoch: int
     store: str
     base: str
-    """The key of the snapshot that it started from; empty in a new volume."""
+    """The key of the snapshot that the writer started from. It is empty in a new volume."""
 
 
 def decode(record: bytes | None) -> list[Term]:
-    """The terms, oldest first. A record that cannot be read proves nothing, and so has none."""
+    """Return the terms, oldest first. A record that cannot be read proves nothing, and so has none."""
     try:
         return [Term(**asdict(term)) for term in msgpack.decode(record or b"", type=list[schema.Term])]
     except ValueError:
@@ -35,7 +35,7 @@ def decode(record: bytes | None) -> list[Term]:
 
 
 def extended(record: bytes | None, term: Term) -> bytes | None:
-    """The record with `term` added, or None if it has that epoch already."""
+    """Return the record with `term` added, or None if it has that epoch already."""
     terms = decode(record)
     if terms and terms[-1].epoch == term.epoch:
         return None
@@ -43,7 +43,7 @@ def extended(record: bytes | None, term: Term) -> bytes | None:
 
 
 def descends(new: str, new_terms: list[Term], old: str, old_terms: list[Term]) -> bool:
-    """Whether the writers of the snapshot `new` are known to have seen all that was in the snapshot `old`."""
+    """Say whether the writers of the snapshot `new` are known to have seen all of the snapshot `old`."""
     if epoch_in(new) == epoch_in(old):
         return new >= old and new_terms == old_terms
     return any(

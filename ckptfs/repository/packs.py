@@ -26,7 +26,10 @@ class PackRecord(NamedTuple):
 
 
 class PackBuilder:
-    """Add chunks, `seal`, then `take` the bytes. Only that last step copies, so any thread can do it."""
+    """Builds one pack in memory: `add` chunks, `seal` it, and pass it to `Repository.write_pack`.
+
+    Only `take` copies the payloads, so that the cost falls on the thread that uploads.
+    """
 
     def __init__(self, epoch: int) -> None:
         self.name = new_pack_key(epoch)
@@ -54,7 +57,7 @@ class PackBuilder:
 
 
 def read_index(name: str, pack: bytes | bytearray) -> list[Chunk]:
-    """Every chunk that was written into a whole pack, according to the pack itself."""
+    """Return every chunk that was written into a whole pack, according to the pack's own index."""
     damaged = Damaged(f"The index of the pack {name} is damaged. Run `ckptfs verify --repair`.")
     footer = pack[-FOOTER_BYTES:]
     if len(pack) < len(HEADER) + FOOTER_BYTES or not pack.startswith(MAGIC) or footer[36:] != pack[:8]:

@@ -1,4 +1,7 @@
-"""A snapshot is a map from keys to records. Keys sort in the order in which records depend on each other."""
+"""The records of a snapshot: their keys, and their conversion to and from the types in schema.py.
+
+A snapshot is a map from keys to records. Keys sort so that a record comes after those that it depends on.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +37,7 @@ def path_key(path: bytes) -> bytes:
 
 
 def keys_below(path: bytes) -> tuple[bytes, bytes]:
-    """The range of keys of all that is below a directory. "0" is the byte after "/"."""
+    """Return the range of keys of everything below a directory. "0" is the byte after "/"."""
     return (PATH + path + b"/", PATH + path + b"0") if path else (PATH + b"\0", GENERATION)
 
 
@@ -93,7 +96,7 @@ def decode_generation(key: bytes, value: bytes) -> Generation:
 
 
 def versions_named(key: bytes, value: bytes | None) -> list[int]:
-    """The versions that a record cannot do without."""
+    """Return the versions that a record refers to."""
     if value is not None and key[:1] == PATH:
         return [version] if (version := decode_entry(value).version) else []
     if value is not None and key[:1] == GENERATION:

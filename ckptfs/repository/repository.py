@@ -17,7 +17,16 @@ from typing import TypeVar
 import msgspec
 
 from ckptfs.errors import Damaged
-from ckptfs.remote import AlreadyExists, Buffer, NotFound, ObjectInfo, Remote, RemoteSpec, fences, open_remote
+from ckptfs.remote import (
+    AlreadyExists,
+    Buffer,
+    NotFound,
+    ObjectInfo,
+    Remote,
+    RemoteSpec,
+    open_remote,
+    refuses_overwrites,
+)
 from ckptfs.repository import keys, marker, packs, schema, snapshots
 from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.packs import PackBuilder
@@ -93,7 +102,7 @@ class Repository:
 
     def has_conditional_writes(self) -> bool:
         """Find out by experiment whether only one of two writers can create an epoch."""
-        return fences(self._remote)
+        return refuses_overwrites(self._remote)
 
     # Snapshots and segments. Each object is written twice: it is small, and all else is found through it.
 

@@ -1,7 +1,7 @@
-"""Which volume a remote holds, and whether as a replica.
+"""Finds which volume a remote holds, and whether it is the primary or a replica.
 
-A remote is a replica while its newest epoch object says so. To promote it is to claim a later epoch,
-so the one atomic step that fences a writer also fences whoever copies to a replica.
+A remote is a replica while its newest epoch object says so. To promote it is to claim a later epoch, so the
+one atomic step that fences a writer also fences whoever copies to a replica.
 """
 
 from contextlib import suppress
@@ -43,7 +43,10 @@ def write_role(repository: Repository, role: Role, *, exclusive: bool = True) ->
 
 
 def identify(repository: Repository, tell: Notify) -> str | None:
-    """The volume in a remote, or None if it is empty. Its other objects stand in for a bad marker."""
+    """Return the id of the volume, or None if the remote is empty.
+
+    If the marker is damaged or missing, the id comes from the newest snapshot or from a replica's epoch.
+    """
     try:
         return repository.read_volume()
     except (Damaged, Unmarked):

@@ -29,7 +29,7 @@ Record = tuple[bytes, bytes | None]
 class Segment(NamedTuple):
     parts: list[str]
     size: int
-    """Of its records, before compression."""
+    """The bytes of its records, before compression."""
 
 
 class Snapshot(NamedTuple):
@@ -55,7 +55,7 @@ class Snapshot(NamedTuple):
         return replace(schema.Snapshot(**self._asdict()), segments=segments)
 
     def metadata_keys(self) -> list[str]:
-        """Its own objects and those of its segments, copies included."""
+        """Return the keys of the snapshot and of its segments' parts, copies included."""
         keys = [self.key, *(part for segment in self.segments for part in segment.parts)]
         return [copy for key in keys for copy in both_copies(key)]
 
@@ -104,7 +104,10 @@ def split_into_parts(records: Iterable[Record]) -> Iterator[tuple[list[Record], 
 
 
 def first_to_merge(segments: Sequence[Segment], new_bytes: int) -> int:
-    """Which segments a new one swallows: the small ones on top, so that the stack stays short."""
+    """Return the index of the first segment to merge into a new one.
+
+    The small ones on top are merged, so that a snapshot keeps few segments.
+    """
     first = len(segments)
     while first and segments[first - 1].size <= min(2 * new_bytes, _MERGE_BYTES - new_bytes):
         first -= 1

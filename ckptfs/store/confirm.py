@@ -1,4 +1,4 @@
-"""Checking that the remote still has the packs on which evicting a hot file relies."""
+"""Checks that the remote still has the packs on which evicting a hot file relies."""
 
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.catalog.repairs import Repairs

@@ -19,7 +19,7 @@ _KEPT_CHUNKS = 4
 
 
 class Contents:
-    """Reads such as a file's header, checked against whatever hashes exist. It connects only if it has to."""
+    """Reads small ranges, such as headers, and checks whatever hashes exist. It connects only if it must."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -52,7 +52,7 @@ class Contents:
         return self._read_stored(*self._stored, offset, size)
 
     def _read_only_copy(self, version: Version, offset: int, size: int) -> bytes | None:
-        """Read a version that has no hashes yet. Return None if its hot file changed hands meanwhile."""
+        """Read a version that has no hashes yet. Return None if its hot file was reused meanwhile."""
         size, data = max(0, min(size, version.size - offset)), b""
         try:
             data = self._pread(version.hot, offset, size) if version.hot else b""
@@ -69,7 +69,7 @@ class Contents:
         raise Damaged("Its only copy was removed or cut short from outside the mount.")
 
     def _read_stored(self, version: Version, extents: list[Extent], offset: int, size: int) -> bytes:
-        """From the hot file where that matches its hashes, and else from the remotes."""
+        """Read from the hot file where that matches its hashes, and else from the remotes."""
         size = max(0, min(size, version.size - offset))
         result = bytearray(size)
         for extent in map(extents.__getitem__, overlapping(extents, offset, size)):

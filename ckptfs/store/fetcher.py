@@ -1,4 +1,4 @@
-"""Fetching many versions at once, into files of the caller's."""
+"""Downloads many versions at once, into files that the caller has opened."""
 
 import os
 from collections import deque

@@ -1,4 +1,4 @@
-"""Checking one copy of a pack, chunk by chunk. It changes nothing in the catalog."""
+"""Checks one copy of a pack, chunk by chunk. It changes nothing in the catalog."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from ckptfs.store.store import Store
 from ckptfs_accel import digest
 
 
-class Copy(NamedTuple):
+class PackCopy(NamedTuple):
     """What one remote has under a pack's key."""
 
     data: bytes
@@ -28,17 +28,20 @@ class Copy(NamedTuple):
     failed: frozenset[bytes]
     """The chunks whose payloads are wrong or absent."""
     proven: frozenset[bytes]
-    """Those that decode to their hashes. One whose base is lost is in neither set."""
+    """The chunks that decode to their hashes. A chunk whose base is lost is in neither set."""
     fault: str | None
 
 
 class _Unmarked(ChunkIndex):
     def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
-        """The inspector's caller decides: it knows whose catalog this is."""
+        """Do nothing. The inspector's caller knows whether this catalog may record damage."""
 
 
 class Inspector:
-    """Thread-safe. It takes bases from hot files where it can, else from any of the remotes."""
+    """Checks packs and reads chunks for verify and replicas. Thread-safe.
+
+    It takes bases from hot files where it can, else from any of the remotes.
+    """
 
     def __init__(self, store: Store, repositories: Sequence[Repository]) -> None:
         self._store = store
@@ -56,7 +59,7 @@ class Inspector:
         return None
 
     def contents(self, extents: Sequence[Extent]) -> Iterator[tuple[Extent, Buffer | None]]:
-        """Each extent with its bytes, or with None if no good copy is left."""
+        """Yield each extent with its bytes, or with None if no good copy is left."""
         for run in groups(extents):
             found = self._fetch({extents[position].hash for position in run})
             yield from ((extents[position], found.get(extents[position].hash)) for position in run)
@@ -73,7 +76,7 @@ class Inspector:
         return found
 
     def _over_hot_base(self, hash: bytes, links: int = 2) -> Buffer | None:
-        """A chunk whose base is good only in a hot file, where the reader does not look."""
+        """Decode a chunk whose base is good only in a hot file, where the reader does not look."""
         place = self._store.catalog.chunks.locate([hash]).get(hash)
         if not (links and place and (chunk := place.chunk).base):
             return None
@@ -86,7 +89,9 @@ class Inspector:
                     return data
         return None
 
-    def inspect(self, repository: Repository, name: str, size: int | None, known: Sequence[Chunk]) -> Copy:
+    def inspect(
+        self, repository: Repository, name: str, size: int | None, known: Sequence[Chunk]
+    ) -> PackCopy:
         """Read a pack whole. Check the chunks that the catalog places in it, and all that its index lists."""
         data, fault, listed = b"", None, list[Chunk]()
         try:
@@ -102,7 +107,7 @@ class Inspector:
         payloads = repository.split_pack(data, chunks)
         failed, proven = self._check_payloads(chunks, payloads)
         count = f"has {len(failed)} damaged chunk{'s' * (len(failed) > 1)}" if failed else None
-        return Copy(data, payloads, fault is None, frozenset(failed), frozenset(proven), fault or count)
+        return PackCopy(data, payloads, fault is None, frozenset(failed), frozenset(proven), fault or count)
 
     def _check_payloads(
         self, chunks: list[Chunk], payloads: dict[bytes, Buffer]

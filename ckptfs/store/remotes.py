@@ -1,4 +1,4 @@
-"""A store's way to its remotes."""
+"""Opens a store's remotes."""
 
 import threading
 from contextlib import suppress
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 RETRY_TIMEOUT = 10.0
 SHORT_RETRY_TIMEOUT = 1.0
-"""The patience with a remote that there is an alternative to."""
+"""How long to retry a remote when another one could serve instead."""
 
 
 def primary(
@@ -30,14 +30,14 @@ def primary(
 
 
 def specs_in_use(store: Store) -> list[RemoteSpec]:
-    """The primary and the replicas. Beside a mount they are the mount's, whatever was asked for since."""
+    """Return the primary and the replicas. While a mount runs, its list overrides the settings."""
     asked = {spec.url: spec for spec in store.remote_specs()}
     urls = (store.is_mounted and store.catalog.get(REMOTES)) or asked
     return [asked.get(url) or RemoteSpec(url) for url in urls]
 
 
 def open_reader(store: Store, retry_timeout: float = RETRY_TIMEOUT) -> "ChunkReader":
-    """A reader that falls back from the primary to the replicas, and waits only if none can serve it."""
+    """Open a reader that falls back from the primary to the replicas, and waits only if none can serve it."""
     from ckptfs.data.read.reader import ChunkReader
 
     first, *replicas = specs_in_use(store)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptfs.errors import Damaged
-from ckptfs.remote import AlreadyExists, NotFound, RemoteSpec, fences, open_remote
+from ckptfs.remote import AlreadyExists, NotFound, RemoteSpec, open_remote, refuses_overwrites
 
 
 @pytest.fixture(params=["directory", "s3"])
@@ -62,7 +62,7 @@ def test_an_exclusive_put_accepts_only_its_own_bytes(remote):
         with pytest.raises(AlreadyExists):
             remote.put("k", other, exclusive=True)
     assert remote.get("k") == b"mine"
-    assert fences(remote)
+    assert refuses_overwrites(remote)
     assert keys(remote) == ["k"]
 
 

@@ -10,7 +10,7 @@ import pytest
 from support.proxy import CUT_BODY, DROP, FLIP_UPLOAD, LOSE_REPLY, Gate
 
 from ckptfs.errors import Cancelled, Unreachable, UsageError
-from ckptfs.remote import AlreadyExists, Denied, RemoteSpec, fences, open_remote
+from ckptfs.remote import AlreadyExists, Denied, RemoteSpec, open_remote, refuses_overwrites
 
 DATA = random.Random(0).randbytes(1_500_000)
 CRC32 = "x-amz-checksum-crc32"
@@ -128,7 +128,7 @@ def test_a_server_that_refuses_crc32_gets_md5(remote, proxy, minio, refusal):
     remote.put("b", DATA, exclusive=True)
     assert [each.status for each in proxy.requests][1:] == [200, 400, 200]
     assert proxy.bucket.read("b") == DATA
-    assert fences(remote)
+    assert refuses_overwrites(remote)
 
 
 def test_a_server_that_stores_other_bytes_without_checking_is_caught(proxy):
@@ -148,7 +148,7 @@ def test_a_server_that_stores_other_bytes_without_checking_is_caught(proxy):
 
 def test_a_server_without_conditional_put_works_and_is_known_not_to_fence(remote, proxy):
     proxy.inject(501, times=99, when=lambda request: "if-none-match" in request.headers)
-    assert not fences(remote)
+    assert not refuses_overwrites(remote)
     assert proxy.bucket.objects() == {}
 
 

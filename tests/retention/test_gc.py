@@ -35,7 +35,7 @@ def shared_by_another_process(catalog, lock):
     return catalog._engine.lock(lock.name_of(), shared=True, wait=True)
 
 
-def deletes(volume):
+def allows_deletes(volume):
     return [key for verb, key in volume.watched.calls if verb == "delete"]
 
 
@@ -158,7 +158,7 @@ def test_a_gc_that_is_fenced_after_its_commit_deletes_nothing(volume, kept):
     volume.watched.before = take_over
     with pytest.raises(Fenced):
         volume.gc()
-    assert deletes(volume) == []
+    assert allows_deletes(volume) == []
 
 
 @pytest.mark.parametrize("prefix", ["", "snapshots/", "meta/"])
@@ -170,7 +170,7 @@ def test_a_listing_that_fails_stops_gc(volume, kept, prefix):
     volume.watched.before = fail
     with pytest.raises(Unreachable):
         volume.gc()
-    assert deletes(volume) == []
+    assert allows_deletes(volume) == []
 
 
 def test_a_missing_pack_or_a_newer_snapshot_stops_gc(volume, kept):
@@ -183,7 +183,7 @@ def test_a_missing_pack_or_a_newer_snapshot_stops_gc(volume, kept):
     for _ in range(2):
         with pytest.raises(Damaged, match="is missing"):
             volume.gc()
-    assert deletes(volume) == []
+    assert allows_deletes(volume) == []
     assert len(volume.paths(deleted=True)) == 3
     check(volume.store, b"", 0, print)
     assert volume.gc().expired == ["run/step-1", "run/step-2"]  # step-3 is now the last good one.

@@ -24,7 +24,7 @@ R = TypeVar("R")
 
 
 class CudaBackend:
-    """Raises DeviceError, and nothing else, for whatever goes wrong on the device."""
+    """Hashes and encodes on a GPU. Whatever goes wrong on the device raises DeviceError."""
 
     name = "cuda"
 
@@ -100,7 +100,10 @@ def _chosen(items: Sequence[T], wanted: Sequence[bool]) -> list[T]:
 
 @contextlib.contextmanager
 def _device_faults() -> Iterator[None]:
-    """CuPy's errors share no base class, and a missing driver can surface as nearly anything."""
+    """Turn any exception into DeviceError.
+
+    CuPy's errors share no base class, and a missing driver can surface as nearly anything.
+    """
     try:
         yield
     except DeviceError:

@@ -68,7 +68,7 @@ class Batch(Generic[R]):
 
 
 def group(costs: Sequence[int], target: int) -> list[range]:
-    """Runs of neighbours that cost at most `target` together. An item that costs more is alone."""
+    """Group neighbours into runs that cost at most `target` each. An item that costs more is alone."""
     groups, start, total = [], 0, 0
     for index, cost in enumerate(costs):
         if index > start and total + cost > target:
@@ -79,12 +79,12 @@ def group(costs: Sequence[int], target: int) -> list[range]:
 
 
 def hash_cost(chunk: Buffer) -> int:
-    """At least the arena bytes that a chunk takes."""
+    """Return an upper bound on the bytes of the arena that hashing a chunk takes."""
     return len(chunk) + _tile_count(chunk) * (TILE.size + NODE) + OVERHEAD
 
 
 def hash_batch(chunks: Sequence[Buffer]) -> Batch[bytes]:
-    """One thread block joins a chunk's tiles, so no chunk may be over 64 MiB."""
+    """Lay out a batch of hashes. One thread block joins a chunk's tiles, so no chunk may be over 64 MiB."""
     layout = Layout()
     places = [layout.add_input(chunk) for chunk in chunks]
     tiles_at = layout.reserve(sum(map(_tile_count, chunks)) * TILE.size)
@@ -107,7 +107,7 @@ def hash_batch(chunks: Sequence[Buffer]) -> Batch[bytes]:
 
 
 def encode_cost(work: tuple[Job, Plan]) -> int:
-    """At least the arena bytes that a job takes."""
+    """Return an upper bound on the bytes of the arena that a job takes."""
     job, plan = work
     per_block = BLOCK.size + job.dtype.width * HISTOGRAM
     return 2 * len(job.data) + len(plan.base or b"") + _block_count(job, plan) * per_block + OVERHEAD
@@ -140,7 +140,7 @@ def encode_batch(work: Sequence[tuple[Job, Plan]]) -> Batch[Encoded]:
 
 
 def _add_inputs(layout: Layout, job: Job, plan: Plan) -> tuple[int, int]:
-    """Leading bytes stay behind, so that elements are aligned on the device."""
+    """Add a job's data and base to the arena, without the leading bytes, so that elements are aligned."""
     base = memoryview(plan.base or b"")[plan.lead if plan.codec == Codec.DELTA else 0 :]
     return layout.add_input(memoryview(job.data)[plan.lead :]), layout.add_input(base)
 

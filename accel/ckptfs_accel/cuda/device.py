@@ -38,7 +38,7 @@ class Lane:
             outputs.copy_to_host_async(self._pinned.ptr + layout.outputs_at, size)
 
     def wait(self) -> memoryview:
-        """The arena, valid until the next start."""
+        """Wait for the batch and return the arena, which is valid until the next `start`."""
         self._stream.record(self._done).synchronize()
         return self._host.data
 

@@ -16,7 +16,7 @@ ROUNDS = 3
 
 
 def rates(backend: Backend, threads: int, jobs: Sequence[Job]) -> tuple[float, float]:
-    """Bytes a second of hashing alone, and of hashing and encoding."""
+    """Measure the bytes a second of hashing alone, and of hashing and encoding."""
     sizes = [len(job.data) for job in jobs]
     calls = [jobs[g.start : g.stop] for g in group(sizes, backend.batch_bytes)]
 

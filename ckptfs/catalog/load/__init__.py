@@ -1,1 +1,1 @@
-"""Loading a snapshot into a catalog."""
+"""Loads a snapshot into a catalog."""

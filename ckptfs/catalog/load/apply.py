@@ -1,4 +1,4 @@
-"""Making the tree, versions, packs and generations of a catalog agree with its published records."""
+"""Makes the tree, versions, packs and generations of a catalog agree with its published records."""
 
 import stat
 
@@ -61,10 +61,13 @@ class Applier:
             versions.add(content.size, None, number)
             chunks.set_extents(number, content.extents)
         versions.update(number, stored=1, durable=1, nans=content.nans, sha256=content.sha256)
-        versions.add_refs(_HOLDER, [number])  # Letting go then has it reaped, if nothing names it.
+        versions.add_refs(_HOLDER, [number])  # On release it is removed, unless something refers to it.
 
     def _require(self, version: int) -> None:
-        """A version that nothing named has been reaped here, although the writer still had it."""
+        """Make sure that a version is in the catalog.
+
+        This node may have removed it when nothing referred to it, although the writer still had it.
+        """
         value = self._catalog.published.get(records.version_key(version))
         if value is None:
             raise ValueError("its content is missing")
@@ -107,7 +110,10 @@ class Applier:
         return inode
 
     def _inode_for(self, entry: Entry) -> int:
-        """A version belongs to one inode, so a second name for it is a hard link, or a rename."""
+        """Find or make an entry's inode.
+
+        A version has one inode, so a second name is a hard link or a rename.
+        """
         if entry.version:
             known = self._tree.inode_of_version(entry.version)
             return self._take_attributes(known, entry) if known else self._tree.make(entry)
@@ -134,13 +140,16 @@ class Applier:
         self._checkpoints.add(generation.path)
 
     def _clear_damage(self) -> None:
-        """A read fails if the writer's gc has moved a chunk. Now that the new place is known, it need not."""
+        """Clear the damage flag of versions that can be read again.
+
+        A read fails if the writer's gc has moved a chunk, until a snapshot gives the new place.
+        """
         for version in self._versions.damaged():
             if version.stored and not self._catalog.chunks.bad_extents(version.id):
                 self._versions.update(version.id, damaged=0)
 
     def _note_unsettled(self) -> None:
-        """Only those checkpoints need another look that the snapshot shows at an earlier generation."""
+        """Queue for another scan the checkpoints that the snapshot shows at an earlier generation."""
         for path in self._checkpoints:
             states = {generation.state for generation in self._catalog.generations.at(path)}
             odd = State.PARTIAL in states or (
@@ -151,7 +160,7 @@ class Applier:
 
 
 def _can_stay(inode: Inode, entry: Entry) -> bool:
-    """Whether an inode need only take new attributes. The kernel may be caching its content."""
+    """Say whether an inode can be kept with new attributes. The kernel may be caching its content."""
     if stat.S_IFMT(inode.mode) != stat.S_IFMT(entry.mode):
         return False
     if inode.is_dir or inode.is_file:

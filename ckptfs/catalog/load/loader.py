@@ -1,4 +1,4 @@
-"""Bringing a catalog up to a snapshot, at a cost that follows what changed. No record is trusted."""
+"""Brings a catalog up to a snapshot, at a cost that depends on what changed. No record is trusted."""
 
 import stat
 import time
@@ -19,13 +19,13 @@ Found = dict[bytes, tuple[bytes | None, int]]
 
 
 def last_snapshot(catalog: Catalog) -> Snapshot | None:
-    """The snapshot that the catalog last committed or loaded."""
+    """Return the snapshot that the catalog last committed or loaded."""
     fields = catalog.get(SNAPSHOT)
     return Snapshot.from_list(fields) if fields else None
 
 
 def fetch(repository: Repository, key: str) -> tuple[Snapshot, Found]:
-    """A snapshot with its records, or a newer one if gc takes it away meanwhile."""
+    """Read a snapshot with its records, or a newer one if gc deletes it meanwhile."""
     return _fetch(repository, key, [])[:2]
 
 
@@ -57,9 +57,9 @@ def _fetch(repository: Repository, key: str, known: list[snapshots.Segment]) -> 
 
 
 def load(catalog: Catalog, snapshot: Snapshot, found: Found, shared: int = 0) -> None:
-    """Make the catalog show a snapshot, or leave it as it was. Changes of its own are undone.
+    """Make the catalog show a snapshot, or on failure leave it as it was.
 
-    A file that is open keeps its inode and its bytes.
+    The catalog's own changes are undone. A file that is open keeps its inode and its bytes.
     """
     with catalog.write() as tx:
         catalog.skip_ids(snapshot.last_id)
@@ -83,7 +83,10 @@ def load(catalog: Catalog, snapshot: Snapshot, found: Found, shared: int = 0) ->
 
 
 def _own_changes(catalog: Catalog) -> set[bytes]:
-    """The records from which the catalog may differ: it has healed a run, say, or was once the writer."""
+    """Return the keys of the records from which the catalog may differ.
+
+    It may have healed a run, for instance, or once have been the writer's.
+    """
     keys, paths = set(), set()
     for change in catalog.changes.since():
         if change.is_name:

@@ -1,6 +1,7 @@
-"""What a snapshot's records must be like. A checksum vouches for their bytes, not for their writer.
+"""Checks a snapshot's records, beyond the types that schema.py declares.
 
-Each check raises ValueError with the reason.
+A checksum shows that the bytes are the writer's, not that the writer was right. Each check raises ValueError
+with the reason.
 """
 
 import stat
@@ -21,7 +22,7 @@ _PATH_MAX = 4096
 
 @contextmanager
 def refusing(snapshot: str, key: bytes = b"") -> Iterator[None]:
-    """Turn what is wrong with a snapshot, or with its record `key`, into one sentence."""
+    """Turn a failed check of a snapshot, or of its record `key`, into a Damaged error of one sentence."""
     try:
         yield
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
@@ -86,11 +87,14 @@ def check_generation(generation: Generation) -> None:
     for path in filter(None, files):
         above = files.get(split(path)[0])
         _require(above and stat.S_ISDIR(above.mode), "a file of it is not in a directory")
-    _check_facts(generation.facts)
+    _check_info(generation.facts)
 
 
 def check_place(catalog: Catalog, torn: Generation) -> None:
-    """Restore puts an earlier save in the place of a torn one. No link may then lead to it."""
+    """Refuse a torn checkpoint that is, or may come to be, below a symbolic link.
+
+    Restore puts an earlier save in the place of a torn one, and would write through the link.
+    """
     directories = lineage(torn.run)
     links = {path for path in directories if (inode := catalog.tree.resolve(path)) and inode.target}
     for history in map(catalog.generations.at, directories):
@@ -99,15 +103,15 @@ def check_place(catalog: Catalog, torn: Generation) -> None:
     _require(links.isdisjoint(directories), "it is below a symbolic link")
 
 
-def _check_facts(facts: CheckpointInfo) -> None:
+def _check_info(info: CheckpointInfo) -> None:
     _require(
-        _all(dict, facts.metrics, facts.pointers)
-        and _all(list, facts.best, *facts.pointers.values())
-        and _all(str, facts.layout, facts.series, facts.fault or "", *facts.best)
-        and _all((int, float), *facts.metrics.values())
-        and _all(int, facts.size, 0 if facts.step is None else facts.step),
+        _all(dict, info.metrics, info.pointers)
+        and _all(list, info.best, *info.pointers.values())
+        and _all(str, info.layout, info.series, info.fault or "", *info.best)
+        and _all((int, float), *info.metrics.values())
+        and _all(int, info.size, 0 if info.step is None else info.step),
         "what it says of the checkpoint is malformed",
     )
-    for name, pointer in facts.pointers.items():
+    for name, pointer in info.pointers.items():
         _require(len(pointer) == 2 and _all(str, *pointer), "a pointer of it is malformed")
         _require(is_valid_name(name.encode(errors="surrogateescape")), "no pointer may have that name")

@@ -1,1 +1,1 @@
-"""Reading chunks from the remotes, and checking them."""
+"""Reads chunks from the remotes, and checks them."""

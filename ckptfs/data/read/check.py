@@ -13,7 +13,7 @@ MAX_THREADS = 8
 
 
 def bad_ranges(fd: int, size: int, extents: Sequence[Extent]) -> list[Extent]:
-    """The extents that are wrong, cut short or unreadable, in order. Moves the file position of `fd`.
+    """Return the extents that are wrong, cut short or unreadable, in order. Moves the position of `fd`.
 
     Part of a gap that is not zeros, or that is past the end of the file, comes with the hash b"".
     """
@@ -40,7 +40,7 @@ def bad_ranges(fd: int, size: int, extents: Sequence[Extent]) -> list[Extent]:
 
 
 def _allocated(fd: int, start: int, end: int) -> Iterator[Extent]:
-    """The parts of a gap that are not holes."""
+    """Yield the parts of a gap between extents that are not holes."""
     while start < end:
         try:
             start = os.lseek(fd, start, os.SEEK_DATA)

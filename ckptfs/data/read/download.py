@@ -53,12 +53,12 @@ class Download:
 
     @property
     def done(self) -> bool:
-        """Every extent is written."""
+        """Whether every extent is written."""
         return 0 not in self._written
 
     @property
     def failed(self) -> bool:
-        """Some extent will never be written. Others may still be on their way."""
+        """Whether some extent will never be written. Others may still be on their way."""
         return bool(self._errors or self._stopped) and not self.done
 
     def wait(self, offset: int = 0, size: int | None = None) -> None:
@@ -66,7 +66,7 @@ class Download:
         wanted = overlapping(self._extents, offset, 1 << 63 if size is None else size)
         if self._written.find(0, wanted.start, wanted.stop) < 0:
             return
-        self._hurry(wanted)
+        self._prioritize(wanted)
         with self._changed:
             while self._written.find(0, wanted.start, wanted.stop) >= 0:
                 for position, error in self._errors.items():
@@ -77,13 +77,16 @@ class Download:
                 self._changed.wait()
 
     def cancel(self) -> None:
-        """Return once no further write can happen."""
+        """Stop the download, and return once no further write can happen."""
         self._stop(Cancelled("The download was cancelled."))
         with self._changed:
             self._changed.wait_for(lambda: not self._writing)
 
-    def _hurry(self, wanted: range) -> None:
-        """Move a range to the front, then what follows it. A long range does not hold up a short one."""
+    def _prioritize(self, wanted: range) -> None:
+        """Move a range to the front of the queue, then what follows it.
+
+        A long range does not delay a short one.
+        """
         first, last = (
             bisect_right(self._groups, position, key=lambda run: run.stop)
             for position in (wanted[0], wanted[-1])
@@ -121,7 +124,7 @@ class Download:
             if not isinstance(data, CkptfsError):
                 offset, _, hash = self._extents[position]
                 write_at(self._fd, data, offset)
-                self._reader.landed.note(hash, (self._file, offset))
+                self._reader.recent.note(hash, (self._file, offset))
                 if self._progress:
                     self._progress(len(data))
                 written = True

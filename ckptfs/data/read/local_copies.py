@@ -1,4 +1,4 @@
-"""Chunks that a local file is thought to hold. That is only a hint, so what is read is checked."""
+"""Reads chunks from local files that are thought to hold them. That is only a hint, so each is checked."""
 
 import os
 import threading
@@ -12,8 +12,8 @@ from ckptfs_accel import digest
 REMEMBERED = 32_768
 
 
-class Landed:
-    """Where the newest downloads have put their chunks. Thread-safe."""
+class RecentDownloads:
+    """Remembers where the newest downloads have put their chunks. Thread-safe."""
 
     def __init__(self) -> None:
         self._copies: OrderedDict[bytes, Copy] = OrderedDict()
@@ -31,7 +31,7 @@ class Landed:
 
 
 def read_copy(chunk: Chunk, copies: Iterable[Copy]) -> bytes | None:
-    """The chunk's bytes from the first file that really has them."""
+    """Return the chunk's bytes from the first file that really has them."""
     for file, offset in copies:
         with suppress(OSError):
             fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)

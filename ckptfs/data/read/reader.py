@@ -1,7 +1,7 @@
 """Read chunks from the remotes, and return none that does not match its hash.
 
-A fetch first hopes for the best: a few large GETs, and one hash a chunk, which vouches for its bases too.
-Only a chunk that fails is taken apart link by link and remote by remote, to find a good copy or the culprit.
+A fetch first takes the fast path: a few large GETs, and one hash for each chunk, which checks its bases too.
+Only for a chunk that fails is each base read from each remote, to find a good copy or the damaged chunk.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from ckptfs.catalog.chunks import ChunkIndex
-from ckptfs.data.read.local_copies import Landed, read_copy
+from ckptfs.data.read.local_copies import RecentDownloads, read_copy
 from ckptfs.data.read.spans import Span, coalesce, groups
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
@@ -27,24 +27,27 @@ from ckptfs_accel import DecodeError, digest
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1
-KEPT = 4  # chunks, for `read`
+CACHED_CHUNKS = 4  # How many chunks `read` keeps.
 BACKOFF_SECONDS = 30  # For this long, a remote that did not answer is asked last.
-SECOND_LOOKS = (0.1, 0.4, 1.5)  # The pauses before a chunk that no remote has good is asked for again.
-SETTLED_SECONDS = 30  # For this long after damage has proved real, more of it is believed with no pause.
+RECHECK_PAUSES = (0.1, 0.4, 1.5)  # The pauses before a chunk that no remote has good is asked for again.
+SETTLED_SECONDS = 30  # After damage is confirmed, more is believed at once for this long.
 
-Silent = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
+Unanswered = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
 Work = Callable[[], None]
 
 
 class ChunkReader:
-    """Thread-safe. Its memory is bounded by its threads, each of which holds one group of extents."""
+    """Fetches and decodes chunks. Thread-safe.
+
+    Its memory is bounded by its threads, each of which holds one group of extents.
+    """
 
     def __init__(self, index: ChunkIndex, repositories: Sequence[Repository], threads: int = 8) -> None:
         share_buffers()
         self.index = index
         self.repositories = list(repositories)
         self.threads = threads
-        self.landed = Landed()
+        self.recent = RecentDownloads()
         self._last_read: dict[bytes, Buffer] = {}
         self._damaged_until = 0.0
         self._backoff_until: dict[int, float] = {}
@@ -56,7 +59,7 @@ class ChunkReader:
         self._closed = False
 
     def read(self, extents: Sequence[Extent], offset: int, size: int) -> bytes:
-        """A small range of a version. The caller keeps it within the version's size."""
+        """Read a small range of a version. The caller keeps the range within the version's size."""
         result = bytearray(size)
         wanted = [extents[position] for position in overlapping(extents, offset, size)]
         for extent, data in self._read_extents(wanted):
@@ -65,7 +68,10 @@ class ChunkReader:
         return bytes(result)
 
     def _read_extents(self, extents: Sequence[Extent]) -> Iterator[tuple[Extent, Buffer]]:
-        """A parser comes back to a file's head and tail many times, so the last few chunks are kept."""
+        """Yield each extent's bytes.
+
+        The last few are cached, since a parser rereads a file's head and tail.
+        """
         kept, missing = self._last_read, []
         for extent in extents:
             if len(kept.get(extent.hash, b"")) == extent.size:
@@ -76,7 +82,9 @@ class ChunkReader:
             for position, data in self.fetch_extents(missing, run):
                 if isinstance(data, CkptfsError):
                     raise data
-                self._last_read = dict([*self._last_read.items(), (missing[position].hash, data)][-KEPT:])
+                self._last_read = dict(
+                    [*self._last_read.items(), (missing[position].hash, data)][-CACHED_CHUNKS:]
+                )
                 yield missing[position], data
 
     def fetch_extents(
@@ -96,15 +104,15 @@ class ChunkReader:
     def fetch(
         self, hashes: Sequence[bytes], *, local: bool = False
     ) -> Iterator[tuple[bytes, Buffer | CkptfsError]]:
-        """Each chunk's bytes, or why there are none. All payloads are in memory at once: ask for few.
+        """Yield each chunk's bytes, or the error that says why there are none.
 
-        With `local`, a chunk or base that a local file holds is not downloaded, so success says nothing
-        about the remotes.
+        All payloads are in memory at once, so ask for few. With `local`, a chunk or base that a local file
+        holds is not downloaded, so success says nothing about the remotes.
         """
         places = self.index.locate(hashes)
-        known, needed = self._look_nearby(hashes, places) if local else ({}, places)
-        silent: Silent = {}
-        payloads = self._payloads(coalesce(needed.values()), silent)
+        known, needed = self._find_locally(hashes, places) if local else ({}, places)
+        unanswered: Unanswered = {}
+        payloads = self._payloads(coalesce(needed.values()), unanswered)
 
         for hash in hashes:
             data: Buffer | CkptfsError | None = known.get(hash)
@@ -113,33 +121,36 @@ class ChunkReader:
                     data = _decoded(hash, places, payloads, known, MAX_CHAIN)
                 if data is None or isinstance(data, CkptfsError) or digest(data) != hash:
                     try:
-                        data = self._search(hash, silent, MAX_CHAIN)
+                        data = self._search(hash, unanswered, MAX_CHAIN)
                     except CkptfsError as error:
                         data = error.with_traceback(None)  # which would keep the payloads alive
             yield hash, data
 
-    def _look_nearby(
+    def _find_locally(
         self, hashes: Sequence[bytes], places: dict[bytes, Place]
     ) -> tuple[dict[bytes, Buffer], dict[bytes, Place]]:
-        """Follow each chain until a local file has a link. Return those links, and the ones before them."""
+        """Follow each chunk's chain of bases until a local file has one.
+
+        Return the bytes that were found locally, and the places of the chunks that must still be downloaded.
+        """
         known: dict[bytes, Buffer] = {}
         needed: dict[bytes, Place] = {}
         with self.index.db.read():
             for wanted in hashes:
                 hash: bytes | None = wanted
                 while hash in places and hash not in known and hash not in needed:
-                    chunk, copies = places[hash].chunk, self.landed.copies(hash)
+                    chunk, copies = places[hash].chunk, self.recent.copies(hash)
                     if data := read_copy(chunk, copies or self.index.local_copies(hash)):
                         known[hash] = data
                     else:
                         needed[hash], hash = places[hash], chunk.base
         return known, needed
 
-    def _payloads(self, spans: list[Span], silent: Silent) -> dict[bytes, Buffer]:
+    def _payloads(self, spans: list[Span], unanswered: Unanswered) -> dict[bytes, Buffer]:
         payloads: dict[bytes, Buffer] = {}
 
         def get(span: Span) -> None:
-            for _, found in self._copies(span.pack, span.chunks, silent):
+            for _, found in self._copies(span.pack, span.chunks, unanswered):
                 payloads.update(found)
                 return
 
@@ -154,7 +165,7 @@ class ChunkReader:
         return payloads
 
     def _copies(
-        self, pack: str, chunks: list[Chunk], silent: Silent
+        self, pack: str, chunks: list[Chunk], unanswered: Unanswered
     ) -> Iterator[tuple[str, dict[bytes, Buffer]]]:
         """Yield these chunks' payloads from each repository that has them, with its URL."""
         if not any(chunk.length for chunk in chunks):
@@ -164,29 +175,29 @@ class ChunkReader:
         for number in sorted(
             range(len(self.repositories)), key=lambda each: self._backoff_until.get(each, 0) > now
         ):
-            if number in silent:
+            if number in unanswered:
                 continue
             try:
                 payloads = self.repositories[number].read_payloads(pack, chunks)
             except Damaged:
                 continue
             except CkptfsError as error:
-                silent[number] = error
+                unanswered[number] = error
                 self._backoff_until[number] = time.monotonic() + BACKOFF_SECONDS
                 continue
             yield self.repositories[number].url, payloads
 
-    def _search(self, hash: bytes, silent: Silent, links: int) -> Buffer:
+    def _search(self, hash: bytes, unanswered: Unanswered, links: int) -> Buffer:
         """Try every copy, and look again for as long as gc or a repair keeps moving the chunk.
 
         A gateway may answer 404 or send wrong bytes for a moment, so damage is believed only if it lasts.
         """
         tried: Place | None = None
-        pauses = list(SECOND_LOOKS)
+        pauses = list(RECHECK_PAUSES)
         while (place := self.index.locate([hash]).get(hash)) and links:
             if tried and tried.pack == place.pack:
-                if silent:
-                    raise next(iter(silent.values()))  # The good copy may be there.
+                if unanswered:
+                    raise next(iter(unanswered.values()))  # The good copy may be there.
                 if not pauses:
                     self._damaged_until = time.monotonic() + SETTLED_SECONDS
                     self.index.mark_bad(hash, place.pack)
@@ -195,16 +206,16 @@ class ChunkReader:
                 time.sleep(pauses.pop(0) * (time.monotonic() > self._damaged_until))
             tried, chunk = place, place.chunk
             try:
-                base = self._search(chunk.base, silent, links - 1) if chunk.base else None
+                base = self._search(chunk.base, unanswered, links - 1) if chunk.base else None
             except Damaged:
                 if self.index.locate([hash]).get(hash) == place:
                     raise
                 tried = None
                 continue
-            for url, payloads in self._copies(place.pack, [chunk], silent):
+            for url, payloads in self._copies(place.pack, [chunk], unanswered):
                 if (data := verified(chunk, payloads[hash], base)) is not None:
                     return data
-                if len(pauses) == len(SECOND_LOOKS):
+                if len(pauses) == len(RECHECK_PAUSES):
                     log.warning("The chunk %s is damaged in %s/%s.", hash.hex()[:16], url, place.pack)
         raise _damaged(hash, "is in no known pack")
 

@@ -1,4 +1,4 @@
-"""Plan few, large reads."""
+"""Groups chunks, so that they can be read in a few large requests."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ckptfs.repository.chunks import Chunk, Extent, Place
 
 MAX_GAP = 512 << 10  # Unwanted bytes that are cheaper to read than to skip with another request.
-MAX_WASTE = 2 << 20  # The most of those in one plan.
+MAX_WASTE = 2 << 20  # The most unwanted bytes in all the spans of one call.
 GROUP_BYTES = 8 << 20
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.packing import PackingIndex
-from ckptfs.data.read.reader import SECOND_LOOKS, ChunkReader
+from ckptfs.data.read.reader import RECHECK_PAUSES, ChunkReader
 from ckptfs.data.write import stages
 from ckptfs.data.write.bases import Bases
 from ckptfs.data.write.sources import Batch, Item, Source, Task, batches, sha256_of
@@ -76,7 +76,7 @@ class Packer:
         """Ask for the last byte of each older pack that these now rest on. A bucket rule may expire it."""
 
         def is_gone(pack: tuple[str, int]) -> bool:
-            for pause in (0, *SECOND_LOOKS[:2]):
+            for pause in (0, *RECHECK_PAUSES[:2]):
                 time.sleep(pause)
                 with suppress(Damaged):
                     with suppress(Denied):

@@ -21,7 +21,7 @@ CONNECTIONS = 64
 
 
 def new_session(spec: RemoteOptions, timeout: float) -> Session:
-    """A session that has yet to read ~/.aws. Its clients, such as one for STS, make one attempt a call."""
+    """Make a session that has yet to read ~/.aws. Its clients, such as one for STS, never retry."""
     session = Session(profile=spec.profile)
     session.register_component("data_loader", _loader())
     if region := spec.region or _region_variable(session, spec):
@@ -62,7 +62,10 @@ def connect(spec: RemoteOptions, timeout: float, credentials: Renewable) -> "S3C
 
 
 def _region_variable(session: Session, spec: RemoteOptions) -> str | None:
-    """botocore knows only AWS_DEFAULT_REGION. A remote's own profile may be for another provider."""
+    """Return AWS_REGION, which botocore ignores, unless the remote's own profile has a region.
+
+    That profile may be for another provider.
+    """
     if spec.profile and session.get_scoped_config().get("region"):
         return None
     return os.environ.get("AWS_REGION")
@@ -70,5 +73,5 @@ def _region_variable(session: Session, spec: RemoteOptions) -> str | None:
 
 @cache
 def _loader() -> Loader:
-    """Reading S3's description is most of the cost of a client, so it is done once a process."""
+    """Return the shared loader of S3's description, which is most of the cost of making a client."""
     return create_loader()

@@ -16,7 +16,7 @@ from botocore.session import Session
 
 from ckptfs.remote.s3.errors import CredentialsFailed
 
-LOOK_SECONDS = 0.5
+REFRESH_SECONDS = 0.5
 """The chain is consulted at most this often, however many threads are refused."""
 
 _asking = ContextVar("asking", default=False)
@@ -31,15 +31,15 @@ class Renewable(Credentials):
         super().__init__("", "")
         self._new_session = new_session
         self._found: Credentials | Exception = boto.NoCredentialsError()
-        self._doubted = True
-        self._next_look = 0.0
+        self._stale = True
+        self._next_refresh = 0.0
         self._lock = threading.Lock()
 
     def load_credentials(self) -> Credentials:
         return self
 
-    def doubt(self) -> None:
-        self._doubted = True
+    def invalidate(self) -> None:
+        self._stale = True
 
     def get_frozen_credentials(self) -> ReadOnlyCredentials:
         asking = _asking.set(True)
@@ -50,20 +50,20 @@ class Renewable(Credentials):
             try:
                 return found.get_frozen_credentials()
             except Exception as error:  # A provider may raise anything, such as a helper's JSONDecodeError.
-                self.doubt()
+                self.invalidate()
                 raise CredentialsFailed(error) from None
         finally:
             _asking.reset(asking)
 
     def _current(self) -> Credentials | Exception:
         with self._lock:
-            if self._doubted and time.monotonic() >= self._next_look:
+            if self._stale and time.monotonic() >= self._next_refresh:
                 try:
                     found = self._new_session().get_credentials()
                     if found is None:
                         raise boto.NoCredentialsError
-                    self._found, self.method, self._doubted = found, found.method, False
+                    self._found, self.method, self._stale = found, found.method, False
                 except Exception as error:
                     self._found = error
-                self._next_look = time.monotonic() + LOOK_SECONDS
+                self._next_refresh = time.monotonic() + REFRESH_SECONDS
             return self._found

@@ -34,7 +34,7 @@ FAULTS = (
     OSError,
 )
 
-_PASSING = {
+_TRANSIENT = {
     "BadDigest",
     "IncompleteBody",
     "RequestTimeout",
@@ -75,7 +75,10 @@ def blames_credentials(error: Exception) -> bool:
 
 
 def explain(error: Exception, verb: str, where: str, *, fixed: bool, rotating: bool) -> CkptfsError:
-    """`fixed` credentials come from the environment. `rotating` ones have worked before."""
+    """Translate an error.
+
+    `fixed` credentials come from the environment; `rotating` ones have worked before.
+    """
     what = f"Cannot {verb} {where}"
     match error:
         case boto.ClientError() if code_of(error) in _EXPIRED:
@@ -123,7 +126,7 @@ def _explain_source(error: Exception, what: str, *, fixed: bool) -> CkptfsError:
             return kind(f"{what}: the AWS profile is not defined. Check its name and ~/.aws/config.")
         case boto.ClientError():
             cause = f"{what}: {error.operation_name} answers {code_of(error)} when asked for credentials."
-            if _is_passing(code_of(error), status_of(error)) or code_of(error) in _EXPIRED:
+            if _is_transient(code_of(error), status_of(error)) or code_of(error) in _EXPIRED:
                 return NoCredentials(f"{cause} Try again later.")
             return UsageError(f"{cause} Check the role and who may assume it.")
         case RuntimeError() if "expired" in str(error):
@@ -138,15 +141,15 @@ def _explain_source(error: Exception, what: str, *, fixed: bool) -> CkptfsError:
 
 
 def _is_mistyped(profile: str) -> bool:
-    """Whether there are only other profiles. The file may have appeared since `profile` was looked for."""
+    """Say whether there are only other profiles. The file may have appeared since `profile` was sought."""
     with suppress(boto.ConfigParseError):
         profiles = Session().available_profiles
         return bool(profiles) and profile not in profiles
     return False
 
 
-def _is_passing(code: str, status: int) -> bool:
-    return code in _PASSING or status in (408, 409, 429) or (status >= 500 and status != 501)
+def _is_transient(code: str, status: int) -> bool:
+    return code in _TRANSIENT or status in (408, 409, 429) or (status >= 500 and status != 501)
 
 
 def _explain_answer(code: str, status: int, what: str, where: str) -> CkptfsError:
@@ -156,7 +159,7 @@ def _explain_answer(code: str, status: int, what: str, where: str) -> CkptfsErro
         return UsageError(
             f"{what}: the bucket does not exist. Create it, or check its name and the endpoint."
         )
-    if _is_passing(code, status):
+    if _is_transient(code, status):
         return Unreachable(f"{what}: the server answers {code}. Try again when it has recovered.")
     if status == 404:  # A gateway whose route is gone for a moment says this of every object.
         return Unreachable(

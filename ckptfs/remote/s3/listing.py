@@ -18,7 +18,10 @@ class Page(NamedTuple):
 
 
 class Lister:
-    """`fetch` takes a prefix, a key to start after and a token. The last two may be empty."""
+    """Joins pages into a listing. `fetch` takes a prefix, a key to start after and a token.
+
+    The last two may be empty.
+    """
 
     def __init__(self, url: str, fetch: Callable[[str, str, str], Page]) -> None:
         self._url, self._fetch = url, fetch
@@ -59,7 +62,7 @@ class Lister:
     def _checked(self, pages: Iterator[Page]) -> Iterator[ObjectInfo]:
         last = ""
         for each in chain.from_iterable(page.objects for page in pages):
-            if each.key < last:  # No Unreachable, which would be taken up after the last key.
+            if each.key < last:  # Not Unreachable: a retry would resume after the last key.
                 self._sorts = False
                 raise UsageError(
                     f"{self._url} lists its pages out of order. Use a server that sorts its keys."

@@ -162,7 +162,7 @@ class S3Remote:
             return answer, body.read()
 
     def _size(self, key: str, stated: str = "") -> int:
-        """The object's size: as an answer has stated it, or else by asking."""
+        """Return the object's size: as an answer has stated it, or else by asking."""
         if stated.isdigit():
             return int(stated)
         answer = self._watched(partial(self._client.head_object, Bucket=self._bucket, Key=self._prefix + key))
@@ -255,13 +255,16 @@ class S3Remote:
             found = explain(error, verb, f"{self.url}/{key}".rstrip("/"), fixed=fixed, rotating=rotating)
             # A revoked session is just denied. Credentials that may not delete are common, and stay so.
             if blames_credentials(error) or (isinstance(found, Denied) and verb != "delete"):
-                self._credentials.doubt()
+                self._credentials.invalidate()
             # Not chained: botocore's text can quote credentials, and tracebacks reach the log.
             raise found from None
 
 
 def _is_object(answer: Mapping[str, Any], data: bytes) -> bool:
-    """A proxy's page, or an error under status 200, must not pass for an object that is damaged."""
+    """Say whether an answer is really an object.
+
+    A proxy's page, or an error under status 200, must not pass for an object that is damaged.
+    """
     if _MARKUP.match(data):  # ckptfs stores no markup, though somebody else may have.
         return bool(answer.get("ETag", "").strip('"') == hashlib.md5(data, usedforsecurity=False).hexdigest())
     return "ETag" in answer or "LastModified" in answer
@@ -272,7 +275,7 @@ def _no_object(where: str) -> Unreachable:
 
 
 def _send_small_bodies_at_once(request: AWSRequest, **_: object) -> None:
-    """`Expect: 100-continue` costs a round trip, which pays only before a large body."""
+    """Drop `Expect: 100-continue` from a small upload. Its round trip pays only before a large body."""
     if isinstance(request.data, _Body) and len(request.data) <= ASK_FIRST_ABOVE:
         del request.headers["Expect"]
 

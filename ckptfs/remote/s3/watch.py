@@ -23,9 +23,9 @@ from ckptfs.remote.s3 import request_threads
 T = TypeVar("T")
 
 SLOWEST = 1000
-"""Bytes a second on one connection. A request that stays below this is replaced."""
+"""The least bytes a second on one connection. A request that stays below this is retried."""
 SETUP_SECONDS = 60.0
-"""For all that comes before there is a connection, such as a `credential_process`."""
+"""The time allowed before there is a connection, as for a `credential_process`."""
 _TRICKLE = 3  # Having moved this many times and got nowhere, a request is not one that awaits a slow server.
 _COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in struct tcp_info
 
@@ -56,7 +56,7 @@ def watched(request: Callable[[], T], timeout: float, check: Callable[[], None])
         done = request_threads.start(run)
         while not done.wait(POLL_SECONDS):
             check()
-            watch.judge()
+            watch.check_progress()
     finally:
         watch.abandon()
     if errors:
@@ -65,7 +65,7 @@ def watched(request: Callable[[], T], timeout: float, check: Callable[[], None])
 
 
 def watch_connections(client: Any) -> None:
-    """botocore has no option for the class of its connections."""
+    """Make a client use the connection classes below. botocore has no option for that."""
     client._endpoint.http_session._pool_classes_by_scheme.update(http=_Pool, https=_SecurePool)
 
 
@@ -81,7 +81,10 @@ class _Watch:
         self._since, self._first, self._last, self._moves = time.monotonic(), count, count, 0
 
     def follow(self, connection: socket.socket) -> bool:
-        """Return whether its bytes are counted, which they are not in some sandboxes."""
+        """Watch this connection.
+
+        Return whether its bytes are counted, which in some sandboxes they are not.
+        """
         self.release()
         with self._lock:
             if self._abandoned:
@@ -98,7 +101,7 @@ class _Watch:
                 return int(sum(_COUNTS.unpack(info)))
         return 0
 
-    def judge(self) -> None:
+    def check_progress(self) -> None:
         with self._lock:
             count = self._count()
             if count - self._first >= SLOWEST * self._timeout / 2 or (self._socket and not count):
@@ -124,7 +127,10 @@ class _Watch:
 
 
 class _Connection(awsrequest.AWSHTTPConnection):
-    """Where bytes are counted, the socket's timeouts are lifted: they cut off an upload on a slow link."""
+    """A watched connection.
+
+    Where bytes are counted, the socket's timeouts are lifted, since they cut off an upload on a slow link.
+    """
 
     _counted = False
 
@@ -141,7 +147,7 @@ class _Connection(awsrequest.AWSHTTPConnection):
         return super().getresponse()
 
     def _consume_headers(self, fp: IO[bytes]) -> None:
-        """botocore's spins for ever if the connection ends within a `100 Continue`."""
+        """Skip the headers of a `100 Continue`. botocore's version hangs if the connection ends there."""
         while fp.readline().strip():
             pass
 

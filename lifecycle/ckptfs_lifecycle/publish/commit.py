@@ -1,4 +1,4 @@
-"""Writing a snapshot, and noting that it was written. docs/internals/format.md derives the order."""
+"""Writes a snapshot, and records it in the catalog. docs/internals/format.md derives the order."""
 
 import time
 from itertools import chain
@@ -18,14 +18,14 @@ from ckptfs.text.units import format_size
 from ckptfs_lifecycle.publish.change_set import ChangeSet
 
 _BATCH = 200
-_VERSIONS_A_QUERY = 32
+_VERSIONS_PER_QUERY = 32
 
 
-def commit(catalog: Catalog, lease: Lease, cut: ChangeSet, *, compact: bool = False) -> None:
-    """Publish a cut whose versions are all stored. With `compact`, rewrite all the metadata as well."""
-    new, changes = _content_records(catalog, cut)
-    new |= cut.records
-    _check_sizes(new, cut)
+def commit(catalog: Catalog, lease: Lease, change_set: ChangeSet, *, compact: bool = False) -> None:
+    """Publish a change set whose versions are all stored. With `compact`, rewrite all the metadata too."""
+    new, changes = _content_records(catalog, change_set)
+    new |= change_set.records
+    _check_sizes(new, change_set)
     last = last_snapshot(catalog)
     term = lineage.Term(lease.epoch, lease.store[:8], last.key if last else "")
     if terms := lineage.extended(catalog.published.get(lineage.KEY), term):
@@ -46,15 +46,18 @@ def commit(catalog: Catalog, lease: Lease, cut: ChangeSet, *, compact: bool = Fa
         catalog.sync()
         lease.repository.write_snapshot(snapshot)
         lease.check()
-        _note(catalog, snapshot, new)
-    catalog.changes.settle(cut.changes + changes)
+        _record(catalog, snapshot, new)
+    catalog.changes.settle(change_set.changes + changes)
 
 
-def _check_sizes(new: dict[bytes, bytes | None], cut: ChangeSet) -> None:
-    """No node could load such a snapshot, so the one before must stay the newest."""
+def _check_sizes(new: dict[bytes, bytes | None], change_set: ChangeSet) -> None:
+    """Refuse a record that is too large. No node could load it, so the last snapshot must stay the newest."""
     for key, value in new.items():
         if value and len(value) > MAX_RECORD_BYTES and key[:1] in (records.VERSION, records.GENERATION):
-            is_file, named = key[:1] == records.VERSION, cut.versions.get(records.number_of(key), b"A file")
+            is_file, named = (
+                key[:1] == records.VERSION,
+                change_set.versions.get(records.number_of(key), b"A file"),
+            )
             path = named if is_file else records.decode_generation(key, value).path
             raise CkptfsError(
                 f"{show(path)} cannot be published: its list of {'chunks' if is_file else 'files'} takes "
@@ -62,20 +65,25 @@ def _check_sizes(new: dict[bytes, bytes | None], cut: ChangeSet) -> None:
             )
 
 
-def _content_records(catalog: Catalog, cut: ChangeSet) -> tuple[dict[bytes, bytes | None], list[Change]]:
-    """Packs and versions, from one view, so that no version is published without its chunks."""
+def _content_records(
+    catalog: Catalog, change_set: ChangeSet
+) -> tuple[dict[bytes, bytes | None], list[Change]]:
+    """Return the changed records of packs and versions, and the changes that they settle.
+
+    They are read in one transaction, so that no version is published without its chunks.
+    """
     new: dict[bytes, bytes | None] = {}
     with catalog.read():
         changes = [change for change in catalog.changes.since() if change.kind in (PACK, VERSION)]
         names = [change.name.decode() for change in changes if change.kind == PACK]
         packs = catalog.chunks.pack_records(names)
         new |= {records.pack_key(name.encode()): packs.get(name) for name in names}
-        numbers = cut.versions.keys() | {int.from_bytes(c.name) for c in changes if c.kind == VERSION}
+        numbers = change_set.versions.keys() | {int.from_bytes(c.name) for c in changes if c.kind == VERSION}
         found = catalog.versions.among(numbers)
         new |= dict.fromkeys(map(records.version_key, numbers - {version.id for version in found}))
-        due = [version for version in found if not version.durable or version.id not in cut.versions]
-        for start in range(0, len(due), _VERSIONS_A_QUERY):
-            batch = due[start : start + _VERSIONS_A_QUERY]
+        due = [version for version in found if not version.durable or version.id not in change_set.versions]
+        for start in range(0, len(due), _VERSIONS_PER_QUERY):
+            batch = due[start : start + _VERSIONS_PER_QUERY]
             extents = catalog.chunks.extents_of([version.id for version in batch])
             for version in batch:
                 assert version.stored
@@ -84,7 +92,7 @@ def _content_records(catalog: Catalog, cut: ChangeSet) -> tuple[dict[bytes, byte
         return {key: value for key, value in new.items() if before.get(key) != value}, changes
 
 
-def _note(catalog: Catalog, snapshot: Snapshot, new: dict[bytes, bytes | None]) -> None:
+def _record(catalog: Catalog, snapshot: Snapshot, new: dict[bytes, bytes | None]) -> None:
     """Update the catalog's copy of the snapshot, in transactions short enough not to stall a save."""
     top, keys = len(snapshot.segments) - 1, sorted(new)
     with catalog.write() as tx:

@@ -1,1 +1,1 @@
-"""Copying a volume to its replicas, and promoting one."""
+"""Copies a volume to its replicas, and promotes a replica to be the primary."""

@@ -1,4 +1,4 @@
-"""Bringing one replica to one snapshot: packs, then segments, then the snapshot, then deletes."""
+"""Brings one replica up to one snapshot: packs, then segments, then the snapshot, then deletes."""
 
 import tempfile
 import threading
@@ -26,7 +26,7 @@ _STREAM_BYTES = 64 << 20  # One stream holds a pack, and a group of decoded base
 _LEFTOVER_SECONDS = 3600
 
 
-class Overtaken(Exception):
+class Superseded(Exception):
     """The primary has moved on, and no longer has all of the snapshot that was being copied."""
 
 
@@ -36,7 +36,7 @@ class Goal(NamedTuple):
 
 
 def current_goal(store: Store) -> Goal | None:
-    """The last committed snapshot, unless the catalog is half way through noting it."""
+    """Return the last committed snapshot and its packs, or None while the catalog is still recording it."""
     catalog = store.catalog
     with catalog.read() as tx:
         snapshot = last_snapshot(catalog)
@@ -50,23 +50,23 @@ def current_goal(store: Store) -> Goal | None:
 def plan_sweep(
     there: Iterable[ObjectInfo], goal: Goal, in_primary: Collection[str], epoch: int, now: float
 ) -> list[str]:
-    """What to delete from a replica that shows `goal`, in an order that leaves each snapshot in it whole."""
-    keep, old, doomed = {*goal.packs, *goal.snapshot.metadata_keys()}, [], []
+    """Return the keys to delete from a replica that has `goal`, ordered so that each snapshot stays whole."""
+    keep, old, garbage = {*goal.packs, *goal.snapshot.metadata_keys()}, [], []
     for key, _, modified in there:
         if key.startswith(TEMPORARY) and now - modified > _LEFTOVER_SECONDS:
-            doomed.append(key)
+            garbage.append(key)
         elif key not in keep and 0 < epoch_in(key) <= epoch:
             if key.startswith(SNAPSHOTS):
                 old.append(key)
             elif key.startswith((SEGMENTS, PACKS)) and key not in in_primary:
-                doomed.append(key)
-    return [key for key in old if doomed or key not in in_primary] + doomed
+                garbage.append(key)
+    return [key for key in old if garbage or key not in in_primary] + garbage
 
 
 class Copier:
     def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event) -> None:
         self._store, self._repairs = store, Repairs(store.catalog)
-        self._door = Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
+        self._fail_fast = Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
         self._replica = Repository.open(spec, retry_timeout=RETRY_TIMEOUT, cancel=cancel)
         first, *replicas = store.remote_specs()
         self._sources = [Repository.open(first, retry_timeout=RETRY_TIMEOUT, cancel=cancel)]
@@ -80,7 +80,7 @@ class Copier:
         self._present = None
 
     def copy(self, goal: Goal) -> None:
-        self._enter(goal)
+        self._ensure_replica(goal)
         if self._present is None:
             sizes = self._repairs.pack_sizes()
             self._present = {key for key, size, _ in self._replica.objects() if sizes.get(key, size) == size}
@@ -102,12 +102,12 @@ class Copier:
                         present.add(name)
         except Damaged:
             if last_snapshot(self._store.catalog) != snapshot:
-                raise Overtaken from None
+                raise Superseded from None
             raise
 
-    def _enter(self, goal: Goal) -> None:
+    def _ensure_replica(self, goal: Goal) -> None:
         """Make an empty remote a replica. Refuse one that is anything else."""
-        repository, volume = self._door, goal.snapshot.volume
+        repository, volume = self._fail_fast, goal.snapshot.volume
         if self._present is None or not roles.newest_epoch(repository):
             self._present, found = None, roles.identify(repository, lambda _: None)
             if found not in (None, volume):
@@ -115,7 +115,7 @@ class Copier:
             if found is None:
                 roles.write_role(repository, roles.Role(1, volume, self._sources[0].url))
             self._require_ours(repository, goal)
-            with suppress(Damaged):  # `verify --repair` sees to a damaged marker.
+            with suppress(Damaged):  # `verify --repair` repairs a damaged marker.
                 self._replica.create_volume(volume)
         else:
             self._require_ours(repository, goal)
@@ -144,7 +144,7 @@ class Copier:
         )
 
     def _copy_packs(self, names: list[str]) -> None:
-        """Oldest first, as gc takes those first. One that is damaged does not hold up the others."""
+        """Copy packs, oldest first, since gc deletes those first. A damaged one does not delay the others."""
         if not names:
             return
         order = {name: (size, place) for place, (name, size) in enumerate(self._repairs.pack_sizes().items())}
@@ -156,7 +156,7 @@ class Copier:
                 self._copy_pack(inspector, name, order[name][0] if name in order else None)
             except Damaged as error:
                 if self._store.catalog.published.get(records.pack_key(name.encode())) is None:
-                    raise Overtaken from None
+                    raise Superseded from None
                 failures.append(error.with_traceback(None))
 
         streams = max(1, min(8, self._store.settings.memory // _STREAM_BYTES))
@@ -166,7 +166,10 @@ class Copier:
             raise failures[0]
 
     def _copy_pack(self, inspector: Inspector, name: str, size: int | None) -> None:
-        """A chunk that has been given up, with no good copy anywhere, does not hold the replica back."""
+        """Copy a pack from the first source that has it intact.
+
+        A chunk that is known to have no good copy anywhere does not hold the replica back.
+        """
         assert self._present is not None
         record = self._store.catalog.published.get(records.pack_key(name.encode()))
         chunks = packs.decode_record(name, record).chunks if record else ()
@@ -187,7 +190,7 @@ class Copier:
                     "Run `ckptfs verify --read-data --repair`."
                 )
         self._present.add(name)
-        with suppress(OSError), self._store.catalog.write() as tx:  # Whoever waits sees that it moves.
+        with suppress(OSError), self._store.catalog.write() as tx:  # Shows progress to `drain`.
             tx.set(PACKS_COPIED, tx.get(PACKS_COPIED) + 1)
 
     def sweep(self, goal: Goal, epoch: int) -> None:

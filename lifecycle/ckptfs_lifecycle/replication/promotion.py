@@ -1,4 +1,4 @@
-"""Making a replica the primary: in good order to move a volume, or by --takeover after a loss."""
+"""Makes a replica the primary: in an orderly way to move a volume, or by --takeover after a loss."""
 
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
@@ -80,7 +80,7 @@ def promote(store: Store, repository: Repository, role: Role, tell: Notify, *, w
 
 
 def _reach(store: Store, spec: RemoteSpec, tell: Notify) -> Repository | None:
-    """A remote, if it answers and holds this volume."""
+    """Open a repository, if it answers and holds this volume."""
     try:
         repository = Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT)
         return repository if roles.identify(repository, tell) == store.catalog.get(VOLUME) else None

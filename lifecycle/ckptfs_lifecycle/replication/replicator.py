@@ -1,4 +1,4 @@
-"""Keeping the other remotes like the primary. How far each has got is a fact in the catalog."""
+"""Keeps the replicas up to date with the primary. The catalog records how far each has got."""
 
 import logging
 import math
@@ -31,13 +31,13 @@ REFUSED_SECONDS = 60.0
 
 class Standing(NamedTuple):
     snapshot: str | None = None
-    """The last that the replica is known to have whole."""
+    """The last snapshot that the replica is known to have whole."""
     swept_at: object = None
-    """The last gc whose deletes it has had."""
+    """The time of the last gc whose deletes have been applied to the replica."""
     behind_since: float | None = None
     error: str | None = None
     failed_for: int = 0
-    """The last `drain` for which an attempt was made in vain."""
+    """The ticket of the last `drain` for which an attempt failed."""
 
 
 def standing(catalog: Catalog, url: str) -> Standing:
@@ -89,7 +89,7 @@ class Replicator:
                 _note(catalog, url, error=str(error), failed_for=drain)
 
     def _advance(self, now: Standing, swept_at: object) -> None:
-        from ckptfs_lifecycle.replication.copier import Copier, Overtaken, current_goal
+        from ckptfs_lifecycle.replication.copier import Copier, Superseded, current_goal
 
         catalog, url, started = self._catalog, self._spec.url, time.time()
         if (goal := current_goal(self._store)) is None:
@@ -102,7 +102,7 @@ class Replicator:
         self._copier = self._copier or Copier(self._store, self._spec, self._cancel)
         try:
             self._copier.copy(goal)
-        except Overtaken:
+        except Superseded:
             return
         with catalog.write():
             level = _goal(catalog)[0] == goal.snapshot.key
@@ -118,7 +118,7 @@ class Replicator:
 
 
 def lags(store: Store) -> list[dict[str, Any]]:
-    """For each replica: its `url`, its `lag` in seconds (None before its first snapshot), and its `error`."""
+    """Return each replica's `url`, `lag` in seconds (None before its first snapshot), and `error`."""
     last, found = last_snapshot(store.catalog), []
     for spec in specs_in_use(store)[1:]:
         now, lag = standing(store.catalog, spec.url), None

@@ -4,7 +4,7 @@ from support.volumes import Volume
 
 @pytest.fixture(autouse=True)
 def surroundings(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptfs_lifecycle.tools.verify.holdings._SECOND_LOOK_SECONDS", 0)
+    monkeypatch.setattr("ckptfs_lifecycle.tools.verify.inventory._RECHECK_SECONDS", 0)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 

@@ -41,11 +41,11 @@ def test_verify_beside_a_mount(node):
 
 
 def test_an_outage_is_exit_3(tmp_path, proxy, monkeypatch):
-    from ckptfs_lifecycle.tools.verify import places, report
+    from ckptfs_lifecycle.tools.verify import remotes, report
 
     volume = Volume(tmp_path / "store", proxy.url)
     volume.save("a", b"data")
-    monkeypatch.setattr(places, "RETRY_TIMEOUT", 0)
+    monkeypatch.setattr(remotes, "RETRY_TIMEOUT", 0)
     proxy.inject(503, times=1000, method="GET", key="packs/")
     with volume.store() as store:
         outcome = report.verify(store, b"", 1, print)

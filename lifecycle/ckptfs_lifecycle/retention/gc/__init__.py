@@ -1,1 +1,1 @@
-"""Freeing the space in the remote that nothing refers to."""
+"""Garbage collection: frees the space in the remote that nothing refers to."""

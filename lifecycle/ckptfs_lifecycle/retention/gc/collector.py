@@ -1,4 +1,4 @@
-"""One gc: look, expire, drop, repack, commit, sweep.
+"""One run of gc: list the remote, expire checkpoints, drop dead chunks, repack, commit, and delete.
 
 Saves go on meanwhile. Each step leaves a state that the next gc can start from, and only the last deletes.
 """
@@ -29,7 +29,7 @@ from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.retention.gc import expiry, plan
 
 UPLOAD_SECONDS = HOUR
-"""Beside a packer, an unfinished upload is taken for dead only once it is this old."""
+"""While a packer runs, an unfinished upload counts as abandoned only once it is this old."""
 READER_SECONDS = HOUR
 """A pack that was rewritten stays this long, or for the grace time if less, for readers on other nodes."""
 _COMMIT_ATTEMPTS = 4
@@ -44,9 +44,9 @@ class Collected:
     deleted_bytes: int = 0
     rewritten_bytes: int = 0
     waiting_bytes: int = 0
-    """In packs that were rewritten, and that a later gc deletes."""
+    """The bytes of packs that were rewritten, and that a later gc deletes."""
     unused_bytes: int = 0
-    """Dead, in packs that stay."""
+    """The dead bytes in packs that stay."""
     problems: list[str] = field(default_factory=list)
 
 
@@ -67,14 +67,14 @@ class _Collector:
         self._grace, self._max_unused = store.settings.grace, store.settings.max_unused
         self._cancel = cancel
         self._result = Collected()
-        self._again: list[float] = []
+        self._rerun_at: list[float] = []
         self._denials: list[Denied] = []
-        self._barred: dict[str, Denied | None] = {}
+        self._denied_folders: dict[str, Denied | None] = {}
 
     def run(self) -> Collected:
         catalog, now = self._catalog, time.time()
         catalog.set(COLLECTED, None)
-        objects = self._look(now)
+        objects = self._list_and_check(now)
         horizon, alone = self._horizon(now)
         self._release_stale_holds()
         self._expire(now)
@@ -83,14 +83,14 @@ class _Collector:
         self._drop_dead(horizon)
         self._repack(horizon)
         key, metadata = self._commit()
-        self._lease.check()  # Whoever takes over from here on starts from a snapshot that needs none of it.
+        self._lease.check()  # Any later writer starts from a snapshot that needs nothing deleted below.
         self._sweep(metadata, objects, now, alone=alone)
         settings = [key, self._grace, self._max_unused]
-        catalog.set(COLLECTED, {"as": settings, "again": min(self._again, default=None)})
+        catalog.set(COLLECTED, {"as": settings, "again": min(self._rerun_at, default=None)})
         return self._result
 
-    def _look(self, now: float) -> list[ObjectInfo]:
-        """List the remote, and stop unless it is what the catalog takes it for."""
+    def _list_and_check(self, now: float) -> list[ObjectInfo]:
+        """List the remote, and stop unless it matches the catalog."""
         catalog, repository = self._catalog, self._repository
         self._lease.check()
         if repository.read_volume() != catalog.get(VOLUME):
@@ -104,7 +104,7 @@ class _Collector:
         objects = list(repository.objects())
         self._require_newest(objects)
         if missing := plan.missing_packs(usage, objects):
-            for name in missing:  # Else new saves would rest on them.
+            for name in missing:  # Or new saves would refer to their chunks.
                 PackingIndex(catalog).mark_pack_bad(name)
             raise Damaged(
                 f"{repository.url}/{missing[0]} is missing or cut short, so gc stopped: what it would free "
@@ -122,14 +122,20 @@ class _Collector:
             )
 
     def _horizon(self, now: float) -> tuple[int, bool]:
-        """The id from which packs may be a running packer's, and whether none runs. It waits for nobody."""
+        """Return the lowest id that a running packer's packs may have, and whether no packer runs.
+
+        This never waits for a packer.
+        """
         with suppress(BlockingIOError), self._catalog.lock(Lock.PACKING, wait=False):
             return self._catalog.tick(), True
-        self._again.append(now)
+        self._rerun_at.append(now)
         return self._garbage.oldest_work(now - UPLOAD_SECONDS), False
 
     def _release_stale_holds(self) -> None:
-        """Those of a command that was killed. A running one has the lock of its name."""
+        """Release the versions that a killed import or restore held.
+
+        A running one has the lock of its name.
+        """
         for command in (Lock.IMPORT, Lock.RESTORE):
             with suppress(BlockingIOError), self._catalog.lock(command, wait=False):
                 for holder in self._garbage.holders(command.name_of().encode()):
@@ -150,7 +156,7 @@ class _Collector:
     def _drop_dead(self, horizon: int) -> None:
         packs = [p for p in self._garbage.usage() if p.id < horizon and p.state in ("pending", "stored")]
         dying = [pack for pack in reversed(packs) if pack.live < pack.chunks]
-        for _ in range(MAX_CHAIN):  # A base can go only after all that rest on it.
+        for _ in range(MAX_CHAIN):  # A base can go only after all the chunks that depend on it.
             if not sum(map(self._garbage.drop_dead_chunks, dying)):
                 break
         for pack in packs:
@@ -160,7 +166,7 @@ class _Collector:
     def _repack(self, horizon: int) -> None:
         usage = self._garbage.usage()
         chosen = plan.choose_repacks(usage, self._max_unused, horizon)
-        if chosen and self._bar_on(chosen[0].name):  # The old packs would stay beside the new.
+        if chosen and self._denial_for(chosen[0].name):  # The old packs would stay beside the new.
             chosen = []
         emptied: set[PackUse] = set()
         if chosen:
@@ -178,10 +184,10 @@ class _Collector:
         self._result.unused_bytes = sum(plan.unused(p) for p in usage if p.live and p not in emptied)
 
     def _commit(self) -> tuple[str, list[ObjectInfo]]:
-        """Have the remote's newest snapshot forget what is condemned. Return it, and the metadata before it.
+        """Publish a snapshot without the condemned packs. Return its key, and the metadata that it replaces.
 
-        A put that seemed to fail may have landed, and a fenced writer may yet write under its old epoch.
-        So only a snapshot counts that is the last one attempted, which is never one of an earlier epoch.
+        A put that seemed to fail may have landed, and a fenced writer may yet write under its old epoch. So a
+        snapshot counts only if it is the last one attempted, which is never one of an earlier epoch.
         """
         catalog = self._catalog
         self._publish()
@@ -189,7 +195,7 @@ class _Collector:
         if snapshot and plan.wants_compacting(snapshot, self._garbage.record_bytes(), self._max_unused):
             self._publish(compact=True)
         for _ in range(_COMMIT_ATTEMPTS):
-            with self._catalog.lock(Lock.PUBLISH):  # Else a segment might be a commit's in progress.
+            with self._catalog.lock(Lock.PUBLISH):  # Or a segment might belong to a commit in progress.
                 snapshot = last_snapshot(catalog)
                 if snapshot and snapshot.key == catalog.get(ATTEMPTED) and not catalog.get(RECORDING):
                     found = list(chain(*map(self._repository.objects, (keys.SNAPSHOTS, keys.SEGMENTS))))
@@ -212,10 +218,10 @@ class _Collector:
         leftovers = plan.older(strays, now, self._grace)
         leftovers += plan.older(temporary, now, self._grace if alone else UPLOAD_SECONDS)
         if len(leftovers) < len(strays) + len(temporary):
-            self._again.append(now + self._grace)
+            self._rerun_at.append(now + self._grace)
         packs = [ObjectInfo(name, size, due) for name, (size, due) in forgotten.items()]
         waiting = [pack for pack in packs if pack.modified > now]
-        self._again += [pack.modified for pack in waiting]
+        self._rerun_at += [pack.modified for pack in waiting]
         self._result.waiting_bytes = sum(pack.size for pack in waiting)
         try:
             self._delete([each for each in metadata if each.key.startswith(keys.SNAPSHOTS)])
@@ -225,33 +231,34 @@ class _Collector:
         finally:
             if self._result.deleted_objects:
                 self._catalog.set(SWEPT_AT, time.time())
-        self._catalog.set(DELETES_DENIED, bool(self._denials) or any(self._barred.values()))
+        self._catalog.set(DELETES_DENIED, bool(self._denials) or any(self._denied_folders.values()))
         if self._denials:
-            self._again.append(now)
+            self._rerun_at.append(now)
             self._result.problems.append(
                 f"{len(self._denials)} objects could not be deleted, and the next gc tries again. "
                 f"{self._denials[0]}"
             )
 
-    def _bar_on(self, key: str) -> Denied | None:
-        """Why nothing in this key's folder may be deleted, if that is so. It asks only after a gc was denied.
+    def _denial_for(self, key: str) -> Denied | None:
+        """Return the error that forbids deletes in this key's folder, if any.
 
-        With credentials that may not delete, dead objects pile up, and each gc would be denied every one.
+        With credentials that may not delete, dead objects pile up, and each gc would try every one in vain.
+        The probe is sent only after a gc was denied.
         """
         probe = keys.probe_key_beside(key)
-        if probe not in self._barred:
-            self._barred[probe] = None
+        if probe not in self._denied_folders:
+            self._denied_folders[probe] = None
             try:
                 if self._catalog.get(DELETES_DENIED):
                     self._repository.delete(probe)
             except Denied as error:
-                self._barred[probe] = error
-        return self._barred[probe]
+                self._denied_folders[probe] = error
+        return self._denied_folders[probe]
 
-    def _delete(self, doomed: Sequence[ObjectInfo]) -> None:
-        bars = [self._bar_on(each.key) for each in doomed]
-        self._denials += filter(None, bars)
-        doomed = [each for each, bar in zip(doomed, bars, strict=True) if not bar]
+    def _delete(self, garbage: Sequence[ObjectInfo]) -> None:
+        denials = [self._denial_for(each.key) for each in garbage]
+        self._denials += filter(None, denials)
+        garbage = [each for each, denial in zip(garbage, denials, strict=True) if not denial]
 
         def delete(each: ObjectInfo) -> ObjectInfo | None:
             try:
@@ -262,7 +269,7 @@ class _Collector:
             return each
 
         with ThreadPoolExecutor(_DELETERS, "delete") as pool:
-            for each in filter(None, pool.map(delete, doomed)):
+            for each in filter(None, pool.map(delete, garbage)):
                 self._result.deleted_objects += 1
                 self._result.deleted_bytes += each.size
                 if each.key.startswith(keys.PACKS):

@@ -1,4 +1,4 @@
-"""Which of the generations that the tree no longer shows have had their grace time."""
+"""Finds the deleted and quarantined generations whose grace time is over."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -17,7 +17,7 @@ def _has_run(catalog: Catalog, generation: Generation) -> bool:
 
 
 def abandoned(catalog: Catalog, now: float) -> list[Generation]:
-    """Quarantined generations whose run has been removed, as they are once their grace time has begun."""
+    """Return the quarantined generations whose run was removed, with their grace time starting `now`."""
     return [
         replace(g, state_at=now, facts=replace(g.facts, pruned=True))
         for g in catalog.generations.in_state(State.QUARANTINED)
@@ -44,7 +44,7 @@ def expired(catalog: Catalog, now: float, grace: float) -> list[Generation]:
 
 
 def versions_freed(catalog: Catalog, gone: Collection[Generation], kept: Iterable[int] = ()) -> set[int]:
-    """The versions that only these generations have. Those that are visible count as leaving the tree."""
+    """Return the versions that only these generations have. Visible ones count as leaving the tree."""
     ids = {g.id for g in gone}
     leaving = {g.path for g in gone if g.visible}
     with catalog.read():

@@ -1,4 +1,4 @@
-"""What a gc would do, without doing it."""
+"""Predicts what a gc would do, without doing it."""
 
 import time
 
@@ -16,7 +16,7 @@ from ckptfs_lifecycle.retention.gc.collector import Collected
 
 
 def is_worthwhile(store: Store) -> bool:
-    """Whether a gc could free anything. This asks the catalog alone, and scans no chunks."""
+    """Say whether a gc could free anything. This asks the catalog alone, and scans no chunks."""
     catalog, now = store.catalog, time.time()
     snapshot, last = last_snapshot(catalog), catalog.get(COLLECTED)
     if snapshot is None:
@@ -28,7 +28,7 @@ def is_worthwhile(store: Store) -> bool:
 
 
 def estimate(store: Store, repository: Repository) -> Collected:
-    """About what `collect` would do. It needs no lease, and changes nothing."""
+    """Estimate what `collect` would do. This needs no lease, and changes nothing."""
     survey(store)
     catalog, settings, now = store.catalog, store.settings, time.time()
     gone = expiry.expired(catalog, now, settings.grace)

@@ -1,4 +1,4 @@
-"""What may go, and what is worth rewriting. Pure: no clock, no catalog, no remote."""
+"""Decides what gc may delete and what is worth rewriting. It uses no clock, catalog or remote."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -13,12 +13,12 @@ _FRAME_BYTES = len(packs.HEADER) + packs.FOOTER_BYTES + 5
 
 
 def unused(pack: PackUse) -> int:
-    """Bytes that a rewrite would save. Zero for a pack that was just written."""
+    """Return the bytes that a rewrite would save, which is zero for a pack that was just written."""
     return max(0, pack.size - pack.live_bytes - pack.live * _INDEX_BYTES - _FRAME_BYTES)
 
 
 def choose_repacks(usage: Iterable[PackUse], max_unused: float, horizon: int) -> list[PackUse]:
-    """The emptiest packs, until at most `max_unused` percent of the bytes in packs are unused."""
+    """Choose the emptiest packs, until at most `max_unused` percent of the bytes in packs are unused."""
     live = [pack for pack in usage if pack.live and pack.id < horizon]
     total, waste = sum(pack.size for pack in live), sum(map(unused, live))
     chosen = []
@@ -35,7 +35,7 @@ def wants_compacting(snapshot: Snapshot, live_bytes: int, max_unused: float) -> 
 
 
 def old_metadata(objects: Iterable[ObjectInfo], snapshot: Snapshot, epoch: int) -> list[ObjectInfo]:
-    """Snapshots and segments that `snapshot` has replaced."""
+    """Return the snapshots and segments that `snapshot` has replaced."""
     needed = set(snapshot.metadata_keys())
     return [
         each
@@ -49,7 +49,10 @@ def old_epochs(objects: Iterable[ObjectInfo], epoch: int) -> list[ObjectInfo]:
 
 
 def stray_packs(objects: Iterable[ObjectInfo], known: Collection[str], epoch: int) -> list[ObjectInfo]:
-    """Left by a writer that died. `known` must be read after the listing: a row precedes its object."""
+    """Return the packs that a writer left when it died.
+
+    Read `known` after the listing, because a pack's row is written before its object.
+    """
     return [
         each for each in objects if each.key not in known and keys.exact_epoch(each.key, keys.PACKS) <= epoch
     ]
@@ -60,12 +63,15 @@ def temporaries(objects: Iterable[ObjectInfo]) -> list[ObjectInfo]:
 
 
 def older(objects: Iterable[ObjectInfo], now: float, age: float) -> list[ObjectInfo]:
-    """With an age of zero that is all of them, whatever the remote's clock says."""
+    """Return the objects that are at least `age` old.
+
+    With zero that is all, whatever the remote's clock says.
+    """
     return [each for each in objects if not age or each.modified <= now - age]
 
 
 def missing_packs(usage: Iterable[PackUse], objects: Sequence[ObjectInfo]) -> list[str]:
-    """Needed packs that are gone or cut short."""
+    """Return the needed packs that are missing or cut short."""
     sizes = {each.key: each.size for each in objects}
     return [pack.name for pack in usage if pack.live and sizes.get(pack.name) != pack.size]
 

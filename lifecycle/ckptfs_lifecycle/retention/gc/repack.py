@@ -1,6 +1,6 @@
-"""Copying live chunks out of packs that are partly dead.
+"""Copies live chunks out of packs that are partly dead.
 
-Each chunk is decoded and hashed on the way. Copying a rotten one would spread it to the replicas, which
+Each chunk is decoded and hashed on the way. Copying a corrupt one would spread it to the replicas, which
 delete their good copies of the old pack.
 """
 
@@ -41,7 +41,7 @@ class Repacker:
         self.damaged: list[str] = []
 
     def repack(self, sources: Sequence[PackUse]) -> None:
-        """Leave these packs with no chunks, except those that turn out to be damaged."""
+        """Move all chunks out of these packs, except out of packs that turn out to be damaged."""
         reader = open_reader(self._store)  # For bases. It must ask every remote before it calls one bad.
         with closing(reader), ThreadPoolExecutor(self._threads, "repack") as pool:
             for source in sources:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptfs.errors import CkptfsError, Damaged, UsageError
-from ckptfs.remote import Remote, RemoteSpec, deletes, fences, open_remote
+from ckptfs.remote import Remote, RemoteSpec, allows_deletes, open_remote, refuses_overwrites
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import roles
 from ckptfs.repository.lease import current_holder
@@ -106,7 +106,7 @@ def _try_writes(spec: RemoteSpec, cap: int | None) -> Iterator[Finding]:
     remote, prefix = open_remote(spec, retry_timeout=_RETRY_TIMEOUT), f"tmp/probe-{uuid.uuid4().hex[:30]}"
     keys = [f"{prefix}{number:02x}" for number in range(_STREAMS + 1)]
     try:
-        if not deletes(remote, keys[0]):
+        if not allows_deletes(remote, keys[0]):
             yield from _try_without_deletes(spec, remote, keys[0])
             return
     except CkptfsError as error:
@@ -114,7 +114,7 @@ def _try_writes(spec: RemoteSpec, cap: int | None) -> Iterator[Finding]:
         return
     findings = []
     try:
-        exclusive = fences(remote, keys[0])
+        exclusive = refuses_overwrites(remote, keys[0])
         speed = _speed(remote, keys[1:], cap)
         findings = [Finding("remote writes", "ok", "It can be written, read back and deleted from.")]
         findings += [_conditional(spec, exclusive=exclusive), speed]
@@ -127,7 +127,7 @@ def _try_writes(spec: RemoteSpec, cap: int | None) -> Iterator[Finding]:
 
 def _try_without_deletes(spec: RemoteSpec, remote: Remote, key: str) -> list[Finding]:
     """Whatever is written stays, so this writes a few bytes."""
-    exclusive = fences(remote, key)
+    exclusive = refuses_overwrites(remote, key)
     found = "It can be written and read back, but not deleted from. Saves work, and gc frees nothing."
     remedy = "If that is meant, run `ckptfs gc` now and then with credentials that may delete."
     return [

@@ -9,15 +9,15 @@ from ckptfs.store.inspector import Inspector
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.tools.verify import hot
 from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
-from ckptfs_lifecycle.tools.verify.places import Places
 from ckptfs_lifecycle.tools.verify.remote_packs import PackCheck, packs_of
+from ckptfs_lifecycle.tools.verify.remotes import Remotes
 from ckptfs_lifecycle.tools.verify.sample import Rotation
 
 _NO_COPY = "has a part of which no good copy is left"
 
 
 def versions_under(store: Store, path: bytes) -> dict[int, bytes]:
-    """The versions of the files at or below a path, deleted checkpoints' too, each with a name."""
+    """Return a path for each version at or below `path`, including those of deleted checkpoints."""
     catalog = store.catalog
     with catalog.read():
         named = {
@@ -42,32 +42,32 @@ def check(
     progress: Progress | None = None,
     again: Findings | None = None,
 ) -> Findings:
-    """Read `share` of the data, from 0 to 1; and whatever looks wrong, or was found wrong in `again`."""
+    """Check the volume. Read `share` (0 to 1) of the data, and all that looks wrong or was so in `again`."""
     catalog, found, again = store.catalog, Findings(), again or Findings()
     names = versions_under(store, path)
     versions = [each for each in catalog.versions.all() if each.id in names]
     suspects = {each.id for each in versions if each.damaged} | again.affected
-    places, rotation = Places(store, found, tell), Rotation(store, path, share)
-    with closing(Inspector(store, list(places.held))) as inspector:
-        packs = PackCheck(catalog, places, found, packs_of(catalog, names) if path else None)
-        doubted = {*packs_of(catalog, suspects).values(), *(problem.key for problem in again.problems)}
-        packs.run(inspector, rotation.choose("packs", packs.sizes) | doubted, progress)
+    remotes, rotation = Remotes(store, found, tell), Rotation(store, path, share)
+    with closing(Inspector(store, list(remotes.inventories))) as inspector:
+        packs = PackCheck(catalog, remotes, found, packs_of(catalog, names) if path else None)
+        suspect_packs = {*packs_of(catalog, suspects).values(), *(problem.key for problem in again.problems)}
+        packs.run(inspector, rotation.choose("packs", packs.sizes) | suspect_packs, progress)
         found.affected &= names.keys()
         readable = {str(v.id): v.size for v in versions if v.stored and (v.complete or v.sha256)}
         due = {int(name) for name in rotation.choose("files", readable)} | suspects | found.affected
-        files = _FileCheck(store, places, inspector, found)
+        files = _FileCheck(store, remotes, inspector, found)
         for version in versions:
             files.run(version, show(names[version.id]), read=bool(version.stored and version.id in due))
     rotation.save()
-    found.counts["files"], found.is_writer = len(versions), places.owned
+    found.counts["files"], found.is_writer = len(versions), remotes.is_writer
     found.name_the_affected(catalog)
     return found
 
 
 class _FileCheck:
-    def __init__(self, store: Store, places: Places, inspector: Inspector, found: Findings) -> None:
+    def __init__(self, store: Store, remotes: Remotes, inspector: Inspector, found: Findings) -> None:
         self._store, self._catalog = store, store.catalog
-        self._places, self._inspector, self._found = places, inspector, found
+        self._remotes, self._inspector, self._found = remotes, inspector, found
 
     def run(self, version: Version, name: str, *, read: bool) -> None:
         found, fault = self._found, None
@@ -83,14 +83,14 @@ class _FileCheck:
             if fault or version.damaged:
                 self._conclude(version, name, "was lost before it reached the remote")
         elif not found.unreachable:  # Else the good copy may be in a remote that did not answer.
-            with self._places.asking(self._places.primary):
+            with self._remotes.asking(self._remotes.primary):
                 self._conclude(version, name, self._loss(version, read=read))
 
     def _loss(self, version: Version, *, read: bool) -> str | None:
-        """Why a stored version cannot be rebuilt, if it cannot."""
+        """Say why a stored version cannot be rebuilt, or return None if it can."""
         chunks, affected = self._catalog.chunks, version.id in self._found.affected
         # A catalog that is not the writer's may just not know where gc has moved a chunk.
-        missing = _NO_COPY if affected or self._places.owned else None
+        missing = _NO_COPY if affected or self._remotes.is_writer else None
         if version.sha256 and read:
             actual = hot.sha256_of(version, chunks.extents(version.id), self._inspector)
             if actual is None:
@@ -110,5 +110,5 @@ class _FileCheck:
                 found.problems.append(Problem("file", str(self._store.path), name, why))
             found.affected.add(version.id)
             found.lost.add(version.id)
-        if self._places.owned:
+        if self._remotes.is_writer:
             versions.update(version.id, damaged=int(bool(why)))

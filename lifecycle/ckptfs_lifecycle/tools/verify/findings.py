@@ -27,21 +27,24 @@ class Findings:
     affected: set[int] = field(default_factory=set)
     """Versions of which some copy is bad."""
     lost: set[int] = field(default_factory=set)
-    """Those among them with a part of which no good copy is left."""
+    """The affected versions that have a part with no good copy left."""
     bad_hot: set[int] = field(default_factory=set)
     unreachable: dict[str, str] = field(default_factory=dict)
     """The cause, by URL."""
     remotes: list[str] = field(default_factory=list)
-    """The URLs of those that were checked."""
+    """The URLs of the remotes that were checked."""
     is_writer: bool = False
     """Whether the store is the primary's writer, and so has recorded what was found."""
     counts: Counter[str] = field(default_factory=Counter)
     files: dict[bytes, bool] = field(default_factory=dict)
     checkpoints: dict[bytes, bool] = field(default_factory=dict)
-    """Like `files`: whether it is lost, by path, for each that is hurt."""
+    """By path, whether each affected checkpoint is lost. `files` says the same of files."""
 
     def name_the_affected(self, catalog: Catalog) -> None:
-        """The name of a checkpoint that is not in the tree ends in its state."""
+        """Fill in `files` and `checkpoints`.
+
+        A checkpoint that is not in the tree has its state after its name.
+        """
         with catalog.read():
             for generation in catalog.generations.under() if self.affected else ():
                 affected = {name: v for name, v in generation.versions().items() if v in self.affected}

@@ -1,4 +1,4 @@
-"""Checking and mending hot files while a mount may be using them."""
+"""Checks and repairs hot files while a mount may be using them."""
 
 import hashlib
 import os
@@ -12,19 +12,22 @@ from ckptfs.store.store import Store
 
 
 def _still_has(store: Store, version: Version) -> bool:
-    """Whether the hot file is this version's to judge. Where versions share one, it is the latest's."""
+    """Say whether to check the hot file against this version. A shared one belongs to its latest version."""
     latest = max(store.catalog.versions.on_hot_file(version.hot or 0), default=None)
     return latest is not None and latest.id == version.id and bool(latest.complete)
 
 
 def _may_be_longer(store: Store, version: Version) -> bool:
-    """A file that was appended to holds its earlier versions too."""
+    """Say whether the hot file may have been appended to since this version, which it then still holds."""
     tree = store.catalog.tree
     return any(inode.work == version.hot for inode in tree.at_work()) or not tree.inode_of_version(version.id)
 
 
 def hot_fault(store: Store, version: Version, *, read: bool) -> str | None:
-    """What is wrong with a version's hot file. One evicted or taken over meanwhile is not at fault."""
+    """Say what is wrong with a version's hot file.
+
+    One that is evicted or reused meanwhile is not at fault.
+    """
     assert version.hot is not None
     try:
         with store.hot_files.path(version.hot).open("rb", buffering=0) as file:
@@ -41,7 +44,10 @@ def hot_fault(store: Store, version: Version, *, read: bool) -> str | None:
 
 
 def repair_hot(store: Store, version: Version, inspector: Inspector) -> None:
-    """Unlike a read, this goes on past a chunk that is lost, and looks for copies in more places."""
+    """Repair a hot file.
+
+    Unlike a read, this goes on past a lost chunk, and looks for copies in more places.
+    """
 
     def fill(extents: list[Extent], fd: int) -> None:
         for extent, data in inspector.contents(extents):
@@ -54,7 +60,7 @@ def repair_hot(store: Store, version: Version, inspector: Inspector) -> None:
 
 
 def sha256_of(version: Version, extents: list[Extent], inspector: Inspector) -> bytes | None:
-    """Of the bytes that a read would return; None if some are lost."""
+    """Return the SHA-256 of the bytes that a read would return, or None if some are lost."""
     state, position = hashlib.sha256(), 0
 
     def zeros(end: int) -> None:

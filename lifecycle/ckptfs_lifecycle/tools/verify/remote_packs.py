@@ -1,4 +1,4 @@
-"""Checking the packs in every remote, and telling the writer's catalog which chunks the primary lacks."""
+"""Checks the packs in every remote, and tells the writer's catalog which chunks the primary lacks."""
 
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +9,9 @@ from ckptfs.catalog.repairs import Repairs
 from ckptfs.progress import Progress, counting
 from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.repository import Repository
-from ckptfs.store.inspector import Copy, Inspector
+from ckptfs.store.inspector import Inspector, PackCopy
 from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
-from ckptfs_lifecycle.tools.verify.places import Places
+from ckptfs_lifecycle.tools.verify.remotes import Remotes
 
 STREAMS = 4
 
@@ -24,7 +24,7 @@ class _Fault(NamedTuple):
 
 
 def packs_of(catalog: Catalog, versions: Iterable[int]) -> dict[bytes, str]:
-    """The pack of each chunk that these versions need."""
+    """Return the pack of each chunk that these versions need."""
     return {
         hash: place.pack
         for version in versions
@@ -33,17 +33,17 @@ def packs_of(catalog: Catalog, versions: Iterable[int]) -> dict[bytes, str]:
 
 
 class PackCheck:
-    """With `scope`, the chunks that matter and their packs, all else is passed over."""
+    """Reads and checks packs. With `scope`, a map from chunks to their packs, it ignores all others."""
 
     def __init__(
-        self, catalog: Catalog, places: Places, found: Findings, scope: dict[bytes, str] | None
+        self, catalog: Catalog, remotes: Remotes, found: Findings, scope: dict[bytes, str] | None
     ) -> None:
         self._catalog, self._repairs = catalog, Repairs(catalog)
-        self._places, self._found, self._scope = places, found, scope
+        self._remotes, self._found, self._scope = remotes, found, scope
         inside = None if scope is None else set(scope.values())
         self.sizes: dict[str, int] = {}
         self._odd: set[str] = set()
-        for held in places.held.values():
+        for held in remotes.inventories.values():
             wanted = {n: size for n, size in (held.wanted or {}).items() if inside is None or n in inside}
             self.sizes |= wanted
             self._odd |= {name for name, size in wanted.items() if held.present.get(name) != size}
@@ -75,25 +75,28 @@ class PackCheck:
                 )
 
     def _matters(self, pack: str) -> bool:
-        """One that only awaits gc does not, nor one that a repair has emptied."""
+        """Say whether a pack is still needed.
+
+        One that only awaits gc is not, nor one that a repair emptied.
+        """
         chunks = self._catalog.chunks.in_pack(pack)
         return any(not chunk.bad for chunk in chunks) or bool(self._repairs.users(c.hash for c in chunks))
 
     def _read(self, inspector: Inspector, name: str) -> tuple[int, list[_Fault]]:
-        places, chunks, read, faults = self._places, self._catalog.chunks.in_pack(name), 0, []
-        for repository, held in places.held.items():
+        remotes, chunks, read, faults = self._remotes, self._catalog.chunks.in_pack(name), 0, []
+        for repository, held in remotes.inventories.items():
             if name not in (held.wanted or ()) or repository.url in self._found.unreachable:
                 continue
-            with places.asking(repository.url):
+            with remotes.asking(repository.url):
                 copy = inspector.inspect(repository, name, self.sizes[name], chunks)
                 read += len(copy.data)
                 if copy.fault:
                     faults.append(_Fault(repository, name, copy.fault, copy.failed))
-                if places.owned and repository.url == places.primary:
+                if remotes.is_writer and repository.url == remotes.primary:
                     self._note(name, chunks, copy)
         return read, faults
 
-    def _note(self, name: str, chunks: list[Chunk], copy: Copy) -> None:
+    def _note(self, name: str, chunks: list[Chunk], copy: PackCopy) -> None:
         for chunk in chunks:
             if chunk.hash in copy.failed and not chunk.bad:
                 self._catalog.chunks.mark_bad(chunk.hash, name)
@@ -101,7 +104,7 @@ class PackCheck:
             self._repairs.mark_good(sound, name)
 
     def _still_wanted(self, repository: Repository) -> set[str]:
-        """gc may have taken a pack since the check began."""
-        with self._places.asking(repository.url):
-            return set(self._places.look(repository).wanted or ())
+        """List again the packs that a remote should have, since gc may have deleted some during the check."""
+        with self._remotes.asking(repository.url):
+            return set(self._remotes.check(repository).wanted or ())
         return set()

@@ -1,4 +1,4 @@
-"""Rebuilding what a check found bad, from whichever copy is good. No key ever gets different bytes."""
+"""Rebuilds what a check found damaged, from whichever copy is good. No key ever gets different bytes."""
 
 from contextlib import closing
 
@@ -19,7 +19,7 @@ from ckptfs_lifecycle.tools.verify.hot import repair_hot
 
 
 def repair(store: Store, publisher: Publisher, found: Findings) -> None:
-    """Packs come first, then hot files, which may need them, then the chunks that only hot files have."""
+    """Repair packs, then hot files, which may need them, then the chunks that only hot files have."""
     catalog = store.catalog
     publisher.lease.check()
     specs = [spec for spec in specs_in_use(store) if spec.url in found.remotes]
@@ -77,7 +77,7 @@ def _repair_pack(
 
 
 def _store_again(store: Store, publisher: Publisher) -> None:
-    """Store the bad chunks that hot files have. That also mends the cold files that rest on them."""
+    """Upload the bad chunks that hot files have. That also repairs the cold files that depend on them."""
     catalog, repairs = store.catalog, Repairs(store.catalog)
     bad = [c.hash for pack in repairs.packs_with(bad=True) for c in catalog.chunks.in_pack(pack) if c.bad]
     names = versions_under(store, b"") if bad else {}

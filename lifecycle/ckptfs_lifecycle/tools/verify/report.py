@@ -60,7 +60,7 @@ def verify(store: Store, path: bytes, share: float, tell: Notify, progress: Prog
 def verify_and_repair(
     store: Store, path: bytes, share: float, tell: Notify, progress: Progress | None = None
 ) -> Report:
-    """What counts as repaired is what a second check no longer finds."""
+    """Check, repair, and check again. What the second check no longer finds counts as repaired."""
     from ckptfs_lifecycle.tools.verify.repair import repair
 
     with writer(store, tell, repairing=True) as writing:

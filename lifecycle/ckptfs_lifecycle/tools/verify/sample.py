@@ -1,4 +1,4 @@
-"""Reading a share of the data, and a different share each time."""
+"""Chooses a share of the data to read, and a different share each time."""
 
 import json
 import os
@@ -13,12 +13,12 @@ from ckptfs_accel import digest
 
 
 def _turn(name: str) -> str:
-    """New objects fall anywhere in this order, so they cannot keep older ones waiting."""
+    """Return an object's place in a fixed random order, so that new objects cannot starve older ones."""
     return digest(name.encode())[:8].hex()
 
 
 def next_share(sizes: Mapping[str, int], after: str, share: float) -> tuple[set[str], str]:
-    """The objects whose turn it is, and where to go on from. They are at least `share` of the bytes."""
+    """Return the next objects in turn, at least `share` of the bytes, and where to go on from next time."""
     turns = sorted(((_turn(name), name) for name in sizes), key=lambda each: (each[0] <= after, each))
     chosen, left = set(), share * sum(sizes.values())
     for turn, name in turns:
@@ -30,7 +30,7 @@ def next_share(sizes: Mapping[str, int], after: str, share: float) -> tuple[set[
 
 
 class Rotation:
-    """Where the last run stopped. A command with only --remote has no store to keep that in."""
+    """Remembers where the last run stopped: in the store, or with only --remote under XDG_STATE_HOME."""
 
     def __init__(self, store: Store, path: bytes, share: float) -> None:
         self._share = share
@@ -42,7 +42,10 @@ class Rotation:
             self._after = {kind: str(turn) for kind, turn in json.loads(self._file.read_text()).items()}
 
     def choose(self, kind: str, sizes: Mapping[str, int]) -> set[str]:
-        """Without a record it starts anywhere, so that short-lived machines cover everything too."""
+        """Choose the next share.
+
+        A first run starts anywhere, so that short-lived machines cover everything too.
+        """
         after = self._after.get(kind) or secrets.token_hex(8)
         chosen, self._after[kind] = next_share(sizes, after, self._share)
         return chosen

@@ -1,4 +1,4 @@
-"""What one remote should hold by its own newest snapshot, and the state of its metadata."""
+"""Checks one remote's marker and metadata, and lists the packs that it has and that it should have."""
 
 import time
 from collections.abc import Callable
@@ -15,10 +15,10 @@ from ckptfs_lifecycle.tools.verify.findings import Problem
 
 T = TypeVar("T")
 
-_SECOND_LOOK_SECONDS = 0.3
+_RECHECK_SECONDS = 0.3
 
 
-class Holdings(NamedTuple):
+class Inventory(NamedTuple):
     snapshot: str | None
     wanted: dict[str, int] | None
     """Each pack's size; None if the snapshot cannot be read."""
@@ -27,22 +27,22 @@ class Holdings(NamedTuple):
     objects: int
 
 
-def look(repository: Repository, volume: str, at_least: str | None) -> Holdings:
-    """`at_least` is a snapshot that the remote is known to have had.
+def check(repository: Repository, volume: str, at_least: str | None) -> Inventory:
+    """Check a remote by its newest snapshot, or by a newer one, `at_least`, that it is known to have had.
 
-    A snapshot's two copies do not arrive together, and gc takes old ones away. So a fault counts
-    only if it is seen twice in the same snapshot.
+    A snapshot's two copies do not arrive together, and gc deletes old ones. So a fault counts only if it is
+    seen twice in the same snapshot.
     """
     before = None
     while True:
-        found = _look(repository, volume, at_least)
+        found = _check_once(repository, volume, at_least)
         if not found.problems or (before and before.snapshot == found.snapshot):
             return found
         before = found
-        time.sleep(_SECOND_LOOK_SECONDS)
+        time.sleep(_RECHECK_SECONDS)
 
 
-def _look(repository: Repository, volume: str, at_least: str | None) -> Holdings:
+def _check_once(repository: Repository, volume: str, at_least: str | None) -> Inventory:
     key = max(repository.newest_snapshot() or "", at_least or "") or None
     problems, count = _check_marker(repository, volume), 0
     wanted: dict[str, int] | None = None
@@ -57,7 +57,7 @@ def _look(repository: Repository, volume: str, at_least: str | None) -> Holdings
                 wanted = None if wanted is None or sizes is None else wanted | sizes
     present = {found.key: found.size for found in repository.objects(PACKS)}
     live = None if wanted is None else {name: size for name, size in wanted.items() if size}
-    return Holdings(key, live, present, problems, count + 1)
+    return Inventory(key, live, present, problems, count + 1)
 
 
 def _check_marker(repository: Repository, volume: str) -> list[Problem]:
@@ -81,7 +81,10 @@ def _check_both(repository: Repository, key: str, read: Callable[..., T]) -> tup
 
 
 def _pack_sizes(repository: Repository, part: str) -> tuple[list[Problem], dict[str, int] | None]:
-    """A pack that the part deletes has the size 0."""
+    """Check a part of a segment, and return the size of each pack in it.
+
+    A pack that it deletes has size 0.
+    """
     problems, found = _check_both(repository, part, repository.read_part)
     if found is None:
         return problems, None

@@ -14,26 +14,26 @@ from ckptfs.repository.repository import Repository
 from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.replication.replicator import standing
-from ckptfs_lifecycle.tools.verify import holdings
+from ckptfs_lifecycle.tools.verify import inventory
 from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
-from ckptfs_lifecycle.tools.verify.holdings import Holdings
+from ckptfs_lifecycle.tools.verify.inventory import Inventory
 
 RETRY_TIMEOUT = 5.0
 
 
-class Places:
+class Remotes:
     def __init__(self, store: Store, found: Findings, tell: Notify) -> None:
         self._catalog, self._found, self._tell = store.catalog, found, tell
         self._volume: str = store.catalog.volume_id()
         specs = specs_in_use(store)
         self.primary = specs[0].url
-        self.held: dict[Repository, Holdings] = {}
-        self.owned = False
-        """Whether the catalog is the primary's writer's. Only that one may be told of damage."""
+        self.inventories: dict[Repository, Inventory] = {}
+        self.is_writer = False
+        """Whether this store is the primary's writer. Only the writer's catalog may record damage."""
         for spec in specs:
             with self.asking(spec.url):
                 if self._admit(repository := Repository.open(spec, retry_timeout=RETRY_TIMEOUT)):
-                    held = self.held[repository] = self.look(repository)
+                    held = self.inventories[repository] = self.check(repository)
                     found.remotes.append(repository.url)
                     found.problems += held.problems
                     found.counts["objects"] += held.objects
@@ -49,7 +49,7 @@ class Places:
         is_first, had = repository.url == self.primary, standing(self._catalog, repository.url).snapshot
         try:
             volume = roles.identify(repository, lambda _: None)
-        except Damaged:  # Its marker and its snapshot both, which `look` reports.
+        except Damaged:  # Both its marker and its snapshot are damaged, which `check` reports.
             volume = self._volume
         except NoSuchRoot:
             if is_first or had or not self._catalog.get(WROTE):
@@ -68,12 +68,15 @@ class Places:
             self._tell(f"{repository.url} {why}, and was not checked.")
         return False
 
-    def look(self, repository: Repository) -> Holdings:
-        """In the writer's primary, the catalog says what must be there: it is ahead of any snapshot."""
+    def check(self, repository: Repository) -> Inventory:
+        """Check one remote.
+
+        For the writer's primary the catalog, which is ahead of any snapshot, lists the packs.
+        """
         catalog = self._catalog
         if repository.url != self.primary or roles.replica_role(repository):
-            return holdings.look(repository, self._volume, standing(catalog, repository.url).snapshot)
+            return inventory.check(repository, self._volume, standing(catalog, repository.url).snapshot)
         last, sizes = last_snapshot(catalog), Repairs(catalog).pack_sizes()
-        held = holdings.look(repository, self._volume, last and last.key)
-        self.owned = bool(catalog.get(WROTE)) and (held.snapshot or "") <= catalog.get(ATTEMPTED)
-        return held._replace(wanted=sizes) if self.owned or held.wanted is None else held
+        held = inventory.check(repository, self._volume, last and last.key)
+        self.is_writer = bool(catalog.get(WROTE)) and (held.snapshot or "") <= catalog.get(ATTEMPTED)
+        return held._replace(wanted=sizes) if self.is_writer or held.wanted is None else held
