@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.events import Topic
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.model import ROOT
 
@@ -33,6 +34,8 @@ class Change(NamedTuple):
 
 def note_name(tx: Transaction, kind: str, parent: int, name: bytes) -> None:
     tx.changed(kind, parent.to_bytes(8) + name)
+    if kind != GROWTH:
+        tx.topics.add(Topic.NAMES_CHANGED)
 
 
 def note_inode(tx: Transaction, kind: str, inode: int) -> None:
@@ -65,6 +68,7 @@ class Changes:
     def note_generation(self, generation: int) -> None:
         with self._db.write() as tx:
             tx.changed(GENERATION, generation.to_bytes(8))
+            tx.topics.add(Topic.NAMES_CHANGED)
 
     def keep(self, parent: int, name: bytes) -> tuple[str, bytes]:
         """Put a name in the journal without making a snapshot due. Return its kind and key."""

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from ckptfs.catalog.events import Events
 from ckptfs.catalog.locks import Lock, in_order
 from ckptfs.catalog.sqlite import Sqlite
 from ckptfs.catalog.state import Key
@@ -37,6 +38,7 @@ class Database:
         self._engine: Engine = server or Sqlite(directory / "catalog.db")
         self.node = self._engine.node
         self.shared = server is not None
+        self.events = Events(self._engine.listen)
         self._current = threading.local()
         self._one_writer = threading.RLock()
 
@@ -57,6 +59,7 @@ class Database:
             self._current.tx, self._current.writing = tx, write
             try:
                 yield tx
+                self.events.throttle(tx.topics)
             finally:
                 self._current.tx = None
 
@@ -112,5 +115,6 @@ class Database:
         self._engine.keep_ballast()
 
     def close(self) -> None:
+        self.events.close()
         with self._one_writer:
             self._engine.close()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ckptfs.catalog.chunks import CHUNK, ChunkIndex
+from ckptfs.catalog.events import Topic
 from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.repository.chunks import Chunk, Extent
 from ckptfs_accel import Codec
@@ -108,3 +109,5 @@ class PackingIndex(ChunkIndex):
                 return
             nans += in_chunks
             tx.run("UPDATE versions SET stored = 1, nans = ?, sha256 = ? WHERE id = ?", nans, sha256, version)
+            if self.db.shared:
+                tx.topics.add(Topic.UPLOADED)

@@ -9,6 +9,7 @@ beside the next holder. So a thread that holds one runs all its transactions on 
 
 import itertools
 import re
+import select
 import socket
 import threading
 import time
@@ -24,6 +25,7 @@ from psycopg.types.numeric import Int8Dumper, IntLoader
 
 from ckptfs.catalog import schema
 from ckptfs.catalog.address import first_line, parse_address, unreachable
+from ckptfs.catalog.events import Receive
 from ckptfs.catalog.postgres_upgrade import APPLICATION, upgrade
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.errors import CkptfsError, DeclaredDead, Interrupted, UsageError
@@ -218,6 +220,10 @@ class Postgres:
                 yield tx
                 counting = f"UPDATE counter SET last = {tx.counted:d}; " if tx.counted else ""
                 connection.execute(f"{counting}COMMIT".encode(), prepare=False)
+                if tx.topics:  # Inside the transaction, a full notification queue would fail the commit.
+                    with suppress(psycopg.Error):
+                        notify = f"NOTIFY {self._channel}, '{' '.join(tx.topics)}'"
+                        connection.execute(notify.encode(), prepare=False)
             finally:
                 if connection.info.transaction_status in (
                     TransactionStatus.INTRANS,
@@ -226,6 +232,31 @@ class Postgres:
                     # psycopg forgets its prepared statements at a ROLLBACK that it sees.
                     with suppress(psycopg.Error):
                         connection.pgconn.exec_(b"ROLLBACK")
+
+    @property
+    def _channel(self) -> str:
+        return f'"ckptfs {self._space}"'
+
+    @contextmanager
+    def listen(self) -> Iterator[Receive]:
+        """Listen on a connection of its own. Raises Interrupted when that cannot be made, or is lost."""
+        try:
+            with self._connect() as connection:
+                connection.execute(f"LISTEN {self._channel}".encode(), prepare=False)
+                readable = select.poll()  # `Connection.notifies` would wake ten times a second.
+                readable.register(connection, select.POLLIN)
+
+                def receive(seconds: float) -> list[str]:
+                    readable.poll(1000 * seconds)
+                    connection.pgconn.consume_input()
+                    payloads = (each.extra for each in iter(connection.pgconn.notifies, None))
+                    return b" ".join(payloads).decode(errors="replace").split()
+
+                yield receive
+        except psycopg.Error as error:
+            raise Interrupted(
+                f"The catalog {self.address} cannot send events: {first_line(error)}."
+            ) from None
 
     def aside(self, sql: str, *args: object) -> Sequence[Any]:
         """Run a statement without waiting for the writers' lock, which a stopped node may hold."""

@@ -14,6 +14,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from ckptfs.catalog import returning, schema
+from ckptfs.catalog.event_sockets import EventSockets
+from ckptfs.catalog.events import Receive
 from ckptfs.catalog.transaction import Cursor, Transaction
 from ckptfs.errors import BrokenCatalog, UsageError
 from ckptfs.linux.locks import locked
@@ -75,6 +77,7 @@ class Sqlite:
         self._lock_fd = os.open(path.with_suffix(".lock"), os.O_RDWR)
         self._quick: sqlite3.Connection | None = None
         self._is_seized = False
+        self._sockets = EventSockets(path.parent)
 
     def _connect(self) -> sqlite3.Connection:
         self._make_room()
@@ -200,6 +203,11 @@ class Sqlite:
             finally:
                 if write and not quick:
                     fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
+        if tx.topics:
+            self._sockets.send(tx.topics)
+
+    def listen(self) -> AbstractContextManager[Receive]:
+        return self._sockets.listen()
 
     def lock(self, name: str, *, shared: bool, wait: bool) -> AbstractContextManager[object]:
         return locked(self._path.with_name(f"{name}.lock"), shared=shared, wait=wait)

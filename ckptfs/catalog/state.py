@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, TypeVar
 
+from ckptfs.catalog.events import Topic
+
 T = TypeVar("T")
 
 
@@ -14,6 +16,8 @@ class Key(Generic[T]):
     """What a value reads as until it is set, and once it is cleared."""
     per_node: bool = False
     """Each node of a cluster has its own value. All others are the volume's."""
+    topic: Topic | None = None
+    """The event that is sent when the value is set."""
 
 
 class MountInfo(TypedDict, total=False):
@@ -42,18 +46,18 @@ HAD_BAD_CHUNKS = Key[bool]("had_bad_chunks", False)
 EPOCH = Key[int | None]("epoch", None)
 WROTE = Key[bool]("wrote", False)
 """The store has been the writer since it last loaded a snapshot."""
-FENCED = Key[str | None]("fenced", None)
+FENCED = Key[str | None]("fenced", None, topic=Topic.FENCED)
 """Why this writer may no longer write."""
 SNAPSHOT = Key[Row | None]("snapshot", None)
 """The snapshot that was last committed or loaded."""
 ATTEMPTED = Key[str]("attempted", "")
 """The key of the newest snapshot that this store may have written."""
-RECORDING = Key[bool]("noting", False)
+RECORDING = Key[bool]("noting", False, topic=Topic.REPLICAS_DUE)
 """The catalog's copy of the records is between two snapshots."""
 
 # Uploads.
-SYNC_WANTED = Key[int]("sync_wanted", 0)
-SYNC_DONE = Key[int]("sync_done", 0)
+SYNC_WANTED = Key[int]("sync_wanted", 0, topic=Topic.SYNC_WANTED)
+SYNC_DONE = Key[int]("sync_done", 0, topic=Topic.SYNC_DONE)
 PROGRESS = Key[list[int] | None]("progress", None)
 """The bytes done and the bytes in all of the upload that is under way."""
 HURRY = Key[bool]("hurry", False, per_node=True)
@@ -78,8 +82,8 @@ TO_SET_ASIDE = Key[list[tuple[str, int]]]("stranded", [], per_node=True)
 """The name and the id of each hot file that the catalog has given up, and that is the only copy."""
 
 # Replicas.
-REPLICAS = Key[dict[str, Row]]("replicas", {})
-REPLICAS_WANTED = Key[int]("replicas_wanted", 0)
+REPLICAS = Key[dict[str, Row]]("replicas", {}, topic=Topic.REPLICATED)
+REPLICAS_WANTED = Key[int]("replicas_wanted", 0, topic=Topic.REPLICAS_DUE)
 PACKS_COPIED = Key[int]("packs_copied", 0)
 
 # Pruning and gc.
@@ -87,7 +91,7 @@ MAINTAINED_AT = Key[float | None]("maintained_at", None)
 MAINTENANCE_ERROR = Key[str | None]("maintenance_error", None)
 COLLECTED = Key[dict[str, Any] | None]("collected", None)
 """What the last gc saw, and when another could free more."""
-SWEPT_AT = Key[float | None]("swept_at", None)
+SWEPT_AT = Key[float | None]("swept_at", None, topic=Topic.REPLICAS_DUE)
 DELETES_DENIED = Key[bool]("deletes_denied", False)
 
 # Checkpoints and their history.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
+from ckptfs.catalog.events import Receive, Topic
 from ckptfs.catalog.limits import MAX_ID
 from ckptfs.catalog.state import Key
 from ckptfs.errors import CkptfsError
@@ -49,6 +50,8 @@ class Transaction:
         self._last_id = last_id
         self.counted: int | None = None
         """The last id, if this transaction has moved it. The engine stores it at the commit."""
+        self.topics: set[Topic] = set()
+        """The events that the engine sends once this transaction has committed."""
 
     def run(self, sql: str, *args: object) -> int:
         """Run a statement and return how many rows it changed."""
@@ -126,6 +129,8 @@ class Transaction:
             self._name(key, node),
             json.dumps(value),
         )
+        if key.topic:
+            self.topics.add(key.topic)
 
     def changed(self, kind: str, name: bytes) -> None:
         """Note that the next snapshot must look at this record again."""
@@ -145,6 +150,8 @@ class Engine(Protocol):
     def transaction(self, *, write: bool) -> AbstractContextManager[Transaction]: ...
 
     def lock(self, name: str, *, shared: bool, wait: bool) -> AbstractContextManager[object]: ...
+
+    def listen(self) -> AbstractContextManager[Receive]: ...
 
     def sync(self) -> None: ...
 

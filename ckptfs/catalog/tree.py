@@ -124,11 +124,6 @@ class Tree:
         with self._db.read() as tx:
             return [Inode(*row) for row in tx.rows(f"{_INODES} WHERE i.work IS NOT NULL {here}")]
 
-    def has_work_since(self, moment: float) -> bool:
-        """Say whether any node has begun to write a file since `moment`, and has not yet sealed it."""
-        with self._db.read() as tx:
-            return bool(tx.row("SELECT 1 FROM inodes WHERE work IS NOT NULL AND work_at > ? LIMIT 1", moment))
-
     def make(self, entry: Entry, inode: int | None = None) -> int:
         """Make an inode that has no name yet."""
         with self._db.write() as tx:

@@ -7,6 +7,7 @@ from itertools import islice
 from ckptfs.catalog.changes import VERSION
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.events import Topic
 from ckptfs.catalog.hot_usage import BEING_WRITTEN, HAS_VERSION, IDLE, trash_if_unused
 from ckptfs.catalog.refs import drop_refs, mark_maybe_unreferenced
 from ckptfs.model import Version
@@ -166,6 +167,8 @@ class Versions:
                 trash_if_unused(tx, before)
             if assignments := ", ".join(f"{name} = ?" for name in fields):
                 tx.run(f"UPDATE versions SET {assignments} WHERE id = ?", *fields.values(), version)
+            if fields.get("damaged"):
+                tx.topics.add(Topic.UPLOADED)
 
     def mark_durable(self, versions: Collection[int]) -> None:
         with self._db.write() as tx:

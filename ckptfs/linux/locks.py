@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,3 +26,16 @@ def is_locked(path: Path) -> bool:
             return False
     except BlockingIOError:
         return True
+
+
+def when_unlocked(path: Path) -> threading.Event:
+    """Return an event that is set once nobody holds the exclusive lock on `path`."""
+    unlocked, fd = threading.Event(), os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def wait() -> None:
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        os.close(fd)
+        unlocked.set()
+
+    threading.Thread(target=wait, name="lock", daemon=True).start()
+    return unlocked

@@ -16,6 +16,7 @@ from ckptfs.text.units import format_duration
 
 _LOOKS = 20
 """How often the catalog is asked in the length of a deadline. Adding up its packs is not free."""
+_CHECK_SECONDS = 0.25
 
 
 class Deadline:
@@ -33,6 +34,10 @@ class Deadline:
 
     def passed(self) -> bool:
         return time.monotonic() - self._since > self.seconds
+
+    def next_check(self) -> float:
+        """Return how long a waiter may sleep before it reports progress and calls `passed` again."""
+        return min(_CHECK_SECONDS, max(0.02, self._since + self.seconds - time.monotonic()))
 
 
 class WhileMoving(Deadline):
@@ -100,9 +105,9 @@ def alarm(deadline: Deadline) -> Iterator[threading.Event]:
         with suppress(CkptfsError):  # The work meets the same fault, and reports it.
             if deadline.passed():
                 late.set()
-        return None if late.is_set() else 0.02
+        return None if late.is_set() else deadline.next_check()
 
-    loop.repeat(watch, delay=0.02)
+    loop.repeat(watch, delay=deadline.next_check())
     try:
         yield late
     finally:

@@ -4,37 +4,50 @@ import time
 from collections.abc import Callable
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.events import Topic
 from ckptfs.errors import TimedOut
 from ckptfs.model import Inode, Version
+from ckptfs.store.deadlines import Deadline
 from ckptfs.store.store import Store
-from ckptfs.text.units import format_duration
+
+_POLL_SECONDS = 0.25
 
 
 def await_upload(store: Store, version: Version) -> None:
-    """Have a version's node upload it first. Return once it is stored, lost or gone."""
+    """Ask a version's node to upload it first, and wait until it is stored, lost or deleted."""
     if version.elsewhere:
         versions = store.catalog.versions
         retrying(lambda: versions.want(version.id))
-        _wait(store, version.node, lambda: bool((now := versions.find(version.id)) and now.elsewhere))
+        is_over = _timed(store, version.node, lambda: (now := versions.find(version.id)) and now.elsewhere)
+        store.catalog.events.wait_for(Topic.UPLOADED, is_over, poll=_POLL_SECONDS)
 
 
 def await_closing(store: Store, inode: Inode) -> None:
-    """Return once the node that has closed a file has made a version of it."""
+    """Wait until the node that has closed a file has made a version of it.
+
+    This polls, because it usually takes milliseconds, and an event would cost every save a round trip a file.
+    """
 
     def is_closing() -> bool:
         now = store.catalog.tree.inode(inode.id)
         return bool(now and now.closing_size is not None and now.closed_at == inode.closed_at)
 
-    _wait(store, inode.elsewhere, is_closing)
+    started, is_over = time.monotonic(), _timed(store, inode.elsewhere, is_closing)
+    while not is_over():
+        time.sleep(min(_POLL_SECONDS, 0.003 + (time.monotonic() - started) / 10))
 
 
-def _wait(store: Store, node: int | None, pending: Callable[[], bool]) -> None:
-    started, timeout = time.monotonic(), store.settings.read_timeout
-    while retrying(pending):
-        waited = time.monotonic() - started
-        if waited > timeout:
+def _timed(store: Store, node: int | None, is_pending: Callable[[], object]) -> Callable[[], bool]:
+    """Return a test of whether a wait for `node` is over, which raises TimedOut after `read_timeout`."""
+    deadline = Deadline(store.settings.read_timeout)
+
+    def is_over() -> bool:
+        pending = retrying(is_pending)
+        if pending and deadline.passed():
             raise TimedOut(
-                f"A file is only on {store.catalog.nodes.host(node)} after {format_duration(timeout)}. "
+                f"A file is only on {store.catalog.nodes.host(node)} after {deadline}. "
                 "See `ckptfs status` there, or raise read_timeout."
             )
-        time.sleep(min(0.25, 0.003 + waited / 10))
+        return not pending
+
+    return is_over

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ckptfs.catalog.events import Topic
 from ckptfs.catalog.locks import Lock
 from ckptfs.errors import Cancelled, CkptfsError, Damaged, UsageError
 from ckptfs.model import Version, show, split
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 5
+_CANCEL_SECONDS = 0.25
+"""How soon a wait for other nodes notices that it was cancelled."""
 
 
 def open_accel(store: Store) -> "Backend":
@@ -112,17 +115,25 @@ class Publisher:
         """Like `_pack`, in a cluster: there each node's uploader stores what that node wrote."""
         needed = cut.versions.keys() | {v for g in cut.unjudged for v in g.versions().values()}
         total = None
-        while waiting := [version for version in self._catalog.versions.unstored() if version.id in needed]:
-            stuck = {version.id for version in waiting if version.is_lost} | unreadable(self._catalog).keys()
-            if not stuck.isdisjoint(cut.versions):
-                return False
-            if not (left := sum(version.size for version in waiting if version.id not in stuck)):
-                break
-            total = total or left
-            if progress:
-                progress(total - left, total)
-            if (cancel or threading.Event()).wait(min(0.25, 0.02 + len(waiting) / 5000)):
-                raise Cancelled("Publishing was cancelled.")
+        with self._catalog.events.subscribe(Topic.UPLOADED) as wait:
+            while waiting := [
+                version for version in self._catalog.versions.unstored() if version.id in needed
+            ]:
+                stuck = {version.id for version in waiting if version.is_lost} | unreadable(
+                    self._catalog
+                ).keys()
+                if not stuck.isdisjoint(cut.versions):
+                    return False
+                if not (left := sum(version.size for version in waiting if version.id not in stuck)):
+                    break
+                total = total or left
+                if progress:
+                    progress(total - left, total)
+                # The more versions are waiting, the more the query above costs, so the less often it runs.
+                pause = min(_CANCEL_SECONDS, len(waiting) / 5000)
+                if (cancel or threading.Event()).wait(pause):
+                    raise Cancelled("Publishing was cancelled.")
+                wait(_CANCEL_SECONDS - pause)
         return True
 
     def _pack(self, cut: ChangeSet, progress: Progress | None, cancel: threading.Event | None) -> bool:

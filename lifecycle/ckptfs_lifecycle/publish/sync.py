@@ -1,11 +1,11 @@
 """Asking a mount's mover to publish, and waiting for it."""
 
 import os
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptfs.catalog.db import retrying
+from ckptfs.catalog.events import Topic
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import (
     ERROR,
@@ -88,20 +88,21 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
             tx.set(SYNC_WANTED, ticket := tx.next_id())
         return ticket
 
-    ticket, started = retrying(ask), time.monotonic()
-    while catalog.get(SYNC_DONE) < ticket:
-        retrying(catalog.nodes.check)
-        if fenced := catalog.get(FENCED):
-            raise Fenced(fenced)
-        if not store.is_mounted:
-            raise Unreachable(f"The mount ended before everything was durable. {how_to_finish(store)}")
-        if state := catalog.get(PROGRESS):
-            deadline.note(*state)
-            if progress:
-                progress(*state)
-        if deadline.passed():
-            raise timed_out(store, deadline)
-        time.sleep(min(0.25, 0.02 + (time.monotonic() - started) / 20) if catalog.shared else 0.01)
+    ticket = retrying(ask)
+    with catalog.events.subscribe(Topic.SYNC_DONE, Topic.FENCED) as wait:
+        while catalog.get(SYNC_DONE) < ticket:
+            retrying(catalog.nodes.check)
+            if fenced := catalog.get(FENCED):
+                raise Fenced(fenced)
+            if not store.is_mounted:
+                raise Unreachable(f"The mount ended before everything was durable. {how_to_finish(store)}")
+            if state := catalog.get(PROGRESS):
+                deadline.note(*state)
+                if progress:
+                    progress(*state)
+            if deadline.passed():
+                raise timed_out(store, deadline)
+            wait(deadline.next_check())
     check_losses(store, ticket)
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.events import Topic
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import EPOCH, FENCED, RECORDING, REPLICAS, REPLICAS_WANTED, SWEPT_AT
@@ -160,10 +161,11 @@ def drain(store: Store, deadline: Deadline, tell: Notify) -> bool:
     for thread in threads:
         thread.start()
     try:
-        while not all(map(is_settled, specs)) and not deadline.passed() and not catalog.get(FENCED):
-            if not (store.is_mounted or any(thread.is_alive() for thread in threads)):
-                break
-            time.sleep(0.02)
+        with catalog.events.subscribe(Topic.REPLICATED, Topic.FENCED) as wait:
+            while not all(map(is_settled, specs)) and not deadline.passed() and not catalog.get(FENCED):
+                if not (store.is_mounted or any(thread.is_alive() for thread in threads)):
+                    break
+                wait(deadline.next_check())
     finally:
         over.set()
         for thread in threads:

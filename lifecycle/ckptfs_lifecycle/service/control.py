@@ -3,7 +3,6 @@
 import errno
 import os
 import subprocess
-import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.catalog.state import DRAIN_TIMEOUT, EPOCH, HURRY, MOUNT, REMOTES, WROTE
 from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
+from ckptfs.linux.locks import when_unlocked
 from ckptfs.mount.relay import device
 from ckptfs.progress import Notify, Progress
 from ckptfs.store.deadlines import WhileMoving, for_drain, how_to_finish
@@ -186,10 +186,10 @@ def detach(store: Store, directory: Path, drain_timeout: float | None, *, force:
         return
     deadline = for_drain(store, drain_timeout)
     deadline.seconds += _EXIT_SECONDS
-    while store.is_mounted:
+    ended = when_unlocked(Lock.MOUNT.path_in(store.path))
+    while not ended.wait(deadline.next_check()):
         if deadline.passed():
             raise TimedOut(f"{directory} is unmounted here, but is still in use in another mount namespace.")
-        time.sleep(0.01)
 
 
 def unmount(

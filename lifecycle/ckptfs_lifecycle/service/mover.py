@@ -10,8 +10,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from ckptfs.catalog import events
+from ckptfs.catalog.events import Topic
 from ckptfs.catalog.state import (
     ERROR,
     HURRY,
@@ -37,12 +40,13 @@ from ckptfs_lifecycle.session.node import node_of
 
 log = logging.getLogger(__name__)
 NICENESS = 10
-POLL_SECONDS = 0.025
-IDLE_POLL_SECONDS = 0.25
-"""The pace once nothing has happened for PATIENCE_SECONDS, unless a save may be under way."""
 QUIET_SECONDS = 0.25
-"""A cut waits for a lull this long in the changes, but no longer than PATIENCE_SECONDS."""
-PATIENCE_SECONDS = 2.0
+"""Publishing waits until nothing has changed for this long, but for no longer than MAX_DELAY_SECONDS."""
+MAX_DELAY_SECONDS = 2.0
+_QUIET_POLL_SECONDS = 0.025
+"""How often the mover looks meanwhile. Events cannot show the last change, because they are throttled."""
+_FOLLOWER_SECONDS = 0.25
+"""How often a node that does not lead checks whether it now does. That costs no request."""
 RETRY_SECONDS = 2.0
 
 
@@ -77,17 +81,18 @@ class Mover:
             self._every(lambda: store.settings.follow_interval, Follower(store).follow)
         else:
             for spec in store.remote_specs()[1:]:
-                self._every(lambda: 0.25, self._as_leader(Replicator(store, spec).catch_up))
-            self._every(lambda: 0.5, self._as_leader(self._maintain))
+                self._as_leader(0, partial(self._replicate, Replicator(store, spec)))
+            self._as_leader(0.5, self._maintain)
             self._every(lambda: self._store.settings.lease_time / 3, self._renew)
             self._every(lambda: pace, self._sync_locally)
-            self._every(lambda: 0, self._publish)
+            self._as_leader(0, self._publish)
 
     def stop(self, *, drained: bool) -> None:
         self._node.stop(drained=drained)
 
-    def _as_leader(self, work: Callable[[], object]) -> Callable[[], object]:
-        return lambda: self.leads() and work()
+    def _as_leader(self, pause: float, work: Callable[[], object]) -> None:
+        """Repeat `work` in the background whenever this node leads."""
+        self._every(lambda: pause if self.leads() else _FOLLOWER_SECONDS, lambda: self.leads() and work())
 
     def _renew(self) -> None:
         if self._node.leads(among=2):  # The next in line renews too, so that the lease outlives a leader.
@@ -156,36 +161,41 @@ class Mover:
         if waiting:
             self._catalog.sync()
 
-    def _await_work(self) -> tuple[int, bool]:
-        """Return when a cut is due: with the sync that it must satisfy, if any, and whether logs are due."""
-        catalog, first, seen, seen_at = self._catalog, None, 0, 0.0
-        idle_from = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            while not self.leads():
-                time.sleep(IDLE_POLL_SECONDS)
-            now = time.monotonic()
-            with catalog.read() as tx:
-                wanted, done = tx.get(SYNC_WANTED), tx.get(SYNC_DONE)
-                newest = catalog.changes.newest(urgent=True)
-                idle = now > idle_from and first is None and not self._may_be_saving()
-            logs = now - self._logs_at > self._store.settings.capture_interval
-            if wanted > done or logs:
-                self._logs_at = now
-                return wanted * (wanted > done), True
-            if newest > self._published:
-                first = first or now
-                seen, seen_at = newest, seen_at if newest == seen else now
-                if now - seen_at > QUIET_SECONDS or now - first > PATIENCE_SECONDS:
-                    return 0, False
-            time.sleep(IDLE_POLL_SECONDS if idle else POLL_SECONDS)
+    def _await_work(self) -> tuple[int, bool] | None:
+        """Wait until a snapshot is due. Return the sync that it must satisfy, or 0, and whether logs are due.
 
-    def _may_be_saving(self) -> bool:
-        """A file that has been open for longer than this is taken for a log."""
-        since = time.time() - self._store.settings.capture_interval
-        return self._catalog.tree.has_work_since(since)
+        Return None as soon as this node does not lead.
+        """
+        catalog, first, seen, seen_at = self._catalog, None, 0, 0.0
+        poll = events.CHANGE_EVENT_SECONDS  # A change just after the last snapshot may have sent no event.
+        with catalog.events.subscribe(Topic.NAMES_CHANGED, Topic.SYNC_WANTED) as wait:
+            while self.leads():
+                now = time.monotonic()
+                with catalog.read() as tx:
+                    wanted, done = tx.get(SYNC_WANTED), tx.get(SYNC_DONE)
+                    newest = catalog.changes.newest(urgent=True)
+                until_logs = self._logs_at + self._store.settings.capture_interval - now
+                if wanted > done or until_logs < 0:
+                    self._logs_at = now
+                    return wanted * (wanted > done), True
+                if newest > self._published:
+                    first, poll = first or now, _QUIET_POLL_SECONDS
+                    seen, seen_at = newest, seen_at if newest == seen else now
+                    if now - seen_at > QUIET_SECONDS or now - first > MAX_DELAY_SECONDS:
+                        return 0, False
+                wait(min(poll, max(until_logs, _QUIET_POLL_SECONDS)))
+                poll = events.POLL_SECONDS
+        return None
+
+    def _replicate(self, replicator: Replicator) -> None:
+        with self._catalog.events.subscribe(Topic.REPLICAS_DUE) as wait:
+            replicator.catch_up()
+            wait(events.POLL_SECONDS)
 
     def _publish(self) -> None:
-        ticket, logs = self._await_work()
+        if (due := self._await_work()) is None:
+            return
+        ticket, logs = due
         publisher, newest_first = self.publisher(), True
         while True:
             self._abandon.clear()
