@@ -111,7 +111,7 @@ class Node:
 
     def upload(self) -> None:
         while self._uploader.step() != uploader.IDLE_SECONDS:
-            wait([batch.future for batch in self._uploader._lanes.values()])
+            wait([batch.future for batch in self._uploader._batches.values()])
 
     def poll(self) -> None:
         """One turn of each loop that a mount runs, whether or not there is work."""

@@ -1,4 +1,4 @@
-"""Transactions and locks, on whichever database holds the catalog."""
+"""Transactions, locks and events, on whichever database holds the catalog."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ _ATTEMPTS = 10
 
 
 def retrying(work: Callable[[], T]) -> T:
-    """Do again what a dropped connection cut short. Each attempt waits for the server to be back."""
+    """Call `work`, and again if a dropped connection interrupts it. Each attempt waits for the server."""
     for _ in range(_ATTEMPTS - 1):
         try:
             return work()
@@ -31,7 +31,7 @@ def retrying(work: Callable[[], T]) -> T:
 
 
 class Database:
-    """Threads and processes share it, and with a `server` nodes. A transaction inside another joins it."""
+    """Shared by threads and processes, and with a `server` by nodes. A nested transaction joins the outer."""
 
     def __init__(self, directory: Path, server: "Postgres | None" = None) -> None:
         self.directory, self.server = directory, server
@@ -43,12 +43,12 @@ class Database:
         self._one_writer = threading.RLock()
 
     def read(self) -> AbstractContextManager[Transaction]:
-        """A consistent view, which holds up no writer."""
+        """Open a consistent view, which blocks no writer."""
         outer = getattr(self._current, "tx", None)
         return nullcontext(outer) if outer else self._transaction(write=False)
 
     def write(self) -> AbstractContextManager[Transaction]:
-        """The one transaction that may write. Keep it short: saves wait for it."""
+        """Open a write transaction. Only one runs at a time, so keep it short: saves wait for it."""
         outer = getattr(self._current, "tx", None)
         assert not outer or self._current.writing, "a read transaction cannot become a write"
         return nullcontext(outer) if outer else self._transaction(write=True)
@@ -65,18 +65,19 @@ class Database:
 
     @contextmanager
     def writing_at_once(self) -> Iterator[bool]:
-        """Say whether this thread's writes in the block will wait for nothing, and if so keep others out.
+        """Take the write lock for the block if that needs no wait, and yield whether it was taken.
 
-        A server's commits always wait. Some writes must be made outside, or SQLite's WAL grows without end.
+        With PostgreSQL it never is, because commits wait for the server. With SQLite, commits in the block
+        run no WAL checkpoint, so some writes must be made outside such a block, or the WAL grows without end.
         """
         if not (isinstance(self._engine, Sqlite) and self._one_writer.acquire(blocking=False)):
             yield False
             return
         with ExitStack() as stack:
             stack.callback(self._one_writer.release)
-            if is_seized := self._engine.seize():
-                stack.callback(self._engine.release)
-            yield is_seized
+            if has_lock := self._engine.try_write_lock():
+                stack.callback(self._engine.release_write_lock)
+            yield has_lock
 
     @contextmanager
     def lock(self, lock: Lock, *, part: str = "", shared: bool = False, wait: bool = True) -> Iterator[None]:
@@ -111,7 +112,7 @@ class Database:
         self._engine.sync()
 
     def keep_ballast(self) -> None:
-        """Set disk space aside for the catalog, if there is room for it."""
+        """Reserve disk space for the catalog, if there is room, so that it still works on a full disk."""
         self._engine.keep_ballast()
 
     def close(self) -> None:

@@ -1,10 +1,10 @@
 """The catalog in PostgreSQL, shared by the nodes of a cluster.
 
-As in SQLite, one transaction writes at a time: each begins by taking the same advisory lock. So the SQL
-above needs no second reading for races, and ids order events across nodes.
+As in SQLite, one transaction writes at a time: each begins by taking the same advisory lock. So the catalog's
+SQL has no races between writers, and ids order events across nodes.
 
-A lock on the volume is an advisory lock of a session. Its holder could lose the session, and go on unaware
-beside the next holder. So a thread that holds one runs all its transactions on that very session.
+A lock on the volume is an advisory lock of a session. Its holder could lose the session without noticing, and
+go on beside the next holder. So a thread that holds such a lock runs all its transactions on that session.
 """
 
 import itertools
@@ -39,18 +39,18 @@ _SESSION = (
     "SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3; "
     "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
 )
-"""Every query has an index, and statistics lag behind tables that fill and empty with each save."""
+"""Sequential scans are off: every query has an index, and statistics lag behind each save."""
 
 
 class _Integer(Int8Dumper):
-    """All are BIGINT, booleans too, so that a statement is prepared once."""
+    """Sends every integer and boolean as BIGINT, so that a statement is prepared only once."""
 
     def dump(self, obj: int) -> bytes:
         return b"%d" % obj
 
 
 class _Reserved(list[Connection]):
-    """One thread's own connections, which end with it."""
+    """One thread's own connections, which are closed when the thread ends."""
 
     def __del__(self) -> None:
         for connection in self:
@@ -67,7 +67,11 @@ class Postgres:
     def __init__(
         self, url: str, name: str, *, lease: float, retry_timeout: float, patient: bool = False
     ) -> None:
-        """`name` is the node's. A lost server is waited for; one that is away at first, only if `patient`."""
+        """Connect as the node `name`.
+
+        A server that is lost later is waited for. One that is unreachable now is waited for only if
+        `patient`.
+        """
         parameters, self.address = parse_address(url)
         self._parameters: dict[str, Any] = _TCP | {"tcp_user_timeout": "25000"} | parameters
         self._parameters["application_name"] = APPLICATION
@@ -81,7 +85,7 @@ class Postgres:
         self._away_since: float | None = None
         self._retry_timeout = retry_timeout if patient else 0
         self.member = False
-        """Whether this process works as one of the cluster's nodes, and so must stop once that is buried."""
+        """Whether this process works as one of the cluster's nodes, and so must stop once declared dead."""
         try:
             with self._session(lambda connection: self._prepare(connection, name)) as (_, found):
                 self._space, self.node = found
@@ -105,7 +109,7 @@ class Postgres:
         return connection
 
     def _prepare(self, connection: Connection, name: str) -> tuple[int, int]:
-        """Return what sets this volume's locks apart from others in the database, and the node's number."""
+        """Create or upgrade the tables. Return the volume's namespace for locks, and the node's number."""
         with connection.transaction():
             connection.execute(f"SET TRANSACTION {self._writing}".encode(), prepare=False)
             connection.execute("SELECT pg_advisory_xact_lock(0, $1::int)", [_number("create")])
@@ -121,7 +125,7 @@ class Postgres:
         return space, row[0]
 
     def _begin(self, first: Callable[[Connection], T]) -> tuple[Connection, T]:
-        """A connection on which `first` has succeeded. That alone is safe to try again."""
+        """Return a connection on which `first` has succeeded, and its result. Only `first` is retried."""
         while True:
             connection = None
             with suppress(IndexError):
@@ -141,7 +145,7 @@ class Postgres:
                     self._wait_for_server(error)
 
     def _wait_for_server(self, error: BaseException) -> None:
-        """Calls queue behind one another, so they share one wait."""
+        """Pause before a retry, or raise. Calls queue behind one another, so they share one timeout."""
         since = self._away_since = self._away_since or time.monotonic()
         if time.monotonic() - since >= self._retry_timeout:
             raise unreachable(self.address, error) from None
@@ -178,7 +182,10 @@ class Postgres:
                     connection.close()
 
     def _begin_writing(self, connection: Connection) -> tuple[int, str]:
-        """The format is checked too: the catalog may have been upgraded while this node was cut off."""
+        """Take the writers' lock, and return the last id and this node's state.
+
+        The format is checked too: the catalog may have been upgraded while this node was cut off.
+        """
         script = (
             f"BEGIN {self._writing}; SELECT pg_advisory_xact_lock({self._space}, 0); "
             f"SELECT last, (SELECT state FROM nodes WHERE id = {self.node}), "
@@ -294,10 +301,10 @@ class Postgres:
                     connection.close()
 
     def sync(self) -> None:
-        """A commit returns only once it is on the server's disk."""
+        """Do nothing: a commit returns only once it is on the server's disk."""
 
     def keep_ballast(self) -> None:
-        """The store's disk holds nothing of this catalog."""
+        """Do nothing: the store's disk holds no part of this catalog."""
 
     def close(self) -> None:
         while self._spare:
@@ -305,7 +312,7 @@ class Postgres:
 
 
 def _application(node: str) -> str:
-    """How the server knows a node's sessions."""
+    """Return the `application_name` by which the server knows a node's sessions."""
     return f"{APPLICATION} {node}"
 
 

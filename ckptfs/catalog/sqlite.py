@@ -23,7 +23,7 @@ from ckptfs.linux.locks import locked
 BALLAST_BYTES = 32 << 20
 WAL_PAGES = 8000
 OLDEST = (3, 24, 0)
-"""The first with ON CONFLICT in an INSERT."""
+"""The first version of SQLite with ON CONFLICT in an INSERT."""
 _BUSY_SECONDS = 60
 _BEGUN = "SELECT 1 FROM sqlite_master WHERE name = 'counter'"
 """0.1.0 made the tables in one transaction and recorded their format in the next, if it lived that long."""
@@ -76,7 +76,7 @@ class Sqlite:
                 raise broken(path, error) from error
         self._lock_fd = os.open(path.with_suffix(".lock"), os.O_RDWR)
         self._quick: sqlite3.Connection | None = None
-        self._is_seized = False
+        self._has_write_lock = False
         self._sockets = EventSockets(path.parent)
 
     def _connect(self) -> sqlite3.Connection:
@@ -94,7 +94,7 @@ class Sqlite:
         return connection
 
     def _open(self) -> sqlite3.Connection:
-        """The first connection, to a catalog that has had every step. Closing one rolls it back."""
+        """Open the first connection, and create or upgrade the tables. A failure rolls that back."""
         connection = self._connect()
         try:
             (found,) = connection.execute("PRAGMA user_version").fetchone()
@@ -111,8 +111,9 @@ class Sqlite:
         return connection
 
     def _upgrade(self, connection: sqlite3.Connection, found: int) -> None:
-        """It locks the whole file, which SQLite refuses while any other connection is open, even an idle one.
+        """Apply the missing schema steps, unless another process has the catalog open.
 
+        This locks the whole file, which SQLite refuses while any other connection is open, even an idle one.
         It does not wait, because an older mount's saves are waiting for the lock that the caller holds.
         """
         connection.executescript("PRAGMA busy_timeout = 0; PRAGMA locking_mode = EXCLUSIVE")
@@ -127,7 +128,7 @@ class Sqlite:
         )
 
     def _make_room(self) -> None:
-        """Give up the ballast when the disk is nearly full, so that deleting files still works."""
+        """Free some reserved space when the disk is nearly full, so that deleting files still works."""
         disk = os.statvfs(self._path.parent)
         if disk.f_bavail * disk.f_frsize < BALLAST_BYTES // 8:
             with suppress(FileNotFoundError):
@@ -142,7 +143,7 @@ class Sqlite:
                     os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 
     def _explain(self, error: sqlite3.DatabaseError) -> None:
-        """Raise what a user can act on, unless the error is a bug. A broken page can show in any query."""
+        """Raise an error a user can act on, unless this is a bug. A broken page can show in any query."""
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_FULL:
             raise OSError(errno.ENOSPC, "No space left for the catalog", str(self._path)) from error
@@ -158,23 +159,23 @@ class Sqlite:
             self._explain(error)
             raise
 
-    def seize(self) -> bool:
-        """Take the write lock if it is free. Until `release`, commits leave checkpoints to others."""
+    def try_write_lock(self) -> bool:
+        """Take the write lock if it is free. While it is held, commits run no WAL checkpoint."""
         if self._quick is None:
             self._quick = self._take()
             self._quick.execute("PRAGMA wal_autocheckpoint = 0")
         with suppress(BlockingIOError):
             fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._is_seized = True
-        return self._is_seized
+            self._has_write_lock = True
+        return self._has_write_lock
 
-    def release(self) -> None:
-        self._is_seized = False
+    def release_write_lock(self) -> None:
+        self._has_write_lock = False
         fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Transaction]:
-        quick = self._quick if write and self._is_seized else None
+        quick = self._quick if write and self._has_write_lock else None
         connection = quick or self._take()
         try:
             if write and not quick:
@@ -213,7 +214,7 @@ class Sqlite:
         return locked(self._path.with_name(f"{name}.lock"), shared=shared, wait=wait)
 
     def sync(self) -> None:
-        """Checkpoints sync the main file themselves."""
+        """Sync the WAL. SQLite syncs the main file itself, at each WAL checkpoint."""
         fd = os.open(f"{self._path}-wal", os.O_RDONLY)
         try:
             os.fdatasync(fd)

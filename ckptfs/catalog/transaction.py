@@ -1,4 +1,4 @@
-"""What the catalog's SQL runs in, and what it needs of a database.
+"""The transaction that the catalog's SQL runs in, and the interface that a database must provide.
 
 SQL is written once for SQLite and PostgreSQL. `?` marks a parameter, and `@node` stands for this store's
 number, which is 0 outside a cluster. It must run on SQLite 3.24, but for the RETURNING that returning.py
@@ -64,7 +64,7 @@ class Transaction:
         return self._execute(sql, args).fetchall()
 
     def rows_among(self, sql: str, values: Collection[object], *before: object) -> Iterator[Any]:
-        """The rows of a query with `IN ({})` in it. Lists come in few lengths, so few need preparing."""
+        """Yield the rows of a query with `IN ({})` in it. Lists are padded, to prepare few statements."""
         for batch in _padded(values):
             yield from self.rows(sql.format(", ".join("?" * len(batch))), *before, *batch)
 
@@ -84,12 +84,12 @@ class Transaction:
             start += count
 
     def row(self, sql: str, *args: object) -> Any:
-        """The first row, or None."""
+        """Return the first row, or None."""
         found = self.rows(sql, *args)
         return found[0] if found else None
 
     def value(self, sql: str, *args: object) -> Any:
-        """The first column of the first row, or None."""
+        """Return the first column of the first row, or None."""
         found = self.rows(sql, *args)
         return found[0][0] if found else None
 
@@ -97,7 +97,7 @@ class Transaction:
         return [row[0] for row in self._execute(sql, args)]
 
     def next_id(self) -> int:
-        """A number never handed out before. All ids come from here, so they also order events."""
+        """Return a number never handed out before. All ids come from here, so they also order events."""
         if self.last_id() + 1 >= MAX_ID:
             raise CkptfsError("This volume has used up its ids. Restore it, and import that into a new one.")
         self.skip_ids(self.last_id() + 1)

@@ -14,13 +14,13 @@ from ckptfs.linux.supervisor import Supervisor
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
 
-_LOOKS = 20
-"""How often the catalog is asked in the length of a deadline. Adding up its packs is not free."""
+_CATALOG_READS = 20
+"""How many times the catalog is read in the length of a deadline. Adding up its packs is costly."""
 _CHECK_SECONDS = 0.25
 
 
 class Deadline:
-    """A fixed time from now. With None it never passes."""
+    """A fixed number of seconds from now. With None it never passes."""
 
     def __init__(self, seconds: float | None) -> None:
         self.seconds = math.inf if seconds is None else seconds
@@ -30,7 +30,7 @@ class Deadline:
         return format_duration(self.seconds)
 
     def note(self, done: int, total: int) -> None:
-        """Take the progress of a publisher, which makes no difference to a fixed time."""
+        """Record a publisher's progress, which makes no difference to a fixed deadline."""
 
     def passed(self) -> bool:
         return time.monotonic() - self._since > self.seconds
@@ -41,17 +41,18 @@ class Deadline:
 
 
 class WhileMoving(Deadline):
-    """A deadline that starts again whenever uploads get further.
+    """A deadline that starts again whenever uploads make progress.
 
-    A publisher's own count is not enough: each retry counts from zero, over what needs no upload, and
-    so seems to move for ever. Only a count that leaves less than ever before since the last snapshot is
-    progress. So is a pack that has reached a remote, which is all that shows of a replica or another node.
+    A publisher's own count is not enough: each retry counts from zero, including data that needs no upload,
+    and so seems to progress for ever. A count is progress only if it leaves fewer bytes than any since the
+    last snapshot. A pack that has reached a remote is progress too, and is the only sign of it from a replica
+    or another node.
     """
 
     def __init__(self, store: Store, seconds: float) -> None:
         super().__init__(seconds)
         self._catalog = store.catalog
-        self._looked_at = self._since
+        self._read_at = self._since
         self._least_left = math.inf
         self._snapshot: object = None
         self._packed = self._copied = 0
@@ -64,19 +65,19 @@ class WhileMoving(Deadline):
             self._least_left, self._since = total - done, time.monotonic()
 
     def passed(self) -> bool:
-        if time.monotonic() - self._looked_at > self.seconds / _LOOKS or super().passed():
-            retrying(self._look)
+        if time.monotonic() - self._read_at > self.seconds / _CATALOG_READS or super().passed():
+            retrying(self._read_progress)
         return super().passed()
 
-    def _look(self) -> None:
+    def _read_progress(self) -> None:
         with self._catalog.read() as tx:
             snapshot, copied = tx.get(SNAPSHOT), tx.get(PACKS_COPIED)
             packed = self._catalog.chunks.savings().packed
-        self._looked_at = time.monotonic()
+        self._read_at = time.monotonic()
         if snapshot != self._snapshot:
             self._least_left = math.inf
         if snapshot != self._snapshot or packed > self._packed or copied > self._copied:
-            self._since = self._looked_at
+            self._since = self._read_at
         self._snapshot, self._packed, self._copied = snapshot, packed, copied
 
 
@@ -89,7 +90,7 @@ def as_deadline(timeout: Timeout) -> Deadline:
 
 
 def for_drain(store: Store, timeout: float | None = None) -> Deadline:
-    """A time that the user gave, here or as `drain_timeout`, is kept. The default only ends a stall."""
+    """Return a drain's deadline. A limit that the user gave is fixed, and the default only ends a stall."""
     settings = store.settings
     if timeout is None and "drain_timeout" not in settings.given:
         return WhileMoving(store, settings.drain_timeout)
@@ -98,7 +99,7 @@ def for_drain(store: Store, timeout: float | None = None) -> Deadline:
 
 @contextmanager
 def alarm(deadline: Deadline) -> Iterator[threading.Event]:
-    """Yield an event that is set when the deadline passes, for work that cannot ask."""
+    """Yield an event that is set when the deadline passes, for work that is cancelled by an event."""
     late, loop = threading.Event(), Supervisor("deadline")
 
     def watch() -> float | None:

@@ -1,4 +1,4 @@
-"""Waiting for what only another node of the cluster has."""
+"""Waiting for a file that only another node of the cluster has."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Going on without a node. What only it had is marked lost, and a note is left for its return."""
+"""Going on without a dead node. What only it had is marked lost, and is set aside if the node returns."""
 
 import logging
 
@@ -18,12 +18,13 @@ def fail_overdue_nodes(store: Store) -> None:
     for node in catalog.nodes.disconnect_overdue():
         with catalog.write():
             was_live = any(other.id == node for other in catalog.nodes.others())
-            message = catalog.nodes.declare_dead(node) and _bury(store, node)
+            message = catalog.nodes.declare_dead(node) and _clean_up_after(store, node)
         if message and was_live:
             log.warning("%s", message)
 
 
-def _bury(store: Store, node: int) -> str:
+def _clean_up_after(store: Store, node: int) -> str:
+    """Release what a dead node held, mark its files that were not uploaded as lost, and return a message."""
     catalog, finder = store.catalog, Finder(store, Layouts(store.settings.layouts))
     hot_paths = HotFilePaths(catalog, node)
     durable = {version.id for version in catalog.versions.among(hot_paths.versions) if version.durable}
@@ -44,7 +45,7 @@ def _bury(store: Store, node: int) -> str:
     for found in filter(None, map(catalog.tree.inode, sorted(affected))):
         for path in catalog.tree.paths(found.id):
             if not found.is_being_written and catalog.versions[found.version].is_lost:
-                if finder.is_in_checkpoint(path, found):  # Healing sees to checkpoints.
+                if finder.is_in_checkpoint(path, found):  # Healing deals with checkpoints.
                     catalog.tree.update(found.id, ctime=found.ctime)
                     broken.add(finder.locate(path, found))
                 else:
@@ -56,12 +57,12 @@ def _bury(store: Store, node: int) -> str:
         message += f" It had not uploaded {show(min(lost))}{more}."
         catalog.nodes.note_loss(message)
         for checkpoint in filter(None, broken):
-            _tell_partners(store, finder, checkpoint, message)
+            _record_loss_for_peers(store, finder, checkpoint, message)
     return message
 
 
-def _tell_partners(store: Store, finder: Finder, checkpoint: Found, message: str) -> None:
-    """The nodes that saved the rest of it hear at their next sync, however much later that starts."""
+def _record_loss_for_peers(store: Store, finder: Finder, checkpoint: Found, message: str) -> None:
+    """Fail the next sync of each node that saved another part of this checkpoint, however late it comes."""
     parts = store.catalog.versions.among(finder.sight(checkpoint).versions().values())
     with store.catalog.write() as tx:
         for node in {version.node for version in parts if version.node and not version.is_lost}:
@@ -69,7 +70,10 @@ def _tell_partners(store: Store, finder: Finder, checkpoint: Found, message: str
 
 
 def _end_writing(store: Store, finder: Finder, inode: Inode) -> None:
-    """A file in a checkpoint is lost, unless it was captured whole. Any other keeps its last version."""
+    """Close a file that a dead node was writing.
+
+    A file in a checkpoint is lost, unless it was captured whole. Any other file keeps its last version.
+    """
     catalog = store.catalog
     catalog.tree.update(inode.id, work=None, closed_at=None, fsynced_size=None)
     in_checkpoint = any(finder.is_in_checkpoint(path, inode) for path in catalog.tree.paths(inode.id))

@@ -21,7 +21,7 @@ _OUTPUT_BYTES = 500
 
 
 class Hook:
-    """Its queue is in the catalog, so an event outlives the mover, and the mount."""
+    """Runs the hook for queued events. The queue is in the catalog, and outlives the mover and the mount."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -43,7 +43,7 @@ class Hook:
         self._loop.wake()
 
     def finish(self, deadline: float) -> None:
-        """What is not done by the monotonic `deadline` is ended, and left for the next mount."""
+        """Run the queued events until the monotonic `deadline`, and leave the rest for the next mount."""
         self._deadline = deadline
         self._loop.stop(max(0, deadline - time.monotonic()) + 1)
 
@@ -72,15 +72,15 @@ class Hook:
         self._queue.remove(number)
 
     def _environment(self, event: Event) -> dict[str, str]:
-        """The names keep clear of the settings' own, so a hook can run ckptfs."""
+        """Return the hook's environment. No variable is also a setting, so a hook can run ckptfs."""
         store = self._store
-        facts = event._asdict() | {
+        fields = event._asdict() | {
             "store": str(store.path),
             "mount": store.catalog.get(MOUNT).get("directory"),
             "remote": store.remote_specs()[0].url,
         }
-        own = {"CKPTFS_EVENT": str(facts.pop("event"))}
-        own |= {f"CKPTFS_EVENT_{name.upper()}": "" if v is None else str(v) for name, v in facts.items()}
+        own = {"CKPTFS_EVENT": str(fields.pop("event"))}
+        own |= {f"CKPTFS_EVENT_{name.upper()}": "" if v is None else str(v) for name, v in fields.items()}
         return os.environ | {name: value.replace("\0", "") for name, value in own.items()}
 
 
@@ -112,7 +112,10 @@ def call(
 
 
 def _spawn(command: Sequence[str], environment: Mapping[str, str], output: int) -> int:
-    """`subprocess` would leave the hook deaf to the signals that the mover ignores, such as SIGTERM."""
+    """Start a command with default signal handlers, and return its pid.
+
+    With `subprocess`, the hook would inherit the signals that the mover ignores, such as SIGTERM.
+    """
     actions: list[tuple[object, ...]] = [
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
         (os.POSIX_SPAWN_DUP2, output, 1),

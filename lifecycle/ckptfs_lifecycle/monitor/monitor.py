@@ -1,6 +1,6 @@
-"""The mover's thread that looks at the status, and feeds the metrics, the log and the hook.
+"""The mover's loop that reads the status, and passes it to the metrics, the log and the hook.
 
-With no objective, metrics or hook it looks at nothing and imports nothing.
+With no objective, metrics or hook, the loop reads no status and imports nothing.
 """
 
 import logging
@@ -25,18 +25,18 @@ if TYPE_CHECKING:
     from ckptfs_lifecycle.monitor.hook import Hook
 
 log = logging.getLogger(__name__)
-PARTING_SECONDS = 5.0
-"""How long the end of a mount waits for the last look and the hook."""
-_REST = 20
-"""After a look, the thread rests at least this many times the processor time that the look took."""
+SHUTDOWN_SECONDS = 5.0
+"""How long the end of a mount waits for the last round and the hook."""
+_PAUSE_FACTOR = 20
+"""After a round, the loop pauses for at least this many times the processor time that it took."""
 
 
 class Monitor:
     def __init__(self, store: Store, leads: Callable[[], bool] = lambda: True) -> None:
-        """In a cluster, only the mover that `leads` announces events, so that each is told once."""
+        """In a cluster, only the mover that `leads` announces events, so that each is announced once."""
         self._store, self._catalog, self._leads = store, store.catalog, leads
         self._loop = Supervisor("monitor")
-        self._has_looked = False
+        self._has_run = False
         self._endpoints: Endpoints | None = None
         self._hook: Hook | None = None
         self._metrics: CollectorRegistry | None = None
@@ -47,23 +47,23 @@ class Monitor:
         self._loop.repeat(self._step, final_round=True)
 
     def stop(self) -> None:
-        """Look once more, since the last checkpoint has only just become durable."""
-        deadline = time.monotonic() + PARTING_SECONDS
-        self._loop.stop(PARTING_SECONDS)
+        """Run one last round and stop, since the last checkpoint has only just become durable."""
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
+        self._loop.stop(SHUTDOWN_SECONDS)
         if self._hook:
             self._hook.finish(deadline)
 
     def _step(self) -> float:
         last, started = self._loop.stopping.is_set(), time.thread_time()
-        if not (last or self._has_looked or self._store.is_mounted):
+        if not (last or self._has_run or self._store.is_mounted):
             return 0.02
         self._round(last=last)
-        spent = time.thread_time() - started if self._has_looked else 0  # The first round is mostly imports.
-        self._has_looked = True
-        return max(self._store.settings.monitor_interval, _REST * spent)
+        spent = time.thread_time() - started if self._has_run else 0  # The first round is mostly imports.
+        self._has_run = True
+        return max(self._store.settings.monitor_interval, _PAUSE_FACTOR * spent)
 
     def _round(self, *, last: bool) -> None:
-        problems = [self._attempt(self._listen), self._attempt(lambda: self._look(last=last))]
+        problems = [self._attempt(self._listen), self._attempt(lambda: self._report(last=last))]
         for problem in filter(None, problems):
             if problem not in self._problems:
                 log.warning("%s", problem)
@@ -101,7 +101,7 @@ class Monitor:
                     "Change metrics_address."
                 ) from None
 
-    def _look(self, *, last: bool) -> None:
+    def _report(self, *, last: bool) -> None:
         settings = self._store.settings
         objectives, exports = objectives_of(settings), settings.metrics_address or settings.metrics_file
         with suppress(OSError):  # On a full disk the metrics matter most.

@@ -1,4 +1,4 @@
-"""A cut: the records by which the catalog, at one moment, differs from the last snapshot."""
+"""A change set: the records by which the catalog, at one moment, differs from the last snapshot."""
 
 import os
 from collections import defaultdict
@@ -23,27 +23,27 @@ from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 @dataclass
 class ChangeSet:
     changes: list[Change] = field(default_factory=list)
-    """Those that publishing this cut settles."""
+    """The journal's entries that are removed once this change set is published."""
     records: dict[bytes, bytes | None] = field(default_factory=dict)
     versions: dict[int, bytes] = field(default_factory=dict)
-    """All that the records name, each with one of its paths."""
+    """Every version that the records name, each with one of its paths."""
     postponed: set[bytes] = field(default_factory=set)
-    """Checkpoints left for the next cut: older ones behind a backlog, and those with a file `closing`."""
+    """Checkpoints left for later: older ones behind a backlog, and those with a file that is `closing`."""
     unjudged: list[Generation] = field(default_factory=list)
-    """Those that cannot be judged until other nodes have uploaded their files."""
+    """Checkpoints that cannot be classified until other nodes have uploaded their files."""
     closing: bool = False
     """Another node has closed a file that is not yet a version, so a marker may be ahead of it."""
 
 
 @contextmanager
 def take_change_set(store: Store, *, newest_first: bool) -> Iterator[ChangeSet]:
-    """Its versions are held until the block ends, even if training deletes them."""
-    cutter = _Builder(store)
+    """Yield a change set. Its versions are kept until the block ends, even if the job deletes them."""
+    builder = _Builder(store)
     try:
-        with surveyed(store, cutter.read_tree) as view:
-            cut = cutter.finish(view, newest_first=newest_first)
-            store.catalog.versions.add_refs(CHANGE_SET_HOLDER, cut.versions)
-        yield cut
+        with surveyed(store, builder.read_tree) as view:
+            change_set = builder.finish(view, newest_first=newest_first)
+            store.catalog.versions.add_refs(CHANGE_SET_HOLDER, change_set.versions)
+        yield change_set
     finally:
         store.catalog.versions.release(CHANGE_SET_HOLDER)
 
@@ -59,8 +59,8 @@ class _Builder:
         self._lost: set[int] = set()
         """The versions that cannot be uploaded, for good or for now."""
         self._stuck: set[bytes] = set()
-        """The paths that show one of those."""
-        self._cut = ChangeSet()
+        """The paths that show one of those versions."""
+        self._change_set = ChangeSet()
 
     def read_tree(self, view: View) -> list[int]:
         tree, places = self._catalog.tree, view.places | dict.fromkeys(view.checkpoints, True)
@@ -70,8 +70,8 @@ class _Builder:
         self._seen = self._catalog.last_id()
         at_work = tree.at_work(anywhere=True) if self._catalog.shared else []
         closing = [inode.id for inode in at_work if inode.closing_size is not None]
-        self._cut.closing = bool(closing)
-        self._cut.postponed = {
+        self._change_set.closing = bool(closing)
+        self._change_set.postponed = {
             top for inode in closing for path in tree.paths(inode) for top in lineage(path)
         } & view.checkpoints.keys()
         self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
@@ -105,7 +105,10 @@ class _Builder:
             self._entries[path] = inode.entry()
 
     def _keep_earlier_files(self) -> None:
-        """The file that was there stays, unless it has only moved: one version is one file."""
+        """Keep the published file at each path whose new file has no content to publish.
+
+        A published file that has only moved is not kept at its old path, because one version is one file.
+        """
         before = self._catalog.published.among([records.path_key(path) for path in self._without_content])
         entries = {key[1:]: records.decode_entry(value) for key, value in before.items() if value}
         moved = self._catalog.tree.paths_of_versions({e.version for e in entries.values() if e.version})
@@ -115,36 +118,41 @@ class _Builder:
         return version in self._lost
 
     def finish(self, view: View, *, newest_first: bool) -> ChangeSet:
-        catalog, cut = self._catalog, self._cut
+        catalog, change_set = self._catalog, self._change_set
         histories = {path: catalog.generations.at(path) for path in view.checkpoints}
-        cut.unjudged = view.unjudged
+        change_set.unjudged = view.unjudged
         if newest_first and not catalog.shared:  # Each node uploads in its own order.
-            cut.postponed = self._backlog([g for history in histories.values() for g in history])
+            change_set.postponed = self._backlog([g for history in histories.values() for g in history])
         unsettled = self._hold_back(histories)
         for path, entry in self._entries.items():
             self._add(records.path_key(path), entry and records.encode_entry(entry))
             if entry and entry.version:
-                cut.versions[entry.version] = path
-        cut.changes = [change for change in view.changes if change.is_name and change[:2] not in unsettled]
+                change_set.versions[entry.version] = path
+        change_set.changes = [
+            change for change in view.changes if change.is_name and change[:2] not in unsettled
+        ]
         self._add_generations()
-        before = catalog.published.among(cut.records)
-        cut.records = {key: value for key, value in cut.records.items() if before.get(key) != value}
-        return cut
+        before = catalog.published.among(change_set.records)
+        change_set.records = {
+            key: value for key, value in change_set.records.items() if before.get(key) != value
+        }
+        return change_set
 
     def _hold_back(self, histories: dict[bytes, list[Generation]]) -> set[tuple[str, bytes]]:
-        """Keep out of the tree the checkpoints that would mix two saves, or lack a file that was lost.
+        """Leave out the checkpoints that would mix two saves, or that lack a file that was lost.
 
-        Return the changes that stand for them in the journal, so that every later cut looks at them again.
+        Return the journal's entries for them, which stay there so that every later change set looks at them
+        again.
         """
-        untouched, stand_ins, incomplete = set(self._cut.postponed), {}, set()
-        if self._cut.closing:
-            untouched.update(*(self._resting_on(path, histories) for path in self._cut.postponed))
+        untouched, stand_ins, incomplete = set(self._change_set.postponed), {}, set()
+        if self._change_set.closing:
+            untouched.update(*(self._dependents(path, histories) for path in self._change_set.postponed))
         for path, history in histories.items():
             before = ranking.overwritten(history)
             shown = before or next((g for g in history if g.visible), None)
             if shown and any(map(self._is_lost, shown.versions().values())):
                 incomplete.add(path)
-                untouched.update(() if self._is_overtaken(shown) else self._resting_on(path, histories))
+                untouched.update(() if self._is_superseded(shown) else self._dependents(path, histories))
             elif before:
                 stand_ins[path] = self._own_files(before)
         incomplete |= {path for path in self._stuck if stand_ins.keys().isdisjoint(lineage(path))}
@@ -157,8 +165,8 @@ class _Builder:
         parents = {path: self._catalog.tree.resolve(split(path)[0]) for path in held}
         return {self._catalog.changes.keep(at.id, split(path)[1]) for path, at in parents.items() if at}
 
-    def _resting_on(self, lost: bytes, checkpoints: Collection[bytes]) -> Iterator[bytes]:
-        """The pointers beside a checkpoint, and the checkpoints that were deleted in its favour."""
+    def _dependents(self, lost: bytes, checkpoints: Collection[bytes]) -> Iterator[bytes]:
+        """Yield the pointers beside a checkpoint, and the checkpoints that were deleted in its favour."""
         for path, entry in self._entries.items():
             run, name = split(path)
             if path and run == split(lost)[0]:
@@ -166,8 +174,8 @@ class _Builder:
                 if points or (entry is None and path in checkpoints):
                     yield path
 
-    def _is_overtaken(self, generation: Generation) -> bool:
-        """Whether its series has a later checkpoint that can be uploaded, so that the run can go on."""
+    def _is_superseded(self, generation: Generation) -> bool:
+        """Say whether the series has a later checkpoint that can be uploaded, so that the run can go on."""
         return any(
             g.state is State.CURRENT
             and g.facts.series == generation.facts.series
@@ -177,7 +185,7 @@ class _Builder:
         )
 
     def _pointing_to(self, paths: set[bytes]) -> Iterator[bytes]:
-        """The changed links and pointers that lead to one of these paths, or into it."""
+        """Yield the changed links and pointers that lead to one of these paths, or into it."""
         changed = {path: entry for path, entry in self._entries.items() if entry} if paths else {}
         reached = reached_by({path: entry.target for path, entry in changed.items() if entry.target})
         yield from (link for path in paths for link in reached.get(path, ()))
@@ -189,7 +197,7 @@ class _Builder:
                         yield join(run, os.fsencode(pointer.name))
 
     def _own_files(self, generation: Generation) -> dict[bytes, Entry]:
-        """A generation's files, with a version of its own for each that has since moved to another name."""
+        """Return a generation's files, after cloning each version that has since moved to another name."""
         catalog, clones = self._catalog, dict[int, int]()
         with catalog.write():
             for name, version in generation.versions().items():
@@ -205,7 +213,7 @@ class _Builder:
         return generation.files
 
     def _backlog(self, generations: list[Generation]) -> set[bytes]:
-        """The checkpoints that await uploading behind a newer one. One that a pointer names does not wait."""
+        """Return the checkpoints whose upload can wait for a newer one's. One that a pointer names cannot."""
         catalog = self._catalog
         waiting = [
             g for g in generations if g.state is State.CURRENT and not ranking.health(catalog, g).stored
@@ -217,7 +225,7 @@ class _Builder:
             older[series[0].run] |= {g.path for g in new if g.path not in first}
         with LenientContents(self._store) as contents:
             pointers = {run: pointers_in(self._store, contents, run) for run, paths in older.items() if paths}
-        # These are the pointers of now. If one has moved since the view, what it named then is not known.
+        # These are the current pointers. If one has changed since the view, its target then is unknown.
         later = {change.place()[1] for change in catalog.changes.since(self._seen) if change.is_name}
         postponed = set()
         for run, found in pointers.items():
@@ -226,16 +234,16 @@ class _Builder:
         return postponed
 
     def _add_generations(self) -> None:
-        catalog, cut = self._catalog, self._cut
+        catalog, change_set = self._catalog, self._change_set
         last_good = cache(partial(ranking.last_good, catalog))
         for change in catalog.changes.since():
             if change.kind != GENERATION:
                 continue
             key = records.generation_key(int.from_bytes(change.name))
             generation = catalog.generations.find(records.number_of(key))
-            if generation and generation.path in cut.postponed:
+            if generation and generation.path in change_set.postponed:
                 continue
-            cut.changes.append(change)
+            change_set.changes.append(change)
             if generation is None or generation.state is State.FROZEN or b"" not in generation.files:
                 self._add(key, None)
                 continue
@@ -257,7 +265,7 @@ class _Builder:
             generation.facts.fault = generation.facts.fault or "a file in it was never uploaded"
         self._add(key, records.encode_generation(generation))
         for name, version in generation.versions().items():
-            self._cut.versions.setdefault(version, join(generation.path, name))
+            self._change_set.versions.setdefault(version, join(generation.path, name))
 
     def _add(self, key: bytes, value: bytes | None) -> None:
-        self._cut.records[key] = value
+        self._change_set.records[key] = value

@@ -1,4 +1,4 @@
-"""What a cut does about files that are not sealed."""
+"""What publishing does about files that are not yet sealed."""
 
 import os
 import threading
@@ -28,7 +28,7 @@ def await_releases(store: Store) -> None:
 
 
 def await_other_nodes(store: Store, cancel: threading.Event | None) -> None:
-    """Wait until what they have closed so far is a version, or until they are buried."""
+    """Wait until each file that other nodes have closed is a version, or its node is declared dead."""
 
     def closings() -> set[tuple[int, float | None]]:
         files = store.catalog.tree.at_work(anywhere=True)
@@ -42,13 +42,13 @@ def await_other_nodes(store: Store, cancel: threading.Event | None) -> None:
 
 
 def awaits_capture(store: Store, inode: Inode) -> bool:
-    """Whether other nodes have the wrong idea of a file that was closed a while ago and is still held."""
+    """Say whether other nodes see an outdated state of a closed file that is still pending its seal."""
     stale = inode.closed_at is not None and inode.closed_at <= time.time() - RELEASE_SECONDS
     return stale and (inode.closing_size is not None or not is_captured(store, inode))
 
 
 def capture_open_files(store: Store, *, logs: bool) -> None:
-    """Take a version of each file that was closed but is held elsewhere, and with `logs` of each log."""
+    """Capture a version of each closed file that is pending its seal, and with `logs` of each log."""
     catalog, layouts = store.catalog, Layouts(store.settings.layouts)
     for stale in catalog.tree.at_work():
         with catalog.write():

@@ -1,4 +1,4 @@
-"""Publishing: cut, pack, commit."""
+"""Publishing: take a change set, pack and upload its versions, and commit a snapshot."""
 
 import logging
 import threading
@@ -73,13 +73,13 @@ class Publisher:
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
     ) -> bool:
-        """Publish one cut. Return whether it had everything, which only `newest_first` can prevent.
+        """Publish one change set. Return whether it had everything, and so postponed no checkpoint.
 
         With `retry`, files that the disk could not read before are tried again first.
         """
         store, retakes, judged = self._store, 0, False
         with self._catalog.lock(Lock.PUBLISH):
-            if retry and not self._catalog.shared:  # There each node's uploader does it.
+            if retry and not self._catalog.shared:  # In a cluster, the uploaders do this.
                 self._retry_unreadable(progress, cancel)
             while True:
                 await_releases(store)
@@ -87,33 +87,36 @@ class Publisher:
                 if self._catalog.shared:
                     await_other_nodes(store, cancel)
                     set_aside_lost(store, log.warning)
-                with take_change_set(store, newest_first=newest_first) as cut:
+                with take_change_set(store, newest_first=newest_first) as change_set:
                     history.observe(store)
-                    if cut.closing and (retakes := retakes + 1) < _ATTEMPTS:
+                    if change_set.closing and (retakes := retakes + 1) < _ATTEMPTS:
                         continue
                     if not (self._await_uploads if self._catalog.shared else self._pack)(
-                        cut, progress, cancel
+                        change_set, progress, cancel
                     ):
                         continue
-                    self._note_again(cut)
-                    commit(self._catalog, self.lease, cut, compact=compact)
+                    self._requeue(change_set)
+                    commit(self._catalog, self.lease, change_set, compact=compact)
                     history.observe(store)
-                if judged or not cut.unjudged:
-                    return not cut.postponed
-                judged = True  # Their files are up now, so one more cut says which are whole.
+                if judged or not change_set.unjudged:
+                    return not change_set.postponed
+                judged = True  # Their files are stored now, so one more round classifies them.
 
-    def _note_again(self, cut: ChangeSet) -> None:
-        for directory, name in map(split, cut.postponed | {g.path for g in cut.unjudged if g.visible}):
+    def _requeue(self, change_set: ChangeSet) -> None:
+        """Put the postponed and unclassified checkpoints back in the journal, for the next change set."""
+        for directory, name in map(
+            split, change_set.postponed | {g.path for g in change_set.unjudged if g.visible}
+        ):
             if parent := self._catalog.tree.resolve(directory):
                 self._catalog.changes.note(parent.id, name)
-        for generation in cut.unjudged:
+        for generation in change_set.unjudged:
             self._catalog.changes.note_generation(generation.id)
 
     def _await_uploads(
-        self, cut: ChangeSet, progress: Progress | None, cancel: threading.Event | None
+        self, change_set: ChangeSet, progress: Progress | None, cancel: threading.Event | None
     ) -> bool:
-        """Like `_pack`, in a cluster: there each node's uploader stores what that node wrote."""
-        needed = cut.versions.keys() | {v for g in cut.unjudged for v in g.versions().values()}
+        """Wait for a cluster's nodes to store the change set's versions. The result is as for `_pack`."""
+        needed = change_set.versions.keys() | {v for g in change_set.unjudged for v in g.versions().values()}
         total = None
         with self._catalog.events.subscribe(Topic.UPLOADED) as wait:
             while waiting := [
@@ -122,7 +125,7 @@ class Publisher:
                 stuck = {version.id for version in waiting if version.is_lost} | unreadable(
                     self._catalog
                 ).keys()
-                if not stuck.isdisjoint(cut.versions):
+                if not stuck.isdisjoint(change_set.versions):
                     return False
                 if not (left := sum(version.size for version in waiting if version.id not in stuck)):
                     break
@@ -136,15 +139,17 @@ class Publisher:
                 wait(_CANCEL_SECONDS - pause)
         return True
 
-    def _pack(self, cut: ChangeSet, progress: Progress | None, cancel: threading.Event | None) -> bool:
-        """Store the cut's versions. Return False if one cannot be: the cut must then go without it."""
+    def _pack(self, change_set: ChangeSet, progress: Progress | None, cancel: threading.Event | None) -> bool:
+        """Store the change set's versions. Return False if one cannot be stored, and must be left out."""
         for _ in range(_ATTEMPTS):
             waiting = [
-                version for version in self._catalog.versions.among(cut.versions) if not version.stored
+                version for version in self._catalog.versions.among(change_set.versions) if not version.stored
             ]
             if not waiting:
                 return True
-            if any(v.is_lost for v in waiting) or not self.pack(waiting, cut.versions, progress, cancel):
+            if any(v.is_lost for v in waiting) or not self.pack(
+                waiting, change_set.versions, progress, cancel
+            ):
                 return False
         raise CkptfsError("Files kept changing while they were packed. Try again.")
 
@@ -160,7 +165,7 @@ class Publisher:
         progress: Progress | None,
         cancel: threading.Event | None,
     ) -> bool:
-        """Try to store these from their hot files. Return False if one turns out to be lost or unreadable."""
+        """Try to store versions from their hot files. Return False if one is lost or unreadable."""
         from ckptfs.data.write import Source
 
         sources = {

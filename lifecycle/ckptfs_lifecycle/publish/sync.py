@@ -51,14 +51,14 @@ class Synced(NamedTuple):
 
 
 def backlog(store: Store, *, own: bool = False) -> int:
-    """Bytes in the tree that are not yet durable. With `own`, those that this node wrote."""
+    """Return the bytes in the tree that are not yet durable. With `own`, count only what this node wrote."""
     return retrying(lambda: store.catalog.versions.shown_bytes_waiting(own=own))
 
 
 def check_losses(store: Store, since: int) -> None:
-    """Healing hides what a dead node took with it, and a sync that waited for that must not.
+    """Raise Damaged if a file was lost after the id `since`, even if healing has since hidden the loss.
 
-    Nor may the next sync of a node that saved part of it, unless the run has a later checkpoint by then.
+    Also raise it, once, if this node saved part of a lost checkpoint and the run has no later checkpoint.
     """
     catalog = store.catalog
     when, message = catalog.get(LOSS)
@@ -107,7 +107,7 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
 
 
 def outcome(store: Store) -> Synced:
-    """What a finished sync could not cover. Raises if a closed file is among that."""
+    """Return what a finished sync could not cover. Raises if that includes a closed file."""
     return retrying(lambda: _outcome(store))
 
 

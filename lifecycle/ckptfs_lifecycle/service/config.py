@@ -1,4 +1,4 @@
-"""Following config.toml on a live mount."""
+"""Applying changes in config.toml to a live mount."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def accept_config(store: Store) -> None:
-    """Check config.toml, and keep a copy for the processes that start later."""
+    """Validate and apply config.toml, and keep a copy for the processes that start later."""
     settings = load_settings(store.config_path, store.flags)
     text = store.config_path.read_bytes() if store.config_path.exists() else b""
     kept = store.path / MOUNTED_CONFIG

@@ -28,7 +28,7 @@ from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
 from ckptfs_lifecycle.session import attach
 from ckptfs_lifecycle.session.node import node_of
-from ckptfs_lifecycle.session.writer import Writer, taken, warn_of_inner_remotes, writer
+from ckptfs_lifecycle.session.writer import Writer, exclusive_use, warn_of_inner_remotes, writer
 from ckptfs_lifecycle.session.writer_session import WriterSession
 
 _EXIT_SECONDS = 30
@@ -36,7 +36,7 @@ _EXIT_SECONDS = 30
 
 
 def is_live(directory: Path) -> bool:
-    """Whether a running ckptfs serves this directory."""
+    """Say whether a running ckptfs serves this directory."""
     found = mounttable.ckptfs_at(directory)
     if found is None:
         return False
@@ -50,7 +50,7 @@ def is_live(directory: Path) -> bool:
 
 
 def check_directory(directory: Path, store: Path) -> None:
-    """Refuse a mount point that is unfit for this store. It may be mounting meanwhile."""
+    """Refuse a mount point that is unfit for this store. Another command may be mounting it meanwhile."""
     if store.is_relative_to(directory) or directory.is_relative_to(store):
         raise UsageError(f"The store {store} and the mount point {directory} overlap. Keep them apart.")
     try:
@@ -79,6 +79,7 @@ def prepare_directory(directory: Path, store: Path, tell: Notify) -> None:
 
 
 def _attach(store: Store, session: WriterSession, tell: Notify) -> None:
+    """Attach a mount's store to its remote. In an outage, go on with the snapshot that the store has."""
     settings, catalog = store.settings, store.catalog
     catalog.set(EPOCH, None)
     try:
@@ -109,9 +110,9 @@ def _attach(store: Store, session: WriterSession, tell: Notify) -> None:
 
 
 def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -> None:
-    """Return when the mount is ready; in the foreground, become the mount instead.
+    """Mount the store, and return when the mount is ready. In the foreground, become the relay instead.
 
-    An `owned` mount outlasts SIGTERM for as long as this process lives, which will unmount it.
+    An `owned` mount outlasts SIGTERM for as long as this process lives, because this process will unmount it.
     """
     for spec in store.remote_specs():
         if Path(spec.url).is_relative_to(directory):
@@ -119,7 +120,7 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
     warn_of_inner_remotes(store, tell)
     if store.settings.accel == "cuda":
         open_accel(store)
-    with taken(store, tell) as lock:
+    with exclusive_use(store, tell) as lock:
         if lock is None:
             where = store.catalog.get(MOUNT)["directory"]
             raise UsageError(
@@ -158,13 +159,13 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
 
 
 def hurry(store: Store) -> None:
-    """The node is about to go: publish the newest checkpoint first."""
+    """Tell the mover to publish the newest checkpoint first, because the node is about to stop."""
     with suppress(OSError, CkptfsError):
         store.catalog.set(HURRY, True)
 
 
-def patience_after_sync(store: Store, timeout: float | None = None) -> float | None:
-    """What to pass to `detach`, so that the relay keeps a time that this command was given."""
+def explicit_drain_timeout(store: Store, timeout: float | None = None) -> float | None:
+    """Return the `drain_timeout` for `detach`: the time limit that the user gave, or None."""
     deadline = for_drain(store, timeout)
     return None if isinstance(deadline, WhileMoving) else deadline.seconds
 
@@ -195,7 +196,7 @@ def detach(store: Store, directory: Path, drain_timeout: float | None, *, force:
 def unmount(
     store: Store, directory: Path, timeout: float | None, tell: Notify, progress: Progress | None = None
 ) -> Synced:
-    """Sync, then unmount. If the sync fails the mount stays, unless it is fenced and never can."""
+    """Sync, then unmount. If the sync times out the mount stays. After any other failure it ends."""
     if not store.is_mounted:
         device.unmount(directory, lazy=True)
         tell(f"Cleared the dead mount that a crash left on {directory}.")
@@ -215,7 +216,7 @@ def unmount(
         detach(store, directory, 0)
         raise
     writing.replicate(tell)
-    detach(store, directory, patience_after_sync(store, timeout))
+    detach(store, directory, explicit_drain_timeout(store, timeout))
     if sync.backlog(store, own=True):
         raise TimedOut(f"Files written during the unmount are not yet durable. {how_to_finish(store)}")
     return sync.outcome(store)

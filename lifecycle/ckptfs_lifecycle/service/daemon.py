@@ -1,4 +1,4 @@
-"""The relay process. Around the relay itself, it keeps a mover running and ends the mount in good order."""
+"""The relay process. It runs the relay, restarts the mover if that dies, and drains when the mount ends."""
 
 import logging
 import os
@@ -59,17 +59,17 @@ class Daemon:
             raise CkptfsError(f"The mount's worker did not start. See {store.log_path}.")
         device.widen_readahead(self._directory)
         self._record()
-        threading.Thread(target=self._keep_mover, daemon=True).start()
+        threading.Thread(target=self._restart_mover_on_exit, daemon=True).start()
 
     def _record(self) -> None:
-        facts: MountInfo = {"directory": str(self._directory), "pid": os.getpid(), "flags": self._store.flags}
-        facts |= {
+        info: MountInfo = {"directory": str(self._directory), "pid": os.getpid(), "flags": self._store.flags}
+        info |= {
             "read_only": self._store.settings.read_only,
             "no_passthrough": self._relay.data.why_no_passthrough,
         }
-        self._store.catalog.set(MOUNT, facts)
+        self._store.catalog.set(MOUNT, info)
 
-    def _keep_mover(self) -> None:
+    def _restart_mover_on_exit(self) -> None:
         while (code := self._mover.wait()) is not None and not self._ending:
             with self._mover:  # It closes the pipe to the mover.
                 log.warning("The mover ended with code %s. Starting another.", code)
@@ -93,13 +93,13 @@ class Daemon:
                 with suppress(OSError, CkptfsError):
                     self._store.catalog.set(HURRY, True)
                 if self._owner != os.getppid():  # `ckptfs run` unmounts when its job is over.
-                    self._outlast_job()
-                    self._say_ending()
+                    self._await_quiet()
+                    self._mark_ending()
                     there = mounttable.ckptfs_at(self._directory)
                     if there and there.source == str(self._store.path):
                         device.unmount(self._directory, lazy=True)
                     break
-        self._say_ending()
+        self._mark_ending()
         relay.worker.drain(5)
         drained = self._drain()
         self._ending = True
@@ -111,15 +111,15 @@ class Daemon:
         self._mover.kill()
         return 0 if drained else 1
 
-    def _say_ending(self) -> None:
-        """Have a `run` that starts now wait for the store, and not take it for one that is in use."""
+    def _mark_ending(self) -> None:
+        """Take the ENDING lock, so that a `run` that starts now waits, and does not share the mount."""
         if self._ending_lock is None:
             self._ending_lock = ExitStack()
             with suppress(OSError):
                 self._ending_lock.enter_context(self._store.lock(Lock.ENDING))
 
-    def _outlast_job(self) -> None:
-        """The job got the signal too, and may be about to save once more. Wait until it has gone quiet."""
+    def _await_quiet(self) -> None:
+        """Wait until the job stops using the mount. It got the signal too, and may be about to save again."""
         settings = self._store.settings
         log.info("Stopping, once nothing has been written for %g s.", settings.term_wait)
         started = quiet_since = time.monotonic()
@@ -156,8 +156,8 @@ class Daemon:
 def main() -> None:
     store, arguments = process.start("relay")
     os.chdir("/")
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     daemon = Daemon(store, arguments)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, daemon.on_signal)

@@ -1,4 +1,4 @@
-"""The decisions that the file system leaves to this layer."""
+"""The decisions about checkpoints, space and durability that the file system leaves to this layer."""
 
 import logging
 import os
@@ -59,7 +59,7 @@ class MountHooks:
         return self._store.settings.durability == "remote"
 
     def completed(self, inode: int) -> None:
-        """Wait for the remote if this call made a checkpoint whole, or pointed to one."""
+        """Wait until everything is durable, if this file completed a checkpoint or points to one."""
         store, catalog = self._store, self._catalog
         with catalog.write():
             found, paths = catalog.tree.inode(inode), catalog.tree.paths(inode)
@@ -84,7 +84,7 @@ class MountHooks:
         try:
             if due:
                 sync.wait_for_mover(store, for_drain(store))
-        except Damaged:  # A node has died meanwhile. If this checkpoint still stands, it was another's loss.
+        except Damaged:  # A node has died. That is no error here if this checkpoint is durable all the same.
             if not checkpoint or not any(
                 g.state is State.CURRENT and ranking.is_durable(catalog, g)
                 for g in catalog.generations.at(os.fsencode(checkpoint.path))

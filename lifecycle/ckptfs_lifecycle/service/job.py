@@ -1,4 +1,4 @@
-"""`ckptfs run`: a job with a mount around it."""
+"""`ckptfs run`, which mounts, runs a job, syncs and unmounts."""
 
 import signal
 import subprocess
@@ -32,9 +32,10 @@ def run_job(
     tell: Notify,
     progress: Progress | None,
 ) -> int:
-    """Return the job's exit code, or 1 if that was 0 and the sync failed.
+    """Run a job on a mount. Return its exit code, or 1 if that was 0 and the sync failed.
 
-    Jobs start in turn. The first mounts, the others share its mount, and it unmounts when all are over.
+    Jobs start one at a time. The first mounts, the others share its mount, and the first unmounts when all
+    have ended.
     """
     with ExitStack() as opened, ExitStack() as sharing, ExitStack() as turn:
         turn.enter_context(startup.turn(store_path, directory, flags, tell))
@@ -52,28 +53,28 @@ def run_job(
         if ours:
             control.mount(store, directory, tell, owned=True)
         elif not store.catalog.get(MOUNT)["read_only"]:
-            _mark(store)
+            _mark_saves_ended(store)
             if store.catalog.get(OWN_LOSS):  # It was an earlier job's.
                 store.catalog.set(OWN_LOSS, None)
             heal(store, tell, starting=True, in_use=Neighbours(store, places).may_be_saving)
 
         def job() -> int:
             turn.close()  # Only now, so that the next finds this job among the live ones.
-            return _supervise(store, command, tell)
+            return _run_command(store, command, tell)
 
         code = history.record_job(store, job, places)
-        _mark(store)
+        _mark_saves_ended(store)
         synced = _sync(store, tell, progress)
         sharing.close()
         if ours:
             with store_lock(store_path, Lock.JOBS):  # Another `run` may have come to share the mount.
-                timeout = control.patience_after_sync(store) if synced else 0
+                timeout = control.explicit_drain_timeout(store) if synced else 0
                 control.detach(store, directory, timeout, force=True)
     return code or int(not synced)
 
 
-def _mark(store: Store) -> None:
-    """Let the other nodes of a cluster know that what this one has written is no save in progress."""
+def _mark_saves_ended(store: Store) -> None:
+    """Tell the other nodes of a cluster that nothing this node has written is a save in progress."""
     with suppress(CkptfsError):
         if store.catalog.shared and not history.live_jobs(store):
             retrying(store.catalog.nodes.mark)
@@ -91,8 +92,11 @@ def _sync(store: Store, tell: Notify, progress: Progress | None) -> bool:
     return True
 
 
-def _supervise(store: Store, command: Sequence[str], tell: Notify) -> int:
-    """The handlers stay afterwards, so that a late signal does not cut the final sync short."""
+def _run_command(store: Store, command: Sequence[str], tell: Notify) -> int:
+    """Run the command, forward signals to it, and return its exit code.
+
+    The signal handlers stay afterwards, so that a late signal does not cut the final sync short.
+    """
     early: list[int] = []
     job: subprocess.Popen[bytes] | None = None
 

@@ -8,7 +8,7 @@ from ckptfs.text.escaping import escaped
 
 
 class TextFormatter(logging.Formatter):
-    """One line a message, with no control characters. Only a traceback has more lines."""
+    """Writes one line for each message, with no control characters. Only a traceback has more lines."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return escaped(super().formatMessage(record))

@@ -1,6 +1,6 @@
-"""The mover process: it publishes, keeps the lease, and syncs sealed files to the local disk.
+"""The mover process: it publishes, renews the lease, and syncs sealed files to the local disk.
 
-In a cluster every mover uploads, and the oldest leads: it alone publishes, maintains and replicates.
+In a cluster every mover uploads. The oldest is the leader, which alone publishes, prunes and replicates.
 """
 
 import logging
@@ -57,7 +57,7 @@ class Mover:
         self._config = ConfigWatcher(store)
         self._publisher: Publisher | None = None
         self._creating = threading.Lock()
-        self._abandon = threading.Event()
+        self._cancel = threading.Event()
         self._published = 0
         self._logs_at = time.monotonic()
         self._progress_at = 0.0
@@ -65,7 +65,7 @@ class Mover:
         self._loops = Supervisor(
             "mover",
             retry_seconds=RETRY_SECONDS,
-            on_error=lambda error: self._note(ERROR, str(error)),
+            on_error=lambda error: self._try_set(ERROR, str(error)),
             on_recovery=self._clear_error,
         )
 
@@ -75,7 +75,7 @@ class Mover:
     def start(self) -> None:
         store, pace = self._store, self._node.chore_seconds
         self._node.start()
-        self._every(lambda: pace, self._keep_house)
+        self._every(lambda: pace, self._housekeeping)
         self._every(lambda: pace, HotTier(store).maintain)
         if store.settings.read_only:
             self._every(lambda: store.settings.follow_interval, Follower(store).follow)
@@ -121,9 +121,9 @@ class Mover:
 
     def _clear_error(self) -> None:
         if not self.leads():  # A leader's next snapshot clears it.
-            self._note(ERROR, None)
+            self._try_set(ERROR, None)
 
-    def _note(self, key: Key[Any], value: object) -> None:
+    def _try_set(self, key: Key[Any], value: object) -> None:
         with suppress(OSError, CkptfsError):  # The disk may be full, or the catalog unreachable.
             self._catalog.set(key, value)
 
@@ -133,25 +133,28 @@ class Mover:
             self._publisher = self._publisher or Publisher(self._store, lease)
             return self._publisher
 
-    def _keep_house(self) -> None:
+    def _housekeeping(self) -> None:
         self._config.refresh()
         self._catalog.keep_ballast()
         if self._catalog.get(HURRY):
             self._catalog.set(HURRY, None)
-            self._abandon.set()
+            self._cancel.set()
 
     def _maintain(self) -> None:
-        """Prune and gc on schedule. While config.toml is broken the policy is in doubt, so only gc."""
+        """Prune and run gc on schedule. While config.toml is invalid the policy is in doubt, so only gc."""
         interval, last = self._store.settings.maintenance_interval, self._catalog.get(MAINTAINED_AT)
         if last is None or (interval and abs(time.time() - last) >= interval):
             self._catalog.set(MAINTAINED_AT, time.time())
             if last is not None:
                 maintain(
-                    self._store, self.publisher(), prune=self._config.problem is None, cancel=self._abandon
+                    self._store, self.publisher(), prune=self._config.problem is None, cancel=self._cancel
                 )
 
     def _sync_locally(self) -> None:
-        """Most frameworks never call fsync. What is uploaded within a second does not need it."""
+        """Sync to the local disk the files that have waited a second for their upload.
+
+        Most frameworks never call fsync.
+        """
         waiting = self._catalog.versions.unsynced(time.time() - 1)
         for version in waiting:
             with suppress(OSError):  # The file has gone, or the store has recorded that the disk failed.
@@ -198,7 +201,7 @@ class Mover:
         ticket, logs = due
         publisher, newest_first = self.publisher(), True
         while True:
-            self._abandon.clear()
+            self._cancel.clear()
             seen = self._catalog.last_id()
             try:
                 whole = publisher.publish(
@@ -206,7 +209,7 @@ class Mover:
                     logs=logs,
                     retry=logs and newest_first,
                     progress=self._progress,
-                    cancel=self._abandon,
+                    cancel=self._cancel,
                 )
             except Cancelled:
                 newest_first = True
@@ -224,7 +227,7 @@ class Mover:
     def _progress(self, done: int, total: int) -> None:
         if time.monotonic() - self._progress_at > 0.2:
             self._progress_at = time.monotonic()
-            self._note(PROGRESS, [done, total])
+            self._try_set(PROGRESS, [done, total])
 
 
 def main() -> None:
@@ -236,7 +239,7 @@ def main() -> None:
     monitor.start()
     drained = os.read(sys.stdin.fileno(), 1) == process.RELEASE
     monitor.stop()
-    mover.stop(drained=drained)  # Last: a thread that outlived the lease would renew it, or fence its heir.
+    mover.stop(drained=drained)  # Last: a thread that outlived the lease could renew it, or claim it anew.
     os._exit(0)
 
 

@@ -1,8 +1,8 @@
-"""Which runs the other jobs on a mount may be saving in, so that a job that starts does not heal those.
+"""Deciding which runs the other jobs on a mount may be saving in, so that a new job does not heal those.
 
-A save that pauses between two files looks just like a torn one, and the catalog does not say who wrote it.
-So whatever has changed since a live job began is taken for that job's. The exception is a task that is
-started again after a crash, and needs its own run healed while the others go on.
+A save that pauses between two files looks just like a torn one, and the catalog does not say who wrote it. So
+whatever has changed since a live job began is assumed to be that job's. The exception is a job that is
+restarted after a crash, and needs its own run healed while the others go on.
 """
 
 import math
@@ -19,7 +19,7 @@ _TICK_SECONDS = 0.02
 
 
 def places_named(command: Sequence[str], directory: Path) -> list[str]:
-    """The paths in the mount that a command has as `PATH` or `option=PATH`, from the volume's root."""
+    """Return the paths in the mount that a command has as `PATH` or `option=PATH`, from the mount's root."""
     texts = (word.rpartition("=")[2] for word in command)
     paths = (stores.absolute(text) for text in texts if "/" in text and not text.startswith("~"))
     return [str(path.relative_to(directory)) for path in paths if path.is_relative_to(directory)]
@@ -27,7 +27,7 @@ def places_named(command: Sequence[str], directory: Path) -> list[str]:
 
 class Neighbours:
     def __init__(self, store: Store, ours: Sequence[str]) -> None:
-        """`ours` are the places that the starting job's command names."""
+        """`ours` are the paths that the starting job's command names."""
         self._live = history.live_jobs(store)
         self._only_ours = set(ours) - history.places_of_live_jobs(store) - {"."}
         mounted_at = max((start.at for start in history.starts(store, "mount")), default=0)

@@ -1,4 +1,4 @@
-"""Telling systemd how a mount stands, as sd_notify(3) does."""
+"""Reporting a mount's state to systemd, as sd_notify(3) does."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 def notify(*assignments: str) -> None:
-    """Does nothing unless a service manager listens."""
+    """Send assignments such as READY=1 to the service manager, if there is one."""
     address = os.environ.get("NOTIFY_SOCKET", "")
     if not address.startswith(("/", "@")):
         return

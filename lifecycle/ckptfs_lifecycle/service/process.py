@@ -1,4 +1,4 @@
-"""How a mount's processes are started, and what each does first."""
+"""Starting a mount's processes, and the setup that they all share."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ _LOG_BYTES = 16 << 20
 
 
 def command(role: str, store: Store, **arguments: object) -> list[str]:
-    """`-P` keeps the working directory, which is the user's, off the import path."""
+    """Return a process's command line. `-P` keeps the user's working directory off the import path."""
     details = json.dumps({"store": str(store.path), "flags": store.flags, **arguments})
     return [sys.executable, "-P", "-m", f"ckptfs_lifecycle.service.{role}", details]
 
@@ -34,7 +34,10 @@ def spawn(role: str, store: Store, fds: Sequence[int], **arguments: object) -> s
 
 
 def start(role: str) -> tuple[Store, dict[str, Any]]:
-    """A scheduler signals every process of a job, and the mount has to outlast the job."""
+    """Set up this process, and return its store and its arguments.
+
+    It ignores the job's signals: a scheduler signals every process of a job, and the mount must outlast it.
+    """
     for number in (*JOB_SIGNALS, signal.SIGIO):
         signal.signal(number, signal.SIG_IGN)
     os.umask(0o077)
@@ -56,7 +59,7 @@ def _end_process(death: threading.ExceptHookArgs) -> None:
 
 
 MOUNTED_CONFIG = "config.mounted"
-"""config.toml as the mount last found it valid, so that a slip in editing it cannot stop a restart."""
+"""config.toml as the mount last found it valid, so that a mistake in it cannot stop a restart."""
 
 
 def open_log(store: Store) -> int:

@@ -1,4 +1,4 @@
-"""Taking turns to start on a store, so that commands that start together find one another's mount."""
+"""Starting on a store one command at a time, so that commands that start together share one mount."""
 
 import fcntl
 import os
@@ -22,10 +22,10 @@ _NOTICE_SECONDS = 2.0
 
 @contextmanager
 def turn(store: Path, directory: Path, flags: Mapping[str, object], tell: Notify) -> Iterator[None]:
-    """Keep every other `mount` and `run` of this store waiting, and let a mount that is changing settle.
+    """Keep every other `mount` and `run` of this store waiting, and wait for a mount that starts or ends.
 
-    The lock is on the store's directory, since a new store has no files yet. So that a mistake leaves
-    nothing behind, what can be checked is checked before that directory is made.
+    The lock is on the store's directory, since a new store has no files yet. Whatever can be checked is
+    checked before that directory is made, so that a mistake leaves nothing behind.
     """
     load_settings(store / "config.toml", flags)
     check_place(store)
@@ -35,14 +35,14 @@ def turn(store: Path, directory: Path, flags: Mapping[str, object], tell: Notify
         store.mkdir(0o700, parents=True, exist_ok=True)
     fd = os.open(store, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        _take(fd, store, tell)
-        _let_settle(store, directory, tell)
+        _lock_directory(fd, store, tell)
+        _await_mounted_or_unused(store, directory, tell)
         yield
     finally:
         os.close(fd)
 
 
-def _take(fd: int, store: Path, tell: Notify) -> None:
+def _lock_directory(fd: int, store: Path, tell: Notify) -> None:
     deadline = time.monotonic() + _QUIET_SECONDS
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
@@ -53,8 +53,8 @@ def _take(fd: int, store: Path, tell: Notify) -> None:
     fcntl.flock(fd, fcntl.LOCK_EX)
 
 
-def _let_settle(store: Path, directory: Path, tell: Notify) -> None:
-    """Return once the store is served on a directory, or is free."""
+def _await_mounted_or_unused(store: Path, directory: Path, tell: Notify) -> None:
+    """Wait until the store is either mounted on a directory or unused."""
 
     started, told = time.monotonic(), False
     while is_held(store, Lock.OWNER):

@@ -1,4 +1,4 @@
-"""The worker process."""
+"""The worker process, which answers the file system calls that the relay passes on."""
 
 import os
 import sys

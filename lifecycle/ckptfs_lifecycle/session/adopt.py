@@ -1,4 +1,4 @@
-"""Taking on a snapshot that another writer made, without losing what only this store has."""
+"""Adopting a snapshot that another writer made, without losing files that only this store has."""
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.inventory import Inventory
@@ -15,16 +15,23 @@ from ckptfs_accel import digest
 
 
 def adopt(
-    store: Store, remote: Repository, snapshot: Snapshot, found: loader.Found, tell: Notify, shared: int = 0
+    store: Store,
+    repository: Repository,
+    snapshot: Snapshot,
+    found: loader.Found,
+    tell: Notify,
+    shared: int = 0,
 ) -> None:
-    """Make the catalog show `snapshot`. Hot files that it has stay, and those that it lacks are set aside.
+    """Make the catalog show `snapshot`. Hot files that the snapshot lacks are set aside, and others stay.
 
-    The exception is a durable file that a later writer saw and deleted. `found` and `shared` are as `loading`
-    returns them.
+    The exception is a durable file that a later writer saw and deleted, which is not kept. `found` and
+    `shared` come from `loader.fetch` or `loader.fetch_changes`.
     """
     catalog = store.catalog
     if snapshot.volume != catalog.get(VOLUME):
-        raise Damaged(f"{remote.url}/{snapshot.key} belongs to another volume. Move it out of the remote.")
+        raise Damaged(
+            f"{repository.url}/{snapshot.key} belongs to another volume. Move it out of the remote."
+        )
     with catalog.write() as tx:
         wrote, descends = tx.get(WROTE), _descends(catalog, snapshot, found, shared)
         if descends and not wrote:
@@ -37,11 +44,12 @@ def adopt(
     catalog.sync()
     cause = "Another node has written since this store did."
     if not descends:
-        cause = f"{remote.url} lacks files that this store has, as after the promotion of a replica."
+        cause = f"{repository.url} lacks files that this store has, as after the promotion of a replica."
     set_aside_unknown(store.hot_files, tell, cause)
 
 
 def _descends(catalog: Catalog, snapshot: Snapshot, found: loader.Found, shared: int) -> bool:
+    """Say whether `snapshot` continues the history of the last snapshot that this store has."""
     if (last := loader.last_snapshot(catalog)) is None:
         return True
     ours = catalog.published.get(lineage.KEY)

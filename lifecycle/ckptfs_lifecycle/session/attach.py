@@ -1,4 +1,4 @@
-"""Joining a store to its remote: the volume's identity, the lease, and the newest snapshot."""
+"""Attaching a store to its remote: checking the volume's identity, and loading the newest snapshot."""
 
 import os
 from contextlib import suppress
@@ -21,7 +21,7 @@ from ckptfs_lifecycle.session.adopt import adopt
 
 
 def open_volume(store: Store, tell: Notify) -> Repository:
-    """The remote to read snapshots from: the first, or a replica if that is gone."""
+    """Open the remote to read snapshots from: the primary, or a replica if the primary is unavailable."""
     try:
         return require_volume(store, primary(store), tell)
     except (Unreachable, UsageError) as error:
@@ -33,34 +33,34 @@ def open_volume(store: Store, tell: Notify) -> Repository:
         raise
 
 
-def require_volume(store: Store, remote: Repository, tell: Notify) -> Repository:
-    """The remote, once it is known to hold this store's volume. A new store adopts the one that it holds."""
+def require_volume(store: Store, repository: Repository, tell: Notify) -> Repository:
+    """Return `repository` if it holds this store's volume. A new store adopts the volume that it finds."""
     catalog = store.catalog
-    ours, volume = catalog.get(VOLUME), roles.identify(remote, tell)
+    ours, volume = catalog.get(VOLUME), roles.identify(repository, tell)
     if ours is not None and volume != ours:
         first, *replicas = catalog.get(REMOTES)
-        if volume is None and remote.url != first:
-            raise _not_there(store, remote)
+        if volume is None and repository.url != first:
+            raise _no_volume_error(store, repository)
         advice = f"To go on from a replica, pass --remote {replicas[0]} --takeover." if replicas else None
         raise UsageError(
-            f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds "
+            f"The store {store.path} belongs to the volume in {first}, and {repository.url} holds "
             f"{'a different one' if volume else 'none'}. {advice or 'Check --remote, or use a new store.'}"
         )
     if volume is None:
-        raise UsageError(f"There is no ckptfs volume in {remote.url}. Check --remote.")
+        raise UsageError(f"There is no ckptfs volume in {repository.url}. Check --remote.")
     if ours is None:
         with catalog.write() as tx:
             tx.set(VOLUME, volume)
             remember_remotes(store)
-    return remote
+    return repository
 
 
-def _not_there(store: Store, remote: Repository) -> UsageError:
+def _no_volume_error(store: Store, repository: Repository) -> UsageError:
     first = store.catalog.get(REMOTES)[0]
     return UsageError(
-        f"The store {store.path} belongs to the volume in {first}, and {remote.url} holds none. "
+        f"The store {store.path} belongs to the volume in {first}, and {repository.url} holds none. "
         "Check --remote, or use a new store. If the volume is to move there, it has not caught up: "
-        f"run `ckptfs sync --remote {first} --remote {remote.url}` first."
+        f"run `ckptfs sync --remote {first} --remote {repository.url}` first."
     )
 
 
@@ -69,40 +69,40 @@ def remember_remotes(store: Store) -> None:
 
 
 def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Repository:
-    """The first remote, for a writer. Nothing is created unless every remote is fit for it."""
+    """Open the primary for a writer. With `create`, make a new volume if every remote is fit for one."""
     catalog, ours = store.catalog, store.catalog.get(VOLUME)
     known = catalog.get(REMOTES)
-    held = {spec.url: _peek(spec, tell) for spec in store.remote_specs()[1:] if spec.url not in known}
-    remote, volume = primary(store), ours
+    held = {spec.url: _volume_in(spec, tell) for spec in store.remote_specs()[1:] if spec.url not in known}
+    repository, volume = primary(store), ours
     with suppress(NoSuchRoot):
-        volume = ours or roles.identify(remote, lambda _: None)
+        volume = ours or roles.identify(repository, lambda _: None)
     for url, other in held.items():
         if other and volume is None:
             raise UsageError(
-                f"{remote.url} holds no volume, and its replica {url} does. Name only the replica: "
+                f"{repository.url} holds no volume, and its replica {url} does. Name only the replica: "
                 "it mounts read-only, or becomes the primary with --takeover."
             )
         if other and other != volume:
             raise roles.another_volume(url)
     if volume is None and create:
-        remote = primary(store, create=True)
-        if not remote.has_conditional_writes():
+        repository = primary(store, create=True)
+        if not repository.has_conditional_writes():
             tell(
-                f"{remote.url} ignores conditional writes, "
+                f"{repository.url} ignores conditional writes, "
                 "so two writers that start together may both proceed."
             )
-        remote.create_volume()
-        tell(f"Created a new, empty volume in {remote.url}.")
+        repository.create_volume()
+        tell(f"Created a new, empty volume in {repository.url}.")
     try:
-        return require_volume(store, remote, tell)
+        return require_volume(store, repository, tell)
     except NoSuchRoot:
-        if ours and remote.url != known[0]:
-            raise _not_there(store, remote) from None
+        if ours and repository.url != known[0]:
+            raise _no_volume_error(store, repository) from None
         raise
 
 
-def _peek(spec: RemoteSpec, tell: Notify) -> str | None:
-    """The volume in a remote that is to be a replica. One that does not answer is looked at later."""
+def _volume_in(spec: RemoteSpec, tell: Notify) -> str | None:
+    """Return the id of the volume in a new replica. A replica that does not answer is checked later."""
     try:
         return roles.identify(Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT), tell)
     except NoSuchRoot:
@@ -112,52 +112,58 @@ def _peek(spec: RemoteSpec, tell: Notify) -> str | None:
         return None
 
 
-def newer_snapshot(store: Store, remote: Repository) -> str | None:
-    """The remote's newest snapshot, if this store neither wrote nor loaded it."""
-    return remote.newest_snapshot(store.catalog.get(ATTEMPTED))
+def newer_snapshot(store: Store, repository: Repository) -> str | None:
+    """Return the key of the remote's newest snapshot, if this store neither wrote nor loaded it."""
+    return repository.newest_snapshot(store.catalog.get(ATTEMPTED))
 
 
 def _fetch(
-    store: Store, remote: Repository, key: str
+    store: Store, repository: Repository, key: str
 ) -> tuple[Snapshot, dict[bytes, tuple[bytes | None, int]]]:
-    """A snapshot with its records, from a replica if both copies of a part are damaged."""
+    """Fetch a snapshot with its records, from a replica if both copies of one part are damaged."""
     try:
-        return loader.fetch(remote, key)
+        return loader.fetch(repository, key)
     except Damaged:
         for spec in store.remote_specs():
             with suppress(CkptfsError):
-                if spec.url != remote.url:
+                if spec.url != repository.url:
                     return loader.fetch(Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT), key)
         raise
 
 
-def catch_up(store: Store, remote: Repository, tell: Notify, *, repairing: bool = False) -> None:
-    """Adopt what other writers have published. What only this store has is set aside.
+def catch_up(store: Store, repository: Repository, tell: Notify, *, repairing: bool = False) -> None:
+    """Adopt what other writers have published, and set aside the files that only this store has.
 
-    With `repairing`, the remote may have lost snapshots that this store has.
+    With `repairing`, accept a remote that has lost snapshots that this store has.
     """
     catalog = store.catalog
-    if key := newer_snapshot(store, remote):
-        adopt(store, remote, *_fetch(store, remote, key), tell)
+    if key := newer_snapshot(store, repository):
+        adopt(store, repository, *_fetch(store, repository, key), tell)
     elif loader.last_snapshot(catalog) is None:
-        if role := roles.replica_role(remote):
-            raise not_caught_up(remote.url, role.primary)
-        if next(remote.objects(PACKS), None):
-            raise Damaged(f"{remote.url} has data but no snapshot. Put snapshots/ back, or mount a replica.")
+        if role := roles.replica_role(repository):
+            raise not_caught_up(repository.url, role.primary)
+        if next(repository.objects(PACKS), None):
+            raise Damaged(
+                f"{repository.url} has data but no snapshot. Put snapshots/ back, or mount a replica."
+            )
         loader.make_root(catalog, os.geteuid(), os.getegid())
-    elif not repairing or roles.replica_role(remote):
-        require_not_older(store, remote)
-    if remote.url == store.remote_specs()[0].url:
-        confirm_packs(store, remote)
+    elif not repairing or roles.replica_role(repository):
+        require_not_older(store, repository)
+    if repository.url == store.remote_specs()[0].url:
+        confirm_packs(store, repository)
 
 
-def require_not_older(store: Store, remote: Repository) -> None:
-    """Refuse a primary that lacks this store's last snapshot: reads would take what it lacks for damage."""
+def require_not_older(store: Store, repository: Repository) -> None:
+    """Refuse a primary that lacks this store's last snapshot, since reads would report damage."""
     last = loader.last_snapshot(store.catalog)
-    if last and remote.url == store.remote_specs()[0].url and (remote.newest_snapshot() or "") < last.key:
-        if role := roles.replica_role(remote):
-            raise not_caught_up(remote.url, role.primary)
+    if (
+        last
+        and repository.url == store.remote_specs()[0].url
+        and (repository.newest_snapshot() or "") < last.key
+    ):
+        if role := roles.replica_role(repository):
+            raise not_caught_up(repository.url, role.primary)
         raise Damaged(
-            f"{remote.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` "
+            f"{repository.url} is older than this store: it lacks {last.key}. Run `ckptfs verify --repair` "
             "to write it again; to go on from what the remote has, mount it on a new store."
         )

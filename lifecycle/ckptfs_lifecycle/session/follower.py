@@ -1,4 +1,4 @@
-"""A read-only mount that follows new snapshots, and with `prefetch` is a warm standby."""
+"""Keeping a read-only mount up to date with new snapshots. With `prefetch` it is a warm standby."""
 
 import logging
 import threading
@@ -30,39 +30,39 @@ class Follower:
         self._catalog = store.catalog
         self._open = cache(partial(Repository.open, retry_timeout=RETRY_TIMEOUT))
         self._standby = Standby(store)
-        self._warming: threading.Thread | None = None
+        self._prefetching: threading.Thread | None = None
 
     def follow(self) -> None:
-        """Called by the mover every `follow_interval`."""
-        remote, key = self._ask()
+        """Load the newest snapshot if there is a new one. The mover calls this every `follow_interval`."""
+        repository, key = self._find_newer()
         if key:
-            self._load(remote, key)
+            self._load(repository, key)
         if self._catalog.get(ERROR):
             self._catalog.set(ERROR, None)
-        if self._store.settings.prefetch and not (self._warming and self._warming.is_alive()):
-            self._warming = threading.Thread(target=self._standby.warm, name="standby", daemon=True)
-            self._warming.start()
+        if self._store.settings.prefetch and not (self._prefetching and self._prefetching.is_alive()):
+            self._prefetching = threading.Thread(target=self._standby.warm, name="standby", daemon=True)
+            self._prefetching.start()
 
-    def _ask(self) -> tuple[Repository, str | None]:
-        """The first remote that answers, and its newest snapshot if that is new."""
+    def _find_newer(self) -> tuple[Repository, str | None]:
+        """Return the first remote that answers, and the key of its newest snapshot if that is new."""
         errors = []
         for spec in self._store.remote_specs():
             try:
-                remote = self._open(spec)
-                return remote, attach.newer_snapshot(self._store, remote)
+                repository = self._open(spec)
+                return repository, attach.newer_snapshot(self._store, repository)
             except (Unreachable, NoSuchRoot) as error:
                 errors.append(error)
         raise errors[0]
 
-    def _load(self, remote: Repository, key: str) -> None:
-        snapshot, found, shared = loader.fetch_changes(self._catalog, remote, key)
-        adopt(self._store, remote, snapshot, found, log.warning, shared)
-        confirm_packs(self._store, remote)
+    def _load(self, repository: Repository, key: str) -> None:
+        snapshot, found, shared = loader.fetch_changes(self._catalog, repository, key)
+        adopt(self._store, repository, snapshot, found, log.warning, shared)
+        confirm_packs(self._store, repository)
         self._store.collect_garbage()
 
 
 class Standby:
-    """Keeps each run's newest good checkpoint hot, as many of them as fit."""
+    """Keeps each run's newest good checkpoint in the hot tier, for as many runs as fit."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -92,7 +92,7 @@ class Standby:
             self._resume_at = time.monotonic() + _RETRY_SECONDS
 
     def _fetch(self, files: dict[int, bytes], keep: set[int]) -> bool:
-        """Return whether there was room. Those in `keep` are newer, so nothing of theirs gives way."""
+        """Fetch a checkpoint, and return whether there was room. The versions in `keep` are not evicted."""
         store, find = self._store, self._store.catalog.versions.find
         with store.catalog.read():
             cold = prefetcher.cold({found: name for number, name in files.items() if (found := find(number))})

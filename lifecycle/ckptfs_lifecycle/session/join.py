@@ -1,4 +1,4 @@
-"""Entering and leaving a cluster. The first in takes the remote's lease, and the last out releases it."""
+"""Joining and leaving a cluster. The first node in takes the lease, and the last one out releases it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +23,7 @@ from ckptfs_lifecycle.session.writer_session import WriterSession
 def joined(
     store: Store, tell: Notify, attach: Callable[[], object], *, staying: bool = False
 ) -> Iterator[None]:
-    """Be a node for the length of the block. With `staying`, a mount's mover carries on from there.
+    """Be a member of the cluster during the block. With `staying`, a mount's mover carries on after it.
 
     `attach` makes the catalog the remote's writer, and is called only if no other node has done so.
     """
@@ -32,7 +32,7 @@ def joined(
 
     def enter() -> None:
         with catalog.lock(Lock.ATTACH):
-            if not _follows_others(store, tell):
+            if not _peers_have_lease(store, tell):
                 catalog.set(FENCED, None)
                 attach()
             catalog.nodes.set_state(State.JOINED)
@@ -60,13 +60,13 @@ def _check_settings(store: Store) -> None:
         raise UsageError("A cluster needs a remote that every node can reach. Pass --remote.")
 
 
-def _has_company(store: Store) -> bool:
+def _has_peers(store: Store) -> bool:
     return any(node.state == State.JOINED for node in store.catalog.nodes.others())
 
 
-def _follows_others(store: Store, tell: Notify) -> bool:
-    """Whether other nodes already write to the remote, in a way that this one can go along with."""
-    if not _has_company(store):
+def _peers_have_lease(store: Store, tell: Notify) -> bool:
+    """Say whether other nodes already have the lease. Raises if this node cannot share it with them."""
+    if not _has_peers(store):
         return False
     catalog = store.catalog
     theirs = catalog.get(REMOTES)
@@ -85,13 +85,16 @@ def _follows_others(store: Store, tell: Notify) -> bool:
         problem = Fenced(f"{error} Do that on every node before any mounts again.")
     if problem:
         await_heartbeats(store, tell)
-        if _has_company(store):
+        if _has_peers(store):
             raise problem
     return problem is None
 
 
 def leave(store: Store) -> None:
-    """A node that still has the only copy of something cannot leave. It is buried, unless it comes back."""
+    """Leave the cluster, unless this node still has the only copy of a file.
+
+    A node that cannot leave is later declared dead, unless it comes back first.
+    """
     catalog = store.catalog
 
     def attempt() -> None:
@@ -100,7 +103,7 @@ def leave(store: Store) -> None:
                 return
             was_writer = any(n.id == catalog.node and n.state == State.JOINED for n in catalog.nodes.all())
             catalog.nodes.set_state(State.LEFT)
-            if was_writer and not (_has_company(store) or sync.backlog(store)):
+            if was_writer and not (_has_peers(store) or sync.backlog(store)):
                 session = WriterSession(store)
                 session.resume()
                 session.release()

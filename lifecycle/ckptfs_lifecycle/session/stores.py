@@ -1,4 +1,4 @@
-"""Finding the store that a command means."""
+"""Finding and opening the store that a command refers to."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ _FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
 
 
 def absolute(path: str | Path) -> Path:
-    """Resolve links, but touch nothing in a ckptfs mount: it may be dead, and its links are data."""
+    """Resolve a path's links, except inside a ckptfs mount, which may be dead and whose links are data."""
     path = Path(os.path.abspath(Path(path).expanduser()))
     resolved = Path("/")
     for index, part in enumerate(path.parts[1:], 2):
@@ -36,7 +36,7 @@ def _mount_of(path: Path) -> mounttable.Mount | None:
 
 
 def default_store(directory: Path | None = None) -> Path:
-    """Each mount point has a default store of its own."""
+    """Return the default store of a mount point. Without one, return the only default store that exists."""
     from hashlib import sha256
 
     check_path("XDG_DATA_HOME", os.environ.get("XDG_DATA_HOME", ""))
@@ -62,7 +62,7 @@ def _mounted_stores() -> list[Path]:
 
 
 def store_mounted_on(url: str) -> str | None:
-    """The store of this user's mount of a remote, if there is one."""
+    """Return the store of this user's mount of a remote, if there is one."""
     for path in _mounted_stores():
         with suppress(CkptfsError, OSError), Store(path) as store:
             if store.is_mounted and store.catalog.get(REMOTES)[0] == url:
@@ -71,7 +71,7 @@ def store_mounted_on(url: str) -> str | None:
 
 
 def other_store_at(path: str, store: str) -> Path | None:
-    """The store of the mount that contains `path`, unless it is `store`, or only another container has it."""
+    """Return the store of the mount that contains `path`, unless it is `store` or is not visible here."""
     if (mount := _mount_of(absolute(path))) and os.path.exists(mount.source):
         ours = absolute(store)
         return None if os.path.exists(ours) and ours.samefile(mount.source) else Path(mount.source)
@@ -79,7 +79,7 @@ def other_store_at(path: str, store: str) -> Path | None:
 
 
 def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Path | None, bytes]:
-    """The store that a command means, if it names one, and `path` from the volume's root."""
+    """Return the store that a command refers to, if any, and `path` relative to the volume's root."""
     store = absolute(given) if given else None
     place = absolute(path or ".")
     mount = None if has_remote and store is None and not os.path.isabs(path or "") else _mount_of(place)
@@ -99,7 +99,7 @@ def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Pa
 
 
 def open_store(path: Path, flags: Mapping[str, object], *, create: bool = False) -> Store:
-    """Beside a mount, a command runs with the mount's settings, and its own flags on top."""
+    """Open a store. If it is mounted, use the mount's settings, with the command's flags on top."""
     store = Store(path, flags, create=create)
     if store.is_mounted:
         inherited = {k: v for k, v in store.catalog.get(MOUNT)["flags"].items() if k not in _FOR_ONE_MOUNT}
@@ -113,7 +113,7 @@ def open_store(path: Path, flags: Mapping[str, object], *, create: bool = False)
 
 @contextmanager
 def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = False) -> Iterator[Store]:
-    """The store at `path`; without one, an empty store that lasts as long as the block."""
+    """Yield the store at `path`, or with None an empty store that lasts as long as the block."""
     if path is not None:
         with open_store(path, flags, create=create) as store:
             yield store
@@ -135,7 +135,10 @@ def _scratch(flags: Mapping[str, object], config: Path | None = None) -> Iterato
 
 @contextmanager
 def reading(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Iterator[Store]:
-    """A store to read from. If the remote has moved on, it is a temporary one, and `path` is left alone."""
+    """Yield a store to read from. If the remote has newer snapshots, it may be a temporary one.
+
+    The store at `path` is left unchanged if it has files of its own.
+    """
     with _opened_to_read(path, flags) as store:
         if not _may_be_stale(store):
             yield store
@@ -160,7 +163,7 @@ def reading(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Ite
 
 @contextmanager
 def caught_up(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Iterator[Store]:
-    """A store whose hot files are to be changed. It first adopts the remote's newest snapshot."""
+    """Yield a store that has adopted the remote's newest snapshot, for a command that changes hot files."""
     with _opened_to_read(path, flags) as store:
         if _may_be_stale(store):
             _catch_up(store, tell)
@@ -176,7 +179,7 @@ def _opened_to_read(path: Path | None, flags: Mapping[str, object]) -> Iterator[
 
 
 def _may_be_stale(store: Store) -> bool:
-    """Whether to ask the remote. A shared catalog is the writer's, and so is never behind."""
+    """Say whether the remote may be ahead. A shared catalog is the writer's, so it is never behind."""
     is_new = store.catalog.tree.inode(ROOT) is None
     return not store.catalog.shared and (is_new or (bool(store.settings.remotes) and not store.is_mounted))
 
@@ -195,8 +198,8 @@ def _is_current(store: Store, tell: Notify) -> bool:
 
 def _catch_up(store: Store, tell: Notify) -> None:
     from ckptfs_lifecycle.session import attach
-    from ckptfs_lifecycle.session.writer import taken
+    from ckptfs_lifecycle.session.writer import exclusive_use
 
-    with taken(store, tell) as lock:
+    with exclusive_use(store, tell) as lock:
         if lock is not None:
             attach.catch_up(store, attach.open_volume(store, tell), tell)

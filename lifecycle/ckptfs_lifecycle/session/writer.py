@@ -1,4 +1,4 @@
-"""Being the volume's writer for the length of a command, beside a mount or without one."""
+"""Writing to the volume from a command, with or without a mount running."""
 
 import time
 from collections.abc import Iterator
@@ -23,8 +23,11 @@ from ckptfs_lifecycle.session.writer_session import WriterSession
 
 
 @contextmanager
-def taken(store: Store, tell: Notify) -> Iterator[int | None]:
-    """Wait to have the store to ourselves, and yield the lock; or yield None as soon as it is mounted."""
+def exclusive_use(store: Store, tell: Notify) -> Iterator[int | None]:
+    """Wait for exclusive use of the store, recover it, and yield the lock's descriptor.
+
+    Yield None instead as soon as the store is mounted.
+    """
     started, told = time.monotonic(), False
     with ExitStack() as stack:
         lock = None
@@ -42,7 +45,10 @@ def taken(store: Store, tell: Notify) -> Iterator[int | None]:
 
 
 def warn_of_inner_remotes(store: Store, tell: Notify) -> None:
-    """A relative remote in config.toml starts at the store, and may be a bucket with `s3://` forgotten."""
+    """Warn of each remote that is inside the store.
+
+    A relative path in config.toml starts at the store, and may be a bucket with `s3://` forgotten.
+    """
     for spec in store.settings.remotes:
         if Path(spec.url).is_relative_to(store.path):
             tell(
@@ -93,23 +99,24 @@ class Writer:
         return sync.outcome(self.store)
 
     def replicate(self, tell: Notify) -> None:
-        """Give the replicas what is left of the last sync's timeout, and name those that stay behind."""
+        """Wait for the replicas for the rest of the last sync's timeout, and report those still behind."""
         replicator.drain(self.store, self._deadline or for_drain(self.store), tell)
 
 
 @contextmanager
 def writer(store: Store, tell: Notify, *, create: bool = False, repairing: bool = False) -> Iterator[Writer]:
-    """Without a mount this takes the lease, and needs the last writer to have released it.
+    """Yield a Writer. Without a mount it takes the lease, which the last writer must have released.
 
-    There is then no mover either, so it ends by bringing the replicas up to date.
+    There is then no mover either, so the block ends by bringing the replicas up to date.
     """
-    with taken(store, tell) as lock:
+    with exclusive_use(store, tell) as lock:
         if lock is None:
             if store.catalog.get(MOUNT)["read_only"]:
                 raise UsageError(
                     f"The store {store.path} is mounted read-only. Run this where the volume is written."
                 )
-            if store.catalog.shared:  # Nobody would upload what a buried node wrote, and cuts would wait.
+            # Once this node is declared dead, nobody would upload its writes, and snapshots would wait.
+            if store.catalog.shared:
                 store.catalog.nodes.act_as_member(True)
             yield Writer(store, None)
             return

@@ -62,10 +62,10 @@ class WriterSession:
         With `wait`, wait for an unreleased lease to expire. Raises IsReplica for a replica that may not be
         promoted.
         """
-        remote = attach.open_primary(self._store, tell, create=create)
+        repository = attach.open_primary(self._store, tell, create=create)
         self._become_writer(
-            lambda: self._take_lease(remote, tell, wait=wait),
-            lambda: attach.catch_up(self._store, remote, tell, repairing=repairing),
+            lambda: self._take_lease(repository, tell, wait=wait),
+            lambda: attach.catch_up(self._store, repository, tell, repairing=repairing),
         )
 
     def _claim_late(self) -> None:
@@ -74,26 +74,26 @@ class WriterSession:
         A live mount cannot adopt another writer's snapshot, so it is fenced if there is one.
         """
         store = self._store
-        remote = attach.require_volume(store, primary(store), lambda _: None)
+        repository = attach.require_volume(store, primary(store), lambda _: None)
         overtaken = Fenced(
-            f"Another node has written to {remote.url} since this store did. "
+            f"Another node has written to {repository.url} since this store did. "
             "Unmount; the next mount sets aside what was not published."
         )
 
         def check_remote() -> None:
-            if attach.newer_snapshot(store, remote):
+            if attach.newer_snapshot(store, repository):
                 raise overtaken
-            confirm_packs(store, remote, again=True)
+            confirm_packs(store, repository, again=True)
 
-        if attach.newer_snapshot(store, remote) or roles.replica_role(remote):
+        if attach.newer_snapshot(store, repository) or roles.replica_role(repository):
             raise overtaken
         try:
-            attach.require_not_older(store, remote)
+            attach.require_not_older(store, repository)
         except Damaged:  # Saves go on meanwhile, and must not evict what only this store now has.
-            confirm_packs(store, remote, again=True)
+            confirm_packs(store, repository, again=True)
             raise
         self._become_writer(
-            lambda: claim(remote, store.id, store.settings.lease_time, wait=lambda _: None), check_remote
+            lambda: claim(repository, store.id, store.settings.lease_time, wait=lambda _: None), check_remote
         )
 
     def _become_writer(self, take_lease: Callable[[], Lease], check_remote: Callable[[], None]) -> None:
@@ -109,16 +109,16 @@ class WriterSession:
             raise
         self.state = SessionState.WRITER
 
-    def _take_lease(self, remote: Repository, tell: Notify, *, wait: bool) -> Lease:
+    def _take_lease(self, repository: Repository, tell: Notify, *, wait: bool) -> Lease:
         store, seconds = self._store, self._store.settings.lease_time
-        if role := roles.replica_role(remote):
-            lease = promote(store, remote, role, tell, wait=wait)
+        if role := roles.replica_role(repository):
+            lease = promote(store, repository, role, tell, wait=wait)
         else:
-            lease = claim_as_set(store, remote, tell, wait=wait)
+            lease = claim_as_set(store, repository, tell, wait=wait)
             # If epochs/ was lost, this writer's snapshots would sort before the existing ones.
-            if (used := epoch_in(remote.newest_snapshot() or "")) >= lease.epoch:
-                Lease(remote, store.id, used, seconds).release()
-                lease = claim(remote, store.id, seconds)
+            if (used := epoch_in(repository.newest_snapshot() or "")) >= lease.epoch:
+                Lease(repository, store.id, used, seconds).release()
+                lease = claim(repository, store.id, seconds)
         attach.remember_remotes(store)
         return lease
 
