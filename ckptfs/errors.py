@@ -2,7 +2,7 @@
 
 
 class CkptfsError(Exception):
-    """The thing that was checked or waited for is not so."""
+    """The base of all ckptfs errors. By itself it means that a check or a wait failed."""
 
     exit_code = 1
 
@@ -20,7 +20,7 @@ class ReadFailed(Damaged):
 
 
 class BrokenCatalog(CkptfsError):
-    """The catalog's own file is at fault. It is no `Damaged`, which would be held against a checkpoint."""
+    """The catalog's own file is broken. This is not `Damaged`, which would blame a checkpoint."""
 
 
 class TimedOut(CkptfsError):

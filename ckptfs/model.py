@@ -78,7 +78,7 @@ class Version(NamedTuple):
     nans: int
     sha256: bytes | None
     node: int | None
-    """The one that wrote it. `hot`, `complete` and `synced` are about this node's copy."""
+    """The node that wrote it. `hot`, `complete` and `synced` are about this node's copy."""
     elsewhere: bool
     """Its only copy is on another node, which has yet to upload it."""
 
@@ -111,7 +111,7 @@ def within(path: bytes, top: bytes) -> bool:
 
 
 def lineage(path: bytes) -> list[bytes]:
-    """`path` and the directories above it, the root excepted, outermost first."""
+    """List `path` and the directories above it, outermost first, without the root."""
     parts = path.split(b"/") if path else []
     return [b"/".join(parts[: count + 1]) for count in range(len(parts))]
 
@@ -121,6 +121,6 @@ def is_valid_name(name: bytes) -> bool:
 
 
 def show(path: bytes) -> str:
-    """A path as a person should see it: one line, with no control characters."""
+    """Format a path for people: one line, with no control characters."""
     text = path.decode("utf-8", "backslashreplace") or "."
     return text if text.isprintable() else text.encode("unicode_escape").decode()

@@ -1,4 +1,4 @@
-"""How long work talks to whoever started it: a command, the Python API or a mount's log."""
+"""Callbacks by which long-running work reports to its caller: a command, the Python API or a mount's log."""
 
 import threading
 from collections.abc import Callable

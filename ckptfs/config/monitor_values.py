@@ -14,7 +14,7 @@ def _is_off(value: object) -> bool:
 
 
 def parse_address(value: object) -> tuple[str, int] | None:
-    """A port alone is on loopback."""
+    """Parse a host and a port. A port alone is on loopback."""
     if _is_off(value):
         return None
     if found := re.fullmatch(r"(?:\[(.+)\]:|([^:]*):)?([0-9]{1,5})", str(value).strip()):
@@ -37,7 +37,7 @@ def parse_file(value: object) -> str | None:
 
 
 def parse_command(value: object) -> tuple[str, ...]:
-    """A list of words, or text that is split at spaces outside quotes. No shell ever sees it."""
+    """Parse a list of words, or text to split at spaces outside quotes. No shell ever sees it."""
     if _is_off(value):
         return ()
     try:

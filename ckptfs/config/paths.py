@@ -1,4 +1,4 @@
-"""Telling a path from what only looks like one. A message never repeats a URL, which could hold a secret."""
+"""Tell paths from URLs. A message never repeats a URL, which could hold a secret."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def check_path(name: str, given: str | os.PathLike[str]) -> None:
 
 
 def given_remote(url: str, tell: Callable[[str], None]) -> str:
-    """Return a remote in its one spelling. Warn if it is a relative path, as `s3://` may be forgotten."""
+    """Return a remote in its normal form. Warn if it is a relative path, as `s3://` may be forgotten."""
     normal, text = normal_url(url), url.strip()
     if text == "-":
         raise UsageError(

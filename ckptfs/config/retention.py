@@ -1,4 +1,4 @@
-"""A retention policy, checked. A value that could be misread into deleting more is refused."""
+"""Parse and check a retention policy. A value that could be misread into deleting more is refused."""
 
 import posixpath
 import re
@@ -35,7 +35,7 @@ class Policy:
     max_size: int | None = None
     weights_only_after: float | None = None
     preset: str | None = None
-    """The preset that `make_policy` has already spelled out into the rules above."""
+    """The preset that `make_policy` has already expanded into the rules above."""
 
     @property
     def selects(self) -> bool:
@@ -86,7 +86,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
 
 
 def make_policy(given: Mapping[str, object]) -> Policy:
-    """A policy from flags or a [[retention]] table. None means not given."""
+    """Make a policy from flags or a [[retention]] table. None means not given."""
     values: dict[str, Any] = {}
     for key, value in given.items():
         name = key.replace("-", "_")

@@ -66,7 +66,7 @@ class Settings:
     layouts: tuple[CustomLayout, ...] = ()
     retention: tuple[Policy, ...] = ()
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    """The names of those that came from a flag, a variable or the file."""
+    """The names of the settings that came from a flag, a variable or the file."""
 
     catalog: str | None = field(default=None, repr=False, metadata={"parse": check_url})
     hot_size: int | None = _setting(None, _limit)
@@ -122,7 +122,7 @@ _PARSERS: dict[str, Parser] = {
 def load_settings(
     config_path: Path, flags: Mapping[str, object], environ: Mapping[str, str] = os.environ
 ) -> Settings:
-    """A flag that is None or () was not given, and one that is no setting is passed over."""
+    """Merge flags, variables and the file. A flag that is None, () or no setting is ignored."""
     values = parse_named(str(config_path), lambda _: _from_file(config_path), None)
     parsers = _PARSERS | {"remote": partial(_named_remotes, values["remote"])}
     flags = {"remote": flags.get("remotes"), **flags}
@@ -137,7 +137,7 @@ def load_settings(
 
 
 def _from_file(path: Path) -> dict[str, Any]:
-    """The whole file is checked, even the values that a flag will override."""
+    """Read and check the whole file, even the values that a flag will override."""
     table = checked_keys(read_config(path), [*_PARSERS, "remote", "layout", "retention"])
 
     def each(key: str, known: Collection[str], build: Callable[[dict[str, object]], T]) -> tuple[T, ...]:
@@ -181,7 +181,7 @@ def _remote(directory: str, table: dict[str, object]) -> RemoteSpec:
 
 
 def _named_remotes(configured: tuple[RemoteSpec, ...], value: object) -> tuple[RemoteSpec, ...]:
-    """Remotes named by URL, each with the options that config.toml has for it."""
+    """Return the remotes with these URLs, each with the options that config.toml has for it."""
     options = {spec.url: spec for spec in configured}
     specs = [each if isinstance(each, RemoteSpec) else RemoteSpec(str(each)) for each in _listed(value)]
     return _distinct(tuple(options.get(spec.url, spec) for spec in specs))

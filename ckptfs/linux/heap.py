@@ -13,7 +13,7 @@ _libc = ctypes.CDLL(None)
 
 @cache
 def share_buffers() -> None:
-    """One heap for all threads, which keeps freed buffers for reuse. It holds for the whole process."""
+    """Make all threads of the process share one heap, which keeps freed buffers for reuse."""
     if hasattr(_libc, "malloc_trim"):
         _libc.mallopt(_ARENA_MAX, 1)
         _libc.mallopt(_MMAP_THRESHOLD, 32 << 20)

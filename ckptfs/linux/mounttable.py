@@ -31,7 +31,7 @@ def mounts() -> list[Mount]:
 
 
 def containing(path: Path) -> Mount | None:
-    """The mount that an absolute, resolved path lies on."""
+    """Return the mount that an absolute, resolved path lies on."""
     above = [mount for mount in reversed(mounts()) if path.is_relative_to(mount.directory)]
     return max(above, key=lambda mount: len(mount.directory.parts), default=None)
 

@@ -1,4 +1,4 @@
-"""Copying files without paying for their holes."""
+"""Copy sparse files without reading or writing their holes."""
 
 import errno
 import fcntl
@@ -11,7 +11,7 @@ _FICLONE = 0x40049409
 
 
 def data_ranges(fd: int, size: int) -> Iterator[tuple[int, int]]:
-    """The (start, stop) of each stretch within the first `size` bytes that is not a hole."""
+    """List the (start, stop) of each range within the first `size` bytes that is not a hole."""
     stop = 0
     while stop < size:
         try:

@@ -1,4 +1,4 @@
-"""Values as people write them. Each parser takes text or a TOML value, and refuses what is ambiguous."""
+"""Parse and format values for people. Each parser takes text or a TOML value, and refuses ambiguity."""
 
 import difflib
 import math
@@ -44,7 +44,7 @@ def _plain(value: object) -> str:
 
 
 def parse_size(value: object) -> int:
-    """Bytes. `GB` and `G` are powers of 1000; `GiB` and `Gi` are powers of 1024."""
+    """Parse a size into bytes. `GB` and `G` are powers of 1000; `GiB` and `Gi` are powers of 1024."""
     found = _SIZE.fullmatch(_plain(value))
     if not found:
         raise UsageError(f"{value!r} is not a size. Write one such as 500GB or 1.5TiB.")
@@ -57,7 +57,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_rate(value: object) -> int:
-    """Bytes a second: a size, with or without `/s`, or bits as in `100Mbit/s` and `1Gbps`."""
+    """Parse bytes per second: a size, with or without `/s`, or bits as in `100Mbit/s` and `1Gbps`."""
     text = re.sub(r" ?/ ?s(ec)?$", "", str(value).strip(), flags=re.IGNORECASE)
     if bits := re.fullmatch(r"(.*[\d kKMGT])(?:bits?|bps)|(.*[MG])b|(.*[mg])bits?", text):
         return parse_size(bits[1] or bits[2] or bits[3]) // 8
@@ -65,7 +65,7 @@ def parse_rate(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds. A bare number is seconds, a month is 30 days, and parts add up, as in `1h30m`."""
+    """Parse a duration, such as `1h30m`, into seconds. A bare number is seconds; a month is 30 days."""
     text = _plain(value)
     if re.fullmatch(_NUMBER, text):
         return float(text)
@@ -129,7 +129,7 @@ def unknown_key(key: str, known: Iterable[str]) -> UsageError:
 
 
 def format_size(size: float) -> str:
-    """Three digits in decimal units, such as `1.54 GB`."""
+    """Format with three digits in decimal units, such as `1.54 GB`."""
     unit = "B"
     for larger in ("kB", "MB", "GB", "TB", "PB"):
         if abs(size) < 999.5:
@@ -139,7 +139,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units, such as `1 h 30 min`."""
+    """Format with the two largest units, such as `1 h 30 min`."""
     if not math.isfinite(seconds):
         return "forever"
     if seconds < 9.95:

@@ -1,4 +1,4 @@
-"""A volume by its mount, its store or its remote. Each call opens what it needs, as a command would."""
+"""Open a volume by its mount, store or remote. Each call opens what it needs, as a command would."""
 
 import logging
 import os
@@ -54,12 +54,12 @@ class Volume:
         self._flags = {"remote": remotes} if remotes else {}
 
     def checkpoints(self, run: StrPath = ".") -> list[Checkpoint]:
-        """The checkpoints at or below `run`, by run and then by step. None yet is an empty list."""
+        """List the checkpoints at or below `run`, by run and then by step. The list may be empty."""
         with self._reading() as store:
             return [_public(store, found) for found in _listed(store, _inside(store, run))]
 
     def latest(self, run: StrPath = ".") -> Checkpoint | None:
-        """The newest good checkpoint, or None if the run is empty. Raises Damaged if it has only bad ones."""
+        """Return the newest good checkpoint, or None for an empty run. Raise Damaged if all are bad."""
         with self._reading() as store:
             inside = _inside(store, run)
             listed = _listed(store, inside)
@@ -98,7 +98,7 @@ class Volume:
             writing.publish_soon()
 
     def unpin(self, checkpoint: Checkpoint | StrPath) -> None:
-        """Leave a checkpoint to the policy again."""
+        """Remove a pin, so that retention may delete the checkpoint again."""
         with self._writing() as writing:
             pins.unpin(writing.store, _inside(writing.store, checkpoint))
             writing.publish_soon()
@@ -149,7 +149,7 @@ def _mount_point(store: Store) -> Path | None:
 
 
 def _inside(store: Store, given: Checkpoint | StrPath) -> bytes:
-    """A relative path starts at the volume's root, whatever the working directory is."""
+    """Resolve a path in the volume. A relative one starts at its root, not the working directory."""
     if not isinstance(given, Checkpoint | str | os.PathLike):
         raise TypeError(f"Give a Checkpoint or a path, not {given!r}.")
     if not isinstance(given, Checkpoint):

@@ -1,4 +1,4 @@
-"""What has happened between two looks at the status."""
+"""Find the events that happened between two readings of the status."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,23 +19,25 @@ class Event(NamedTuple):
     objective: str | None = None
 
 
-class Told(NamedTuple):
+class Announced(NamedTuple):
     """What has been announced. The catalog keeps it, so that a restart repeats nothing."""
 
     durable_until: float
     standing: list[str]
-    """The damage and the misses that were there at the last look."""
+    """The damage and the misses that were there at the last reading."""
 
 
-def news(found: Mapping[str, Any], saves: Sequence[Save], told: Told) -> tuple[list[Event], Told]:
-    """A miss or a damaged checkpoint is announced once, and again only if it ends and comes back."""
+def new_events(
+    found: Mapping[str, Any], saves: Sequence[Save], announced: Announced
+) -> tuple[list[Event], Announced]:
+    """Return the events to announce. A problem is announced once, and again only if it recurs."""
     events = [
         Event("durable", f"{printable(s.path)} is durable.", s.durable_at, s.run, s.path, s.step, s.size)
         for s in saves
-        if s.durable_at is not None and s.durable_at > told.durable_until
+        if s.durable_at is not None and s.durable_at > announced.durable_until
     ]
     events.sort(key=lambda event: event.time)
-    until, standing = events[-1].time if events else told.durable_until, dict[str, Event]()
+    until, standing = events[-1].time if events else announced.durable_until, dict[str, Event]()
     for bad in found["unsound"]:  # A read that meets damage sets the checkpoint aside before anybody looks.
         fault = str(bad["fault"] or "it was set aside").rstrip(".")
         message = f"{printable(bad['path'])} is damaged: {fault}."
@@ -48,5 +50,5 @@ def news(found: Mapping[str, Any], saves: Sequence[Save], told: Told) -> tuple[l
             standing[f"{kind} {miss['run'] or ''}"] = Event(
                 "objective_missed", miss["message"], found["time"], miss["run"], miss["path"], objective=kind
             )
-    events += [event for key, event in standing.items() if key not in told.standing]
-    return events, Told(until, sorted(standing))
+    events += [event for key, event in standing.items() if key not in announced.standing]
+    return events, Announced(until, sorted(standing))

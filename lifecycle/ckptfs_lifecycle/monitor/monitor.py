@@ -121,12 +121,12 @@ class Monitor:
             self._export(found | {"mount": None} if last else found)
 
     def _announce(self, found: dict[str, Any]) -> None:
-        from ckptfs_lifecycle.monitor.events import Told, news
+        from ckptfs_lifecycle.monitor.events import Announced, new_events
         from ckptfs_lifecycle.monitor.hook import Hook
 
         wanted = self._store.settings.hook
         known = self._catalog.get(ANNOUNCED)
-        events, told = news(found, history.saves(self._store), Told(*known or (self._since, [])))
+        events, told = new_events(found, history.saves(self._store), Announced(*known or (self._since, [])))
         if wanted and not self._hook:
             self._hook = Hook(self._store)
         if list(told) != known:

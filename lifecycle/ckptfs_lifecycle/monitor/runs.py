@@ -1,6 +1,6 @@
-"""Each run's recovery point, and how much work its node's loss would cost now.
+"""Find each run's recovery point, and how much work losing the node would cost now.
 
-The age of the newest durable checkpoint says that only while a job works on the run. So a run is at risk
+The age of the newest durable checkpoint measures that only while a job works on the run. So a run is at risk
 if it has a save that is not yet durable, or if a live `ckptfs run` is saving into it. Any other is idle:
 nothing tells a job that has finished from one that is between two saves.
 """
@@ -34,7 +34,7 @@ class Run:
     time: float | None
     age: float | None
     at_risk: float
-    """Seconds of work, which the RPO is held against."""
+    """The seconds of work that would be lost. The RPO is a limit on this."""
     waiting: int
     """Newer checkpoints that are whole and not yet durable."""
     last_save: float | None
@@ -52,7 +52,7 @@ def runs(
     saves: Sequence[Save],
     now: float,
 ) -> list[Run]:
-    """`generations` are all that have been judged, and `described` has the visible ones, by id."""
+    """Describe each run. `generations` are all validated ones; `described` has the visible, by id."""
     members_of = defaultdict[str, list[Generation]](list)
     for generation in generations:
         members_of[os.fsdecode(generation.run) or "."].append(generation)
@@ -98,15 +98,15 @@ def runs(
 
 
 def at_risk_since(point: float | None, first: float, starts: Iterable[float]) -> float:
-    """When the work that is not durable began, given the recovery point and the first save after it.
+    """Return when the work that is not durable began, given the recovery point and the first save after it.
 
-    The time before a job resumed is no work. A restart after that first save puts no clock back.
+    The time before a job resumed does not count. A restart after that first save resets nothing.
     """
     return first if point is None else max([point, *(start for start in starts if start <= first)])
 
 
 def _unsaved(point: Generation | None, newer: Sequence[Generation], saves: Sequence[Save]) -> list[float]:
-    """When each save since the recovery point began. In an outage, rotation may have deleted some."""
+    """Return when each save since the recovery point began, including those that rotation deleted."""
     kept, times = {g.id for g in newer if not g.facts.pruned}, []
     for save in reversed(saves):
         if save.mtime <= point.mtime if point else save.durable and save.generation not in kept:
@@ -116,7 +116,7 @@ def _unsaved(point: Generation | None, newer: Sequence[Generation], saves: Seque
 
 
 def _worked_on(store: Store, saves: Sequence[Save]) -> set[str]:
-    """For each live job, one run: those last saved into. A sweep's earlier runs are over."""
+    """Return the runs last saved into, one for each live job. A sweep's earlier runs are over."""
     jobs = history.live_jobs(store)
     latest = dict.fromkeys(save.run for save in reversed(saves) if jobs and save.whole_at >= jobs[0].at)
     return set(list(latest)[: len(jobs)])
@@ -132,7 +132,7 @@ def _awaits_upload(store: Store, generation: Generation, shown: Checkpoint | Non
 
 
 def _is_safe(store: Store, generation: Generation, shown: Checkpoint | None) -> bool:
-    """One that was rotated away or overwritten counts: the remote keeps it until a newer one is there."""
+    """Whether the save is good and durable. The remote keeps a deleted one until a newer one arrives."""
     catalog = store.catalog
     durable = shown.state == "durable" if shown else ranking.is_durable(catalog, generation)
     good = durable and not generation.facts.pruned and ranking.is_good(catalog, generation)
@@ -142,7 +142,7 @@ def _is_safe(store: Store, generation: Generation, shown: Checkpoint | None) -> 
 def _step(
     store: Store, point: Generation, members: Sequence[Generation], described: Mapping[int, Checkpoint]
 ) -> int | None:
-    """`last.pt` may not say its step, while the numbered file saved just before it does."""
+    """Return the step. If `last.pt` records none, use that of the numbered file saved just before it."""
     if point.facts.step is None and follows_newest(split(point.path)[1]):
         for before in members[members.index(point) + 1 :][:1]:
             if _is_safe(store, before, described.get(before.id)):
@@ -156,7 +156,7 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 
 def upload_rate(saves: Iterable[Save]) -> float | None:
-    """Raw bytes made durable a second. Saves that waited together count as one upload."""
+    """Return the raw bytes made durable per second. Saves that waited together count as one upload."""
     spells: list[tuple[float, float, int]] = []
     for save in saves:
         if save.durable_at is not None:

@@ -1,4 +1,4 @@
-"""What `status` says. The metrics and the hook are made from the same facts."""
+"""Gather what `status` shows. The metrics and the hook's events are made from the same values."""
 
 import os
 import shutil
@@ -54,7 +54,7 @@ def _disk_taken(top: Path) -> int:
 
 
 def status(store: Store, *, remote_alone: bool = False, ask_lease: bool = False) -> dict[str, Any]:
-    """The JSON of `status`. With `remote_alone` the store is a temporary one, whose disk is of no interest.
+    """Return the JSON of `status`. With `remote_alone` the store is temporary, so its disk is left out.
 
     `ask_lease` costs requests to the remote, which a mount's monitor must not wait for.
     """
@@ -72,12 +72,12 @@ def status(store: Store, *, remote_alone: bool = False, ask_lease: bool = False)
 
 
 def _sees_backlog(store: Store, found: dict[str, Any]) -> bool:
-    """A store that only reads the remote cannot. One that wrote before may still have files of its own."""
+    """Whether this store knows the backlog: it is the writer, or was one and may still have files."""
     return bool(found["backlog"] or (store.catalog.get(WROTE) and not found["read_only"]))
 
 
 def _writer(store: Store) -> dict[str, Any] | None:
-    """Who has the primary's lease, or had it last. None if the remote does not say."""
+    """Return who has the primary's lease or had it last, or None if the remote does not say."""
     with suppress(CkptfsError):
         holder = current_holder(Repository.open(specs_in_use(store)[0], retry_timeout=SHORT_RETRY_TIMEOUT))
         if holder and holder.store:
@@ -129,7 +129,7 @@ def _of_store(store: Store) -> dict[str, Any]:
             "full": catalog.get(FULL),
             "maintenance_error": catalog.get(MAINTENANCE_ERROR),
             "monitor_error": mount and catalog.get(MONITOR_ERROR),
-            "fenced": catalog.get(FENCED) or (mount and _burial(store)),
+            "fenced": catalog.get(FENCED) or (mount and _declared_dead(store)),
             "error": catalog.get(ERROR),
         }
 
@@ -154,7 +154,7 @@ def _nodes(store: Store) -> list[dict[str, Any]]:
         ]
 
 
-def _burial(store: Store) -> str | None:
+def _declared_dead(store: Store) -> str | None:
     try:
         store.catalog.nodes.check()
     except DeclaredDead as error:
@@ -167,7 +167,7 @@ def _is_inside(store: Store, url: str) -> bool:
 
 
 def _eta(store: Store, waiting: int, rate: float | None) -> float | None:
-    """Seconds until the backlog is durable. None while nothing uploads, or before anything has."""
+    """Estimate the seconds until the backlog is durable. None if nothing is uploading, or ever has."""
     if not waiting:
         return 0.0
     if not (rate and store.is_mounted) or store.catalog.get(ERROR) or store.catalog.get(FENCED):
@@ -177,7 +177,7 @@ def _eta(store: Store, waiting: int, rate: float | None) -> float | None:
 
 
 def _stuck_files(store: Store) -> dict[bytes, str]:
-    """Why each file that cannot be uploaded cannot be, by path."""
+    """Return the files that cannot be uploaded, by path, each with the reason."""
     catalog = store.catalog
     causes = {v.id: "it was lost before it was uploaded" for v in catalog.versions.unstored() if v.is_lost}
     causes |= dict.fromkeys(unreadable(catalog), "the disk cannot read it")
@@ -185,7 +185,7 @@ def _stuck_files(store: Store) -> dict[bytes, str]:
 
 
 def _objectives(store: Store) -> Objectives:
-    """A mount may have had its objectives from variables that this process lacks."""
+    """Return the objectives in force. A mount may have them from variables that this process lacks."""
     own = objectives_of(store.settings)
     mounts = Objectives(*(store.is_mounted and store.catalog.get(OBJECTIVES)) or ())
     return Objectives(own.rpo or mounts.rpo, own.rto or mounts.rto)

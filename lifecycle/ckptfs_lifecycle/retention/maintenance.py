@@ -1,4 +1,4 @@
-"""What the mount does on a schedule."""
+"""The pruning and garbage collection that a mount does on a schedule."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ def maintain(
 ) -> None:
     """Apply the policies of config.toml, then collect garbage.
 
-    What goes wrong is logged, and kept in the fact "maintenance_error" until a later round goes well.
+    Errors are logged, and kept in MAINTENANCE_ERROR for `status` until a later round succeeds.
     """
     problems: list[str] = []
     try:

@@ -1,4 +1,4 @@
-"""Pins. A pin is on one save, and holds it even if the job deletes or overwrites it."""
+"""Pin and unpin checkpoints. A pin keeps one save, even if the job deletes or overwrites it."""
 
 from dataclasses import replace
 

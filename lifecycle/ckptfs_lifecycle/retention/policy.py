@@ -1,7 +1,7 @@
-"""Which of a run's checkpoints a policy keeps. Pure: no clock, no catalog.
+"""Decide which of a run's checkpoints a policy keeps. These functions use no clock and no catalog.
 
-"Newest" has two readings, by time and by step. They differ when a job was rolled back or its files were
-copied. Each rule is applied under both, and a checkpoint goes only if both readings let it go.
+"Newest" has two orderings, by time and by step. They differ when a job was rolled back or its files were
+copied. Each rule is applied under both, and a checkpoint is deleted only if neither keeps it.
 """
 
 import math
@@ -40,20 +40,20 @@ class Candidate:
     protected: tuple[str, ...] = ()
     """Why no policy may touch it, such as "pinned"."""
     weights_only: bool = False
-    """It has been thinned already."""
+    """Its optimizer state has already been dropped."""
 
 
 @dataclass(frozen=True)
 class Verdict:
     candidate: Candidate
     kept_by: tuple[str, ...]
-    """Empty if it may go."""
+    """Empty if the checkpoint may be deleted."""
     thin: bool
     """It is kept, and may lose its optimizer state."""
 
 
 def policy_for(run: str, policies: Iterable[Policy]) -> Policy | None:
-    """The first policy whose pattern matches the run's path. The mount's root is `.`."""
+    """Return the first policy whose pattern matches the run's path. The mount's root is `.`."""
     run = posixpath.normpath(run.strip("/"))
     return next((each for each in policies if each.path == run or fnmatchcase(run, each.path)), None)
 
@@ -90,8 +90,8 @@ def plan_prune(
 ) -> list[Verdict]:
     """Say for each checkpoint, in the order given, which rules keep it. `tz` None is local time."""
     _check_applies(candidates, policy)
-    readings = _readings(candidates)
-    good_readings = _readings([each for each in candidates if each.good])
+    readings = _orderings(candidates)
+    good_readings = _orderings([each for each in candidates if each.good])
     reasons = {each.path: dict.fromkeys(each.protected) for each in candidates}
     for reading, good in zip(readings, good_readings, strict=True):
         for rule, kept in _rules(reading, good, policy, now, tz):
@@ -119,7 +119,7 @@ def plan_prune(
 
 
 def _check_applies(candidates: Sequence[Candidate], policy: Policy) -> None:
-    """A rule that cannot match anything is a mistake, and would delete what it was meant to keep."""
+    """Refuse a rule that cannot match anything, because it would delete what it was meant to keep."""
     good = [each for each in candidates if each.good]
     if good and policy.keep_best and not _best(good, policy):
         names = ", ".join(sorted({name for each in good for name in each.metrics})[:20])
@@ -135,8 +135,8 @@ def _check_applies(candidates: Sequence[Candidate], policy: Policy) -> None:
         )
 
 
-def _readings(candidates: Sequence[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
-    """Newest first, by time and by step. One that has no step keeps its place in time."""
+def _orderings(candidates: Sequence[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
+    """Sort newest first, by time and by step. A checkpoint with no step keeps its place in time."""
     by_time = sorted(candidates, key=lambda each: (each.time, each.step or 0, each.path), reverse=True)
     stepped = [each for each in by_time if each.step is not None]
     highest = iter(sorted(stepped, key=lambda each: each.step or 0, reverse=True))
@@ -146,7 +146,7 @@ def _readings(candidates: Sequence[Candidate]) -> tuple[list[Candidate], list[Ca
 def _rules(
     everything: list[Candidate], good: list[Candidate], policy: Policy, now: float, tz: tzinfo | None
 ) -> Iterator[tuple[str, list[Candidate]]]:
-    """Each rule's name with what it keeps under one reading. Both lists are newest first."""
+    """List each rule's name with what it keeps under one ordering. Both lists are newest first."""
     yield NEWEST_GOOD, good[:1]
     if not policy.selects:
         yield "no keep rule" if policy.max_size is None else "max-size", everything
@@ -180,7 +180,7 @@ def _moment(time: float, tz: tzinfo | None) -> datetime:
 
 
 def _best(newest_first: list[Candidate], policy: Policy) -> list[Candidate]:
-    """Best first; of equals, the newer."""
+    """Sort by the metric, best first. The newer checkpoint wins a tie."""
     metric = policy.metric or ""
     scored = [each for each in newest_first if math.isfinite(each.metrics.get(metric, math.nan))]
     return sorted(scored, key=lambda each: each.metrics[metric], reverse=policy.mode == "max")

@@ -1,4 +1,4 @@
-"""What no policy may touch, and why."""
+"""Find the checkpoints that no policy may delete, and say why."""
 
 import os
 import stat
@@ -29,7 +29,7 @@ def links_in(store: Store) -> Links:
 
 
 def pointer_candidates(store: Store, run: bytes) -> dict[bytes, tuple[int | None, bytes | None]]:
-    """What might be a pointer in a run. Cheap enough to compare inside the transaction that deletes."""
+    """List a run's possible pointers. This is cheap enough to repeat in the transaction that deletes."""
 
     def may_point(name: bytes, inode: Inode) -> bool:
         return stat.S_ISLNK(inode.mode) or (inode.is_file and may_be_text_pointer(name, inode.size))
@@ -43,15 +43,15 @@ def pointer_candidates(store: Store, run: bytes) -> dict[bytes, tuple[int | None
 def protections(
     store: Store, contents: Contents, run: bytes, shown: Sequence[Generation], links: Links
 ) -> dict[bytes, tuple[str, ...]]:
-    """The reasons for each of a run's visible generations, by path."""
+    """Return the reasons to keep each of a run's visible generations, by path."""
     catalog, reasons = store.catalog, defaultdict[bytes, list[str]](list)
     for pointer in pointers_in(store, contents, run):
         name = show(join(run, os.fsencode(pointer.name)))
         reasons[join(run, os.fsencode(pointer.target))].append(f"named by {name}")
     best = _best_of_run(store, contents, run)
-    goods = []
+    good_by_series = []
     for series in ranking.in_series(g for g in shown if g.run == run):
-        goods.append(good := [g for g in series if ranking.is_good(catalog, g)])
+        good_by_series.append(good := [g for g in series if ranking.is_good(catalog, g)])
         durable = ranking.newest_durable(catalog, good)
         for g in durable:
             reasons[g.path].append("newest durable")
@@ -63,7 +63,7 @@ def protections(
         ]
     for name in best:
         reasons[join(run, os.fsencode(name))].append("best model")
-    for g, partner in _awaited(goods):
+    for g, partner in _still_paired(good_by_series):
         reasons[g.path].append(f"saved with {show(partner.path)}")
     open_under = {above for path in still_open(store) for above in lineage(path)}
     for g in shown:
@@ -73,12 +73,14 @@ def protections(
     return {g.path: tuple(dict.fromkeys(reasons[g.path])) for g in shown}
 
 
-def _awaited(goods: Sequence[Sequence[Generation]]) -> Iterator[tuple[Generation, Generation]]:
-    """The last but one of a series, with a series that has got only as far as its step.
+def _still_paired(good_by_series: Sequence[Sequence[Generation]]) -> Iterator[tuple[Generation, Generation]]:
+    """Pair each series' second newest save with the newest of another series that is still at that step.
 
     `model-N.pt` and `optimizer-N.pt`, or a file for each rank, may be of no use without each other.
     """
-    counted = ([g for g in good if g.facts.step is not None and "*" in g.facts.series] for good in goods)
+    counted = (
+        [g for g in good if g.facts.step is not None and "*" in g.facts.series] for good in good_by_series
+    )
     ordered = [sorted(series, key=ranking.by_step) for series in counted if series]
     heads = {series[-1].facts.step: series[-1] for series in ordered}
     for *_, before, last in (series for series in ordered if len(series) > 1):
@@ -87,14 +89,14 @@ def _awaited(goods: Sequence[Sequence[Generation]]) -> Iterator[tuple[Generation
 
 
 def _is_pinned(store: Store, generation: Generation) -> bool:
-    """Editing a file leaves the pin on the save as it was. That protects the edited one too."""
+    """Whether the save is pinned, or is an edited form of a pinned save."""
     now = generation.versions().items()
     pins = (g for g in store.catalog.generations.at(generation.path) if g.facts.pinned)
     return generation.facts.pinned or any(not now.isdisjoint(g.versions().items()) for g in pins)
 
 
 def _best_of_run(store: Store, contents: Contents, run: bytes) -> list[str]:
-    """Hugging Face's `save_state` writes the trainer's state beside the checkpoints."""
+    """Read the best checkpoint from the state that Hugging Face's `save_state` writes into the run."""
     inode = store.catalog.tree.resolve(join(run, _RUN_STATE))
     if inode is None or inode.version is None:
         return []

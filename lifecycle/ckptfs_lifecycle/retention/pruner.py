@@ -1,4 +1,4 @@
-"""Pruning: take out of the tree the checkpoints that no rule keeps. gc frees them after the grace time."""
+"""Remove from the tree the checkpoints that no rule keeps. gc frees them after the grace time."""
 
 import os
 import time
@@ -72,8 +72,10 @@ def prune(
                 plans.append((run, _plan(store, contents, run, runs[run], policy, links)))
             except (UsageError, Damaged) as error:
                 result.problems.append(error)
-        given_up = [_give_up(g) for g in everything if quarantined and g.state is State.QUARANTINED]
-        result.decisions = [decision for _, plan in plans for decision in plan] + given_up
+        discarded = [
+            _delete_quarantined(g) for g in everything if quarantined and g.state is State.QUARANTINED
+        ]
+        result.decisions = [decision for _, plan in plans for decision in plan] + discarded
         if measure:
             result.freed_bytes = _freed_bytes(store, result.decisions)
         if not dry_run:
@@ -81,7 +83,7 @@ def prune(
                 for decision in (each for each in plan if each.action != "keep"):
                     _apply(store, decision, run, signs[run])
             for g in (
-                d.generation for d in given_up if d.action == "delete" and not d.generation.facts.pruned
+                d.generation for d in discarded if d.action == "delete" and not d.generation.facts.pruned
             ):
                 store.catalog.generations.save(
                     replace(g, state_at=time.time(), facts=replace(g.facts, pruned=True))
@@ -90,11 +92,11 @@ def prune(
 
 
 def _runs(store: Store, top: bytes, generations: list[Generation]) -> dict[bytes, list[Generation]]:
-    """The visible generations by the run that governs them. A policy needs all of a run."""
+    """Group the visible generations by the run that governs them. A policy needs all of a run."""
     runs = defaultdict[bytes, list[Generation]](list)
     around = [g for above in lineage(top)[:-1] for g in store.catalog.generations.at(above)]
     for g in (g for g in generations + around if g.visible):
-        if not within(run := weights_only.home_of(g.run), top):
+        if not within(run := weights_only.governing_run(g.run), top):
             raise UsageError(f"{show(top)} is only part of a run. Give the run, {show(run)}.")
         runs[run].append(g)
     return dict(sorted(runs.items()))
@@ -132,7 +134,7 @@ def _plan(
     return decisions
 
 
-def _give_up(generation: Generation) -> Decision:
+def _delete_quarantined(generation: Generation) -> Decision:
     return (
         Decision(generation, "keep", ("pinned",))
         if generation.facts.pinned
@@ -141,7 +143,7 @@ def _give_up(generation: Generation) -> Decision:
 
 
 def _apply(store: Store, decision: Decision, run: bytes, pointer_candidates: object) -> None:
-    """One transaction a checkpoint, so that no cut and no crash sees half of one."""
+    """Delete or thin each checkpoint in one transaction, so that no snapshot or crash sees half of it."""
     generation = decision.generation
     try:
         with store.catalog.write():
@@ -157,7 +159,7 @@ def _apply(store: Store, decision: Decision, run: bytes, pointer_candidates: obj
 
 
 def _freed_bytes(store: Store, decisions: list[Decision]) -> int:
-    """Checkpoints that were deleted before are left out of both sides: they go no later than these."""
+    """Estimate what gc will free. Checkpoints deleted earlier are left out: they expire no later."""
     catalog, garbage = store.catalog, Garbage(store.catalog)
     going = [d for d in decisions if d.action != "keep"]
     if not going:

@@ -1,4 +1,4 @@
-"""Dropping a checkpoint's optimizer state.
+"""Thin a checkpoint, which means dropping its optimizer state.
 
 What is left moves to RUN/weights-only/, since a framework would resume from it with a fresh optimizer.
 There it is a checkpoint of that directory, so it can be listed, pinned and undeleted like any other,
@@ -19,8 +19,8 @@ from ckptfs_lifecycle.checkpoints.ranking import WEIGHTS_ONLY
 from ckptfs_lifecycle.layouts import Layouts
 
 
-def home_of(run: bytes) -> bytes:
-    """The run whose policy governs the checkpoints in this directory."""
+def governing_run(run: bytes) -> bytes:
+    """Return the run whose policy governs the checkpoints in this directory."""
     above, name = split(run)
     return above if name == WEIGHTS_ONLY else run
 
@@ -30,7 +30,7 @@ def thinned_path(generation: Generation) -> bytes:
 
 
 def optimizer_files(store: Store, contents: Contents, generation: Generation) -> list[bytes]:
-    """The files that thinning would drop. None if the layout has none, or the new name is taken."""
+    """List the files that thinning would drop. There are none if the new name is taken."""
     tree, path = store.catalog.tree, thinned_path(generation)
     directory = tree.resolve(split(path)[0])
     if tree.resolve(path) or (directory and not directory.is_dir):
@@ -41,7 +41,10 @@ def optimizer_files(store: Store, contents: Contents, generation: Generation) ->
 
 
 def thin(store: Store, generation: Generation, dropped: list[bytes]) -> None:
-    """The whole checkpoint counts as pruned, and can be undeleted. The caller is inside `surveyed`."""
+    """Move the weights to weights-only/. The caller must be inside `surveyed`.
+
+    The full checkpoint counts as pruned, and can be undeleted.
+    """
     catalog, tree, path = store.catalog, store.catalog.tree, thinned_path(generation)
     with catalog.write():
         inodes = moving.unchanged(store, generation)

@@ -1,4 +1,4 @@
-"""Copying files into a volume without a mount. They are packed where they lie, and arrive cold."""
+"""Copy files into a volume without a mount. They are uploaded from the source, and get no local copy."""
 
 import os
 import stat
@@ -80,7 +80,7 @@ def import_tree(
 
 
 def _existing(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
-    """What the volume has at the items' paths. The first item is the top, and each follows its directory."""
+    """Look up the items' paths in the volume. The first item is the top, and each follows its parent."""
     tree, names = store.catalog.tree, defaultdict(list)
     for directory, name in (split(item.path) for item in items[1:]):
         names[directory].append(name)
@@ -145,7 +145,7 @@ def _entry(item: _Item, version: int | None) -> Entry:
 
 
 def _place(store: Store, items: list[_Item], entries: list[Entry]) -> None:
-    """Every save waits for this, so what is new takes no statement of its own."""
+    """Put the items into the tree. Every save waits for this, so new entries are inserted in bulk."""
     catalog, layouts = store.catalog, Layouts(store.settings.layouts)
     existing, graft = _check_places(store, items), Graft(catalog)
     above = split(items[0].path)[0]

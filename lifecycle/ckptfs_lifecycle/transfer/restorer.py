@@ -1,4 +1,4 @@
-"""Copying files out of a volume without a mount.
+"""Copy files out of a volume without a mount.
 
 The copy is built beside its destination and takes that name only when it is whole. Every name has
 been checked by the catalog, and every directory that is written into was made here, so nothing can
@@ -31,7 +31,7 @@ def restore(
     store: Store, path: bytes, destination: Path, tell: Notify, progress: Progress | None = None
 ) -> tuple[int, int]:
     """Make `destination` the copy of `path`. Return how many files and bytes that is."""
-    with store.catalog.lock(Lock.RESTORE, shared=True):  # While nobody has it, gc may release our holds.
+    with store.catalog.lock(Lock.RESTORE, shared=True):  # Without this lock, gc may drop our references.
         return _restore(store, path, destination, tell, progress)
 
 
@@ -41,7 +41,7 @@ def _restore(
     survey(store)
     holder = b"restore " + uuid.uuid4().bytes
     try:
-        entries = _held_entries(store, path, holder, tell)
+        entries = _referenced_entries(store, path, holder, tell)
         in_place = _check_destination(destination, stat.S_ISDIR(entries[b""].mode))
         destination.parent.mkdir(parents=True, exist_ok=True)
         draft = (destination if in_place else destination.parent) / f".ckptfs-restore-{uuid.uuid4().hex[:8]}"
@@ -63,8 +63,8 @@ def _restore(
     return len(versions), total
 
 
-def _held_entries(store: Store, path: bytes, holder: bytes, tell: Notify) -> dict[bytes, Entry]:
-    """The tree at `path`, as a snapshot would show it. Its versions are held for `holder`."""
+def _referenced_entries(store: Store, path: bytes, holder: bytes, tell: Notify) -> dict[bytes, Entry]:
+    """Return the tree at `path`, as a snapshot would show it, and keep its versions for `holder`."""
     catalog = store.catalog
     with store.catalog.lock(Lock.REAP):
         with catalog.read():
@@ -93,7 +93,7 @@ def _held_entries(store: Store, path: bytes, holder: bytes, tell: Notify) -> dic
 
 
 def _check_destination(destination: Path, is_dir: bool) -> bool:
-    """Return whether it is an empty directory, to be filled where it stands."""
+    """Refuse a destination that is in use. Return whether it is an empty directory, to fill in place."""
     if is_dir and destination.is_dir() and not any(destination.iterdir()):
         return True
     if os.path.lexists(destination):
@@ -141,7 +141,7 @@ def _build(
 def _fill(
     store: Store, fetcher: Fetcher, version: Version, path: bytes, fd: int, step: Callable[[int], None]
 ) -> None:
-    """From the hot file if that is sound, else from the remote."""
+    """Write one file, from the hot file if that is intact, and otherwise from the remote."""
     catalog = store.catalog
     if version.elsewhere:
         await_upload(store, version)
@@ -178,7 +178,7 @@ def _rename(draft: Path, destination: Path, *, in_place: bool) -> None:
 
 
 def _set_attributes(entries: dict[bytes, Entry], top: Path) -> None:
-    """Contents before their directory, which may become read-only."""
+    """Set modes and times, on a directory's contents first, because it may become read-only."""
     for name, entry in reversed(entries.items()):
         target = top / os.fsdecode(name)
         if os.geteuid() == 0:

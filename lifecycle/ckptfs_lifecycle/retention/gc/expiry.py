@@ -8,7 +8,7 @@ from ckptfs.catalog.catalog import Catalog
 from ckptfs.model import lineage
 from ckptfs.repository.generation import Generation, State
 from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.retention.weights_only import home_of
+from ckptfs_lifecycle.retention.weights_only import governing_run
 
 
 def _has_run(catalog: Catalog, generation: Generation) -> bool:
@@ -28,15 +28,15 @@ def abandoned(catalog: Catalog, now: float) -> list[Generation]:
 def expired(catalog: Catalog, now: float, grace: float) -> list[Generation]:
     @cache
     def last_good(run: bytes) -> set[int]:
-        if home_of(run) != run:
+        if governing_run(run) != run:
             return set()
         return ranking.last_good(catalog, run) | ranking.newest_on_disk(catalog, run)
 
     with catalog.read():
-        given_up = [g for g in catalog.generations.in_state(State.QUARANTINED) if g.facts.pruned]
+        discarded = [g for g in catalog.generations.in_state(State.QUARANTINED) if g.facts.pruned]
         return [
             g
-            for g in (*catalog.generations.in_state(State.DELETED), *given_up, *abandoned(catalog, now))
+            for g in (*catalog.generations.in_state(State.DELETED), *discarded, *abandoned(catalog, now))
             if (not grace or g.state_at <= now - grace)
             and not g.facts.pinned
             and g.id not in last_good(g.run)

@@ -24,7 +24,7 @@ class Finding:
     def of_error(
         cls, check: str, error: Exception, subject: str | None = None, state: State = "fail"
     ) -> Self:
-        """An error's last sentence says what to do."""
+        """Make a finding of an error. The error's last sentence becomes the remedy."""
         cause, _, remedy = str(error).rpartition(". ")
         return cls(check, state, f"{cause}." if cause else remedy, remedy if cause else None, subject)
 
@@ -34,5 +34,5 @@ def rate(speed: int) -> str:
 
 
 def nearest_directory(path: Path) -> Path:
-    """`path`, or the directory in which it would be made."""
+    """Return `path`, or the directory in which it would be made."""
     return next(above for above in (path, *path.parents) if above.is_dir())

@@ -1,4 +1,4 @@
-"""This machine: FUSE, passthrough, the store's disk and the GPU."""
+"""Check this machine: FUSE, passthrough, the store's disk and the GPU."""
 
 import os
 import shutil
@@ -59,7 +59,7 @@ def check_disk(store: Path, largest_checkpoint: int) -> Iterator[Finding]:
     try:
         check_place(store)
         free = shutil.disk_usage(disk).free
-        room = _judge_room(store, free, largest_checkpoint)
+        room = _check_room(store, free, largest_checkpoint)
         speed = _write_speed(disk, blocks) if (blocks := min(_MAX_BLOCKS, free // 8 // _BLOCK)) else None
     except CkptfsError as error:
         yield Finding.of_error("disk", error)
@@ -77,7 +77,7 @@ def check_disk(store: Path, largest_checkpoint: int) -> Iterator[Finding]:
     yield Finding("disk speed", "warn" if slow else "ok", found, remedy, figures={"write": speed})
 
 
-def _judge_room(store: Path, free: int, largest: int) -> Finding:
+def _check_room(store: Path, free: int, largest: int) -> Finding:
     mount = mounttable.containing(store)
     kind = mount.type if mount else "an unknown file system"
 
@@ -100,7 +100,7 @@ def _judge_room(store: Path, free: int, largest: int) -> Finding:
 
 
 def _write_speed(directory: Path, blocks: int) -> int:
-    """The file has no name, so nothing stays even after a kill."""
+    """Measure the disk with an unnamed file, so that nothing stays even after a kill."""
     block, written = os.urandom(_BLOCK), 0
     with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
         started = time.perf_counter()
@@ -113,7 +113,7 @@ def _write_speed(directory: Path, blocks: int) -> int:
 
 
 def check_gpu(settings: Settings) -> Finding:
-    """Opening a device takes memory from the job on it, so that happens only if a mount would do it too."""
+    """Try the GPU, but only if a mount would use it: opening a device takes memory from its job."""
     if settings.accel == "cpu":
         return Finding("gpu", "skip", "accel is cpu. Add --accel cuda to try the GPU.")
     from ckptfs_accel import AccelError, open_backend

@@ -1,4 +1,4 @@
-"""One remote: what it holds, what it allows, and how fast it is.
+"""Check one remote: what it holds, what it allows, and how fast it is.
 
 Trials use keys under tmp/ that no volume refers to, and that gc sweeps if this process is killed.
 """
@@ -27,7 +27,7 @@ _SMALL, _LARGE, _STREAMS = 1 << 20, 8 << 20, 4
 
 
 def check_remote(spec: RemoteSpec, volume: str | None, *, is_primary: bool, write: bool) -> Iterator[Finding]:
-    """`volume` is the one that it should hold, if that is known. A replica may still be empty."""
+    """Check a remote that should hold `volume`, if that is known. A replica may still be empty."""
     needed = volume is not None and is_primary
     for finding in _check(spec, volume, needed=needed, write=write):
         yield replace(finding, subject=spec.url)
@@ -86,7 +86,7 @@ def _contents(spec: RemoteSpec, volume: str | None, *, needed: bool) -> Finding:
 
 
 def _place_to_try(spec: RemoteSpec, stack: ExitStack) -> RemoteSpec:
-    """A directory that has no tmp/ gets none: the trial runs in one of its own on the same disk."""
+    """Choose where to try writes, so that a directory remote is left as it was found."""
     if not spec.is_directory or Path(spec.url, "tmp").is_dir():
         return spec
     root = Path(spec.url)
@@ -126,7 +126,7 @@ def _try_writes(spec: RemoteSpec, cap: int | None) -> Iterator[Finding]:
 
 
 def _try_without_deletes(spec: RemoteSpec, remote: Remote, key: str) -> list[Finding]:
-    """Whatever is written stays, so this writes a few bytes."""
+    """Try a remote that refuses deletes. Whatever is written stays, so this writes only a few bytes."""
     exclusive = refuses_overwrites(remote, key)
     found = "It can be written and read back, but not deleted from. Saves work, and gc frees nothing."
     remedy = "If that is meant, run `ckptfs gc` now and then with credentials that may delete."
@@ -146,7 +146,7 @@ def _conditional(spec: RemoteSpec, *, exclusive: bool) -> Finding:
 
 
 def _speed(remote: Remote, keys: list[str], cap: int | None) -> Finding:
-    """One small object first, so that a slow link is not given the large ones."""
+    """Measure the link. One small object goes first, so that a slow link is spared the large ones."""
     up, down = _round_trip(remote, keys[:1], _SMALL)
     if min(up, down) > _SMALL:
         up, down = _round_trip(remote, keys, _LARGE)

@@ -1,4 +1,4 @@
-"""Restoring the newest checkpoint as a new node would: from one remote, with nothing of the store's.
+"""Restore the newest checkpoint as a new node would: from one remote, with no local data.
 
 The remote is only read, and no lease is taken. The store, where there is one, gives its settings, says what
 the remote ought to hold, and is told the result.
@@ -68,7 +68,7 @@ class Outcome:
 
 
 def drill(
-    home: Store | None,
+    own_store: Store | None,
     url: str | None,
     flags: Mapping[str, object],
     top: bytes = b"",
@@ -78,15 +78,15 @@ def drill(
     timeout: float | None = None,
     progress: Progress | None = None,
 ) -> Outcome:
-    """Drill `url`, by default the primary of `home`. What fails is in the outcome; wrong usage is raised."""
-    settings = home.settings if home else load_settings(Path(os.devnull), flags)
-    known = specs_in_use(home) if home else []
+    """Drill `url`, by default the primary of `own_store`. Only wrong usage is raised."""
+    settings = own_store.settings if own_store else load_settings(Path(os.devnull), flags)
+    known = specs_in_use(own_store) if own_store else []
     spec = next((s for s in (*known, *settings.remotes) if url in (None, s.url)), None) or RemoteSpec(
         url or ""
     )
     parent = scratch.choose(scratch_dir, spec.url)
     outcome = Outcome(spec.url, objectives_of(settings).rto)
-    ours = home if spec in known else None
+    ours = own_store if spec in known else None
     expected = ours and last_snapshot(ours.catalog)  # Before the remote is read, as saves may go on.
     try:
         with ExitStack() as stack:
@@ -120,14 +120,14 @@ def _new_node(spec: RemoteSpec, settings: Settings, outcome: Outcome, *, expecte
     with ExitStack() as stack:
         try:
             store = stack.enter_context(stores.reading(None, {"remote": [spec]}, outcome.notes.append))
-        except UsageError as error:  # A remote that the store has written to is no slip of the pen.
+        except UsageError as error:  # If the store has written to this remote, the URL is no typo.
             raise CkptfsError(str(error)) if expected else error from None
         store.settings = replace(store.settings, layouts=settings.layouts, read_timeout=settings.read_timeout)
         yield store
 
 
 def _compare(store: Store, expected: Snapshot, outcome: Outcome, *, is_primary: bool) -> None:
-    """An older snapshot restores without complaint, so only the store can tell that a newer one is lost."""
+    """Fail if the remote has lost a snapshot. An older one restores well, so only the store can tell."""
     found = last_snapshot(store.catalog)
     if store.catalog.get(VOLUME) != expected.volume:
         raise Damaged("It holds another volume than the store's. Check the remote's address.")
@@ -140,7 +140,7 @@ def _compare(store: Store, expected: Snapshot, outcome: Outcome, *, is_primary: 
 
 
 def _newest(store: Store, top: bytes, outcome: Outcome) -> Checkpoint:
-    """The checkpoint that a job would resume from. Falling back past lost data is no pass."""
+    """Return the checkpoint that a job would resume from. Fail if a newer one has lost data."""
     bad = [c for c in reports.list_checkpoints(store, top) if c.state == "damaged" or c.nans]
     newest = reports.latest(store, top)
     for later in (c for c in bad if c.run == newest.run and _order(c) >= _order(newest)):
@@ -156,7 +156,7 @@ def _order(checkpoint: Checkpoint) -> tuple[int, str]:
 
 
 def _verify(store: Store, path: bytes, copy: Path) -> None:
-    """Each chunk was checked as it arrived. This checks the files that they made."""
+    """Check the restored files. Their chunks were already checked as they arrived."""
     catalog = store.catalog
     generation = next(g for g in catalog.generations.at(path) if g.visible)
     for name, number in generation.versions().items():

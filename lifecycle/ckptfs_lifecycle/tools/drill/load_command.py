@@ -1,4 +1,4 @@
-"""The user's load command. It is an argv, and no shell ever sees a checkpoint's name."""
+"""Run the user's load command. It is an argv, and no shell ever sees a checkpoint's name."""
 
 import os
 import re
@@ -23,7 +23,7 @@ class Loaded(NamedTuple):
 
 
 def arguments(command: Sequence[str], checkpoint: Path) -> list[str]:
-    """Only `{}` and `NAME={}` are filled in, so a name never becomes part of a `-c` script."""
+    """Put the path into the command, only at `{}` and `NAME={}`, so it never joins a `-c` script."""
     if not any(_PLACE.fullmatch(word) for word in command[1:]):
         return [*command, str(checkpoint)]
     filled = (word[:-2] + str(checkpoint) if _PLACE.fullmatch(word) else word for word in command[1:])
@@ -31,7 +31,7 @@ def arguments(command: Sequence[str], checkpoint: Path) -> list[str]:
 
 
 def load(command: Sequence[str], checkpoint: Path, timeout: float | None) -> Loaded:
-    """Run it to its end, and leave none of its processes behind."""
+    """Run the command to its end, and leave none of its processes behind."""
     problem = None
     with tempfile.TemporaryFile() as output:
         try:

@@ -20,7 +20,7 @@ _INSIDE = "restored"
 
 
 def choose(given: str | None, remote: str) -> Path:
-    """The default is not /tmp, which is often memory."""
+    """Choose the directory to restore into. The default is not /tmp, which is often in memory."""
     parent = absolute(given or os.environ.get("TMPDIR") or "/var/tmp")
     mount = mounttable.containing(parent)
     if mount and mount.type == mounttable.FS_TYPE:
@@ -35,7 +35,7 @@ def choose(given: str | None, remote: str) -> Path:
 
 
 def check_room(parent: Path, size: int) -> None:
-    """On a disk that a mount saves to, leave its reserve and room for one more save."""
+    """Refuse if there is too little room. A mount's disk must keep its reserve and one more save."""
     usage, device = shutil.disk_usage(parent), parent.stat().st_dev
     needed, beside = size, ""
     for mount in (each for each in mounttable.mounts() if each.type == mounttable.FS_TYPE):
@@ -52,7 +52,7 @@ def check_room(parent: Path, size: int) -> None:
 
 @contextmanager
 def space(parent: Path) -> Iterator[Path]:
-    """An empty directory for the length of the block. It first removes what killed drills left."""
+    """Yield an empty temporary directory, after removing those that killed drills left."""
     for old in parent.glob(f"{_PREFIX}*/{_INSIDE}"):
         with suppress(OSError), _holding(old.parent) as fd:
             if os.fstat(fd).st_uid == os.geteuid():

@@ -28,8 +28,8 @@ def from_settings(settings: Settings) -> dict[str, Value]:
 
 
 def from_store(store: Store, top: bytes) -> tuple[str | None, dict[str, Value], Policy | None]:
-    """Of the runs at or below `top`, the one saved last: its name, the inputs, and its policy."""
-    list_checkpoints(store, top)  # It judges what has changed, and refuses a path that is not there.
+    """Return the name, inputs and policy of the run at or below `top` that saved last."""
+    list_checkpoints(store, top)  # This validates what has changed, and refuses a missing path.
     everything = history.saves(store, top)
     run = everything[-1].run if everything else None
     saves = [save for save in everything if save.run == run and save.size][-_RECENT:]
@@ -49,14 +49,14 @@ def from_store(store: Store, top: bytes) -> tuple[str | None, dict[str, Value], 
 
 
 def _median(name: str, numbers: Sequence[float], of: str) -> Measured:
-    """The median, so that one outage or one pause does not colour the plan."""
+    """Use the median, so that one outage or one pause does not distort the plan."""
     if numbers := [number for number in numbers if number > 0]:
         detail = f"one {of}" if len(numbers) == 1 else f"median of {len(numbers)} {of}s"
         yield name, Value(median(numbers), HISTORY, detail)
 
 
 def from_saves(saves: Sequence[Save], ratio: float) -> Measured:
-    """Checkpoints of one step, such as a numbered file and `last.ckpt`, are one save."""
+    """Measure inputs from saves. Checkpoints of one step, such as `9.ckpt` and `last.ckpt`, are one."""
     steps = [list(same) for _, same in groupby(saves, lambda s: s.step if s.step is not None else s)]
     firsts = [step[0] for step in steps]
     yield from _median("size", [sum(save.size for save in step) for step in steps], "save")
@@ -70,8 +70,9 @@ def from_saves(saves: Sequence[Save], ratio: float) -> Measured:
 
 
 def from_starts(starts: Sequence[Start], alive_at: float) -> Measured:
-    """A job failed if it exited with an error, or never ended and the store was mounted again.
+    """Measure failures and restarts from the history of jobs and mounts.
 
+    A job failed if it exited with an error, or never ended and the store was mounted again.
     Where no job went through `ckptfs run`, every mount after the first is taken for a failure.
     """
     jobs = [start for start in starts if start.kind == "job"]

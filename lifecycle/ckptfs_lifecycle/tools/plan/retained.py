@@ -9,7 +9,7 @@ _PERIODS = {"keep_hourly": HOUR, "keep_daily": DAY, "keep_weekly": 7 * DAY, "kee
 
 
 def retained(policy: Policy, saves: int, interval: float, size: float, steps_per_save: int = 1) -> int:
-    """The count after `saves` saves. It errs high: the best ones are taken to be kept by no other rule.
+    """Count what is kept of `saves` saves. This errs high: it assumes no other rule keeps the best.
 
     `plan_prune` would say the same, but a long run has millions of saves. Here save 0 is the newest, and
     it falls at the end of an hour, a day, a week and a month.
