@@ -9,6 +9,7 @@ from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.generations import Generations
 from ckptfs.catalog.handles import Handles
+from ckptfs.catalog.jobs import Jobs
 from ckptfs.catalog.nodes import ClusterNodes, Nodes
 from ckptfs.catalog.published import Published
 from ckptfs.catalog.state import VOLUME
@@ -28,6 +29,7 @@ class Catalog(Database):
         self.versions = Versions(self, self.chunks)
         self.handles = Handles(self)
         self.generations = Generations(self)
+        self.jobs = Jobs(self)
         self.changes = Changes(self)
         self.published = Published(self)
 

@@ -24,7 +24,10 @@ def _read(*names: str) -> str:
     return "\n;".join(Path(__file__).with_name(name).read_text() for name in names)
 
 
-STEPS = [Step(_read("tree.sql", "chunks.sql"), postgres=_read("cluster.sql"))]
+STEPS = [
+    Step(_read("tree.sql", "chunks.sql"), postgres=_read("cluster.sql")),
+    Step(_read("evidence.sql")),
+]
 """Only ever append. Users' catalogs have had the steps that were released, exactly as they were."""
 
 

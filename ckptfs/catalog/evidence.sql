@@ -1,0 +1,21 @@
+-- Who wrote what, and how they ended. origins.py and jobs.py describe the values.
+
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,     -- random, since snapshots carry it to other catalogs
+    node BIGINT NOT NULL,
+    ending TEXT NOT NULL,
+    started BIGINT NOT NULL,    -- an id from that moment
+    ended BIGINT,
+    process TEXT NOT NULL       -- the boot, pid and start time of its leader
+);
+
+ALTER TABLE inodes ADD COLUMN job BIGINT;
+ALTER TABLE inodes ADD COLUMN pid BIGINT;
+ALTER TABLE inodes ADD COLUMN marks BIGINT;
+ALTER TABLE versions ADD COLUMN job BIGINT;
+ALTER TABLE versions ADD COLUMN pid BIGINT;
+ALTER TABLE versions ADD COLUMN marks BIGINT;
+
+ALTER TABLE generations ADD COLUMN evidence TEXT;
+ALTER TABLE generations ADD COLUMN settled BIGINT NOT NULL DEFAULT 0;  -- no job's ending can change its verdict
+CREATE INDEX generations_unsettled ON generations (id) WHERE settled = 0
