@@ -2,6 +2,15 @@
 
 from ckptfs.formats.base import ReadAt, Tensor
 from ckptfs.formats.chunker import MAX_PIECE, Piece, pieces
-from ckptfs.formats.detect import find_tensors, structure_fault
+from ckptfs.formats.detect import find_tensors, is_complete, structure_fault
 
-__all__ = ["MAX_PIECE", "Piece", "ReadAt", "Tensor", "find_tensors", "pieces", "structure_fault"]
+__all__ = [
+    "MAX_PIECE",
+    "Piece",
+    "ReadAt",
+    "Tensor",
+    "find_tensors",
+    "is_complete",
+    "pieces",
+    "structure_fault",
+]

@@ -53,8 +53,8 @@ def npz_tensors(source: Source, archive: zips.Archive) -> Iterator[Tensor]:
                 continue  # objects or strings, beside arrays that we can read
 
 
-def check_hdf5(source: Source) -> None:
-    """Check the file's length against the one in its superblock, which HDF5 rewrites last."""
+def hdf5_length(source: Source) -> int:
+    """Return the length in the superblock, which HDF5 rewrites last. It ignores any bytes after that."""
     lead = source.take(0, 16)
     version = lead[8]
     if version > 3:
@@ -65,5 +65,6 @@ def check_hdf5(source: Source) -> None:
     source.require(length)
     root_at = addresses + (5 if version < 2 else 3) * width
     root = int.from_bytes(source.take(root_at, width), "little")
-    if source.size > length or root >= length or (version == 3 and lead[11] & 1):
+    if root >= length or not any(source.take(root, 4)) or (version == 3 and lead[11] & 1):
         raise Torn("was never closed by HDF5")
+    return length

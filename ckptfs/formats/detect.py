@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from ckptfs.formats import arrays, safetensors, torch_files, zips
+from ckptfs.formats import arrays, json_text, pickles, safetensors, torch_files, zips
 from ckptfs.formats.base import MAX_ENTRIES, ReadAt, Source, Tensor, Torn, Unreadable, contained
 from ckptfs_accel import DType
 
 _HEAD = 32
+_TAIL = 4096
 _MAX_PICKLED = 32 << 20
 """The most bytes of pickles in all the archives of one file. Each archive of a .distcp has about 200."""
 _PICKLES = (".pkl", ".pickle", ".pdparams", ".pdopt")
@@ -42,6 +43,36 @@ def structure_fault(name: str, read: ReadAt, size: int) -> str | None:
     except Unreadable:
         pass
     return None
+
+
+def is_complete(name: str, read: ReadAt, size: int) -> bool:
+    """Whether the format proves that the file was written to its end. In doubt, it was not."""
+    with suppress(Unreadable), contained():
+        _check(name.lower(), Source(read, size).rationed())
+        return _has_its_end(name.lower(), Source(read, size).rationed())
+    return False
+
+
+def _has_its_end(name: str, source: Source) -> bool:
+    """Whether a file that `_check` passed is of a format whose end cannot be mistaken."""
+    head = source.head(_HEAD)
+    if head.startswith(zips.MAGIC):
+        return not name.endswith(".distcp")  # Another archive might have followed.
+    if head.startswith(arrays.HDF5_MAGIC):
+        return arrays.hdf5_length(source) == source.size
+    if head.startswith(_PICKLE_STARTS):
+        return torch_files.LEGACY_MAGIC in head or pickles.walk(source).end == source.size
+    if safetensors.matches(head):  # Its writer sets the length first, so what is unwritten reads as zeros.
+        last = max(safetensors.tensors(source), key=lambda tensor: (tensor.offset, tensor.size), default=None)
+        if last is None or last.offset + last.size != source.size:
+            return False
+        tail = min(last.size, _TAIL)
+        return any(source.take(source.size - tail, tail))
+    if name.endswith(".json") and head.lstrip().startswith((b"{", b"[")):
+        for _ in json_text.read(source, 0, source.size):
+            pass
+        return True
+    return False
 
 
 def _zip_tensors(source: Source) -> Iterator[Tensor]:
@@ -93,7 +124,7 @@ def _check(name: str, source: Source) -> None:
     elif head.startswith(arrays.NPY_MAGIC):
         arrays.npy_tensor(source)
     elif head.startswith(arrays.HDF5_MAGIC):
-        arrays.check_hdf5(source)
+        arrays.hdf5_length(source)
     elif head.startswith(_PICKLE_STARTS) and torch_files.LEGACY_MAGIC in head:
         torch_files.check_legacy(source)
     elif head.startswith(_PICKLE_STARTS) and name.endswith(_PICKLES):

@@ -16,7 +16,7 @@ from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 from ckptfs_lifecycle.checkpoints.finding import Sighting, found_of, listing
 from ckptfs_lifecycle.checkpoints.guard import LOST_LINK, is_resealed
 from ckptfs_lifecycle.checkpoints.lookback import Lookback, age, sealed
-from ckptfs_lifecycle.layouts import Layouts, Verdict
+from ckptfs_lifecycle.layouts import Inspection, Layouts
 
 
 class Ledger:
@@ -235,7 +235,7 @@ class Ledger:
             best=list(verdict.best),
             fault=verdict.fault,
             writing=facts.writing or code_of(verdict.fault) is FaultCode.UNREADABLE,  # So it is judged again.
-            by_comparison=verdict.by_comparison,
+            by_comparison=False,
             compared=compared,
         )
 
@@ -261,7 +261,7 @@ class Ledger:
         gained = grown.versions().keys() - half.versions().keys()
         if vouched.facts.compared and not (larger and gained & larger.versions().keys()):
             return  # It is something new, such as an export.
-        if (verdict := self._verdict(vouched, grown, None)).by_comparison:
+        if (verdict := self._verdict(vouched, grown, None)).fault:
             state = State.PARTIAL if vouched.visible else State.QUARANTINED
             with self._catalog.write():
                 self._save(replace(vouched, state=state, facts=replace(vouched.facts, fault=verdict.fault)))
@@ -270,19 +270,19 @@ class Ledger:
 
     def _verdict(
         self, generation: Generation, earlier: Generation | None, replaced: Generation | None
-    ) -> Verdict:
+    ) -> Inspection:
         listings = (
             listing(self._store, self._contents, g.files if g else {})
             for g in (generation, earlier, replaced)
         )
         try:
-            return self._layouts.judge(found_of(generation), *listings)
+            return self._layouts.inspect(found_of(generation), next(listings))
         except ReadFailed as error:
             if error.version in generation.versions().values():
-                return Verdict(FaultCode.UNREADABLE.value)
+                return Inspection(FaultCode.UNREADABLE.value)
             return self._verdict(generation, None, None)
         except Damaged as error:
-            return Verdict(str(error))
+            return Inspection(str(error))
 
 
 def _is_doubtful(generation: Generation) -> bool:

@@ -1,16 +1,16 @@
-"""Decide which paths are checkpoints, and which of those are whole, with pure functions of listings.
+"""Decide which paths are checkpoints, and what their files show, with pure functions of listings.
 
 What is particular to a framework is in `frameworks`, which says how to add one.
 """
 
 from collections.abc import Sequence
 
-from ckptfs_lifecycle.layouts import contents, locator, names, pointer_files, validate
+from ckptfs_lifecycle.layouts import contents, inspection, locator, names, pointer_files
 from ckptfs_lifecycle.layouts.custom import Custom, Description
 from ckptfs_lifecycle.layouts.frameworks import LAYOUTS
-from ckptfs_lifecycle.layouts.model import Case, Found, Has, Listing, Node, Pointer, Verdict
+from ckptfs_lifecycle.layouts.model import Case, Found, Has, Inspection, Listing, Node, Pointer
 
-__all__ = ["Found", "Has", "Layouts", "Listing", "Node", "Pointer", "Verdict"]
+__all__ = ["Found", "Has", "Inspection", "Layouts", "Listing", "Node", "Pointer"]
 
 # Under ZeRO stage 3 the model states are placeholders, and the weights are in the optimizer's shards.
 _NO_WEIGHTS = names.words("zero_pp_rank|rng_state|random_states|scheduler|scaler|tokenizer|spiece")
@@ -43,21 +43,15 @@ class Layouts:
                 if found := locator.directory(run, name, has):
                     return found
             elif names.is_checkpoint_file(name):
-                series, step, _ = names.parse(name)
-                return Found(path, run, "file", series, step, False)
+                parsed = names.parse(name)
+                return Found(path, run, "file", parsed.series, parsed.step, False)
         return None
 
-    def judge(
-        self, found: Found, listing: Listing, earlier: Listing | None = None, replaced: Listing | None = None
-    ) -> Verdict:
-        """Say whether the checkpoint is whole, and read its step and metrics.
-
-        `earlier` is the previous whole checkpoint of its series; `replaced` the last whole one at its path.
-        """
+    def inspect(self, found: Found, listing: Listing) -> Inspection:
+        """Say what the checkpoint's own files prove and lack, and read its step and metrics."""
         files = _files(listing)
         own = self._locate_custom(found.run, contents.base(found.path), "" not in files)
-        case = Case(found, files, _files(earlier), _files(replaced), _SHARD_FORMATS)
-        return validate.judge(case, own[0] if own else None)
+        return inspection.inspect(Case(found, files, _SHARD_FORMATS), own[0] if own else None)
 
     def optimizer_files(self, found: Found, listing: Listing) -> list[str]:
         """Return the files that hold only optimizer state, if the weights load without them."""
@@ -72,8 +66,8 @@ class Layouts:
         return next(((one, found) for one in self._custom if (found := one.locate(run, name, is_dir))), None)
 
 
-def _files(listing: Listing | None) -> Listing:
-    return {name: node for name, node in (listing or {}).items() if node.kind in ("file", "link")}
+def _files(listing: Listing) -> Listing:
+    return {name: node for name, node in listing.items() if node.kind in ("file", "link")}
 
 
 def _holds_weights(name: str, node: Node) -> bool:

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from ckptfs.formats import json_text, pickles, structure_fault, torch_files
+from ckptfs.formats import is_complete, json_text, pickles, structure_fault, torch_files
 from ckptfs.formats.base import Source, Torn, Unreadable
 from ckptfs_lifecycle.layouts import names
 from ckptfs_lifecycle.layouts.model import Fault, Listing, Node
@@ -19,6 +19,7 @@ _ADDED = names.words(
 _DONE = re.compile(r"[._]?(done|success|completed?|finished|committed|ready)(\.txt|\.marker)?", re.IGNORECASE)
 _OPTIMIZER = names.words(r"optim|optimizers?|opt_state|pdopt")
 _WEIGHTS = names.words(r"model|weights")
+_NEEDED = names.words(r"model|weights|params|optim|optimizer|scheduler|scaler|states?|ckpt|checkpoint")
 _LARGE = 64 << 10
 _MAX_KEYS = 10_000
 
@@ -42,16 +43,30 @@ def may_be_state(name: str) -> bool:
     return not is_done_marker(name)
 
 
-def is_payload(name: str, node: Node) -> bool:
+def holds_tensors(name: str, size: int) -> bool:
     """Whether the file holds training state, which each save writes anew."""
     if is_extra(name) or base(name) == "training_args.bin":
         return False
-    return name.lower().endswith(names.STATE_SUFFIXES) or (may_be_state(name) and node.size >= _LARGE)
+    return name.lower().endswith(names.STATE_SUFFIXES) or (may_be_state(name) and size >= _LARGE)
+
+
+def is_payload(name: str, node: Node) -> bool:
+    return holds_tensors(name, node.size)
+
+
+def proves_whole(name: str, node: Node) -> bool:
+    """Whether the file's format shows that it is complete, even if its writer never closed it."""
+    return node.kind == "file" and is_complete(name, node.read, node.size)
 
 
 def is_optimizer(name: str) -> bool:
     """Whether the file holds optimizer state and no weights. Megatron's model_optim_rng.pt holds both."""
     return any(_OPTIMIZER.search(part) and not _WEIGHTS.search(part) for part in name.split("/"))
+
+
+def mentions_optimizer(name: object) -> bool:
+    """Whether a file's name or a key in a file stands for optimizer state, perhaps among other things."""
+    return isinstance(name, str) and (name == "opt" or _OPTIMIZER.search(name) is not None)
 
 
 def directories(files: Iterable[str], pattern: re.Pattern[str]) -> list[str]:
@@ -73,13 +88,14 @@ def require(files: Listing, name: str, size: int = 0) -> Node:
 
 
 def require_intact(files: Listing, wanted: Iterable[str]) -> None:
+    """Raise `Fault` if a file of tensors is cut short. An empty one counts if its name says it is needed."""
     for name in sorted(wanted):
         node = files[name]
         if node.kind != "file" or not name.lower().endswith(names.STATE_SUFFIXES):
             continue
-        if not node.size and name.endswith(".bin"):
+        if not node.size and _NEEDED.search(base(name)):
             raise Fault(f"{name} is empty")
-        if fault := structure_fault(name, node.read, node.size):
+        if node.size and (fault := structure_fault(name, node.read, node.size)):
             raise Fault(fault)
 
 
@@ -133,6 +149,10 @@ def torch_fields(node: Node | None) -> dict[object, object]:
 
 def count(value: object) -> int | None:
     return value if type(value) is int and 0 <= value < 1 << 63 else None
+
+
+def first_absent(ranks: Container[int], total: int) -> int | None:
+    return next((rank for rank in range(total) if rank not in ranks), None)
 
 
 def numbers(values: Mapping[Any, object]) -> dict[str, float]:

@@ -1,12 +1,12 @@
 """A layout that the user described: a pattern for the name, files that must be there, and a marker."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Protocol
 
-from ckptfs_lifecycle.layouts import contents, names, parts
-from ckptfs_lifecycle.layouts.model import Case, Fault, Found, Layout
+from ckptfs_lifecycle.layouts import names
+from ckptfs_lifecycle.layouts.model import Case, Found, Lack, Layout
 
 
 class Description(Protocol):
@@ -30,7 +30,7 @@ class Custom:
         self.name, self.marker = description.name, description.marker
         self._pattern = re.compile(description.pattern)
         self._required = [*description.required, *filter(None, [description.marker])]
-        self.layout = Layout(self.name, check=self.check)
+        self.layout = Layout(self.name, expect=self.expect)
 
     def locate(self, run: str, name: str, is_dir: bool) -> Found | None:
         if self._required and not is_dir:
@@ -39,20 +39,15 @@ class Custom:
         match = self._pattern.fullmatch(final)
         if match is None:
             return None
-        series, step, _ = names.parse(final)
+        series, step, *_ = names.parse(final)
         if re.fullmatch(r"[0-9]{1,18}", match.groupdict().get("step") or ""):
             step = int(match["step"])
             series = names.parse(f"{final[: match.start('step')]} step0 {final[match.end('step') :]}").series
             series = series.replace(" step* ", "*")
         return Found(f"{run}/{name}" if run else name, run, self.name, series, step, final != name)
 
-    def check(self, case: Case) -> set[str]:
+    def expect(self, case: Case) -> Iterator[Lack]:
         for glob in self._required:
-            if not any(
-                fnmatchcase(name, glob) or name.startswith(f"{glob.rstrip('/')}/") for name in case.files
-            ):
-                raise Fault(f"{glob} is missing")
-        leftovers = parts.check(case)
-        payload = (name for name, node in case.files.items() if contents.is_payload(name, node))
-        contents.require_intact(case.files, (name for name in payload if name not in leftovers))
-        return leftovers
+            directory = f"{glob.rstrip('/')}/"
+            if not any(fnmatchcase(name, glob) or name.startswith(directory) for name in case.files):
+                yield Lack(f"{glob} is missing", is_commit=glob == self.marker)

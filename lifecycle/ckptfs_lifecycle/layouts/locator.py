@@ -22,7 +22,7 @@ def directory(run: str, name: str, has: Has) -> Found | None:
     evidence, layout = max(claims, key=lambda claim: claim[0])
     if evidence in (Evidence.NONE, Evidence.RUN) or (evidence < Evidence.CERTAIN and _is_run(candidate)):
         return None
-    series, step, _ = names.parse(candidate.final_name)
+    series, step, *_ = names.parse(candidate.final_name)
     staging = candidate.final_name != name
     return Found(candidate.path, run, layout.name, layout.series or series, step, staging)
 

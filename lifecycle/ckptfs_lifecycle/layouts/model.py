@@ -1,7 +1,7 @@
 """The values that layouts take and return. Paths are relative to the volume's root."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from string import digits
@@ -54,17 +54,18 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """The result of validating a checkpoint."""
+class Inspection:
+    """What a checkpoint's own files show. Only `fault` is proof; what it lacks may be meant."""
 
-    fault: str | None = None  # why it is not whole
-    mixed: bool = False  # it holds files of two saves; there is then a fault too
+    fault: str | None = None  # why it cannot load
+    lacks: str | None = None  # what its layout expects and it does not have
+    lacks_commit: bool = False  # it lacks the file that its layout writes last, or it has no tensors at all
+    has_optimizer: bool = False
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     best: tuple[str, ...] = ()  # the names in its run that it calls best
     layout: str = ""
-    by_comparison: bool = False  # its only fault is to have less than `earlier` had
-    foreign: bool = False  # it is named like a checkpoint but holds only reports or media
+    foreign: bool = False  # it is named like a checkpoint but holds no model, only reports or the like
 
 
 class Pointer(NamedTuple):
@@ -76,18 +77,11 @@ class Pointer(NamedTuple):
 
 
 class Case(NamedTuple):
-    """A checkpoint to validate, with the saves to compare it with. The listings hold no directories."""
+    """A checkpoint to inspect."""
 
     found: Found
-    files: Listing
-    earlier: Listing  # the previous whole checkpoint of the series; empty if there is none
-    replaced: Listing  # the last whole checkpoint at the same path; empty if there is none
-    shard_formats: Sequence["ShardFormat"]  # what `parts.check` looks for in each directory
-
-    @property
-    def before(self) -> Listing:
-        """The earlier save that best predicts which files this one should have."""
-        return self.earlier or self.replaced
+    files: Listing  # without its directories
+    shard_formats: Sequence["ShardFormat"]  # what `parts` looks for in each directory
 
 
 class Summary(NamedTuple):
@@ -97,14 +91,18 @@ class Summary(NamedTuple):
     step: int | None = None
     metrics: Mapping[str, float] = {}
     best: tuple[str, ...] = ()
+    has_optimizer: bool = False  # in a file whose name does not say so
 
 
 class Fault(Exception):
-    """The checkpoint is not whole."""
+    """The checkpoint provably cannot load."""
 
 
-class MissingFiles(Fault):
-    """The checkpoint lacks something that the one before it had."""
+class Lack(NamedTuple):
+    """Something that a layout expects and a checkpoint does not have."""
+
+    text: str
+    is_commit: bool = False  # it is the file that the layout writes last
 
 
 class Directory:
@@ -149,6 +147,8 @@ class ShardFormat(NamedTuple):
     """Matches the names of its files."""
     check: Callable[[Case, str], set[str]]
     """Like `Layout.check`, for the one directory with the given prefix."""
+    expect: Callable[[Case, str], Iterable[Lack]]
+    """Like `Layout.expect`, for that directory."""
 
 
 class PointerFile(NamedTuple):
@@ -169,9 +169,11 @@ class Layout:
     recognize: Callable[[Directory], Evidence] = lambda _: Evidence.NONE
     """Say from names alone whether a directory is a checkpoint. This runs during saves, so keep it cheap."""
     matches: Callable[[Case], bool] = lambda _: False
-    """Whether this layout's `check` and `describe` apply. Otherwise a later layout's do."""
+    """Whether this layout's `check`, `expect` and `describe` apply. Otherwise a later layout's do."""
     check: Callable[[Case], set[str]] = lambda _: set()
-    """Raise `Fault` unless the checkpoint is whole. Return the files of older saves that no load reads."""
+    """Raise `Fault` on proof that it cannot load. Return the files whose structure needs no further check."""
+    expect: Callable[[Case], Iterable[Lack]] = lambda _: ()
+    """Yield what the framework usually writes and the checkpoint does not have."""
     describe: Callable[[Case], Summary] | None = None
     """Read the step and the metrics, whether or not the checkpoint is whole."""
     describe_file: Callable[[Source, TorchZip], Summary | None] = lambda _source, _file: None

@@ -31,15 +31,29 @@ _STAGING = re.compile(
     r"(?:\.?te?mp[-_.](?P<after>.+))|(?P<before>.+?)(?:\.orbax-checkpoint-tmp(?:-\d+)?|[-_.](?:te?mp|partial))"
 )
 
-_STEP_WORDS = ("step", "steps", "iter", "iters", "iteration", "update", "updates", "it")
+_STEP_WORDS = ("step", "steps", "iter", "iters", "iteration", "update", "updates", "it", "ba")
 _EPOCH_WORDS = ("epoch", "epochs", "ep", "e")
-_SAVE_WORDS = ("checkpoint", "ckpt", "chkpt", "snapshot", "model", "weights")
-# A number after one of these tells apart files that are all needed, or runs that share a directory.
-_IDENTITY_WORDS = {"rank", "shard", "part", "of", "tp", "pp", "dp", "mp", "gpu", "worker", "node", "proc"}
-_IDENTITY_WORDS |= {"process", "stage", "layer", "expert", "fold", "seed", "run", "trial", "exp", "lr"}
-_IDENTITY_WORDS |= {"consolidated", "states", "client", "agent", "task"}
+SAVE_WORDS = ("checkpoint", "ckpt", "chkpt", "snapshot")
+"""A number after one of these is a step, unless it counts ranks."""
+_COUNTED_WORDS = (*SAVE_WORDS, "model", "weights")
+# A number after one of these tells apart files that are all needed.
+_SHARD_WORDS = {"rank", "shard", "part", "tp", "pp", "dp", "mp", "gpu", "worker", "node", "proc", "process"}
+_SHARD_WORDS |= {"stage", "layer", "expert", "consolidated", "states"}
+# A number after one of these tells apart runs that share a directory.
+_TRIAL_WORDS = {"fold", "seed", "run", "trial", "exp", "lr", "client", "agent", "task"}
+_IDENTITY_WORDS = {"of", *_SHARD_WORDS, *_TRIAL_WORDS}
+_SHARD = re.compile(rf"((?<![a-z])(?:{'|'.join(_SHARD_WORDS)})[-_=.]?)\d+|\d+(?=-of-\d)", re.IGNORECASE)
+_TRIAL = re.compile(rf"(?<![a-z])(?:{'|'.join(_TRIAL_WORDS)}|v|version)[-_=.]?\d+(?:\.\d+|e-\d+)*")
+_ALONE = words("best|last|latest|final")
+_ROLE = words(
+    r"model|weights?|params|optim|optimizer|opt|(lr_)?scheduler|sched|scaler|ema|rng|states?|dict|extra"
+    r"|trainer|training|ckpt|checkpoint|generator|discriminator|encoder|decoder|actor|critic"
+)
+_TENSORFLOW = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
+# One job often mixes these in one save. Files of the other formats are each a model of their own.
+_MIXED_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".pkl", ".pdparams", ".pdopt")
 _NUMBER = re.compile(
-    r"(?P<date>(?<!\d)20\d\d-?[01]\d-?[0-3]\d(?:[-_T]\d\d(?:[-:_]?\d\d){1,2})?(?!\d))"
+    r"(?P<date>(?<!\d)20\d\d-?[01]\d-?[0-3]\d(?:[-_T]\d\d(?:[-:_]?\d\d){1,2}(?:\.\d{6})?)?(?!\d))"
     r"|(?P<real>(?:(?<==)-)?\d+\.\d+(?:e[-+]?\d+)?|(?<==)-?(?:nan|inf|\d+e[-+]\d+))|\d+"
 )
 _LABEL = re.compile(r"([A-Za-z]*)([-_=. ]?)$")
@@ -51,6 +65,14 @@ class Parsed(NamedTuple):
     series: str
     step: int | None
     metrics: dict[str, float]
+    word: str  # the word before the step, or "date" if the name has a date and no step
+
+
+class Family(NamedTuple):
+    """Loose files of one run can be one save only if their `key` and their step are equal."""
+
+    key: str
+    shard_of: str | None  # the name with its rank or shard masked, if it has one
 
 
 def is_temporary(name: str) -> bool:
@@ -86,15 +108,16 @@ def parse(name: str) -> Parsed:
     Retention keeps some of each series, so a number of doubtful meaning stays: masking a rank would
     let one shard displace another.
     """
-    suffix = next((name[-len(one) :] for one in STATE_SUFFIXES if name.lower().endswith(one)), "")
-    stem = name.removesuffix(suffix)
+    stem, suffix = _split(name)
     if "=" in stem:
         stem = re.sub(r"-v\d+$", "", stem)  # Lightning adds this to a name that is taken
     masked, steps, epochs, bare, metrics = [], [], [], [], {}
+    labels = {}
     for number in _NUMBER.finditer(stem):
         before = stem[: number.start()]
         label = _LABEL.search(before)
         word, joint = (label[1].lower(), label[2]) if label else ("", "")
+        labels[number] = word
         if word in _IDENTITY_WORDS or stem.startswith("-of-", number.end()):
             continue
         if number["date"] or len(number[0]) > _MAX_DIGITS:
@@ -108,11 +131,39 @@ def parse(name: str) -> Parsed:
                 masked.append(number)
             if word and (key := _METRIC.search(before)) and number[0][-1].isdigit():
                 metrics[key[1] or key[2]] = float(number[0])
-        elif (joint or not before or word in _SAVE_WORDS) and not stem[number.end() :][:1].isalpha():
+        elif (joint or not before or word in _COUNTED_WORDS) and not stem[number.end() :][:1].isalpha():
             bare.append(number)
     if not steps and not epochs and bare:
         steps = [max(reversed(bare), key=lambda number: len(number[0]))]
     for number in sorted(masked + steps + epochs, key=lambda number: -number.start()):
         stem = f"{stem[: number.start()]}*{stem[number.end() :]}"
     counters = steps or epochs
-    return Parsed(stem + suffix, int(counters[-1][0]) if counters else None, metrics)
+    word = labels[counters[-1]] if counters else "date" if any(one["date"] for one in masked) else ""
+    return Parsed(stem + suffix, int(counters[-1][0]) if counters else None, metrics, word)
+
+
+def has_step_word(name: str) -> bool:
+    """Whether the name alone shows that its number is a step or a date."""
+    return parse(name).word in (*_STEP_WORDS, *_EPOCH_WORDS, *SAVE_WORDS, "date")
+
+
+def family(name: str) -> Family:
+    """Say which other loose files of its run this one can be saved with."""
+    masked = _SHARD.sub(lambda match: f"{match[1] or ''}#", _TENSORFLOW.sub(".#", name))
+    shard_of = masked if masked != name else None
+    series, step, *_ = parse(name)
+    if step is None and "*" not in series:
+        lower = name.lower()
+        return Family(" ".join(_ALONE.findall(lower) + _TRIAL.findall(lower)), shard_of)
+    # Without a step, the date or the metric in the name tells one save from the next.
+    stem, suffix = _split(name if step is None else series)
+    stem = _ROLE.sub("", _SHARD.sub("", re.sub(r"\d+-of-\d+", "", stem)))
+    kept = "" if suffix in _MIXED_SUFFIXES or _TENSORFLOW.search(suffix) else suffix
+    return Family("-".join(re.findall(r"[^-_. ]+", stem)) + kept, shard_of)
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Return the stem, and the suffix of a known format."""
+    known = next((name[-len(one) :] for one in STATE_SUFFIXES if name.lower().endswith(one)), "")
+    suffix = match[0] if (match := _TENSORFLOW.search(name)) else known
+    return name.removesuffix(suffix), suffix

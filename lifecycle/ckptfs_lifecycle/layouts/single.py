@@ -1,4 +1,4 @@
-"""A checkpoint that is one file. It is whole when its structure is complete."""
+"""A checkpoint that is one file. It cannot load if it is empty or cut short."""
 
 from ckptfs.formats import structure_fault, torch_files
 from ckptfs.formats.base import Unreadable
@@ -16,14 +16,16 @@ def describe(case: Case) -> Summary:
         source = contents.source(case.files[""])
         file = torch_files.load(source)
         state = fields(file.value)
+        has_optimizer = any(contents.mentions_optimizer(key) and value for key, value in state.items())
         for layout in LAYOUTS:
             if summary := layout.describe_file(source, file):
-                return summary
+                return summary._replace(has_optimizer=has_optimizer)
     except Unreadable:
         return Summary(case.found.layout)
     steps = (case.found.step, *(contents.count(state.get(key)) for key in _STEP_KEYS))
     metrics = {key: value for key, value in contents.numbers(state).items() if _METRIC.search(key)}
-    return Summary(case.found.layout, next((step for step in steps if step is not None), None), metrics)
+    step = next((step for step in steps if step is not None), None)
+    return Summary(case.found.layout, step, metrics, has_optimizer=has_optimizer)
 
 
 def check(case: Case) -> set[str]:
@@ -32,7 +34,7 @@ def check(case: Case) -> set[str]:
         fault = structure_fault(name, node.read, node.size) if node.size else f"{name} is empty"
         if fault:
             raise Fault(fault)
-    return set()
+    return {""}
 
 
 LAYOUT = Layout("file", check=check, describe=describe)

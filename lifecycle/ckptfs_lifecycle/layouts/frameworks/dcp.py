@@ -1,15 +1,18 @@
 """torch.distributed.checkpoint: shards, then `.metadata`, which gives each shard's size."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 
 from ckptfs.formats import pickles
 from ckptfs.formats.base import Torn, Unreadable
-from ckptfs_lifecycle.layouts import compare, contents
+from ckptfs_lifecycle.layouts import contents
 from ckptfs_lifecycle.layouts.model import (
     Case,
     Directory,
     Evidence,
     Fault,
+    Lack,
     Layout,
     Listing,
     ShardFormat,
@@ -25,30 +28,44 @@ def recognize(directory: Directory) -> Evidence:
 
 
 def check(case: Case, prefix: str) -> set[str]:
-    """Check the checkpoint in the directory `prefix`, and return the shards that it does not use."""
-    files = case.files
-    inside = contents.within(files, prefix)
-    shards = {prefix + name: match[1] for name in inside if (match := _SHARD.fullmatch(name))}
-    indexes = {f"{prefix}.metadata"}
-    by_rank = {prefix + name for name in inside if re.fullmatch(r"__\d+\.metadata", name)}
-    if by_rank and ".metadata" not in inside:  # saved without collectives: nothing says how many ranks
-        ranks = max(len(by_rank), len(set(shards.values())))
-        indexes = {f"{prefix}__{rank}.metadata" for rank in range(ranks)}
-        compare.require_as_before(inside, contents.within(case.before, prefix))
-    for index in sorted(indexes):
-        contents.require(files, index, 1)
+    """Check the checkpoint in the directory `prefix`, and return the shards that its metadata settles."""
+    shards = _shards(case, prefix)
+    if not shards and (contents.is_optimizer(prefix) or not case.files.get(f"{prefix}.metadata")):
+        return set()  # `rm optimizer/*` leaves the hidden file behind.
     try:
-        sizes = {prefix + name: size for index in indexes for name, size in _sizes(files, index).items()}
+        sizes = _needed(case, prefix)
     except Unreadable:
-        compare.require_as_before(inside, contents.within(case.before, prefix))
-        contents.require_intact(files, shards)
         return set()
     for name, size in sorted(sizes.items()):
-        node = contents.require(files, name, size)
-        # Direct I/O may pad a shard to whole blocks.
-        if name in shards and node.kind == "file" and node.size > size and node.size % _BLOCK:
-            raise Fault(f"{name} has {node.size} bytes, but its .metadata was written for {size}")
-    return shards.keys() - sizes.keys()
+        contents.require(case.files, name, size)
+    return set(shards)
+
+
+def expect(case: Case, prefix: str) -> Iterator[Lack]:
+    shards = _shards(case, prefix)
+    with suppress(Fault, Unreadable):
+        sizes = _needed(case, prefix)
+        for name in sorted(shards.keys() & sizes.keys()):
+            size = case.files[name].size
+            if size > sizes[name] and size % _BLOCK:  # Direct I/O may pad a shard to whole blocks.
+                yield Lack(f"{name} has {size} bytes, but its .metadata was written for {sizes[name]}")
+
+
+def _shards(case: Case, prefix: str) -> dict[str, str]:
+    """Return each shard's rank, by the shard's name."""
+    inside = contents.within(case.files, prefix)
+    return {prefix + name: match[1] for name in inside if (match := _SHARD.fullmatch(name))}
+
+
+def _needed(case: Case, prefix: str) -> dict[str, int]:
+    """Return the size of each shard that the metadata names. Without collectives, each rank has its own."""
+    ranks = set(_shards(case, prefix).values())
+    indexes = {f"{prefix}__{rank}.metadata" for rank in ranks}
+    if f"{prefix}.metadata" in case.files or not indexes & case.files.keys():
+        indexes = {f"{prefix}.metadata"}
+    for index in sorted(indexes):
+        contents.require(case.files, index, 1 if ranks else 0)
+    return {prefix + name: size for index in indexes for name, size in _sizes(case.files, index).items()}
 
 
 def _sizes(files: Listing, index: str) -> dict[str, int]:
@@ -69,5 +86,5 @@ def _sizes(files: Listing, index: str) -> dict[str, int]:
     return sizes
 
 
-# The rest of the directory is the user's own, so `plain` validates it and finds the shards there.
-LAYOUT = Layout("dcp", recognize, shards=ShardFormat(FILE, check))
+# The rest of the directory is the user's own, so it matches `plain`, and `parts` finds the shards.
+LAYOUT = Layout("dcp", recognize, shards=ShardFormat(FILE, check, expect))

@@ -1,35 +1,25 @@
 """Hugging Face Trainer: `trainer_state.json` is written last, except for slower ranks' RNG files."""
 
-import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ckptfs.formats.base import Unreadable
 from ckptfs.formats.pickles import fields
-from ckptfs_lifecycle.layouts import contents, parts
+from ckptfs_lifecycle.layouts import contents
 from ckptfs_lifecycle.layouts.frameworks import deepspeed
-from ckptfs_lifecycle.layouts.model import (
-    Case,
-    Directory,
-    Evidence,
-    Fault,
-    Layout,
-    Listing,
-    MissingFiles,
-    Summary,
-)
+from ckptfs_lifecycle.layouts.model import Case, Directory, Evidence, Lack, Layout, Listing, Summary
 
 STATE = "trainer_state.json"
 _DIRECTORY = re.compile(r"checkpoint-\d+")
 _MAX_METRICS = 10_000
 _ARGUMENTS = "training_args.bin"
 _RNG = re.compile(r"rng_state(?:_(\d+))?\.pth")
-_OWN = re.compile(
-    r"(adapter_|pytorch_)?model[^/]*|[^/]+/adapter_model\.\w+|optimizer\.\w+|scheduler\.pt|scaler\.pt"
-    r"|rng_state[^/]*|training_args\.bin"
+_PRETRAINED = re.compile(
+    r"(adapter_|generation_)?config\.json|(adapter_|pytorch_)?model[-.].*|[^/]+/adapter_(config|model)\.\w+"
+    r"|(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|preprocessor|spiece).*"
 )
 _BESIDE_WEIGHTS = re.compile(r"rng_state.*|scheduler\.pt|scaler\.pt|training_args\.bin|latest|.*\.metadata")
-_CUSTOM_LOOP_FILE = re.compile(r"optim|scheduler|states?[._]")
 
 
 def recognize(directory: Directory) -> Evidence:
@@ -41,24 +31,14 @@ def recognize(directory: Directory) -> Evidence:
 
 def matches(case: Case) -> bool:
     """Accelerate and hand-written loops use the name checkpoint-N too, so look for the Trainer's files."""
-    if STATE in case.files or _ARGUMENTS in case.files:
-        return True
-    others = any(name.startswith("random_states_") for name in case.files)
-    return not others and (STATE in case.earlier or STATE in case.replaced)
+    return STATE in case.files or _ARGUMENTS in case.files or _is_only_pretrained(case)
 
 
-def require_not_first_attempt(case: Case) -> None:
-    """Fail if the checkpoint may be the start of a run's first Trainer save.
-
-    The Trainer begins with `save_pretrained`, so a torn save looks like an export. Only an earlier
-    checkpoint of the same shape shows that it is one.
-    """
-    files = case.files
-    pretrained = "transformers_version" in (contents.json_object(files.get("config.json")) or {})
-    adapter = any(name.startswith("adapter_") for name in files)
-    own = any(contents.is_done_marker(name) or _CUSTOM_LOOP_FILE.search(name) for name in files)
-    if case.found.layout == "hf" and (pretrained or adapter) and not own and not case.before:
-        raise MissingFiles(f"{STATE} is missing, and no other checkpoint of the run does without it")
+def _is_only_pretrained(case: Case) -> bool:
+    """Whether it holds only what `save_pretrained` writes, with which the Trainer begins a save."""
+    wanted = [name for name in case.files if not contents.is_extra(name)]
+    configured = "config.json" in wanted or "adapter_config.json" in wanted
+    return case.found.layout == "hf" and configured and all(map(_PRETRAINED.fullmatch, wanted))
 
 
 def describe(case: Case) -> Summary:
@@ -87,19 +67,29 @@ def _flavour(files: Listing) -> str:
 
 
 def check(case: Case) -> set[str]:
+    """Require that the state parses. Return the files of ranks that the job does not have."""
+    if STATE in case.files:
+        contents.require_json(case.files, STATE)
+    world = _world(contents.torch_fields(case.files.get(_ARGUMENTS)))
+    return {name for rank, name in _ranks(case.files).items() if world and (world == 1 or rank >= world)}
+
+
+def expect(case: Case) -> Iterator[Lack]:
     files = case.files
     if "checkpoint-is-incomplete.txt" in files:
-        raise Fault("checkpoint-is-incomplete.txt is still there")
-    state = contents.require_json(files, STATE)
-    if not any(_may_be_weights(name) for name in files):
-        raise Fault("the model's weights are missing")
+        yield Lack("checkpoint-is-incomplete.txt is still there", is_commit=True)
+    if STATE not in files:
+        yield Lack(f"{STATE} is missing", is_commit=True)
+    if not any(map(_may_be_weights, files)):
+        yield Lack("the model's weights are missing")
     arguments = contents.torch_fields(files.get(_ARGUMENTS))
-    leftovers = parts.check(case)
-    if arguments.get("save_only_model") is not True:
-        _check_training_state(case, promised=arguments.get("save_only_model") is False)
-        leftovers |= _check_ranks(case, state, arguments)
-    contents.require_intact(files, (name for name in files.keys() - leftovers if _OWN.fullmatch(name)))
-    return leftovers
+    have = _training_state(files)
+    if arguments.get("save_only_model") is False or "scheduler" in have:
+        wanted = {"optimizer", "RNG"} | ({"scheduler"} if "optimizer.pt" in files else set())
+        yield from (Lack(f"the {what} state is missing") for what in sorted(wanted - have, key=str.lower))
+    ranks, world = _ranks(files), _world(arguments)
+    if ranks and world != 1 and (absent := contents.first_absent(ranks, world or max(ranks))) is not None:
+        yield Lack(f"rng_state_{absent}.pth is missing")
 
 
 def _may_be_weights(name: str) -> bool:
@@ -117,44 +107,12 @@ def _training_state(files: Listing) -> set[str]:
     return {what for what, present in found.items() if present}
 
 
-def _check_training_state(case: Case, promised: bool) -> None:
-    """Require the optimizer, scheduler and RNG state. The Trainer would silently resume without them."""
-    have = _training_state(case.files)
-    if promised:
-        wanted = {"optimizer", "RNG"} | ({"scheduler"} if "optimizer.pt" in case.files else set())
-        if wanted - have:
-            raise Fault(f"the {min(wanted - have)} state is missing")
-    elif have and (lacking := _training_state(case.before) - have):
-        raise MissingFiles(f"the {min(lacking)} state is missing, which the checkpoint before had")
-
-
 def _ranks(files: Listing) -> dict[int, str]:
     return {int(match[1]): name for name in files if (match := _RNG.fullmatch(name)) and match[1]}
 
 
-def _check_ranks(case: Case, state: dict[str, object], arguments: dict[object, object]) -> set[str]:
-    ranks, alone = _ranks(case.files), {"rng_state.pth"} & case.files.keys()
-    world = contents.count(fields(arguments.get("distributed_state")).get("num_processes"))
-    if world == 1 and alone:
-        return set(ranks.values())
-    if not ranks:
-        return set()
-    wanted = world or max(ranks) + 1
-    for rank in range(wanted):
-        if rank not in ranks:
-            raise Fault(f"rng_state_{rank}.pth is missing")
-    if world is None and wanted < len(_ranks(case.before)) and not _resized(state, case.before):
-        raise MissingFiles(f"rng_state_{wanted}.pth is missing, which the checkpoint before had")
-    return alone | {name for rank, name in ranks.items() if rank >= wanted}
+def _world(arguments: dict[object, object]) -> int | None:
+    return contents.count(fields(arguments.get("distributed_state")).get("num_processes"))
 
 
-def _resized(state: dict[str, object], before: Listing) -> bool:
-    """Whether the number of ranks changed, as a new batch size or number of steps in an epoch shows."""
-    now, then = contents.numbers(state), contents.numbers(contents.json_object(before.get(STATE)) or {})
-    if now.get("train_batch_size") != then.get("train_batch_size"):
-        return True
-    paces = [one.get("global_step", 0) / one["epoch"] for one in (now, then) if one.get("epoch")]
-    return len(paces) == 2 and not math.isclose(paces[0], paces[1], rel_tol=0.05)
-
-
-LAYOUT = Layout("hf", recognize, matches, check, describe)
+LAYOUT = Layout("hf", recognize, matches, check, expect, describe)

@@ -1,12 +1,13 @@
 """Lightning: one torch file, whose pickle holds the step and what ModelCheckpoint thinks best."""
 
 import struct
+from collections.abc import Iterator
 
 from ckptfs.formats import torch_files, zips
 from ckptfs.formats.base import Source, Unreadable
 from ckptfs.formats.pickles import Call, fields
 from ckptfs_lifecycle.layouts import contents
-from ckptfs_lifecycle.layouts.model import Directory, Evidence, Layout, PointerFile, Summary
+from ckptfs_lifecycle.layouts.model import Case, Directory, Evidence, Lack, Layout, PointerFile, Summary
 
 _SCALARS = {"FloatStorage": struct.Struct("<f"), "DoubleStorage": struct.Struct("<d")}
 _MAX_BEST = 10
@@ -14,8 +15,13 @@ _MAX_BEST = 10
 
 
 def recognize(directory: Directory) -> Evidence:
-    """The sharded strategies write a directory where the file would be. `plain` validates it."""
+    """The sharded strategies write a directory where the file would be."""
     return Evidence.NAME if directory.final_name.endswith(".ckpt") else Evidence.NONE
+
+
+def expect(case: Case) -> Iterator[Lack]:
+    if ".metadata" in case.files and "meta.pt" not in case.files:
+        yield Lack("meta.pt is missing", is_commit=True)
 
 
 def describe_file(source: Source, file: torch_files.TorchZip) -> Summary | None:
@@ -53,6 +59,8 @@ def _scalar(source: Source, file: torch_files.TorchZip, value: object) -> object
 LAYOUT = Layout(
     "lightning",
     recognize,
+    lambda case: case.found.layout == "lightning",
+    expect=expect,
     describe_file=describe_file,
     pointers=(PointerFile("last.ckpt", required_by="lightning-last"),),
     run_entries=("lightning_logs", "last.ckpt"),

@@ -1,22 +1,14 @@
 """Megatron-LM: iter_N holds a distributed checkpoint and then `metadata.json`, or a directory per rank."""
 
 import re
+from collections.abc import Iterator
 
 from ckptfs.formats.pickles import fields
-from ckptfs_lifecycle.layouts import compare, contents, parts
-from ckptfs_lifecycle.layouts.model import (
-    Case,
-    Directory,
-    Evidence,
-    Fault,
-    Layout,
-    MissingFiles,
-    PointerFile,
-)
+from ckptfs_lifecycle.layouts import contents
+from ckptfs_lifecycle.layouts.model import Case, Directory, Evidence, Lack, Layout, PointerFile, Summary
 
-_RANK = re.compile(r"mp_rank_\d\d(_\d{3}){0,2}(?=/)")
+_RANK = re.compile(r"mp_rank_\d\d(_\d{3}){0,2}(?=/(model_(optim_)?rng|distrib_optim)\.pt)")
 _MODEL = "model_optim_rng.pt"
-_OPTIMIZER = "distrib_optim.pt"
 _MARKER = "metadata.json"
 _TRACKER = "latest_checkpointed_iteration.txt"
 
@@ -29,43 +21,38 @@ def recognize(directory: Directory) -> Evidence:
 
 
 def matches(case: Case) -> bool:
-    """Look for Megatron's own files, because other programs name directories iter_N too."""
-    return case.found.layout == "megatron" and any(
-        name in (_MARKER, "common.pt") or _RANK.match(name) for name in (*case.files, *case.before)
-    )
+    """Look for Megatron's files, because other programs name directories iter_N too."""
+    return case.found.layout == "megatron" and (_has_own_files(case) or ".metadata" in case.files)
+
+
+def _has_own_files(case: Case) -> bool:
+    return any(name in (_MARKER, "common.pt") or _RANK.match(name) for name in case.files)
+
+
+def describe(case: Case) -> Summary:
+    return Summary("megatron" if _has_own_files(case) else "dcp")
 
 
 def check(case: Case) -> set[str]:
-    ranks = sorted({match[0] for name in case.files if (match := _RANK.match(name))})
-    if ranks:
-        _check_ranks(case, ranks)
-    else:
+    if _MARKER in case.files:
         contents.require_json(case.files, _MARKER)
-        if not any(name.endswith(".distcp") for name in case.files):
-            compare.require_as_before(case.files, case.before)
-    contents.require_intact(
-        case.files, (name for name in case.files if _RANK.match(name) or name == "common.pt")
-    )
-    return parts.check(case)
+    return set()
 
 
-def _check_ranks(case: Case, ranks: list[str]) -> None:
-    files = case.files
+def expect(case: Case) -> Iterator[Lack]:
+    ranks = sorted({match[0] for name in case.files if (match := _RANK.match(name))})
+    if not ranks:
+        yield from () if _MARKER in case.files else [Lack(f"{_MARKER} is missing", is_commit=True)]
+        return
     for rank in ranks:
-        if f"{rank}/model_rng.pt" not in files:  # its name in some releases
-            contents.require(files, f"{rank}/{_MODEL}")
-    arguments = fields(contents.torch_fields(files.get(f"{ranks[0]}/{_MODEL}")).get("args"))
+        if not {f"{rank}/{_MODEL}", f"{rank}/model_rng.pt"} & case.files.keys():  # Releases differ.
+            yield Lack(f"{rank}/{_MODEL} is missing")
+    arguments = fields(contents.torch_fields(case.files.get(f"{ranks[0]}/{_MODEL}")).get("args"))
     tensor, pipeline = (
-        contents.count(arguments.get(f"{axis}_model_parallel_size")) for axis in ("tensor", "pipeline")
+        contents.count(arguments.get(f"{axis}_model_parallel_size")) or 1 for axis in ("tensor", "pipeline")
     )
-    if not tensor or not pipeline:
-        compare.require_as_before(files, case.before)
-    elif len(ranks) < tensor * pipeline:
-        raise Fault(f"it has the files of {len(ranks)} of {tensor * pipeline} ranks")
-    elif arguments.get("use_distributed_optimizer") is True and not arguments.get("no_save_optim"):
-        for rank in ranks:
-            if f"{rank}/{_OPTIMIZER}" not in files and f"{rank}/{_OPTIMIZER}" in case.before:
-                raise MissingFiles(f"{rank}/{_OPTIMIZER} is missing, which the checkpoint before had")
+    if len(ranks) < tensor * pipeline:
+        yield Lack(f"it has the files of {len(ranks)} of {tensor * pipeline} ranks")
 
 
 LAYOUT = Layout(
@@ -73,6 +60,8 @@ LAYOUT = Layout(
     recognize,
     matches,
     check,
+    expect,
+    describe,
     pointers=(PointerFile(_TRACKER, required_by="megatron", step_directory="iter_{:07d}"),),
     run_entries=(_TRACKER,),
 )

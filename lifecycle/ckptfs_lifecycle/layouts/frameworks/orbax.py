@@ -1,20 +1,21 @@
 """Orbax: a rename commits a save, but deletion is in place, so the indexes are checked against the files."""
 
 import re
+from collections.abc import Iterator
 from string import digits
 
 from ckptfs.formats import ocdbt
 from ckptfs.formats.base import Source, Torn, Unreadable
-from ckptfs_lifecycle.layouts import compare, contents
+from ckptfs_lifecycle.layouts import contents
 from ckptfs_lifecycle.layouts.model import (
     Case,
     Directory,
     Evidence,
     Fault,
     Has,
+    Lack,
     Layout,
     Listing,
-    MissingFiles,
     Summary,
 )
 
@@ -66,8 +67,12 @@ def check(case: Case) -> set[str]:
     files = case.files
     if staged := [name for name in files if ".orbax-checkpoint-tmp" in name]:
         raise Fault(f"{min(staged).partition('/')[0]} was never committed")
-    _check_items(case)
+    if _STEP_METADATA in files:
+        contents.require_json(files, _STEP_METADATA)
     databases = {name.partition("ocdbt.process_")[0] for name in files if "ocdbt.process_" in name}
+    for prefix in sorted(databases):
+        if f"{prefix}checkpoint" not in files:  # where older releases describe the tree
+            contents.require(files, f"{prefix}_METADATA")
     databases |= {
         name.removesuffix(ocdbt.MANIFEST)
         for name in files
@@ -77,27 +82,16 @@ def check(case: Case) -> set[str]:
         if contents.require_json(files, f"{prefix}_METADATA").get("use_ocdbt"):
             databases.add(prefix)
     for prefix in sorted(databases):
-        if f"{prefix}checkpoint" not in files:  # where older releases describe the tree
-            contents.require(files, f"{prefix}_METADATA")
         _check_database(files, prefix)
-    if not databases:
-        compare.require_as_before(files, case.before)
     return set()
 
 
-def _check_items(case: Case) -> None:
+def expect(case: Case) -> Iterator[Lack]:
     present = {name.partition("/")[0] for name in case.files if "/" in name and "commit_success" not in name}
-    if _STEP_METADATA not in case.files:
-        if (
-            lacking := {name.partition("/")[0] for name in case.before if name.endswith("/_METADATA")}
-            - present
-        ):
-            raise MissingFiles(f"the item {min(lacking)} is missing, which the checkpoint before had")
-        return
-    handlers = contents.require_json(case.files, _STEP_METADATA).get("item_handlers")
+    handlers = (contents.json_object(case.files.get(_STEP_METADATA)) or {}).get("item_handlers")
     for item, handler in handlers.items() if isinstance(handlers, dict) else ():
         if item not in present and re.search(r"\.(Standard|PyTree|Json)CheckpointHandler$", str(handler)):
-            raise Fault(f"the item {item} is missing")
+            yield Lack(f"the item {item} is missing")
 
 
 def _check_database(files: Listing, prefix: str) -> None:
@@ -118,4 +112,4 @@ def _check_database(files: Listing, prefix: str) -> None:
 
 
 # Without the optimizer's files, the metadata would name an item that is gone.
-LAYOUT = Layout("orbax", recognize, matches, check, describe, optimizer_is_removable=False)
+LAYOUT = Layout("orbax", recognize, matches, check, expect, describe, optimizer_is_removable=False)
