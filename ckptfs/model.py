@@ -43,6 +43,10 @@ class Inode(NamedTuple):
     size: int
     elsewhere: int | None
     """The other node that is writing it. `work` is only ever this node's."""
+    job: int | None
+    """With the next two, its origin. See repository/evidence.py."""
+    pid: int | None
+    marks: int | None
 
     @property
     def is_captured_elsewhere(self) -> bool:

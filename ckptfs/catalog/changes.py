@@ -70,6 +70,10 @@ class Changes:
             tx.changed(GENERATION, generation.to_bytes(8))
             tx.topics.add(Topic.NAMES_CHANGED)
 
+    def note_ending(self) -> None:
+        """Make a snapshot due because a job's ending has changed, and with it perhaps some verdicts."""
+        self.note_generation(0)
+
     def keep(self, parent: int, name: bytes) -> tuple[str, bytes]:
         """Put a name in the journal without making a snapshot due. Return its kind and key."""
         key = SUBTREE, parent.to_bytes(8) + name

@@ -1,4 +1,4 @@
--- Who wrote what, and how they ended. origins.py and jobs.py describe the values.
+-- Who wrote what, and how they ended. repository/evidence.py describes the values.
 
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY,     -- random, since snapshots carry it to other catalogs

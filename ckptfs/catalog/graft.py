@@ -5,14 +5,16 @@ from collections import Counter
 
 from ckptfs.catalog.changes import SUBTREE
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.jobs import NO_ORIGIN
 from ckptfs.model import Entry
+from ckptfs.repository.evidence import Origin
 
 
 class Graft:
     """A batch of `Tree.make` and `Tree.link` for one transaction. Nothing is in the tree until `write`."""
 
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, origin: Origin | None = None) -> None:
+        self._db, self._origin = db, origin or NO_ORIGIN
         self._inodes: dict[int, Entry] = {}
         self._names: list[tuple[int, bytes, int]] = []
 
@@ -34,9 +36,9 @@ class Graft:
         tops = [parent.to_bytes(8) + name for parent, name, _ in self._names if parent not in self._inodes]
         with self._db.write() as tx:
             tx.insert(
-                "INSERT INTO inodes (id, mode, uid, gid, rdev, atime, mtime, ctime, target, version, nlink) "
-                "VALUES {}",
-                ((inode, *entry[:9], links[inode]) for inode, entry in self._inodes.items()),
+                "INSERT INTO inodes (id, mode, uid, gid, rdev, atime, mtime, ctime, target, version, nlink, "
+                "job, pid, marks) VALUES {}",
+                ((inode, *entry[:9], links[inode], *self._origin) for inode, entry in self._inodes.items()),
             )
             tx.insert(
                 "INSERT INTO entries VALUES {}",

@@ -6,19 +6,22 @@ from collections.abc import Collection, Iterator
 from ckptfs.catalog.changes import ATTRIBUTES, SUBTREE, note_inode, note_name
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.hot_usage import trash_if_unused
+from ckptfs.catalog.jobs import NO_ORIGIN
 from ckptfs.catalog.refs import mark_maybe_unreferenced
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.model import ROOT, Entry, Inode, join
+from ckptfs.repository.evidence import Origin
 
 _COLUMNS = (
     "i.id, i.mode, i.uid, i.gid, i.rdev, i.atime, i.mtime, i.ctime, i.target, i.nlink, i.version, "
     "CASE WHEN i.worker = @node THEN i.work END, i.work_at, i.closed_at, i.fsynced_size, i.closing_size, "
-    "COALESCE(v.size, 0), NULLIF(i.worker, @node)"
+    "COALESCE(v.size, 0), NULLIF(i.worker, @node), i.job, i.pid, i.marks"
 )
 _SIZE = "LEFT JOIN versions v ON v.id = i.version"
 _INODES = f"SELECT {_COLUMNS} FROM inodes i {_SIZE}"
 _NAMED = f"{_COLUMNS} FROM entries e JOIN inodes i ON i.id = e.inode {_SIZE} WHERE e.parent = ?"
 _SETTABLE = frozenset(Inode._fields) - {"id", "nlink", "size", "elsewhere"}
+_NEW_ORIGIN = "job = COALESCE(?, job), pid = COALESCE(?, pid), marks = COALESCE(?, marks)"
 
 
 class Tree:
@@ -124,15 +127,15 @@ class Tree:
         with self._db.read() as tx:
             return [Inode(*row) for row in tx.rows(f"{_INODES} WHERE i.work IS NOT NULL {here}")]
 
-    def make(self, entry: Entry, inode: int | None = None) -> int:
+    def make(self, entry: Entry, inode: int | None = None, origin: Origin | None = None) -> int:
         """Make an inode that has no name yet."""
         with self._db.write() as tx:
             inode = inode or tx.next_id()
             nlink = 2 if inode == ROOT else int(stat.S_ISDIR(entry.mode))
             tx.run(
-                "INSERT INTO inodes (id, mode, uid, gid, rdev, atime, mtime, ctime, target, version, nlink) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                *(inode, *entry[:9], nlink),
+                "INSERT INTO inodes (id, mode, uid, gid, rdev, atime, mtime, ctime, target, version, nlink, "
+                "job, pid, marks) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                *(inode, *entry[:9], nlink, *(origin or NO_ORIGIN)),
             )
             if inode == ROOT:
                 note_inode(tx, ATTRIBUTES, ROOT)
@@ -176,31 +179,42 @@ class Tree:
             self.update(inode.id, None, work=None, closed_at=None, fsynced_size=None)
             self.forget_if_unused(copy)
 
-    def link(self, parent: int, name: bytes, inode: int, now: int | None) -> None:
-        """Give an inode a name. Without `now`, no timestamp changes."""
+    def link(self, parent: int, name: bytes, inode: int, now: int | None, by: Origin | None = None) -> None:
+        """Give an inode a name, and the origin `by` if there is one. Without `now`, no timestamp changes."""
         with self._db.write() as tx:
-            self._count_name(tx, parent, name, inode, +1, now)
+            self._count_name(tx, parent, name, inode, +1, now, own=by)
             tx.run("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, tx.next_id(), inode)
 
-    def unlink(self, parent: int, name: bytes, inode: int, now: int | None) -> None:
-        """Remove a name. The inode stays until `forget_if_unused`, so that it can be linked again."""
+    def unlink(self, parent: int, name: bytes, inode: int, now: int | None, by: Origin | None = None) -> None:
+        """Remove a name, and give its directory the origin `by` if there is one.
+
+        The inode stays until `forget_if_unused`, so that it can be linked again.
+        """
         with self._db.write() as tx:
             tx.run("DELETE FROM entries WHERE parent = ? AND name = ?", parent, name)
-            self._count_name(tx, parent, name, inode, -1, now)
+            self._count_name(tx, parent, name, inode, -1, now, parents=by)
 
     def _count_name(
-        self, tx: Transaction, parent: int, name: bytes, inode: int, step: int, now: int | None
+        self,
+        tx: Transaction,
+        parent: int,
+        name: bytes,
+        inode: int,
+        step: int,
+        now: int | None,
+        own: Origin | None = None,
+        parents: Origin | None = None,
     ) -> None:
         mode, nlink = tx.row(
-            "UPDATE inodes SET nlink = nlink + ?, ctime = COALESCE(?, "
-            "ctime) WHERE id = ? RETURNING mode, nlink",
-            *(step, now, inode),
+            f"UPDATE inodes SET nlink = nlink + ?, ctime = COALESCE(?, ctime), {_NEW_ORIGIN} "
+            "WHERE id = ? RETURNING mode, nlink",
+            *(step, now, *(own or NO_ORIGIN), inode),
         )
         is_dir = stat.S_ISDIR(mode)
         tx.run(
-            "UPDATE inodes SET nlink = nlink + ?, mtime = COALESCE(?, mtime), ctime = COALESCE(?, ctime) "
-            "WHERE id = ?",
-            *(step * is_dir, now, now, parent),
+            "UPDATE inodes SET nlink = nlink + ?, mtime = COALESCE(?, mtime), ctime = COALESCE(?, ctime), "
+            f"{_NEW_ORIGIN} WHERE id = ?",
+            *(step * is_dir, now, now, *(parents or NO_ORIGIN), parent),
         )
         note_name(tx, SUBTREE, parent, name)
         if not is_dir and nlink > (step > 0):

@@ -9,8 +9,10 @@ from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.events import Topic
 from ckptfs.catalog.hot_usage import BEING_WRITTEN, HAS_VERSION, IDLE, trash_if_unused
+from ckptfs.catalog.jobs import NO_ORIGIN
 from ckptfs.catalog.refs import drop_refs, mark_maybe_unreferenced
 from ckptfs.model import Version
+from ckptfs.repository.evidence import Origin
 
 _VERSIONS = (
     "SELECT v.id, v.size, r.hot, COALESCE(h.complete, 0), CASE WHEN v.node = @node THEN v.synced ELSE 0 END, "
@@ -120,13 +122,20 @@ class Versions:
         return self._where("v.damaged = 1")
 
     def add(
-        self, size: int, hot: int | None, version: int | None = None, **fields: int | bytes | None
+        self,
+        size: int,
+        hot: int | None,
+        version: int | None = None,
+        origin: Origin | None = None,
+        /,
+        **fields: int | bytes | None,
     ) -> int:
         with self._db.write() as tx:
             version = version or tx.next_id()
             tx.run(
-                "INSERT INTO versions (id, size, node, stored, sealed_at) VALUES (?, ?, @node, ?, ?)",
-                *(version, size, int(size == 0), time.time()),
+                "INSERT INTO versions (id, size, node, stored, sealed_at, job, pid, marks) "
+                "VALUES (?, ?, @node, ?, ?, ?, ?, ?)",
+                *(version, size, int(size == 0), time.time(), *(origin or NO_ORIGIN)),
             )
             if hot:
                 tx.run("INSERT INTO residents VALUES (?, @node, ?)", version, hot)

@@ -32,6 +32,18 @@ def has_data(path: Path) -> bool:
         return any(data_ranges(file.fileno(), os.fstat(file.fileno()).st_size))
 
 
+def ends_in_hole(path: Path, size: int) -> bool:
+    """Whether the last of a file's `size` bytes was never written. Space that is only reserved counts."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return size > 0 and os.lseek(fd, size - 1, os.SEEK_DATA) >= size
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return error.errno == errno.ENXIO
+
+
 def copy_bytes(source: int, target: int, size: int) -> None:
     """Make the empty file `target` a copy of the first `size` bytes of `source`, by reflink if possible."""
     if os.fstat(source).st_size < size:

@@ -23,11 +23,13 @@ from ckptfs.catalog.db import retrying
 from ckptfs.errors import CkptfsError
 from ckptfs.model import NAME_MAX, Inode
 from ckptfs.mount.relay import protocol
+from ckptfs.mount.relay.origins import Origins
 from ckptfs.mount.serializer import Serializer
 from ckptfs.mount.vfs.aliases import named_by
 from ckptfs.mount.vfs.files import Opened
 from ckptfs.mount.vfs.filesystem import FileSystem
-from ckptfs.mount.vfs.rules import CACHE_SECONDS, Caller, NotReady, Refused
+from ckptfs.mount.vfs.rules import CACHE_SECONDS, Caller, NotReady, Refused, marked
+from ckptfs.repository.evidence import Mark
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -72,19 +74,19 @@ def _file_info(opened: Opened) -> FileInfo:
     return FileInfo(fh, direct_io=opened.direct, keep_cache=opened.unchanged)
 
 
-def _caller(ctx: RequestContext) -> Caller:
-    return Caller(ctx.pid, ctx.uid, ctx.gid)
-
-
 class Worker(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, fs: FileSystem) -> None:
+    def __init__(self, fs: FileSystem, origins: Origins) -> None:
+        self._origins = origins
         self._store, self._names, self._files, self._hooks = fs.store, fs.names, fs.files, fs.hooks
         self._closer, self._node_rules = fs.files.closer, fs.node_rules
         self._attributes = partial(_attributes, cache_seconds=fs.node_rules.cache_seconds)
         self._limiter = trio.CapacityLimiter(_SLOW_THREADS)
         self._serializer = Serializer(fs.store.catalog)
+
+    def _caller(self, ctx: RequestContext) -> Caller:
+        return Caller(ctx.pid, ctx.uid, ctx.gid, self._origins.get(ctx.pid))
 
     async def _in_thread(self, work: Callable[..., T], *args: object) -> T:
         try:
@@ -180,10 +182,13 @@ class Worker(pyfuse3.Operations):
         changes |= {
             n: getattr(attr, f"st_{n}_ns") for n in ("atime", "mtime") if getattr(fields, f"update_{n}")
         }
+        origin = self._origins.get(ctx.pid)
 
         def operation() -> Inode:
             if fields.update_size:
-                self._files.truncate(inode, attr.st_size)
+                self._files.truncate(
+                    inode, attr.st_size, origin if fh is None else marked(origin, Mark.LEFT_OPEN)
+                )
             return self._by_number(inode, partial(self._names.set_attributes, changes=changes))
 
         run = partial(self._destructive, heavy=True) if fields.update_size else self._mutating
@@ -196,7 +201,7 @@ class Worker(pyfuse3.Operations):
         self, parent_inode: InodeT, name: FileNameT, mode: int, rdev: int, ctx: RequestContext
     ) -> EntryAttributes:
         return self._attributes(
-            await self._mutating(self._names.mknod, _caller(ctx), parent_inode, name, mode, rdev)
+            await self._mutating(self._names.mknod, self._caller(ctx), parent_inode, name, mode, rdev)
         )
 
     async def mkdir(
@@ -208,20 +213,20 @@ class Worker(pyfuse3.Operations):
         self, parent_inode: InodeT, name: FileNameT, target: FileNameT, ctx: RequestContext
     ) -> EntryAttributes:
         mode = stat.S_IFLNK | 0o777
-        made = await self._mutating(self._names.mknod, _caller(ctx), parent_inode, name, mode, 0, target)
+        made = await self._mutating(self._names.mknod, self._caller(ctx), parent_inode, name, mode, 0, target)
         await self._completed(made.id)
         return self._attributes(made)
 
     async def link(
         self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
     ) -> EntryAttributes:
-        link = partial(self._names.link, _caller(ctx), parent=new_parent_inode, name=new_name)
+        link = partial(self._names.link, self._caller(ctx), parent=new_parent_inode, name=new_name)
         linked = await self._mutating(self._by_number, inode, link)
         await self._completed(named_by(inode))
         return self._attributes(linked)
 
     async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
-        await self._destructive(self._names.remove, _caller(ctx), parent_inode, name)
+        await self._destructive(self._names.remove, self._caller(ctx), parent_inode, name)
 
     rmdir = unlink
 
@@ -235,7 +240,7 @@ class Worker(pyfuse3.Operations):
         ctx: RequestContext,
     ) -> None:
         places = (parent_inode_old, name_old, parent_inode_new, name_new)
-        await self._completed(await self._destructive(self._names.rename, _caller(ctx), *places, flags))
+        await self._completed(await self._destructive(self._names.rename, self._caller(ctx), *places, flags))
 
     async def _completed(self, inode: int | None) -> None:
         if inode and self._hooks.waits_for_remote:
@@ -272,25 +277,28 @@ class Worker(pyfuse3.Operations):
         self, parent_inode: InodeT, name: FileNameT, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
         opened, inode = await self._mutating(
-            self._files.create, _caller(ctx), parent_inode, name, mode, flags
+            self._files.create, self._caller(ctx), parent_inode, name, mode, flags
         )
         return _file_info(opened), self._attributes(inode)
 
     async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> FileInfo:
         only_reads = flags & (os.O_ACCMODE | os.O_TRUNC) == os.O_RDONLY
         run = self._mutating if only_reads else partial(self._destructive, heavy=True)
-        return _file_info(await run(self._files.open, _caller(ctx), inode, flags))
+        return _file_info(await run(self._files.open, self._caller(ctx), inode, flags))
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         """Answer the relay's question whether it may serve a gated handle (protocol.py). No data is read."""
         if size == protocol.ASK_TO_WRITE:
-            await self._mutating(self._files.before_write, protocol.handle_of(fh), heavy=True)
+            await self._mutating(
+                self._files.before_write, protocol.handle_of(fh), self._origins.get(off), heavy=True
+            )
         elif not await self._read_only(self._files.before_read, protocol.handle_of(fh), off, size):
             return b""
         return protocol.WHOLE_FILE
 
     async def flush(self, fh: FileHandleT) -> None:
-        inode = await self._mutating(self._closer.flush, handle := protocol.handle_of(fh))
+        handle, exiting, write_failed = protocol.read_closing(fh)
+        inode = await self._mutating(self._closer.flush, handle, exiting, write_failed)
         if self._closer.was_fsynced(handle):
             await self._in_thread(self._store.catalog.sync)
         await self._completed(inode)
@@ -300,6 +308,7 @@ class Worker(pyfuse3.Operations):
         await self._in_thread(self._closer.fsync, protocol.handle_of(fh))
 
     async def release(self, fh: FileHandleT) -> None:
-        if await self._mutating(self._closer.release, protocol.handle_of(fh)):
+        handle, _, write_failed = protocol.read_closing(fh)
+        if await self._mutating(self._closer.release, handle, write_failed):
             await trio.sleep(0.01)  # Nobody waits for this reply.
             await self._mutating(self._closer.seal_pending)

@@ -1,13 +1,8 @@
 """Detects a restart of the machine, after which files that were not synced cannot be trusted."""
 
-from pathlib import Path
-
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.state import BOOT
-
-
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+from ckptfs.linux.processes import boot_id
 
 
 def has_rebooted(catalog: Catalog) -> bool:

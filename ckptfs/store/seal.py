@@ -7,7 +7,10 @@ from contextlib import suppress
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import ATTRIBUTES, GROWTH
+from ckptfs.catalog.jobs import origin_fields, origin_of
+from ckptfs.linux.sparse import ends_in_hole
 from ckptfs.model import Inode
+from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.store.hot_files import HotFiles
 
 
@@ -32,12 +35,25 @@ def has_writer(hot_files: HotFiles, hot: int) -> bool:
     return False
 
 
+def changed_since_close(inode: Inode, now: os.stat_result) -> bool:
+    """Say whether a file was closed, and its hot file has been written since.
+
+    The size counts too, since a file's times may lag by some milliseconds.
+    """
+    size = inode.size if inode.closing_size is None else inode.closing_size
+    return bool(
+        inode.closed_at and (now.st_size != size or min(now.st_mtime, now.st_ctime) > inode.closed_at)
+    )
+
+
 def capture(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
     """Make what has been written so far the file's latest version. The two share the hot file."""
     assert inode.work is not None
     catalog = hot_files.catalog
     with catalog.write():
-        found = os.stat(hot_files.path(inode.work))
+        found = os.stat(path := hot_files.path(inode.work))
+        marks = Mark.LEFT_OPEN.value * changed_since_close(inode, found)
+        marks |= Mark.UNFILLED.value * ends_in_hole(path, found.st_size)
         before = catalog.versions.find(inode.version) if inode.version else None
         if hot_files.has_failed(inode.work) and not fields.get("synced"):
             fields = {"stored": 0, "damaged": 1}
@@ -45,7 +61,7 @@ def capture(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
         catalog.tree.update(
             inode.id,
             GROWTH if grew else ATTRIBUTES,
-            version=catalog.versions.add(found.st_size, inode.work, **fields),
+            version=catalog.versions.add(found.st_size, inode.work, None, origin_of(inode, marks), **fields),
             mtime=found.st_mtime_ns,
             ctime=max(inode.ctime, found.st_ctime_ns),
         )
@@ -99,9 +115,8 @@ def seal(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
         catalog.versions.use_hot(inode.work, complete=True)
 
 
-def begin(catalog: Catalog, inode: int, hot: int) -> None:
+def begin(catalog: Catalog, inode: int, hot: int, by: Origin | None = None) -> None:
     """Record that an inode is now being written in the hot file `hot`."""
     same_file = bool(catalog.versions.on_hot_file(hot))
-    catalog.tree.update(
-        inode, None, work=hot, work_at=time.time(), **({} if same_file else {"fsynced_size": None})
-    )
+    fields = origin_fields(by) | ({} if same_file else {"fsynced_size": None})
+    catalog.tree.update(inode, None, work=hot, work_at=time.time(), **fields)

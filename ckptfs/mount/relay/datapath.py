@@ -10,6 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from ckptfs.mount.relay import protocol as fuse
+from ckptfs.repository.evidence import Origin
 
 WINDOW = 4 << 20
 """How much of a cold file the relay asks for at a time."""
@@ -36,6 +37,8 @@ class OpenFile:
     may_read: bool
     may_write: bool
     opener: int
+    origin: Origin | None
+    write_failed: bool = False
     windows: set[int] = field(default_factory=set)
     """The windows of a gated file that are known to have been fetched."""
 
@@ -86,7 +89,9 @@ class DataPath:
     def _unregister(self, backing: int) -> None:
         fcntl.ioctl(self._device, fuse.BACKING_CLOSE, fuse.U32.pack(backing))
 
-    def open(self, node: int, flags: int, reply: bytes, opener: int, *, created: bool) -> bytes:
+    def open(
+        self, node: int, flags: int, reply: bytes, opener: int, origin: Origin | None, *, created: bool
+    ) -> bytes:
         """Open the hot file of a handle that the worker made. Return the `fuse_open_out` for the kernel."""
         fh, open_flags, _ = fuse.OPEN_OUT.unpack(reply)
         access, gated = flags & os.O_ACCMODE, fuse.is_gated(fh)
@@ -103,7 +108,7 @@ class DataPath:
             shared = self._nodes[node]
             shared.handles += 1
             self.files[fh] = OpenFile(
-                node, fd, writable, may_read=not gated, may_write=not gated, opener=opener
+                node, fd, writable, may_read=not gated, may_write=not gated, opener=opener, origin=origin
             )
         if shared.backing:
             open_flags = fuse.OPEN_PASSTHROUGH
@@ -153,6 +158,12 @@ class DataPath:
         file.may_read |= answer == fuse.WHOLE_FILE
         file.windows.update(range(offset // WINDOW, (offset + size) // WINDOW))
 
+    def note_failure(self, opcode: int, request: memoryview, code: int) -> None:
+        """Remember a failed write. A program that finds fallocate unsupported just does without."""
+        file = self.files.get(fuse.U64.unpack_from(request, _BODY)[0])
+        if file and opcode in (fuse.WRITE, fuse.FALLOCATE) and code not in (errno.EOPNOTSUPP, errno.EINVAL):
+            file.write_failed = True
+
     def serve(self, opcode: int, request: memoryview, scratch: memoryview) -> bytes | memoryview:
         """Carry out a READ, WRITE, FALLOCATE or LSEEK, and return the body of its reply."""
         fh, offset, size = fuse.IO_HEAD.unpack_from(request, _BODY)
@@ -162,9 +173,9 @@ class DataPath:
             # In a cluster the kernel's offset for an append may not include other nodes' appends.
             cached, flags = fuse.WRITE_IN.unpack_from(request, _BODY)
             appends = self._shared and flags & os.O_APPEND and not cached & fuse.WRITE_CACHE
-            return fuse.U32.pack(
-                os.pwritev(file.fd, [data], offset, os.RWF_APPEND if appends else 0)
-            ) + bytes(4)
+            written = os.pwritev(file.fd, [data], offset, os.RWF_APPEND if appends else 0)
+            file.write_failed |= written < len(data)
+            return fuse.U32.pack(written) + bytes(4)
         if opcode == fuse.READ:
             done = 0  # The kernel takes a short read for the end of the file.
             while done < size and (count := os.preadv(file.fd, [scratch[done:size]], offset + done)):

@@ -13,17 +13,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptfs.mount.relay import protocol as fuse
+from ckptfs.mount.relay.origins import Origins
+from ckptfs.repository.evidence import Origin
 
 log = logging.getLogger(__name__)
 _MAX_CRASHES = 3.0
 OnReply = Callable[[int, bytes], None]
 """A callback that takes an errno, or 0, and the reply's body."""
+Spawn = Callable[[int, int], subprocess.Popen[bytes]]
+"""Starts a worker, given the descriptors of its socket and of the origins."""
 
 
 @dataclass
 class _Pending:
     message: bytearray
     on_reply: OnReply
+    origin: Origin | None
     crashes: float = 0
     """How many workers died while it was unanswered. A kill counts as a fraction."""
 
@@ -31,8 +36,9 @@ class _Pending:
 class WorkerLink:
     """Sends requests to a worker. When the worker dies, it starts another and resends what is unanswered."""
 
-    def __init__(self, spawn: Callable[[int], subprocess.Popen[bytes]]) -> None:
+    def __init__(self, spawn: Spawn) -> None:
         self._spawn = spawn
+        self._origins = Origins()
         self._numbers = itertools.count(1)
         self._pending: dict[int, _Pending] = {}
         self._sending = threading.Lock()
@@ -45,16 +51,23 @@ class WorkerLink:
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
-            self.process = self._spawn(theirs.fileno())
+            self.process = self._spawn(theirs.fileno(), self._origins.fd)
 
-    def send(self, message: bytearray, on_reply: OnReply) -> None:
+    def send(self, message: bytearray, on_reply: OnReply, origin: Origin | None = None) -> None:
         _, opcode, unique, *_ = fuse.IN_HEADER.unpack_from(message)
-        fuse.U32.pack_into(message, fuse.PID_OFFSET, next(self._numbers) % (1 << 31))
+        fuse.U32.pack_into(message, fuse.PID_OFFSET, number := next(self._numbers) % (1 << 31))
+        if origin and opcode == fuse.READ:
+            fuse.U64.pack_into(message, fuse.IN_HEADER.size + fuse.U64.size, number)
         with self._sending, suppress(OSError):  # If the worker is dead, the next one gets the message.
             if opcode == fuse.INIT:
                 self._init = message
-            self._pending[unique] = _Pending(message, on_reply)
-            self._socket.send(message)
+            self._pending[unique] = pending = _Pending(message, on_reply, origin)
+            self._transmit(pending)
+
+    def _transmit(self, pending: _Pending) -> None:
+        if pending.origin:
+            self._origins.put(fuse.U32.unpack_from(pending.message, fuse.PID_OFFSET)[0], pending.origin)
+        self._socket.send(pending.message)
 
     def _supervise(self) -> None:
         while True:
@@ -98,9 +111,11 @@ class WorkerLink:
 
     def _resend(self, unanswered: list[_Pending]) -> None:
         try:
-            messages = [pending.message for pending in unanswered if pending.message is not self._init]
-            for message in [self._init, *messages] if self._init else []:
-                self._socket.send(message)
+            if self._init:
+                self._socket.send(self._init)
+                for pending in unanswered:
+                    if pending.message is not self._init:
+                        self._transmit(pending)
         except OSError:
             pass  # The new worker died too.
         finally:

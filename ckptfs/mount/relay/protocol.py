@@ -1,11 +1,14 @@
 """The parts of the kernel's FUSE protocol that the relay reads, and what relay and worker add to it.
 
-- A request's pid field carries the relay's number for it, so that the worker can tell a repeat.
-- A file handle names its hot file, and says whether it is gated.
+- A request's pid field carries the relay's number for it, so that the worker can tell a repeat, and find
+  its origin (origins.py). A READ shows the worker no pid, so there the number of a write is the offset.
+- A file handle names its hot file, and says whether it is gated. In a FLUSH or a RELEASE it says instead
+  how the file was closed.
 - Before it serves a gated handle, the relay sends the worker a READ: of a range, to have that range
   fetched; or of size ASK_TO_WRITE, to have the file made writable. No file data crosses the socket.
 """
 
+import os
 from struct import Struct
 
 from ckptfs.catalog.handles import HOT_SHIFT
@@ -13,6 +16,8 @@ from ckptfs.catalog.handles import HOT_SHIFT
 FORGET, OPEN, READ, WRITE, RELEASE, FLUSH, INIT, CREATE = 2, 14, 15, 16, 18, 25, 26, 35
 INTERRUPT, DESTROY, BATCH_FORGET, FALLOCATE, LSEEK, IOCTL = 36, 38, 42, 43, 46, 39
 ONLY_LOOKING = frozenset({1, 3, 17, 27, 29, 44})  # LOOKUP, GETATTR, STATFS, and listing a directory
+_SETATTR, _SET_SIZE = 4, 8
+_NAMING = frozenset({6, 8, 9, 10, 11, 12, 13, CREATE, 45})  # All that make, remove or move a name.
 
 IN_HEADER = Struct("=IIQQIIII")  # length, opcode, unique, node, uid, gid, pid, padding
 OUT_HEADER = Struct("=IiQ")  # length, -errno, unique
@@ -57,6 +62,23 @@ def hot_of(fh: int) -> int:
 
 def is_gated(fh: int) -> bool:
     return bool(fh & 1)
+
+
+def closing(fh: int, *, exiting: bool = False, write_failed: bool = False) -> int:
+    return handle_of(fh) << 2 | exiting << 1 | write_failed
+
+
+def read_closing(fh: int) -> tuple[int, bool, bool]:
+    """Return the handle, whether an exit closed it, and whether a write to it failed."""
+    return fh >> 2, bool(fh & 2), bool(fh & 1)
+
+
+def writes(opcode: int, request: bytearray) -> bool:
+    """Say whether a request makes its caller a writer."""
+    if opcode not in (OPEN, _SETATTR):
+        return opcode in _NAMING
+    flags = U32.unpack_from(request, IN_HEADER.size)[0]
+    return bool(flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC if opcode == OPEN else _SET_SIZE))
 
 
 def widen_init(request: bytes, reply: bytes, *, passthrough: bool) -> tuple[bytes, int]:

@@ -8,15 +8,17 @@ import errno
 import logging
 import mmap
 import os
-import subprocess
 import threading
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from ckptfs.linux.processes import is_exiting
+from ckptfs.mount.jobs.tracker import Tracker
 from ckptfs.mount.relay import protocol as fuse
 from ckptfs.mount.relay.datapath import DataPath
-from ckptfs.mount.relay.link import WorkerLink
+from ckptfs.mount.relay.link import Spawn, WorkerLink
+from ckptfs.repository.evidence import Origin
 
 log = logging.getLogger(__name__)
 _BODY = fuse.IN_HEADER.size
@@ -50,12 +52,13 @@ class Relay:
         self,
         device: int,
         hot_dir: Path,
-        spawn: Callable[[int], subprocess.Popen[bytes]],
+        spawn: Spawn,
+        tracker: Tracker,
         *,
         passthrough: bool,
         shared: bool,
     ) -> None:
-        self._device = device
+        self._device, self._tracker = device, tracker
         self._passthrough = passthrough
         self._reading = threading.Lock()
         self._scratch = memoryview(bytearray(fuse.MAX_IO))
@@ -102,7 +105,11 @@ class Relay:
         try:
             self._reply(unique, 0, self.data.serve(opcode, request, scratch))
         except Exception as error:
-            self._reply(unique, _errno(error))
+            self._fail_data(opcode, unique, request, _errno(error))
+
+    def _fail_data(self, opcode: int, unique: int, request: memoryview, code: int) -> None:
+        self.data.note_failure(opcode, request, code)
+        self._reply(unique, code)
 
     def _ask(
         self, opcode: int, unique: int, node: int, request: memoryview, what: tuple[int, int, int]
@@ -112,13 +119,14 @@ class Relay:
 
         def on_reply(error: int, answer: bytes) -> None:
             if error:
-                self._reply(unique, error)
+                self._fail_data(opcode, unique, kept, error)
             else:
                 self.data.answered(*what, answer)
                 self._serve_data(opcode, unique, kept, self._scratch)
 
         header = fuse.IN_HEADER.pack(_BODY + fuse.IO_IN.size, fuse.READ, unique, node, 0, 0, 0, 0)
-        self.worker.send(bytearray(header + fuse.IO_IN.pack(*what)), on_reply)
+        origin = self.data.files[what[0]].origin if what[2] == fuse.ASK_TO_WRITE else None
+        self.worker.send(bytearray(header + fuse.IO_IN.pack(*what)), on_reply, origin)
 
     def _pass_on(self, opcode: int, unique: int, node: int, request: memoryview) -> None:
         if opcode in _UNANSWERED:
@@ -133,16 +141,30 @@ class Relay:
         ):
             self._reply(unique, 0)
             return
-        if opcode == fuse.RELEASE:
-            self.data.release(fuse.U64.unpack_from(request, _BODY)[0])
         self.requests += opcode not in fuse.ONLY_LOOKING
         message = bytearray(request)
+        if opcode in (fuse.FLUSH, fuse.RELEASE):
+            self._describe_close(opcode, message, pid)
+        if fuse.writes(opcode, message):
+            self._tracker.identify(pid, partial(self._send, opcode, unique, node, message, pid))
+        else:
+            self._send(opcode, unique, node, message, pid, None)
 
+    def _describe_close(self, opcode: int, message: bytearray, pid: int) -> None:
+        fh = fuse.U64.unpack_from(message, _BODY)[0]
+        exiting, failed = opcode == fuse.FLUSH and is_exiting(pid), self.data.files[fh].write_failed
+        fuse.U64.pack_into(message, _BODY, fuse.closing(fh, exiting=exiting, write_failed=failed))
+        if opcode == fuse.RELEASE:
+            self.data.release(fh)
+
+    def _send(
+        self, opcode: int, unique: int, node: int, message: bytearray, pid: int, origin: Origin | None
+    ) -> None:
         def on_reply(error: int, body: bytes) -> None:
             if error:
                 self._reply(unique, error)
             elif opcode in (fuse.OPEN, fuse.CREATE):
-                self._opened(unique, node, message, body, pid, created=opcode == fuse.CREATE)
+                self._opened(unique, node, message, body, pid, origin, created=opcode == fuse.CREATE)
             elif opcode == fuse.INIT:
                 body, agreed = fuse.widen_init(bytes(message[_BODY:]), body, passthrough=self._passthrough)
                 self._reply(unique, 0, body)
@@ -151,21 +173,31 @@ class Relay:
             else:
                 self._reply(unique, 0, body)
 
-        self.worker.send(message, on_reply)
+        self.worker.send(message, on_reply, origin)
 
     def _opened(
-        self, unique: int, node: int, request: bytearray, body: bytes, pid: int, *, created: bool
+        self,
+        unique: int,
+        node: int,
+        request: bytearray,
+        body: bytes,
+        pid: int,
+        origin: Origin | None,
+        *,
+        created: bool,
     ) -> None:
         entry, opened = body[: -fuse.OPEN_OUT.size], body[-fuse.OPEN_OUT.size :]
         node = fuse.U64.unpack_from(entry)[0] if created else node
         flags = fuse.U32.unpack_from(request, _BODY)[0]
         try:
-            self._reply(unique, 0, entry + self.data.open(node, flags, opened, pid, created=created))
+            self._reply(unique, 0, entry + self.data.open(node, flags, opened, pid, origin, created=created))
         except OSError as error:
             self._reply(unique, _errno(error))
             # The kernel never got this handle, so it will not release it. Odd numbers are free for us.
             header = fuse.IN_HEADER.pack(_BODY + 24, fuse.RELEASE, unique | 1, node, 0, 0, 0, 0)
-            message = bytearray(header + opened[:8] + bytes(16))
+            message = bytearray(
+                header + fuse.U64.pack(fuse.closing(fuse.U64.unpack_from(opened)[0])) + bytes(16)
+            )
             threading.Thread(target=self.worker.send, args=(message, lambda *_: None), daemon=True).start()
 
     def _reply(self, unique: int, error: int, body: bytes | memoryview = b"") -> None:

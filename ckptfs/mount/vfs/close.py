@@ -8,12 +8,15 @@ destroy it, and also before the next RELEASE, since the order of versions is tak
 
 import os
 import time
+from contextlib import suppress
 
 from ckptfs.catalog.handles import HOT_SHIFT
+from ckptfs.model import Inode
 from ckptfs.mount.vfs.names import Names
 from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.pending_seal import PendingSeals
 from ckptfs.mount.vfs.rules import NotReady
+from ckptfs.repository.evidence import Mark
 from ckptfs.store import seal
 from ckptfs.store.hot_files import HotFiles
 
@@ -25,7 +28,7 @@ class Closer:
         self._node_rules = node_rules
         self._names = names
         self._fsynced: dict[int, tuple[int, int]] = {}
-        self._unreleased: set[int] = set()
+        self._unreleased: dict[int, bool] = {}
         self._pending_seals = PendingSeals(hot_files)
         self._fsynced_earlier = {i.id for i in hot_files.catalog.tree.at_work() if i.fsynced_size is not None}
         self._find_unsealed()
@@ -35,8 +38,8 @@ class Closer:
         """Whether sealing may wait for the disk, as it does for a file that an earlier worker fsynced."""
         return bool(self._fsynced_earlier)
 
-    def flush(self, handle: int) -> int | None:
-        """Note a writer's close(). Return the inode, if it was written."""
+    def flush(self, handle: int, exiting: bool = False, write_failed: bool = False) -> int | None:
+        """Note a writer's close(), or the one that its exit makes. Return the inode, if it was written."""
         with self._catalog.write():
             inode = self._names.inode(self._names.handle(handle).inode)
             if inode.work is None:
@@ -47,10 +50,19 @@ class Closer:
                     raise NotReady(lambda: self.fsync(handle))
                 if self._fsynced[inode.work] != stamp:  # It was written in place, so no part of it is safe.
                     fsynced = None
+            marks = (inode.marks or 0) & ~Mark.LEFT_OPEN.value | Mark.WRITE_FAILED.value * write_failed
+            marks |= Mark.LEFT_OPEN.value * (exiting and self._lacks_close(inode, inode.work))
             self._catalog.tree.update(
-                inode.id, None, closed_at=time.time(), closing_size=size, fsynced_size=fsynced
+                inode.id, None, closed_at=time.time(), closing_size=size, fsynced_size=fsynced, marks=marks
             )
         return inode.id
+
+    def _lacks_close(self, inode: Inode, hot: int) -> bool:
+        """Say whether no close() has followed a file's last write. A writer may have several descriptors."""
+        with suppress(FileNotFoundError):
+            if seal.changed_since_close(inode, os.stat(self._hot_files.path(hot))):
+                return True
+        return not inode.closed_at or bool((inode.marks or 0) & Mark.LEFT_OPEN)
 
     def was_fsynced(self, handle: int) -> bool:
         """Say whether this file was fsynced, in which case its close() must be synced too.
@@ -59,19 +71,22 @@ class Closer:
         """
         return handle >> HOT_SHIFT in self._fsynced
 
-    def release(self, handle: int) -> bool:
+    def release(self, handle: int, write_failed: bool = False) -> bool:
         """Remove a handle, and seal its file if possible. Return whether the seal is pending."""
-        self._unreleased.add(
-            handle
-        )  # The kernel never repeats a RELEASE, even one that failed on a full disk.
+        # The kernel never repeats a RELEASE, even one that failed on a full disk.
+        self._unreleased[handle] = write_failed
         self.seal_pending()
         with self._catalog.write():
             if found := self._catalog.handles.find(handle):
+                if write_failed and (inode := self._names.inode(found.inode)).work:
+                    self._catalog.tree.update(
+                        inode.id, None, marks=(inode.marks or 0) | Mark.WRITE_FAILED.value
+                    )
                 self._catalog.handles.remove(handle)
                 self._catalog.tree.forget_if_unused(found.inode)
                 self.seal_if_closed(found.inode)
                 self._node_rules.note_release(found.hot)
-        self._unreleased.remove(handle)
+        del self._unreleased[handle]
         return bool(found and found.inode in self._pending_seals)
 
     def seal_if_closed(self, inode: int) -> None:
@@ -104,8 +119,8 @@ class Closer:
 
     def catch_up(self) -> None:
         """Do what a full disk or a crash has left undone."""
-        for handle in list(self._unreleased):
-            self.release(handle)
+        for handle, write_failed in list(self._unreleased.items()):
+            self.release(handle, write_failed)
         self._find_unsealed()
         self.seal_pending(thorough=True)
         for hot in list(self._fsynced):

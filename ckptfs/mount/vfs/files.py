@@ -16,7 +16,8 @@ from ckptfs.mount.vfs.filler import Filler
 from ckptfs.mount.vfs.names import Names
 from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rewrite import Rewriter
-from ckptfs.mount.vfs.rules import Caller, Hooks
+from ckptfs.mount.vfs.rules import Caller, Hooks, marked
+from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.store import seal
 from ckptfs.store.hot_files import HotFiles
 
@@ -63,7 +64,7 @@ class Files:
             self._node_rules.check_create(parent, name, flags)
             inode = self._names.make(caller, parent, name, mode)
             hot = self._hot_files.new()
-            seal.begin(self._catalog, inode, hot)
+            seal.begin(self._catalog, inode, hot, marked(caller.origin, Mark.LEFT_OPEN))
             return self._catalog.handles.add(inode, hot, True)
 
         with self._catalog.write():
@@ -76,6 +77,7 @@ class Files:
         """Open the file that the kernel knows by `number`."""
         truncates, appends = bool(flags & os.O_TRUNC), bool(flags & os.O_APPEND)
         writable = truncates or flags & os.O_ACCMODE != os.O_RDONLY
+        by = marked(caller.origin, Mark.LEFT_OPEN)  # Until its close().
 
         def change() -> int:
             found = self._names.inode(self._node_rules.inode_for(number))
@@ -85,12 +87,12 @@ class Files:
             found = self._node_rules.claim_for_open(caller, number, found, flags, self._filler.begin)
             if truncates:
                 self._hooks.admit()
-                return handles.add(found.id, self._rewriter.prepare_resize(found, 0), True, number)
+                return handles.add(found.id, self._rewriter.prepare_resize(found, 0, by), True, number)
             # A file that is opened for writing is often only read, so copying its old version can wait for
             # the first write. But if another handle has passthrough, this one gets it, and no write is seen.
             if found.work or appends or not self._node_rules.may_defer_rewrite or handles.on(found.id):
                 hot = found.work or self._filler.hot_file(self._version(found))
-                self._rewriter.make_writable(found, hot, keeps_prefix=appends)
+                self._rewriter.make_writable(found, hot, by, keeps_prefix=appends)
             else:
                 hot = self._hot_file_to_read(found)
             return handles.add(found.id, hot, True, number)
@@ -136,11 +138,11 @@ class Files:
     def _version(self, inode: Inode) -> Version:
         return self._catalog.versions[inode.version]
 
-    def truncate(self, number: int, size: int) -> None:
+    def truncate(self, number: int, size: int, by: Origin | None = None) -> None:
         with self._catalog.write():
             found = self._names.inode(self._node_rules.inode_for(number))
             hot = self._rewriter.prepare_resize(
-                self._node_rules.claim_for_truncate(number, found, size), size
+                self._node_rules.claim_for_truncate(number, found, size), size, by
             )
         try:
             self._copy_out.commit()
@@ -158,11 +160,12 @@ class Files:
         self._filler.require(version, offset, size)
         return bool(version.complete)
 
-    def before_write(self, handle: int) -> None:
+    def before_write(self, handle: int, by: Origin | None = None) -> None:
         """Make a gated handle's file writable, which may copy its old version out."""
         with self._catalog.write():
             found = self._names.handle(handle)
-            self._rewriter.make_writable(self._names.inode(found.inode), found.hot, keeps_prefix=False)
+            by = marked(by, Mark.LEFT_OPEN)
+            self._rewriter.make_writable(self._names.inode(found.inode), found.hot, by, keeps_prefix=False)
         self._copy_out.commit()
 
     def clean_up(self) -> None:

@@ -12,7 +12,8 @@ from ckptfs.catalog.limits import MAX_LINKS
 from ckptfs.catalog.tree import Tree
 from ckptfs.model import NAME_MAX, Entry, Handle, Inode
 from ckptfs.mount.vfs.node_rules import NodeRules
-from ckptfs.mount.vfs.rules import Caller, Hooks, Refused
+from ckptfs.mount.vfs.rules import Caller, Hooks, Refused, marked
+from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.store import seal
 from ckptfs.store.hot_files import HotFiles
 
@@ -36,7 +37,7 @@ def add_inode(
         gid = directory.gid
         mode |= stat.S_ISGID if stat.S_ISDIR(mode) else 0
     now = time.time_ns()
-    inode = tree.make(Entry(mode, caller.uid, gid, rdev, now, now, now, target))
+    inode = tree.make(Entry(mode, caller.uid, gid, rdev, now, now, now, target), origin=caller.origin)
     tree.link(directory.id, name, inode, now)
     return inode
 
@@ -149,7 +150,7 @@ class Names:
         def change() -> int:
             inode = self.make(caller, parent, name, mode, rdev, target)
             if stat.S_ISREG(mode):
-                self._tree.update(inode, version=self._catalog.versions.add(0, None))
+                self._tree.update(inode, version=self._catalog.versions.add(0, None, None, caller.origin))
             return inode
 
         return self.getattr(self.once(caller, change))
@@ -166,26 +167,33 @@ class Names:
         self.once(caller, change)
         return self.getattr(inode)
 
-    def _before_losing(self, parent: int, name: bytes, inode: Inode, to: bytes | None = None) -> None:
-        self._hooks.before_losing(inode, self._tree.path_in(parent, name), to)
+    def _before_losing(
+        self, caller: Caller, parent: int, name: bytes, inode: Inode, to: bytes | None = None
+    ) -> None:
+        self._hooks.before_losing(inode, self._tree.path_in(parent, name), to, by=caller.origin)
 
-    def _remove(self, parent: int, name: bytes, inode: Inode) -> None:
+    def _remove(
+        self, caller: Caller, parent: int, name: bytes, inode: Inode, *, replacing: bool = False
+    ) -> None:
         if inode.is_dir and self._tree.children(inode.id, limit=1):
             raise Refused(errno.ENOTEMPTY)
         self._node_rules.require_sealed(inode)
         if inode.work and seal.capture_if_closed(self._hot_files, inode.id):
             inode = self.inode(inode.id)
-        self._before_losing(parent, name, inode)
-        self._tree.unlink(parent, name, inode.id, time.time_ns())
+        self._before_losing(caller, parent, name, inode)
+        self._tree.unlink(parent, name, inode.id, time.time_ns(), None if replacing else caller.origin)
         self._tree.forget_if_unused(inode.id)
 
     def remove(self, caller: Caller, parent: int, name: bytes) -> None:
-        self.once(caller, lambda: self._remove(parent, name, self._existing(parent, name)))
+        self.once(caller, lambda: self._remove(caller, parent, name, self._existing(parent, name)))
 
     def rename(
         self, caller: Caller, parent: int, name: bytes, new_parent: int, new_name: bytes, flags: int
     ) -> int:
         """Rename, and return the inode that moved."""
+
+        def renamer(inode: Inode) -> Origin | None:
+            return marked(caller.origin, Mark.RENAMED) if inode.is_dir else None
 
         def change() -> int:
             if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
@@ -204,17 +212,18 @@ class Names:
             else:
                 self._node_rules.check_move(source, new_parent, new_name, target)
             now = time.time_ns()
-            self._before_losing(parent, name, source, self._tree.path_in(new_parent, new_name))
+            self._before_losing(caller, parent, name, source, self._tree.path_in(new_parent, new_name))
             if target and flags == RENAME_EXCHANGE:
-                self._before_losing(new_parent, new_name, target)
+                self._before_losing(caller, new_parent, new_name, target)
                 self._tree.unlink(new_parent, new_name, target.id, now)
             elif target:
                 self._retain_replaced(target)
-                self._remove(new_parent, new_name, target)
-            self._tree.unlink(parent, name, source.id, now)
-            self._tree.link(new_parent, new_name, source.id, now)
+                self._remove(caller, new_parent, new_name, target, replacing=True)
+            leaves = parent != new_parent and flags != RENAME_EXCHANGE
+            self._tree.unlink(parent, name, source.id, now, caller.origin if leaves else None)
+            self._tree.link(new_parent, new_name, source.id, now, renamer(source))
             if target and flags == RENAME_EXCHANGE:
-                self._tree.link(parent, name, target.id, now)
+                self._tree.link(parent, name, target.id, now, renamer(target))
             return source.id
 
         return self.once(caller, change)

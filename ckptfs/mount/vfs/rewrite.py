@@ -7,11 +7,13 @@ write in place, the old version is moved to a copy.
 import os
 from collections.abc import Callable
 
+from ckptfs.catalog.jobs import origin_fields, origin_of
 from ckptfs.model import Inode
 from ckptfs.mount.vfs.copy_out import CopyOut
 from ckptfs.mount.vfs.filler import Filler
 from ckptfs.mount.vfs.names import Names
 from ckptfs.mount.vfs.rules import Hooks
+from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.store import seal
 from ckptfs.store.hot_files import HotFiles
 
@@ -35,43 +37,47 @@ class Rewriter:
         self._copy_out = copy_out
         self._on_change = on_change
 
-    def make_writable(self, inode: Inode, hot: int, *, keeps_prefix: bool) -> None:
+    def make_writable(self, inode: Inode, hot: int, by: Origin | None, *, keeps_prefix: bool) -> None:
         """Let writers change `hot`. With `keeps_prefix` they only append, so no version has to move."""
         if inode.work is None:
             self._filler.require(self._catalog.versions[inode.version])
             self._hooks.admit()
-        self._begin_rewrite(inode, hot, keeps_prefix=keeps_prefix)
+        self._begin_rewrite(inode, hot, by, keeps_prefix=keeps_prefix)
         if inode.work is None:
             os.utime(self._hot_files.path(hot), ns=(0, inode.mtime))
 
-    def _begin_rewrite(self, inode: Inode, hot: int, *, keeps_prefix: bool) -> None:
+    def _begin_rewrite(self, inode: Inode, hot: int, by: Origin | None, *, keeps_prefix: bool) -> None:
         self._copy_out.prepare(hot, keeps_prefix=keeps_prefix)
         if inode.work is None or (inode.closed_at and not keeps_prefix):
-            self._hooks.before_losing(inode)
+            self._hooks.before_losing(inode, by=by)
             self._catalog.tree.update(inode.id, None, closed_at=None)
         if inode.work is None:
-            seal.begin(self._catalog, inode.id, hot)
+            seal.begin(self._catalog, inode.id, hot, by)
+        elif by:
+            by = by._replace(marks=by.marks | (inode.marks or 0) & Mark.WRITE_FAILED.value)
+            if by != origin_of(inode):
+                self._catalog.tree.update(inode.id, None, **origin_fields(by))
         if not keeps_prefix:
             self._copy_out.move_versions(hot)
             if inode.work is None:
                 self._catalog.tree.update(inode.id, None, fsynced_size=None)
         self._on_change(inode.id)
 
-    def prepare_resize(self, inode: Inode, size: int) -> int:
+    def prepare_resize(self, inode: Inode, size: int, by: Origin | None) -> int:
         """Prepare a file to be truncated or extended, and return the hot file that it is then written in."""
         handles = self._catalog.handles.on(inode.id)
         if size == 0 and inode.work is None and not handles:
             hot = self._hot_files.new()
-            self._begin_rewrite(inode, hot, keeps_prefix=True)
+            self._begin_rewrite(inode, hot, by, keeps_prefix=True)
             return hot
         if size == 0 and inode.work is None:
             hot = handles[0].hot
             self._filler.abandon(hot)
-            self._begin_rewrite(inode, hot, keeps_prefix=False)
+            self._begin_rewrite(inode, hot, by, keeps_prefix=False)
             self._catalog.versions.use_hot(hot, complete=True)
         else:
             hot = inode.work or self._filler.hot_file(self._catalog.versions[inode.version])
-            self.make_writable(inode, hot, keeps_prefix=size >= self._names.getattr(inode.id).size)
+            self.make_writable(inode, hot, by, keeps_prefix=size >= self._names.getattr(inode.id).size)
         if inode.fsynced_size is not None and inode.fsynced_size > size:
             self._catalog.tree.update(inode.id, None, fsynced_size=None)
         return hot

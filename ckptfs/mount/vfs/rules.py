@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from ckptfs.model import Inode
+from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.store.store import Store
 
 CACHE_SECONDS = 1.0
@@ -39,6 +40,12 @@ class Caller(NamedTuple):
     """The relay's number for the request. A request that is sent again keeps its number."""
     uid: int
     gid: int
+    origin: Origin | None = None
+    """Only a call that writes has one."""
+
+
+def marked(origin: Origin | None, mark: Mark) -> Origin | None:
+    return origin and Origin(origin.job, origin.pid, origin.marks | mark.value)
 
 
 class Hooks(Protocol):
@@ -47,7 +54,9 @@ class Hooks(Protocol):
     def admit(self) -> None:
         """Called before a file is created or rewritten. It may refuse, or raise NotReady."""
 
-    def before_losing(self, inode: Inode, path: bytes | None = None, to: bytes | None = None) -> None:
+    def before_losing(
+        self, inode: Inode, path: bytes | None = None, to: bytes | None = None, by: Origin | None = None
+    ) -> None:
         """Called in the transaction that overwrites `inode`, removes its name `path`, or renames it `to`."""
 
     def make_room(self, size: int) -> None:

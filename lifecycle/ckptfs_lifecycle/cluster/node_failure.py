@@ -2,6 +2,7 @@
 
 import logging
 
+from ckptfs.catalog.jobs import origin_of
 from ckptfs.catalog.state import OWN_LOSS
 from ckptfs.model import Inode, show
 from ckptfs.store.disposal import HotFilePaths, version_names
@@ -30,6 +31,7 @@ def _clean_up_after(store: Store, node: int) -> str:
     durable = {version.id for version in catalog.versions.among(hot_paths.versions) if version.durable}
     safe = durable - catalog.chunks.with_bad_extents(durable)
     only_copies = hot_paths.only_copies(safe.__contains__)
+    catalog.jobs.lose(node)
     for inode in catalog.handles.clear(node):
         catalog.tree.forget_if_unused(inode)
     closed = [v.id for v in catalog.versions.unstored() if v.node == node and not v.damaged]
@@ -78,4 +80,5 @@ def _end_writing(store: Store, finder: Finder, inode: Inode) -> None:
     catalog.tree.update(inode.id, work=None, closed_at=None, fsynced_size=None)
     in_checkpoint = any(finder.is_in_checkpoint(path, inode) for path in catalog.tree.paths(inode.id))
     if inode.version is None or (in_checkpoint and not inode.is_captured_elsewhere):
-        catalog.tree.update(inode.id, version=catalog.versions.add(0, None, stored=0, damaged=1))
+        lost = catalog.versions.add(0, None, None, origin_of(inode), stored=0, damaged=1)
+        catalog.tree.update(inode.id, version=lost)

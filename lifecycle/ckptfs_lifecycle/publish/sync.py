@@ -23,6 +23,7 @@ from ckptfs.progress import Notify, Progress
 from ckptfs.repository.generation import State
 from ckptfs.store import unreadable
 from ckptfs.store.deadlines import Deadline, Timeout, as_deadline, how_to_finish
+from ckptfs.store.endings import await_endings
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
 from ckptfs_lifecycle.checkpoints import ranking
@@ -88,6 +89,7 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
             tx.set(SYNC_WANTED, ticket := tx.next_id())
         return ticket
 
+    await_endings(store)
     ticket = retrying(ask)
     with catalog.events.subscribe(Topic.SYNC_DONE, Topic.FENCED) as wait:
         while catalog.get(SYNC_DONE) < ticket:

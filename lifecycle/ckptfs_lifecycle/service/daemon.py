@@ -16,6 +16,7 @@ from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import DRAIN_TIMEOUT, ERROR, HURRY, MOUNT, MountInfo
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
+from ckptfs.mount.jobs.tracker import Tracker
 from ckptfs.mount.relay import device
 from ckptfs.mount.relay.server import Relay
 from ckptfs.store.deadlines import for_drain
@@ -46,10 +47,12 @@ class Daemon:
         fd = device.mount(
             self._directory, store.path, allow_other=settings.allow_other, read_only=settings.read_only
         )
+        self._tracker = Tracker(store)
         self._relay = Relay(
             fd,
             store.hot_files.dir,
-            lambda socket: process.spawn("worker", store, [socket, self._lock], socket=socket),
+            self._spawn_worker,
+            self._tracker,
             passthrough=settings.passthrough,
             shared=store.catalog.shared,
         )
@@ -60,6 +63,11 @@ class Daemon:
         device.widen_readahead(self._directory)
         self._record()
         threading.Thread(target=self._restart_mover_on_exit, daemon=True).start()
+
+    def _spawn_worker(self, socket: int, origins: int) -> subprocess.Popen[bytes]:
+        return process.spawn(
+            "worker", self._store, [socket, origins, self._lock], socket=socket, origins=origins
+        )
 
     def _record(self) -> None:
         info: MountInfo = {"directory": str(self._directory), "pid": os.getpid(), "flags": self._store.flags}
@@ -101,6 +109,7 @@ class Daemon:
                     break
         self._mark_ending()
         relay.worker.drain(5)
+        self._tracker.finish()
         drained = self._drain()
         self._ending = True
         relay.worker.stop()

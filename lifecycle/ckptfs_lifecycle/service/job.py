@@ -1,5 +1,6 @@
 """`ckptfs run`, which mounts, runs a job, syncs and unmounts."""
 
+import os
 import signal
 import subprocess
 import threading
@@ -11,9 +12,10 @@ from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock, store_lock
 from ckptfs.catalog.state import MOUNT, OWN_LOSS
 from ckptfs.errors import CkptfsError
-from ckptfs.linux import mounttable
+from ckptfs.linux import mounttable, processes
 from ckptfs.progress import Notify, Progress
 from ckptfs.store.deadlines import for_drain
+from ckptfs.store.endings import leading_a_job
 from ckptfs.store.store import Store, is_store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.heal.healer import heal
@@ -95,15 +97,18 @@ def _sync(store: Store, tell: Notify, progress: Progress | None) -> bool:
 def _run_command(store: Store, command: Sequence[str], tell: Notify) -> int:
     """Run the command, forward signals to it, and return its exit code.
 
-    The signal handlers stay afterwards, so that a late signal does not cut the final sync short.
+    The signal handlers stay afterwards, so that a late signal does not cut the final sync short. A job that
+    was passed a signal has failed even if it exits with 0, as batch scripts do that trap one.
     """
     early: list[int] = []
+    passed: list[int] = []
     job: subprocess.Popen[bytes] | None = None
 
     def forward(number: int, _: object) -> None:
         if job is None:
             early.append(number)
         elif job.returncode is None:
+            passed.append(number)
             job.send_signal(number)
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
@@ -112,12 +117,26 @@ def _run_command(store: Store, command: Sequence[str], tell: Notify) -> int:
 
     for number in JOB_SIGNALS:
         signal.signal(number, forward)
-    try:
-        job = subprocess.Popen(command, close_fds=False)
-    except OSError as error:
-        tell(f"{command[0]} cannot be run: {error.strerror}.")
-        return 127 if isinstance(error, FileNotFoundError) else 126
-    for each in early:
-        job.send_signal(each)
-    code = job.wait()
+    processes.adopt_orphans()  # The mount knows the job's processes by their descent from this one.
+    with leading_a_job(store) as report:
+        try:
+            job = subprocess.Popen(command, close_fds=False)
+        except OSError as error:
+            tell(f"{command[0]} cannot be run: {error.strerror}.")
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        for each in early:
+            job.send_signal(each)
+        code = _wait_and_reap(job)
+        report(not (code or early or passed))
     return code if code >= 0 else 128 - code
+
+
+def _wait_and_reap(job: subprocess.Popen[bytes]) -> int:
+    """Wait for the command, and meanwhile reap the orphans that this process has adopted."""
+    with suppress(ChildProcessError):  # A signal handler has reaped the command.
+        while job.returncode is None:
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            if ended is None or ended.si_pid == job.pid:
+                break
+            os.waitpid(ended.si_pid, 0)
+    return job.wait()

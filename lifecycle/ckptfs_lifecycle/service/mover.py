@@ -48,6 +48,7 @@ _QUIET_POLL_SECONDS = 0.025
 _FOLLOWER_SECONDS = 0.25
 """How often a node that does not lead checks whether it now does. That costs no request."""
 RETRY_SECONDS = 2.0
+_TRIM_SECONDS = 3600.0
 
 
 class Mover:
@@ -83,6 +84,7 @@ class Mover:
             for spec in store.remote_specs()[1:]:
                 self._as_leader(0, partial(self._replicate, Replicator(store, spec)))
             self._as_leader(0.5, self._maintain)
+            self._as_leader(_TRIM_SECONDS, self._catalog.jobs.trim)
             self._every(lambda: self._store.settings.lease_time / 3, self._renew)
             self._every(lambda: pace, self._sync_locally)
             self._as_leader(0, self._publish)

@@ -6,6 +6,7 @@ import threading
 
 import trio
 
+from ckptfs.mount.relay.origins import Origins
 from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.worker import Worker
 from ckptfs_lifecycle.service import process
@@ -20,7 +21,7 @@ def _end_with_relay() -> None:
 def main() -> None:
     store, arguments = process.start("worker")
     (ending := threading.Thread(target=_end_with_relay, daemon=True)).start()
-    worker = Worker(FileSystem(store, MountHooks(store)))
+    worker = Worker(FileSystem(store, MountHooks(store)), Origins(arguments["origins"]))
     try:
         trio.run(worker.serve, arguments["socket"])
     except Exception:

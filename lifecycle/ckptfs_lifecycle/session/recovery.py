@@ -7,11 +7,12 @@ from typing import Any
 from ckptfs.catalog.inventory import Inventory
 from ckptfs.catalog.state import BOOT, ERROR, FENCED, FULL, HURRY, OWN_LOSS, PROGRESS, Key
 from ckptfs.data.read.check import bad_ranges
+from ckptfs.linux.processes import boot_id
 from ckptfs.linux.sparse import data_ranges, sync_path
 from ckptfs.model import Inode, Version, show
 from ckptfs.progress import Notify
 from ckptfs.store import seal
-from ckptfs.store.boot import boot_id, has_rebooted
+from ckptfs.store.boot import has_rebooted
 from ckptfs.store.disposal import SetAside, set_aside_unknown, version_names
 from ckptfs.store.hot_repair import stamp
 from ckptfs.store.store import Store
@@ -31,6 +32,7 @@ def recover(store: Store, tell: Notify) -> None:
     rebooted, aside = has_rebooted(store.catalog), SetAside(store.hot_files)
     _keep_rewritten(store, aside, tell)
     with catalog.write() as tx:
+        catalog.jobs.lose(catalog.node)
         for inode in catalog.handles.clear(catalog.node):
             catalog.tree.forget_if_unused(inode)
         for found in catalog.tree.at_work():

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptfs.catalog.changes import ATTRIBUTES
 from ckptfs.catalog.graft import Graft
+from ckptfs.catalog.jobs import new_id, origin_fields
 from ckptfs.catalog.limits import MAX_SHARED_DIRECTORY_BYTES
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.versions import IMPORT_HOLDER
@@ -17,6 +19,7 @@ from ckptfs.linux import mounttable
 from ckptfs.model import Entry, Inode, is_valid_name, join, show, split
 from ckptfs.mount.vfs.rules import NotReady, let_kernel_forget
 from ckptfs.progress import Progress, counting
+from ckptfs.repository.evidence import Ending, Mark, Origin
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
 from ckptfs_lifecycle.checkpoints.moving import directory_at
@@ -65,11 +68,13 @@ def import_tree(
     _check_places(store, items)
     files = {item.identity: item for item in items if stat.S_ISREG(item.status.st_mode)}
     with store.catalog.lock(Lock.IMPORT):
+        origin, started = Origin(new_id(), os.getpid(), Mark.COPIED.value), catalog.tick()
         try:
-            versions = _store_files(writer, files, progress)
+            versions = _store_files(writer, files, origin, progress)
             entries = [_entry(item, versions.get(item.identity)) for item in items]
             with catalog.write():  # All at once, so that no snapshot has a marker without its files.
-                _place(store, items, entries)
+                _place(store, items, entries, origin)
+                catalog.jobs.record(origin.job, Ending.IMPORTED, started=started)
         except NotReady:
             raise CkptfsError(f"Another node is saving in {show(path)}. Try again when it is done.") from None
         finally:
@@ -112,7 +117,7 @@ def _check_places(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
 
 
 def _store_files(
-    writer: Writer, files: dict[tuple[int, int], _Item], progress: Progress | None
+    writer: Writer, files: dict[tuple[int, int], _Item], origin: Origin, progress: Progress | None
 ) -> dict[tuple[int, int], int]:
     from ckptfs.data.write import Source
 
@@ -120,7 +125,7 @@ def _store_files(
     order = sorted(files.values(), key=lambda item: item.status.st_mtime_ns)  # As they were saved.
     for item in order:
         with catalog.write():
-            versions[item.identity] = catalog.versions.add(item.status.st_size, None, synced=1)
+            versions[item.identity] = catalog.versions.add(item.status.st_size, None, None, origin, synced=1)
             catalog.versions.add_refs(IMPORT_HOLDER, [versions[item.identity]])
     packer, step = writer.publisher().packer(), counting(progress, sum(i.status.st_size for i in order))
     for _ in range(3):  # gc may take a chunk that nothing refers to yet.
@@ -144,17 +149,18 @@ def _entry(item: _Item, version: int | None) -> Entry:
     return Entry(status.st_mode, *owner, status.st_rdev, *times, target, version)
 
 
-def _place(store: Store, items: list[_Item], entries: list[Entry]) -> None:
+def _place(store: Store, items: list[_Item], entries: list[Entry], origin: Origin) -> None:
     """Put the items into the tree. Every save waits for this, so new entries are inserted in bulk."""
     catalog, layouts = store.catalog, Layouts(store.settings.layouts)
-    existing, graft = _check_places(store, items), Graft(catalog)
+    existing, graft = _check_places(store, items), Graft(catalog, origin)
     above = split(items[0].path)[0]
     directories = {above: directory_at(store, above)}
     made: dict[tuple[int, int], int] = {}
     for item, entry in zip(items, entries, strict=True):
         (directory, name), there = split(item.path), existing.get(item.path)
         if there and there.is_dir:
-            catalog.tree.update(there.id, mode=entry.mode, mtime=entry.mtime, ctime=entry.ctime)
+            fields = {"mode": entry.mode, "mtime": entry.mtime, "ctime": entry.ctime} | origin_fields(origin)
+            catalog.tree.update(there.id, ATTRIBUTES, **fields)
             directories[item.path] = there.id
             continue
         if there:
