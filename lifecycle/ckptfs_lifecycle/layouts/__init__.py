@@ -42,9 +42,8 @@ class Layouts:
             if directory:
                 if found := locator.directory(run, name, has):
                     return found
-            elif names.is_checkpoint_file(name):
-                parsed = names.parse(name)
-                return Found(path, run, "file", parsed.series, parsed.step, False)
+            elif found := locator.file(run, name, has):
+                return found
         return None
 
     def inspect(self, found: Found, listing: Listing) -> Inspection:

@@ -20,6 +20,7 @@ _DONE = re.compile(r"[._]?(done|success|completed?|finished|committed|ready)(\.t
 _OPTIMIZER = names.words(r"optim|optimizers?|opt_state|pdopt")
 _WEIGHTS = names.words(r"model|weights")
 _NEEDED = names.words(r"model|weights|params|optim|optimizer|scheduler|scaler|states?|ckpt|checkpoint")
+_TENSORFLOW_DATA = re.compile(r"\.data-\d{5}-of-\d{5}$")
 _LARGE = 64 << 10
 _MAX_KEYS = 10_000
 
@@ -47,7 +48,8 @@ def holds_tensors(name: str, size: int) -> bool:
     """Whether the file holds training state, which each save writes anew."""
     if is_extra(name) or base(name) == "training_args.bin":
         return False
-    return name.lower().endswith(names.STATE_SUFFIXES) or (may_be_state(name) and size >= _LARGE)
+    is_known = name.lower().endswith(names.STATE_SUFFIXES) or _TENSORFLOW_DATA.search(name) is not None
+    return is_known or (may_be_state(name) and size >= _LARGE)
 
 
 def is_payload(name: str, node: Node) -> bool:

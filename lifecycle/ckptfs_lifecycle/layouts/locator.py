@@ -1,10 +1,10 @@
-"""Tell from names alone whether a directory is one checkpoint.
+"""Tell from names alone whether a directory or a file is one checkpoint.
 
 To take a run for a checkpoint is the worse mistake: its checkpoints would be pruned or set aside as one.
 So a directory needs a name or a file that only checkpoints have, and nothing in it that runs have.
 """
 
-from ckptfs_lifecycle.layouts import names
+from ckptfs_lifecycle.layouts import names, pointer_files
 from ckptfs_lifecycle.layouts.frameworks import LAYOUTS
 from ckptfs_lifecycle.layouts.model import Directory, Evidence, Found, Has
 
@@ -12,6 +12,7 @@ _RUN_ENTRIES = (
     *("checkpoints", "ckpts", "events.out.", "wandb", "runs"),
     *(entry for layout in LAYOUTS for entry in layout.run_entries),
 )
+_WITH_FILES = [layout for layout in LAYOUTS if layout.recognize_file]
 _COUNTER_WORDS = ("checkpoint", "ckpt", "step", "global_step", "iter", "epoch")
 
 
@@ -25,6 +26,16 @@ def directory(run: str, name: str, has: Has) -> Found | None:
     series, step, *_ = names.parse(candidate.final_name)
     staging = candidate.final_name != name
     return Found(candidate.path, run, layout.name, layout.series or series, step, staging)
+
+
+def file(run: str, name: str, has: Has) -> Found | None:
+    """Return the loose file `name` in `run` as a checkpoint."""
+    claims = (one.name for one in _WITH_FILES if one.recognize_file and one.recognize_file(run, name, has))
+    layout = next(claims, "file" if names.is_checkpoint_file(name) else None)
+    if layout is None or name in pointer_files.copied_pointers():
+        return None
+    series, step, *_ = names.parse(name)
+    return Found(f"{run}/{name}" if run else name, run, layout, series, step, False)
 
 
 def _is_run(candidate: Directory) -> bool:

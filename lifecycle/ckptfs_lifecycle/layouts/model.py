@@ -10,6 +10,11 @@ from typing import Literal, NamedTuple, Protocol
 from ckptfs.formats.base import Source
 from ckptfs.formats.torch_files import TorchZip
 
+_BESIDE_SAVES = (
+    *("last", "latest", "best", "final"),
+    *("log", "slurm", "stdout", "train.log", "output.log", "tensorboard", "metrics.csv", ".hydra"),
+)
+
 
 class Node(Protocol):
     """A file, directory or link, as a layout sees it."""
@@ -120,6 +125,14 @@ class Directory:
             self._answers[prefix] = self.has(self.path, prefix)
         return self._answers[prefix]
 
+    def holds_directory(self, name: str) -> bool:
+        """Whether it has a directory of this name with something in it."""
+        return self.holds(name) and self.has(f"{self.path}/{name}", "")
+
+    def may_be_run(self) -> bool:
+        """Whether it holds logs, or a last or best checkpoint. That outweighs files that hint at a save."""
+        return any(map(self.holds, _BESIDE_SAVES))
+
     def holds_numbered(self, prefix: str) -> bool:
         return self.holds(prefix) and any(self.holds(prefix + digit) for digit in digits)
 
@@ -147,7 +160,7 @@ class ShardFormat(NamedTuple):
     """Matches the names of its files."""
     check: Callable[[Case, str], set[str]]
     """Like `Layout.check`, for the one directory with the given prefix."""
-    expect: Callable[[Case, str], Iterable[Lack]]
+    expect: Callable[[Case, str], Iterable[Lack]] = lambda _case, _prefix: ()
     """Like `Layout.expect`, for that directory."""
 
 
@@ -159,6 +172,17 @@ class PointerFile(NamedTuple):
     """The `Summary.layout` whose framework starts from scratch without this pointer."""
     step_directory: str | None = None
     """If the pointer holds a step and not a name, the format that makes a checkpoint's name of the step."""
+    copy_of: str | None = None
+    """If the pointer is a copy of a file in the checkpoint and holds no text, the name of that file."""
+    form: "PointerForm | None" = None
+    """How to read and write it, if it is more than one line."""
+
+
+class PointerForm(NamedTuple):
+    read: Callable[[str], str | None]
+    """Given the start of the file, return the path of the checkpoint, or None if the file is no pointer."""
+    write: Callable[[str, str], str]
+    """Given a checkpoint's name and the pointer's old text, return its new text."""
 
 
 @dataclass(frozen=True)
@@ -176,6 +200,8 @@ class Layout:
     """Yield what the framework usually writes and the checkpoint does not have."""
     describe: Callable[[Case], Summary] | None = None
     """Read the step and the metrics, whether or not the checkpoint is whole."""
+    recognize_file: Callable[[str, str, Has], bool] | None = None
+    """Given a run and a name, say whether a loose file of a suffix of its own is the framework's."""
     describe_file: Callable[[Source, TorchZip], Summary | None] = lambda _source, _file: None
     """Describe a checkpoint that is one torch file, if the framework wrote it."""
     shards: ShardFormat | None = None

@@ -49,7 +49,7 @@ _ROLE = words(
     r"model|weights?|params|optim|optimizer|opt|(lr_)?scheduler|sched|scaler|ema|rng|states?|dict|extra"
     r"|trainer|training|ckpt|checkpoint|generator|discriminator|encoder|decoder|actor|critic"
 )
-_TENSORFLOW = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
+TENSORFLOW = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 # One job often mixes these in one save. Files of the other formats are each a model of their own.
 _MIXED_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".pkl", ".pdparams", ".pdopt")
 _NUMBER = re.compile(
@@ -149,7 +149,7 @@ def has_step_word(name: str) -> bool:
 
 def family(name: str) -> Family:
     """Say which other loose files of its run this one can be saved with."""
-    masked = _SHARD.sub(lambda match: f"{match[1] or ''}#", _TENSORFLOW.sub(".#", name))
+    masked = _SHARD.sub(lambda match: f"{match[1] or ''}#", TENSORFLOW.sub(".#", name))
     shard_of = masked if masked != name else None
     series, step, *_ = parse(name)
     if step is None and "*" not in series:
@@ -158,12 +158,12 @@ def family(name: str) -> Family:
     # Without a step, the date or the metric in the name tells one save from the next.
     stem, suffix = _split(name if step is None else series)
     stem = _ROLE.sub("", _SHARD.sub("", re.sub(r"\d+-of-\d+", "", stem)))
-    kept = "" if suffix in _MIXED_SUFFIXES or _TENSORFLOW.search(suffix) else suffix
+    kept = "" if suffix in _MIXED_SUFFIXES or TENSORFLOW.search(suffix) else suffix
     return Family("-".join(re.findall(r"[^-_. ]+", stem)) + kept, shard_of)
 
 
 def _split(name: str) -> tuple[str, str]:
     """Return the stem, and the suffix of a known format."""
     known = next((name[-len(one) :] for one in STATE_SUFFIXES if name.lower().endswith(one)), "")
-    suffix = match[0] if (match := _TENSORFLOW.search(name)) else known
+    suffix = match[0] if (match := TENSORFLOW.search(name)) else known
     return name.removesuffix(suffix), suffix

@@ -19,7 +19,7 @@ def describe(case: Case) -> Summary:
         has_optimizer = any(contents.mentions_optimizer(key) and value for key, value in state.items())
         for layout in LAYOUTS:
             if summary := layout.describe_file(source, file):
-                return summary._replace(has_optimizer=has_optimizer)
+                return summary._replace(has_optimizer=has_optimizer or summary.has_optimizer)
     except Unreadable:
         return Summary(case.found.layout)
     steps = (case.found.step, *(contents.count(state.get(key)) for key in _STEP_KEYS))

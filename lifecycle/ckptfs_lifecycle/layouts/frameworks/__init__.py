@@ -20,22 +20,35 @@ stays last.
 
 from ckptfs_lifecycle.layouts.frameworks import (
     accelerate,
+    composer,
     dcp,
     deepspeed,
     hf,
     lightning,
     megatron,
+    megatron_bridge,
+    nemo,
     orbax,
     plain,
+    ray,
+    tensorflow,
+    verl,
 )
 
 LAYOUTS = (
     hf.LAYOUT,
     accelerate.LAYOUT,
+    megatron_bridge.LAYOUT,
     megatron.LAYOUT,
+    verl.LAYOUT,
+    nemo.LAYOUT,
+    deepspeed.UNIVERSAL,
     deepspeed.LAYOUT,
     orbax.LAYOUT,
     lightning.LAYOUT,
+    composer.LAYOUT,
+    ray.LAYOUT,
+    tensorflow.LAYOUT,
     dcp.LAYOUT,
     plain.LAYOUT,
 )

@@ -13,7 +13,9 @@ _AUTOMATIC = re.compile(r"(.*/)?checkpoints/checkpoint_\d+")
 
 
 def recognize(directory: Directory) -> Evidence:
-    return Evidence.NONE
+    """The user names the directory, and may save straight into the run."""
+    is_state = any(map(directory.holds, ("optimizer.bin", "random_states_")))
+    return Evidence.FILES if is_state and not directory.may_be_run() else Evidence.NONE
 
 
 def matches(case: Case) -> bool:

@@ -1,8 +1,6 @@
 """torch.distributed.checkpoint: shards, then `.metadata`, which gives each shard's size."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 
 from ckptfs.formats import pickles
 from ckptfs.formats.base import Torn, Unreadable
@@ -12,7 +10,6 @@ from ckptfs_lifecycle.layouts.model import (
     Directory,
     Evidence,
     Fault,
-    Lack,
     Layout,
     Listing,
     ShardFormat,
@@ -20,7 +17,6 @@ from ckptfs_lifecycle.layouts.model import (
 
 FILE = re.compile(r"__\d+_\d+\.distcp|(__\d+)?\.metadata")
 _SHARD = re.compile(r"__(\d+)_\d+\.distcp")
-_BLOCK = 512
 
 
 def recognize(directory: Directory) -> Evidence:
@@ -39,16 +35,6 @@ def check(case: Case, prefix: str) -> set[str]:
     for name, size in sorted(sizes.items()):
         contents.require(case.files, name, size)
     return set(shards)
-
-
-def expect(case: Case, prefix: str) -> Iterator[Lack]:
-    shards = _shards(case, prefix)
-    with suppress(Fault, Unreadable):
-        sizes = _needed(case, prefix)
-        for name in sorted(shards.keys() & sizes.keys()):
-            size = case.files[name].size
-            if size > sizes[name] and size % _BLOCK:  # Direct I/O may pad a shard to whole blocks.
-                yield Lack(f"{name} has {size} bytes, but its .metadata was written for {sizes[name]}")
 
 
 def _shards(case: Case, prefix: str) -> dict[str, str]:
@@ -87,4 +73,4 @@ def _sizes(files: Listing, index: str) -> dict[str, int]:
 
 
 # The rest of the directory is the user's own, so it matches `plain`, and `parts` finds the shards.
-LAYOUT = Layout("dcp", recognize, shards=ShardFormat(FILE, check, expect))
+LAYOUT = Layout("dcp", recognize, shards=ShardFormat(FILE, check))

@@ -66,6 +66,8 @@ def expect(case: Case, prefix: str) -> Iterator[Lack]:
     """Yield the ranks that the files count and that are absent. They may be on another node's volume."""
     files = contents.within(case.files, prefix)
     models, shards = _grid(files, "model"), _grid(files, "optim")
+    if any(name.startswith("zero/") for name in files):
+        return  # A universal checkpoint has its optimizer there, by parameter and not by rank.
     if 0 not in models.get(0, {}):
         yield Lack(f"the model states of rank 0 are missing from {prefix or 'it'}")
         return
@@ -100,4 +102,18 @@ LAYOUT = Layout(
     shards=ShardFormat(FILE, check, expect),
     pointers=(PointerFile("latest", required_by="deepspeed"), PointerFile("latest_universal")),
     series="global_step*",
+)
+
+
+def recognize_universal(directory: Directory) -> Evidence:
+    """`ds_to_universal` copies the model states last, and works in `tmp` until it has filled `zero`."""
+    if directory.final_name.endswith("_universal") and any(map(directory.holds_directory, ("zero", "tmp"))):
+        return Evidence.NAME
+    is_converted = directory.holds_directory("zero") and recognize(directory) is Evidence.FILES
+    return Evidence.NAME if is_converted else Evidence.NONE
+
+
+# It is a series of its own, so that it never displaces a tag or takes over `latest`.
+UNIVERSAL = Layout(
+    "deepspeed-universal", recognize_universal, lambda case: case.found.layout == "deepspeed-universal"
 )

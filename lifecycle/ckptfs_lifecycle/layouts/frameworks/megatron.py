@@ -10,12 +10,12 @@ from ckptfs_lifecycle.layouts.model import Case, Directory, Evidence, Lack, Layo
 _RANK = re.compile(r"mp_rank_\d\d(_\d{3}){0,2}(?=/(model_(optim_)?rng|distrib_optim)\.pt)")
 _MODEL = "model_optim_rng.pt"
 _MARKER = "metadata.json"
-_TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def recognize(directory: Directory) -> Evidence:
     name = directory.final_name
-    if re.fullmatch(r"iter_\d{7,}", name) or (name == "release" and directory.has(directory.run, _TRACKER)):
+    if re.fullmatch(r"iter_\d{7,}", name) or (name == "release" and directory.has(directory.run, TRACKER)):
         return Evidence.NAME
     return Evidence.NONE
 
@@ -62,6 +62,6 @@ LAYOUT = Layout(
     check,
     expect,
     describe,
-    pointers=(PointerFile(_TRACKER, required_by="megatron", step_directory="iter_{:07d}"),),
-    run_entries=(_TRACKER,),
+    pointers=(PointerFile(TRACKER, required_by="megatron", step_directory="iter_{:07d}"),),
+    run_entries=(TRACKER,),
 )

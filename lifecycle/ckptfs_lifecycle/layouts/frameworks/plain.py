@@ -2,7 +2,7 @@
 
 import re
 
-from ckptfs_lifecycle.layouts import contents
+from ckptfs_lifecycle.layouts import contents, names
 from ckptfs_lifecycle.layouts.frameworks import dcp
 from ckptfs_lifecycle.layouts.model import Case, Directory, Evidence, Layout, Summary
 
@@ -18,6 +18,17 @@ _REUSED = re.compile(
     r"|(?:checkpoint|ckpt)[-_]final"
 )
 _WEIGHTS = ("model.", "model-00001-of-", "optim", "pytorch_model", "adapter_model.")
+_SURE_WEIGHTS = (
+    "model.safetensors",
+    "model.pt",
+    "model-00001-of-",
+    "pytorch_model",
+    "adapter_model.",
+    ".tmp",
+)
+# A long number that is neither padded nor round is as likely a job's id.
+_BARE_STEP = re.compile(r"[0-9]{1,3}|0[0-9]+|[0-9]+00")
+_TRIALS = names.words(r"seeds?|folds?|ranks?|shards?|trials?|jobs?|runs|sweeps?")
 
 
 def recognize(directory: Directory) -> Evidence:
@@ -26,7 +37,14 @@ def recognize(directory: Directory) -> Evidence:
         return Evidence.GENERIC_NAME
     if (_PREFIXED.fullmatch(name) or _REUSED.fullmatch(name)) and any(map(directory.holds, _WEIGHTS)):
         return Evidence.GENERIC_NAME
-    return Evidence.NONE
+    return Evidence.GENERIC_NAME if _is_bare_step(directory) else Evidence.NONE
+
+
+def _is_bare_step(directory: Directory) -> bool:
+    """Whether a directory whose name is only a number holds weights, and nothing says that it is a run."""
+    if not _BARE_STEP.fullmatch(directory.final_name) or _TRIALS.search(contents.base(directory.run)):
+        return False
+    return any(map(directory.holds, _SURE_WEIGHTS)) and not directory.may_be_run()
 
 
 def describe(case: Case) -> Summary:
