@@ -30,6 +30,8 @@ class CustomLayout:
     """A regular expression for the checkpoint's name."""
     required: tuple[str, ...] = ()
     marker: str | None = None
+    path: str = "*"
+    """A glob for the runs that it applies to."""
 
 
 def _setting(default: T, parse: Parser) -> T:

@@ -72,6 +72,7 @@ def prune(
     given = (make_policy(rules),) if any(value is not None for value in rules.values()) else ()
     speak = dry_run or verbose or sys.stdout.isatty()
     with (target.reading if dry_run else target.opened)(run) as (store, top):
+        config = store.config_path
         policies = given or (() if quarantined else store.settings.retention)
         if not policies and not quarantined:
             raise UsageError(
@@ -90,6 +91,10 @@ def prune(
         print_json(_pruned_json(done, dry_run=dry_run) | outcome_json(done.problems))
     elif speak and done.decisions:
         _print_pruned(done, dry_run=dry_run)
+    for unsure in () if as_json else done.unsure:
+        tell(f"{unsure} If each is a later save of the one before, add this to {config}:")
+        for line in unsure.layout.splitlines():
+            say(line, err=True)
     for problem in done.problems:
         tell(str(problem))
     sys.exit(max((problem.exit_code for problem in done.problems), default=0))
@@ -107,7 +112,15 @@ def _pruned_json(done: "Pruned", *, dry_run: bool) -> dict[str, object]:
         }
         for each in done.decisions
     ]
-    return {"dry_run": dry_run, "checkpoints": checkpoints, "freed_bytes": done.freed_bytes}
+    unsure = [
+        {
+            "run": os.fsdecode(each.run) or ".",
+            "paths": list(map(os.fsdecode, each.paths)),
+            "layout": each.layout,
+        }
+        for each in done.unsure
+    ]
+    return {"dry_run": dry_run, "checkpoints": checkpoints, "freed_bytes": done.freed_bytes, "unsure": unsure}
 
 
 def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 import zstandard
-from support.listings import Node, as_json, judge
+from support.listings import Node, as_json, inspect
 from support.mounts import CKPTFS
 from support.volumes import Volume, restored
 
@@ -108,7 +108,7 @@ def test_a_reader_that_fails_costs_only_the_reading(tmp_path, monkeypatch, error
     volume = Volume(tmp_path / "store", tmp_path / "remote")
     volume.save("model-1.pt", torch_of(b"K\1"))
     assert restored(tmp_path / "remote") == volume.files
-    assert judge("model-1.pt", {"": Node(torch_of(b"K\1"))}).fault is None
+    assert inspect("model-1.pt", {"": Node(torch_of(b"K\1"))}).fault is None
 
 
 def test_members_that_share_one_large_header_are_not_read_without_end():
@@ -141,24 +141,24 @@ def trainer(state):
 def test_awkward_json_leaves_its_checkpoint_whole(name):
     files = trainer(as_json({})) | {name: Node(lists(3 * MB, b"log_history"))}
     with at_most(20 * MB):
-        assert judge("r/checkpoint-8", files).fault is None
+        assert inspect("r/checkpoint-8", files).fault is None
 
 
 def test_a_long_history_is_understood_and_seen_to_be_torn():
     history = [{"epoch": n / 7, "learning_rate": 1e-5, "loss": 1 / n, "step": n} for n in range(1, 50_001)]
     state = {"global_step": 50_000, "log_history": history, "best_model_checkpoint": "out/checkpoint-3"}
     text = json.dumps(state, indent=2).encode()
-    verdict = judge("r/checkpoint-8", trainer(Node(text)))
+    verdict = inspect("r/checkpoint-8", trainer(Node(text)))
     assert (verdict.fault, verdict.step, verdict.best) == (None, 50_000, ("checkpoint-3",))
     assert verdict.metrics["loss"] == 1 / 50_000
-    assert "cut short" in judge("r/checkpoint-8", trainer(Node(text[:MB]))).fault
+    assert "cut short" in inspect("r/checkpoint-8", trainer(Node(text[:MB]))).fault
 
 
 def test_a_long_index_names_its_missing_shard():
     weights = {f"model.layers.{n}.weight": f"part{n // 20_000}.bin" for n in range(60_000)}
     files = trainer(as_json({})) | {"model.bin.index.json": as_json({"weight_map": weights})}
     files |= {f"part{n}.bin": Node(b"weights") for n in range(2)}
-    assert judge("r/checkpoint-8", files).fault == "part2.bin is missing"
+    assert inspect("r/checkpoint-8", files).fault == "part2.bin is missing"
 
 
 def test_tens_of_thousands_of_tensors_are_found():

@@ -14,7 +14,7 @@ import torch
 from support.saved import saved
 
 from ckptfs.errors import Unreachable
-from ckptfs.formats import find_tensors, pickles, structure_fault
+from ckptfs.formats import find_tensors, is_complete, pickles, structure_fault
 from ckptfs.formats.base import MAX_INDEX, Source, Unreadable
 from ckptfs_accel import DType
 
@@ -170,6 +170,19 @@ def test_every_truncation_is_a_fault(name):
     assert structure_fault(name, *reader(data)) is None
     assert [end for end in range(len(data)) if not structure_fault(name, *reader(data[:end]))] == []
     assert all(find_tensors(*reader(data[:end])) == [] for end in range(0, len(data), 7))
+
+
+@pytest.mark.parametrize("name", ["a.pt", "legacy.pt", "a.safetensors", "a.npz", "a.h5", "a.pkl", "a.json"])
+def test_only_the_whole_file_is_proved_complete(name):
+    data = (samples() | {"a.pkl": pickle.dumps(["a.", 1]), "a.json": b'{"a": [1, {}]}'})[name]
+    assert [end for end in range(len(data) + 1) if is_complete(name, *reader(data[:end]))] == [len(data)]
+
+
+def test_what_may_be_unfinished_is_no_fault_and_no_proof():
+    unfilled = safetensors.torch.save({"w": torch.ones(5000)})[:-10_000] + bytes(10_000)
+    files = {"a.safetensors": unfilled, "a.h5": samples()["a.h5"] + b"\n" * 6, "a.dat": b"unknown"}
+    for name, data in (files | {"__0_0.distcp": samples()["a.pt"]}).items():
+        assert (structure_fault(name, *reader(data)), is_complete(name, *reader(data))) == (None, False), name
 
 
 def test_an_interrupted_torch_save_leaves_a_valid_zip_that_is_torn(tmp_path):

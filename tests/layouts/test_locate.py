@@ -1,7 +1,7 @@
 import pytest
 from support.listings import Node, has_in, link
 
-from ckptfs_lifecycle.layouts import Layouts, Pointer
+from ckptfs_lifecycle.layouts import Layouts, Pointer, names, pointer_files
 
 
 def locate(path, *others):
@@ -32,6 +32,24 @@ def locate(path, *others):
         ("r/release/mp_rank_00/", ["r/latest_checkpointed_iteration.txt"], "r/release", None),
         ("r/epoch=1-step=4.ckpt/meta.pt", [], "r/epoch=1-step=4.ckpt", 4),
         ("r/5000/", ["r/4000/_CHECKPOINT_METADATA", "r/6000.orbax-checkpoint-tmp/"], "r/5000", 5000),
+        ("r/ep1-ba20/", [], "r/ep1-ba20", 20),
+        ("r/ep1-ba20-rank3.pt", [], "r/ep1-ba20-rank3.pt", 20),
+        ("r/m--val_loss=1.5-step=9/weights/__0_0.distcp", [], "r/m--val_loss=1.5-step=9", 9),
+        ("r/llama/weights/common.pt", ["r/llama/context/io.json"], "r/llama", None),
+        ("lr=1,epoch=3/weights/last.pt", [], "lr=1,epoch=3/weights/last.pt", None),
+        ("r/checkpoint_2026-11-10_10-00-00.123456/a", [], "r/checkpoint_2026-11-10_10-00-00.123456", None),
+        ("r/ckpt-3.index", [], "r/ckpt-3.index", 3),
+        ("r/w-3.index", ["r/w-3.data-00000-of-00002"], "r/w-3.index", 3),
+        ("r/w-3.data-00001-of-00002", [], "r/w-3.data-00001-of-00002", 3),
+        ("r/state/model.safetensors", ["r/state/random_states_0.pkl"], "r/state", None),
+        ("out/model.safetensors", ["out/random_states_0.pkl", "out/logs/a"], "out/model.safetensors", None),
+        ("r/2/config.json", ["r/2/model.safetensors"], "r/2", 2),
+        ("r/12000/pytorch_model.bin", [], "r/12000", 12000),
+        *(
+            ("r/42/model.pt", [f"r/42/{other}"], "r/42/model.pt", None)
+            for other in ("last.pt", "slurm-1.out", "log.txt", "events.out.tfevents.1", "step_5/a.pt")
+        ),
+        ("seeds/42/model.pt", [], "seeds/42/model.pt", None),
         ("r/resnet50.pth", [], "r/resnet50.pth", None),
         ("r/model_rank3_step70.pt", [], "r/model_rank3_step70.pt", 70),
         ("r/weights.07-0.53.h5", [], "r/weights.07-0.53.h5", 7),
@@ -49,6 +67,7 @@ def test_the_outermost_checkpoint(path, others, root, step):
         *("r/events.out.tfevents.17.host", "r/latest.pt.tmp", "r/.tmpAb3dE9", "r/tmp_step_4.pt"),
         *("r/tmpx8_k2m1q.ckpt", "r/train_0001.npy", "r/train_0001.bin", "r/shard_3.pt", "r/batch_7.npz"),
         *("r/training_args.bin", "r/checkpoints/", "r/latest/train.log", "__0_0.distcp", "r/__pycache__/"),
+        *("r/latest_train_state.pt", "r/docs-1.index", "r/checkpoint", "r/2/model.py"),
     ],
 )
 def test_not_checkpoints(path):
@@ -128,3 +147,59 @@ def test_pointer_text():
     assert Layouts.pointer_text("latest.txt", "step_3", b"/mnt/r/step_4\n") == b"/mnt/r/step_3"
     assert Layouts.pointer_kind(Layouts.expected_pointer("lightning-last")) == "link"
     assert Layouts.expected_pointer("hf") is None
+
+
+@pytest.mark.parametrize(
+    ("directories", "target"),
+    [(["global_step_10"], "global_step_10"), (["global_step_20"], "global_step_10"), ([], "iter_0000010")],
+)
+def test_a_tracker_names_the_kind_of_directory_that_its_run_has(directories, target):
+    tracker = Layouts.expected_pointer("verl")
+    run = dict.fromkeys(directories, Node(kind="dir")) | {tracker: Node(b"10")}
+    assert Layouts.pointers(run) == [Pointer(tracker, target, "text")]
+    assert Layouts.pointer_text(tracker, "global_step_30") == b"30"
+
+
+def test_megatron_bridge_has_a_tracker_and_a_copy():
+    assert Layouts.expected_pointer("megatron-bridge") == Layouts.expected_pointer("megatron")
+    assert pointer_files.copied_pointers() == {"latest_train_state.pt": "train_state.pt"}
+
+
+def test_tensorflows_pointer():
+    def text(*steps):
+        lines = [f'model_checkpoint_path: "/r/ckpt-{steps[-1]}"']
+        lines += [f'all_model_checkpoint_paths: "/r/ckpt-{step}"' for step in steps]
+        lines += [f"all_model_checkpoint_timestamps: {step}.5" for step in steps]
+        return "\n".join([*lines, "last_preserved_timestamp: 0.5", ""]).encode()
+
+    for steps in (range(1, 4), range(1, 400)):
+        run = {"checkpoint": Node(text(*steps))}
+        assert Layouts.pointers(run) == [Pointer("checkpoint", f"ckpt-{steps[-1]}.index", "text")]
+    assert Layouts.pointer_text("checkpoint", "ckpt-2.data-00000-of-00001", text(1, 2, 3)) == text(1, 2)
+    assert Layouts.pointer_text("checkpoint", "ckpt-2.index").startswith(b'model_checkpoint_path: "ckpt-2"\n')
+    assert Layouts.pointers({"checkpoint": Node(b"ckpt-3")}) == []
+
+
+def test_families():
+    groups = [
+        ["model-10.pt", "optimizer-10.pt", "scheduler_10.pt", "model-10.safetensors"],
+        ["model-20.pt"],
+        ["best-10.pt"],
+        ["epoch-04.npz"],
+        ["epoch-04.weights.h5"],
+        ["ep0-ba10-rank0.pt", "ep0-ba10-rank1.pt"],
+        ["ckpt-3.index", "ckpt-3.data-00000-of-00002", "ckpt-3.data-00001-of-00002"],
+        ["step5-00001-of-00002.safetensors", "step5-00002-of-00002.safetensors"],
+        ["model_2026-01-02.pt", "optimizer_2026-01-02.pt"],
+        ["model_2026-01-03.pt"],
+        ["model.pt", "optimizer.pt", "model.rank0.safetensors"],
+        ["best.pt", "best_optimizer.pt"],
+        ["latest.pt"],
+        ["model_fold1.pt"],
+        ["model_fold2.pt"],
+    ]
+    keys = [{(names.family(name).key, names.parse(name).step) for name in group} for group in groups]
+    assert all(len(one) == 1 for one in keys), keys
+    assert len(set.union(*keys)) == len(groups)
+    shards = [names.family(name).shard_of for name in ("model.rank0.pt", "model.rank1.pt", "model.pt")]
+    assert shards == ["model.rank#.pt", "model.rank#.pt", None]

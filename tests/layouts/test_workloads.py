@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support.listings import Node, has_in, judge, listing_of, node_of, rewritten, without
+from support.listings import Node, has_in, inspect, listing_of, node_of, without
 from support.saved import saved
 
 from ckptfs_lifecycle.layouts import Layouts, Pointer
@@ -48,18 +48,16 @@ def test_exactly_the_checkpoints_are_found(program):
 
 
 @pytest.mark.parametrize(("program", "pattern", "layout", "steps"), SERIES)
-def test_every_checkpoint_is_whole(program, pattern, layout, steps):
-    earlier = None
+def test_no_checkpoint_has_a_fault_or_lacks_anything(program, pattern, layout, steps):
     for (path, listing), step in zip(series(program, pattern), steps, strict=True):
-        for replaced in (None, listing, rewritten(listing)):
-            verdict = judge(path, listing, earlier, replaced)
-            assert (verdict.fault, verdict.foreign, verdict.layout, verdict.step) == (
-                None,
-                False,
-                layout,
-                step,
-            )
-        earlier = listing
+        found = inspect(path, listing)
+        assert (found.fault, found.lacks, found.foreign, found.layout, found.step) == (
+            None,
+            None,
+            False,
+            layout,
+            step,
+        )
 
 
 def stages(listing):
@@ -74,69 +72,67 @@ def stages(listing):
 
 
 @pytest.mark.parametrize(("program", "pattern"), [row[:2] for row in SERIES])
-def test_no_prefix_of_a_save_is_whole(program, pattern):
-    found = series(program, pattern)
-    path, listing = found[-1]
+def test_every_prefix_of_a_save_has_a_fault_or_lacks_something(program, pattern):
+    path, listing = series(program, pattern)[-1]
     if program == "orbax_manager":
         path += ".orbax-checkpoint-tmp"
-        assert judge(path, listing).fault
+        assert inspect(path, listing).fault
     for stage in stages(listing):
-        assert judge(path, stage, found[0][1]).fault, list(stage)
-        assert judge(path, stage).fault, list(stage)
+        found = inspect(path, stage, recognised_by=listing)
+        assert found.fault or found.lacks, list(stage)
+        if program != "deepspeed_zero":  # Its commit is the run's `latest`.
+            assert found.fault or found.lacks_commit, list(stage)
 
 
 @pytest.mark.parametrize(("program", "pattern"), DIRECTORIES)
-def test_no_stage_of_a_deletion_is_whole(program, pattern):
-    path, listing = series(program, pattern)[-1]
-    for first in listing:
-        order = [first, *random.Random(first).sample(list(without(listing, first)), len(listing) - 1)]
-        for count in range(1 + (first == "README.md"), len(order)):
-            found = Layouts().locate(path, True, has_in([f"{path}/{name}" for name in listing]))
-            assert Layouts().judge(found, without(listing, *order[:count]), None, listing).fault
-
-
-@pytest.mark.parametrize(("program", "pattern"), DIRECTORIES)
-def test_a_missing_or_short_payload_is_seen_with_no_history(program, pattern):
+def test_a_short_payload_is_a_fault_and_a_missing_one_only_if_an_index_names_it(program, pattern):
     path, listing = series(program, pattern)[-1]
     for name in (name for name, node in listing.items() if node.size > 10_000):
-        assert judge(path, without(listing, name)).fault, name
-        assert judge(path, listing | {name: Node(listing[name].data[:9000])}).fault, name
-
-
-@pytest.mark.parametrize(("program", "pattern"), DIRECTORIES[:4])
-def test_saving_over_a_checkpoint_is_mixed_until_it_ends(program, pattern):
-    path, old = series(program, pattern)[-1]
-    for stage in stages(rewritten(old)):
-        verdict = judge(path, old | stage, None, old)
-        if any(name.endswith((".pt", ".distcp", ".safetensors")) for name in stage):
-            assert verdict.fault
-            assert verdict.mixed or stage.keys() == old.keys()
-        else:
-            assert not verdict.mixed
+        assert inspect(path, listing | {name: Node(listing[name].data[:9000])}).fault, name
+        found = inspect(path, without(listing, name))
+        assert found.fault if program in ("dcp", "orbax_manager") else found.lacks and not found.fault, name
 
 
 @pytest.mark.parametrize(("program", "pattern"), DIRECTORIES)
-def test_edits_and_additions_leave_a_checkpoint_whole(program, pattern):
-    path, old = series(program, pattern)[-1]
-    edited = rewritten({name: node for name, node in old.items() if name.endswith((".json", "METADATA"))})
+def test_additions_are_no_fault(program, pattern):
+    path, listing = series(program, pattern)[-1]
     added = {"eval_results.json": Node(b"{"), "eval/preds.pt": Node(), "notes.md": Node(b"good")}
-    assert judge(path, old | edited | added, old, old).fault is None
-    assert judge(path, old, old | added, old | added).fault is None
+    added |= {
+        "empty.bin": Node(),
+        "empty.json": Node(),
+        ".tmpAb3dE9": Node(b"x"),
+        "model.pt.tmp": Node(b"PK"),
+    }
+    assert inspect(path, listing | added).fault is None
+
+
+def test_an_orbax_item_may_be_deleted():
+    path, listing = series("orbax_manager", "4")[0]
+    found = inspect(path, {name: node for name, node in listing.items() if not name.startswith("default/")})
+    assert (found.fault, found.lacks) == (None, "the item default is missing")
+
+
+@pytest.mark.parametrize(("program", "pattern"), [row[:2] for row in (*SERIES[1:4], SERIES[7])])
+def test_the_optimizer_is_seen(program, pattern):
+    path, listing = series(program, pattern)[-1]
+    assert inspect(path, listing).has_optimizer
+    if rest := {name: node for name, node in listing.items() if name and "optim" not in name}:
+        assert not inspect(path, rest).has_optimizer
 
 
 def test_metrics_and_best():
     path, listing = series("hf_trainer", "full/checkpoint-8")[0]
-    state, verdict = json.loads(listing["trainer_state.json"].data), judge(path, listing)
-    assert verdict.metrics["eval_loss"] == state["log_history"][-1]["eval_loss"]
-    assert verdict.best == (f"checkpoint-{state['best_global_step']}",)
+    state, found = json.loads(listing["trainer_state.json"].data), inspect(path, listing)
+    assert found.metrics["eval_loss"] == state["log_history"][-1]["eval_loss"]
+    assert found.best == (f"checkpoint-{state['best_global_step']}",)
 
     path, listing = series("orbax_manager", "4")[0]
-    assert judge(path, listing).metrics == json.loads(listing["metrics/metrics"].data)
+    assert inspect(path, listing).metrics == json.loads(listing["metrics/metrics"].data)
 
     [callback] = torch.load(saved("lightning_fit") / "copy/last.ckpt")["callbacks"].values()
-    verdict = judge(*series("lightning_fit", "copy/last.ckpt")[0])
-    assert verdict.metrics == {"loss": callback["current_score"].item()}
-    assert verdict.best == ("epoch=1-step=4.ckpt", "epoch=2-step=6.ckpt", "epoch=3-step=8.ckpt")
+    found = inspect(*series("lightning_fit", "copy/last.ckpt")[0])
+    assert found.metrics == {"loss": callback["current_score"].item()}
+    assert found.best == ("epoch=1-step=4.ckpt", "epoch=2-step=6.ckpt", "epoch=3-step=8.ckpt")
 
 
 @pytest.mark.parametrize(
@@ -177,5 +173,5 @@ def test_garbled_metadata_never_raises(program, pattern):
         name = rng.choice(sorted(listing))
         data = bytearray(listing[name].data)
         data[rng.randrange(min(len(data), 6000))] = rng.randrange(256)
-        faults += bool(judge(path, listing | {name: Node(bytes(data))}, listing).fault)
+        faults += bool(inspect(path, listing | {name: Node(bytes(data))}).fault)
     assert faults

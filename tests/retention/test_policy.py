@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ckptfs.config.retention import Policy, make_policy
 from ckptfs.errors import UsageError
-from ckptfs_lifecycle.retention.policy import Candidate, plan_prune, policy_for
+from ckptfs_lifecycle.retention.policy import Candidate, plan_prune, plan_run, policy_for
 
 HOUR, DAY = 3600, 86400
 NOW = datetime(2025, 6, 15, 12, tzinfo=UTC).timestamp()
@@ -81,6 +81,10 @@ def model(one, run, policy, now, zone):
     if policy.keep_within and one.time >= now - policy.keep_within:
         rules.add("keep-within")
     good = [each for each in run if each.good]
+    branch = [each for each in good if not any(g.time > each.time and g.step < each.step for g in good)]
+    later = sum(each.time > one.time for each in branch)
+    if one in branch and (policy.keep_last == -1 or later < policy.keep_last):
+        rules.add("keep-last")
     for order in ("time", "step"):
         newer = [each for each in good if getattr(each, order) > getattr(one, order)]
         if not newer:
@@ -146,6 +150,36 @@ def test_steps_are_numbers_even_when_times_are_equal():
 
 def test_after_a_rollback_both_branches_keep_their_newest():
     assert kept(series(100, 500, 600, 200, 300), keep_last=1) == [600, 300]
+
+
+def test_after_going_back_the_branch_saved_last_has_its_own_count():
+    run = series(50, 100, 200, 300, 400, 150)
+    assert kept(run, keep_last=2) == [100, 300, 400, 150]
+    verdicts = plan_prune(run, make_policy({"weights_only_after": 0}), NOW)
+    assert [each.candidate.step for each in verdicts if each.thin] == [50, 200]
+
+
+def test_one_that_may_be_good_is_kept_as_if_it_were_and_displaces_none():
+    run = [
+        replace(each, good=each.step % 2 == 1, may_be_good=each.step % 2 == 0)
+        for each in series(*range(1, 8))
+    ]
+    assert kept(run, keep_last=3) == [3, 5, 6, 7]
+    assert kept(run, keep_every=4) == [4, 7]
+
+
+def test_a_save_goes_only_if_all_its_files_do():
+    def left(**rules):
+        verdicts = plan_run(ranks, make_policy(rules), NOW)
+        return [each.candidate.path for each in verdicts if each.kept_by]
+
+    ranks = [
+        [replace(each, path=f"{each.step}.{rank}", save=each.step) for each in series(1, 2, 3, 4)]
+        for rank in (0, 1)
+    ]
+    assert left(max_size="3kB") == ["3.0", "4.0", "3.1", "4.1"]
+    ranks[1][0] = replace(ranks[1][0], protected=("pinned",))
+    assert left(keep_last=1) == left(max_size="4kB") == ["1.0", "4.0", "1.1", "4.1"]
 
 
 def test_a_checkpoint_without_a_step_keeps_its_place_in_time():

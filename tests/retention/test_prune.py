@@ -61,15 +61,15 @@ def test_each_series_and_run_has_its_own_count_but_max_size_is_the_runs(volume):
     for step in (1, 2, 3):
         files = model.train()
         volume.save(
-            "run", {f"{name}-{step}.safetensors": files["model.safetensors"] for name in ("ema", "model")}
+            "run", {f"{name}-step{step}.safetensors": files["model.safetensors"] for name in ("ema", "model")}
         )
     save_steps(volume, [1, 2, 3], "other")
     volume.prune("run", keep_last=2)
-    assert [path for path in volume.paths() if "-1" in path] == ["other/step-1"]
+    assert [path for path in volume.paths() if "1" in path] == ["other/step-1"]
     volume.prune("run", max_size=int(2.5 * len(files["model.safetensors"])))
     assert {path for path in volume.paths() if path.startswith("run")} == {
-        "run/ema-3.safetensors",
-        "run/model-3.safetensors",
+        "run/ema-step3.safetensors",
+        "run/model-step3.safetensors",
     }
 
 

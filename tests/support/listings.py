@@ -1,4 +1,4 @@
-"""Checkpoints in memory, in the form that layouts judge."""
+"""Checkpoints in memory, in the form that layouts inspect."""
 
 import io
 import itertools
@@ -79,8 +79,8 @@ def has_in(paths):
     )
 
 
-def judge(path, listing, earlier=None, replaced=None, custom=()):
+def inspect(path, listing, custom=(), recognised_by=None):
     layouts = Layouts(custom)
-    found = layouts.locate(path, "" not in listing, has_in(under(path, listing or earlier or {})))
+    found = layouts.locate(path, "" not in listing, has_in(under(path, recognised_by or listing)))
     assert found and found.path == path
-    return layouts.judge(found, listing, earlier, replaced)
+    return layouts.inspect(found, listing)

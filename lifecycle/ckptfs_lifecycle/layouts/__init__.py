@@ -46,6 +46,11 @@ class Layouts:
                 return found
         return None
 
+    def described(self, path: str, is_dir: bool) -> Found | None:
+        """Return the checkpoint at `path` as one of the user's layouts describes it, if one does."""
+        run, _, name = path.rpartition("/")
+        return own[1] if (own := self._locate_custom(run, name, is_dir)) else None
+
     def inspect(self, found: Found, listing: Listing) -> Inspection:
         """Say what the checkpoint's own files prove and lack, and read its step and metrics."""
         files = _files(listing)

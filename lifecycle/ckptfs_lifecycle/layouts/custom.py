@@ -1,5 +1,6 @@
 """A layout that the user described: a pattern for the name, files that must be there, and a marker."""
 
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -24,16 +25,20 @@ class Description(Protocol):
     @property
     def marker(self) -> str | None: ...
 
+    @property
+    def path(self) -> str: ...
+
 
 class Custom:
     def __init__(self, description: Description) -> None:
         self.name, self.marker = description.name, description.marker
+        self._runs = posixpath.normpath(description.path.strip("/"))
         self._pattern = re.compile(description.pattern)
         self._required = [*description.required, *filter(None, [description.marker])]
         self.layout = Layout(self.name, expect=self.expect)
 
     def locate(self, run: str, name: str, is_dir: bool) -> Found | None:
-        if self._required and not is_dir:
+        if (self._required and not is_dir) or not self._applies_in(run):
             return None
         final = name if self._pattern.fullmatch(name) or not is_dir else names.final_name(name)
         match = self._pattern.fullmatch(final)
@@ -45,6 +50,11 @@ class Custom:
             series = names.parse(f"{final[: match.start('step')]} step0 {final[match.end('step') :]}").series
             series = series.replace(" step* ", "*")
         return Found(f"{run}/{name}" if run else name, run, self.name, series, step, final != name)
+
+    def _applies_in(self, run: str) -> bool:
+        above, _, name = run.rpartition("/")
+        own = (above if name == names.WEIGHTS_ONLY else run) or "."
+        return own == self._runs or fnmatchcase(own, self._runs)
 
     def expect(self, case: Case) -> Iterator[Lack]:
         for glob in self._required:

@@ -28,6 +28,7 @@ def inspect(case: Case, custom: Custom | None) -> Inspection:
         or any(map(contents.mentions_optimizer, named))
         or ("" in case.files and contents.mentions_optimizer(contents.base(case.found.path))),
         step=case.found.step if summary.step is None else summary.step,
+        records_step=summary.step is not None and summary.step == case.found.step,
         metrics=contents.numbers(names.parse(contents.base(case.found.path)).metrics) | dict(summary.metrics),
         best=summary.best,
         layout=summary.layout,

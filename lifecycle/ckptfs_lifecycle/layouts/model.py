@@ -67,6 +67,7 @@ class Inspection:
     lacks_commit: bool = False  # it lacks the file that its layout writes last, or it has no tensors at all
     has_optimizer: bool = False
     step: int | None = None
+    records_step: bool = False  # its files confirm that the number in its name is a step
     metrics: dict[str, float] = field(default_factory=dict)
     best: tuple[str, ...] = ()  # the names in its run that it calls best
     layout: str = ""

@@ -41,9 +41,12 @@ _SHARD_WORDS = {"rank", "shard", "part", "tp", "pp", "dp", "mp", "gpu", "worker"
 _SHARD_WORDS |= {"stage", "layer", "expert", "consolidated", "states"}
 # A number after one of these tells apart runs that share a directory.
 _TRIAL_WORDS = {"fold", "seed", "run", "trial", "exp", "lr", "client", "agent", "task"}
-_IDENTITY_WORDS = {"of", *_SHARD_WORDS, *_TRIAL_WORDS}
+_NOT_COUNTERS = {"of", *_SHARD_WORDS, *_TRIAL_WORDS}
 _SHARD = re.compile(rf"((?<![a-z])(?:{'|'.join(_SHARD_WORDS)})[-_=.]?)\d+|\d+(?=-of-\d)", re.IGNORECASE)
 _TRIAL = re.compile(rf"(?<![a-z])(?:{'|'.join(_TRIAL_WORDS)}|v|version)[-_=.]?\d+(?:\.\d+|e-\d+)*")
+METRIC_WORDS = words("loss|acc|accuracy|ppl|perplexity|score|metric|reward")
+IDENTITY_WORDS = words("(?:rank|shard|fold|seed|trial|part|layer|expert)s?")
+"""A name with one of these may count something other than steps."""
 _ALONE = words("best|last|latest|final")
 _ROLE = words(
     r"model|weights?|params|optim|optimizer|opt|(lr_)?scheduler|sched|scaler|ema|rng|states?|dict|extra"
@@ -118,7 +121,7 @@ def parse(name: str) -> Parsed:
         label = _LABEL.search(before)
         word, joint = (label[1].lower(), label[2]) if label else ("", "")
         labels[number] = word
-        if word in _IDENTITY_WORDS or stem.startswith("-of-", number.end()):
+        if word in _NOT_COUNTERS or stem.startswith("-of-", number.end()):
             continue
         if number["date"] or len(number[0]) > _MAX_DIGITS:
             masked.append(number)

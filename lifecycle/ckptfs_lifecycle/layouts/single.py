@@ -8,7 +8,6 @@ from ckptfs_lifecycle.layouts.frameworks import LAYOUTS
 from ckptfs_lifecycle.layouts.model import Case, Fault, Layout, Summary
 
 _STEP_KEYS = ("global_step", "step", "iteration", "iter_num")
-_METRIC = names.words("loss|acc|accuracy|ppl|perplexity|score|metric|reward")
 
 
 def describe(case: Case) -> Summary:
@@ -22,9 +21,11 @@ def describe(case: Case) -> Summary:
                 return summary._replace(has_optimizer=has_optimizer or summary.has_optimizer)
     except Unreadable:
         return Summary(case.found.layout)
-    steps = (case.found.step, *(contents.count(state.get(key)) for key in _STEP_KEYS))
-    metrics = {key: value for key, value in contents.numbers(state).items() if _METRIC.search(key)}
-    step = next((step for step in steps if step is not None), None)
+    counted = [contents.count(state.get(key)) for key in _STEP_KEYS]
+    step = next((step for step in counted if step is not None), None)
+    if (named := case.found.step) is not None:  # The name has the last word, and the file can only agree.
+        step = named if named in (*counted, contents.count(state.get("epoch"))) else None
+    metrics = {key: value for key, value in contents.numbers(state).items() if names.METRIC_WORDS.search(key)}
     return Summary(case.found.layout, step, metrics, has_optimizer=has_optimizer)
 
 

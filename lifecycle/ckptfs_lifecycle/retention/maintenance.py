@@ -50,4 +50,6 @@ def _prune(store: Store) -> list[str]:
         if decision.action != "keep":
             verb = "Thinned" if decision.action == "thin" else "Pruned"
             log.info("%s %s.", verb, show(decision.generation.path))
+    for unsure in pruned.unsure:
+        log.info("%s `ckptfs prune --dry-run` says how to settle that.", unsure)
     return [str(problem) for problem in pruned.problems]

@@ -1,7 +1,8 @@
 """Decide which of a run's checkpoints a policy keeps. These functions use no clock and no catalog.
 
 "Newest" has two orderings, by time and by step. They differ when a job was rolled back or its files were
-copied. Each rule is applied under both, and a checkpoint is deleted only if neither keeps it.
+copied. Each rule is applied under both, and a checkpoint is deleted only if neither keeps it. After a
+rollback, keep-last also counts along the branch that was saved last.
 """
 
 import math
@@ -16,6 +17,7 @@ from ckptfs.errors import UsageError
 from ckptfs.text.units import LAST_DATE
 
 NEWEST_GOOD = "newest good"
+UNSURE = "unsure of its number"
 NEVER_THINNED = 2
 
 _PERIODS: dict[str, Callable[[datetime], Hashable]] = {
@@ -32,7 +34,7 @@ class Candidate:
     """Unique in the run."""
     step: int | None
     time: float
-    """Its newest file's mtime, in seconds since the epoch."""
+    """When it was saved, in seconds since the epoch."""
     size: int
     metrics: Mapping[str, float] = field(default_factory=dict)
     good: bool = True
@@ -41,6 +43,10 @@ class Candidate:
     """Why no policy may touch it, such as "pinned"."""
     weights_only: bool = False
     """Its optimizer state has already been dropped."""
+    may_be_good: bool = False
+    """It is not good, but may load. It is kept wherever a good one would be, beside those that are."""
+    save: Hashable = None
+    """Equal for the loose files of one save, which are kept or deleted together."""
 
 
 @dataclass(frozen=True)
@@ -66,23 +72,44 @@ def plan_run(
     A series that lacks the policy's metric or steps, as `last.pt` may, is kept whole.
     """
     _check_applies([each for series in run for each in series], policy)
-    verdicts = []
-    for series in run:
-        try:
-            verdicts += plan_prune(series, replace(policy, max_size=None), now, tz)
-        except UsageError:
-            verdicts += plan_prune(series, Policy(), now, tz)
+    rules = replace(policy, max_size=None)
+    verdicts = [verdict for series in run for verdict in _plan_or_keep(series, rules, now, tz)]
+    verdicts = _with_whole_saves(verdicts)
     if policy.max_size is None:
         return verdicts
+    safe = {_save(v.candidate) for v in verdicts if NEWEST_GOOD in v.kept_by or v.candidate.protected}
     kept = [
-        replace(v.candidate, protected=v.kept_by) if NEWEST_GOOD in v.kept_by else v.candidate
+        replace(v.candidate, protected=v.kept_by) if _save(v.candidate) in safe else v.candidate
         for v in verdicts
         if v.kept_by
     ]
     fits = {
-        v.candidate.path for v in plan_prune(kept, Policy(max_size=policy.max_size), now, tz) if v.kept_by
+        _save(v.candidate) for v in plan_prune(kept, Policy(max_size=policy.max_size), now, tz) if v.kept_by
     }
-    return [v if v.candidate.path in fits else Verdict(v.candidate, (), False) for v in verdicts]
+    return [v if _save(v.candidate) in fits else Verdict(v.candidate, (), False) for v in verdicts]
+
+
+def _plan_or_keep(
+    series: Sequence[Candidate], policy: Policy, now: float, tz: tzinfo | None
+) -> list[Verdict]:
+    try:
+        return plan_prune(series, policy, now, tz)
+    except UsageError:
+        return plan_prune(series, Policy(), now, tz)
+
+
+def _save(candidate: Candidate) -> Hashable:
+    return candidate.path if candidate.save is None else (candidate.save,)
+
+
+def _with_whole_saves(verdicts: list[Verdict]) -> list[Verdict]:
+    """Keep every file of a save of which one file is kept."""
+    kept = {_save(v.candidate): v.candidate.path for v in verdicts if v.kept_by}
+    return [
+        replace(v, kept_by=(f"saved with {kept[save]}",)) if not v.kept_by and save in kept else v
+        for v in verdicts
+        for save in [_save(v.candidate)]
+    ]
 
 
 def plan_prune(
@@ -97,6 +124,14 @@ def plan_prune(
         for rule, kept in _rules(reading, good, policy, now, tz):
             for each in kept:
                 reasons[each.path][rule] = None
+    for each in _branch(good_readings[0], policy.keep_last):
+        reasons[each.path]["keep-last"] = None
+    if any(each.may_be_good for each in candidates):
+        hoped = [replace(each, good=each.good or each.may_be_good, may_be_good=False) for each in candidates]
+        verdicts = _plan_or_keep(hoped, replace(policy, max_size=None), now, tz)
+        for each, verdict in zip(candidates, verdicts, strict=True):
+            if each.may_be_good:
+                reasons[each.path] |= {rule: None for rule in verdict.kept_by if rule != NEWEST_GOOD}
 
     if policy.max_size is not None:
         safe = {each.path for each in candidates if each.protected or NEWEST_GOOD in reasons[each.path]}
@@ -107,8 +142,9 @@ def plan_prune(
         for path in by_time & by_step:
             reasons[path].clear()
 
-    resumable = ([each for each in good if not each.weights_only] for good in good_readings)
+    resumable = [[each for each in good if not each.weights_only] for good in good_readings]
     thinnable = set.intersection(*({each.path for each in good[NEVER_THINNED:]} for good in resumable))
+    thinnable -= {each.path for each in _branch(resumable[0], NEVER_THINNED)}
     age = policy.weights_only_after
 
     def thin(each: Candidate) -> bool:
@@ -141,6 +177,17 @@ def _orderings(candidates: Sequence[Candidate]) -> tuple[list[Candidate], list[C
     stepped = [each for each in by_time if each.step is not None]
     highest = iter(sorted(stepped, key=lambda each: each.step or 0, reverse=True))
     return by_time, [each if each.step is None else next(highest) for each in by_time]
+
+
+def _branch(by_time: list[Candidate], count: int) -> list[Candidate]:
+    """Return the newest of the branch that was saved last: those that no later save has gone back behind."""
+    branch: list[Candidate] = []
+    lowest = math.inf
+    for each in by_time:
+        if each.step is None or each.step <= lowest:
+            branch.append(each)
+            lowest = lowest if each.step is None else each.step
+    return _first(branch, count)
 
 
 def _rules(

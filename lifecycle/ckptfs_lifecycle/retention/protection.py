@@ -14,7 +14,9 @@ from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.pointing import Links, pointers_in, reached_by
+from ckptfs_lifecycle.layouts import Node
 from ckptfs_lifecycle.layouts.contents import json_object
+from ckptfs_lifecycle.layouts.frameworks import ray
 from ckptfs_lifecycle.layouts.pointer_files import may_be_text_pointer
 from ckptfs_lifecycle.publish.open_files import still_open
 
@@ -48,6 +50,9 @@ def protections(
     for pointer in pointers_in(store, contents, run):
         name = show(join(run, os.fsencode(pointer.name)))
         reasons[join(run, os.fsencode(pointer.target))].append(f"named by {name}")
+    if snapshot := _file(store, contents, path := join(run, ray.SNAPSHOT.encode())):
+        for name in ray.listed(snapshot):
+            reasons[join(run, os.fsencode(name))].append(f"named by {show(path)}")
     best = _best_of_run(store, contents, run)
     good_by_series = []
     for series in ranking.in_series(g for g in shown if g.run == run):
@@ -76,7 +81,7 @@ def protections(
 def _still_paired(good_by_series: Sequence[Sequence[Generation]]) -> Iterator[tuple[Generation, Generation]]:
     """Pair each series' second newest save with the newest of another series that is still at that step.
 
-    `model-N.pt` and `optimizer-N.pt`, or a file for each rank, may be of no use without each other.
+    `netG-N.pt` and `netD-N.pt` may be of no use without each other, although no name says so.
     """
     counted = (
         [g for g in good if g.facts.step is not None and "*" in g.facts.series] for good in good_by_series
@@ -95,12 +100,14 @@ def _is_pinned(store: Store, generation: Generation) -> bool:
     return generation.facts.pinned or any(not now.isdisjoint(g.versions().items()) for g in pins)
 
 
+def _file(store: Store, contents: Contents, path: bytes) -> Node | None:
+    inode = store.catalog.tree.resolve(path)
+    return listing(store, contents, {b"": inode.entry()})[""] if inode and inode.version else None
+
+
 def _best_of_run(store: Store, contents: Contents, run: bytes) -> list[str]:
     """Read the best checkpoint from the state that Hugging Face's `save_state` writes into the run."""
-    inode = store.catalog.tree.resolve(join(run, _RUN_STATE))
-    if inode is None or inode.version is None:
-        return []
-    state = json_object(listing(store, contents, {b"": inode.entry()})[""]) or {}
+    state = json_object(_file(store, contents, join(run, _RUN_STATE))) or {}
     best = state.get("best_model_checkpoint")
     return [os.path.basename(best.rstrip("/"))] if isinstance(best, str) and best.isprintable() else []
 

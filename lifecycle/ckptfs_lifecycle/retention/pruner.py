@@ -3,32 +3,55 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ckptfs.catalog.garbage import Garbage
 from ckptfs.config.retention import Policy
 from ckptfs.errors import CkptfsError, Damaged, UsageError
-from ckptfs.model import lineage, show, within
+from ckptfs.model import join, lineage, show, split, within
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.pointing import Links
 from ckptfs_lifecycle.checkpoints.survey import surveyed
-from ckptfs_lifecycle.retention import protection, weights_only
+from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.retention import candidates, protection, steps, weights_only
 from ckptfs_lifecycle.retention.gc.expiry import expired, versions_freed
-from ckptfs_lifecycle.retention.policy import Candidate, plan_run, policy_for
+from ckptfs_lifecycle.retention.policy import UNSURE, plan_run, policy_for
+
+Action = Literal["keep", "delete", "thin"]
 
 
 @dataclass
 class Decision:
     generation: Generation
-    action: Literal["keep", "delete", "thin"]
+    action: Action
     kept_by: tuple[str, ...] = ()
     dropped: list[bytes] = field(default_factory=list)
     """The files that thinning drops."""
+    save: Hashable = None
+    """Equal for the loose files of one save."""
+
+
+@dataclass
+class Unsure:
+    """Checkpoints that a rule would have reached, had the number in their names been known to be a step."""
+
+    run: bytes
+    shape: str
+    """Their name with its numbers masked."""
+    paths: list[bytes]
+    layout: str
+    """The table for config.toml that says that it is a step."""
+
+    def __str__(self) -> str:
+        return (
+            f"All {len(self.paths)} of {show(join(self.run, os.fsencode(self.shape)))} are kept, because the "
+            "number may count shards or seeds and not steps."
+        )
 
 
 @dataclass
@@ -36,6 +59,7 @@ class Pruned:
     decisions: list[Decision] = field(default_factory=list)
     problems: list[CkptfsError] = field(default_factory=list)
     """One for each run that was left alone."""
+    unsure: list[Unsure] = field(default_factory=list)
     freed_bytes: int | None = None
     """What the remote's chunks shrink by, once gc has run. None unless it was asked for."""
 
@@ -69,7 +93,9 @@ def prune(
         links = protection.links_in(store) if matched else {}
         for run, policy in matched.items():
             try:
-                plans.append((run, _plan(store, contents, run, runs[run], policy, links)))
+                decisions, unsure = _plan(store, contents, run, runs[run], policy, links)
+                plans.append((run, decisions))
+                result.unsure += unsure
             except (UsageError, Damaged) as error:
                 result.problems.append(error)
         discarded = [
@@ -80,8 +106,8 @@ def prune(
             result.freed_bytes = _freed_bytes(store, result.decisions)
         if not dry_run:
             for run, plan in plans:
-                for decision in (each for each in plan if each.action != "keep"):
-                    _apply(store, decision, run, signs[run])
+                for save in _saves([each for each in plan if each.action != "keep"]):
+                    _apply(store, save, run, signs[run])
             for g in (
                 d.generation for d in discarded if d.action == "delete" and not d.generation.facts.pruned
             ):
@@ -94,11 +120,12 @@ def prune(
 def _runs(store: Store, top: bytes, generations: list[Generation]) -> dict[bytes, list[Generation]]:
     """Group the visible generations by the run that governs them. A policy needs all of a run."""
     runs = defaultdict[bytes, list[Generation]](list)
+    layouts = Layouts(store.settings.layouts)
     around = [g for above in lineage(top)[:-1] for g in store.catalog.generations.at(above)]
     for g in (g for g in generations + around if g.visible):
         if not within(run := weights_only.governing_run(g.run), top):
             raise UsageError(f"{show(top)} is only part of a run. Give the run, {show(run)}.")
-        runs[run].append(g)
+        runs[run].append(candidates.as_configured(layouts, g))
     return dict(sorted(runs.items()))
 
 
@@ -109,29 +136,45 @@ def _plan(
     shown: list[Generation],
     policy: Policy,
     links: Links,
-) -> list[Decision]:
-    protected = protection.protections(store, contents, run, shown, links)
-    series = defaultdict[str, list[Candidate]](list)
-    for g in shown:
-        facts, good = g.facts, ranking.is_good(store.catalog, g)
-        series[facts.series].append(
-            Candidate(
-                *(os.fsdecode(g.path), facts.step, g.mtime / 1e9, facts.size, facts.metrics, good),
-                protected=protected[g.path],
-                weights_only=g.run != run,
-            )
-        )
-    verdicts = {v.candidate.path: v for v in plan_run(list(series.values()), policy, time.time())}
+) -> tuple[list[Decision], list[Unsure]]:
+    protected, now = protection.protections(store, contents, run, shown, links), time.time()
+    series = candidates.series_of(store, run, shown, protected)
+    verdicts = {v.candidate.path: v for v in plan_run(series, policy, now)}
+    unsure = candidates.unsure(store, contents, run, shown)
+    reached = {g.path for g in unsure if (v := verdicts[os.fsdecode(g.path)]).thin or not v.kept_by}
+    if reached:
+        spared = {os.fsdecode(g.path) for g in unsure}
+        series = [
+            [replace(c, protected=(*c.protected, UNSURE)) if c.path in spared else c for c in each]
+            for each in series
+        ]
+        verdicts = {v.candidate.path: v for v in plan_run(series, policy, now)}
     decisions = []
     for g in sorted(shown, key=lambda g: (g.facts.series, ranking.by_step(g))):
         verdict = verdicts[os.fsdecode(g.path)]
         dropped = weights_only.optimizer_files(store, contents, g) if verdict.thin else []
-        decisions.append(
-            Decision(
-                g, "thin" if dropped else "keep" if verdict.kept_by else "delete", verdict.kept_by, dropped
-            )
-        )
-    return decisions
+        action: Action = "thin" if dropped else "keep" if verdict.kept_by else "delete"
+        decisions.append(Decision(g, action, verdict.kept_by, dropped, verdict.candidate.save))
+    return decisions, _by_shape(run, unsure, reached)
+
+
+def _by_shape(run: bytes, unsure: list[Generation], reached: set[bytes]) -> list[Unsure]:
+    shapes = defaultdict[str, dict[bytes, str]](dict)
+    for g in sorted(unsure, key=ranking.by_time):
+        name = os.fsdecode(split(g.path)[1])
+        shapes[steps.shape(name)][g.path] = name
+    return [
+        Unsure(run, shape, list(names), steps.layout_for(os.fsdecode(run), list(names.values())))
+        for shape, names in shapes.items()
+        if reached & names.keys()
+    ]
+
+
+def _saves(decisions: list[Decision]) -> list[list[Decision]]:
+    saves = defaultdict[Hashable, list[Decision]](list)
+    for each in decisions:
+        saves[each.generation.path if each.save is None else each.save].append(each)
+    return list(saves.values())
 
 
 def _delete_quarantined(generation: Generation) -> Decision:
@@ -142,20 +185,22 @@ def _delete_quarantined(generation: Generation) -> Decision:
     )
 
 
-def _apply(store: Store, decision: Decision, run: bytes, pointer_candidates: object) -> None:
-    """Delete or thin each checkpoint in one transaction, so that no snapshot or crash sees half of it."""
-    generation = decision.generation
+def _apply(store: Store, save: list[Decision], run: bytes, pointer_candidates: object) -> None:
+    """Delete or thin each save in one transaction, so that no snapshot or crash sees half of it."""
     try:
         with store.catalog.write():
             if protection.pointer_candidates(store, run) != pointer_candidates:
                 raise moving.Changed("A pointer has just changed.")
-            if decision.action == "thin":
-                weights_only.thin(store, generation, decision.dropped)
-            else:
-                state = State.DELETED if generation.whole else State.QUARANTINED
-                moving.take_out(store, generation, state, pruned=True)
+            for decision in save:
+                generation = decision.generation
+                if decision.action == "thin":
+                    weights_only.thin(store, generation, decision.dropped)
+                else:
+                    state = State.DELETED if generation.whole else State.QUARANTINED
+                    moving.take_out(store, generation, state, pruned=True)
     except moving.Changed:
-        decision.action, decision.kept_by, decision.dropped = "keep", ("changed meanwhile",), []
+        for decision in save:
+            decision.action, decision.kept_by, decision.dropped = "keep", ("changed meanwhile",), []
 
 
 def _freed_bytes(store: Store, decisions: list[Decision]) -> int:

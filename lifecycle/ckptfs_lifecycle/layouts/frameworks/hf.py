@@ -37,7 +37,7 @@ def matches(case: Case) -> bool:
 def _is_only_pretrained(case: Case) -> bool:
     """Whether it holds only what `save_pretrained` writes, with which the Trainer begins a save."""
     wanted = [name for name in case.files if not contents.is_extra(name)]
-    configured = "config.json" in wanted or "adapter_config.json" in wanted
+    configured = "config.json" in wanted or any(name.startswith("adapter_") for name in wanted)
     return case.found.layout == "hf" and configured and all(map(_PRETRAINED.fullmatch, wanted))
 
 

@@ -60,7 +60,8 @@ def describe(case: Case) -> Summary:
     metrics = contents.json_object(case.files.get("metrics/metrics"))
     if not metrics:
         metrics = (contents.json_object(case.files.get(_STEP_METADATA)) or {}).get("metrics")
-    return Summary("orbax", metrics=contents.numbers(metrics) if isinstance(metrics, dict) else {})
+    step = case.found.step if _STEP_METADATA in case.files else None  # Only a step has that file.
+    return Summary("orbax", step, contents.numbers(metrics) if isinstance(metrics, dict) else {})
 
 
 def check(case: Case) -> set[str]:

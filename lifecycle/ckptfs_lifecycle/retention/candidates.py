@@ -1,0 +1,94 @@
+"""Turn a run's generations into what a policy decides on: series of candidates."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from ckptfs.model import split
+from ckptfs.repository.generation import Generation
+from ckptfs.store.contents import Contents
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.finding import found_of, listing
+from ckptfs_lifecycle.layouts import Layouts, names
+from ckptfs_lifecycle.retention import steps
+from ckptfs_lifecycle.retention.policy import Candidate
+
+
+def as_configured(layouts: Layouts, generation: Generation) -> Generation:
+    """Give it the series and step that the user's layouts give it now. One may be newer than the save."""
+    found = layouts.described(os.fsdecode(generation.path), not _is_file(generation))
+    if found is None:
+        return generation
+    step = generation.facts.step if found.step is None else found.step
+    return replace(generation, facts=replace(generation.facts, series=found.series, step=step))
+
+
+def series_of(
+    store: Store, run: bytes, shown: Sequence[Generation], protected: Mapping[bytes, tuple[str, ...]]
+) -> list[list[Candidate]]:
+    layouts, series = Layouts(store.settings.layouts), defaultdict[str, list[Candidate]](list)
+    for g in shown:
+        facts, good = g.facts, ranking.is_good(store.catalog, g)
+        series[facts.series].append(
+            Candidate(
+                *(os.fsdecode(g.path), facts.step, g.mtime / 1e9, facts.size, facts.metrics, good),
+                protected=protected[g.path],
+                weights_only=g.run != run,
+                save=_save_of(layouts, g),
+            )
+        )
+    return list(series.values())
+
+
+def unsure(store: Store, contents: Contents, run: bytes, shown: Sequence[Generation]) -> list[Generation]:
+    """Return those of a run's visible generations whose names may count something other than steps."""
+    layouts, known = Layouts(store.settings.layouts), defaultdict[str, list[Generation]](list)
+    gone = [g for g in ranking.checkpoints(store.catalog.generations.in_run(run)) if not g.visible]
+    for g in (*gone, *shown):
+        # DeepSpeed's tags are one series whatever their names, and record their steps.
+        if g.facts.layout != "deepspeed" and not layouts.described(os.fsdecode(g.path), not _is_file(g)):
+            known[g.facts.series].append(g)
+    found: list[Generation] = []
+    for series in known.values():
+        visible = {_name(g): g for g in series if g.visible}
+
+        def records_step(name: str, visible: Mapping[str, Generation] = visible) -> bool:
+            g = visible.get(name)
+            named = g and found_of(g)._replace(step=names.parse(name).step)
+            return bool(
+                g and named and layouts.inspect(named, listing(store, contents, g.files)).records_step
+            )
+
+        if visible and not steps.counts_steps([_saved(g) for g in series], records_step):
+            found += visible.values()
+    return found
+
+
+def _name(generation: Generation) -> str:
+    return os.fsdecode(split(generation.path)[1])
+
+
+def _is_file(generation: Generation) -> bool:
+    return b"" in generation.versions()
+
+
+def _saved(g: Generation) -> steps.Saved:
+    return steps.Saved(_name(g), _is_file(g), g.mtime / 1e9, g.facts.size)
+
+
+def _save_of(layouts: Layouts, generation: Generation) -> Hashable:
+    """Return what the loose files of one save have in common, or None for a directory.
+
+    Names alone decide, whoever wrote the files, since keeping too much together does no harm.
+    """
+    if not _is_file(generation):
+        return None
+    name = _name(generation)
+    key, step = names.family(name).key, names.parse(name).step
+    if layouts.described(os.fsdecode(generation.path), False) and generation.facts.step is not None:
+        return steps.shape(key), generation.facts.step
+    # A second number with no word before it may be a rank, as in ckpt_1000_3.pt.
+    return key if step is None else (re.sub(r"(^|-)\d+", "", key), step)
