@@ -137,7 +137,7 @@ def trainer(state):
     return {"trainer_state.json": state, "model.bin": Node(b"weights")}
 
 
-@pytest.mark.parametrize("name", ["trainer_state.json", "model.bin.index.json"])
+@pytest.mark.parametrize("name", ["trainer_state.json", "pytorch_model.bin.index.json"])
 def test_awkward_json_leaves_its_checkpoint_whole(name):
     files = trainer(as_json({})) | {name: Node(lists(3 * MB, b"log_history"))}
     with at_most(20 * MB):
@@ -156,7 +156,7 @@ def test_a_long_history_is_understood_and_seen_to_be_torn():
 
 def test_a_long_index_names_its_missing_shard():
     weights = {f"model.layers.{n}.weight": f"part{n // 20_000}.bin" for n in range(60_000)}
-    files = trainer(as_json({})) | {"model.bin.index.json": as_json({"weight_map": weights})}
+    files = trainer(as_json({})) | {"pytorch_model.bin.index.json": as_json({"weight_map": weights})}
     files |= {f"part{n}.bin": Node(b"weights") for n in range(2)}
     assert inspect("r/checkpoint-8", files).fault == "part2.bin is missing"
 
