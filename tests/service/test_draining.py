@@ -14,7 +14,7 @@ from ckptfs.linux import mounttable
 
 # Every process that ckptfs starts then has this default in place of ten minutes.
 SHORT_DEFAULT = """
-from ckptfs.settings import Settings
+from ckptfs.config.settings import Settings
 make = Settings.__init__
 make.__defaults__ = tuple(3.0 if each == 600 else each for each in make.__defaults__)
 """
