@@ -14,6 +14,7 @@ from support.runs import files_of, weights
 from sweeps.cluster_faults import FAULTS, Faults
 
 from ckptfs.catalog.state import SYNC_WANTED
+from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import State
 from ckptfs_lifecycle.checkpoints.survey import survey
 
@@ -62,6 +63,9 @@ def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3
     survivor.quick_sync()
     assert files_of(survivor / "run") == first and not (survivor / "notes").exists()
     assert survivor.states()["other/step_1"] == "durable"
+    catalog = survivor.opened.catalog
+    jobs = [catalog.tree.resolve(name).job for name in (b"samples", b"other")]
+    assert [catalog.jobs.among(jobs)[job].ending for job in jobs] == [Ending.LOST, Ending.RUNNING]
     ckptfs("restore", "run", tmp_path / "copy", "--remote", s3.url, env=s3.env)
     assert files_of(tmp_path / "copy") == first
 

@@ -7,17 +7,19 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 from support.bad_disk import BadDisk
 from support.live import Live, live, opened, rename2
 from support.mounts import CKPTFS, eventually
+from support.namespaces import require_namespaces
 from support.old_kernel import old_kernel
 
 from ckptfs.catalog.jobs import new_id
 from ckptfs.linux import processes
 from ckptfs.repository.evidence import Ending, Mark, Origin
-from ckptfs.store.endings import await_endings
+from ckptfs.store.endings import await_endings, leading_a_job
 from ckptfs.store.store import Store
 
 needs_exit_status = pytest.mark.skipif(not processes.kernel_tells_endings(), reason="needs Linux 6.15")
@@ -67,7 +69,7 @@ def play(*arguments, **options):
 
 
 def python(code):
-    return f'{sys.executable} -S -c "import mmap, os; {code}"'
+    return f'{sys.executable} -S -c "import os; {code}"'
 
 
 def origin(mount, path):
@@ -218,7 +220,7 @@ OPEN = "fd = os.open('a', os.O_RDWR | os.O_CREAT)"
         ("echo x > b; cp b a", Mark.COPIED),
         ("cp /etc/passwd a; echo x >> a", 0),
     ],
-    ids=lambda value: value.rpartition("import mmap, os; ")[2] if isinstance(value, str) else None,
+    ids=lambda value: value.rpartition("import os; ")[2] if isinstance(value, str) else None,
 )
 def test_marks(mount, top, text, marks):
     play(top, text)
@@ -370,3 +372,36 @@ def test_a_restart_under_run_is_another_job(new_node):
             Ending.FAILED,
             Ending.WELL,
         ]
+
+
+OWN_PIDS = ["unshare", "--pid", "--fork", "--kill-child"]
+FORGET_MOUNTS = "umount --all --lazy --no-canonicalize --types fuse.ckptfs"
+"""In a private mount namespace, whose copies of other tests' mounts would keep those alive."""
+
+
+@pytest.mark.slow(on="without pidfds")
+def test_a_run_in_an_inner_pid_namespace_is_known(old):
+    require_namespaces()
+    options = under_run(old.node)
+    options["before"] = [*OWN_PIDS, *options["before"]]
+    assert play(old.dir, "touch inner; true", **options) == 0
+    assert job(old, old.dir / "inner").ending is Ending.WELL
+
+
+def test_writers_that_the_mount_cannot_see(new_node):
+    require_namespaces()
+    node = new_node()
+    command = f'"{CKPTFS}" mount "{node.dir}" --store "{node.store}"'
+    mounting = f"{FORGET_MOUNTS}; mount -t proc proc /proc && {command} && {PAUSE}"
+    with started("/", mounting, before=[*OWN_PIDS, "--mount", "--propagation", "private"]) as container:
+        container.paused()
+        entering = ["nsenter", "--mount", f"--target={container.process.pid}"]
+        assert play(node.dir, "touch plain; true", before=entering) == 0
+        view = Path(f"/proc/{container.process.pid}/root{node.dir}")
+        with inside(node) as mount:
+            with leading_a_job(mount.store) as report:
+                (view / "led").touch()
+                report(True)
+            assert [ending(mount, node / name) for name in ("plain", "led")] == [Ending.RUNNING, Ending.WELL]
+            subprocess.run([*entering, "umount", node.dir], check=True, timeout=60)
+            eventually(lambda: job(mount, node / "plain").ending is Ending.UNKNOWN)

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
 from support.mounts import CKPTFS, ckptfs, tree_of
+from support.old_kernel import old_kernel
 from support.privileges import UNPRIVILEGED
 from support.proxy import FLIP_DOWNLOAD
 
@@ -115,8 +117,18 @@ def test_no_fusermount_an_unfit_store_no_remote_and_no_gpu(new_node, tmp_path):
     assert done.returncode == 1
     lines = done.stdout.splitlines()
     states = {line[6:24].strip(): line[:4] for line in lines if line[:4].strip()}
+    del states["exit codes"]
     assert states == {"fuse": "fail", "disk": "fail", "catalog": "skip", "remote": "warn", "gpu": "fail"}
     assert lines[1].strip() == "Install the fuse3 package."
+
+
+def test_an_old_kernel_is_told_to_use_run(tmp_path):
+    (tmp_path / "notes.txt").touch()  # An unfit store spares the trial of the disk.
+    said = ckptfs("doctor", "--json", "--store", tmp_path, env=old_kernel(tmp_path / "kernel"), code=1).stdout
+    (found,) = (each for each in json.loads(said)["checks"] if each["check"] == "exit codes")
+    assert found["state"] == "warn" and "ckptfs run" in found["remedy"]
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15):
+        assert machine.check_exit_codes().state == "ok"
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to make a small disk")

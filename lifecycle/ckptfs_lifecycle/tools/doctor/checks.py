@@ -45,6 +45,7 @@ def examine(path: Path, flags: Mapping[str, object], mount_point: str | None = N
     """Check the store at `path`, or the place where it is to be."""
     known = _read_store(path, flags)
     yield from machine.check_fuse(path, known.settings, stores.absolute(mount_point) if mount_point else None)
+    yield machine.check_exit_codes()
     yield from machine.check_disk(path, known.largest_checkpoint)
     yield known.catalog
     yield from _check_remotes(path, known)

@@ -1,4 +1,4 @@
-"""Check this machine: FUSE, passthrough, the store's disk and the GPU."""
+"""Check this machine: FUSE, passthrough, exit codes, the store's disk and the GPU."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ckptfs.config.settings import Settings
 from ckptfs.errors import CkptfsError
-from ckptfs.linux import mounttable
+from ckptfs.linux import mounttable, processes
 from ckptfs.mount.relay.datapath import NoPassthrough
 from ckptfs.mount.relay.trial import try_mount
 from ckptfs.store.store import check_place
@@ -52,6 +52,15 @@ def check_fuse(store: Path, settings: Settings, place: Path | None = None) -> It
             yield Finding("passthrough", "warn", found, _FOR_PASSTHROUGH.get(why_not, _OTHER_DISK))
         else:
             yield Finding("passthrough", "ok", "File data goes straight to the disk.")
+
+
+def check_exit_codes() -> Finding:
+    if processes.kernel_tells_endings():
+        return Finding("exit codes", "ok", "The kernel tells a mount how each job ended.")
+    found = (
+        "The kernel does not tell a mount how a job ended, so one that finished looks like one that crashed."
+    )
+    return Finding("exit codes", "warn", found, "Start jobs with `ckptfs run`, or use Linux 6.15 or newer.")
 
 
 def check_disk(store: Path, largest_checkpoint: int) -> Iterator[Finding]:
