@@ -1,0 +1,50 @@
+"""Runs the generated jobs of well_ended.py and killed.py over many seeds. Exits 1 if any goes wrong."""
+
+import argparse
+import sys
+import tempfile
+from itertools import product
+from pathlib import Path
+
+from support.judging import killed, well_ended
+from support.judging.stage import MODES, staged
+
+CHECKS = {"well-ended": well_ended.check, "killed": killed.check}
+
+
+def report(kind, mode, failures):
+    return "\n".join(
+        f"FAILED scripts/judging-sweep --kind {kind} --mode {mode} --seeds 1 --seed {seed}\n{fault}"
+        for seed, fault in sorted(failures.items())
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/judging-sweep", description=__doc__)
+    parser.add_argument("--kind", choices=CHECKS, help="jobs that end well, or that are killed (both)")
+    parser.add_argument("--mode", choices=MODES, help="on a plain mount, or under `ckptfs run` (both)")
+    parser.add_argument("--seed", type=int, default=1, help="the first seed (1)")
+    parser.add_argument("--seeds", type=int, default=200, help="how many seeds (200)")
+    parser.add_argument("--batch", type=int, default=50, help="how many seeds share a volume (50)")
+    options, failed = parser.parse_args(), False
+    seeds = range(options.seed, options.seed + options.seeds)
+    for kind, mode in product(
+        [options.kind] if options.kind else CHECKS, [options.mode] if options.mode else MODES
+    ):
+        count = 0
+        for first in range(0, len(seeds), options.batch):
+            with (
+                tempfile.TemporaryDirectory(prefix="judging-") as top,
+                staged(Path(top), mode, 1800) as stage,
+            ):
+                failures = CHECKS[kind](stage, seeds[first : first + options.batch])
+            if failures:
+                print(report(kind, mode, failures), flush=True)
+            count += len(failures)
+        print(f"{kind}, {mode}: {len(seeds)} seeds, {count} failed", flush=True)
+        failed |= bool(count)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
