@@ -16,6 +16,7 @@ ALTER TABLE versions ADD COLUMN job BIGINT;
 ALTER TABLE versions ADD COLUMN pid BIGINT;
 ALTER TABLE versions ADD COLUMN marks BIGINT;
 
-ALTER TABLE generations ADD COLUMN evidence TEXT;
-ALTER TABLE generations ADD COLUMN settled BIGINT NOT NULL DEFAULT 0;  -- no job's ending can change its verdict
+ALTER TABLE generations ADD COLUMN evidence BYTEA;
+ALTER TABLE generations ADD COLUMN settled BIGINT NOT NULL DEFAULT 1;  -- it needs no further judging
+UPDATE generations SET settled = 0 WHERE state IN ('partial', 'quarantined');
 CREATE INDEX generations_unsettled ON generations (id) WHERE settled = 0

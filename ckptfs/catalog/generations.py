@@ -1,19 +1,19 @@
 """The table of generations. Each refers to its versions, so they are not deleted. Lists are oldest first."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 from ckptfs.catalog.changes import GENERATION
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.refs import set_refs
+from ckptfs.catalog.refs import set_all_refs
 from ckptfs.repository.generation import Generation, State
 
 _PAGE = 32
 _CACHED_GENERATIONS = 16
 
 
-def holder_of(generation: int, state: State) -> bytes:
-    return (b"u" if state is State.PARTIAL else b"g") + generation.to_bytes(8)
+def holder_of(generation: int, *, keeps: bool) -> bytes:
+    return (b"g" if keeps else b"u") + generation.to_bytes(8)
 
 
 class Generations:
@@ -24,8 +24,8 @@ class Generations:
     def _where(self, condition: str, *args: object, order: str = "id") -> list[Generation]:
         with self._db.read() as tx:
             query = (
-                f"SELECT id, path, files, state, state_at, info FROM generations WHERE {condition} "
-                f"ORDER BY {order}"
+                f"SELECT id, path, files, state, state_at, info, evidence FROM generations "
+                f"WHERE {condition} ORDER BY {order}"
             )
             return [Generation.from_row(*row) for row in tx.rows(query, *args)]
 
@@ -61,6 +61,22 @@ class Generations:
     def in_state(self, state: State) -> list[Generation]:
         return self._where("state = ?", state.value)
 
+    def unsettled(self) -> list[Generation]:
+        """Return those whose verdict may yet change."""
+        return self._where("settled = 0")
+
+    def having(self, versions: Collection[int]) -> list[Generation]:
+        """Return the generations that have any of these versions."""
+        with self._db.read() as tx:
+            holders = tx.rows_among("SELECT holder FROM holds WHERE version IN ({})", versions)
+            ids = {int.from_bytes(holder[1:]) for (holder,) in holders if holder[:1] in b"gu"}
+            return list(filter(None, map(self.find, sorted(ids))))
+
+    def any_below(self, directory: bytes) -> bool:
+        with self._db.read() as tx:
+            query = "SELECT 1 FROM generations WHERE path > ? AND path < ? LIMIT 1"
+            return bool(tx.row(query, directory + b"/", directory + b"0"))
+
     def keeps(self, version: int) -> bool:
         """Say whether a version belongs to a generation that is, or may be, whole."""
         with self._db.read() as tx:
@@ -86,17 +102,26 @@ class Generations:
         return names
 
     def save(self, generation: Generation) -> None:
+        number, state = generation.id, generation.state
         with self._db.write() as tx:
-            self.remove(generation.id)
+            tx.run("DELETE FROM generations WHERE id = ?", number)
             tx.run(
-                "INSERT INTO generations (id, run, path, files, state, state_at, info) VALUES (?, "
-                "?, ?, ?, ?, ?, ?)",
-                *(generation.id, generation.run, *generation.row()),
+                "INSERT INTO generations (id, run, path, files, state, state_at, info, evidence, settled) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                *(number, generation.run, *generation.row()),
+                *(generation.evidence_bytes(), int(generation.is_settled)),
             )
-            set_refs(tx, holder_of(generation.id, generation.state), generation.versions().values())
+            keeps = generation.whole or state in (State.FROZEN, State.QUARANTINED)
+            self._refer(number, generation.versions().values(), keeps=keeps)
 
     def remove(self, generation: int) -> None:
         with self._db.write() as tx:
-            if state := tx.value("DELETE FROM generations WHERE id = ? RETURNING state", generation):
-                set_refs(tx, holder_of(generation, State(state)), ())
+            tx.run("DELETE FROM generations WHERE id = ?", generation)
+            self._refer(generation, (), keeps=False)
+
+    def _refer(self, generation: int, versions: Collection[int], *, keeps: bool) -> None:
+        with self._db.write() as tx:
+            set_all_refs(
+                tx, {holder_of(generation, keeps=not keeps): (), holder_of(generation, keeps=keeps): versions}
+            )
             tx.changed(GENERATION, generation.to_bytes(8))

@@ -107,7 +107,7 @@ class HotIndex:
             query = (
                 "SELECT SUM(size) FROM holds JOIN versions ON id = version WHERE holder = ? AND node = @node"
             )
-            return int(tx.value(query, holder_of(generation, State.CURRENT)) or 0)
+            return int(tx.value(query, holder_of(generation, keeps=True)) or 0)
 
     def hot_versions(self, generation: int) -> list[int]:
         """Return the versions of a whole generation that have a hot file on this node."""
@@ -115,7 +115,7 @@ class HotIndex:
             query = (
                 "SELECT version FROM holds JOIN residents USING (version) WHERE holder = ? AND node = @node"
             )
-            return tx.column(query, holder_of(generation, State.CURRENT))
+            return tx.column(query, holder_of(generation, keeps=True))
 
     def deleted_generations(self) -> set[int]:
         with self._db.read() as tx:

@@ -9,19 +9,21 @@ from msgspec.structs import asdict
 
 from ckptfs.model import Entry, split
 from ckptfs.repository import schema
+from ckptfs.repository.judgement import Evidence
 
 _FILES = msgpack.Decoder(schema.Files)
+_EVIDENCE = msgpack.Decoder(Evidence)
 
 
 class State(StrEnum):
     FROZEN = "frozen"
-    """Captured just before something in the checkpoint was destroyed, and not yet validated."""
+    """Captured just before something in the checkpoint was destroyed, and not yet judged."""
     CURRENT = "current"
-    """Complete, and what the tree shows."""
+    """Whole, and what the tree shows."""
     PARTIAL = "partial"
-    """Incomplete, and what the tree shows."""
+    """Not whole, and what the tree shows."""
     DELETED = "deleted"
-    """Complete, but since deleted or overwritten."""
+    """Since deleted or overwritten. It is whole, unless it still awaits its job's confirmation."""
     QUARANTINED = "quarantined"
     """Set aside by healing."""
 
@@ -37,13 +39,7 @@ class CheckpointInfo:
     metrics: dict[str, float] = field(default_factory=dict)
     best: list[str] = field(default_factory=list)
     fault: str | None = None
-    by_comparison: bool = False
-    """Its only fault is to have less than the checkpoint before it.
-
-    If it counts as whole all the same, the next checkpoint confirmed that this is normal.
-    """
-    compared: bool = False
-    """It was compared with an earlier save, so it is not merely the start of a run's first."""
+    """Why it is not whole."""
     writing: bool = False
     staging: bool = False
     pinned: bool = False
@@ -65,6 +61,8 @@ class Generation:
     state: State
     state_at: float
     facts: CheckpointInfo
+    evidence: Evidence = field(default_factory=Evidence)
+    """It is empty until the generation is judged, and in one that version 0.1.0 made."""
 
     @property
     def run(self) -> bytes:
@@ -76,7 +74,20 @@ class Generation:
 
     @property
     def whole(self) -> bool:
-        return self.state in (State.CURRENT, State.DELETED)
+        """Whether a job may resume from it, if its data is sound."""
+        return self.state in (State.CURRENT, State.DELETED) and not self.facts.fault
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it needs no further judging. Version 0.1.0 was only ever wrong in finding faults."""
+        if self.evidence.seen:
+            return self.evidence.is_settled
+        return self.evidence.final or not self.facts.fault or self.facts.pruned or self.facts.writing
+
+    @property
+    def saved_at(self) -> int:
+        """When the save was made, in nanoseconds. An edit does not change it."""
+        return self.evidence.saved_at or self.mtime
 
     @property
     def mtime(self) -> int:
@@ -95,8 +106,15 @@ class Generation:
         info = schema.to_json(schema.CheckpointInfo(**vars(self.facts)))
         return self.path, files, self.state.value, self.state_at, info
 
+    def evidence_bytes(self) -> bytes | None:
+        return msgpack.encode(self.evidence) if self.evidence != Evidence() else None
+
     @classmethod
-    def from_row(cls, id: int, path: bytes, files: bytes, state: str, at: float, info: str) -> "Generation":
+    def from_row(
+        cls, id: int, path: bytes, files: bytes, state: str, at: float, info: str, evidence: bytes | None
+    ) -> "Generation":
         entries = {name: Entry(**asdict(entry)) for name, entry in _FILES.decode(files)}
-        facts = CheckpointInfo(**asdict(schema.CheckpointInfo(**json.loads(info))))
-        return cls(id, path, entries, State(state), at, facts)
+        stored = asdict(schema.CheckpointInfo(**json.loads(info)))
+        del stored["by_comparison"], stored["compared"]
+        known = _EVIDENCE.decode(evidence) if evidence else Evidence()
+        return cls(id, path, entries, State(state), at, CheckpointInfo(**stored), known)

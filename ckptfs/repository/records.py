@@ -15,6 +15,8 @@ from ckptfs.repository.chunks import Extent
 from ckptfs.repository.generation import Generation
 
 PACK, VERSION, PATH, GENERATION = b"a", b"b", b"c", b"d"
+EVIDENCE = b"f"
+"""A generation's evidence has a record of its own, which version 0.1.0 carries along without reading it."""
 
 
 class Content(NamedTuple):
@@ -43,6 +45,10 @@ def keys_below(path: bytes) -> tuple[bytes, bytes]:
 
 def generation_key(generation: int) -> bytes:
     return GENERATION + generation.to_bytes(8)
+
+
+def evidence_key(generation: int) -> bytes:
+    return EVIDENCE + generation.to_bytes(8)
 
 
 def number_of(key: bytes) -> int:
@@ -88,10 +94,10 @@ def encode_generation(generation: Generation) -> bytes:
     )
 
 
-def decode_generation(key: bytes, value: bytes) -> Generation:
+def decode_generation(key: bytes, value: bytes, evidence: bytes | None = None) -> Generation:
     stored = msgpack.decode(value, type=schema.Generation)
     return Generation.from_row(
-        number_of(key), stored.path, stored.files, stored.state, stored.state_at, stored.info
+        number_of(key), stored.path, stored.files, stored.state, stored.state_at, stored.info, evidence
     )
 
 

@@ -44,6 +44,10 @@ class Checkpoint:
     saved_at: datetime
     metrics: Mapping[str, float]
     pinned: bool
+    verdict: str = "finished"
+    """finished, unconfirmed or broken."""
+    reason: str = ""
+    """Why it has that verdict, in plain words."""
 
 
 class Volume:
@@ -59,7 +63,7 @@ class Volume:
             return [_public(store, found) for found in _listed(store, _inside(store, run))]
 
     def latest(self, run: StrPath = ".") -> Checkpoint | None:
-        """Return the newest good checkpoint, or None for an empty run. Raise Damaged if all are bad."""
+        """Return the checkpoint to resume from, or None for an empty run. Raise Damaged if all are bad."""
         with self._reading() as store:
             inside = _inside(store, run)
             listed = _listed(store, inside)
@@ -74,11 +78,11 @@ class Volume:
             except CkptfsError as error:
                 raise Damaged(str(error)) from None
 
-    def heal(self) -> list[str]:
-        """Set broken checkpoints aside, and return what `ckptfs heal` would print."""
+    def heal(self, run: StrPath = ".") -> list[str]:
+        """Set broken checkpoints at or below `run` aside, and return what `ckptfs heal` would print."""
         said: list[str] = []
         with self._writing() as writing:
-            healer.heal(writing.store, said.append)
+            healer.heal(writing.store, said.append, _inside(writing.store, run))
             writing.publish_soon()
         return list(map(escaped, said))
 
@@ -182,4 +186,6 @@ def _public(store: Store, found: reports.Checkpoint) -> Checkpoint:
         saved_at=datetime.fromisoformat(found.saved_at),
         metrics=found.metrics,
         pinned=found.pinned,
+        verdict=found.verdict,
+        reason=found.reason,
     )

@@ -38,7 +38,9 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
         return
     rows = []
     for c in found:
-        notes = ["pinned"] * c.pinned + [f"{c.nans} NaNs"] * bool(c.nans) + ([c.fault] if c.fault else [])
+        notes = ["pinned"] * c.pinned + [f"{c.nans} NaNs"] * bool(c.nans)
+        notes += [c.fault] if c.fault and c.fault != c.reason else []
+        notes.append(f"{c.verdict}: {c.reason}")
         rows.append((c.path, c.step, format_size(c.size), _local(c.saved_at), c.state, "; ".join(notes)))
     print_table(("PATH", "STEP", "SIZE", "SAVED", "STATE", "NOTES"), rows)
 
@@ -48,7 +50,7 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
 @options.as_json
 @options.with_target()
 def latest(target: Target, run: str | None, as_json: bool) -> None:
-    """Print the newest good checkpoint's path: from the volume's root, or in full if RUN is given so.
+    """Print the checkpoint to resume from: its path from the volume's root, or in full if RUN is given so.
 
     Example: python train.py --resume "$(ckptfs latest /mnt/ckpt/run7)"
     """
@@ -113,19 +115,19 @@ def show(target: Target, path: str, as_json: bool) -> None:
 def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
     """Set broken checkpoints aside, so that a job resumes from the newest complete one.
 
-    PATH only says which mount is meant. Example: ckptfs heal /mnt/ckpt --dry-run
+    Only the runs at or below PATH are healed. Example: ckptfs heal /mnt/ckpt/run7 --dry-run
     """
     from ckptfs_lifecycle.heal import healer
     from ckptfs_lifecycle.session.writer import writer
 
     if dry_run:
-        with target.reading(path) as (store, _):
-            healer.heal(store, say, dry_run=True, nans=nans)
+        with target.reading(path) as (store, inside):
+            healer.heal(store, say, inside, dry_run=True, nans=nans)
         return
-    with target.opened(path) as (store, _), writer(store, tell) as writing:
+    with target.opened(path) as (store, inside), writer(store, tell) as writing:
         if nans:  # They are counted on the way to the remote.
             writing.sync(for_drain(store))
-        healer.heal(store, say, nans=nans)
+        healer.heal(store, say, inside, nans=nans)
         writing.publish_soon()
 
 

@@ -6,6 +6,7 @@ import random
 import stat
 
 import pytest
+from ckptfs_lifecycle.checkpoints.lookback import Lookback, age
 from support.mounts import ckptfs
 from support.volumes import Volume, restored
 
@@ -16,7 +17,6 @@ from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.vfs.rules import Caller, Refused
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints.lookback import Lookback, age
 from ckptfs_lifecycle.publish import commit
 from ckptfs_lifecycle.service.hooks import MountHooks
 

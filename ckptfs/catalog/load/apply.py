@@ -24,6 +24,7 @@ class Applier:
         self._displaced: set[bytes] = set()
 
     def run(self, keys: set[bytes]) -> None:
+        keys = {records.GENERATION + key[1:] if key[:1] == records.EVIDENCE else key for key in keys}
         contents = {key for key in keys if key < records.PATH}
         self._apply(contents)
         self._apply(keys - contents | self._displaced | {records.path_key(b"")})
@@ -131,7 +132,8 @@ class Applier:
             generations.remove(before.id)
         if value is None:
             return
-        generation = records.decode_generation(key, value)
+        evidence = self._catalog.published.get(records.evidence_key(records.number_of(key)))
+        generation = records.decode_generation(key, value, evidence)
         validate.check_id(generation.id, self._snapshot.last_id)
         validate.check_generation(generation)
         for version in generation.versions().values():

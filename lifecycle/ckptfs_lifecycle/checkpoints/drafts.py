@@ -3,10 +3,12 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Collection
 
 from ckptfs_lifecycle.layouts import contents, names
 
 _UNFINISHED = {"new", "next", "tmp", "temp", "draft", "writing", "saving", "staging", "pending", "inprogress"}
+_UNFINISHED_WORD = re.compile("^(?:{0})[-_.]|[-_.](?:{0})".format("|".join(sorted(_UNFINISHED))).encode())
 
 
 def is_draft_of(draft: bytes, final: bytes) -> bool:
@@ -26,6 +28,26 @@ def is_draft_of(draft: bytes, final: bytes) -> bool:
 def is_placeholder(name: bytes) -> bool:
     """Whether an empty file of this name is a lock, or a file of tensors that is yet to be filled."""
     return os.fsdecode(name).lower().endswith((*names.STATE_SUFFIXES, ".lock"))
+
+
+def is_lock(name: str) -> bool:
+    return "lock" in _words(contents.base(name))
+
+
+def drafts_among(files: Collection[bytes]) -> set[bytes]:
+    """Return the temporary files, and those that are drafts of another of these files."""
+
+    def finals(name: bytes) -> set[bytes]:
+        directory, slash, base = name.rpartition(b"/")
+        forms = {base.rpartition(b".")[0], base.rstrip(b"~"), _UNFINISHED_WORD.sub(b"", base, 1)}
+        return {directory + slash + each for form in forms for each in (form, form.removeprefix(b"."))}
+
+    return {
+        name
+        for name in files
+        if names.is_temporary(os.fsdecode(name))
+        or any(final in files and is_draft_of(name, final) for final in finals(name) - {b""})
+    }
 
 
 def is_scratch_directory(name: bytes) -> bool:

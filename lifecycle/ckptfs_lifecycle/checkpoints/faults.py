@@ -13,6 +13,7 @@ class FaultCode(Enum):
     UPLOADING = "other nodes are still uploading its files"
     DAMAGED = "a file in it is damaged"
     UNREADABLE = "the disk cannot read a file in it"
+    UNPROVEN = "it was set aside, but nothing proves that it is broken"
 
 
 _BY_SENTENCE = {code.value: code for code in FaultCode}

@@ -2,11 +2,14 @@
 
 import os
 import stat
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptfs.model import Entry, Inode, join, split
-from ckptfs.repository.generation import CheckpointInfo, Generation
+from ckptfs.repository.evidence import Mark, Origin
+from ckptfs.repository.generation import CheckpointInfo, Generation, State
+from ckptfs.repository.judgement import Evidence
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.layouts import Found, Layouts, Listing
@@ -21,15 +24,23 @@ class Sighting:
     files: dict[bytes, Entry]
     """Each file at its latest sealed version. One that has none yet is left out."""
     writing: set[bytes]
+    directories: dict[bytes, Origin]
 
     def versions(self) -> dict[bytes, int]:
         return {name: entry.version for name, entry in self.files.items() if entry.version}
 
-    def facts(self) -> CheckpointInfo:
-        found = self.found
-        return CheckpointInfo(
+    def generation(self, number: int, state: State, seen: int) -> Generation:
+        """Return it as a generation that has yet to be judged."""
+        found, evidence = self.found, Evidence(seen)
+        info = CheckpointInfo(
             found.layout, found.series, found.step, staging=found.staging, writing=bool(self.writing)
         )
+        evidence.removers = {name: origin.job for name, origin in self.directories.items()}
+        if (origin := self.directories.get(b"")) and origin.marks & Mark.RENAMED:
+            top = self.files[b""]
+            if top.mtime < top.ctime == max(entry.ctime for entry in self.files.values()):
+                evidence.renamed_by = origin.job
+        return Generation(number, os.fsencode(found.path), self.files, state, time.time(), info, evidence)
 
 
 def found_of(generation: Generation) -> Found:
@@ -90,7 +101,10 @@ class Finder:
         assert top is not None
         inodes = dict(self._tree.walk(top))
         files = {name: inode.entry() for name, inode in inodes.items() if inode.version or not inode.is_file}
-        return Sighting(found, files, {name for name, inode in inodes.items() if self._is_unfinished(inode)})
+        writing = {name for name, inode in inodes.items() if self._is_unfinished(inode)}
+        directories = {inode.id: name for name, inode in inodes.items() if inode.is_dir}
+        origins = self._store.catalog.jobs.origins_of_inodes(directories)
+        return Sighting(found, files, writing, {directories[id]: origin for id, origin in origins.items()})
 
     def _is_unfinished(self, inode: Inode) -> bool:
         """A file that was closed and then captured whole only awaits its RELEASE."""

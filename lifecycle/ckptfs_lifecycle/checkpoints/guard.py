@@ -1,12 +1,11 @@
-"""Keeping a checkpoint just before something in it is destroyed.
+"""Keep a checkpoint just before something in it is destroyed.
 
-A job can finish a save and delete it before anybody has looked, so this runs inside the destroying
-call. Its one rule: a sealed file in a checkpoint may go only once it belongs to a generation. If it
-does not, the checkpoint is frozen as it stands, to be judged later. So each save is frozen once,
-by the first blow to it. Temporary files are left out: they belong to the save that strikes the blow.
+A job can finish a save and delete it before anybody has looked, so this runs inside the destroying call. A
+sealed file in a checkpoint may go only once it belongs to a generation. If it does not, the checkpoint is
+frozen as it stands, to be judged later. Temporary files are left out, since they belong to the next save.
 
-Freezing costs as much as the checkpoint has files, so the steps by which a save puts each of its own
-files in place must not count as blows. drafts.py knows them.
+Freezing costs as much as the checkpoint has files, so it is done about once a save. In particular, the steps
+by which a save puts each of its own files in place do not count as destroying. drafts.py knows them.
 """
 
 import os
@@ -21,15 +20,15 @@ from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.store import seal
 from ckptfs.store.peer_wait import await_closing
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import drafts
+from ckptfs_lifecycle.checkpoints import drafts, run_moves
 from ckptfs_lifecycle.checkpoints.finding import Finder
-from ckptfs_lifecycle.layouts import Found, Layouts
-from ckptfs_lifecycle.layouts.contents import is_done_marker
+from ckptfs_lifecycle.layouts import Found, Layouts, contents
 from ckptfs_lifecycle.layouts.names import is_temporary
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
-LOST_LINK = "link"
-"""The layout of a generation that is only a removed `last` link: it is replaced in two steps."""
+LOST_POINTER = "link"
+"""The layout of a generation that is no checkpoint, but a `last` link or a small file that was replaced."""
+MAX_COMPANION = 4096
 _MAX_LOOKS = 64
 
 
@@ -43,20 +42,48 @@ def freeze_before_losing(
     catalog = store.catalog
     if path and stat.S_ISLNK(inode.mode) and follows_newest(split(path)[1]):
         _remember_link(store, path, inode)
-    if not inode.is_dir and inode.version is None:
+    if path and inode.is_dir:
+        run_moves.note(catalog, path, to)
+    elif inode.version is None:
         return
     finder = Finder(store, layouts)
     for each in [path] if path else catalog.tree.paths(inode.id):
-        if inode.version and any(
-            _ends_with(each, name) for name in catalog.generations.kept_as(inode.version)
-        ):
+        kept_as = catalog.generations.kept_as(inode.version) if inode.version else ()
+        name = next((name for name in kept_as if _ends_with(each, name)), None)
+        if name is not None and not _is_first_tensors_lost(store, each, name, inode):
             continue  # The usual case, which needs no search for the checkpoint.
         found = finder.locate(each, inode)
+        if found is None and not to:
+            _remember_companion(store, each, inode)
         if found is None or found.staging or _is_temporary(each, inode.is_dir):
             continue
         root = os.fsencode(found.path)
-        if each == root or _may_lose_save(store, root, each, inode, to):
+        if name is not None:
+            _freeze(store, finder, found, inode, only_for_more=True)
+        elif each == root or _may_lose_save(store, root, each, inode, to):
             _freeze(store, finder, found, inode)
+
+
+def _is_first_tensors_lost(store: Store, path: bytes, name: bytes, inode: Inode) -> bool:
+    """Whether no tensors of a directory were lost since these were written.
+
+    The generation that keeps them may be from the middle of their save, so the rest must be looked at now.
+    """
+    if not name or not contents.holds_tensors(os.fsdecode(name), inode.size):
+        return False
+    key = path[: -len(name)].hex()
+    if (inode.version or 0) <= store.catalog.get(GUARD_LOOKS).get(key, 0):
+        return False
+    _note_look(store, key)
+    return True
+
+
+def _note_look(store: Store, key: str) -> int | None:
+    """Record the moment of a look at a checkpoint, and return that of the look before."""
+    looks = dict(store.catalog.get(GUARD_LOOKS))
+    last = looks.pop(key, None)
+    store.catalog.set(GUARD_LOOKS, dict([*looks.items(), (key, store.catalog.last_id())][-_MAX_LOOKS:]))
+    return last
 
 
 def _may_lose_save(store: Store, root: bytes, path: bytes, inode: Inode, to: bytes | None) -> bool:
@@ -78,10 +105,7 @@ def _may_lose_save(store: Store, root: bytes, path: bytes, inode: Inode, to: byt
 
 def _has_news(store: Store, root: bytes, empty: Inode) -> bool:
     """Whether a checkpoint may have gained a file since it lost an empty directory, or a file of this one."""
-    catalog, key = store.catalog, root.hex()
-    looks: dict[str, int] = catalog.get(GUARD_LOOKS)
-    last = looks.pop(key, None)
-    catalog.set(GUARD_LOOKS, dict([*looks.items(), (key, catalog.last_id())][-_MAX_LOOKS:]))
+    catalog, last = store.catalog, _note_look(store, root.hex())
     if last is None:
         return True
     emptied_at = empty.mtime if empty.mtime == empty.ctime != empty.atime else 0
@@ -98,17 +122,28 @@ def _ends_with(path: bytes, name: bytes) -> bool:
     return not name or path.endswith(b"/" + name)
 
 
-def _freeze(store: Store, finder: Finder, found: Found, struck: Inode) -> None:
+def _freeze(
+    store: Store, finder: Finder, found: Found, struck: Inode, *, only_for_more: bool = False
+) -> None:
+    """With `only_for_more`, small files that were written again are no reason: they begin the next save."""
     catalog, root = store.catalog, os.fsencode(found.path)
     _capture_closed(store, root, but=struck.id)
     sighting = finder.sight(found)
-    seen = sighting.files.items()
-    sighting.files = {name: entry for name, entry in seen if not _is_temporary(name, not entry.version)}
-    if not all(_is_kept(store, name, version) for name, version in sighting.versions().items()):
-        files = sighting.files | _rest_of_save(store, struck, root, sighting.versions())
-        catalog.generations.save(
-            Generation(catalog.tick(), root, files, State.FROZEN, time.time(), sighting.facts())
-        )
+    scaffolding = drafts.drafts_among(sighting.versions())
+    sighting.files = {name: entry for name, entry in sighting.files.items() if name not in scaffolding}
+    sighting.writing = {name for name in sighting.writing if not contents.is_extra(os.fsdecode(name))}
+    unkept = {name: v for name, v in sighting.versions().items() if not _is_kept(store, name, v)}
+    if unkept and only_for_more:
+        keeper = catalog.generations.having([struck.version or 0])[-1]
+        sizes = {version.id: version.size for version in catalog.versions.among(unkept.values())}
+        unkept = {
+            name: version
+            for name, version in unkept.items()
+            if name not in keeper.files or contents.holds_tensors(os.fsdecode(name), sizes[version])
+        }
+    if unkept:
+        sighting.files |= _rest_of_save(store, struck, root, sighting.versions())
+        catalog.generations.save(sighting.generation(now := catalog.tick(), State.FROZEN, now))
 
 
 def _rest_of_save(store: Store, inode: Inode, root: bytes, now: dict[bytes, int]) -> dict[bytes, Entry]:
@@ -149,7 +184,7 @@ def _capture_closed(store: Store, checkpoint: bytes, *, but: int) -> None:
         if other.elsewhere and other.closing_size is not None:
             raise NotReady(partial(await_closing, store, other))
         seal.capture_if_closed(
-            store.hot_files, other.id, even_empty=is_done_marker(os.fsdecode(split(path)[1]))
+            store.hot_files, other.id, even_empty=contents.is_done_marker(os.fsdecode(split(path)[1]))
         )
 
 
@@ -158,11 +193,19 @@ def _is_temporary(path: bytes, is_dir: bool) -> bool:
 
 
 def _remember_link(store: Store, path: bytes, inode: Inode) -> None:
-    generations = store.catalog.generations
-    for earlier in generations.at(path):
-        if earlier.facts.layout == LOST_LINK:
-            generations.remove(earlier.id)
-    files = {b"": inode.entry()}
-    generations.save(
-        Generation(store.catalog.tick(), path, files, State.DELETED, time.time(), CheckpointInfo(LOST_LINK))
-    )
+    for earlier in store.catalog.generations.at(path):
+        if earlier.facts.layout == LOST_POINTER:
+            store.catalog.generations.remove(earlier.id)
+    _remember(store, path, inode, State.DELETED)
+
+
+def _remember_companion(store: Store, path: bytes, inode: Inode) -> None:
+    """Keep a small file until the next survey, which finds out whether it names a checkpoint."""
+    name = os.fsdecode(split(path)[1])
+    if 0 < inode.size <= MAX_COMPANION and not (contents.is_extra(name) or Layouts.is_pointer_name(name)):
+        _remember(store, path, inode, State.FROZEN)
+
+
+def _remember(store: Store, path: bytes, inode: Inode, state: State) -> None:
+    files, info = {b"": inode.entry()}, CheckpointInfo(LOST_POINTER)
+    store.catalog.generations.save(Generation(store.catalog.tick(), path, files, state, time.time(), info))

@@ -6,7 +6,7 @@ knows the checkpoints that are there, but not how long they took to save or uplo
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -179,24 +179,13 @@ def live_jobs(store: Store) -> list[Start]:
     return sorted(Start(*row) for row in map(_starts(store).get, numbers) if row and row[2] is None)
 
 
-def places_of_live_jobs(store: Store) -> set[str]:
-    """The paths in the volume that their commands name."""
-    places: set[str] = set()
-    for lock in filter(is_locked, store.path.glob("job-*.lock")):
-        with suppress(FileNotFoundError):
-            places.update(os.fsdecode(lock.read_bytes()).split("\0"))
-    return places
-
-
-def record_job(store: Store, job: Callable[[], int], places: Sequence[str] = ()) -> int:
-    """Run a job, whose command names `places` in the volume, and return its exit code."""
+def record_job(store: Store, job: Callable[[], int]) -> int:
+    """Run a job, and return its exit code."""
     number = record_start(store, "job")
     lock = Lock.JOB.path_in(store.path, str(number))
     with ExitStack() as stack:
         with suppress(OSError):
-            os.write(
-                stack.enter_context(store.lock(Lock.JOB, part=str(number))), os.fsencode("\0".join(places))
-            )
+            stack.enter_context(store.lock(Lock.JOB, part=str(number)))
         stack.callback(lock.unlink, missing_ok=True)
         record_end(store, number, code := job())
     return code

@@ -1,15 +1,19 @@
 """Taking generations out of the tree and putting them back. The caller is inside `surveyed`."""
 
+import os
 import stat
 import time
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from ckptfs.errors import CkptfsError, UsageError
-from ckptfs.model import ROOT, Entry, Inode, lineage, show, split
+from ckptfs.model import ROOT, Entry, Inode, join, lineage, show, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.hot_repair import stamp
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 
 
 class Changed(CkptfsError):
@@ -66,7 +70,11 @@ def take_out(store: Store, generation: Generation, state: State, **facts: Any) -
         parent, name = split(generation.path)
         catalog.tree.remove(directory_at(store, parent), name, time.time_ns())
         kept = replace(
-            generation, state=state, state_at=time.time(), facts=replace(generation.facts, **facts)
+            generation,
+            state=state,
+            state_at=time.time(),
+            facts=replace(generation.facts, **facts),
+            evidence=structs.replace(generation.evidence, final=True),
         )
         catalog.generations.save(kept)
     return kept
@@ -132,10 +140,19 @@ def put_back(store: Store, generation: Generation, copies: dict[int, int | None]
         facts = replace(
             generation.facts, pruned=False, pointers={}, accepted=generation.state is State.QUARANTINED
         )
-        state = State.PARTIAL if facts.fault else State.CURRENT
-        shown = Generation(catalog.tick(), path, files, state, time.time(), facts)
+        facts.fault = None if code_of(facts.fault) is FaultCode.UNPROVEN else facts.fault
+        state, number = State.PARTIAL if facts.fault else State.CURRENT, catalog.tick()
+        seen = number if generation.evidence.seen else 0
+        evidence = structs.replace(generation.evidence, seen=seen, final=True, deleted_by=0, run_removed=0)
+        shown = Generation(number, path, files, state, time.time(), facts, evidence)
         catalog.generations.save(shown)
     return shown
+
+
+def restore_pointers(store: Store, generation: Generation) -> None:
+    """Make the pointers that healing turned away from a generation name it again."""
+    for name, (kind, content) in generation.facts.pointers.items():
+        write_pointer(store, join(generation.run, os.fsencode(name)), kind, os.fsencode(content))
 
 
 def write_pointer(store: Store, path: bytes, kind: str, content: bytes) -> None:

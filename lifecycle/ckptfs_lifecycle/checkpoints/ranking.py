@@ -9,7 +9,8 @@ from ckptfs.catalog.catalog import Catalog
 from ckptfs.model import Version, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.records import generation_key
-from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
+from ckptfs_lifecycle.checkpoints.guard import LOST_POINTER
+from ckptfs_lifecycle.checkpoints.nans import has_new_nans
 from ckptfs_lifecycle.layouts import names
 
 WEIGHTS_ONLY = names.WEIGHTS_ONLY.encode()
@@ -61,14 +62,14 @@ def newest_durable(catalog: Catalog, generations: Iterable[Generation]) -> list[
 
 
 def is_good(catalog: Catalog, generation: Generation) -> bool:
-    """Whole, undamaged and, as far as is known yet, free of NaNs."""
+    """Whole, undamaged and, as far as is known yet, free of NaNs that its run did not always have."""
     found = health(catalog, generation)
-    return generation.whole and not found.damaged and not found.nans
+    return generation.whole and not found.damaged and not (found.nans and has_new_nans(catalog, generation))
 
 
 def checkpoints(generations: Iterable[Generation]) -> list[Generation]:
     """Those that stand for a checkpoint and have been judged."""
-    return [g for g in generations if g.state is not State.FROZEN and g.facts.layout != LOST_LINK]
+    return [g for g in generations if g.state is not State.FROZEN and g.facts.layout != LOST_POINTER]
 
 
 def is_thinned(generation: Generation) -> bool:
@@ -76,13 +77,19 @@ def is_thinned(generation: Generation) -> bool:
     return split(generation.run)[1] == WEIGHTS_ONLY
 
 
+def in_history(generations: Iterable[Generation]) -> list[Generation]:
+    """Leave out those of a run that was removed, whose name another run may have taken."""
+    return [g for g in generations if not g.evidence.run_removed]
+
+
 def by_step(generation: Generation) -> tuple[int, int, int]:
     step = generation.facts.step
-    return -1 if step is None else step, generation.mtime, generation.id
+    return -1 if step is None else step, generation.saved_at, generation.id
 
 
-def by_time(generation: Generation) -> tuple[int, int]:
-    return generation.mtime, generation.id
+def by_time(generation: Generation) -> tuple[int, int, int]:
+    step, saved_at, number = by_step(generation)
+    return saved_at, step, number
 
 
 def newest(generations: Iterable[Generation]) -> list[Generation]:
@@ -113,14 +120,14 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
     """The generations of a run that must outlive deletion and the grace time, while its directory exists.
 
     They are the newest good one and the newest good durable one, of the run and of each series in it
-    that goes on; and whatever a save in progress is overwriting. A pruned one becomes the newest
-    if those that displaced it turn out to be damaged.
+    that goes on; whatever a save in progress is overwriting; and those whose verdict is still open, with the
+    newest before them. A pruned one becomes the newest if those that displaced it turn out to be damaged.
     """
     with catalog.read():
         directory = catalog.tree.resolve(run)
         if directory is None or not directory.is_dir:
             return set()
-        every = catalog.generations.in_run(run)
+        every = in_history(catalog.generations.in_run(run))
         whole, good = [g for g in checkpoints(every) if g.whole], partial(is_good, catalog)
         shown = {g.path for g in every if g.visible}
         groups = [whole] + [
@@ -128,11 +135,26 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
             for series in in_series(whole)
             if any((g.path in shown or g.facts.step is not None) and good(g) for g in series)
         ]
-        torn = {g.path for g in every if g.state is State.PARTIAL}
-        groups += [[g for g in checkpoints(catalog.generations.at(path)) if g.whole] for path in torn]
-        links = {g.id for g in every if g.facts.layout == LOST_LINK and not catalog.tree.resolve(g.path)}
+        torn = {g.path for g in every if g.state is State.PARTIAL or (g.visible and _may_fall(g))}
+        groups += [[g for g in whole if g.path == path and not g.visible] for path in torn]
+        groups += (
+            [g for g in series if not _may_fall(g)]
+            for series in in_series(whole)
+            if any(map(_may_fall, series))
+        )
+        unconfirmed = {g.id for g in checkpoints(every) if g.state is State.DELETED and _may_fall(g)}
+        links = {g.id for g in every if g.facts.layout == LOST_POINTER and not catalog.tree.resolve(g.path)}
         tests = (good, lambda g: good(g) and _is_restorable(catalog, g))
-        return links | {g.id for group in groups for fits in tests for g in newest_that(fits, group)}
+        return (
+            links
+            | unconfirmed
+            | {g.id for group in groups for fits in tests for g in newest_that(fits, group)}
+        )
+
+
+def _may_fall(generation: Generation) -> bool:
+    """Whether its verdict depends on how a job ends."""
+    return bool(generation.evidence.seen) and not generation.evidence.final
 
 
 def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:
@@ -149,11 +171,26 @@ def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:
 
 
 def overwritten(history: list[Generation]) -> Generation | None:
-    """Among the generations at one path, the whole one that an unfinished save has begun to replace."""
+    """Among the generations at one path, return the whole one that an unfinished save has begun to replace.
+
+    What a job left when it ended well is never unfinished, even if it is broken.
+    """
     torn = next((g for g in history if g.state is State.PARTIAL), None)
-    before = next((g for g in reversed(checkpoints(history)) if g.whole and not g.facts.pruned), None)
-    if torn is None or before is None or torn.facts.accepted:
+    earlier = (g for g in reversed(in_history(checkpoints(history))) if g.whole and not g.facts.pruned)
+    if (
+        torn is None
+        or torn.facts.accepted
+        or torn.evidence.ending.is_good
+        or not (before := next(earlier, None))
+    ):
+        return None
+    if not was_replaced_by(before, torn.evidence.jobs or [before.evidence.deleted_by]):
         return None
     now = torn.versions()
     rewritten = any(now.get(name, version) != version for name, version in before.versions().items())
     return before if rewritten or torn.facts.writing else None
+
+
+def was_replaced_by(gone: Generation, jobs: Collection[int]) -> bool:
+    """Whether one of these jobs may have taken it out of the tree. Else somebody meant it to go."""
+    return gone.evidence.deleted_by in (0, *jobs)

@@ -11,13 +11,15 @@ from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.model import Entry, join, lineage, show, within
 from ckptfs.repository import records
+from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
+from ckptfs.repository.judgement import Verdict
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 from ckptfs_lifecycle.checkpoints.losses import is_in_a_remote, is_lost
+from ckptfs_lifecycle.checkpoints.resume import resume_point
 from ckptfs_lifecycle.checkpoints.survey import survey
-from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 _ONLY_HERE = "the remote has lost a part of it; run `ckptfs verify --repair`"
 
@@ -36,6 +38,10 @@ class Checkpoint:
     nans: int
     pinned: bool
     fault: str | None
+    verdict: str = Verdict.FINISHED.value
+    """finished, unconfirmed or broken."""
+    reason: str = ""
+    """Why it has that verdict, in plain words."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +69,11 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
     elif found.damaged or code_of(facts.fault) is FaultCode.UNREADABLE:
         state = "damaged"
     elif generation.state is State.PARTIAL:
-        state = "writing" if facts.writing or facts.staging or _is_fresh(store, generation) else "damaged"
+        is_open = facts.writing or facts.staging or generation.evidence.ending is Ending.RUNNING
+        state = "writing" if is_open else "damaged"
     else:
         state = "durable" if _is_durable(store, generation, found) else "local"
-    saved = datetime.fromtimestamp(generation.mtime / 1e9, UTC).isoformat(timespec="seconds")
+    saved = datetime.fromtimestamp(generation.saved_at / 1e9, UTC).isoformat(timespec="seconds")
     fault = facts.fault or (FaultCode.DAMAGED.value if found.damaged else None)
     path, run = os.fsdecode(generation.path), os.fsdecode(generation.run) or "."
     return Checkpoint(
@@ -81,7 +88,19 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
         found.nans,
         facts.pinned,
         fault,
+        *_verdict(generation, is_damaged=found.damaged),
     )
+
+
+def _verdict(generation: Generation, *, is_damaged: bool) -> tuple[str, str]:
+    known, fault = generation.evidence, generation.facts.fault
+    if is_damaged or code_of(fault) is FaultCode.UNREADABLE:
+        return Verdict.BROKEN.value, FaultCode.DAMAGED.value if is_damaged else str(fault)
+    if not known.reason:
+        verdict = Verdict.UNCONFIRMED if fault else Verdict.FINISHED
+        return verdict.value, fault or "an earlier version of ckptfs found it whole"
+    is_slimmed = known.lacks and known.lacks not in known.reason and known.verdict is Verdict.FINISHED
+    return known.verdict.value, f"{known.reason}; {known.lacks}" if is_slimmed else known.reason
 
 
 def _is_durable(store: Store, generation: Generation, found: ranking.Health) -> bool:
@@ -103,11 +122,6 @@ def _is_durable(store: Store, generation: Generation, found: ranking.Health) -> 
         )
 
 
-def _is_fresh(store: Store, generation: Generation) -> bool:
-    changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
-    return datetime.now(UTC).timestamp() - changed < store.settings.settle_time
-
-
 def _under(store: Store, path: bytes) -> list[Generation]:
     """The checkpoints at or below `path`, or the one around it."""
     with suppress(Unreachable):  # Then say what is known.
@@ -122,11 +136,11 @@ def _under(store: Store, path: bytes) -> list[Generation]:
 def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) -> list[Checkpoint]:
     wanted = [g for g in _under(store, path) if (g.state is State.DELETED) == deleted]
     found = describe_all(store, wanted)
-    has_bad_chunks = store.catalog.get(HAD_BAD_CHUNKS)
+    has_bad_chunks, lost = store.catalog.get(HAD_BAD_CHUNKS), FaultCode.DAMAGED.value
     for g in wanted:
         state = found[g.id].state
         if (state == "local" or (state == "durable" and has_bad_chunks)) and is_lost(store, g):
-            found[g.id] = replace(found[g.id], state="damaged", fault=FaultCode.DAMAGED.value)
+            found[g.id] = replace(found[g.id], state="damaged", fault=lost, verdict="broken", reason=lost)
         elif state == "durable" and has_bad_chunks and _is_only_here(store, g):
             found[g.id] = replace(found[g.id], state="local", fault=_ONLY_HERE)
     return list(found.values())
@@ -140,20 +154,15 @@ def _is_only_here(store: Store, generation: Generation) -> bool:
 
 
 def latest(store: Store, run: bytes = b"") -> Checkpoint:
-    """The newest good checkpoint of a run, by step; of several runs or series, the one saved last."""
+    """Return the good checkpoint that a job would resume from. Of several runs, the one saved last counts."""
     shown = [g for g in _under(store, run) if g.visible and (not ranking.is_thinned(g) or within(run, g.run))]
 
     def good(generation: Generation) -> bool:
         return ranking.is_good(store.catalog, generation) and not is_lost(store, generation)
 
-    heads = [g for series in ranking.in_series(shown) for g in ranking.newest_that(good, series)[:1]]
-    if not heads:
+    if (point := resume_point(store, shown, good)) is None:
         raise CkptfsError(f"There is no good checkpoint in {show(run)}. `ckptfs ls` says why.")
-    # `last.pt` is written just after the numbered file that it copies, and says less.
-    numbered = [g for g in heads if not follows_newest(os.path.basename(g.path))]
-    newest = max(heads, key=ranking.by_time)
-    twins = [g for g in numbered if g.run == newest.run and g.facts.step == newest.facts.step is not None]
-    return describe(store, max(twins or [newest], key=ranking.by_time))
+    return describe(store, point)
 
 
 def details(store: Store, path: bytes) -> tuple[Checkpoint, list[File]]:

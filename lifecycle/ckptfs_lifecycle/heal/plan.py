@@ -1,59 +1,30 @@
-"""Deciding how to heal a run. Pure: healing.py gathers the facts and acts."""
+"""Decide how to heal a run. This is pure: healer.py gathers the facts and acts."""
 
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from ckptfs.model import join, split
+from ckptfs.model import join, show, split
+from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
+from ckptfs.repository.judgement import Verdict
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
-from ckptfs_lifecycle.checkpoints.guard import LOST_LINK
-from ckptfs_lifecycle.layouts import Layouts, Pointer
+from ckptfs_lifecycle.checkpoints.saves import is_loose
+from ckptfs_lifecycle.heal import pointers
+from ckptfs_lifecycle.heal.pointers import Repoint
+from ckptfs_lifecycle.heal.run import Run
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
-
-_RELINK_NS = 600 * 10**9
-"""A `last` link removed this soon after a save was being replaced. Later, somebody meant it."""
-
-
-class Run(NamedTuple):
-    path: bytes
-    generations: list[Generation]
-    unfit: Mapping[int, str]
-    """By generation: why no job should resume from it, even if it is whole."""
-    pointers: Sequence[Pointer]
-    """Those that are meant to name the newest checkpoint."""
-    names: Collection[bytes]
-    temporary_mtime: int
-    """Of the newest temporary file: the trace of a save that was cut short. 0 if there is none."""
-    lost: Collection[int] = ()
-    """Generations with a file that was lost before it was uploaded. No sync succeeds while one shows."""
-
-    def points_to(self, generation: Generation) -> bool:
-        return any(join(self.path, os.fsencode(p.target)) == generation.path for p in self.pointers)
-
-    def spares(self, among: list[Generation], *, pruned: bool = False) -> list[Generation]:
-        """Those that are out of the tree, and fit to come back."""
-        deleted = (g for g in ranking.checkpoints(among) if g.state is State.DELETED)
-        return [g for g in deleted if g.id not in self.unfit and (pruned or not g.facts.pruned)]
-
-
-class Repoint(NamedTuple):
-    name: bytes
-    kind: str
-    was: bytes
-    to: Generation | None
-    """None if there is nothing left to point to, and the pointer goes."""
 
 
 @dataclass
 class HealPlan:
     set_aside: list[Generation] = field(default_factory=list)
+    reasons: dict[int, str] = field(default_factory=dict)
     bring_back: dict[bytes, Generation] = field(default_factory=dict)
     """By the path that each is to have."""
     repoint: list[Repoint] = field(default_factory=list)
     in_progress: list[Generation] = field(default_factory=list)
+    doubtful: list[Generation] = field(default_factory=list)
+    """A resume would pick these, and there is nothing better to offer it."""
     could_undelete: Generation | None = None
     starts_afresh: bool = False
 
@@ -64,111 +35,125 @@ class HealPlan:
 
 def plan_healing(run: Run, *, after_read: bool = False) -> HealPlan:
     """`after_read`: a read has just failed, and a job may be running. Only what is unfit goes, of any age."""
-    remedy, left = HealPlan(), list[Generation]()
+    plan, left = HealPlan(), list[Generation]()
     for series in ranking.in_series(run.generations):
-        left += _heal_series(run, series, remedy, after_read=after_read)
+        left += _heal_series(run, series, plan, after_read=after_read)
+    if rest := _rest_of_saves(run, plan):
+        return plan_healing(run._replace(unfit={**run.unfit, **rest}), after_read=after_read)
     left = [g for g in left if g.whole]
-    for bad in remedy.set_aside:
-        # A torn `last.ckpt` was a copy of the newest checkpoint. With no version before it, make that copy.
-        name = split(bad.path)[1]
-        if follows_newest(name) and bad.versions().keys() == {b""} and (sources := _alike(name, left)):
-            remedy.bring_back.setdefault(bad.path, ranking.newest(sources)[0])
-    if not remedy.in_progress:
-        remedy.repoint = list(_repoint(run, left, remedy))
-        if not left:
+    there = set(run.names) - {split(g.path)[1] for g in plan.set_aside}
+    # A torn `last.ckpt` was a copy of the newest checkpoint. With no version before it, make that copy.
+    copies = [name for g in plan.set_aside if is_loose(g) and follows_newest(name := split(g.path)[1])]
+    copies += [name for name, kind in dict(pointers.missing(run, left)).items() if kind == "copy"]
+    for name in copies if not plan.in_progress or after_read else ():
+        if name not in there and (sources := pointers.alike(name, left)):
+            plan.bring_back.setdefault(join(run.path, name), ranking.newest(sources)[-1])
+    if not plan.in_progress:
+        there |= {split(path)[1] for path in plan.bring_back}
+        plan.repoint = pointers.repoint(run, left, plan.set_aside, there)
+        if not left and not plan.doubtful:
             earlier = (g for g in run.generations if g.state is State.QUARANTINED and not g.facts.pruned)
-            remedy.starts_afresh = bool(remedy.set_aside) or any(earlier)
-            remedy.could_undelete = max(run.spares(run.generations), key=ranking.by_step, default=None)
-    return remedy
+            plan.starts_afresh = bool(plan.set_aside) or any(earlier)
+            plan.could_undelete = max(run.spares(run.generations), key=ranking.by_step, default=None)
+    return plan
 
 
-def _heal_series(
-    run: Run, series: list[Generation], remedy: HealPlan, *, after_read: bool
-) -> list[Generation]:
-    """Add to the remedy, and return the checkpoints that a resume may pick afterwards."""
+def _heal_series(run: Run, series: list[Generation], plan: HealPlan, *, after_read: bool) -> list[Generation]:
+    """Add to the plan, and return the checkpoints that a resume may pick afterwards."""
     shown = [g for g in series if g.visible and (not g.facts.staging or g.id in run.lost)]
-    broken = [g for g in shown if not g.facts.accepted and (not g.whole or g.id in run.unfit)]
-    sound = [g for g in shown if g not in broken]
-    writing = [
-        g
-        for g in series
-        if g.visible and g.facts.writing and code_of(g.facts.fault) is not FaultCode.UNREADABLE
-    ]
-    remedy.in_progress += writing
+    suspect = [g for g in shown if not g.facts.accepted and (g.id in run.unfit or _is_in_doubt(run, g))]
+    sound = [g for g in shown if g not in suspect]
+    writing = [g for g in series if g.visible and _is_in_progress(run, g, after_read=after_read)]
+    plan.in_progress += writing
     if after_read or writing:  # Beside a save, a partial checkpoint may be on its way in or out.
-        broken = [g for g in broken if g.whole or (g.id in run.lost and not writing)]
-    spares, heads, vacated = run.spares(series), ranking.newest(sound), []
-    for bad in broken:
-        before = [g for g in spares if g.path == bad.path][-1:]
-        torn = ranking.overwritten([*before, bad]) is not None
-        picked = run.points_to(bad) or bad in ranking.newest([bad, *heads])
-        if after_read or torn or picked or bad.id in run.lost:
-            remedy.set_aside.append(bad)
-            if before and (torn or bad.whole):
-                remedy.bring_back[bad.path] = before[0]
-                sound += before
-            else:
-                vacated.append(bad)
-    if not sound and any(g.whole for g in vacated):  # The policy counted on what has turned out unfit.
+        suspect = [
+            g for g in suspect if (g.whole and g.id in run.unfit) or (g.id in run.lost and not writing)
+        ]
+    spares, heads, vacated = run.spares(series), ranking.newest(sound), list[Generation]()
+    for bad in suspect:
+        is_unfit, jobs = bad.id in run.unfit, {*bad.evidence.jobs, *run.last_jobs}
+        wanted = [g for g in spares if is_unfit or ranking.was_replaced_by(g, jobs)]
+        before = [g for g in wanted if g.path == bad.path][-1:]
+        is_torn = ranking.overwritten([*before, bad]) is not None
+        is_picked = run.points_to(bad) or bad in ranking.newest([bad, *heads])
+        if not (after_read or is_torn or is_picked or bad.id in run.lost):
+            continue
+        crashed = run.is_bad(bad.evidence.ending)
+        has_fallback = bool(before or any(g.whole for g in sound) or (crashed and wanted))
+        is_broken = bad.evidence.verdict is Verdict.BROKEN
+        goes = (
+            (crashed or is_broken) if has_fallback else crashed and (is_broken or bad.evidence.lacks_commit)
+        )
+        if not (is_unfit or goes):
+            plan.doubtful.append(bad)
+            continue
+        plan.set_aside.append(bad)
+        plan.reasons[bad.id] = run.unfit.get(bad.id) or bad.facts.fault or bad.evidence.reason
+        if before:
+            plan.bring_back[bad.path] = before[0]
+        (sound if before else vacated).append(before[0] if before else bad)
+    if not sound and any(g.id in run.unfit for g in vacated):  # The policy counted on what proved unfit.
         spares = run.spares(series, pruned=True)
     if not writing and (spare := _rotated_too_soon(run, spares, sound, vacated)):
-        remedy.bring_back[spare.path] = spare
+        plan.bring_back[spare.path] = spare
         sound.append(spare)
+    plan.doubtful += filter(_is_unconfirmed_after_crash, () if after_read else ranking.newest(sound)[-1:])
     return sound
+
+
+def _is_in_doubt(run: Run, generation: Generation) -> bool:
+    return not generation.whole or (generation.evidence.doubted and run.is_bad(generation.evidence.ending))
+
+
+def _is_in_progress(run: Run, generation: Generation, *, after_read: bool) -> bool:
+    if generation.facts.writing:
+        return code_of(generation.facts.fault) is not FaultCode.UNREADABLE
+    is_alive = generation.evidence.ending is Ending.RUNNING and not (run.explicit or after_read)
+    return is_alive and not generation.whole and generation.id not in run.unfit
+
+
+def _is_unconfirmed_after_crash(generation: Generation) -> bool:
+    """A single file that was closed and is whole by its format needs no more evidence."""
+    known = generation.evidence
+    is_unconfirmed = known.verdict is Verdict.UNCONFIRMED and not generation.facts.accepted
+    return is_unconfirmed and (known.doubted or (known.ending.is_bad and not is_loose(generation)))
+
+
+def _rest_of_saves(run: Run, plan: HealPlan) -> dict[int, str]:
+    """Return the loose files that were saved with one that goes, since an earlier save will replace it."""
+
+    def has_earlier(generation: Generation) -> bool:
+        series = (g for g in run.generations if g.facts.series == generation.facts.series and g.whole)
+        return any(g.saved_at < generation.saved_at and g.id not in run.unfit for g in series)
+
+    going = {g.evidence.save: g for g in plan.set_aside if g.evidence.save and is_loose(g) and has_earlier(g)}
+    return {
+        g.id: f"it was saved with {show(split(going[g.evidence.save].path)[1])}"
+        for g in (run.generations if going else ())
+        if g.evidence.save in going and g.visible and g.whole and g.id not in run.unfit and has_earlier(g)
+    }
 
 
 def _rotated_too_soon(
     run: Run, spares: list[Generation], sound: list[Generation], vacated: list[Generation]
 ) -> Generation | None:
-    """The good checkpoint that a job deleted for a save that it never finished.
+    """Return the good checkpoint that a job deleted for a save that it never finished, or that is unfit.
 
     Without a trace of such a save, the user may have deleted it to go back, or to start again.
     """
-    attempts = vacated + [g for g in run.generations if g.visible and g.facts.staging]
+    staged = [g for g in run.generations if g.visible and g.facts.staging]
+    attempts = [g for g in vacated + staged if g.id in run.unfit or run.is_bad(g.evidence.ending)]
+    jobs = {*run.last_jobs, *(job for g in attempts for job in g.evidence.jobs)}
+    is_unfit, crashed = any(g.id in run.unfit for g in attempts), run.crashed
     taken = {join(run.path, name) for name in run.names} - {g.path for g in vacated}
     wanted = [
         spare
         for spare in spares
-        if any(g.facts.step is None or (spare.facts.step or 0) <= g.facts.step for g in attempts)
-        or run.temporary_mtime >= spare.mtime
-        or (run.points_to(spare) and not sound)
+        if (is_unfit or ranking.was_replaced_by(spare, jobs))
+        and (
+            any(g.facts.step is None or (spare.facts.step or 0) <= g.facts.step for g in attempts)
+            or (crashed and (run.temporary_mtime >= spare.mtime or (run.points_to(spare) and not sound)))
+        )
     ]
     best = max(wanted, key=ranking.by_time, default=None)
     return best if best and best.path not in taken and ranking.newest([best, *sound]) == [best] else None
-
-
-def _alike(name: bytes, generations: list[Generation]) -> list[Generation]:
-    """Those that a pointer or file of this name could stand for: `last.ckpt` means a `.ckpt`."""
-    suffix = os.path.splitext(name)[1]
-    return [g for g in generations if suffix in (b"", b".txt") or g.path.endswith(suffix)]
-
-
-def _repoint(run: Run, left: list[Generation], remedy: HealPlan) -> Iterator[Repoint]:
-    there = set(run.names) - {split(g.path)[1] for g in remedy.set_aside}
-    there |= {split(path)[1] for path in remedy.bring_back}
-    known = {split(g.path)[1]: g for g in ranking.checkpoints(run.generations)}
-
-    def successor(name: bytes, was: bytes) -> Generation | None:
-        options = _alike(name, left)
-        same_series = [g for g in options if was in known and g.facts.series == known[was].facts.series]
-        return max(same_series or options, key=ranking.by_time, default=None)
-
-    for pointer in run.pointers:
-        name, was = os.fsencode(pointer.name), os.fsencode(pointer.target)
-        ours = was in known or pointer.kind == "text"  # A link may lead out of the volume.
-        if ours and was not in there and ((to := successor(name, was)) or remedy.set_aside):
-            yield Repoint(name, pointer.kind, was, to)
-    for name, kind in dict(_expected_pointers(run, left)).items():
-        if name not in there and (to := successor(name, b"")):
-            yield Repoint(name, kind, b"", to)
-
-
-def _expected_pointers(run: Run, left: list[Generation]) -> Iterator[tuple[bytes, str]]:
-    """The one without which the framework starts from nothing, and any link that a save was replacing."""
-    for newest in ranking.newest(left):
-        if expected := Layouts.expected_pointer(newest.facts.layout):
-            yield os.fsencode(expected), Layouts.pointer_kind(expected)
-        for link in (g for g in run.generations if g.facts.layout == LOST_LINK):
-            removed = link.state_at * 1e9
-            if max(link.mtime, removed - _RELINK_NS) <= newest.mtime <= removed:
-                yield split(link.path)[1], "link"

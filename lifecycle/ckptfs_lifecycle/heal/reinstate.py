@@ -3,15 +3,15 @@
 A remote may deny having an object for longer than a read can wait, and a lost pack may be put back.
 """
 
-import os
 import time
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.errors import CkptfsError
-from ckptfs.model import join, show
+from ckptfs.model import show, within
 from ckptfs.mount.vfs.rules import let_kernel_forget
 from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation, State
@@ -19,6 +19,7 @@ from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history, moving, ranking
 from ckptfs_lifecycle.checkpoints.losses import is_in_a_remote
+from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 
 _MAX_SECONDS = 10
@@ -26,7 +27,9 @@ _SAME_HEALING_SECONDS = 0.1
 """Healing may put an earlier save in place a moment after it has set one aside."""
 
 
-def reinstate(store: Store, tell: Notify, *, dry_run: bool = False, starting: bool = False) -> bool:
+def reinstate(
+    store: Store, tell: Notify, top: bytes = b"", *, dry_run: bool = False, starting: bool = False
+) -> bool:
     """Look again at what was set aside as damaged, and bring back what a remote has. Return whether any was.
 
     A node that is `starting` beside others cannot tell whether their jobs have resumed.
@@ -41,6 +44,10 @@ def reinstate(store: Store, tell: Notify, *, dry_run: bool = False, starting: bo
     brought = False
     with surveyed(store):
         sound = [g for g in _candidates(store) if doubted.isdisjoint(g.versions().values())]
+        ids, set_aside = {g.id for g in sound}, catalog.generations.in_state(State.QUARANTINED)
+        sound = [
+            g for g in sound if within(g.run, top) and all(h.id in ids for h in set_aside_with(g, set_aside))
+        ]
         idle = {g.run for g in sound if not has_jobs and _is_untouched(store, g.run)}
         for generation in sorted(sound, key=ranking.by_time, reverse=True):
             with suppress(moving.Changed):
@@ -51,6 +58,14 @@ def reinstate(store: Store, tell: Notify, *, dry_run: bool = False, starting: bo
         catalog.sync()
         let_kernel_forget(store)
     return brought
+
+
+def set_aside_with(generation: Generation, among: Iterable[Generation]) -> list[Generation]:
+    """Return the loose files of its save that were set aside, if it was."""
+    if generation.state is not State.QUARANTINED or not (generation.evidence.save and is_loose(generation)):
+        return []
+    save = generation.run, generation.evidence.save, generation.state
+    return [g for g in among if (g.run, g.evidence.save, g.state) == save]
 
 
 def _candidates(store: Store) -> list[Generation]:
@@ -127,9 +142,7 @@ def _bring_back(store: Store, generation: Generation, tell: Notify, *, is_idle: 
             for stand_in in there:
                 moving.take_out(store, stand_in, State.DELETED)
             moving.put_back(store, replace(generation, state=State.DELETED), copies, path)
-            for name, (kind, content) in generation.facts.pointers.items() if is_last else ():
-                moving.write_pointer(
-                    store, join(generation.run, os.fsencode(name)), kind, os.fsencode(content)
-                )
+            if is_last:
+                moving.restore_pointers(store, generation)
     tell(f"{'Would bring' if dry_run else 'Brought'} back {show(path)}, whose data has proved sound.")
     return True

@@ -54,7 +54,7 @@ def may_be_text_pointer(name: bytes, size: int) -> bool:
 
 def follows_newest(name: bytes) -> bool:
     """Whether a pointer or file of this name is meant to be the run's newest checkpoint."""
-    return os.fsdecode(name.lower()).startswith(_NEWEST)
+    return os.fsdecode(name.lower()).startswith(_NEWEST) or os.fsdecode(name) in _OF_FRAMEWORKS
 
 
 def pointer_text(pointer: str, checkpoint: str, old: bytes = b"") -> bytes:

@@ -9,6 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -18,6 +19,7 @@ from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history, ranking
 from ckptfs_lifecycle.checkpoints.history import Save
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint
+from ckptfs_lifecycle.checkpoints.resume import resume_point
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 RECENT = 10
@@ -66,14 +68,14 @@ def runs(
         if not members or ranking.is_thinned(members[0]):
             continue
         members.sort(key=ranking.by_time, reverse=True)
-        point = next((g for g in members if _is_safe(store, g, described.get(g.id))), None)
+        point = _recovery_point(store, members, described)
         newer = members[: members.index(point)] if point else members
         waiting = [
             g for g in newer if g.state is State.CURRENT and _awaits_upload(store, g, described.get(g.id))
         ]
         writing = [g for g in members if g.visible and g.facts.writing and store.is_mounted]
         active = bool(waiting or writing) or name in worked_on
-        saved_at, own = point.mtime / 1e9 if point else None, saves_of[name]
+        saved_at, own = point.saved_at / 1e9 if point else None, saves_of[name]
         first = min([*_unsaved(point, newer, own), *(g.state_at for g in writing), now])
         recent = own[-RECENT:]
         found.append(
@@ -95,6 +97,18 @@ def runs(
             )
         )
     return found
+
+
+def _recovery_point(
+    store: Store, members: Sequence[Generation], described: Mapping[int, Checkpoint]
+) -> Generation | None:
+    """Return what a job would resume from if that is durable, and otherwise what the remote has instead."""
+
+    def is_safe(generation: Generation) -> bool:
+        return _is_safe(store, generation, described.get(generation.id))
+
+    point = resume_point(store, (g for g in members if g.visible), partial(ranking.is_good, store.catalog))
+    return point if point and is_safe(point) else resume_point(store, ranking.in_history(members), is_safe)
 
 
 def at_risk_since(point: float | None, first: float, starts: Iterable[float]) -> float:

@@ -15,7 +15,8 @@ from ckptfs.store.store import Store
 from ckptfs.store.unreadable import unreadable
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in, reached_by
-from ckptfs_lifecycle.checkpoints.survey import CHANGE_SET_HOLDER, View, surveyed
+from ckptfs_lifecycle.checkpoints.survey import CHANGE_SET_HOLDER, surveyed
+from ckptfs_lifecycle.checkpoints.view import View
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
@@ -245,7 +246,7 @@ class _Builder:
                 continue
             change_set.changes.append(change)
             if generation is None or generation.state is State.FROZEN or b"" not in generation.files:
-                self._add(key, None)
+                self._remove_generation(key)
                 continue
             wanted = generation.state is not State.DELETED or generation.facts.pinned
             if (
@@ -258,14 +259,19 @@ class _Builder:
     def _add_generation(self, key: bytes, generation: Generation) -> None:
         lost = {name for name, version in generation.versions().items() if self._is_lost(version)}
         if lost and (generation.state is not State.QUARANTINED or b"" in lost):
-            self._add(key, None)
+            self._remove_generation(key)
             return
         generation.files = {name: entry for name, entry in generation.files.items() if name not in lost}
         if lost:
             generation.facts.fault = generation.facts.fault or "a file in it was never uploaded"
         self._add(key, records.encode_generation(generation))
+        self._add(records.evidence_key(generation.id), generation.evidence_bytes())
         for name, version in generation.versions().items():
             self._change_set.versions.setdefault(version, join(generation.path, name))
+
+    def _remove_generation(self, key: bytes) -> None:
+        self._add(key, None)
+        self._add(records.evidence_key(records.number_of(key)), None)
 
     def _add(self, key: bytes, value: bytes | None) -> None:
         self._change_set.records[key] = value

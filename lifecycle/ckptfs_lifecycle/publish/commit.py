@@ -53,7 +53,9 @@ def commit(catalog: Catalog, lease: Lease, change_set: ChangeSet, *, compact: bo
 def _check_sizes(new: dict[bytes, bytes | None], change_set: ChangeSet) -> None:
     """Refuse a record that is too large. No node could load it, so the last snapshot must stay the newest."""
     for key, value in new.items():
-        if value and len(value) > MAX_RECORD_BYTES and key[:1] in (records.VERSION, records.GENERATION):
+        if value and len(value) > MAX_RECORD_BYTES and key[:1] == records.EVIDENCE:
+            new[key] = None  # Another node then knows its verdict, and not who wrote it.
+        elif value and len(value) > MAX_RECORD_BYTES and key[:1] in (records.VERSION, records.GENERATION):
             is_file, named = (
                 key[:1] == records.VERSION,
                 change_set.versions.get(records.number_of(key), b"A file"),

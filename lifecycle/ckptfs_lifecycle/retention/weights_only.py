@@ -63,5 +63,13 @@ def thin(store: Store, generation: Generation, dropped: list[bytes]) -> None:
         files = {name: inode.entry() for name, inode in tree.walk(tree.inode(top.id) or top)}
         size = facts.size - sum(inodes[name].size for name in dropped if name in inodes)
         catalog.generations.save(
-            Generation(catalog.tick(), path, files, State.CURRENT, now, replace(facts, size=size))
+            Generation(
+                catalog.tick(),
+                path,
+                files,
+                State.CURRENT,
+                now,
+                replace(facts, size=size),
+                generation.evidence,
+            )
         )

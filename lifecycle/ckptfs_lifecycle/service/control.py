@@ -129,7 +129,7 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
         store.catalog.set(DRAIN_TIMEOUT, None)
         node = node_of(store)
         with node.attached(tell, lambda: _attach(store, node.session, tell), staying=True):
-            heal(store, tell, starting=store.catalog.shared)
+            heal(store, tell, starting=True)
         accept_config(store)
         history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned

@@ -20,7 +20,6 @@ from ckptfs.store.store import Store, is_store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.service import control, startup
-from ckptfs_lifecycle.service.neighbours import Neighbours, places_named
 from ckptfs_lifecycle.service.process import JOB_SIGNALS
 from ckptfs_lifecycle.session.stores import open_store
 from ckptfs_lifecycle.session.writer import Writer
@@ -51,20 +50,19 @@ def run_job(
         )
         if not was_store:
             sharing.enter_context(store_lock(store_path, Lock.JOBS, shared=True))
-        places = places_named(command, directory)
         if ours:
             control.mount(store, directory, tell, owned=True)
         elif not store.catalog.get(MOUNT)["read_only"]:
             _mark_saves_ended(store)
             if store.catalog.get(OWN_LOSS):  # It was an earlier job's.
                 store.catalog.set(OWN_LOSS, None)
-            heal(store, tell, starting=True, in_use=Neighbours(store, places).may_be_saving)
+            heal(store, tell, starting=True)
 
         def job() -> int:
             turn.close()  # Only now, so that the next finds this job among the live ones.
             return _run_command(store, command, tell)
 
-        code = history.record_job(store, job, places)
+        code = history.record_job(store, job)
         _mark_saves_ended(store)
         synced = _sync(store, tell, progress)
         sharing.close()

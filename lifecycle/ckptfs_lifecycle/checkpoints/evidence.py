@@ -1,0 +1,121 @@
+"""Gather the evidence on a generation: what its files show, who wrote them, and how those jobs ended."""
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from msgspec import structs
+
+from ckptfs.errors import Damaged, ReadFailed
+from ckptfs.linux.processes import is_alive
+from ckptfs.repository.evidence import Ending, Job, Mark
+from ckptfs.repository.generation import Generation
+from ckptfs.repository.judgement import File
+from ckptfs.store.contents import Contents
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import drafts
+from ckptfs_lifecycle.checkpoints.faults import FaultCode
+from ckptfs_lifecycle.checkpoints.finding import found_of, listing
+from ckptfs_lifecycle.checkpoints.guard import is_resealed
+from ckptfs_lifecycle.checkpoints.saves import files_of
+from ckptfs_lifecycle.layouts import Layouts, Listing, contents
+
+_IN_DOUBT = Mark.LEFT_OPEN | Mark.UNFILLED
+
+
+def with_writers(store: Store, new: Generation, relatives: Iterable[Generation]) -> Generation:
+    """Add who wrote each file. Its `relatives` know that of the files that came from a snapshot."""
+    versions, evidence = new.versions(), structs.replace(new.evidence)
+    sizes = {version.id: version.size for version in store.catalog.versions.among(versions.values())}
+    known: dict[int, File] = {}
+    for old in relatives:
+        was = old.versions()
+        for name, file in files_of(old).items():
+            is_same = old.path == new.path and is_resealed(store, versions.get(name), was[name])
+            known[versions[name] if is_same else was[name]] = file
+        evidence.jobs = evidence.jobs | old.evidence.jobs
+        if old.path == new.path and old.visible:
+            evidence.removers = old.evidence.removers | new.evidence.removers
+        if old.path == new.path and "*" in new.facts.series:
+            evidence.companions = evidence.companions | old.evidence.companions
+    origins, scaffolding = store.catalog.jobs.origins_of_versions(sizes), drafts.drafts_among(versions)
+    evidence.files = {}
+    for name, version in versions.items():
+        if name not in scaffolding and not contents.is_extra(text := os.fsdecode(name)):
+            file = known.get(version) or File(version, False, *origins.get(version, ()))
+            tensors = not name or contents.holds_tensors(text, sizes[version])
+            evidence.files[name] = structs.replace(file, tensors=tensors)
+    size = sum(sizes[version] for version in versions.values())
+    return replace(new, facts=replace(new.facts, size=size), evidence=evidence)
+
+
+def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation) -> Generation | None:
+    """Add what its layout finds in its files. Return None if it turns out to be no checkpoint."""
+    nodes = listing(store, reader, new.files)
+    try:
+        found, files = layouts.inspect(found_of(new), nodes), _without_proven_marks(new, nodes)
+    except ReadFailed:
+        return replace(new, facts=replace(new.facts, fault=FaultCode.UNREADABLE.value))
+    except Damaged as error:
+        return replace(new, evidence=structs.replace(new.evidence, proof=str(error)))
+    if found.foreign:
+        return None
+    step = new.facts.step if found.step is None else found.step
+    layout = found.layout or new.facts.layout
+    facts = replace(new.facts, layout=layout, step=step, metrics=found.metrics, best=list(found.best))
+    evidence = structs.replace(
+        new.evidence,
+        files=files,
+        proof=found.fault,
+        lacks=found.lacks,
+        lacks_commit=found.lacks_commit,
+        has_optimizer=found.has_optimizer,
+    )
+    return replace(new, facts=facts, evidence=evidence)
+
+
+def _without_proven_marks(generation: Generation, nodes: Listing) -> dict[bytes, File]:
+    files = dict(generation.evidence.files)
+    for name, file in files.items():
+        if file.marks & _IN_DOUBT:
+            node, text = nodes[os.fsdecode(name)], os.fsdecode(name or generation.path)
+            if contents.proves_whole(text, node) or (not node.size and contents.is_done_marker(text)):
+                files[name] = structs.replace(file, marks=int(file.marks & ~_IN_DOUBT))
+    return files
+
+
+def with_endings(store: Store, generations: Collection[Generation], moment: int) -> list[Generation]:
+    """Bring their jobs up to `moment`, an id from when their files were seen."""
+
+    def named(g: Generation) -> set[int]:
+        known = g.evidence
+        return {*(f.job for f in known.files.values()), *known.removers.values(), *known.run_jobs} - {0}
+
+    wanted = {g.id: named(g) for g in generations}
+    jobs = {
+        id: _elsewhere(job, moment)
+        for g in generations
+        for id, job in g.evidence.jobs.items()
+        if id in wanted[g.id]
+    }
+    jobs |= store.catalog.jobs.among(set().union(*wanted.values()))
+    for id, job in jobs.items():
+        if job.ended and job.ended > moment:  # It may have written more than was seen.
+            jobs[id] = Job(Ending.RUNNING, job.started, None, job.process)
+        elif job.ending is Ending.DETACHED and not is_alive(job.process):
+            jobs[id] = Job(Ending.UNKNOWN, job.started, moment)
+    return [
+        replace(
+            g,
+            evidence=structs.replace(
+                g.evidence, jobs={id: jobs[id] for id in sorted(wanted[g.id] & jobs.keys())}
+            ),
+        )
+        for g in generations
+    ]
+
+
+def _elsewhere(job: Job, moment: int) -> Job:
+    """Return the ending of a job that only a snapshot tells of. Nothing more will be heard of it."""
+    ending = {Ending.RUNNING: Ending.LOST, Ending.IDLE: Ending.WELL}.get(job.ending)
+    return Job(ending, job.started, moment) if ending else job

@@ -1,0 +1,201 @@
+"""The verdicts on a run's saves, as a pure function of its history.
+
+docs/reference/healing.md has the rules as a table. What a layout merely expects never outweighs evidence that
+a save was finished.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ckptfs.model import lineage
+from ckptfs.repository.evidence import Ending, Mark
+from ckptfs.repository.generation import Generation
+from ckptfs.repository.judgement import Evidence, Verdict
+from ckptfs_lifecycle.checkpoints import drafts
+from ckptfs_lifecycle.checkpoints.jobs import PHRASES, Jobs
+from ckptfs_lifecycle.checkpoints.saves import Save, Writer, saves_in, writers_of
+from ckptfs_lifecycle.checkpoints.timeline import Change, Timeline, in_order, next_stage
+from ckptfs_lifecycle.layouts.contents import is_optimizer
+
+COMPARED = 3
+"""A save is compared with this many finished ones before it."""
+
+
+class Judgement(NamedTuple):
+    evidence: Evidence
+    """The generation's own, with the conclusions filled in."""
+    whole: bool
+
+
+class _Ruling(NamedTuple):
+    verdict: Verdict
+    reason: str
+    ending: Ending
+    final: bool
+    doubted: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        """A doubt counts for nothing if the mount could neither see the job fail nor see it finish."""
+        excused = not self.doubted or self.ending in (Ending.IMPORTED, Ending.DETACHED)
+        return self.verdict is Verdict.FINISHED or (self.verdict is Verdict.UNCONFIRMED and excused)
+
+
+def judge(history: Sequence[Generation]) -> dict[int, Judgement]:
+    """Return, by id, the judgement of each generation whose verdict was not final.
+
+    `history` needs only those, what was at their paths, and the last few finished saves of their series.
+    """
+    jobs = Jobs(history)
+    saves = saves_in(history, jobs)
+    timeline, judged = Timeline(saves, jobs), {}
+    for save in saves:
+        if any(g.evidence.seen and not g.evidence.final for g in save.members):
+            change = timeline.place(save)
+            ruling = (_rule_on_edit if change.is_edit else _rule_on_save)(timeline, save, change)
+            save.finished, save.whole = ruling.verdict is Verdict.FINISHED, ruling.is_whole
+            for g in save.members:
+                wrote, saved_at = ([], g.mtime) if save.is_loose else (save.wrote, save.saved_at)
+                found = replace(g.evidence, save=save.id, wrote=wrote, saved_at=saved_at, **ruling._asdict())
+                judged[g.id] = Judgement(found, save.whole)
+        else:  # What version 0.1.0 called whole is finished.
+            known = save.evidence
+            save.whole = not any(g.facts.fault for g in save.members)
+            save.finished = save.whole and (known.verdict is Verdict.FINISHED or not known.seen)
+            save.id, save.saved_at = known.save or save.order[0], save.first.saved_at
+            save.wrote = known.wrote or in_order(save.files)
+        timeline.add(save)
+    return judged
+
+
+def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
+    own, earlier = change.own, timeline.earlier(save, change)
+    models = ([old for old in earlier if old.finished] or [old for old in earlier if old.whole])[:COMPARED]
+    tensors = sorted((file for file in own.values() if file.tensors), key=lambda file: file.serial)
+    writers = writers_of(own.values())
+    regular = _regular_writers(earlier, writers)
+    team = {file.job for file in tensors or own.values()} or set(save.evidence.removers.values())
+    team |= {job for job, _ in regular}
+    ending, is_over = timeline.jobs.ending(team), timeline.jobs.are_over(team)
+    if proof := next((g.evidence.proof for g in save.members if g.evidence.proof), None):
+        return _Ruling(Verdict.BROKEN, proof, ending, is_over)
+
+    failed = [name for name, file in own.items() if file.marks & Mark.WRITE_FAILED]
+    left_open = [name for name, file in own.items() if file.marks & Mark.LEFT_OPEN]
+    unfilled = [name for name, file in own.items() if file.marks & Mark.UNFILLED]
+    usual, written = _usual_files(models), save.forms(own)
+    missing = [name for name in usual if written.isdisjoint(models[0].aliases(name))]
+    lacks = None if any(model.evidence.lacks for model in models) else save.evidence.lacks
+    is_open, stage = save.first.facts.writing, next_stage(save, team)
+    all_closed = regular <= writers and not is_open
+
+    if tensors and not (failed or left_open):
+        if usual and models[0].finished and not (missing or lacks or unfilled):
+            return _Ruling(Verdict.FINISHED, "it has every file that the saves before it have", ending, True)
+        if all_closed and not (lacks or unfilled) and (act := _last_act(save, change, models, team)):
+            return _Ruling(Verdict.FINISHED, f"its job {act} after writing its tensors", ending, True)
+        if save.has_step_name or not stage:
+            who = [tensors[-1].job, *(regular if save.has_step_name else ())]
+            went_on = not stage and timeline.wrote_after(save, max(f.serial for f in own.values()), who)
+        else:
+            went_on = not unfilled and any(file.serial not in stage.content for file in tensors)
+        if all_closed and went_on:
+            return _Ruling(Verdict.FINISHED, "its job went on to the next save", ending, True)
+    if ending.is_good and not (failed or stage or is_open):
+        return _Ruling(Verdict.FINISHED, PHRASES[ending], ending, is_over)
+
+    doubts = [
+        *(f"a write to {name} failed" for name in failed),
+        *(f"{name} may be incomplete" for name in left_open + unfilled),
+        *(f"{name} was not written, as it was in the saves before" for name in missing),
+        *filter(None, [lacks]),
+        *["it has no tensors"] * (not tensors),
+        *["it is only the start of a save"] * bool(stage and save.content <= stage.content),
+    ]
+    reason = (
+        f"{doubts[0] if doubts else 'there is no finished save to compare it with'}, and {PHRASES[ending]}"
+    )
+    return _Ruling(Verdict.UNCONFIRMED, reason, ending, is_over, bool(doubts))
+
+
+def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
+    """A checkpoint keeps its verdict, unless the change may be the start of a save or of its deletion."""
+    base, fresh = change.base, change.fresh
+    assert base is not None
+    gone = [
+        name
+        for name, file in base.files.items()
+        if name not in save.files and file.serial not in save.content and not drafts.is_lock(name)
+    ]
+    editors = {file.job for file in fresh.values()} | {_remover(save, name) for name in gone}
+    ending = timeline.jobs.ending(editors) if editors else base.evidence.ending
+    is_over = timeline.jobs.are_over(editors)
+    if save.evidence.proof:
+        return _Ruling(Verdict.BROKEN, save.evidence.proof, ending, is_over)
+
+    trains = any(timeline.wrote_tensors_after(editors, 0))
+    went_on = all(timeline.wrote_tensors_after(editors, max(e.ctime for e in save.first.files.values())))
+    crashed = ending in (Ending.FAILED, Ending.LOST) or (trains and ending.is_bad)
+    is_slimmed = all(map(is_optimizer, gone)) and not (trains and timeline.is_last_whole(base))
+    rewritten = [name for name in fresh if name in base.files]
+    begins_save = trains and not save.has_step_name and not ending.is_good
+    doubts = [
+        *(f"{name} was written again" for name in rewritten if begins_save and name != _marker([base])),
+        *(
+            f"{name} may be incomplete"
+            for name in rewritten
+            if crashed and fresh[name].marks & Mark.LEFT_OPEN
+        ),
+        *(f"{name} was deleted" for name in gone if crashed and not (is_slimmed or went_on)),
+    ]
+    if doubts:
+        return _Ruling(Verdict.UNCONFIRMED, f"{doubts[0]}, and {PHRASES[ending]}", ending, is_over, True)
+    if not base.finished:
+        ruling = _rule_on_save(timeline, save, change)
+        return ruling._replace(final=ruling.final and is_over)
+    reason = "it was finished, and has been edited since" if editors else "it was finished"
+    return _Ruling(Verdict.FINISHED, reason, ending, is_over or went_on)
+
+
+def _usual_files(models: Sequence[Save]) -> list[str]:
+    """Return the files that all these saves wrote, by their names in the first."""
+    return [
+        name
+        for name in (models[0].wrote if models else ())
+        if not any(model.wrote_forms.isdisjoint(models[0].aliases(name)) for model in models[1:])
+        and not drafts.is_lock(name)
+    ]
+
+
+def _marker(models: Sequence[Save]) -> str | None:
+    """Return the small file with which all these saves ended."""
+    lasts = {model.wrote[-1] if model.wrote else "" for model in models}
+    file = models[0].files.get(name := lasts.pop()) if len(lasts) == 1 else None
+    return name if file and not file.tensors else None
+
+
+def _last_act(save: Save, change: Change, models: Sequence[Save], team: set[int]) -> str | None:
+    """Say what its job did after the tensors, if that is how saves end."""
+    marker = change.own.get(name := _marker(models) or "")
+    if marker and all(file.serial < marker.serial for file in change.own.values() if file.tensors):
+        return f"wrote {name}"
+    if save.evidence.renamed_by in team - {0}:
+        return "renamed it"
+    return "pointed to it" if any(g.evidence.pointed_by in team - {0} for g in save.members) else None
+
+
+def _regular_writers(earlier: Sequence[Save], writers: set[Writer]) -> set[Writer]:
+    """Return the processes that wrote in each of the last two saves, if this save is theirs too."""
+    regular = set.intersection(*(old.writers for old in earlier[:2])) if earlier else set()
+    return regular if regular & writers else set()
+
+
+def _remover(save: Save, name: str) -> int:
+    removers = save.evidence.removers
+    return next(
+        (removers[above] for above in lineage(os.fsencode(name))[::-1] if above in removers),
+        removers.get(b"", 0),
+    )

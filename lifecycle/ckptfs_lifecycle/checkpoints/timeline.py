@@ -1,0 +1,162 @@
+"""Where a save stands among the others: what it grew from, what came before it, and what its job did next.
+
+These functions are pure. They supply the facts to which judge.py applies its rules.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from ckptfs.model import split
+from ckptfs.repository.judgement import File
+from ckptfs_lifecycle.checkpoints.jobs import Jobs
+from ckptfs_lifecycle.checkpoints.saves import Files, Save, Writer
+from ckptfs_lifecycle.layouts import names
+
+_MAX_LOOKBACK = 200
+
+
+class Change(NamedTuple):
+    """How a save differs from the whole one that it was renamed from, grew from or overwrote."""
+
+    base: Save | None
+    fresh: Files
+    own: Files
+    """The files that count as written by this save."""
+    is_edit: bool
+    """No tensors are new, so it is its base with small changes."""
+    is_revision: bool = False
+    """Some of its base's tensors were replaced or added to later, by what was not that save."""
+
+
+class Timeline:
+    """Saves are added in the order of writing, each after it has been judged."""
+
+    def __init__(self, saves: Sequence[Save], jobs: Jobs) -> None:
+        self.jobs = jobs
+        self._series = defaultdict[Hashable, dict[int, Save]](dict)
+        """By id, the last stage of each save so far, or the last that was whole."""
+        self._by_content: dict[frozenset[int], Save] = {}
+        self._last_serial = defaultdict[tuple[Hashable, Writer | int], int](int)
+        """In each series, the last file of each writer and the last tensors of each job."""
+        self._last_tensors_at = defaultdict[int, int](int)
+        for save in saves:
+            for file in save.files.values():
+                for who in ((file.job, file.pid), file.job)[: 1 + file.tensors]:
+                    self._last_serial[save.series, who] = max(
+                        self._last_serial[save.series, who], file.serial
+                    )
+            for g in save.members:
+                for name, file in g.evidence.files.items():
+                    if file.tensors and name in g.files:
+                        at = max(self._last_tensors_at[file.job], g.files[name].mtime)
+                        self._last_tensors_at[file.job] = at
+
+    def add(self, save: Save) -> None:
+        if save.whole or save.id not in self._series[save.series]:
+            self._series[save.series][save.id] = save
+        if save.whole and save.files:
+            self._by_content[save.content] = save
+
+    def place(self, save: Save) -> Change:
+        """Decide which save this is a stage or an edit of, and fill in its id, its time and what it wrote."""
+        base = self._base(save)
+        fresh = {n: file for n, file in save.files.items() if not base or file.serial not in base.content}
+        tensors = [file for file in fresh.values() if file.tensors]
+        last = max(tensors or fresh.values(), key=lambda file: file.serial, default=File(0, False))
+        stale = _abandoned(save, base)
+        own = {
+            name: file
+            for name, file in fresh.items()
+            if file.serial not in stale and not self.jobs.crashed_before(file.job, last.job)
+        }
+        save.id = min((file.serial for file in own.values()), default=save.order[1])
+        save.wrote, save.saved_at = in_order(own), _tensors_at(save)
+        if base is None or not (survivors := len(base.content & save.content)):
+            return Change(base, fresh, own, False)
+        serials = {base.files[name].serial for name in base.wrote if name in base.files}
+        left = {name: file for name, file in save.files.items() if file.serial in serials}
+        # Under a fixed name, to write a file again begins the next save.
+        if (
+            (save.has_step_name or len(left) == len(base.wrote))
+            and base.id == max(self._series[base.series], default=0)
+            and any(self.jobs.overlap(job, last.job) for job, _ in base.writers)
+        ):
+            save.id, save.wrote = base.id, in_order(left | own)
+            return Change(base, fresh, left | own, base.finished and not tensors)
+        if tensors and not (save.has_step_name and 2 * survivors >= len(base.files)):
+            return Change(base, fresh, own, False)
+        now = {file.serial: name for name, file in save.files.items()}
+        save.wrote = [now.get(base.files[n].serial, n) if n in base.files else n for n in base.wrote]
+        save.id, save.saved_at = base.id, base.saved_at
+        is_added_to = survivors == len(base.files)
+        return Change(base, fresh, left | own if is_added_to or not tensors else own, not tensors, True)
+
+    def _base(self, save: Save) -> Save | None:
+        if save.is_loose:
+            return None
+        here = (old for old in save.earlier_stages if old.whole)
+        # An older save shares more files with it if that was brought back.
+        nearest = max(here, key=lambda old: len(old.content & save.content), default=None)
+        if nearest and nearest.content == save.content:
+            return nearest
+        return self._by_content.get(save.content, nearest)
+
+    def earlier(self, save: Save, change: Change) -> list[Save]:
+        """Return the saves of its series before it, latest first. For a revision they include its base."""
+        recent = islice(reversed(self._series[save.series].values()), _MAX_LOOKBACK)
+        found = [old for old in recent if old.id < save.id + (change.is_revision and not change.is_edit)]
+        if save.is_loose:  # Files with no name in common are not one another's successors.
+            found = [old for old in found if not old.files.keys().isdisjoint(save.files)]
+        elif not names.has_step_word(os.fsdecode(split(save.first.path)[1])):  # It may be a seed or a job id.
+            jobs = {job for job, _ in save.writers}
+            found = [
+                old
+                for old in found
+                if old.first.path == save.first.path or any(job in jobs for job, _ in old.writers)
+            ]
+        return sorted(found, key=lambda old: -old.id)
+
+    def is_last_whole(self, save: Save) -> bool:
+        return not any(other.whole for id, other in self._series[save.series].items() if id > save.id)
+
+    def wrote_after(self, save: Save, serial: int, who: Iterable[Writer | int]) -> bool:
+        """Whether each of these processes has since written in the series, and each job tensors."""
+        return all(self._last_serial[save.series, each] > serial for each in who)
+
+    def wrote_tensors_after(self, jobs: Iterable[int], moment: int) -> list[bool]:
+        return [self._last_tensors_at[job] > moment for job in jobs]
+
+
+def next_stage(save: Save, jobs: Collection[int]) -> Save | None:
+    """Return the next stage at its path that these jobs wrote in. Under a fixed name only tensors count."""
+    for stage in save.later_stages:
+        added = (f for f in stage.files.values() if f.job in jobs and f.serial not in save.content)
+        if any(file.tensors or save.has_step_name for file in added):
+            return stage
+    return None
+
+
+def in_order(files: Files) -> list[str]:
+    return sorted(files, key=lambda name: files[name].serial)
+
+
+def _abandoned(save: Save, base: Save | None) -> frozenset[int]:
+    """Return the files of a save that never was whole, and that this one has begun to overwrite."""
+    for stage in () if save.has_step_name else save.earlier_stages:
+        if stage is base:
+            break
+        old = stage.content - save.content - (base.content if base else frozenset())
+        if any(
+            file.tensors and file.serial in old and name in save.files for name, file in stage.files.items()
+        ):
+            return stage.content
+    return frozenset()
+
+
+def _tensors_at(save: Save) -> int:
+    g = save.first
+    times = (g.files[name].mtime for name, f in g.evidence.files.items() if f.tensors and name in g.files)
+    return max(times, default=g.mtime)
