@@ -86,7 +86,7 @@ def test_a_save_of_several_files_stays_until_all_of_the_next_is_there(volume, na
         volume.prune(keep_last=1)
         return sorted(os.path.basename(path).removesuffix(".safetensors") for path in volume.paths())
 
-    for step, written in ((10, names), (20, names), (30, names[:1])):
+    for step, written in ((0, names), (10, names), (20, names), (30, names[:1])):
         save(step, written)
     assert left() == kept
     save(30, names[1:])

@@ -6,7 +6,9 @@ from support.stress_models import Model
 
 from ckptfs.config.retention import make_policy
 from ckptfs.errors import UsageError
+from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import State
+from ckptfs.repository.judgement import Verdict
 from ckptfs_lifecycle.checkpoints import moving, reports
 from ckptfs_lifecycle.checkpoints.pointing import reached_by
 from ckptfs_lifecycle.heal import healer
@@ -237,3 +239,27 @@ def test_thinning_real_trainer_output(volume):
     whole = {file.name: file.read_bytes() for file in (output / "checkpoint-4").iterdir()}
     del whole["optimizer.pt"]
     assert volume.restored("run/weights-only/checkpoint-4") == whole
+
+
+def test_an_edit_does_not_make_an_old_checkpoint_new(volume):
+    save_steps(volume, [1, 2, 3], age=DAY)
+    volume.save("run/step-1", {"config.json": b"{}"})
+    volume.remove("run/step-3/optimizer.safetensors")
+    volume.prune(keep_last=1)
+    assert volume.paths() == ["run/step-3"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ending", "stays"),
+    [("unconfirmed", "failed", True), ("broken", "well", True), ("broken", "failed", False)],
+)
+def test_one_that_is_not_whole_is_kept_beside_the_others_if_it_may_load(volume, verdict, ending, stays):
+    save_steps(volume, [1, 2, 3, 4], age=DAY)
+    volume.set(settle_time=0)
+    generations = volume.store.catalog.generations
+    [g] = generations.at(b"run/step-3")
+    g.state, g.facts.fault = State.PARTIAL, "it looks odd"
+    g.evidence.verdict, g.evidence.ending, g.evidence.final = Verdict(verdict), Ending(ending), True
+    generations.save(g)
+    reasons = kept_by(volume.prune(keep_last=2))
+    assert [reasons[f"run/step-{step}"] for step in (1, 2, 3)] == [(), ("keep-last",), ("keep-last",) * stays]

@@ -61,10 +61,12 @@ def newest_durable(catalog: Catalog, generations: Iterable[Generation]) -> list[
     return newest_that(lambda g: _is_restorable(catalog, g), generations)
 
 
-def is_good(catalog: Catalog, generation: Generation) -> bool:
+def is_good(catalog: Catalog, generation: Generation, run: Iterable[Generation] | None = None) -> bool:
     """Whole, undamaged and, as far as is known yet, free of NaNs that its run did not always have."""
     found = health(catalog, generation)
-    return generation.whole and not found.damaged and not (found.nans and has_new_nans(catalog, generation))
+    return (
+        generation.whole and not found.damaged and not (found.nans and has_new_nans(catalog, generation, run))
+    )
 
 
 def checkpoints(generations: Iterable[Generation]) -> list[Generation]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ckptfs.model import split
 from ckptfs.repository.generation import Generation
+from ckptfs.repository.judgement import Verdict
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
@@ -30,13 +31,15 @@ def series_of(
     store: Store, run: bytes, shown: Sequence[Generation], protected: Mapping[bytes, tuple[str, ...]]
 ) -> list[list[Candidate]]:
     layouts, series = Layouts(store.settings.layouts), defaultdict[str, list[Candidate]](list)
+    known = [*shown, *_gone(store, run)]
     for g in shown:
-        facts, good = g.facts, ranking.is_good(store.catalog, g)
+        facts, good = g.facts, ranking.is_good(store.catalog, g, known)
         series[facts.series].append(
             Candidate(
-                *(os.fsdecode(g.path), facts.step, g.mtime / 1e9, facts.size, facts.metrics, good),
+                *(os.fsdecode(g.path), facts.step, g.saved_at / 1e9, facts.size, facts.metrics, good),
                 protected=protected[g.path],
                 weights_only=g.run != run,
+                may_be_good=not g.whole and _may_load(g),
                 save=_save_of(layouts, g),
             )
         )
@@ -46,8 +49,7 @@ def series_of(
 def unsure(store: Store, contents: Contents, run: bytes, shown: Sequence[Generation]) -> list[Generation]:
     """Return those of a run's visible generations whose names may count something other than steps."""
     layouts, known = Layouts(store.settings.layouts), defaultdict[str, list[Generation]](list)
-    gone = [g for g in ranking.checkpoints(store.catalog.generations.in_run(run)) if not g.visible]
-    for g in (*gone, *shown):
+    for g in (*_gone(store, run), *shown):
         # DeepSpeed's tags are one series whatever their names, and record their steps.
         if g.facts.layout != "deepspeed" and not layouts.described(os.fsdecode(g.path), not _is_file(g)):
             known[g.facts.series].append(g)
@@ -67,6 +69,17 @@ def unsure(store: Store, contents: Contents, run: bytes, shown: Sequence[Generat
     return found
 
 
+def _gone(store: Store, run: bytes) -> list[Generation]:
+    history = ranking.in_history(ranking.checkpoints(store.catalog.generations.in_run(run)))
+    return [g for g in history if not g.visible]
+
+
+def _may_load(generation: Generation) -> bool:
+    """Whether what is wrong with it is unproved, or is how a job that ended well meant to leave it."""
+    evidence = generation.evidence
+    return evidence.verdict is Verdict.UNCONFIRMED or evidence.ending.is_good
+
+
 def _name(generation: Generation) -> str:
     return os.fsdecode(split(generation.path)[1])
 
@@ -76,7 +89,8 @@ def _is_file(generation: Generation) -> bool:
 
 
 def _saved(g: Generation) -> steps.Saved:
-    return steps.Saved(_name(g), _is_file(g), g.mtime / 1e9, g.facts.size)
+    jobs = (file.job for file in g.evidence.files.values())
+    return steps.Saved(_name(g), _is_file(g), g.saved_at / 1e9, g.facts.size, frozenset(jobs))
 
 
 def _save_of(layouts: Layouts, generation: Generation) -> Hashable:

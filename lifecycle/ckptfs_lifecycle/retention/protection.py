@@ -54,9 +54,9 @@ def protections(
         for name in ray.listed(snapshot):
             reasons[join(run, os.fsencode(name))].append(f"named by {show(path)}")
     best = _best_of_run(store, contents, run)
-    good_by_series = []
+    good_by_series, known = [], catalog.generations.in_run(run)
     for series in ranking.in_series(g for g in shown if g.run == run):
-        good_by_series.append(good := [g for g in series if ranking.is_good(catalog, g)])
+        good_by_series.append(good := [g for g in series if ranking.is_good(catalog, g, known)])
         durable = ranking.newest_durable(catalog, good)
         for g in durable:
             reasons[g.path].append("newest durable")
