@@ -98,7 +98,7 @@ DELETES_DENIED = Key[bool]("deletes_denied", False)
 SOUND = Key[tuple[object, list[int]]]("sound", (None, []))
 """A moment, and the generations that had no bad chunk then."""
 GUARD_LOOKS = Key[dict[str, int]]("guard_looks", {})
-"""The catalog's last id when tensors or an empty directory last went, for the latest few checkpoints."""
+"""For the latest few checkpoints, an id from when each last lost tensors or an empty directory."""
 SAVES_WAITING = Key[list[int]]("saves_waiting", [])
 SAVES_FORGOTTEN = Key[int]("saves_forgotten", 0)
 DRILL = Key[Row | None]("drill", None)

@@ -58,7 +58,7 @@ def test_a_directory_with_files_of_two_saves_gives_way_to_the_first(run):
     whole = run.files()
     run.write("last/model.safetensors", weights("newer"))
     mixed = run.files()
-    assert "model.safetensors is from a newer save than optimizer.safetensors" in run.heal()
+    assert "optimizer.safetensors was not written, as it was in the saves before" in run.heal()
     assert run.files() == whole
     run.undelete("last")
     assert run.files() == mixed
@@ -71,7 +71,7 @@ def test_an_older_save_that_was_brought_back_is_not_mixed_with_the_next(run):
     run.undelete("last")
     with run.unchanged():
         run.write("last/model.safetensors", weights(3))
-        assert "model.safetensors is from a newer save" in run.heal()
+        assert "optimizer.safetensors was not written" in run.heal()
 
 
 @pytest.mark.parametrize(("held", "more"), [("optimizer", []), ("optimizer", [4]), ("DONE", [4])])
@@ -213,25 +213,16 @@ def test_a_series_of_exports_is_whole(run, rotate):
 
 
 @pytest.mark.parametrize("seen_halfway", [False, True])
-def test_a_larger_save_does_not_vouch_for_a_partial_one(run, seen_halfway):
+def test_a_smaller_save_is_finished_once_its_job_goes_on(run, seen_halfway):
     run.save("step_1")
     run.write("step_2/model.safetensors", weights(2))
+    assert run.states()["step_2"] == "writing" and run.latest() == "step_1"
     run.write("step_3/model.safetensors", weights(3))
     if seen_halfway:
         run.sync()
-    run.write("step_3/optimizer.safetensors", weights(4))
-    run.sync()
-    assert run.states() == {"step_1": "durable", "step_2": "damaged", "step_3": "durable"}
-
-
-def test_half_a_save_that_vouched_in_error_is_not_brought_back(run):
-    run.save("step_1")
-    run.write("step_2/model.safetensors", weights(2))
-    run.write("step_3/model.safetensors", weights(3))
-    run.sync()
     run.write("step_3/optimizer.safetensors", weights(4)[:999])
     run.heal()
-    assert run.names() == ["step_1"]
+    assert run.names() == ["step_1", "step_2"]
 
 
 def test_an_export_that_comes_and_goes_harms_no_checkpoint(run):
@@ -247,27 +238,26 @@ def test_an_export_that_comes_and_goes_harms_no_checkpoint(run):
     assert run.heal() == "" and set(run.states().values()) == {"durable"}
 
 
-def test_a_deleted_checkpoint_that_was_vouched_for_in_error_is_set_aside_and_not_lost(run):
+def test_an_unconfirmed_save_that_is_deleted_can_be_undeleted(run):
     run.save("step_1")
     run.write("step_2/model.safetensors", weights(2))
-    run.write("step_3/model.safetensors", weights(3))
     run.sync()
     shutil.rmtree(run / "step_2")
     run.sync()
-    run.write("step_3/optimizer.safetensors", weights(4))
-    run.sync()
-    assert run.states()["step_2"] == "quarantined"
     run.undelete("step_2")
     assert (run / "step_2/model.safetensors").read_bytes() == weights(2)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors"])
-def test_a_first_checkpoint_is_not_whole_without_any_one_of_its_files(run, name):
+@pytest.mark.parametrize(
+    ("name", "comes_back"), [("model.safetensors", True), ("optimizer.safetensors", False)]
+)
+def test_to_delete_the_optimizer_is_an_edit_and_the_weights_half_a_rotation(run, name, comes_back):
     run.save("step_1")
+    run.save("step_2")
     run.sync()
-    (run / "step_1" / name).unlink()
-    run.sync()
-    assert run.states() == {"step_1": "damaged"}
+    (run / "step_2" / name).unlink()
+    run.heal()
+    assert (run / "step_2" / name).exists() == comes_back and run.latest() == "step_2"
 
 
 def test_a_layout_of_the_users_own(run):

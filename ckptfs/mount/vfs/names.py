@@ -167,10 +167,8 @@ class Names:
         self.once(caller, change)
         return self.getattr(inode)
 
-    def _before_losing(
-        self, caller: Caller, parent: int, name: bytes, inode: Inode, to: bytes | None = None
-    ) -> None:
-        self._hooks.before_losing(inode, self._tree.path_in(parent, name), to, by=caller.origin)
+    def _before_losing(self, parent: int, name: bytes, inode: Inode, to: bytes | None = None) -> None:
+        self._hooks.before_losing(inode, self._tree.path_in(parent, name), to)
 
     def _remove(
         self, caller: Caller, parent: int, name: bytes, inode: Inode, *, replacing: bool = False
@@ -180,7 +178,7 @@ class Names:
         self._node_rules.require_sealed(inode)
         if inode.work and seal.capture_if_closed(self._hot_files, inode.id):
             inode = self.inode(inode.id)
-        self._before_losing(caller, parent, name, inode)
+        self._before_losing(parent, name, inode)
         self._tree.unlink(parent, name, inode.id, time.time_ns(), None if replacing else caller.origin)
         self._tree.forget_if_unused(inode.id)
 
@@ -212,9 +210,9 @@ class Names:
             else:
                 self._node_rules.check_move(source, new_parent, new_name, target)
             now = time.time_ns()
-            self._before_losing(caller, parent, name, source, self._tree.path_in(new_parent, new_name))
+            self._before_losing(parent, name, source, self._tree.path_in(new_parent, new_name))
             if target and flags == RENAME_EXCHANGE:
-                self._before_losing(caller, new_parent, new_name, target)
+                self._before_losing(new_parent, new_name, target)
                 self._tree.unlink(new_parent, new_name, target.id, now)
             elif target:
                 self._retain_replaced(target)

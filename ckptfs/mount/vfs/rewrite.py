@@ -49,7 +49,7 @@ class Rewriter:
     def _begin_rewrite(self, inode: Inode, hot: int, by: Origin | None, *, keeps_prefix: bool) -> None:
         self._copy_out.prepare(hot, keeps_prefix=keeps_prefix)
         if inode.work is None or (inode.closed_at and not keeps_prefix):
-            self._hooks.before_losing(inode, by=by)
+            self._hooks.before_losing(inode)
             self._catalog.tree.update(inode.id, None, closed_at=None)
         if inode.work is None:
             seal.begin(self._catalog, inode.id, hot, by)

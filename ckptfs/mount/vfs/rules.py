@@ -54,9 +54,7 @@ class Hooks(Protocol):
     def admit(self) -> None:
         """Called before a file is created or rewritten. It may refuse, or raise NotReady."""
 
-    def before_losing(
-        self, inode: Inode, path: bytes | None = None, to: bytes | None = None, by: Origin | None = None
-    ) -> None:
+    def before_losing(self, inode: Inode, path: bytes | None = None, to: bytes | None = None) -> None:
         """Called in the transaction that overwrites `inode`, removes its name `path`, or renames it `to`."""
 
     def make_room(self, size: int) -> None:

@@ -39,12 +39,20 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
         if old.path == new.path and "*" in new.facts.series:
             evidence.companions = evidence.companions | old.evidence.companions
     origins, scaffolding = store.catalog.jobs.origins_of_versions(sizes), drafts.drafts_among(versions)
-    evidence.files = {}
-    for name, version in versions.items():
-        if name not in scaffolding and not contents.is_extra(text := os.fsdecode(name)):
-            file = known.get(version) or File(version, False, *origins.get(version, ()))
-            tensors = not name or contents.holds_tensors(text, sizes[version])
-            evidence.files[name] = structs.replace(file, tensors=tensors)
+    counted = {
+        n: os.fsdecode(n) for n in versions.keys() - scaffolding if not contents.is_extra(os.fsdecode(n))
+    }
+    tensors = {n for n, text in counted.items() if not n or contents.holds_tensors(text, sizes[versions[n]])}
+    tensors = tensors or {
+        name for name, text in counted.items() if contents.may_be_state(text)
+    }  # All are small.
+    evidence.files = {
+        name: structs.replace(
+            known.get(version) or File(version, False, *origins.get(version, ())), tensors=name in tensors
+        )
+        for name, version in versions.items()
+        if name in counted
+    }
     size = sum(sizes[version] for version in versions.values())
     return replace(new, facts=replace(new.facts, size=size), evidence=evidence)
 

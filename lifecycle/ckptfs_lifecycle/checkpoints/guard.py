@@ -65,24 +65,19 @@ def freeze_before_losing(
 
 
 def _is_first_tensors_lost(store: Store, path: bytes, name: bytes, inode: Inode) -> bool:
-    """Whether no tensors of a directory were lost since these were written.
+    """Whether a directory is about to lose tensors that were written since it last lost any.
 
     The generation that keeps them may be from the middle of their save, so the rest must be looked at now.
     """
-    if not name or not contents.holds_tensors(os.fsdecode(name), inode.size):
-        return False
-    key = path[: -len(name)].hex()
-    if (inode.version or 0) <= store.catalog.get(GUARD_LOOKS).get(key, 0):
-        return False
-    _note_look(store, key)
-    return True
+    is_new = name and (inode.version or 0) > store.catalog.get(GUARD_LOOKS).get(path[: -len(name)].hex(), 0)
+    return bool(is_new and contents.holds_tensors(os.fsdecode(name), inode.size))
 
 
-def _note_look(store: Store, key: str) -> int | None:
-    """Record the moment of a look at a checkpoint, and return that of the look before."""
+def _note_look(store: Store, key: bytes, number: int) -> int | None:
+    """Record how far a look at a checkpoint reached, and return that of the look before."""
     looks = dict(store.catalog.get(GUARD_LOOKS))
-    last = looks.pop(key, None)
-    store.catalog.set(GUARD_LOOKS, dict([*looks.items(), (key, store.catalog.last_id())][-_MAX_LOOKS:]))
+    last = looks.pop(key.hex(), None)
+    store.catalog.set(GUARD_LOOKS, dict([*looks.items(), (key.hex(), number)][-_MAX_LOOKS:]))
     return last
 
 
@@ -105,7 +100,7 @@ def _may_lose_save(store: Store, root: bytes, path: bytes, inode: Inode, to: byt
 
 def _has_news(store: Store, root: bytes, empty: Inode) -> bool:
     """Whether a checkpoint may have gained a file since it lost an empty directory, or a file of this one."""
-    catalog, last = store.catalog, _note_look(store, root.hex())
+    catalog, last = store.catalog, _note_look(store, root, store.catalog.last_id())
     if last is None:
         return True
     emptied_at = empty.mtime if empty.mtime == empty.ctime != empty.atime else 0
@@ -132,6 +127,9 @@ def _freeze(
     scaffolding = drafts.drafts_among(sighting.versions())
     sighting.files = {name: entry for name, entry in sighting.files.items() if name not in scaffolding}
     sighting.writing = {name for name in sighting.writing if not contents.is_extra(os.fsdecode(name))}
+    names = [name for name, version in sighting.versions().items() if name and version == struck.version]
+    if any(contents.holds_tensors(os.fsdecode(name), struck.size) for name in names):
+        _note_look(store, root + b"/", max(sighting.versions().values()))
     unkept = {name: v for name, v in sighting.versions().items() if not _is_kept(store, name, v)}
     if unkept and only_for_more:
         keeper = catalog.generations.having([struck.version or 0])[-1]

@@ -156,6 +156,10 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
     if not base.finished:
         ruling = _rule_on_save(timeline, save, change)
         return ruling._replace(final=ruling.final and is_over)
+    if trains and not (went_on or ending.is_good) and (needed := [n for n in gone if not is_optimizer(n)]):
+        return _Ruling(
+            Verdict.FINISHED, f"it was finished, but {needed[0]} was deleted", ending, is_over, True
+        )
     reason = "it was finished, and has been edited since" if editors else "it was finished"
     return _Ruling(Verdict.FINISHED, reason, ending, is_over or went_on)
 

@@ -69,8 +69,7 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
     elif found.damaged or code_of(facts.fault) is FaultCode.UNREADABLE:
         state = "damaged"
     elif generation.state is State.PARTIAL:
-        is_open = facts.writing or facts.staging or generation.evidence.ending is Ending.RUNNING
-        state = "writing" if is_open else "damaged"
+        state = "writing" if _may_be_in_progress(store, generation) else "damaged"
     else:
         state = "durable" if _is_durable(store, generation, found) else "local"
     saved = datetime.fromtimestamp(generation.saved_at / 1e9, UTC).isoformat(timespec="seconds")
@@ -120,6 +119,15 @@ def _is_durable(store: Store, generation: Generation, found: ranking.Health) -> 
             is_published(join(generation.path, name), generation.files[name])
             for name in generation.versions()
         )
+
+
+def _may_be_in_progress(store: Store, partial: Generation) -> bool:
+    known, changed = partial.evidence, max((entry.ctime for entry in partial.files.values()), default=0) / 1e9
+    is_fresh = datetime.now(UTC).timestamp() - changed < store.settings.settle_time
+    if known.ending is Ending.RUNNING and known.verdict is Verdict.UNCONFIRMED and known.seen:
+        return True
+    is_over = known.ending in (Ending.WELL, Ending.FAILED, Ending.UNKNOWN)
+    return partial.facts.writing or partial.facts.staging or (is_fresh and not is_over)
 
 
 def _under(store: Store, path: bytes) -> list[Generation]:

@@ -72,6 +72,7 @@ def _heal_series(run: Run, series: list[Generation], plan: HealPlan, *, after_re
     spares, heads, vacated = run.spares(series), ranking.newest(sound), list[Generation]()
     for bad in suspect:
         is_unfit, jobs = bad.id in run.unfit, {*bad.evidence.jobs, *run.last_jobs}
+        spares = [g for g in spares if not _is_only_its_start(g, bad, series)]
         wanted = [g for g in spares if is_unfit or ranking.was_replaced_by(g, jobs)]
         before = [g for g in wanted if g.path == bad.path][-1:]
         is_torn = ranking.overwritten([*before, bad]) is not None
@@ -103,6 +104,17 @@ def _heal_series(run: Run, series: list[Generation], plan: HealPlan, *, after_re
 
 def _is_in_doubt(run: Run, generation: Generation) -> bool:
     return not generation.whole or (generation.evidence.doubted and run.is_bad(generation.evidence.ending))
+
+
+def _is_only_its_start(stage: Generation, bad: Generation, series: list[Generation]) -> bool:
+    """Whether a save passed for finished too soon, since it went on to a file that others have too."""
+    added = (
+        set(bad.evidence.wrote) - set(stage.evidence.wrote)
+        if stage.evidence.save == bad.evidence.save
+        else ()
+    )
+    others = (g for g in series if added and g.whole and g.evidence.save != bad.evidence.save)
+    return any(name in added for g in others for name in g.evidence.wrote)
 
 
 def _is_in_progress(run: Run, generation: Generation, *, after_read: bool) -> bool:

@@ -6,7 +6,6 @@ import os
 from ckptfs.catalog.state import FENCED
 from ckptfs.errors import Damaged, Fenced
 from ckptfs.model import Inode, split
-from ckptfs.repository.evidence import Origin
 from ckptfs.repository.generation import State
 from ckptfs.store import seal
 from ckptfs.store.contents import Contents
@@ -43,9 +42,7 @@ class MountHooks:
             raise Fenced(fenced)
         self._hot_tier.admit()
 
-    def before_losing(
-        self, inode: Inode, path: bytes | None = None, to: bytes | None = None, by: Origin | None = None
-    ) -> None:
+    def before_losing(self, inode: Inode, path: bytes | None = None, to: bytes | None = None) -> None:
         freeze_before_losing(self._store, self._layouts, inode, path, to)
 
     def make_room(self, size: int) -> None:
