@@ -40,6 +40,9 @@ class CheckpointInfo:
     best: list[str] = field(default_factory=list)
     fault: str | None = None
     """Why it is not whole."""
+    by_comparison: bool = False
+    compared: bool = False
+    """Only version 0.1.0 uses these two."""
     writing: bool = False
     staging: bool = False
     pinned: bool = False
@@ -115,6 +118,5 @@ class Generation:
     ) -> "Generation":
         entries = {name: Entry(**asdict(entry)) for name, entry in _FILES.decode(files)}
         stored = asdict(schema.CheckpointInfo(**json.loads(info)))
-        del stored["by_comparison"], stored["compared"]
         known = _EVIDENCE.decode(evidence) if evidence else Evidence()
         return cls(id, path, entries, State(state), at, CheckpointInfo(**stored), known)

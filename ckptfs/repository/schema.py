@@ -167,7 +167,7 @@ class ReplicaRole(Struct, kw_only=True):
 
 
 class CheckpointInfo(Struct):
-    """generation.py describes the fields. Only version 0.1.0 uses `by_comparison` and `compared`."""
+    """generation.py describes the fields."""
 
     layout: str = ""
     series: str = ""

@@ -22,6 +22,8 @@ from ckptfs_lifecycle.checkpoints.view import View
 from ckptfs_lifecycle.layouts import Layouts
 
 _BATCH = 200
+_NEAR = 8
+"""The stages of a save are among this many generations at its path."""
 
 
 class Ledger:
@@ -121,8 +123,8 @@ class Ledger:
         """Gather its evidence. If its files cannot be inspected just now, its fault says why."""
         self._read(sharing := self._catalog.generations.having(set(new.versions().values())))
         relatives = [
-            *(g for g in ranking.checkpoints(sharing) if g.path != new.path),
-            *self._history(new.path),
+            *(g for g in ranking.checkpoints(sharing) if g.id in self._now),
+            *self._history(new.path)[-_NEAR:],
         ]
         new = evidence.with_writers(self._store, new, (g for g in relatives if g.id != new.id))
         obstacle = obstacle or self._obstacle(new)
@@ -186,7 +188,9 @@ class Ledger:
         for path in paths:
             history = sorted(self._history(path), key=lambda g: (g.evidence.seen or g.id, g.id))
             for index, g in enumerate(history):
-                if g.state is State.DELETED and self._is_needless(g, history[:index], history[index + 1 :]):
+                before, after = history[max(0, index - _NEAR) : index], history[index + 1 : index + _NEAR]
+                is_news = not g.whole or any(h != self._stored.get(h.id) for h in (g, *after))
+                if g.state is State.DELETED and is_news and self._is_needless(g, before, after):
                     del self._now[g.id]
         self._move_pins()
 
