@@ -6,19 +6,18 @@ import random
 import stat
 
 import pytest
-from ckptfs_lifecycle.checkpoints.lookback import Lookback, age
 from support.mounts import ckptfs
 from support.volumes import Volume, restored
 
 from ckptfs.catalog import limits
 from ckptfs.errors import CkptfsError, Damaged, UsageError
-from ckptfs.model import ROOT, Entry
+from ckptfs.model import ROOT
 from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.vfs.rules import Caller, Refused
-from ckptfs.repository.generation import CheckpointInfo, Generation, State
-from ckptfs.store.store import Store
+from ckptfs.repository.generation import Generation
 from ckptfs_lifecycle.publish import commit
 from ckptfs_lifecycle.service.hooks import MountHooks
+from ckptfs_lifecycle.transfer.importer import import_tree
 
 DIRECTORY, FILE = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o644
 
@@ -100,26 +99,17 @@ def test_a_broken_page_gets_a_sentence_and_is_not_held_against_a_checkpoint(volu
     assert not isinstance(caught.value, Damaged)
 
 
-def generation(number, sealed, series=""):
-    files = {b"": Entry(FILE, 0, 0, 0, 0, 0, 0, None, sealed)}
-    return Generation(number, b"run/%d" % number, files, State.CURRENT, 0, CheckpointInfo(series=series))
+def test_a_new_save_is_judged_without_reading_all_of_a_long_run(volume, tmp_path, monkeypatch):
+    def add(steps):
+        for step in steps:
+            (tmp_path / f"{steps[0]}/step_{step}").mkdir(parents=True)
+            (tmp_path / f"{steps[0]}/step_{step}/model.dat").write_bytes(b"%d" % step)
+        import_tree(writing, tmp_path / str(steps[0]), b"run")
 
-
-def test_looking_back_finds_what_a_full_search_does_and_reads_little(tmp_path, new_catalog, monkeypatch):
-    chance = random.Random(0)
-    run = [generation(n, n - chance.randint(1, 90), chance.choice("aab")) for n in range(100, 3100, 10)]
-    with Store(tmp_path / "store", {"catalog": new_catalog()}, create=True) as store:
-        with store.catalog.write():
-            for each in run:
-                store.catalog.generations.save(each)
-        for new in (generation(5000, chance.randint(1, 3200), chance.choice("abc")) for _ in range(20)):
-            earlier = (
-                g for g in run if g.facts.series == new.facts.series and age(g) < age(new) and g.id % 3
-            )
-            found = Lookback(store.catalog, b"run").before(new, lambda g: g.id % 3 > 0)
-            assert found == max(earlier, key=age, default=None)
-
-        read, decode = [], Generation.from_row
-        monkeypatch.setattr(Generation, "from_row", lambda *row: read.append(row) or decode(*row))
-        assert Lookback(store.catalog, b"run").before(generation(5000, 4999, "a"), lambda _: True)
-        assert len(read) < len(run) / 4
+    with volume.writing() as writing:
+        add(range(1, 400))
+        read, decode = set(), Generation.from_row
+        monkeypatch.setattr(Generation, "from_row", lambda *row: read.add(row[0]) or decode(*row))
+        add([400])
+        assert 3 < len(read) < 50
+        assert writing.store.catalog.generations.at(b"run/step_400")[0].evidence.verdict == "finished"
