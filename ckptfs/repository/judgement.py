@@ -45,6 +45,8 @@ class Evidence(Struct, omit_defaults=True):
     """What its layout expects and it does not have."""
     lacks_commit: bool = False
     has_optimizer: bool = False
+    foreign: bool = False
+    """It holds no model, so it is a checkpoint only if it is the start of a save."""
     renamed_by: int = 0
     """The job that gave the directory its name after the files were written."""
     pointed_by: int = 0

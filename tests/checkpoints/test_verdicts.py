@@ -22,7 +22,8 @@ class History:
         self.generations, self.jobs, self._ids = [], {}, itertools.count(1)
 
     def start(self):
-        self.jobs[job := next(self._ids)] = Job(Ending.RUNNING, job)
+        job = next(self._ids)
+        self.jobs[job] = Job(Ending.RUNNING, job)
         return job
 
     def end(self, job, ending):
@@ -35,7 +36,7 @@ class History:
         now = {name: file for name, file in last.items() if name.decode() not in without}
         for name in files.split() or [""] * path.endswith(".pt"):
             now[name.encode()] = File(next(self._ids), not name.endswith(".json"), job, pid, marks)
-        number, (series, step, _) = next(self._ids), names.parse(path)
+        number, (series, step, *_) = next(self._ids), names.parse(path)
         entries = {b"": Entry(stat.S_IFDIR, 0, 0, 0, 0, number, number)}
         entries |= {
             n: Entry(stat.S_IFREG, 0, 0, 0, 0, f.serial, f.serial, None, f.serial) for n, f in now.items()

@@ -66,7 +66,7 @@ def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation)
         return replace(new, facts=replace(new.facts, fault=FaultCode.UNREADABLE.value))
     except Damaged as error:
         return replace(new, evidence=structs.replace(new.evidence, proof=str(error)))
-    if found.foreign:
+    if found.foreign and not found.lacks_commit:
         return None
     step = new.facts.step if found.step is None else found.step
     layout = found.layout or new.facts.layout
@@ -78,6 +78,7 @@ def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation)
         lacks=found.lacks,
         lacks_commit=found.lacks_commit,
         has_optimizer=found.has_optimizer,
+        foreign=found.foreign,
     )
     return replace(new, facts=facts, evidence=evidence)
 

@@ -35,9 +35,6 @@ class Jobs:
         apart = (a.ended and a.ended < b.started) or (b.ended and b.ended < a.started)
         return one == other or bool(one and other and not apart)
 
-    def crashed_before(self, job: int, later: int) -> bool:
-        return self[job].ending.is_bad and not self.overlap(job, later)
-
     def are_over(self, jobs: Iterable[int]) -> bool:
         return all(self[job].ending.is_final for job in jobs)
 

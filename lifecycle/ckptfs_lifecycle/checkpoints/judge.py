@@ -104,7 +104,7 @@ def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
             went_on = not unfilled and any(file.serial not in stage.content for file in tensors)
         if all_closed and went_on:
             return _Ruling(Verdict.FINISHED, "its job went on to the next save", ending, True)
-    if ending.is_good and not (failed or stage or is_open):
+    if ending.is_good and tensors and not (failed or stage or is_open):
         return _Ruling(Verdict.FINISHED, PHRASES[ending], ending, is_over)
 
     doubts = [
@@ -150,6 +150,7 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
             if crashed and fresh[name].marks & Mark.LEFT_OPEN
         ),
         *(f"{name} was deleted" for name in gone if crashed and not (is_slimmed or went_on)),
+        *["its tensors were deleted"] * (not any(file.tensors for file in save.files.values())),
     ]
     if doubts:
         return _Ruling(Verdict.UNCONFIRMED, f"{doubts[0]}, and {PHRASES[ending]}", ending, is_over, True)

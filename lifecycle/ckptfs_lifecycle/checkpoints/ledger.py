@@ -9,6 +9,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from ckptfs.errors import Unreachable
+from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
@@ -192,7 +193,19 @@ class Ledger:
                 is_news = not g.whole or any(h != self._stored.get(h.id) for h in (g, *after))
                 if g.state is State.DELETED and is_news and self._is_needless(g, before, after):
                     del self._now[g.id]
+        for g in [g for g in self._now.values() if g.path in paths and self._is_no_save(g)]:
+            del self._now[g.id]
         self._move_pins()
+
+    def _is_no_save(self, g: Generation) -> bool:
+        """Whether a directory without tensors is not even the start of a save that was cut short."""
+        known = g.evidence
+        if not (g.visible and known.reason) or known.proof or any(f.tensors for f in known.files.values()):
+            return False
+        if not (known.ending is Ending.RUNNING or known.ending.is_bad):
+            return True
+        others = (h for h in self._now.values() if known.foreign and h.whole and h.run == g.run)
+        return known.foreign and not any(known.files.keys() & files_of(h).keys() for h in others)
 
     def _write(self) -> None:
         every = self._stored | self._now

@@ -130,7 +130,7 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
         if directory is None or not directory.is_dir:
             return set()
         every = in_history(catalog.generations.in_run(run))
-        whole, good = [g for g in checkpoints(every) if g.whole], partial(is_good, catalog)
+        whole, good = [g for g in checkpoints(every) if g.whole], partial(is_good, catalog, run=every)
         shown = {g.path for g in every if g.visible}
         groups = [whole] + [
             series
@@ -167,7 +167,8 @@ def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:
         return all(version.synced or version.stored for version in versions)
 
     with catalog.read():
-        good = [g for g in checkpoints(catalog.generations.in_run(run)) if is_good(catalog, g)]
+        every = checkpoints(catalog.generations.in_run(run))
+        good = [g for g in every if is_good(catalog, g, every)]
         at_risk = [series for series in in_series(good) if any(g.visible and not is_safe(g) for g in series)]
         return {g.id for series in at_risk for g in newest(filter(is_safe, series))}
 

@@ -70,7 +70,7 @@ class Timeline:
         own = {
             name: file
             for name, file in fresh.items()
-            if file.serial not in stale and not self.jobs.crashed_before(file.job, last.job)
+            if file.serial not in stale and self._is_in_team(file, last)
         }
         save.id = min((file.serial for file in own.values()), default=save.order[1])
         save.wrote, save.saved_at = in_order(own), _tensors_at(save)
@@ -93,6 +93,11 @@ class Timeline:
         save.id, save.saved_at = base.id, base.saved_at
         is_added_to = survivors == len(base.files)
         return Change(base, fresh, left | own if is_added_to or not tensors else own, not tensors, True)
+
+    def _is_in_team(self, file: File, last: File) -> bool:
+        """Leave out what an earlier job left in a crash, and what a later one that wrote no tensors added."""
+        is_edit = not file.tensors and file.serial > last.serial and file.job != last.job
+        return self.jobs.overlap(file.job, last.job) or not (is_edit or self.jobs[file.job].ending.is_bad)
 
     def _base(self, save: Save) -> Save | None:
         if save.is_loose:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import SUBTREE, Change
@@ -10,7 +11,7 @@ from ckptfs.model import Inode, join, lineage, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder, Sighting
-from ckptfs_lifecycle.layouts import Layouts, names
+from ckptfs_lifecycle.layouts import Found, Layouts, names
 
 _CROWD = 8
 """With this many changes in one directory, it is cheaper to ask about all of it."""
@@ -86,4 +87,36 @@ def look(store: Store, layouts: Layouts) -> View:
         inode = catalog.tree.resolve(path)
         found = finder.locate(path, inode) if inode else None
         view.checkpoints[path] = finder.sight(found) if found and os.fsencode(found.path) == path else None
+    directories_changed = {path for path, inode in inodes.items() if inode and inode.is_dir}
+    _add_starts_of_saves(
+        store, finder, view, suspects | directories_changed | {split(p)[0] for p in view.places}
+    )
     return view
+
+
+def _add_starts_of_saves(store: Store, finder: Finder, view: View, paths: set[bytes]) -> None:
+    """Add the directories that no layout recognises yet, since they have only the first files of a save.
+
+    The evidence is that a checkpoint of the same series has every name that they have.
+    """
+    catalog, shapes = store.catalog, defaultdict[tuple[bytes, str], set[bytes]](set)
+    paths = {path for path in paths if path and not view.checkpoints.get(path)}
+    for path, seen in view.checkpoints.items():
+        if seen and b"" not in seen.versions():
+            shapes[split(path)[0], seen.found.series].update(seen.files)
+    recent = (
+        g for run in {split(p)[0] for p in paths} for g in islice(catalog.generations.latest_first(run), 32)
+    )
+    for g in chain(view.frozen, recent):
+        if (g.whole or g.state is State.FROZEN) and b"" not in g.versions() and not g.evidence.run_removed:
+            shapes[g.run, g.facts.series].update(g.files)
+    for path in paths if shapes else ():
+        text, run = os.fsdecode(path), split(path)[0]
+        parsed = names.parse(text.rpartition("/")[2])
+        top = catalog.tree.resolve(path) if (shape := shapes.get((run, parsed.series))) else None
+        if not (top and shape and top.is_dir) or finder.locate(path, top):
+            continue
+        if all(name in shape or names.is_temporary(os.fsdecode(name)) for name, _ in catalog.tree.walk(top)):
+            seen = finder.sight(Found(text, os.fsdecode(run), "directory", parsed.series, parsed.step, False))
+            inside = {join(path, name) for name in seen.files} & view.checkpoints.keys()
+            view.checkpoints |= dict.fromkeys(inside) | {path: seen}
