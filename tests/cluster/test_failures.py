@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -120,7 +121,7 @@ def test_a_lost_save_that_is_half_overwritten_is_not_whole(new_cluster, postgres
         survey(survivor.opened)
     survivor.sync(code=None)
     (survivor / "run/last/notes.txt").write_text("It is judged again.")
-    assert "is from a newer save" in survivor("heal").stdout
+    assert "optim-0.safetensors was not written" in survivor("heal").stdout
     assert files_of(survivor / "run") == first
     survivor.quick_sync()
     assert not survivor.opened.catalog.generations.in_state(State.FROZEN)
@@ -152,12 +153,13 @@ def test_a_starting_node_spares_a_slow_save_and_heals_that_of_a_job_that_ended(n
     cluster = new_cluster()
     (saver,) = cluster.mount(1)
     save([saver, saver], 1)
-    (saver / "run/step_2").mkdir()
-    (saver / "run/step_2/shard-0.safetensors").write_bytes(weights(2))
-    saver.quick_sync()
-    late = cluster.new()
-    assert "may be saving in run" in late.mount().stderr
-    assert (late / "run/step_2").exists()
+    script = "mkdir step_2; cp step_1/shard-0.safetensors step_2; echo; read _; exit 9"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(script, shell=True, cwd=saver / "run", process_group=0, **pipes) as job:
+        job.stdout.readline()
+        late = cluster.new()
+        assert "may be saving in run" in late.mount().stderr
+        assert (late / "run/step_2").exists()
     saver("run", saver.dir, "--", "true")
     assert late.states() == {"run/step_1": "durable", "run/step_2": "quarantined"}
 

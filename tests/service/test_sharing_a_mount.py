@@ -82,19 +82,17 @@ def half_save(run):
     return saved
 
 
-def test_a_later_job_leaves_a_save_in_progress_and_heals_its_own_crash(new_node, start):
-    node = new_node()
-    first = start(node, "echo go; read _", f"--out={node.dir}/first")
+def test_a_later_job_leaves_a_save_in_progress_and_heals_its_own_crash(new_node, start, tmp_path):
+    node, name = new_node(), half_save(source := tmp_path / "source").name
+    first = start(node, 'cp -a "$1" "$2"; echo go; read _; exit 9', source, node / "first")
     assert first.stdout.readline() == "go\n"
-    crashing = start(node, "echo go; read _; exit 9", node / "second")
-    assert crashing.stdout.readline() == "go\n"
-    paused, torn = half_save(node / "first"), half_save(node / "second")
-    ended(crashing, 9)
+    ended(start(node, 'cp -a "$1" "$2"; exit 9', source, node / "second"), 9)
+    paused, torn = node / "first" / name, node / "second" / name
 
-    said = ended(start(node, "true", node / "second", node / "first"))
-    assert paused.exists() and "Another job on this mount may be saving in first" in said
+    said = ended(start(node, "true"))
+    assert paused.exists() and "may be saving in first" in said
     assert not torn.exists() and "Set aside second/checkpoint-2" in said
-    ended(first)
+    ended(first, 9)
     assert "Set aside first/checkpoint-2" in ended(start(node, "true"))
 
 

@@ -85,7 +85,7 @@ def test_an_unsynced_save_that_was_half_overwritten_does_not_pass_for_whole(node
     write("model", 5, fsync=True)
     lose_power(node, [weights(3)])
 
-    assert "is from a newer save" in node.mount().stderr
+    assert "optimizer.safetensors was not written" in node.mount().stderr
     assert [path.read_bytes() for path in sorted((node / "last").iterdir())] == [weights(1), weights(2)]
 
 

@@ -73,7 +73,7 @@ def judge(history: Sequence[Generation]) -> dict[int, Judgement]:
 
 def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
     own, earlier = change.own, timeline.earlier(save, change)
-    models = ([old for old in earlier if old.finished] or [old for old in earlier if old.whole])[:COMPARED]
+    models = _models(earlier)
     tensors = sorted((file for file in own.values() if file.tensors), key=lambda file: file.serial)
     writers = writers_of(own.values())
     regular = _regular_writers(earlier, writers)
@@ -136,6 +136,8 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
     if save.evidence.proof:
         return _Ruling(Verdict.BROKEN, save.evidence.proof, ending, is_over)
 
+    if models := _models(timeline.earlier(save, change)):  # What the others do without was no part of it.
+        gone = [name for name in gone if all(base.aliases(name) & model.wrote_forms for model in models)]
     trains = any(timeline.wrote_tensors_after(editors, 0))
     went_on = all(timeline.wrote_tensors_after(editors, max(e.ctime for e in save.first.files.values())))
     crashed = ending in (Ending.FAILED, Ending.LOST) or (trains and ending.is_bad)
@@ -163,6 +165,11 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
         )
     reason = "it was finished, and has been edited since" if editors else "it was finished"
     return _Ruling(Verdict.FINISHED, reason, ending, is_over or went_on)
+
+
+def _models(earlier: Sequence[Save]) -> list[Save]:
+    """Return the saves to compare with: the last finished ones, or else those with nothing against them."""
+    return ([old for old in earlier if old.finished] or [old for old in earlier if old.whole])[:COMPARED]
 
 
 def _usual_files(models: Sequence[Save]) -> list[str]:

@@ -95,8 +95,13 @@ def describe(run: Run, plan: HealPlan, *, dry_run: bool) -> Iterator[str]:
             if change.to
             else f"{removed} the pointer {pointer}."
         )
-    for generation in plan.in_progress:
-        yield f"{show(generation.path)} is being written, so it was left alone."
+    for g in plan.in_progress:
+        yield (
+            f"{show(g.path)} is being written, so it was left alone."
+            if g.facts.writing
+            else f"A running job may be saving in {show(g.path)}, so it was left alone. "
+            "If that job is over, run `ckptfs heal`."
+        )
     for g in plan.doubtful:
         why = (g.facts.fault or g.evidence.reason).rstrip(".")
         yield f"{show(g.path)} may not be complete: {why}. It was left alone, so check it before you resume."
