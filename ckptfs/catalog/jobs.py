@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ckptfs.catalog.changes import Changes
 from ckptfs.catalog.db import Database
 from ckptfs.model import Inode
-from ckptfs.repository.evidence import Ending, Job, Origin
+from ckptfs.repository.evidence import UNWATCHED, Ending, Job, Origin
 
 NO_ORIGIN = (None, None, None)
 _KEPT = 1000
@@ -48,15 +48,13 @@ class Jobs:
                 self._changes.note_ending()
 
     def lose(self, node: int) -> None:
-        """End the jobs that were running when a node's mount died."""
+        """End the jobs that a node's last mount was watching. Nothing more will be heard of them."""
         with self._db.write() as tx:
-            running = tx.column(
-                "SELECT id FROM jobs WHERE node = ? AND ending = ?", node, Ending.RUNNING.value
-            )
-            if running:
-                query = "UPDATE jobs SET ending = ?, ended = ? WHERE id IN ({})"
-                tx.run_among(query, running, Ending.LOST.value, tx.next_id())
-                self._changes.note_ending()
+            for was, now in UNWATCHED.items():
+                if jobs := tx.column("SELECT id FROM jobs WHERE node = ? AND ending = ?", node, was.value):
+                    query = "UPDATE jobs SET ending = ?, ended = ? WHERE id IN ({})"
+                    tx.run_among(query, jobs, now.value, tx.next_id())
+                    self._changes.note_ending()
 
     def trim(self) -> None:
         """Forget the old jobs that nothing refers to. The search is slow, so it blocks no writer."""

@@ -38,6 +38,10 @@ class Ending(StrEnum):
         return self not in (Ending.RUNNING, Ending.IDLE, Ending.DETACHED)
 
 
+UNWATCHED = {Ending.RUNNING: Ending.LOST, Ending.IDLE: Ending.WELL}
+"""What an ending becomes once no mount watches the job."""
+
+
 class Job(Struct, frozen=True, array_like=True):
     ending: Ending
     started: int

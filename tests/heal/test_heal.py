@@ -263,7 +263,7 @@ def test_to_delete_the_optimizer_is_an_edit_and_the_weights_half_a_rotation(run,
 def test_a_layout_of_the_users_own(run):
     for name in ("save-9/shard-0.dat", "save-9/COMMIT", "save-10/shard-0.dat", "notes-11/shard-0.dat"):
         run.write(name, name.encode())
-    assert "Set aside save-10: COMMIT is missing" in run.heal()
+    assert "Set aside save-10: COMMIT was not written" in run.heal()
     assert run.names() == ["notes-11", "save-9"] and run.latest() == "save-9"
 
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from ckptfs.errors import Damaged, ReadFailed
 from ckptfs.linux.processes import is_alive
-from ckptfs.repository.evidence import Ending, Job, Mark
+from ckptfs.repository.evidence import UNWATCHED, Ending, Job, Mark
 from ckptfs.repository.generation import Generation
 from ckptfs.repository.judgement import File
 from ckptfs.store.contents import Contents
@@ -126,5 +126,5 @@ def with_endings(store: Store, generations: Collection[Generation], moment: int)
 
 def _elsewhere(job: Job, moment: int) -> Job:
     """Return the ending of a job that only a snapshot tells of. Nothing more will be heard of it."""
-    ending = {Ending.RUNNING: Ending.LOST, Ending.IDLE: Ending.WELL}.get(job.ending)
+    ending = UNWATCHED.get(job.ending)
     return Job(ending, job.started, moment) if ending else job

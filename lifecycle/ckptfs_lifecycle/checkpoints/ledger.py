@@ -9,6 +9,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from ckptfs.errors import Unreachable
+from ckptfs.model import split
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
@@ -43,7 +44,7 @@ class Ledger:
         view, generations = self._view, self._catalog.generations
         frozen = [g for g in view.frozen if g.facts.layout != LOST_POINTER]
         self._stored |= {g.id: g for g in view.frozen}
-        self._read(generations.unsettled())
+        self._read(self._due(frozen))
         for path in view.checkpoints.keys() | {g.path for g in [*frozen, *self._now.values()]}:
             self._read(generations.at(path))
         for g in list(self._now.values()):
@@ -62,6 +63,14 @@ class Ledger:
         self._update_endings()
         self._write()
         return self._unjudged
+
+    def _due(self, frozen: list[Generation]) -> list[Generation]:
+        """Return the unsettled generations of the runs that have changed, or one of whose jobs has."""
+        view, waiting = self._view, ranking.checkpoints(self._catalog.generations.unsettled())
+        runs = {*view.runs, *(split(path)[0] for path in view.checkpoints), *(g.run for g in frozen)}
+        now = evidence.with_endings(self._store, waiting, view.id)
+        runs |= {g.run for g, new in zip(waiting, now, strict=True) if g != new or not g.evidence.reason}
+        return [g for g in waiting if g.run in runs]
 
     def _read(self, generations: Iterable[Generation]) -> None:
         new = [g for g in ranking.checkpoints(generations) if g.id not in self._stored]

@@ -120,7 +120,9 @@ def _is_only_its_start(stage: Generation, bad: Generation, series: list[Generati
 def _is_in_progress(run: Run, generation: Generation, *, after_read: bool) -> bool:
     if generation.facts.writing:
         return code_of(generation.facts.fault) is not FaultCode.UNREADABLE
-    is_alive = generation.evidence.ending is Ending.RUNNING and not (run.explicit or after_read)
+    is_alive = generation.evidence.ending in (Ending.RUNNING, Ending.IDLE) and not (
+        run.explicit or after_read
+    )
     return is_alive and not generation.whole and generation.id not in run.unfit
 
 
