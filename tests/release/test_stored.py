@@ -78,7 +78,8 @@ def test_a_new_store_takes_the_remote_over_and_brings_hidden_checkpoints_back(tm
 @pytest.mark.parametrize("name", ["one-node", "cluster"])
 def test_the_store_shows_every_file_whole_and_uploads_what_it_had_not(name, new_node, request, tmp_path):
     env = {"CKPTFS_CATALOG": load_catalog(request.getfixturevalue("postgres"))} if name == "cluster" else {}
-    node = new_node(env=env)
+    # The fixtures grow older each day, and gc rightly takes a deleted checkpoint once its grace time is over.
+    node = new_node(env=env | {"CKPTFS_GRACE": "30y"})
     expected = unpack(name, node.store.parent)["shown"]
     node.remote = node.store.parent / "remote"
     node.mount()
