@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 3.0
+_jitter = random.SystemRandom()
+"""The global generator belongs to the program that calls the Python API, which may have seeded it."""
 
 
 class Retrying:
@@ -64,5 +66,5 @@ class Retrying:
                 futile = isinstance(error, NoSuchRoot | FixedCredentials) and self._retry_timeout != math.inf
                 if futile or (now >= deadline and not (first and self._retry_timeout)):
                     raise
-            cancellation.pause(min(deadline - now, random.uniform(pause / 2, pause)), self._cancel, self.url)
+            cancellation.pause(min(deadline - now, _jitter.uniform(pause / 2, pause)), self._cancel, self.url)
             pause = min(pause * 2, LONGEST_PAUSE)

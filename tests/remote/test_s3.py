@@ -66,6 +66,13 @@ def test_an_answer_that_is_no_listing_is_not_an_empty_remote(proxy, page):
         list(open_remote(RemoteSpec(proxy.url), retry_timeout=0).list())
 
 
+def test_retries_leave_the_callers_random_numbers_alone(proxy):
+    remote, before = open_remote(RemoteSpec(proxy.url)), random.getstate()
+    proxy.inject(503, times=2, method="PUT")
+    remote.put("k", b"1")
+    assert len(proxy.seen("PUT")) == 3 and random.getstate() == before
+
+
 def test_an_outage_ends_in_an_error_or_is_waited_out_or_cancelled(proxy):
     cancel = threading.Event()
     patient = open_remote(RemoteSpec(proxy.url), retry_timeout=math.inf, cancel=cancel)
