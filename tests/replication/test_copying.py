@@ -1,5 +1,6 @@
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -205,7 +206,8 @@ def test_a_sweeper_that_wakes_after_a_takeover_spares_what_its_successor_is_copy
                 """The successor has sent the pack of "b", but not yet the snapshot that needs it."""
                 if verb == "put" and key.startswith("meta/"):
                     calls.before = lambda verb, key: None
-                    successor.remove_and_collect("b", writing)
+                    with ThreadPoolExecutor(1) as other:  # As in a mount, where gc has a thread of its own.
+                        other.submit(successor.remove_and_collect, "b", writing).result(60)
                     with suppress(Fenced):
                         copier.sweep(goal, epoch)
                     seen.append(key)

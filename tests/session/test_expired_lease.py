@@ -74,7 +74,7 @@ def test_a_lease_with_a_senseless_length_gets_the_usual_one(volume, seconds):
 
 
 def test_a_mount_renews_while_it_heals_and_follows_a_new_lease_time(new_node, monkeypatch):
-    def slow_heal(*_):
+    def slow_heal(*_, **__):
         claimed = holder(node.remote)
         eventually(lambda: holder(node.remote) != claimed, 10)
 

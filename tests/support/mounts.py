@@ -32,7 +32,8 @@ def ckptfs(*arguments, code=0, env=None, timeout=120, **options):
         env=os.environ | (env or {}),
         **options,
     )
-    assert "Traceback" not in done.stderr and "Internal error" not in done.stderr, done.stderr
+    for sign in ("Traceback", "Internal error", "Error in sitecustomize"):
+        assert sign not in done.stderr, done.stderr
     assert code in (None, done.returncode), f"exit {done.returncode}: {done.stdout}{done.stderr}"
     return done
 
