@@ -29,10 +29,14 @@ def hold_back(catalog: Catalog, causes: Mapping[int, str]) -> None:
 
 
 def problem(catalog: Catalog) -> str | None:
-    """Return what to tell the user while such a file is in the tree, or None."""
-    with catalog.read():
-        causes = unreadable(catalog)
-        shown = sorted(catalog.tree.paths_of_versions(causes))
+    """Return what to tell the user while such a file is in the tree and is not durable, or None.
+
+    Being stored is not enough: a node of a cluster may upload the file just after a snapshot has left it out.
+    """
+    with catalog.read() as tx:
+        causes: dict[int, str] = dict(tx.get(UNREADABLE))
+        left_out = [v.id for v in catalog.versions.among(causes) if not (v.durable or v.damaged)]
+        shown = sorted(catalog.tree.paths_of_versions(left_out))
     if not shown:
         return None
     more = f" {len(shown) - 1} more cannot be read either." if len(shown) > 1 else ""

@@ -13,7 +13,11 @@ from support.runs import files_of, weights
 from support.volumes import flip, restored
 
 from ckptfs.catalog.state import BOOT
+from ckptfs.errors import CkptfsError
+from ckptfs.store.epoch import recorded_lease
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish import sync
+from ckptfs_lifecycle.publish.publisher import Publisher
 
 
 @pytest.fixture
@@ -80,6 +84,19 @@ def test_an_unreadable_log_holds_back_only_itself_and_its_link(node, disk, tmp_p
     disk.mend()
     node.sync()
     assert restored(node.remote)["current.log"] == b"a line" and node.json("status")["error"] is None
+
+
+def test_a_sync_that_left_a_file_out_fails_even_if_the_file_is_stored_just_after(node, disk):
+    with open(node / "train.log", "wb", buffering=0) as log:
+        log.write(b"a line")
+        disk.fail("read", node.hot_file(b"a line").name)
+    node.sync(code=1)
+    node.pause("mover")
+    with Store(node.store) as store:  # As a cluster's uploader does, at any moment.
+        (version,) = store.catalog.versions.unstored()
+        assert Publisher(store, recorded_lease(store)).pack([version], {version.id: b"train.log"}, None, None)
+        with pytest.raises(CkptfsError, match=r"train\.log"):
+            sync.outcome(store)
 
 
 def test_a_run_goes_on_past_a_checkpoint_that_cannot_be_read(node, disk):
