@@ -14,7 +14,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-LONGEST = ("cluster/test_workloads.py", "sweeps/test_kill_sweep.py", "cluster/test_failures.py")
+LONGEST = (
+    "cluster/test_failures.py",
+    "cluster/test_workloads.py",
+    "publish/test_publishing.py",
+    "release/test_offered.py",
+    "service/test_run.py",
+    "store/test_bad_disk.py",
+    "store/test_only_copy.py",
+    "sweeps/test_chaos.py",
+    "sweeps/test_kill_sweep.py",
+    "sweeps/test_stress.py",
+)
 
 
 def pytest_addoption(parser):

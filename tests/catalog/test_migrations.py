@@ -159,6 +159,7 @@ def test_a_kill_half_way_leaves_the_catalog_as_it_was(old, url, request):
         assert when_free(lambda: notes(old)) == NOTES
 
 
+@pytest.mark.slow(on="postgres")
 def test_an_older_mount_is_left_to_work_and_the_way_out_that_is_named_loses_nothing(new_node, url, tmp_path):
     node = new_node(env={"CKPTFS_CATALOG": url or ""})
     node.mount()

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).parents[2]
+UNOPTIMISED = """sh -c 'exec cc "$@" -O0' cc"""
+"""Optimising would be most of the build, and every other test runs the optimised codec."""
 
 
 def run(*command, **options):
@@ -25,7 +27,8 @@ def test_an_installed_copy(new_node, tmp_path, origin):
     requirement = f"git+file://{REPOSITORY}"
     if origin == "wheel":
         run("git", "clone", "-q", REPOSITORY, tmp_path / "clone")
-        run(sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path / "dist", tmp_path / "clone")
+        build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path / "dist"]
+        run(*build, tmp_path / "clone", env=os.environ | {"CC": UNOPTIMISED})
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     target = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", target)

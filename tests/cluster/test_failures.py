@@ -95,6 +95,7 @@ def test_a_loss_before_a_sync_is_told_once_to_the_nodes_that_saved_the_rest(new_
 
 
 @pytest.mark.parametrize("closed", [True, False])
+@pytest.mark.slow(on="True")
 def test_a_lost_save_that_is_half_overwritten_is_not_whole(new_cluster, postgres, s3, proxy, closed):
     def write(node, rank, attempt):
         (node / f"run/last/optim-{rank}.safetensors").write_bytes(weights((rank, attempt)))
@@ -243,6 +244,7 @@ def test_bad_input_is_refused_without_the_password(postgres, tmp_path, url, flag
     assert not (tmp_path / "r").exists()
 
 
+@pytest.mark.slow
 def test_a_sample_of_random_faults(tmp_path, s3):
     with postgres_server() as server, Faults(tmp_path, server, s3, seed=3, nodes=2, lease=4) as faults:
         for fault in FAULTS:

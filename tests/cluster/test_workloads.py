@@ -21,6 +21,8 @@ CHECKPOINTS = {
     "hf_trainer": [f"{variant}/checkpoint-{step}" for variant in ("full", "lora") for step in (4, 6, 8)],
     "orbax_manager": ["2", "3", "4"],
 }
+QUICK = ("dcp", "deepspeed_zero")
+EACH_PROGRAM = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CHECKPOINTS]
 
 
 class Lost(NamedTuple):
@@ -62,8 +64,8 @@ def writers_by_checkpoint(node):
 
 
 @pytest.fixture(scope="module")
-def lost(tmp_path_factory, postgres, s3_service):
-    """All four jobs share the nodes, which saves three waits for a lease. The first to mount leads."""
+def lost(tmp_path_factory, postgres, s3_service, pytestconfig):
+    """The jobs share the nodes, so that there is only one wait for a lease. The first to mount leads."""
     require_namespaces()
     top = tmp_path_factory.mktemp("workloads")
     with (
@@ -73,7 +75,7 @@ def lost(tmp_path_factory, postgres, s3_service):
         nodes = leader, follower = cluster.new(), cluster.new()
         leader.mount()
         follower.mount("--no-passthrough")
-        for program in CHECKPOINTS:
+        for program in CHECKPOINTS if pytestconfig.getoption("--all") else QUICK:
             train(nodes, program, "save")
         assert follower.sync().stderr == "" and os.listdir(leader.dir) == []
         before = follower.states(), writers_by_checkpoint(leader), tree_of(leader.view)
@@ -86,14 +88,14 @@ def lost(tmp_path_factory, postgres, s3_service):
         yield Lost(*before, list(heirs))
 
 
-@pytest.mark.parametrize("program", CHECKPOINTS)
+@pytest.mark.parametrize("program", EACH_PROGRAM)
 def test_every_checkpoint_is_the_work_of_both_nodes_and_is_durable(lost, program):
     states = {path: state for path, state in lost.states.items() if path.startswith(f"{program}/")}
     assert states == {f"{program}/{name}": "durable" for name in CHECKPOINTS[program]}
     assert [len(lost.writers[path]) for path in states] == [2] * len(states)
 
 
-@pytest.mark.parametrize("program", CHECKPOINTS)
+@pytest.mark.parametrize("program", EACH_PROGRAM)
 def test_resumes_on_two_new_nodes_with_the_ranks_swapped(lost, program):
     train(lost.heirs[::-1], program, "check")
 

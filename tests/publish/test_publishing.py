@@ -176,6 +176,7 @@ def test_a_file_that_was_closed_but_lives_on_in_a_child_is_synced(node, tmp_path
 
 
 @pytest.mark.parametrize("key", ["packs/", "meta/", "snapshots/"])
+@pytest.mark.slow(on="meta/")
 def test_killing_everything_at_any_upload_needs_no_repair(new_node, proxy, s3, tmp_path, key):
     node = new_node(s3.url)
     node.mount()

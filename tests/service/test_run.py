@@ -58,6 +58,8 @@ def test_run_leaves_a_live_mount(node):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"])
+@pytest.mark.slow(on="SIGHUP")
+@pytest.mark.slow(on="SIGUSR")
 def test_run_forwards_signals_and_the_last_save_is_durable(new_node, tmp_path, name):
     node = new_node()
     with started(

@@ -11,8 +11,8 @@ WORKLOADS = Path(__file__).parents[1] / "workloads"
 PROGRAMS = sorted(path.stem for path in WORKLOADS.glob("[a-z]*.py"))
 
 
-QUICK = {"torch_save": "--passthrough", "h5_npz": "--no-passthrough"}
-"""The kill sweep's sample and the cluster's tests resume the other programs on a new store."""
+QUICK = {"torch_save": "--passthrough"}
+"""The kill sweep's sample, the cluster's tests and the one without root resume others on a new store."""
 
 
 def train(program, action, directory):

@@ -78,6 +78,7 @@ def test_a_lease_that_only_ran_out_fences_nobody(new_node, proxy, s3):
     assert node.json("status")["fenced"] is None
 
 
+@pytest.mark.slow
 def test_nodes_take_turns(new_node):
     nodes = new_node(), new_node()
     for turn in range(4):

@@ -146,6 +146,7 @@ def test_an_unreadable_file_on_one_node_does_not_stop_a_cluster(tmp_path, disk, 
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda hot: os.truncate(hot, 9)], ids=["removed", "cut short"])
+@pytest.mark.slow(on="cut short")
 def test_a_job_falls_back_from_a_hot_file_that_went_missing_while_unmounted(new_node, harm):
     node = new_node()
     node.mount()

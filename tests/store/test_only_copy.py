@@ -107,6 +107,7 @@ def test_what_a_later_writer_deleted_is_not_hoarded(old, new_node, primary):
 
 
 @pytest.mark.parametrize("when", ["another node has written", "the remote is a copy", "nothing else"])
+@pytest.mark.slow(on="a copy")
 def test_a_file_is_not_evicted_once_its_pack_has_gone(old, new_node, primary, tmp_path, when):
     if when == "another node has written":
         new_node(primary)("heal", "--remote", primary)

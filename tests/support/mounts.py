@@ -39,10 +39,12 @@ def ckptfs(*arguments, code=0, env=None, timeout=120, **options):
 
 
 def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    """A costly condition, such as one that runs a command, is asked less often, to spare the CPU."""
+    deadline = (asked := time.monotonic()) + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(min(max(0.02, time.monotonic() - asked), 0.5))
+        asked = time.monotonic()
     return result
 
 

@@ -17,6 +17,7 @@ def test_nothing_is_lost(stress):
     assert stress.counts["repacks"] and stress.counts["checkpoints restored"]
 
 
+@pytest.mark.slow
 def test_the_stress_catches_a_gc_that_forgets_bases(stress, monkeypatch):
     run = Transaction.run
     monkeypatch.setattr(
