@@ -114,7 +114,7 @@ class Mover:
                 try:
                     self._node.session.fence(error)
                 except (OSError, CkptfsError):  # The disk may be full, or the catalog unreachable.
-                    return 0
+                    return RETRY_SECONDS
                 log.error("%s", error)
                 return None
             return pause()
