@@ -34,6 +34,17 @@ def test_every_relative_link_and_anchor_resolves():
     assert not broken
 
 
+def test_every_source_file_that_a_page_names_exists():
+    files = {file.as_posix() for folder in SOURCES for file in (TOP / folder).rglob("*")}
+    named = [
+        (page, path) for page in PAGES for path in re.findall(r"`([\w/-]+\.(?:py|c|h|cu|sql))`", prose(page))
+    ]
+    assert named
+    assert not [
+        f"{page.name}: {path}" for page, path in named if not any(f.endswith(f"/{path}") for f in files)
+    ]
+
+
 def test_every_page_that_the_source_names_exists():
     files = [file for folder in SOURCES for file in (TOP / folder).rglob("*") if file.is_file()]
     named = [
