@@ -55,7 +55,7 @@ class Disk:
     def lose_power(self, chance):
         """Drop all that was not synced, but for some files that the kernel happened to have written back."""
         share = chance.choice([0, 0.3, 0.7])
-        for path in sorted(self.path.rglob("*")):
+        for path in sorted(path for path in self.path.rglob("*") if not path.is_socket()):
             if chance.random() < (share if path.name != "catalog.db-wal" else 0.6):
                 self._sync(path)
         fd = os.open(self.path, os.O_RDONLY)

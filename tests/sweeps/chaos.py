@@ -96,6 +96,7 @@ class Chaos:
         self.counts[f"rounds with {fault}"] += 1
         self.counts["large files"] += bool(large)
         if ending == "primary":
+            self.checks.sync()  # The last round's large file must be gone from the replica too.
             self.checks.await_replica()
             self.proxy.inject(503, 1 << 30, "PUT", self.replica, lambda _: self.chance.random() < 0.9)
         failures = self.bad_disk.failures

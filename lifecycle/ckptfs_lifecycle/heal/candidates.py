@@ -10,7 +10,7 @@ from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.checkpoints.faults import FaultCode
+from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 from ckptfs_lifecycle.checkpoints.guard import MAX_COMPANION
 from ckptfs_lifecycle.checkpoints.losses import has_no_good_copy, missing_versions, still_unreadable
 from ckptfs_lifecycle.checkpoints.nans import has_new_nans
@@ -49,7 +49,11 @@ def runs(
         temporary = (inode.mtime for name, inode in children.items() if names.is_temporary(os.fsdecode(name)))
         unfit = {g.id: "it holds NaNs" for g in generations if nans and has_new_nans(catalog, g, generations)}
         affected = {g.id: [damaged[v] for v in g.versions().values() if v in damaged] for g in generations}
-        unfit |= {g.id: FaultCode.UNREADABLE.value for g in generations if unread & {*g.versions().values()}}
+        unfit |= {
+            g.id: FaultCode.UNREADABLE.value
+            for g in generations
+            if unread & {*g.versions().values()} or code_of(g.facts.fault) is FaultCode.UNREADABLE
+        }
         unfit |= {number: FaultCode.DAMAGED.value for number, versions in affected.items() if versions}
         lost = {number for number, versions in affected.items() if not all(v.stored for v in versions)}
         pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]

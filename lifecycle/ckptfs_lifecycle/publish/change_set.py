@@ -19,6 +19,7 @@ from ckptfs_lifecycle.checkpoints.survey import CHANGE_SET_HOLDER, surveyed
 from ckptfs_lifecycle.checkpoints.view import View
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
+from ckptfs_lifecycle.publish.open_files import is_closing
 
 
 @dataclass
@@ -33,7 +34,7 @@ class ChangeSet:
     unjudged: list[Generation] = field(default_factory=list)
     """Checkpoints that cannot be classified until other nodes have uploaded their files."""
     closing: bool = False
-    """Another node has closed a file that is not yet a version, so a marker may be ahead of it."""
+    """A file has been closed and is not yet a version, so a marker may be ahead of it."""
 
 
 @contextmanager
@@ -69,12 +70,11 @@ class _Builder:
             if self._catalog.published.get(records.path_key(above)) is None:
                 places[above] = True  # No snapshot may have a name without its directory.
         self._seen = self._catalog.last_id()
-        at_work = tree.at_work(anywhere=True) if self._catalog.shared else []
-        closing = [inode.id for inode in at_work if inode.closing_size is not None]
-        self._change_set.closing = bool(closing)
+        closing = [inode.id for inode in tree.at_work(anywhere=True) if is_closing(self._store, inode)]
         self._change_set.postponed = {
             top for inode in closing for path in tree.paths(inode) for top in lineage(path)
         } & view.checkpoints.keys()
+        self._change_set.closing = bool(closing if self._catalog.shared else self._change_set.postponed)
         self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
         self._lost |= unreadable(self._catalog).keys()
         kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
@@ -123,7 +123,7 @@ class _Builder:
         histories = {path: catalog.generations.at(path) for path in view.checkpoints}
         change_set.unjudged = view.unjudged
         if newest_first and not catalog.shared:  # Each node uploads in its own order.
-            change_set.postponed = self._backlog([g for history in histories.values() for g in history])
+            change_set.postponed |= self._backlog([g for history in histories.values() for g in history])
         unsettled = self._hold_back(histories)
         for path, entry in self._entries.items():
             self._add(records.path_key(path), entry and records.encode_entry(entry))

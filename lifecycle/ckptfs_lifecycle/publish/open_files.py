@@ -41,6 +41,18 @@ def await_other_nodes(store: Store, cancel: threading.Event | None) -> None:
         pending &= closings()
 
 
+def is_closing(store: Store, inode: Inode) -> bool:
+    """Say whether a file's writer has closed it, and no version has its content yet."""
+    if store.catalog.shared:
+        return inode.closing_size is not None
+    with suppress(FileNotFoundError):
+        found = store.hot_files.path(inode.work or 0).stat()
+        return (
+            bool(found.st_size) and found.st_mtime <= (inode.closed_at or 0) and not is_captured(store, inode)
+        )
+    return False
+
+
 def awaits_capture(store: Store, inode: Inode) -> bool:
     """Say whether other nodes see an outdated state of a closed file that is still pending its seal."""
     stale = inode.closed_at is not None and inode.closed_at <= time.time() - RELEASE_SECONDS
