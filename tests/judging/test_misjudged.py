@@ -32,7 +32,7 @@ def test_the_user_is_told_how_to_bring_them_back_and_they_stay(tmp_path, store):
         assert set(stage.node.states("old-optimizers-deleted").values()) == {"durable"}
         assert not lines_about(TORN, said)
         for path in SET_ASIDE:
-            assert any("ckptfs undelete" in line for line in lines_about(path, said)), said
+            assert any("ckptfs undelete" in line for line in lines_about(path.partition("/")[0], said)), said
             stage.node("undelete", path)
         assert not stage.remount()
         require_as_written(stage.dir)

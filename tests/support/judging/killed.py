@@ -23,6 +23,14 @@ class Save:
     job: int
 
 
+def _writes_tensors(call):
+    return call[1] == "write" and len(call[3]) > 5000
+
+
+def _tensors(files):
+    return {path: data for path, data in files.items() if path.endswith(TENSORS)}
+
+
 class Case:
     def __init__(self, seed, mode):
         self.name, self._rng = f"seed{seed}", (rng := random.Random(f"killed {seed}"))
@@ -52,10 +60,10 @@ class Case:
             )
         calls += self._rotation(steps, self.keep - 1) if self.rotates_first else []
         writing = habit.writing(self._rng, RUN, step, tag)
-        opens = [(n, call[0]) for n, call in enumerate(writing) if call[1] == "write" and len(call[3]) > 5000]
+        opens = [(n, call[0]) for n, call in enumerate(writing) if _writes_tensors(call)]
         begun = max(min(n for n, by in opens if by == rank) for rank in range(habit.ranks)) + 1
         added = habit.called_back(step, tag)
-        states = [state, state | {path: data for path, data in added.items() if path.endswith(TENSORS)}]
+        states = [state, state | _tensors(added)]
         start = self._made + len(calls)
         self._saves.append(Save(step, states, start + begun, start + len(writing), len(self.jobs)))
         calls += writing + habit.committing(RUN, step)
@@ -75,6 +83,8 @@ class Case:
             calls = calls[: rng.randint(start, max(start, self._saves.pop().begun - self._made - 1))]
         else:
             self._ended_well[len(self.jobs)] = self._made + len(calls)
+        writes = (n for n, call in enumerate(calls, 1) if _writes_tensors(call))
+        self._tensors_from = self._made + next(writes, len(calls) + 1)
         self.killed_at = self.synced_at = self._made + len(calls)
         if last and rng.random() < 0.5:
             at = rng.randint(start, len(calls))
@@ -114,9 +124,13 @@ class Case:
         has_begun = any(save.begun <= made for save in following)
         found = self._resume(top / self.name / RUN)
         sure = len(whole) > 1 or (whole and (whole[0].job in self._ended_well or has_begun))
-        if any(found in save.states for save in whole[-2:] + following):
+        states = [state for save in whole[-2:] + following for state in save.states]
+        if found in states:
             return None
-        emptied = self.rotates_first and self.keep == 1 and not has_begun
+        only_edits = self.habit.fixed and self._tensors_from > made
+        if only_edits and found and _tensors(found) in map(_tensors, states):
+            return None  # A job that has written no tensors casts no doubt on a save.
+        emptied = self.rotates_first and self.keep == 1 and (self.habit.staging or not has_begun)
         if not whole and (found is None or not has_begun):
             return None  # No work is lost, and there is nothing to warn of yet.
         if (not sure or emptied) and lines_about(self.name, said):

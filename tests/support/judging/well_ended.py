@@ -56,6 +56,8 @@ class Run:
     in_order: bool = True
     alone: bool = True
     """Whether nothing but its habit has put tensors in it."""
+    is_plain: bool = True
+    """Whether a prune has no cause to keep more than the rule says, such as times that were set by hand."""
 
 
 class Case:
@@ -156,7 +158,7 @@ class Case:
 
     def _copy_in(self, run):
         """As `rsync -a` does: by name, through scratch names, and with old times."""
-        step = self._next(run)
+        step, run.is_plain = self._next(run), False
         for name, (_, data) in sorted(run.habit.state(step, self._tag()).items()):
             path = f"{run.path}/{name}"
             *writes, rename = put(path, data, scratch=".{}.Zk3v9Q")
@@ -172,9 +174,12 @@ class Case:
         self._train(run)
 
     def _overwrite_some(self, run):
-        files = [path for path in self._pick(run)[1] if path.endswith(TENSORS)]
+        save, files = self._pick(run)
+        files = [path for path in files if path.endswith(TENSORS)]
         how = self._rng.choice((None, None, "remove", *SCRATCH[:3]))
-        for path in self._rng.sample(files, self._rng.randint(bool(files), len(files))):
+        chosen = self._rng.sample(files, self._rng.randint(bool(files), len(files)))
+        self._note_rewrite(run, save, chosen)
+        for path in chosen:
             old, new = (self.plain / path).read_bytes(), contents(path, self._tag())
             if path.endswith(".distcp"):  # Its size is in `.metadata`.
                 new = old
@@ -183,11 +188,19 @@ class Case:
                 *put(path, new, scratch=how if how in SCRATCH else None),
             )
 
+    def _note_rewrite(self, run, save, paths):
+        """Writing all the tensors of an old save again may be an edit, or going back to that step."""
+        if save is not run.saves[-1] and {p for p in self._files(run, save) if p.endswith(TENSORS)} <= set(
+            paths
+        ):
+            run.in_order = False
+
     def _edit(self, run):
         save, files = self._pick(run)
         path, how = self._rng.choice(files), self._rng.randrange(5)
         data = (self.plain / path).read_bytes()
         if how == 0:
+            run.is_plain = False
             self._do((0, "chmod", path, 0o600), (0, "utime", path, self._rng.choice((10**9, 2 * 10**9))))
         elif how == 1 and run.habit.files:
             self._put(
@@ -198,11 +211,13 @@ class Case:
             data = (self.plain / path).read_bytes().replace(b"<t:", b"<t:e")
             self._do(*put(path, data, scratch=self._rng.choice((None, "sedX4bq0z"))))
         elif path.endswith(".safetensors") and data not in self._torn:
+            self._note_rewrite(run, save, [path])
             self._do(*put(path, data[: len(data) // 2].replace(b"<t:", b"<e:"), mode="r+"))
 
     def _delete_file(self, run):
         save, files = self._pick(run)
         self._do((0, "remove", self._rng.choice(files)))
+        run.is_plain &= len(save.places) == 1
         if not self._files(run, save):
             self._remove(run, save)
 
@@ -310,7 +325,7 @@ class Case:
                 save for save in series if any(p.endswith(TENSORS) for p in self._files(run, save))
             ]
             kept = series[-KEEP if run.in_order else -1 :] + self._named(run)
-            sure = run.in_order and run.alone and run.habit.kind.startswith("step")
+            sure = run.in_order and run.alone and run.is_plain and run.habit.kind.startswith("step")
             for save in run.saves:
                 tops = [f"{run.path}/{place}" for place in save.places]
                 own = {path for path in rest if any(f"{path}/".startswith(f"{top}/") for top in tops)}
