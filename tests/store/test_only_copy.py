@@ -102,7 +102,8 @@ def test_what_a_later_writer_deleted_is_not_hoarded(old, new_node, primary):
     other.umount()
     other("heal")
     old.mount()
-    assert not old.set_aside() and not old.hot_file(ONLY_HERE["notes.txt"])
+    eventually(lambda: not old.hot_file(ONLY_HERE["notes.txt"]))
+    assert not old.set_aside()
     assert old.hot_file(weights(2)), "what the remote still has stays hot"
 
 
