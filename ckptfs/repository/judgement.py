@@ -41,6 +41,8 @@ class Evidence(Struct, omit_defaults=True):
     """Of a run's latest generation: the jobs that last changed the run's own names and pointers."""
     proof: str | None = None
     """Why it cannot load."""
+    torn: list[bytes] = field(default_factory=list)
+    """The files that are cut short, if the rest would load without them. They may be no part of the save."""
     lacks: str | None = None
     """What its layout expects and it does not have."""
     lacks_commit: bool = False

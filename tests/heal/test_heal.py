@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+from support.mounts import eventually
 from support.runs import Run, weights
 
 from ckptfs.catalog.locks import Lock
@@ -101,6 +102,26 @@ def test_a_file_that_a_child_holds_past_its_save_mixes_no_saves(run, held, more)
     with run.unchanged():
         assert run.heal() == ""
     assert run.states() == {"last": "durable"}
+
+
+def test_a_file_that_was_sealed_late_does_not_shift_where_later_saves_begin(run):
+    with run.store.catalog.lock(Lock.SURVEY):
+        run.save("last", 1)
+        run.write("last/model.safetensors", weights("model 2"))
+        with open(run / "last/optimizer.safetensors", "wb") as file:
+            file.write(weights("optimizer 2"))
+            child = os.dup(file.fileno())
+        run.write("last/model.safetensors", weights("model 3"))
+        os.close(child)
+        eventually(lambda: not run.store.catalog.tree.at_work())
+        run.write("last/optimizer.safetensors", weights("optimizer 3"))
+    run.sync()
+    with run.store.catalog.lock(Lock.SURVEY):
+        for seed in (4, 5):
+            run.save("last", seed)
+        whole = run.files()
+        run.write("last/model.safetensors", b"")
+    assert "Brought back last" in run.heal() and run.files() == whole
 
 
 def test_a_save_by_renames_into_one_directory_is_kept_before_anybody_has_looked(run):

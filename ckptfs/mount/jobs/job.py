@@ -30,9 +30,12 @@ class Writer:
     watch: Watch | None
     """None for the processes that are out of sight, which count as one writer."""
     last_call: int = 0
+    only_logs: bool = True
+    """Then its failure says nothing of any save. A monitor is usually ended with a signal."""
 
-    def calls(self) -> Origin:
+    def calls(self, *, logs: bool) -> Origin:
         """Note a call that writes, and return its origin. A process may be another program by now."""
+        self.only_logs &= logs
         self.last_call = processes.ticks()
         return Origin(self.job, self.pid, Mark.COPIED.value * (processes.program(self.pid) in _COPIERS))
 
@@ -60,6 +63,8 @@ class LiveJob:
         ended = [(each, each.watch) for each in self.writers.values() if each.watch and each.watch.poll()]
         for writer, watch in ended:
             del self.writers[writer.pid]
+            if writer.only_logs:
+                continue
             self.lost_track |= watch.succeeded is None
             if watch.succeeded is False and self.failed_at is None:
                 self.failed_at = writer.last_call

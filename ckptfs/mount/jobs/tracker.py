@@ -36,7 +36,7 @@ class Tracker:
             store.catalog, lambda fd: self._events.register(fd, select.EPOLLIN | select.EPOLLET)
         )
         self._threads: dict[int, Writer] = {}
-        self._newcomers: deque[tuple[int, Callable[[Origin | None], None]]] = deque()
+        self._newcomers: deque[tuple[int, Callable[[Origin | None], None], bool]] = deque()
         self._commands: dict[int, socket.socket] = {}
         self._runs: dict[int, Run] = {}
         self._unmounted, self._finished = False, threading.Event()
@@ -53,16 +53,16 @@ class Tracker:
             log.warning("`ckptfs run` cannot tell this mount how its job ends: %s.", error.strerror)
         Supervisor("jobs", retry_seconds=0.1).repeat(self._step)
 
-    def identify(self, thread: int, then: Callable[[Origin | None], None]) -> None:
+    def identify(self, thread: int, then: Callable[[Origin | None], None], *, logs: bool = False) -> None:
         """Call `then` with the origin of a thread that is about to write, once the catalog has its job.
 
         This never waits. For a thread that is not known yet, `then` is called later.
         """
         writer = self._threads.get(thread)
         if writer and (writer.pid == thread or processes.has_thread(writer.pid, thread)):
-            then(writer.calls())
+            then(writer.calls(logs=logs))
         else:
-            self._newcomers.append((thread, then))
+            self._newcomers.append((thread, then, logs))
             self._ring()
 
     def finish(self) -> None:
@@ -89,15 +89,15 @@ class Tracker:
         )
         found: dict[int, Writer] = {}
         with ExitStack() as answers:
-            for thread, then in newcomers:
-                answers.callback(self._answer_writer, found, thread, then)
+            for newcomer in newcomers:
+                answers.callback(self._answer_writer, found, *newcomer)
             heard = [self._hear(fd, answers) for fd in ready if fd in self._commands]
             ended = [job for job in roster.jobs if job.poll()]
             if ended or heard or len(self._threads) > _MAX_THREADS:
                 self._threads.clear()
             if endings.SETTLE in heard:
                 roster.note_idle()
-            for thread, _ in newcomers:
+            for thread, *_ in newcomers:
                 found[thread] = roster.writer(thread)
             roster.record(unmounted=unmounted)
             self._threads |= found
@@ -110,8 +110,10 @@ class Tracker:
         return 0
 
     @staticmethod
-    def _answer_writer(found: dict[int, Writer], thread: int, then: Callable[[Origin | None], None]) -> None:
-        then(found[thread].calls() if thread in found else None)
+    def _answer_writer(
+        found: dict[int, Writer], thread: int, then: Callable[[Origin | None], None], logs: bool
+    ) -> None:
+        then(found[thread].calls(logs=logs) if thread in found else None)
 
     def _hear(self, fd: int, answers: ExitStack) -> bytes:
         """Act on a command's message, and return it. It is empty if the command has gone."""

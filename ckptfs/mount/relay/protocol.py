@@ -9,6 +9,7 @@
 """
 
 import os
+import re
 from struct import Struct
 
 from ckptfs.catalog.handles import HOT_SHIFT
@@ -42,6 +43,8 @@ OPEN_DIRECT_IO, OPEN_NOFLUSH, OPEN_PARALLEL_WRITES, OPEN_PASSTHROUGH = 1, 1 << 5
 BACKING_OPEN, BACKING_CLOSE = 0x4010E501, 0x4004E502
 BACKING_MAP = Struct("=iIQ")
 
+_UNLINK = 10
+_LOG = re.compile(rb"\.(log|out|err|csv|jsonl)\0$|\.tfevents\.")
 WRITE_CACHE = 1
 MAX_IO = 1 << 20
 ASK_TO_WRITE = 1
@@ -79,6 +82,13 @@ def writes(opcode: int, request: bytearray) -> bool:
         return opcode in _NAMING
     flags = U32.unpack_from(request, IN_HEADER.size)[0]
     return bool(flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC if opcode == OPEN else _SET_SIZE))
+
+
+def is_about_a_log(opcode: int, request: bytearray) -> bool:
+    """Say whether a request that writes only creates, removes or appends to a log."""
+    if opcode == OPEN:
+        return bool(U32.unpack_from(request, IN_HEADER.size)[0] & os.O_APPEND)
+    return opcode in (CREATE, _UNLINK) and _LOG.search(request, IN_HEADER.size) is not None
 
 
 def widen_init(request: bytes, reply: bytes, *, passthrough: bool) -> tuple[bytes, int]:

@@ -146,7 +146,8 @@ class Relay:
         if opcode in (fuse.FLUSH, fuse.RELEASE):
             self._describe_close(opcode, message, pid)
         if fuse.writes(opcode, message):
-            self._tracker.identify(pid, partial(self._send, opcode, unique, node, message, pid))
+            send = partial(self._send, opcode, unique, node, message, pid)
+            self._tracker.identify(pid, send, logs=fuse.is_about_a_log(opcode, message))
         else:
             self._send(opcode, unique, node, message, pid, None)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from ckptfs.errors import Damaged, ReadFailed
+from ckptfs.formats import structure_fault
 from ckptfs.linux.processes import is_alive
 from ckptfs.repository.evidence import UNWATCHED, Ending, Job, Mark
 from ckptfs.repository.generation import Generation
@@ -62,6 +63,7 @@ def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation)
     nodes = listing(store, reader, new.files)
     try:
         found, files = layouts.inspect(found_of(new), nodes), _without_proven_marks(new, nodes)
+        torn = _only_torn(layouts, new, nodes) if found.fault else []
     except ReadFailed:
         return replace(new, facts=replace(new.facts, fault=FaultCode.UNREADABLE.value))
     except Damaged as error:
@@ -75,12 +77,25 @@ def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation)
         new.evidence,
         files=files,
         proof=found.fault,
+        torn=torn,
         lacks=found.lacks,
         lacks_commit=found.lacks_commit,
         has_optimizer=found.has_optimizer,
         foreign=found.foreign,
     )
     return replace(new, facts=facts, evidence=evidence)
+
+
+def _only_torn(layouts: Layouts, generation: Generation, nodes: Listing) -> list[bytes]:
+    """Return the files of a directory that are cut short, if nothing else in it needs them or is at fault."""
+    names = (os.fsdecode(name) for name, file in generation.evidence.files.items() if name and file.tensors)
+    torn = {name for name in names if structure_fault(name, nodes[name].read, nodes[name].size)}
+    rest = {name: node for name, node in nodes.items() if name not in torn}
+    return (
+        sorted(map(os.fsencode, torn))
+        if torn and not layouts.inspect(found_of(generation), rest).fault
+        else []
+    )
 
 
 def _without_proven_marks(generation: Generation, nodes: Listing) -> dict[bytes, File]:

@@ -120,28 +120,35 @@ def _ends_with(path: bytes, name: bytes) -> bool:
 def _freeze(
     store: Store, finder: Finder, found: Found, struck: Inode, *, only_for_more: bool = False
 ) -> None:
-    """With `only_for_more`, small files that were written again are no reason: they begin the next save."""
+    """With `only_for_more`, the file that is about to go is already kept."""
     catalog, root = store.catalog, os.fsencode(found.path)
     _capture_closed(store, root, but=struck.id)
     sighting = finder.sight(found)
     scaffolding = drafts.drafts_among(sighting.versions())
     sighting.files = {name: entry for name, entry in sighting.files.items() if name not in scaffolding}
     sighting.writing = {name for name in sighting.writing if not contents.is_extra(os.fsdecode(name))}
-    names = [name for name, version in sighting.versions().items() if name and version == struck.version]
-    if any(contents.holds_tensors(os.fsdecode(name), struck.size) for name in names):
-        _note_look(store, root + b"/", max(sighting.versions().values()))
-    unkept = {name: v for name, v in sighting.versions().items() if not _is_kept(store, name, v)}
-    if unkept and only_for_more:
-        keeper = catalog.generations.having([struck.version or 0])[-1]
-        sizes = {version.id: version.size for version in catalog.versions.among(unkept.values())}
-        unkept = {
-            name: version
-            for name, version in unkept.items()
-            if name not in keeper.files or contents.holds_tensors(os.fsdecode(name), sizes[version])
-        }
-    if unkept:
-        sighting.files |= _rest_of_save(store, struck, root, sighting.versions())
-        catalog.generations.save(sighting.generation(now := catalog.tick(), State.FROZEN, now))
+    now = sighting.versions()
+    unkept = {name: version for name, version in now.items() if not _is_kept(store, name, version)}
+    rest = _rest_of_save(store, struck, root, now) if unkept else {}
+    sighting.files |= rest
+    names, looked = (os.fsdecode(name) for name in now if name and now[name] == struck.version), None
+    if not rest and any(contents.holds_tensors(name, struck.size) for name in names):
+        looked = _note_look(store, root + b"/", max(now.values()))
+    if unkept and (not only_for_more or _has_more(store, struck, unkept, is_first_loss=looked is not None)):
+        catalog.generations.save(sighting.generation(number := catalog.tick(), State.FROZEN, number))
+
+
+def _has_more(store: Store, struck: Inode, unkept: dict[bytes, int], *, is_first_loss: bool) -> bool:
+    """Whether a save has files besides those of the generation that keeps the file that is about to go.
+
+    Files that were written again belong to the next save, except for tensors before that is known to begin.
+    """
+    keeper = store.catalog.generations.having([struck.version or 0])[-1]
+    sizes = {version.id: version.size for version in store.catalog.versions.among(unkept.values())}
+    again = (name for name in unkept if name in keeper.files)
+    if any(contents.holds_tensors(os.fsdecode(name), sizes[unkept[name]]) for name in again):
+        return is_first_loss
+    return not unkept.keys() <= keeper.files.keys()
 
 
 def _rest_of_save(store: Store, inode: Inode, root: bytes, now: dict[bytes, int]) -> dict[bytes, Entry]:

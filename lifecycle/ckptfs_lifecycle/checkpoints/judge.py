@@ -5,7 +5,9 @@ a save was finished.
 """
 
 import os
+from collections import Counter
 from collections.abc import Sequence
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,7 +20,7 @@ from ckptfs_lifecycle.checkpoints import drafts
 from ckptfs_lifecycle.checkpoints.jobs import PHRASES, Jobs
 from ckptfs_lifecycle.checkpoints.saves import Save, Writer, saves_in, writers_of
 from ckptfs_lifecycle.checkpoints.timeline import Change, Timeline, in_order, next_stage
-from ckptfs_lifecycle.layouts.contents import is_optimizer
+from ckptfs_lifecycle.layouts.contents import is_training_state
 
 COMPARED = 3
 """A save is compared with this many finished ones before it."""
@@ -74,19 +76,22 @@ def judge(history: Sequence[Generation]) -> dict[int, Judgement]:
 def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
     own, earlier = change.own, timeline.earlier(save, change)
     models = _models(earlier)
+    usual = _usual_files(models)
+    if save.has_step_name and usual and save.forms(own).isdisjoint(models[0].forms(usual)):
+        own = {**change.fresh, **own}  # To add a file to what a crash left is not to save it again.
     tensors = sorted((file for file in own.values() if file.tensors), key=lambda file: file.serial)
     writers = writers_of(own.values())
     regular = _regular_writers(earlier, writers)
     team = {file.job for file in tensors or own.values()} or set(save.evidence.removers.values())
     team |= {job for job, _ in regular}
     ending, is_over = timeline.jobs.ending(team), timeline.jobs.are_over(team)
-    if proof := next((g.evidence.proof for g in save.members if g.evidence.proof), None):
+    if proof := save.proof(own):
         return _Ruling(Verdict.BROKEN, proof, ending, is_over)
 
     failed = [name for name, file in own.items() if file.marks & Mark.WRITE_FAILED]
     left_open = [name for name, file in own.items() if file.marks & Mark.LEFT_OPEN]
     unfilled = [name for name, file in own.items() if file.marks & Mark.UNFILLED]
-    usual, written = _usual_files(models), save.forms(own)
+    written = save.forms(own)
     missing = [name for name in usual if written.isdisjoint(models[0].aliases(name))]
     lacks = None if any(model.evidence.lacks for model in models) else save.evidence.lacks
     is_open, stage = save.first.facts.writing, next_stage(save, team)
@@ -133,17 +138,18 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
     editors = {file.job for file in fresh.values()} | {_remover(save, name) for name in gone}
     ending = timeline.jobs.ending(editors) if editors else base.evidence.ending
     is_over = timeline.jobs.are_over(editors)
-    if save.evidence.proof:
-        return _Ruling(Verdict.BROKEN, save.evidence.proof, ending, is_over)
+    models = _models(timeline.earlier(save, change))
+    needed = [name for name in fresh if name in base.files or (models and _all_wrote(models, save, name))]
+    if proof := save.proof(needed):
+        return _Ruling(Verdict.BROKEN, proof, ending, is_over)
 
-    if models := _models(timeline.earlier(save, change)):  # What the others do without was no part of it.
-        gone = [name for name in gone if all(base.aliases(name) & model.wrote_forms for model in models)]
+    gone = [name for name in gone if _all_wrote(models, base, name)]
     trains = any(timeline.wrote_tensors_after(editors, 0))
     went_on = all(timeline.wrote_tensors_after(editors, max(e.ctime for e in save.first.files.values())))
     crashed = ending in (Ending.FAILED, Ending.LOST) or (trains and ending.is_bad)
-    is_slimmed = all(map(is_optimizer, gone)) and not (trains and timeline.is_last_whole(base))
+    is_slimmed = all(map(is_training_state, gone)) and not (trains and timeline.is_last_whole(base))
     rewritten = [name for name in fresh if name in base.files]
-    begins_save = trains and not save.has_step_name and not ending.is_good
+    begins_save = trains and not save.has_step_name and not (ending.is_good or went_on)
     doubts = [
         *(f"{name} was written again" for name in rewritten if begins_save and name != _marker([base])),
         *(
@@ -159,27 +165,35 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
     if not base.finished:
         ruling = _rule_on_save(timeline, save, change)
         return ruling._replace(final=ruling.final and is_over)
-    if trains and not (went_on or ending.is_good) and (needed := [n for n in gone if not is_optimizer(n)]):
-        return _Ruling(
-            Verdict.FINISHED, f"it was finished, but {needed[0]} was deleted", ending, is_over, True
-        )
+    if trains and not (went_on or ending.is_good) and (lost := [n for n in gone if not is_training_state(n)]):
+        return _Ruling(Verdict.FINISHED, f"it was finished, but {lost[0]} was deleted", ending, is_over, True)
     reason = "it was finished, and has been edited since" if editors else "it was finished"
     return _Ruling(Verdict.FINISHED, reason, ending, is_over or went_on)
 
 
 def _models(earlier: Sequence[Save]) -> list[Save]:
     """Return the saves to compare with: the last finished ones, or else those with nothing against them."""
-    return ([old for old in earlier if old.finished] or [old for old in earlier if old.whole])[:COMPARED]
+    found = [old for old in earlier if old.finished] or [old for old in earlier if old.whole]
+    saves_by = Counter(job for old in earlier for job in {job for job, _ in old.writers})
+
+    def is_revision(old: Save, before: Save) -> bool:
+        """Whether a job only once wrote a part of a fixed name's files, as a converter does."""
+        is_part = not old.has_step_name and old.wrote_forms < before.wrote_forms
+        return is_part and all(saves_by[job] == 1 for job, _ in old.writers)
+
+    return list(
+        islice((a for a, b in zip_longest(found, found[1:]) if not (b and is_revision(a, b))), COMPARED)
+    )
 
 
 def _usual_files(models: Sequence[Save]) -> list[str]:
     """Return the files that all these saves wrote, by their names in the first."""
-    return [
-        name
-        for name in (models[0].wrote if models else ())
-        if not any(model.wrote_forms.isdisjoint(models[0].aliases(name)) for model in models[1:])
-        and not drafts.is_lock(name)
-    ]
+    wrote = models[0].wrote if models else ()
+    return [name for name in wrote if _all_wrote(models, models[0], name) and not drafts.is_lock(name)]
+
+
+def _all_wrote(models: Sequence[Save], save: Save, name: str) -> bool:
+    return all(save.aliases(name) & model.wrote_forms for model in models)
 
 
 def _marker(models: Sequence[Save]) -> str | None:

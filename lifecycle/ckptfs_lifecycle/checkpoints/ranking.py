@@ -132,10 +132,12 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
         every = in_history(catalog.generations.in_run(run))
         whole, good = [g for g in checkpoints(every) if g.whole], partial(is_good, catalog, run=every)
         shown = {g.path for g in every if g.visible}
+        latest = (g.facts.step for g in sorted(whole, key=by_time, reverse=True) if g.facts.step is not None)
+        last_steps = list(dict.fromkeys(latest))[:2]  # One series may be a step behind another.
         groups = [whole] + [
             series
             for series in in_series(whole)
-            if any((g.path in shown or g.facts.step is not None) and good(g) for g in series)
+            if any((g.path in shown or g.facts.step in last_steps) and good(g) for g in series)
         ]
         torn = {g.path for g in every if g.state is State.PARTIAL or (g.visible and _may_fall(g))}
         groups += [[g for g in whole if g.path == path and not g.visible] for path in torn]
@@ -187,11 +189,21 @@ def overwritten(history: list[Generation]) -> Generation | None:
         or not (before := next(earlier, None))
     ):
         return None
-    if not was_replaced_by(before, torn.evidence.jobs or [before.evidence.deleted_by]):
+    if was_made_anew(before, torn) or not was_replaced_by(
+        before, torn.evidence.jobs or [before.evidence.deleted_by]
+    ):
         return None
     now = torn.versions()
     rewritten = any(now.get(name, version) != version for name, version in before.versions().items())
     return before if rewritten or torn.facts.writing else None
+
+
+def was_made_anew(gone: Generation, new: Generation) -> bool:
+    """Whether a step's checkpoint had been deleted before `new` took its name, as opposed to overwritten."""
+    top, now = gone.files[b""], new.files.get(b"")
+    is_other = gone.evidence.deleted_by or (now and top.atime != now.atime)
+    shares = not gone.versions().items().isdisjoint(new.versions().items())
+    return bool(gone.path == new.path and "*" in gone.facts.series and is_other and not shares)
 
 
 def was_replaced_by(gone: Generation, jobs: Collection[int]) -> bool:

@@ -28,6 +28,8 @@ def resume_point(
         return None
     best = max(_fitness(g, heads) for g in heads)
     heads = [g for g in heads if _fitness(g, heads) == best]
+    furthest = max((g.facts.step or 0 for g in heads if not _has_time_of_copy(g)), default=-1)
+    heads = [g for g in heads if not _has_time_of_copy(g) or (g.facts.step or 0) > furthest]
     newest = max(heads, key=ranking.by_time)
     in_run = [g for each in series for g in each if g.run == newest.run]
     if (pointed := _pointed_to(store, in_run)) and fits(pointed):

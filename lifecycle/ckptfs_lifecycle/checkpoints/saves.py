@@ -6,13 +6,12 @@ several of those may be one save.
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from ckptfs.model import split
-from ckptfs.repository.evidence import Mark
 from ckptfs.repository.generation import Generation
 from ckptfs.repository.judgement import Evidence, File
 from ckptfs_lifecycle.checkpoints import drafts
@@ -67,6 +66,18 @@ class Save:
     @cached_property
     def content(self) -> frozenset[int]:
         return frozenset(file.serial for file in self.files.values())
+
+    def proof(self, needed: Container[str]) -> str | None:
+        """Say why it cannot load. A file that is cut short counts only if it is `needed`."""
+        known = (g.evidence for g in self.members)
+        return next(
+            (
+                e.proof
+                for e in known
+                if e.proof and (not e.torn or any(os.fsdecode(n) in needed for n in e.torn))
+            ),
+            None,
+        )
 
     def aliases(self, name: str) -> set[str]:
         """Return the forms in which another save may have this file: as it is, or for its own step."""
@@ -138,15 +149,16 @@ def _loose_saves(generations: list[Generation], jobs: Jobs) -> Iterator[Save]:
     renamed = _renamed(files)
     families = defaultdict[Hashable, list[Save]](list)
     by_id: dict[int, Save] = {}
-    overwritten: set[bytes] = set()
+    times = Counter((g.path, file.job) for file, g in files if g.id not in renamed)
+    sizes = Counter(g.evidence.save for _, g in files if g.evidence.final and g.evidence.save)
+    repeated = {path for (path, _), count in times.items() if count > 1}
+    repeated |= {g.path for _, g in files if sizes[g.evidence.save] > 1}
     for file, g in files:
         name, series = os.fsdecode(split(g.path)[1]), g.facts.series
         family, step = names.family(name), names.parse(name).step
-        # Nothing ties a new name to the files before it, so its being torn must not undo them.
-        is_tied = step is not None or family.shard_of or contents.is_optimizer(name) or g.path in overwritten
-        is_torn = g.evidence.proof or file.marks & ~Mark.COPIED
-        overwritten.add(g.path)
-        if g.id in renamed or (is_torn and not is_tied):
+        # Under fixed names, only their words or a job's writing them again and again ties files together.
+        is_tied = step is not None or family.shard_of or names.is_role(name) or g.path in repeated
+        if g.id in renamed or not is_tied:
             yield Save([g], g.path, {series: file}, (file.serial, g.id))
             continue
         saves = families[g.run, family.key, step]

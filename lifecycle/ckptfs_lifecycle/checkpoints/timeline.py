@@ -26,7 +26,7 @@ class Change(NamedTuple):
     own: Files
     """The files that count as written by this save."""
     is_edit: bool
-    """No tensors are new, so it is its base with small changes."""
+    """It has all the tensors that its base had, except for any that were deleted."""
     is_revision: bool = False
     """Some of its base's tensors were replaced or added to later, by what was not that save."""
 
@@ -92,7 +92,8 @@ class Timeline:
         save.wrote = [now.get(base.files[n].serial, n) if n in base.files else n for n in base.wrote]
         save.id, save.saved_at = base.id, base.saved_at
         is_added_to = survivors == len(base.files)
-        return Change(base, fresh, left | own if is_added_to or not tensors else own, not tensors, True)
+        is_edit = not tensors or (is_added_to and base.finished)
+        return Change(base, fresh, left | own if is_added_to or not tensors else own, is_edit, True)
 
     def _is_in_team(self, file: File, last: File) -> bool:
         """Leave out what an earlier job left in a crash, and what a later one that wrote no tensors added."""

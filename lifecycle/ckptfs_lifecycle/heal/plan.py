@@ -40,6 +40,7 @@ def plan_healing(run: Run, *, after_read: bool = False) -> HealPlan:
         left += _heal_series(run, series, plan, after_read=after_read)
     if rest := _rest_of_saves(run, plan):
         return plan_healing(run._replace(unfit={**run.unfit, **rest}), after_read=after_read)
+    plan.bring_back |= _deleted_with(run, plan)
     left = [g for g in left if g.whole]
     there = set(run.names) - {split(g.path)[1] for g in plan.set_aside}
     # A torn `last.ckpt` was a copy of the newest checkpoint. With no version before it, make that copy.
@@ -72,7 +73,9 @@ def _heal_series(run: Run, series: list[Generation], plan: HealPlan, *, after_re
     spares, heads, vacated = run.spares(series), ranking.newest(sound), list[Generation]()
     for bad in suspect:
         is_unfit, jobs = bad.id in run.unfit, {*bad.evidence.jobs, *run.last_jobs}
-        spares = [g for g in spares if not _is_only_its_start(g, bad, series)]
+        spares = [
+            g for g in spares if not (_is_only_its_start(g, bad, series) or _is_abandoned(g, bad, sound))
+        ]
         wanted = [g for g in spares if is_unfit or ranking.was_replaced_by(g, jobs)]
         before = [g for g in wanted if g.path == bad.path][-1:]
         is_torn = ranking.overwritten([*before, bad]) is not None
@@ -146,6 +149,22 @@ def _rest_of_saves(run: Run, plan: HealPlan) -> dict[int, str]:
         for g in (run.generations if going else ())
         if g.evidence.save in going and g.visible and g.whole and g.id not in run.unfit and has_earlier(g)
     }
+
+
+def _deleted_with(run: Run, plan: HealPlan) -> dict[bytes, Generation]:
+    """Return the loose files that the same job deleted from a save of which another file comes back."""
+    saves = {g.evidence.save for path, g in plan.bring_back.items() if g.path == path and is_loose(g)} - {0}
+    spares = (g for g in run.spares(run.generations) if g.evidence.save in saves) if saves else ()
+    return {
+        g.path: g
+        for g in spares
+        if split(g.path)[1] not in run.names and ranking.was_replaced_by(g, run.last_jobs)
+    }
+
+
+def _is_abandoned(spare: Generation, bad: Generation, sound: list[Generation]) -> bool:
+    """Whether a job deleted a step's checkpoint to go back, and has since finished a save."""
+    return ranking.was_made_anew(spare, bad) and any(g.saved_at > spare.saved_at for g in sound)
 
 
 def _rotated_too_soon(

@@ -89,5 +89,7 @@ def _companions(run: Run, left: Sequence[Generation], set_aside: Sequence[Genera
         earlier = [g for g in left if name in g.evidence.companions and join(run.path, name) != g.path]
         if earlier and (bad or (run.crashed and not now)):
             to = max(earlier, key=ranking.by_time)
-            if not now.startswith(old := to.evidence.companions[name]) and not (bad and bad.path == to.path):
+            if not now.startswith(old := to.evidence.companions[name]) and not (
+                bad and (bad.path, bad.facts.step) == (to.path, to.facts.step)
+            ):
                 yield Repoint(name, "text", split(bad.path)[1] if bad else b"", to, old)

@@ -21,6 +21,7 @@ _OPTIMIZER = names.words(r"optim|optimizers?|opt_state|pdopt")
 _WEIGHTS = names.words(r"model|weights")
 _NEEDED = names.words(r"model|weights|params|optim|optimizer|scheduler|scaler|states?|ckpt|checkpoint")
 _TENSORFLOW_DATA = re.compile(r"\.data-\d{5}-of-\d{5}$")
+_RESUME_ONLY = names.words(r"scheduler|scaler|rng|random_states")
 _LARGE = 64 << 10
 _MAX_KEYS = 10_000
 
@@ -59,6 +60,11 @@ def is_payload(name: str, node: Node) -> bool:
 def proves_whole(name: str, node: Node) -> bool:
     """Whether the file's format shows that it is complete, even if its writer never closed it."""
     return node.kind == "file" and is_complete(name, node.read, node.size)
+
+
+def is_training_state(name: str) -> bool:
+    """Whether only a resume needs the file, so that people delete it to make a checkpoint smaller."""
+    return is_optimizer(name) or bool(_RESUME_ONLY.search(name) and not _WEIGHTS.search(name))
 
 
 def is_optimizer(name: str) -> bool:

@@ -150,6 +150,11 @@ def has_step_word(name: str) -> bool:
     return parse(name).word in (*_STEP_WORDS, *_EPOCH_WORDS, *SAVE_WORDS, "date")
 
 
+def is_role(name: str) -> bool:
+    """Whether a name says only which part of a training state the file holds, as `ema_model.pt` does."""
+    return not re.search("[a-zA-Z]", _ROLE.sub("", _TRIAL.sub("", _ALONE.sub("", _split(name)[0]))))
+
+
 def family(name: str) -> Family:
     """Say which other loose files of its run this one can be saved with."""
     masked = _SHARD.sub(lambda match: f"{match[1] or ''}#", TENSORFLOW.sub(".#", name))

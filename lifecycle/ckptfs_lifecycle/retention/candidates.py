@@ -30,16 +30,17 @@ def as_configured(layouts: Layouts, generation: Generation) -> Generation:
 def series_of(
     store: Store, run: bytes, shown: Sequence[Generation], protected: Mapping[bytes, tuple[str, ...]]
 ) -> list[list[Candidate]]:
-    layouts, series = Layouts(store.settings.layouts), defaultdict[str, list[Candidate]](list)
+    layouts, series = Layouts(store.settings.layouts), defaultdict[Hashable, list[Candidate]](list)
     known = [*shown, *_gone(store, run)]
+    settings, whole = steps.settings({_name(g) for g in known}), {g.path for g in known if g.whole}
     for g in shown:
         facts, good = g.facts, ranking.is_good(store.catalog, g, known)
-        series[facts.series].append(
+        series[facts.series, *settings.get(_name(g), ())].append(
             Candidate(
                 *(os.fsdecode(g.path), facts.step, g.saved_at / 1e9, facts.size, facts.metrics, good),
                 protected=protected[g.path],
                 weights_only=g.run != run,
-                may_be_good=not g.whole and _may_load(g),
+                may_be_good=not g.whole and (g.path in whole or _may_load(g)),
                 save=_save_of(layouts, g),
             )
         )

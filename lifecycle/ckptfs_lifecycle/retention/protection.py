@@ -15,7 +15,7 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.pointing import Links, pointers_in, reached_by
 from ckptfs_lifecycle.layouts import Node
-from ckptfs_lifecycle.layouts.contents import json_object
+from ckptfs_lifecycle.layouts.contents import is_optimizer, json_object
 from ckptfs_lifecycle.layouts.frameworks import ray
 from ckptfs_lifecycle.layouts.pointer_files import may_be_text_pointer
 from ckptfs_lifecycle.publish.open_files import still_open
@@ -62,6 +62,8 @@ def protections(
             reasons[g.path].append("newest durable")
         for g in ranking.newest(good):
             reasons[g.path].append("newest good")
+        for g in ranking.newest(g for g in good if any(map(is_optimizer, g.evidence.wrote)))[-1:]:
+            reasons[g.path] += [] if reasons[g.path] else ["newest saved with an optimizer"]
         # Each save names the best so far, often itself. Only the saves that a job could resume from count.
         best += [
             name for g in durable + ranking.newest(good) + ranking.newest(series) for name in g.facts.best

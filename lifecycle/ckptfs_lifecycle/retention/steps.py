@@ -6,7 +6,8 @@ only on evidence, and otherwise keeps the whole series.
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -41,7 +42,9 @@ def counts_steps(series: Sequence[Saved], records_step: Callable[[str], bool]) -
     by_number = {names.parse(each.name).step or 0: each for each in series}
     numbers = sorted(by_number)
     like_ranks = series[-1].is_file and parsed.word in names.SAVE_WORDS and numbers[:2] == [0, 1]
-    if names.has_step_word(name) and not like_ranks:
+    jobs = [job for each in series for job in each.jobs]
+    like_job_ids = numbers[0] > 9999 and numbers[0] % 100 and len(set(jobs)) == len(jobs) > 1
+    if names.has_step_word(name) and not (like_ranks or (like_job_ids and parsed.word in names.SAVE_WORDS)):
         return True
     if not names.IDENTITY_WORDS.search(name):
         for a, b, c in zip(numbers, numbers[1:], numbers[2:], strict=False):
@@ -49,6 +52,24 @@ def counts_steps(series: Sequence[Saved], records_step: Callable[[str], bool]) -
                 return True
     # One shard's number can equal the step by chance, but two cannot.
     return len(numbers) > 1 and all(records_step(by_number[number].name) for number in numbers[-2:])
+
+
+def settings(known: Collection[str]) -> dict[str, list[str]]:
+    """Return the numbers in each name that are settings, such as `bs=64`, and so tell a sweep's runs apart.
+
+    They are no metrics by their names, and several saves have the same value.
+    """
+    parsed = {name: names.parse(name) for name in known}
+    values = {
+        name: [f"{key}={value}" for key, value in each.metrics.items() if not names.METRIC_WORDS.search(key)]
+        for name, each in parsed.items()
+    }
+    uses = Counter((parsed[name].series, value) for name in known for value in values[name])
+    keys = {(series, value.partition("=")[0]) for (series, value), count in uses.items() if count > 1}
+    return {
+        name: [v for v in values[name] if each.step is None or (each.series, v.partition("=")[0]) in keys]
+        for name, each in parsed.items()
+    }
 
 
 def _are_idle_between(saves: list[Saved]) -> bool:
