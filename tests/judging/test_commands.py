@@ -32,6 +32,7 @@ RESUMES = {
     "pointer-turned-back": ([trainer(10, 20) + pointing_at(20), pointing_at(10)], "checkpoint-10"),
     "killed-between-files": ([[*trainer(10, 20), *trainer(30)[:13], DIE]], "checkpoint-20"),
 }
+QUICK = ("an-export-beside", "gone-back")
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,9 @@ def resumes(tmp_path_factory):
         yield stage
 
 
-@pytest.mark.parametrize("name", RESUMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in RESUMES]
+)
 def test_latest_status_drill_and_the_api_agree(resumes, name):
     require_answer(resumes.node, f"{name}/run", RESUMES[name][1])
 

@@ -9,6 +9,8 @@ from support.judging import frameworks as jobs
 from support.judging.answers import require_answer
 from support.judging.stage import differences, lines_about, staged, tree
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run_job():
@@ -34,7 +36,6 @@ def require_left_alone(stage):
         assert set(stage.node.states().values()) == {"durable"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "newest"),
     [(jobs.trainer_on_each_node, "checkpoint-4"), (jobs.deepspeed_on_each_node, "global_step3")],
@@ -49,7 +50,6 @@ def test_a_node_with_its_own_volume_keeps_its_part_of_each_save(tmp_path, run_jo
             assert stage.node.json("latest", "run")["path"] == f"run/{newest}"
 
 
-@pytest.mark.slow
 def test_deepspeed_resumes_from_what_ds_to_universal_wrote(stage, run_job):
     run_job(jobs.deepspeed, stage.dir / "run")
     run_job(jobs.ds_to_universal, stage.dir / "run/global_step3")
@@ -57,7 +57,6 @@ def test_deepspeed_resumes_from_what_ds_to_universal_wrote(stage, run_job):
     run_job(jobs.deepspeed_from_universal, stage.dir / "run", 3)
 
 
-@pytest.mark.slow
 def test_lightning_does_not_write_through_a_link_in_place_of_a_deleted_last_ckpt(stage, run_job):
     run_job(jobs.lightning, run := stage.dir / "run", 4)
     shell("rm", run / "last.ckpt")
@@ -69,14 +68,12 @@ def test_lightning_does_not_write_through_a_link_in_place_of_a_deleted_last_ckpt
     assert not (run / "last.ckpt").is_symlink()
 
 
-@pytest.mark.slow
 def test_the_final_model_of_dcps_hugging_face_writer_stays(stage, run_job):
     run_job(jobs.dcp_with_a_final_export, run := stage.dir / "run")
     assert len(list(run.glob("step-30/model-*.safetensors"))) == 2
     require_left_alone(stage)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("rsync"), reason="needs rsync")
 def test_checkpoints_that_rsync_brought_in_are_whole(stage, run_job, tmp_path):
     run_job(jobs.trainer, tmp_path / "elsewhere", 6)
@@ -90,7 +87,6 @@ def test_checkpoints_that_rsync_brought_in_are_whole(stage, run_job, tmp_path):
     require_left_alone(stage)
 
 
-@pytest.mark.slow
 def test_the_trainer_resumes_from_latest_after_save_model(stage, run_job):
     run_job(jobs.trainer, run := stage.dir / "run", 4, export=True)
     assert (run / "model.safetensors").exists()
@@ -99,7 +95,6 @@ def test_the_trainer_resumes_from_latest_after_save_model(stage, run_job):
     run_job(jobs.trainer, run, 5, resume=stage.node("latest", run).stdout.rstrip("\n"))
 
 
-@pytest.mark.slow
 def test_after_going_back_the_branch_that_was_saved_last_counts(stage, run_job):
     run_job(jobs.trainer, run := stage.dir / "run", 8)
     run_job(jobs.trainer, run, 3, resume=run / "checkpoint-2")

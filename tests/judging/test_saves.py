@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from support.judging.saves import FINISHED, KILLED, PRUNED, rounds
-from support.judging.stage import MODES, differences, staged, tree
+from support.judging.stage import differences, staged, tree
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def on_a_plain_disk(tmp_path_factory):
     return {name: tree(top / name) for name in FINISHED}
 
 
-@pytest.fixture(scope="module", params=MODES)
+@pytest.fixture(scope="module", params=["mount", pytest.param("run", marks=pytest.mark.slow)])
 def mode(request):
     return request.param
 

@@ -190,6 +190,7 @@ class Case:
 
     def _note_rewrite(self, run, save, paths):
         """Writing all the tensors of an old save again may be an edit, or going back to that step."""
+        run.is_plain &= len(save.places) == 1
         if save is not run.saves[-1] and {p for p in self._files(run, save) if p.endswith(TENSORS)} <= set(
             paths
         ):
@@ -324,7 +325,8 @@ class Case:
             with_tensors = [
                 save for save in series if any(p.endswith(TENSORS) for p in self._files(run, save))
             ]
-            kept = series[-KEEP if run.in_order else -1 :] + self._named(run)
+            newest = series[-KEEP:] if run.in_order else series[-1:] if run.is_plain else []
+            kept = newest + self._named(run)
             sure = run.in_order and run.alone and run.is_plain and run.habit.kind.startswith("step")
             for save in run.saves:
                 tops = [f"{run.path}/{place}" for place in save.places]
