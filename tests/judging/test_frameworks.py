@@ -104,9 +104,11 @@ def test_after_going_back_the_branch_that_was_saved_last_counts(stage, run_job):
     assert {"checkpoint-2", "checkpoint-3"} <= set(os.listdir(run))
 
 
-def test_both_of_megatron_bridges_pointers_are_turned(stage, run_job):
-    run_job(jobs.megatron_bridge, run := stage.dir / "run")
-    shell("truncate", "--size", "5000", run / "iter_0000300/__0_0.distcp")
+def test_both_of_megatron_bridges_pointers_are_turned(stage, run_job, tmp_path):
+    """It is damaged before it arrives, or else healing would bring back the shard as it was."""
+    run_job(jobs.megatron_bridge, source := tmp_path / "elsewhere")
+    os.truncate(source / "iter_0000300/__0_0.distcp", 5000)
+    shell("cp", "-a", source, stage.dir / "run")
     stage.node.umount()
     for node in (stage.twin(), stage.node):
         node.mount()
