@@ -313,7 +313,7 @@ def test_an_unmount_and_a_crash(node):
                 os.write(fd, b"x")
                 node.clear()
         node.mount()
-        expected = {"idle": Ending.IDLE, "detached": Ending.DETACHED, "closed": Ending.LOST}
+        expected = {"idle": Ending.WELL, "detached": Ending.DETACHED, "closed": Ending.LOST}
         assert {name: ending(mount, node / name) for name in expected} == expected
         assert processes.is_alive(job(mount, node / "detached").process)
         assert [origin(mount, node / name).marks for name in ("closed", "unclosed")] == [0, Mark.LEFT_OPEN]
