@@ -81,6 +81,18 @@ CASES = {
         ],
         {"best/config.json": "edited"},
     ),
+    "a-sweep-in-one-job": (
+        [again("a/last", (1, 2)) + save("a/last", 3, "model.pt") + again("b/last", (1, 2)) + [DIE]],
+        {"a/last/model.pt": "3"},
+    ),
+    "other-names-in-latest": (
+        [again("latest", (1, 2), "net.pth", "meta.json") + save("latest", 3, "net.pth") + [DIE]],
+        {"latest/net.pth": "2", "latest/meta.json": "2"},
+    ),
+    "half-a-rotation-of-ranks": (
+        [save(".", 10, "step_10_rank0.pt", "step_10_rank1.pt"), [*remove("step_10_rank0.pt"), DIE]],
+        {"step_10_rank0.pt": "10"},
+    ),
     "slimmed-by-a-notebook": (
         [
             save("step_10", 10, "scheduler.pt", *PAIR),

@@ -107,7 +107,9 @@ def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
             went_on = not stage and timeline.wrote_after(save, max(f.serial for f in own.values()), who)
         else:
             went_on = not unfilled and any(file.serial not in stage.content for file in tensors)
-        if all_closed and went_on:
+        if all_closed and (
+            went_on or (not (stage or regular - writers_of(tensors[-1:])) and timeline.moved_on(tensors[-1]))
+        ):
             return _Ruling(Verdict.FINISHED, "its job went on to the next save", ending, True)
     if ending.is_good and tensors and not (failed or stage or is_open):
         return _Ruling(Verdict.FINISHED, PHRASES[ending], ending, is_over)

@@ -70,6 +70,9 @@ class Ledger:
         runs = {*view.runs, *(split(path)[0] for path in view.checkpoints), *(g.run for g in frozen)}
         now = evidence.with_endings(self._store, waiting, view.id)
         runs |= {g.run for g, new in zip(waiting, now, strict=True) if g != new or not g.evidence.reason}
+        runs |= {
+            g.run for g in waiting if view.checkpoints and g.evidence.doubted
+        }  # Its job may have moved on.
         return [g for g in waiting if g.run in runs]
 
     def _read(self, generations: Iterable[Generation]) -> None:

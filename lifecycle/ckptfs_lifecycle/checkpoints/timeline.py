@@ -42,7 +42,13 @@ class Timeline:
         self._last_serial = defaultdict[tuple[Hashable, Writer | int], int](int)
         """In each series, the last file of each writer and the last tensors of each job."""
         self._last_tensors_at = defaultdict[int, int](int)
+        self._starts = defaultdict[Writer, set[int]](set)
+        """Where each process began a save, in any series."""
         for save in saves:
+            if first := min(
+                (f for f in save.files.values() if f.tensors), key=lambda f: f.serial, default=None
+            ):
+                self._starts[first.job, first.pid].add(first.serial)
             for file in save.files.values():
                 for who in ((file.job, file.pid), file.job)[: 1 + file.tensors]:
                     self._last_serial[save.series, who] = max(
@@ -131,6 +137,10 @@ class Timeline:
     def wrote_after(self, save: Save, serial: int, who: Iterable[Writer | int]) -> bool:
         """Whether each of these processes has since written in the series, and each job tensors."""
         return all(self._last_serial[save.series, each] > serial for each in who)
+
+    def moved_on(self, last: File) -> bool:
+        """Whether the writer of a file has since begun two other saves, as in a sweep's next experiment."""
+        return len(list(islice((s for s in self._starts[last.job, last.pid] if s > last.serial), 2))) == 2
 
     def wrote_tensors_after(self, jobs: Iterable[int], moment: int) -> list[bool]:
         return [self._last_tensors_at[job] > moment for job in jobs]

@@ -1,5 +1,6 @@
 """Decide how to heal a run. This is pure: healer.py gathers the facts and acts."""
 
+import os
 from dataclasses import dataclass, field
 
 from ckptfs.model import join, show, split
@@ -12,6 +13,7 @@ from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.heal import pointers
 from ckptfs_lifecycle.heal.pointers import Repoint
 from ckptfs_lifecycle.heal.run import Run
+from ckptfs_lifecycle.layouts import names
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
 
@@ -40,7 +42,7 @@ def plan_healing(run: Run, *, after_read: bool = False) -> HealPlan:
         left += _heal_series(run, series, plan, after_read=after_read)
     if rest := _rest_of_saves(run, plan):
         return plan_healing(run._replace(unfit={**run.unfit, **rest}), after_read=after_read)
-    plan.bring_back |= _deleted_with(run, plan)
+    plan.bring_back |= _deleted_with(run, plan, left)
     left = [g for g in left if g.whole]
     there = set(run.names) - {split(g.path)[1] for g in plan.set_aside}
     # A torn `last.ckpt` was a copy of the newest checkpoint. With no version before it, make that copy.
@@ -151,9 +153,13 @@ def _rest_of_saves(run: Run, plan: HealPlan) -> dict[int, str]:
     }
 
 
-def _deleted_with(run: Run, plan: HealPlan) -> dict[bytes, Generation]:
-    """Return the loose files that the same job deleted from a save of which another file comes back."""
-    saves = {g.evidence.save for path, g in plan.bring_back.items() if g.path == path and is_loose(g)} - {0}
+def _deleted_with(run: Run, plan: HealPlan, left: list[Generation]) -> dict[bytes, Generation]:
+    """Return the loose files that a job deleted from the save that a resume will pick, before it crashed."""
+    back = [g for path, g in plan.bring_back.items() if g.path == path]
+    is_killed = run.crashed and not {Ending.FAILED, Ending.LOST}.isdisjoint(run.last_jobs.values())
+    newest = ranking.newest(left if is_killed and not plan.in_progress else ())[-1:]
+    shards = [g for g in newest if names.family(os.fsdecode(split(g.path)[1])).shard_of]
+    saves = {g.evidence.save for g in back + shards if is_loose(g)} - {0}
     spares = (g for g in run.spares(run.generations) if g.evidence.save in saves) if saves else ()
     return {
         g.path: g

@@ -10,7 +10,7 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.guard import LOST_POINTER
 from ckptfs_lifecycle.checkpoints.run_evidence import names_it
 from ckptfs_lifecycle.heal.run import Run
-from ckptfs_lifecycle.layouts import Layouts, pointer_files
+from ckptfs_lifecycle.layouts import Layouts, names, pointer_files
 
 _RELINK_NS = 600 * 10**9
 """A `last` link removed this soon after a save was being replaced. Later, somebody meant it."""
@@ -47,7 +47,8 @@ def repoint(
     changes = []
     for pointer in run.pointers:
         name, was = os.fsencode(pointer.name), os.fsencode(pointer.target)
-        is_ours = was in known or pointer.kind == "text"  # A link may lead out of the volume.
+        in_series = any(g.facts.series == names.parse(pointer.target).series for g in left)
+        is_ours = was in known or in_series or pointer.kind == "text"  # A link may lead out of the volume.
         is_broken = is_ours and was not in there and (was in moved or run.crashed)
         if is_broken and ((to := successor(name, was)) or set_aside):
             changes.append(Repoint(name, pointer.kind, was, to))
@@ -89,7 +90,16 @@ def _companions(run: Run, left: Sequence[Generation], set_aside: Sequence[Genera
         earlier = [g for g in left if name in g.evidence.companions and join(run.path, name) != g.path]
         if earlier and (bad or (run.crashed and not now)):
             to = max(earlier, key=ranking.by_time)
-            if not now.startswith(old := to.evidence.companions[name]) and not (
-                bad and (bad.path, bad.facts.step) == (to.path, to.facts.step)
-            ):
+            is_same = bad and (bad.path, bad.facts.step) == (to.path, to.facts.step)
+            if not (is_same or now.startswith(old := to.evidence.companions[name])):
                 yield Repoint(name, "text", split(bad.path)[1] if bad else b"", to, old)
+        elif run.crashed and not now:
+            yield from _as_for_a_rotated_save(run, left, name)
+
+
+def _as_for_a_rotated_save(run: Run, left: Sequence[Generation], name: bytes) -> Iterator[Repoint]:
+    """Fill an empty pointer with what it held for a save that is gone, under the newest one's name."""
+    for gone in ranking.newest(g for g in run.generations if name in g.evidence.companions)[-1:]:
+        old, was = gone.evidence.companions[name], split(gone.path)[1]
+        for to in ranking.newest(g for g in left if g.facts.series == gone.facts.series and was in old)[-1:]:
+            yield Repoint(name, "text", b"", to, old.replace(was, split(to.path)[1]))

@@ -19,13 +19,10 @@ _REUSED = re.compile(
 )
 _WEIGHTS = ("model.", "model-00001-of-", "optim", "pytorch_model", "adapter_model.")
 _SURE_WEIGHTS = (
-    "model.safetensors",
-    "model.pt",
-    "model-00001-of-",
-    "pytorch_model",
-    "adapter_model.",
-    ".tmp",
+    *("model.safetensors", "model.pt", "model.rank", "model-00001-of-", "pytorch_model", "adapter_model."),
+    *("net.pt", "weights.", ".tmp"),
 )
+_PARTS = ("net.", "weights.", "state.", "opt.", "ema.", "rank", "shard")
 # A long number that is neither padded nor round is as likely a job's id.
 _BARE_STEP = re.compile(r"[0-9]{1,3}|0[0-9]+|[0-9]+00")
 _TRIALS = names.words(r"seeds?|folds?|ranks?|shards?|trials?|jobs?|runs|sweeps?")
@@ -37,7 +34,16 @@ def recognize(directory: Directory) -> Evidence:
         return Evidence.GENERIC_NAME
     if (_PREFIXED.fullmatch(name) or _REUSED.fullmatch(name)) and any(map(directory.holds, _WEIGHTS)):
         return Evidence.GENERIC_NAME
-    return Evidence.GENERIC_NAME if _is_bare_step(directory) else Evidence.NONE
+    return Evidence.GENERIC_NAME if _is_bare_step(directory) or _is_reused(directory) else Evidence.NONE
+
+
+def _is_reused(directory: Directory) -> bool:
+    """Whether a directory is named for one save, and nothing says that it holds several."""
+    name, holds = directory.final_name, directory.holds
+    fits = (name in ("last", "latest") and any(map(holds, _PARTS))) or (
+        name == "checkpoint" and any(map(holds, ("model.safetensors", "model.pt")))
+    )
+    return fits and not any(map(holds, ("model_", "model-", "best"))) and not directory.may_be_run()
 
 
 def _is_bare_step(directory: Directory) -> bool:
