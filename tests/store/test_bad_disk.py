@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from contextlib import suppress
 
 import pytest
@@ -114,6 +115,17 @@ def test_a_run_goes_on_past_a_checkpoint_that_cannot_be_read(node, disk):
     disk.mend()
     node.sync()
     assert restored(node.remote) == files_of(node.dir) and set(node.states().values()) == {"durable"}
+
+
+def test_what_was_deleted_for_an_unreadable_save_stays_in_every_snapshot(node, disk):
+    save(node, 1)
+    node.sync()
+    save(node, 2, lambda hot: disk.fail("read", hot.name))
+    shutil.rmtree(node / "run/step_1")
+    for _ in range(2):
+        node.sync(code=1)
+    assert restored(node.remote).keys() == {"run/latest", "run/step_1/model.safetensors"}
+    disk.mend()
 
 
 def test_a_job_is_not_given_a_checkpoint_that_cannot_be_read(node, disk):

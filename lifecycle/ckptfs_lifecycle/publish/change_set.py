@@ -172,7 +172,7 @@ class _Builder:
             run, name = split(path)
             if path and run == split(lost)[0]:
                 points = Layouts.is_pointer_name(os.fsdecode(name)) or (entry and entry.target)
-                if points or (entry is None and path in checkpoints):
+                if points or (entry is None and (path in checkpoints or self._catalog.generations.at(path))):
                     yield path
 
     def _is_superseded(self, generation: Generation) -> bool:

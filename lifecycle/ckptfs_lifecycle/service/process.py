@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ckptfs.errors import CkptfsError
 from ckptfs.remote.rotation import expect_rotation
 from ckptfs.store.store import Store
+from ckptfs.text.escaping import escaped
 from ckptfs_lifecycle.service.logs import start_log
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,10 @@ def start(role: str) -> tuple[Store, dict[str, Any]]:
     expect_rotation()
     arguments = json.loads(sys.argv[1])
     path = Path(arguments["store"])
-    store = Store(path, arguments["flags"], config=path / MOUNTED_CONFIG)
+    try:
+        store = Store(path, arguments["flags"], config=path / MOUNTED_CONFIG)
+    except CkptfsError as error:  # The disk may be failing. The relay starts another.
+        sys.exit(escaped(str(error)))
     if store.catalog.shared:
         store.catalog.nodes.act_as_member(role != "relay")
     start_log(role, store.settings.log_format)
