@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 from ckptfs.errors import CkptfsError
@@ -46,15 +48,26 @@ def start(role: str) -> tuple[Store, dict[str, Any]]:
     expect_rotation()
     arguments = json.loads(sys.argv[1])
     path = Path(arguments["store"])
-    try:
-        store = Store(path, arguments["flags"], config=path / MOUNTED_CONFIG)
-    except CkptfsError as error:  # The disk may be failing. The relay starts another.
-        sys.exit(escaped(str(error)))
+    sys.excepthook = partial(_report, sys.excepthook)
+    store = Store(path, arguments["flags"], config=path / MOUNTED_CONFIG)
     if store.catalog.shared:
         store.catalog.nodes.act_as_member(role != "relay")
     start_log(role, store.settings.log_format)
     threading.excepthook = _end_process
     return store, arguments
+
+
+def _report(
+    otherwise: Callable[..., object],
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
+) -> None:
+    """Say in one sentence why this process ends, if it is a known fault such as a failing disk."""
+    if isinstance(error, CkptfsError):
+        print(escaped(str(error)), file=sys.stderr)
+    else:
+        otherwise(kind, error, trace)
 
 
 def _end_process(death: threading.ExceptHookArgs) -> None:
