@@ -74,7 +74,7 @@ def simulate(server: Any, top: Path, count: int, chunks: int, sampled: int) -> t
         everyone("Upload", Node.upload)
         publish()
         (saved,) = catalog.generations.at(name)
-        assert saved.state is State.CURRENT and ranking.is_durable(catalog, saved), saved.facts.fault
+        assert saved.state is State.CURRENT and ranking.is_durable(catalog, saved), saved.info.fault
         assert len(saved.versions()) == (len(besides) + len(sample)) * SHARDS
         server.sql("VACUUM ANALYZE")
         return int(server.sql(_SIZE, url)[0][0])

@@ -63,7 +63,7 @@ class Generation:
     """By path below `path`; the empty path is the checkpoint itself."""
     state: State
     state_at: float
-    facts: CheckpointInfo
+    info: CheckpointInfo
     evidence: Evidence = field(default_factory=Evidence)
     """It is empty until the generation is judged, and in one that version 0.1.0 made."""
 
@@ -78,14 +78,14 @@ class Generation:
     @property
     def whole(self) -> bool:
         """Whether a job may resume from it, if its data is sound."""
-        return self.state in (State.CURRENT, State.DELETED) and not self.facts.fault
+        return self.state in (State.CURRENT, State.DELETED) and not self.info.fault
 
     @property
     def is_settled(self) -> bool:
         """Whether it needs no further judging. Version 0.1.0 was only ever wrong in finding faults."""
         if self.evidence.seen:
             return self.evidence.is_settled
-        return self.evidence.final or not self.facts.fault or self.facts.pruned or self.facts.writing
+        return self.evidence.final or not self.info.fault or self.info.pruned or self.info.writing
 
     @property
     def saved_at(self) -> int:
@@ -106,7 +106,7 @@ class Generation:
         files = msgpack.encode(
             [(name, schema.Entry(**entry._asdict())) for name, entry in self.files.items()]
         )
-        info = schema.to_json(schema.CheckpointInfo(**vars(self.facts)))
+        info = schema.to_json(schema.CheckpointInfo(**vars(self.info)))
         return self.path, files, self.state.value, self.state_at, info
 
     def evidence_bytes(self) -> bytes | None:

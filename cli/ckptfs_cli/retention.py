@@ -105,8 +105,8 @@ def _pruned_json(done: "Pruned", *, dry_run: bool) -> dict[str, object]:
         {
             "path": os.fsdecode(each.generation.path),
             "run": os.fsdecode(each.generation.run) or ".",
-            "step": each.generation.facts.step,
-            "size": each.generation.facts.size,
+            "step": each.generation.info.step,
+            "size": each.generation.info.size,
             "action": each.action,
             "kept_by": each.kept_by,
         }
@@ -125,7 +125,7 @@ def _pruned_json(done: "Pruned", *, dry_run: bool) -> dict[str, object]:
 
 def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
     rows = [
-        (show(g.path), g.facts.step, format_size(g.facts.size), each.action, ", ".join(each.kept_by))
+        (show(g.path), g.info.step, format_size(g.info.size), each.action, ", ".join(each.kept_by))
         for each in done.decisions
         for g in [each.generation]
     ]

@@ -258,7 +258,7 @@ def test_one_that_is_not_whole_is_kept_beside_the_others_if_it_may_load(volume, 
     volume.set(settle_time=0)
     generations = volume.store.catalog.generations
     [g] = generations.at(b"run/step-3")
-    g.state, g.facts.fault = State.PARTIAL, "it looks odd"
+    g.state, g.info.fault = State.PARTIAL, "it looks odd"
     g.evidence.verdict, g.evidence.ending, g.evidence.final = Verdict(verdict), Ending(ending), True
     generations.save(g)
     reasons = kept_by(volume.prune(keep_last=2))

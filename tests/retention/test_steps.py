@@ -160,5 +160,5 @@ def test_only_nans_that_the_first_save_did_not_have_are_new(volume, always):
         volume.writer.sync()
         volume.prune(keep_last=1)
         volume.gc()
-    found = {g.facts.step: has_new_nans(catalog, g) for g in ranking.checkpoints(catalog.generations.under())}
+    found = {g.info.step: has_new_nans(catalog, g) for g in ranking.checkpoints(catalog.generations.under())}
     assert found == {2: False, 3: True, 4: True}

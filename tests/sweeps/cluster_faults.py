@@ -174,7 +174,7 @@ class Faults:
     def describe(self):
         generations = self.nodes[0].opened.catalog.generations.under()
         lines = [f"{node.store}:\n{node.log[-1500:]}" for node in self.nodes]
-        lines += [f"{g.id} {g.path} {g.state} {g.versions()} {g.facts.fault}" for g in generations]
+        lines += [f"{g.id} {g.path} {g.state} {g.versions()} {g.info.fault}" for g in generations]
         return "\n".join(lines + self.said)
 
     def check_mounts(self):

@@ -87,7 +87,7 @@ def check_generation(generation: Generation) -> None:
     for path in filter(None, files):
         above = files.get(split(path)[0])
         _require(above and stat.S_ISDIR(above.mode), "a file of it is not in a directory")
-    _check_info(generation.facts)
+    _check_info(generation.info)
 
 
 def check_place(catalog: Catalog, torn: Generation) -> None:

@@ -37,7 +37,7 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
         evidence.jobs = evidence.jobs | old.evidence.jobs
         if old.path == new.path and old.visible:
             evidence.removers = old.evidence.removers | new.evidence.removers
-        if old.path == new.path and "*" in new.facts.series:
+        if old.path == new.path and "*" in new.info.series:
             evidence.companions = evidence.companions | old.evidence.companions
     origins, scaffolding = store.catalog.jobs.origins_of_versions(sizes), drafts.drafts_among(versions)
     counted = {
@@ -55,7 +55,7 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
         if name in counted
     }
     size = sum(sizes[version] for version in versions.values())
-    return replace(new, facts=replace(new.facts, size=size), evidence=evidence)
+    return replace(new, info=replace(new.info, size=size), evidence=evidence)
 
 
 def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation) -> Generation | None:
@@ -65,14 +65,14 @@ def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation)
         found, files = layouts.inspect(found_of(new), nodes), _without_proven_marks(new, nodes)
         torn = _only_torn(layouts, new, nodes) if found.fault else []
     except ReadFailed:
-        return replace(new, facts=replace(new.facts, fault=FaultCode.UNREADABLE.value))
+        return replace(new, info=replace(new.info, fault=FaultCode.UNREADABLE.value))
     except Damaged as error:
         return replace(new, evidence=structs.replace(new.evidence, proof=str(error)))
     if found.foreign and not found.lacks_commit:
         return None
-    step = new.facts.step if found.step is None else found.step
-    layout = found.layout or new.facts.layout
-    facts = replace(new.facts, layout=layout, step=step, metrics=found.metrics, best=list(found.best))
+    step = new.info.step if found.step is None else found.step
+    layout = found.layout or new.info.layout
+    info = replace(new.info, layout=layout, step=step, metrics=found.metrics, best=list(found.best))
     evidence = structs.replace(
         new.evidence,
         files=files,
@@ -83,7 +83,7 @@ def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation)
         has_optimizer=found.has_optimizer,
         foreign=found.foreign,
     )
-    return replace(new, facts=facts, evidence=evidence)
+    return replace(new, info=info, evidence=evidence)
 
 
 def _only_torn(layouts: Layouts, generation: Generation, nodes: Listing) -> list[bytes]:

@@ -44,9 +44,9 @@ class Sighting:
 
 
 def found_of(generation: Generation) -> Found:
-    facts = generation.facts
+    info = generation.info
     path, run = os.fsdecode(generation.path), os.fsdecode(generation.run)
-    return Found(path, run, facts.layout, facts.series, facts.step, facts.staging)
+    return Found(path, run, info.layout, info.series, info.step, info.staging)
 
 
 class Finder:

@@ -199,7 +199,7 @@ def _is_temporary(path: bytes, is_dir: bool) -> bool:
 
 def _remember_link(store: Store, path: bytes, inode: Inode) -> None:
     for earlier in store.catalog.generations.at(path):
-        if earlier.facts.layout == LOST_POINTER:
+        if earlier.info.layout == LOST_POINTER:
             store.catalog.generations.remove(earlier.id)
     _remember(store, path, inode, State.DELETED)
 

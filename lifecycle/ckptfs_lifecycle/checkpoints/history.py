@@ -105,8 +105,8 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
         generation.id,
         os.fsdecode(generation.run) or ".",
         os.fsdecode(generation.path),
-        generation.facts.step,
-        generation.facts.size,
+        generation.info.step,
+        generation.info.size,
         min(opened, default=None),
         max([min(changed, generation.state_at), *opened]),  # The kernel's clock for ctime runs a tick late.
         None,

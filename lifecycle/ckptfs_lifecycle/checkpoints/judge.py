@@ -65,7 +65,7 @@ def judge(history: Sequence[Generation]) -> dict[int, Judgement]:
                 judged[g.id] = Judgement(found, save.whole)
         else:  # What version 0.1.0 called whole is finished.
             known = save.evidence
-            save.whole = not any(g.facts.fault for g in save.members)
+            save.whole = not any(g.info.fault for g in save.members)
             save.finished = save.whole and (known.verdict is Verdict.FINISHED or not known.seen)
             save.id, save.saved_at = known.save or save.order[0], save.first.saved_at
             save.wrote = known.wrote or in_order(save.files)
@@ -94,7 +94,7 @@ def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
     written = save.forms(own)
     missing = [name for name in usual if written.isdisjoint(models[0].aliases(name))]
     lacks = None if any(model.evidence.lacks for model in models) else save.evidence.lacks
-    is_open, stage = save.first.facts.writing, next_stage(save, team)
+    is_open, stage = save.first.info.writing, next_stage(save, team)
     all_closed = regular <= writers and not is_open
 
     if tensors and not (failed or left_open):

@@ -42,7 +42,7 @@ class Ledger:
     def update(self) -> list[Generation]:
         """Return the generations that must wait, because some of their files are only on other nodes."""
         view, generations = self._view, self._catalog.generations
-        frozen = [g for g in view.frozen if g.facts.layout != LOST_POINTER]
+        frozen = [g for g in view.frozen if g.info.layout != LOST_POINTER]
         self._stored |= {g.id: g for g in view.frozen}
         self._read(self._due(frozen))
         for path in view.checkpoints.keys() | {g.path for g in [*frozen, *self._now.values()]}:
@@ -91,7 +91,7 @@ class Ledger:
         """Inspect again one in which version 0.1.0 found a fault, which may have been a guess."""
         with suppress(Unreachable):
             new = replace(old, evidence=structs.replace(old.evidence, seen=old.id))
-            found = self._examine(replace(new, facts=replace(new.facts, writing=False)))
+            found = self._examine(replace(new, info=replace(new.info, writing=False)))
             if found and _is_judged(found):
                 self._put([found])
 
@@ -100,7 +100,7 @@ class Ledger:
             return
         seen = structs.replace(frozen.evidence, seen=frozen.id)
         new = self._examine(replace(frozen, state=State.DELETED, evidence=seen))
-        fault = code_of(new.facts.fault) if new else None
+        fault = code_of(new.info.fault) if new else None
         if fault is FaultCode.UPLOADING or (fault is FaultCode.UNREADABLE and self._may_be_last(frozen)):
             self._unjudged += [frozen] * (fault is FaultCode.UPLOADING)
             del self._stored[frozen.id]  # It stays frozen.
@@ -109,26 +109,26 @@ class Ledger:
 
     def _may_be_last(self, frozen: Generation) -> bool:
         later = (g for g in self._catalog.generations.in_run(frozen.run) if g.mtime > frozen.mtime)
-        return not any(g.whole and g.facts.series == frozen.facts.series for g in later)
+        return not any(g.whole and g.info.series == frozen.info.series for g in later)
 
     def _sighted(self, path: bytes, sighting: Sighting) -> Generation | None:
         """Return the generation that the tree shows at `path`, which may be a known one."""
         new = sighting.generation(0, State.PARTIAL, self._view.id)
         obstacle, versions = FaultCode.WRITING if sighting.writing else self._obstacle(new), new.versions()
         for known in reversed(self._history(path)):
-            waits = None if _is_judged(known) else code_of(known.facts.fault)
+            waits = None if _is_judged(known) else code_of(known.info.fault)
             fits = (
                 waits is (None if obstacle is FaultCode.DAMAGED else obstacle)
                 and not known.evidence.run_removed
             )
-            fits &= known.facts.writing == bool(waits)  # Else it was frozen while a file was open.
+            fits &= known.info.writing == bool(waits)  # Else it was frozen while a file was open.
             if fits and known.versions() == versions and (known.whole or known.visible):
                 self._unjudged += [known] * (obstacle is FaultCode.UPLOADING)
                 state = State.CURRENT if known.whole else State.PARTIAL
                 return replace(known, files=sighting.files, state=state)
         found = self._examine(replace(new, id=self._catalog.tick()), obstacle)
         if found and not _is_judged(found):
-            found.facts.writing, found.evidence.final = True, True
+            found.info.writing, found.evidence.final = True, True
             self._unjudged += [found] * (obstacle is FaultCode.UPLOADING)
         return found
 
@@ -144,7 +144,7 @@ class Ledger:
         if obstacle is FaultCode.DAMAGED:
             new.evidence.proof = obstacle.value
             return new
-        new.facts.fault = obstacle.value if obstacle else None
+        new.info.fault = obstacle.value if obstacle else None
         return new if obstacle else evidence.inspected(self._store, self._layouts, self._contents, new)
 
     def _obstacle(self, new: Generation) -> FaultCode | None:
@@ -152,14 +152,14 @@ class Ledger:
         found = self._catalog.versions.among(new.versions().values()) if self._catalog.shared else []
         if any(version.is_lost for version in found):
             return FaultCode.DAMAGED
-        follows = any((g.run, g.facts.series) == (new.run, new.facts.series) for g in self._unjudged)
+        follows = any((g.run, g.info.series) == (new.run, new.info.series) for g in self._unjudged)
         return FaultCode.UPLOADING if follows or any(version.elsewhere for version in found) else None
 
     def _show(self, path: bytes, new: Generation | None) -> None:
         """Make `new` what the tree shows at `path`, and retire what it showed."""
         for old in (g for g in self._history(path) if g.visible and not (new and new.id == g.id)):
             # If a snapshot showed an older generation in its place, this may be its only copy.
-            stood_in = new and new.whole and new.id < old.id and not (old.whole or old.facts.writing)
+            stood_in = new and new.whole and new.id < old.id and not (old.whole or old.info.writing)
             state = State.QUARANTINED if stood_in else State.DELETED
             self._put([replace(old, state=state, state_at=time.time())])
         self._put([new] if new else [])
@@ -194,7 +194,7 @@ class Ledger:
                     state = State.CURRENT if whole else State.PARTIAL
                 elif state is State.QUARANTINED:
                     fault = fault or FaultCode.UNPROVEN.value
-                self._put([replace(g, state=state, facts=replace(g.facts, fault=fault), evidence=found)])
+                self._put([replace(g, state=state, info=replace(g.info, fault=fault), evidence=found)])
 
     def _drop_needless(self) -> None:
         paths = {g.path for id, g in self._now.items() if g != self._stored.get(id)}
@@ -263,7 +263,7 @@ class Ledger:
 
     def _move_pins(self) -> None:
         """A pin goes to the generation that a pinned one has grown into, or was renamed to."""
-        for old in (g for g in self._stored.values() if g.facts.pinned and g.whole):
+        for old in (g for g in self._stored.values() if g.info.pinned and g.whole):
             if (now := self._now.get(old.id)) and (now.visible or not old.visible):
                 continue
             heirs = (g for g in self._now.values() if g.whole and g.id != old.id)
@@ -274,13 +274,13 @@ class Ledger:
                 or (g.visible and g.id > old.id and g.versions() == old.versions())
             )
             if heir := max(same, key=lambda g: g.id, default=None):
-                self._put([replace(heir, facts=replace(heir.facts, pinned=True))])
-                self._put([replace(now, facts=replace(now.facts, pinned=False))] if now else [])
+                self._put([replace(heir, info=replace(heir.info, pinned=True))])
+                self._put([replace(now, info=replace(now.info, pinned=False))] if now else [])
 
 
 def _is_judged(generation: Generation) -> bool:
     """Whether its files could be inspected."""
-    return code_of(generation.facts.fault) not in (
+    return code_of(generation.info.fault) not in (
         FaultCode.WRITING,
         FaultCode.UPLOADING,
         FaultCode.UNREADABLE,

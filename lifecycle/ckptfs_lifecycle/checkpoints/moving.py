@@ -62,7 +62,7 @@ def unchanged(store: Store, generation: Generation) -> dict[bytes, Inode]:
     return inodes
 
 
-def take_out(store: Store, generation: Generation, state: State, **facts: Any) -> Generation:
+def take_out(store: Store, generation: Generation, state: State, **info: Any) -> Generation:
     """Remove a visible generation from the tree, and keep it in `state`."""
     catalog = store.catalog
     with catalog.write():
@@ -73,7 +73,7 @@ def take_out(store: Store, generation: Generation, state: State, **facts: Any) -
             generation,
             state=state,
             state_at=time.time(),
-            facts=replace(generation.facts, **facts),
+            info=replace(generation.info, **info),
             evidence=structs.replace(generation.evidence, final=True),
         )
         catalog.generations.save(kept)
@@ -137,21 +137,21 @@ def put_back(store: Store, generation: Generation, copies: dict[int, int | None]
                 directories[name] = inode
         if path == generation.path:
             catalog.generations.remove(generation.id)
-        facts = replace(
-            generation.facts, pruned=False, pointers={}, accepted=generation.state is State.QUARANTINED
+        info = replace(
+            generation.info, pruned=False, pointers={}, accepted=generation.state is State.QUARANTINED
         )
-        facts.fault = None if code_of(facts.fault) is FaultCode.UNPROVEN else facts.fault
-        state, number = State.PARTIAL if facts.fault else State.CURRENT, catalog.tick()
+        info.fault = None if code_of(info.fault) is FaultCode.UNPROVEN else info.fault
+        state, number = State.PARTIAL if info.fault else State.CURRENT, catalog.tick()
         seen = number if generation.evidence.seen else 0
         evidence = structs.replace(generation.evidence, seen=seen, final=True, deleted_by=0, run_removed=0)
-        shown = Generation(number, path, files, state, time.time(), facts, evidence)
+        shown = Generation(number, path, files, state, time.time(), info, evidence)
         catalog.generations.save(shown)
     return shown
 
 
 def restore_pointers(store: Store, generation: Generation) -> None:
     """Make the pointers that healing turned away from a generation name it again."""
-    for name, (kind, content) in generation.facts.pointers.items():
+    for name, (kind, content) in generation.info.pointers.items():
         write_pointer(store, join(generation.run, os.fsencode(name)), kind, os.fsencode(content))
 
 

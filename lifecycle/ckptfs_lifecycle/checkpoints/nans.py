@@ -19,10 +19,10 @@ def has_new_nans(catalog: Catalog, generation: Generation, run: Iterable[Generat
     if not count:
         return False
     known = catalog.generations.in_run(generation.run) if run is None else run
-    place = generation.run, generation.facts.series
-    series = [g for g in known if g.whole and not g.evidence.run_removed and (g.run, g.facts.series) == place]
+    place = generation.run, generation.info.series
+    series = [g for g in known if g.whole and not g.evidence.run_removed and (g.run, g.info.series) == place]
     by_time = sorted(series, key=lambda g: (g.saved_at, g.id))
-    by_step = sorted(by_time, key=lambda g: g.facts.step or 0)
+    by_step = sorted(by_time, key=lambda g: g.info.step or 0)
     return any(count > _first_count(catalog, ordered) for ordered in (by_time, by_step))
 
 

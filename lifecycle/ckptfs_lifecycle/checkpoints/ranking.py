@@ -71,7 +71,7 @@ def is_good(catalog: Catalog, generation: Generation, run: Iterable[Generation] 
 
 def checkpoints(generations: Iterable[Generation]) -> list[Generation]:
     """Those that stand for a checkpoint and have been judged."""
-    return [g for g in generations if g.state is not State.FROZEN and g.facts.layout != LOST_POINTER]
+    return [g for g in generations if g.state is not State.FROZEN and g.info.layout != LOST_POINTER]
 
 
 def is_thinned(generation: Generation) -> bool:
@@ -85,7 +85,7 @@ def in_history(generations: Iterable[Generation]) -> list[Generation]:
 
 
 def by_step(generation: Generation) -> tuple[int, int, int]:
-    step = generation.facts.step
+    step = generation.info.step
     return -1 if step is None else step, generation.saved_at, generation.id
 
 
@@ -114,7 +114,7 @@ def newest_that(fits: Callable[[Generation], bool], generations: Iterable[Genera
 def in_series(generations: Iterable[Generation]) -> list[list[Generation]]:
     series = defaultdict(list)
     for generation in checkpoints(generations):
-        series[generation.run, generation.facts.series].append(generation)
+        series[generation.run, generation.info.series].append(generation)
     return list(series.values())
 
 
@@ -132,12 +132,12 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
         every = in_history(catalog.generations.in_run(run))
         whole, good = [g for g in checkpoints(every) if g.whole], partial(is_good, catalog, run=every)
         shown = {g.path for g in every if g.visible}
-        latest = (g.facts.step for g in sorted(whole, key=by_time, reverse=True) if g.facts.step is not None)
+        latest = (g.info.step for g in sorted(whole, key=by_time, reverse=True) if g.info.step is not None)
         last_steps = list(dict.fromkeys(latest))[:2]  # One series may be a step behind another.
         groups = [whole] + [
             series
             for series in in_series(whole)
-            if any((g.path in shown or g.facts.step in last_steps) and good(g) for g in series)
+            if any((g.path in shown or g.info.step in last_steps) and good(g) for g in series)
         ]
         torn = {g.path for g in every if g.state is State.PARTIAL or (g.visible and _may_fall(g))}
         groups += [[g for g in whole if g.path == path and not g.visible] for path in torn]
@@ -147,7 +147,7 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
             if any(map(_may_fall, series))
         )
         unconfirmed = {g.id for g in checkpoints(every) if g.state is State.DELETED and _may_fall(g)}
-        links = {g.id for g in every if g.facts.layout == LOST_POINTER and not catalog.tree.resolve(g.path)}
+        links = {g.id for g in every if g.info.layout == LOST_POINTER and not catalog.tree.resolve(g.path)}
         tests = (good, lambda g: good(g) and _is_restorable(catalog, g))
         return (
             links
@@ -181,10 +181,10 @@ def overwritten(history: list[Generation]) -> Generation | None:
     What a job left when it ended well is never unfinished, even if it is broken.
     """
     torn = next((g for g in history if g.state is State.PARTIAL), None)
-    earlier = (g for g in reversed(in_history(checkpoints(history))) if g.whole and not g.facts.pruned)
+    earlier = (g for g in reversed(in_history(checkpoints(history))) if g.whole and not g.info.pruned)
     if (
         torn is None
-        or torn.facts.accepted
+        or torn.info.accepted
         or torn.evidence.ending.is_good
         or not (before := next(earlier, None))
     ):
@@ -195,7 +195,7 @@ def overwritten(history: list[Generation]) -> Generation | None:
         return None
     now = torn.versions()
     rewritten = any(now.get(name, version) != version for name, version in before.versions().items())
-    return before if rewritten or torn.facts.writing else None
+    return before if rewritten or torn.info.writing else None
 
 
 def was_made_anew(gone: Generation, new: Generation) -> bool:
@@ -203,7 +203,7 @@ def was_made_anew(gone: Generation, new: Generation) -> bool:
     top, now = gone.files[b""], new.files.get(b"")
     is_other = gone.evidence.deleted_by or (now and top.atime != now.atime)
     shares = not gone.versions().items().isdisjoint(new.versions().items())
-    return bool(gone.path == new.path and "*" in gone.facts.series and is_other and not shares)
+    return bool(gone.path == new.path and "*" in gone.info.series and is_other and not shares)
 
 
 def was_replaced_by(gone: Generation, jobs: Collection[int]) -> bool:

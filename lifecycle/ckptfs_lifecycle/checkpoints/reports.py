@@ -63,36 +63,36 @@ def describe_all(store: Store, generations: Sequence[Generation]) -> dict[int, C
 
 
 def describe(store: Store, generation: Generation, known: ranking.Health | None = None) -> Checkpoint:
-    facts, found = generation.facts, known or ranking.health(store.catalog, generation)
+    info, found = generation.info, known or ranking.health(store.catalog, generation)
     if not generation.visible:
         state = generation.state.value
-    elif found.damaged or code_of(facts.fault) is FaultCode.UNREADABLE:
+    elif found.damaged or code_of(info.fault) is FaultCode.UNREADABLE:
         state = "damaged"
     elif generation.state is State.PARTIAL:
         state = "writing" if _may_be_in_progress(store, generation) else "damaged"
     else:
         state = "durable" if _is_durable(store, generation, found) else "local"
     saved = datetime.fromtimestamp(generation.saved_at / 1e9, UTC).isoformat(timespec="seconds")
-    fault = facts.fault or (FaultCode.DAMAGED.value if found.damaged else None)
+    fault = info.fault or (FaultCode.DAMAGED.value if found.damaged else None)
     path, run = os.fsdecode(generation.path), os.fsdecode(generation.run) or "."
     return Checkpoint(
         path,
         run,
-        facts.step,
-        facts.size,
+        info.step,
+        info.size,
         state,
-        facts.layout,
+        info.layout,
         saved,
-        facts.metrics,
+        info.metrics,
         found.nans,
-        facts.pinned,
+        info.pinned,
         fault,
         *_verdict(generation, is_damaged=found.damaged),
     )
 
 
 def _verdict(generation: Generation, *, is_damaged: bool) -> tuple[str, str]:
-    known, fault = generation.evidence, generation.facts.fault
+    known, fault = generation.evidence, generation.info.fault
     if is_damaged or code_of(fault) is FaultCode.UNREADABLE:
         return Verdict.BROKEN.value, FaultCode.DAMAGED.value if is_damaged else str(fault)
     if not known.reason:
@@ -127,7 +127,7 @@ def _may_be_in_progress(store: Store, partial: Generation) -> bool:
     if known.ending is Ending.RUNNING and known.verdict is Verdict.UNCONFIRMED and known.seen:
         return True
     is_over = known.ending in (Ending.WELL, Ending.FAILED, Ending.UNKNOWN)
-    return partial.facts.writing or partial.facts.staging or (is_fresh and not is_over)
+    return partial.info.writing or partial.info.staging or (is_fresh and not is_over)
 
 
 def _under(store: Store, path: bytes) -> list[Generation]:

@@ -28,14 +28,14 @@ def resume_point(
         return None
     best = max(_fitness(g, heads) for g in heads)
     heads = [g for g in heads if _fitness(g, heads) == best]
-    furthest = max((g.facts.step or 0 for g in heads if not _has_time_of_copy(g)), default=-1)
-    heads = [g for g in heads if not _has_time_of_copy(g) or (g.facts.step or 0) > furthest]
+    furthest = max((g.info.step or 0 for g in heads if not _has_time_of_copy(g)), default=-1)
+    heads = [g for g in heads if not _has_time_of_copy(g) or (g.info.step or 0) > furthest]
     newest = max(heads, key=ranking.by_time)
     in_run = [g for each in series for g in each if g.run == newest.run]
     if (pointed := _pointed_to(store, in_run)) and fits(pointed):
         return pointed
     # `last.pt` is written just after the numbered file that it copies, and says less.
-    twins = (g for g in heads if g.run == newest.run and g.facts.step == newest.facts.step is not None)
+    twins = (g for g in heads if g.run == newest.run and g.info.step == newest.info.step is not None)
     return max(
         (g for g in twins if not follows_newest(_name(g).encode())), key=ranking.by_time, default=newest
     )
@@ -61,7 +61,7 @@ def _has_time_of_copy(generation: Generation) -> bool:
 def _fitness(head: Generation, heads: Sequence[Generation]) -> tuple[bool, ...]:
     """Rank a series by how much it looks like what jobs resume from, as opposed to a part or an export."""
     name, jobs = _name(head), _jobs(head)
-    goes_on = "*" in head.facts.series or head.facts.step is not None or follows_newest(name.encode())
+    goes_on = "*" in head.info.series or head.info.step is not None or follows_newest(name.encode())
     is_part = contents.is_optimizer(name)
     is_export = not (head.evidence.has_optimizer or is_part) and any(
         g.evidence.has_optimizer and not contents.is_optimizer(_name(g)) and jobs & _jobs(g) for g in heads

@@ -28,7 +28,7 @@ def with_pointers(store: Store, view: View, known: Iterable[Generation]) -> Iter
     with LenientContents(store) as contents:
         for run, generations in runs.items():
             _note_pointers(store, contents, generations, view.runs.get(run, {}))
-        for old in (g for g in view.frozen if g.facts.layout == LOST_POINTER):
+        for old in (g for g in view.frozen if g.info.layout == LOST_POINTER):
             _note_companion(store, contents, runs.get(old.run, ()), old)
     return chain.from_iterable(runs.values())
 
@@ -74,7 +74,7 @@ def _by_run(generations: Iterable[Generation]) -> dict[bytes, list[Generation]]:
 
 def names_it(text: bytes, generation: Generation) -> bool:
     """Whether a file's content holds a checkpoint's name or its step."""
-    step = generation.facts.step
+    step = generation.info.step
     words = [re.escape(split(generation.path)[1]), *([] if step is None else [b"%d" % step])]
     return re.search(rb"(?<![0-9a-zA-Z.])(?:%b)(?![0-9]|\.[0-9])" % b"|".join(words), text) is not None
 

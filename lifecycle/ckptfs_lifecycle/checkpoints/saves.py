@@ -57,7 +57,7 @@ class Save:
 
     @property
     def has_step_name(self) -> bool:
-        return "*" in self.first.facts.series
+        return "*" in self.first.info.series
 
     @property
     def writers(self) -> set[Writer]:
@@ -81,7 +81,7 @@ class Save:
 
     def aliases(self, name: str) -> set[str]:
         """Return the forms in which another save may have this file: as it is, or for its own step."""
-        name, step = _RANDOM.sub("*", name), self.first.facts.step
+        name, step = _RANDOM.sub("*", name), self.first.info.step
         if step is None or self.is_loose or not (own := re.search(rf"(?<!\d)0*{step}(?!\d)", name)):
             return {name}
         before, after = name[: own.start()], name[own.end() :]
@@ -103,7 +103,7 @@ def is_loose(generation: Generation) -> bool:
 def series_of(generation: Generation) -> str:
     """Return what the saves of one series in a run have in common."""
     name = os.fsdecode(split(generation.path)[1])
-    return names.family(name).key if is_loose(generation) else generation.facts.series
+    return names.family(name).key if is_loose(generation) else generation.info.series
 
 
 def writers_of(files: Iterable[File]) -> set[Writer]:
@@ -136,7 +136,7 @@ def _stages(generations: list[Generation]) -> list[Save]:
     for g in generations:
         files, seen = {os.fsdecode(name): file for name, file in files_of(g).items()}, g.evidence.seen or g.id
         newest = max([newest, *(file.serial for file in files.values())]) or seen
-        stages.append(Save([g], (g.run, g.facts.series), files, (newest, seen)))
+        stages.append(Save([g], (g.run, g.info.series), files, (newest, seen)))
     for index, stage in enumerate(stages):
         stage.earlier_stages = stages[max(0, index - _NEAR) : index][::-1]
         stage.later_stages = stages[index + 1 : index + 1 + _NEAR]
@@ -154,7 +154,7 @@ def _loose_saves(generations: list[Generation], jobs: Jobs) -> Iterator[Save]:
     repeated = {path for (path, _), count in times.items() if count > 1}
     repeated |= {g.path for _, g in files if sizes[g.evidence.save] > 1}
     for file, g in files:
-        name, series = os.fsdecode(split(g.path)[1]), g.facts.series
+        name, series = os.fsdecode(split(g.path)[1]), g.info.series
         family, step = names.family(name), names.parse(name).step
         # Under fixed names, only their words or a job's writing them again and again ties files together.
         is_tied = step is not None or family.shard_of or names.is_role(name) or g.path in repeated

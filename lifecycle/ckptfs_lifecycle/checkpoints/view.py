@@ -109,7 +109,7 @@ def _add_starts_of_saves(store: Store, finder: Finder, view: View, paths: set[by
     )
     for g in chain(view.frozen, recent):
         if (g.whole or g.state is State.FROZEN) and b"" not in g.versions() and not g.evidence.run_removed:
-            shapes[g.run, g.facts.series].update(g.files)
+            shapes[g.run, g.info.series].update(g.files)
     for path in paths if shapes else ():
         text, run = os.fsdecode(path), split(path)[0]
         parsed = names.parse(text.rpartition("/")[2])

@@ -36,7 +36,7 @@ def apply(store: Store, contents: Contents, run: Run, plan: HealPlan) -> None:
                 for each, old in zip(plan.repoint, olds, strict=True)
                 if join(run.path, each.was) == bad.path
             }
-            fault = bad.facts.fault if bad.id in run.unfit else plan.reasons[bad.id]
+            fault = bad.info.fault if bad.id in run.unfit else plan.reasons[bad.id]
             moving.take_out(store, bad, State.QUARANTINED, pointers=pointers, fault=fault)
         for (path, good), spare in zip(plan.bring_back.items(), copies, strict=True):
             moving.put_back(store, good if good.path == path else _as_copy(good, path), spare, path)
@@ -49,8 +49,8 @@ def apply(store: Store, contents: Contents, run: Run, plan: HealPlan) -> None:
 
 
 def _as_copy(source: Generation, path: bytes) -> Generation:
-    facts = replace(source.facts, series=names.parse(os.fsdecode(split(path)[1])).series, pinned=False)
-    return replace(source, facts=facts, evidence=structs.replace(source.evidence, save=0, companions={}))
+    info = replace(source.info, series=names.parse(os.fsdecode(split(path)[1])).series, pinned=False)
+    return replace(source, info=info, evidence=structs.replace(source.evidence, save=0, companions={}))
 
 
 def _content(store: Store, contents: Contents, pointer: bytes) -> bytes:
@@ -98,15 +98,15 @@ def describe(run: Run, plan: HealPlan, *, dry_run: bool) -> Iterator[str]:
     for g in plan.in_progress:
         yield (
             f"{show(g.path)} is being written, so it was left alone."
-            if g.facts.writing
+            if g.info.writing
             else f"A running job may be saving in {show(g.path)}, so it was left alone. "
             "If that job is over, run `ckptfs heal`."
         )
     for g in plan.doubtful:
-        why = (g.facts.fault or g.evidence.reason).rstrip(".")
+        why = (g.info.fault or g.evidence.reason).rstrip(".")
         yield f"{show(g.path)} may not be complete: {why}. It was left alone, so check it before you resume."
     unproven = [
-        g for g in run.generations if code_of(g.facts.fault) is FaultCode.UNPROVEN and not g.facts.pruned
+        g for g in run.generations if code_of(g.info.fault) is FaultCode.UNPROVEN and not g.info.pruned
     ]
     if unproven:
         more = f" and {len(unproven) - 1} more were" if len(unproven) > 1 else " was"

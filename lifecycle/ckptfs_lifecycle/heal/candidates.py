@@ -52,7 +52,7 @@ def runs(
         unfit |= {
             g.id: FaultCode.UNREADABLE.value
             for g in generations
-            if unread & {*g.versions().values()} or code_of(g.facts.fault) is FaultCode.UNREADABLE
+            if unread & {*g.versions().values()} or code_of(g.info.fault) is FaultCode.UNREADABLE
         }
         unfit |= {number: FaultCode.DAMAGED.value for number, versions in affected.items() if versions}
         lost = {number for number, versions in affected.items() if not all(v.stored for v in versions)}

@@ -153,7 +153,7 @@ def undelete(store: Store, path: bytes, *, pinned: bool = False) -> Generation:
     catalog = store.catalog
     with surveyed(store):
         every = ranking.checkpoints(catalog.generations.in_run(split(path)[0]))
-        gone = (g for g in every if g.path == path and not g.visible and (g.facts.pinned or not pinned))
+        gone = (g for g in every if g.path == path and not g.visible and (g.info.pinned or not pinned))
         wanted = max(
             gone, key=lambda g: (g.whole or g.state is State.QUARANTINED, g.state_at, g.id), default=None
         )

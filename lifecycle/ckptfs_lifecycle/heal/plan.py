@@ -55,7 +55,7 @@ def plan_healing(run: Run, *, after_read: bool = False) -> HealPlan:
         there |= {split(path)[1] for path in plan.bring_back}
         plan.repoint = pointers.repoint(run, left, plan.set_aside, there)
         if not left and not plan.doubtful:
-            earlier = (g for g in run.generations if g.state is State.QUARANTINED and not g.facts.pruned)
+            earlier = (g for g in run.generations if g.state is State.QUARANTINED and not g.info.pruned)
             plan.starts_afresh = bool(plan.set_aside) or any(earlier)
             plan.could_undelete = max(run.spares(run.generations), key=ranking.by_step, default=None)
     return plan
@@ -63,8 +63,8 @@ def plan_healing(run: Run, *, after_read: bool = False) -> HealPlan:
 
 def _heal_series(run: Run, series: list[Generation], plan: HealPlan, *, after_read: bool) -> list[Generation]:
     """Add to the plan, and return the checkpoints that a resume may pick afterwards."""
-    shown = [g for g in series if g.visible and (not g.facts.staging or g.id in run.lost)]
-    suspect = [g for g in shown if not g.facts.accepted and (g.id in run.unfit or _is_in_doubt(run, g))]
+    shown = [g for g in series if g.visible and (not g.info.staging or g.id in run.lost)]
+    suspect = [g for g in shown if not g.info.accepted and (g.id in run.unfit or _is_in_doubt(run, g))]
     sound = [g for g in shown if g not in suspect]
     writing = [g for g in series if g.visible and _is_in_progress(run, g, after_read=after_read)]
     plan.in_progress += writing
@@ -94,7 +94,7 @@ def _heal_series(run: Run, series: list[Generation], plan: HealPlan, *, after_re
             plan.doubtful.append(bad)
             continue
         plan.set_aside.append(bad)
-        plan.reasons[bad.id] = run.unfit.get(bad.id) or bad.facts.fault or bad.evidence.reason
+        plan.reasons[bad.id] = run.unfit.get(bad.id) or bad.info.fault or bad.evidence.reason
         if before:
             plan.bring_back[bad.path] = before[0]
         (sound if before else vacated).append(before[0] if before else bad)
@@ -123,8 +123,8 @@ def _is_only_its_start(stage: Generation, bad: Generation, series: list[Generati
 
 
 def _is_in_progress(run: Run, generation: Generation, *, after_read: bool) -> bool:
-    if generation.facts.writing:
-        return code_of(generation.facts.fault) is not FaultCode.UNREADABLE
+    if generation.info.writing:
+        return code_of(generation.info.fault) is not FaultCode.UNREADABLE
     is_alive = generation.evidence.ending in (Ending.RUNNING, Ending.IDLE) and not (
         run.explicit or after_read
     )
@@ -134,7 +134,7 @@ def _is_in_progress(run: Run, generation: Generation, *, after_read: bool) -> bo
 def _is_unconfirmed_after_crash(generation: Generation) -> bool:
     """A single file that was closed and is whole by its format needs no more evidence."""
     known = generation.evidence
-    is_unconfirmed = known.verdict is Verdict.UNCONFIRMED and not generation.facts.accepted
+    is_unconfirmed = known.verdict is Verdict.UNCONFIRMED and not generation.info.accepted
     return is_unconfirmed and (known.doubted or (known.ending.is_bad and not is_loose(generation)))
 
 
@@ -142,7 +142,7 @@ def _rest_of_saves(run: Run, plan: HealPlan) -> dict[int, str]:
     """Return the loose files that were saved with one that goes, since an earlier save will replace it."""
 
     def has_earlier(generation: Generation) -> bool:
-        series = (g for g in run.generations if g.facts.series == generation.facts.series and g.whole)
+        series = (g for g in run.generations if g.info.series == generation.info.series and g.whole)
         return any(g.saved_at < generation.saved_at and g.id not in run.unfit for g in series)
 
     going = {g.evidence.save: g for g in plan.set_aside if g.evidence.save and is_loose(g) and has_earlier(g)}
@@ -180,7 +180,7 @@ def _rotated_too_soon(
 
     Without a trace of such a save, the user may have deleted it to go back, or to start again.
     """
-    staged = [g for g in run.generations if g.visible and g.facts.staging]
+    staged = [g for g in run.generations if g.visible and g.info.staging]
     attempts = [g for g in vacated + staged if g.id in run.unfit or run.is_bad(g.evidence.ending)]
     jobs = {*run.last_jobs, *(job for g in attempts for job in g.evidence.jobs)}
     is_unfit, crashed = any(g.id in run.unfit for g in attempts), run.crashed
@@ -190,7 +190,7 @@ def _rotated_too_soon(
         for spare in spares
         if (is_unfit or ranking.was_replaced_by(spare, jobs))
         and (
-            any(g.facts.step is None or (spare.facts.step or 0) <= g.facts.step for g in attempts)
+            any(g.info.step is None or (spare.info.step or 0) <= g.info.step for g in attempts)
             or (crashed and (run.temporary_mtime >= spare.mtime or (run.points_to(spare) and not sound)))
         )
     ]

@@ -41,13 +41,13 @@ def repoint(
 
     def successor(name: bytes, was: bytes) -> Generation | None:
         options = alike(name, left)
-        same_series = [g for g in options if was in known and g.facts.series == known[was].facts.series]
+        same_series = [g for g in options if was in known and g.info.series == known[was].info.series]
         return max(same_series or options, key=ranking.by_time, default=None)
 
     changes = []
     for pointer in run.pointers:
         name, was = os.fsencode(pointer.name), os.fsencode(pointer.target)
-        in_series = any(g.facts.series == names.parse(pointer.target).series for g in left)
+        in_series = any(g.info.series == names.parse(pointer.target).series for g in left)
         is_ours = was in known or in_series or pointer.kind == "text"  # A link may lead out of the volume.
         is_broken = is_ours and was not in there and (was in moved or run.crashed)
         if is_broken and ((to := successor(name, was)) or set_aside):
@@ -64,9 +64,9 @@ def missing(run: Run, left: Sequence[Generation]) -> Iterator[tuple[bytes, str]]
     A job may write its next save into `last.ckpt`, so that is a copy unless it is known to have been a link.
     """
     for newest in ranking.newest(left) if run.crashed else ():
-        if expected := Layouts.expected_pointer(newest.facts.layout):
+        if expected := Layouts.expected_pointer(newest.info.layout):
             yield os.fsencode(expected), "text" if Layouts.pointer_kind(expected) == "text" else "copy"
-        for link in (g for g in run.generations if g.facts.layout == LOST_POINTER):
+        for link in (g for g in run.generations if g.info.layout == LOST_POINTER):
             removed = link.state_at * 1e9
             if max(link.mtime, removed - _RELINK_NS) <= newest.mtime <= removed:
                 yield split(link.path)[1], "link"
@@ -90,7 +90,7 @@ def _companions(run: Run, left: Sequence[Generation], set_aside: Sequence[Genera
         earlier = [g for g in left if name in g.evidence.companions and join(run.path, name) != g.path]
         if earlier and (bad or (run.crashed and not now)):
             to = max(earlier, key=ranking.by_time)
-            is_same = bad and (bad.path, bad.facts.step) == (to.path, to.facts.step)
+            is_same = bad and (bad.path, bad.info.step) == (to.path, to.info.step)
             if not (is_same or now.startswith(old := to.evidence.companions[name])):
                 yield Repoint(name, "text", split(bad.path)[1] if bad else b"", to, old)
         elif run.crashed and not now:
@@ -101,5 +101,5 @@ def _as_for_a_rotated_save(run: Run, left: Sequence[Generation], name: bytes) ->
     """Fill an empty pointer with what it held for a save that is gone, under the newest one's name."""
     for gone in ranking.newest(g for g in run.generations if name in g.evidence.companions)[-1:]:
         old, was = gone.evidence.companions[name], split(gone.path)[1]
-        for to in ranking.newest(g for g in left if g.facts.series == gone.facts.series and was in old)[-1:]:
+        for to in ranking.newest(g for g in left if g.info.series == gone.info.series and was in old)[-1:]:
             yield Repoint(name, "text", b"", to, old.replace(was, split(to.path)[1]))

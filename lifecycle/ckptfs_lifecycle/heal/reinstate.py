@@ -76,11 +76,11 @@ def _candidates(store: Store) -> list[Generation]:
         """A snapshot leaves out of a generation the files that were lost before they were uploaded."""
         versions = {version.id: version for version in catalog.versions.among(generation.versions().values())}
         size = sum(versions[number].size for number in generation.versions().values())
-        return size == generation.facts.size and all(v.stored and not v.nans for v in versions.values())
+        return size == generation.info.size and all(v.stored and not v.nans for v in versions.values())
 
     with catalog.read():
         set_aside = ranking.checkpoints(catalog.generations.in_state(State.QUARANTINED))
-        whole = (g for g in set_aside if not (g.facts.fault or g.facts.pruned) and is_complete(g))
+        whole = (g for g in set_aside if not (g.info.fault or g.info.pruned) and is_complete(g))
         return [g for g in whole if (run := catalog.tree.resolve(g.run)) and run.is_dir]
 
 
@@ -127,8 +127,8 @@ def _bring_back(store: Store, generation: Generation, tell: Notify, *, is_idle: 
     catalog, path = store.catalog, generation.path
     shown = [g for g in catalog.generations.in_run(generation.run) if g.visible]
     there = [g for g in shown if g.path == path]
-    series = [g for g in shown if g.facts.series == generation.facts.series or g in there]
-    is_last = is_idle and all(g.mtime < generation.mtime and not g.facts.writing for g in series)
+    series = [g for g in shown if g.info.series == generation.info.series or g in there]
+    is_last = is_idle and all(g.mtime < generation.mtime and not g.info.writing for g in series)
     is_older = generation not in ranking.newest([generation, *series]) and any(
         g.mtime / 1e9 < generation.state_at for g in series
     )

@@ -48,4 +48,4 @@ class Run(NamedTuple):
     def spares(self, among: list[Generation], *, pruned: bool = False) -> list[Generation]:
         """Return those that are out of the tree, and fit to come back."""
         deleted = (g for g in ranking.checkpoints(among) if g.state is State.DELETED and g.whole)
-        return [g for g in deleted if g.id not in self.unfit and (pruned or not g.facts.pruned)]
+        return [g for g in deleted if g.id not in self.unfit and (pruned or not g.info.pruned)]

@@ -73,7 +73,7 @@ def runs(
         waiting = [
             g for g in newer if g.state is State.CURRENT and _awaits_upload(store, g, described.get(g.id))
         ]
-        writing = [g for g in members if g.visible and g.facts.writing and store.is_mounted]
+        writing = [g for g in members if g.visible and g.info.writing and store.is_mounted]
         active = bool(waiting or writing) or name in worked_on
         saved_at, own = point.saved_at / 1e9 if point else None, saves_of[name]
         first = min([*_unsaved(point, newer, own), *(g.state_at for g in writing), now])
@@ -121,7 +121,7 @@ def at_risk_since(point: float | None, first: float, starts: Iterable[float]) ->
 
 def _unsaved(point: Generation | None, newer: Sequence[Generation], saves: Sequence[Save]) -> list[float]:
     """Return when each save since the recovery point began, including those that rotation deleted."""
-    kept, times = {g.id for g in newer if not g.facts.pruned}, []
+    kept, times = {g.id for g in newer if not g.info.pruned}, []
     for save in reversed(saves):
         if save.mtime <= point.mtime if point else save.durable and save.generation not in kept:
             break
@@ -149,7 +149,7 @@ def _is_safe(store: Store, generation: Generation, shown: Checkpoint | None) -> 
     """Whether the save is good and durable. The remote keeps a deleted one until a newer one arrives."""
     catalog = store.catalog
     durable = shown.state == "durable" if shown else ranking.is_durable(catalog, generation)
-    good = durable and not generation.facts.pruned and ranking.is_good(catalog, generation)
+    good = durable and not generation.info.pruned and ranking.is_good(catalog, generation)
     return good and not _has_bad_chunks(store, generation)
 
 
@@ -157,11 +157,11 @@ def _step(
     store: Store, point: Generation, members: Sequence[Generation], described: Mapping[int, Checkpoint]
 ) -> int | None:
     """Return the step. If `last.pt` records none, use that of the numbered file saved just before it."""
-    if point.facts.step is None and follows_newest(split(point.path)[1]):
+    if point.info.step is None and follows_newest(split(point.path)[1]):
         for before in members[members.index(point) + 1 :][:1]:
             if _is_safe(store, before, described.get(before.id)):
-                return before.facts.step
-    return point.facts.step
+                return before.info.step
+    return point.info.step
 
 
 def _median(values: Iterable[float | None]) -> float | None:

@@ -179,7 +179,7 @@ class _Builder:
         """Say whether the series has a later checkpoint that can be uploaded, so that the run can go on."""
         return any(
             g.state is State.CURRENT
-            and g.facts.series == generation.facts.series
+            and g.info.series == generation.info.series
             and ranking.by_time(g) > ranking.by_time(generation)
             and self._lost.isdisjoint(g.versions().values())
             for g in self._catalog.generations.in_run(generation.run)
@@ -248,7 +248,7 @@ class _Builder:
             if generation is None or generation.state is State.FROZEN or b"" not in generation.files:
                 self._remove_generation(key)
                 continue
-            wanted = generation.state is not State.DELETED or generation.facts.pinned
+            wanted = generation.state is not State.DELETED or generation.info.pinned
             if (
                 wanted
                 or ranking.health(catalog, generation).stored
@@ -263,7 +263,7 @@ class _Builder:
             return
         generation.files = {name: entry for name, entry in generation.files.items() if name not in lost}
         if lost:
-            generation.facts.fault = generation.facts.fault or "a file in it was never uploaded"
+            generation.info.fault = generation.info.fault or "a file in it was never uploaded"
         self._add(key, records.encode_generation(generation))
         self._add(records.evidence_key(generation.id), generation.evidence_bytes())
         for name, version in generation.versions().items():

@@ -23,8 +23,8 @@ def as_configured(layouts: Layouts, generation: Generation) -> Generation:
     found = layouts.described(os.fsdecode(generation.path), not _is_file(generation))
     if found is None:
         return generation
-    step = generation.facts.step if found.step is None else found.step
-    return replace(generation, facts=replace(generation.facts, series=found.series, step=step))
+    step = generation.info.step if found.step is None else found.step
+    return replace(generation, info=replace(generation.info, series=found.series, step=step))
 
 
 def series_of(
@@ -34,10 +34,10 @@ def series_of(
     known = [*shown, *_gone(store, run)]
     settings, whole = steps.settings({_name(g) for g in known}), {g.path for g in known if g.whole}
     for g in shown:
-        facts, good = g.facts, ranking.is_good(store.catalog, g, known)
-        series[facts.series, *settings.get(_name(g), ())].append(
+        info, good = g.info, ranking.is_good(store.catalog, g, known)
+        series[info.series, *settings.get(_name(g), ())].append(
             Candidate(
-                *(os.fsdecode(g.path), facts.step, g.saved_at / 1e9, facts.size, facts.metrics, good),
+                *(os.fsdecode(g.path), info.step, g.saved_at / 1e9, info.size, info.metrics, good),
                 protected=protected[g.path],
                 weights_only=g.run != run,
                 may_be_good=not g.whole and (g.path in whole or _may_load(g)),
@@ -52,8 +52,8 @@ def unsure(store: Store, contents: Contents, run: bytes, shown: Sequence[Generat
     layouts, known = Layouts(store.settings.layouts), defaultdict[str, list[Generation]](list)
     for g in (*_gone(store, run), *shown):
         # DeepSpeed's tags are one series whatever their names, and record their steps.
-        if g.facts.layout != "deepspeed" and not layouts.described(os.fsdecode(g.path), not _is_file(g)):
-            known[g.facts.series].append(g)
+        if g.info.layout != "deepspeed" and not layouts.described(os.fsdecode(g.path), not _is_file(g)):
+            known[g.info.series].append(g)
     found: list[Generation] = []
     for series in known.values():
         visible = {_name(g): g for g in series if g.visible}
@@ -91,7 +91,7 @@ def _is_file(generation: Generation) -> bool:
 
 def _saved(g: Generation) -> steps.Saved:
     jobs = (file.job for file in g.evidence.files.values())
-    return steps.Saved(_name(g), _is_file(g), g.saved_at / 1e9, g.facts.size, frozenset(jobs))
+    return steps.Saved(_name(g), _is_file(g), g.saved_at / 1e9, g.info.size, frozenset(jobs))
 
 
 def _save_of(layouts: Layouts, generation: Generation) -> Hashable:
@@ -103,7 +103,7 @@ def _save_of(layouts: Layouts, generation: Generation) -> Hashable:
         return None
     name = _name(generation)
     key, step = names.family(name).key, names.parse(name).step
-    if layouts.described(os.fsdecode(generation.path), False) and generation.facts.step is not None:
-        return steps.shape(key), generation.facts.step
+    if layouts.described(os.fsdecode(generation.path), False) and generation.info.step is not None:
+        return steps.shape(key), generation.info.step
     # A second number with no word before it may be a rank, as in ckpt_1000_3.pt.
     return key if step is None else (re.sub(r"(^|-)\d+", "", key), step)

@@ -15,7 +15,7 @@ def pin(store: Store, path: bytes) -> Generation:
     with surveyed(store):
         generation = max(_history(store, path), key=lambda g: (g.visible, g.state_at, g.id))
         if generation.visible and not generation.whole:
-            fault = str(generation.facts.fault).rstrip(".")
+            fault = str(generation.info.fault).rstrip(".")
             raise CkptfsError(f"{show(generation.path)} is not whole: {fault}. Pin it when the save is over.")
         _mark(store, generation, pinned=True)
     store.catalog.sync()
@@ -25,7 +25,7 @@ def pin(store: Store, path: bytes) -> Generation:
 def unpin(store: Store, path: bytes) -> list[Generation]:
     """Unpin every save that was ever at `path`, and return those that were pinned."""
     with surveyed(store):
-        pinned = [g for g in _history(store, path) if g.facts.pinned]
+        pinned = [g for g in _history(store, path) if g.info.pinned]
         for generation in pinned:
             _mark(store, generation, pinned=False)
     return pinned
@@ -40,4 +40,4 @@ def _history(store: Store, path: bytes) -> list[Generation]:
 
 
 def _mark(store: Store, generation: Generation, *, pinned: bool) -> None:
-    store.catalog.generations.save(replace(generation, facts=replace(generation.facts, pinned=pinned)))
+    store.catalog.generations.save(replace(generation, info=replace(generation.info, pinned=pinned)))

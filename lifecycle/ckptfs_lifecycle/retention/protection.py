@@ -66,7 +66,7 @@ def protections(
             reasons[g.path] += [] if reasons[g.path] else ["newest saved with an optimizer"]
         # Each save names the best so far, often itself. Only the saves that a job could resume from count.
         best += [
-            name for g in durable + ranking.newest(good) + ranking.newest(series) for name in g.facts.best
+            name for g in durable + ranking.newest(good) + ranking.newest(series) for name in g.info.best
         ]
     for name in best:
         reasons[join(run, os.fsencode(name))].append("best model")
@@ -86,20 +86,20 @@ def _still_paired(good_by_series: Sequence[Sequence[Generation]]) -> Iterator[tu
     `netG-N.pt` and `netD-N.pt` may be of no use without each other, although no name says so.
     """
     counted = (
-        [g for g in good if g.facts.step is not None and "*" in g.facts.series] for good in good_by_series
+        [g for g in good if g.info.step is not None and "*" in g.info.series] for good in good_by_series
     )
     ordered = [sorted(series, key=ranking.by_step) for series in counted if series]
-    heads = {series[-1].facts.step: series[-1] for series in ordered}
+    heads = {series[-1].info.step: series[-1] for series in ordered}
     for *_, before, last in (series for series in ordered if len(series) > 1):
-        if before.facts.step != last.facts.step and (partner := heads.get(before.facts.step)):
+        if before.info.step != last.info.step and (partner := heads.get(before.info.step)):
             yield before, partner
 
 
 def _is_pinned(store: Store, generation: Generation) -> bool:
     """Whether the save is pinned, or is an edited form of a pinned save."""
     now = generation.versions().items()
-    pins = (g for g in store.catalog.generations.at(generation.path) if g.facts.pinned)
-    return generation.facts.pinned or any(not now.isdisjoint(g.versions().items()) for g in pins)
+    pins = (g for g in store.catalog.generations.at(generation.path) if g.info.pinned)
+    return generation.info.pinned or any(not now.isdisjoint(g.versions().items()) for g in pins)
 
 
 def _file(store: Store, contents: Contents, path: bytes) -> Node | None:
@@ -117,6 +117,4 @@ def _best_of_run(store: Store, contents: Contents, run: bytes) -> list[str]:
 def _in_progress(store: Store, generation: Generation) -> bool:
     changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
     fresh = time.time() - changed < store.settings.settle_time
-    return (
-        generation.facts.writing or generation.facts.staging or (generation.state is State.PARTIAL and fresh)
-    )
+    return generation.info.writing or generation.info.staging or (generation.state is State.PARTIAL and fresh)

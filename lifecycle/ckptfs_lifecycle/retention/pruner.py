@@ -109,10 +109,10 @@ def prune(
                 for save in _saves([each for each in plan if each.action != "keep"]):
                     _apply(store, save, run, signs[run])
             for g in (
-                d.generation for d in discarded if d.action == "delete" and not d.generation.facts.pruned
+                d.generation for d in discarded if d.action == "delete" and not d.generation.info.pruned
             ):
                 store.catalog.generations.save(
-                    replace(g, state_at=time.time(), facts=replace(g.facts, pruned=True))
+                    replace(g, state_at=time.time(), info=replace(g.info, pruned=True))
                 )
     return result
 
@@ -150,7 +150,7 @@ def _plan(
         ]
         verdicts = {v.candidate.path: v for v in plan_run(series, policy, now)}
     decisions = []
-    for g in sorted(shown, key=lambda g: (g.facts.series, ranking.by_step(g))):
+    for g in sorted(shown, key=lambda g: (g.info.series, ranking.by_step(g))):
         verdict = verdicts[os.fsdecode(g.path)]
         dropped = weights_only.optimizer_files(store, contents, g) if verdict.thin else []
         action: Action = "thin" if dropped else "keep" if verdict.kept_by else "delete"
@@ -180,7 +180,7 @@ def _saves(decisions: list[Decision]) -> list[list[Decision]]:
 def _delete_quarantined(generation: Generation) -> Decision:
     return (
         Decision(generation, "keep", ("pinned",))
-        if generation.facts.pinned
+        if generation.info.pinned
         else Decision(generation, "delete")
     )
 

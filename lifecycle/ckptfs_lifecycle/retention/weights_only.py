@@ -51,9 +51,9 @@ def thin(store: Store, generation: Generation, dropped: list[bytes]) -> None:
         top = inodes[b""]
         if tree.resolve(path):
             raise moving.Changed(f"{show(path)} is in the way.")
-        now, facts = time.time(), generation.facts
+        now, info = time.time(), generation.info
         catalog.generations.save(
-            replace(generation, state=State.DELETED, state_at=now, facts=replace(facts, pruned=True))
+            replace(generation, state=State.DELETED, state_at=now, info=replace(info, pruned=True))
         )
         for directory, name in map(split, dropped):
             tree.remove(inodes[directory].id, name, None)
@@ -61,7 +61,7 @@ def thin(store: Store, generation: Generation, dropped: list[bytes]) -> None:
         tree.unlink(moving.directory_at(store, generation.run), name, top.id, time.time_ns())
         tree.link(moving.directory_at(store, split(path)[0]), name, top.id, time.time_ns())
         files = {name: inode.entry() for name, inode in tree.walk(tree.inode(top.id) or top)}
-        size = facts.size - sum(inodes[name].size for name in dropped if name in inodes)
+        size = info.size - sum(inodes[name].size for name in dropped if name in inodes)
         catalog.generations.save(
             Generation(
                 catalog.tick(),
@@ -69,7 +69,7 @@ def thin(store: Store, generation: Generation, dropped: list[bytes]) -> None:
                 files,
                 State.CURRENT,
                 now,
-                replace(facts, size=size),
+                replace(info, size=size),
                 generation.evidence,
             )
         )

@@ -75,7 +75,7 @@ class MountHooks:
             survey(store)
             history = catalog.generations.at(os.fsencode(checkpoint.path))
             due = any(
-                g.state is State.CURRENT or (g.visible and code_of(g.facts.fault) is FaultCode.UPLOADING)
+                g.state is State.CURRENT or (g.visible and code_of(g.info.fault) is FaultCode.UPLOADING)
                 for g in history
             )
         else:

@@ -81,7 +81,7 @@ def _referenced_entries(store: Store, path: bytes, holder: bytes, tell: Notify) 
                     entries = {name: entry for name, entry in entries.items() if not within(name, torn.path)}
                     entries |= {join(torn.path, name): entry for name, entry in before.files.items()}
                 else:
-                    tell(f"{show(torn.path)} is not a whole checkpoint: {str(torn.facts.fault).rstrip('.')}.")
+                    tell(f"{show(torn.path)} is not a whole checkpoint: {str(torn.info.fault).rstrip('.')}.")
         directories = {name for name, entry in entries.items() if stat.S_ISDIR(entry.mode)}
         for name in entries:
             if name != path and split(name)[0] not in directories:

@@ -19,9 +19,9 @@ def _has_run(catalog: Catalog, generation: Generation) -> bool:
 def abandoned(catalog: Catalog, now: float) -> list[Generation]:
     """Return the quarantined generations whose run was removed, with their grace time starting `now`."""
     return [
-        replace(g, state_at=now, facts=replace(g.facts, pruned=True))
+        replace(g, state_at=now, info=replace(g.info, pruned=True))
         for g in catalog.generations.in_state(State.QUARANTINED)
-        if not g.facts.pruned and not _has_run(catalog, g)
+        if not g.info.pruned and not _has_run(catalog, g)
     ]
 
 
@@ -33,13 +33,11 @@ def expired(catalog: Catalog, now: float, grace: float) -> list[Generation]:
         return ranking.last_good(catalog, run) | ranking.newest_on_disk(catalog, run)
 
     with catalog.read():
-        discarded = [g for g in catalog.generations.in_state(State.QUARANTINED) if g.facts.pruned]
+        discarded = [g for g in catalog.generations.in_state(State.QUARANTINED) if g.info.pruned]
         return [
             g
             for g in (*catalog.generations.in_state(State.DELETED), *discarded, *abandoned(catalog, now))
-            if (not grace or g.state_at <= now - grace)
-            and not g.facts.pinned
-            and g.id not in last_good(g.run)
+            if (not grace or g.state_at <= now - grace) and not g.info.pinned and g.id not in last_good(g.run)
         ]
 
 

@@ -61,7 +61,7 @@ def _read_store(path: Path, flags: Mapping[str, object]) -> _StoreInfo:
     try:
         with stores.open_store(path, flags) as store:
             integrity.check_pages(store.catalog)
-            sizes = (g.facts.size for g in store.catalog.generations.in_state(State.CURRENT))
+            sizes = (g.info.size for g in store.catalog.generations.in_state(State.CURRENT))
             volume = store.catalog.get(VOLUME)
             return _StoreInfo(
                 store.settings, store.remote_specs(), _check_catalog(store), volume, max(sizes, default=0)

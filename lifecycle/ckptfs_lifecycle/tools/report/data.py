@@ -109,7 +109,7 @@ def gather(store: Store, top: bytes) -> Report:
 
 
 def _identity(generation: Generation) -> tuple[str, int, int]:
-    return os.fsdecode(generation.run) or ".", generation.mtime, generation.facts.size
+    return os.fsdecode(generation.run) or ".", generation.mtime, generation.info.size
 
 
 def _row(store: Store, generation: Generation, added: dict[int, int]) -> Row:
