@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 from contextlib import suppress
 
 import pytest
@@ -121,8 +120,8 @@ def test_what_was_deleted_for_an_unreadable_save_stays_in_every_snapshot(node, d
     save(node, 1)
     node.sync()
     save(node, 2, lambda hot: disk.fail("read", hot.name))
-    shutil.rmtree(node / "run/step_1")
-    for _ in range(2):
+    for remove, name in ((os.unlink, "step_1/model.safetensors"), (os.rmdir, "step_1"), (os.stat, "")):
+        remove(node / "run" / name)
         node.sync(code=1)
     assert restored(node.remote).keys() == {"run/latest", "run/step_1/model.safetensors"}
     disk.mend()

@@ -179,7 +179,7 @@ class Faults:
 
     def check_mounts(self):
         healer.heal(self.nodes[0].opened, self.said.append)
-        self.step = self._check(self.chance.choice(self.nodes) / "run", resuming=True)
+        self.step = self._check(self.chance.choice(self.nodes) / "run", self.durable, resuming=True)
 
     def check_remote(self, node=None):
         def attempt():
@@ -190,12 +190,13 @@ class Faults:
                     if resuming:
                         healer.heal(store, quiet)
                     restore(store, b"run", copy, quiet)
-                    self._check(copy, resuming=resuming)
+                    self._check(copy, durable, resuming=resuming)
 
+        durable = self.durable  # A sync may return after the snapshot has been read.
         catalog = (node or self.nodes[0]).opened.catalog
         retrying(attempt)
 
-    def _check(self, run, *, resuming):
+    def _check(self, run, durable, *, resuming):
         """No directory mixes saves; and what a job would resume from is whole. Return that step."""
         files = files_of(run)
         saves = {name: self.origin.get(hashlib.sha256(data).digest()) for name, data in files.items()}
@@ -211,7 +212,7 @@ class Faults:
         for directory in {f"step_{step}", "last", files["latest"].decode()}:
             parts = shown.get(directory, {})
             assert parts.keys() == self.parts and None not in parts.values(), f"{directory} is torn: {saves}"
-            assert min(parts.values()) >= self.durable, f"{directory} is older than {self.durable}: {saves}"
+            assert min(parts.values()) >= durable, f"{directory} is older than {durable}: {saves}"
         return step
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from ckptfs.catalog.changes import GENERATION, Change
-from ckptfs.model import Entry, Inode, join, lineage, split
+from ckptfs.model import Entry, Inode, join, lineage, split, within
 from ckptfs.repository import records
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
@@ -18,6 +18,7 @@ from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in, 
 from ckptfs_lifecycle.checkpoints.survey import CHANGE_SET_HOLDER, surveyed
 from ckptfs_lifecycle.checkpoints.view import View
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.layouts.names import final_name
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 from ckptfs_lifecycle.publish.open_files import is_closing
 
@@ -167,13 +168,20 @@ class _Builder:
         return {self._catalog.changes.keep(at.id, split(path)[1]) for path, at in parents.items() if at}
 
     def _dependents(self, lost: bytes, checkpoints: Collection[bytes]) -> Iterator[bytes]:
-        """Yield the pointers beside a checkpoint, and the checkpoints that were deleted in its favour."""
+        """Yield the pointers beside a checkpoint, and what was deleted in its favour, wholly or in part."""
+        run = split(lost)[0]
+        depth = len(lineage(run))
         for path, entry in self._entries.items():
-            run, name = split(path)
-            if path and run == split(lost)[0]:
-                points = Layouts.is_pointer_name(os.fsdecode(name)) or (entry and entry.target)
-                if points or (entry is None and (path in checkpoints or self._catalog.generations.at(path))):
-                    yield path
+            if path == run or not within(path, run):
+                continue
+            beside = lineage(path)[depth]
+            name = os.fsdecode(split(beside)[1])
+            if entry is None and (beside in checkpoints or final_name(name) != name):
+                yield from [beside] * self._catalog.published.has(records.path_key(path))
+            elif path == beside and (Layouts.is_pointer_name(name) or (entry and entry.target)):
+                yield path
+            elif path == beside and entry is None and self._catalog.generations.at(path):
+                yield path  # An earlier change set saw it go.
 
     def _is_superseded(self, generation: Generation) -> bool:
         """Say whether the series has a later checkpoint that can be uploaded, so that the run can go on."""
