@@ -90,16 +90,21 @@ class ChunkIndex:
                 wanted = {base for _, chunk in places.values() if (base := chunk.base) and base not in places}
         return places
 
-    def local_copies(self, hash: bytes) -> list[Copy]:
-        """Return a few hot files that should hold this chunk."""
+    def local_copies(self, hashes: Collection[bytes]) -> dict[bytes, list[Copy]]:
+        """Return a few hot files that should hold each chunk, leaving out the chunks that none holds."""
+        found: dict[bytes, list[Copy]] = {}
+        query = (
+            "SELECT h.id, e.start FROM extents e "
+            "JOIN residents r ON r.version = e.version AND r.node = @node "
+            "JOIN hot_files h ON h.id = r.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 3"
+        )
         with self.db.read() as tx:
-            rows = tx.rows(
-                "SELECT h.id, e.start FROM extents e "
-                "JOIN residents r ON r.version = e.version AND r.node = @node "
-                "JOIN hot_files h ON h.id = r.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 3",
-                hash,
-            )
-        return [(self.db.directory / "hot" / str(hot), offset) for hot, offset in rows]
+            if not tx.row("SELECT 1 FROM hot_files WHERE node = @node AND complete = 1 LIMIT 1"):
+                return found
+            for hash in hashes:
+                if rows := tx.rows(query, hash):
+                    found[hash] = [(self.db.directory / "hot" / str(hot), offset) for hot, offset in rows]
+        return found
 
     def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
         """Stop using a chunk for dedup or as a base. With `pack`, do so only if it is still in that pack."""

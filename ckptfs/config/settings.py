@@ -13,6 +13,7 @@ from ckptfs.config import monitor_values, retention
 from ckptfs.config.retention import Policy, make_policy
 from ckptfs.config.toml_file import checked_keys, read_config
 from ckptfs.errors import UsageError
+from ckptfs.linux.capacity import usable_cpus, usable_memory
 from ckptfs.remote.spec import RemoteSpec, normal_url
 from ckptfs.text import units
 from ckptfs.text.units import HOUR, MINUTE, parse_duration, parse_named, parse_size
@@ -86,10 +87,8 @@ class Settings:
     accel: str = _setting("cpu", units.one_of("cpu", "cuda", "auto"))
     gpu_device: int = _setting(0, units.parse_count)
     gpu_memory: int = _setting(256 << 20, _buffer)
-    threads: int = _setting(
-        min(8, len(os.sched_getaffinity(0))), _between(units.parse_count, 1, 1024, "from 1 to 1024")
-    )
-    memory: int = _setting(192 << 20, _buffer)
+    threads: int = _setting(min(16, usable_cpus()), _between(units.parse_count, 1, 1024, "from 1 to 1024"))
+    memory: int = _setting(min(8 << 30, max(192 << 20, usable_memory() // 16)), _buffer)
 
     lease_time: float = _setting(30.0, _period)
     catalog_timeout: float = _setting(120.0, _wait)

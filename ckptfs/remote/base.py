@@ -2,13 +2,34 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
 
 Buffer = bytes | bytearray | memoryview
+
+
+class Parts:
+    """An object's bytes in several buffers, which are sent one after another and never joined."""
+
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        self.views = [memoryview(buffer).cast("B") for buffer in buffers]
+        self._size = sum(map(len, self.views))
+
+    @classmethod
+    def of(cls, body: "Body") -> "Parts":
+        return body if isinstance(body, Parts) else cls([body])
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.views)
+
+
+Body = Buffer | Parts
 
 
 class ObjectInfo(NamedTuple):
@@ -57,7 +78,7 @@ class Remote(Protocol):
     url: str
     """Safe to print."""
 
-    def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
+    def put(self, key: str, data: Body, *, exclusive: bool = False) -> None:
         """Store all of `data` durably, or none of it.
 
         An exclusive put raises AlreadyExists if the key holds other bytes. Equal bytes count as

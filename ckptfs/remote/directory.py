@@ -15,10 +15,11 @@ from urllib.parse import unquote
 
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.remote.base import (
-    Buffer,
+    Body,
     Denied,
     NoSuchRoot,
     ObjectInfo,
+    Parts,
     RemoteOptions,
     Scheme,
     already_exists,
@@ -62,7 +63,7 @@ class DirectoryRemote:
         with suppress(OSError, Unreachable):
             self._check_root()
 
-    def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
+    def put(self, key: str, data: Body, *, exclusive: bool = False) -> None:
         check_key(key)
         target = self._root / key
         temporary = self._root / "tmp" / f"{uuid.uuid4().hex}.part"
@@ -72,7 +73,7 @@ class DirectoryRemote:
             self._make_directory(target.parent)
             try:
                 with open(temporary, "xb") as file:
-                    file.write(data)
+                    file.writelines(Parts.of(data).views)
                     file.flush()
                     os.fsync(file.fileno())
                 if not exclusive:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from ckptfs.errors import CkptfsError, Damaged, Unreachable
-from ckptfs.remote.base import Buffer, NoSuchRoot, ObjectInfo, Remote
+from ckptfs.remote.base import Body, NoSuchRoot, ObjectInfo, Remote
 
 
 class FailoverRemote:
@@ -27,7 +27,7 @@ class FailoverRemote:
             if not transient or time.monotonic() >= deadline:
                 raise min(errors, key=lambda error: isinstance(error, Damaged))
 
-    def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
+    def put(self, key: str, data: Body, *, exclusive: bool = False) -> None:
         self._first.put(key, data, exclusive=exclusive)
 
     def list(self, prefix: str = "", start_after: str = "") -> Iterator[ObjectInfo]:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ckptfs.errors import Unreachable
 from ckptfs.remote import cancellation
-from ckptfs.remote.base import Buffer, FixedCredentials, NoSuchRoot, ObjectInfo, Remote, Stalled
+from ckptfs.remote.base import Body, FixedCredentials, NoSuchRoot, ObjectInfo, Remote, Stalled
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Retrying:
         self._retry_timeout = retry_timeout
         self._cancel = cancel
 
-    def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
+    def put(self, key: str, data: Body, *, exclusive: bool = False) -> None:
         self._retry(lambda: self._inner.put(key, data, exclusive=exclusive))
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:

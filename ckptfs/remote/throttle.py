@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from ckptfs.remote import cancellation
-from ckptfs.remote.base import Buffer, ObjectInfo, Remote
+from ckptfs.remote.base import Body, ObjectInfo, Parts, Remote
 
 SMALL = 16 << 10
 """A transfer this small counts but never waits, so that a lease is not renewed behind a queue of packs."""
@@ -42,8 +42,8 @@ class Throttled:
         self._up, self._down = _links.setdefault((inner.url, rate), (Pace(rate), Pace(rate)))
         self._cancel = cancel
 
-    def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
-        self._wait(self._up, memoryview(data).nbytes)
+    def put(self, key: str, data: Body, *, exclusive: bool = False) -> None:
+        self._wait(self._up, len(Parts.of(data)))
         self._inner.put(key, data, exclusive=exclusive)
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:

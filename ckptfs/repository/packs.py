@@ -8,6 +8,7 @@ from msgspec import msgpack
 from msgspec.structs import asdict
 
 from ckptfs.errors import Damaged, UsageError
+from ckptfs.remote.base import Parts
 from ckptfs.repository import schema
 from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.keys import new_pack_key
@@ -28,7 +29,7 @@ class PackRecord(NamedTuple):
 class PackBuilder:
     """Builds one pack in memory: `add` chunks, `seal` it, and pass it to `Repository.write_pack`.
 
-    Only `take` copies the payloads, so that the cost falls on the thread that uploads.
+    The payloads are never copied.
     """
 
     def __init__(self, epoch: int) -> None:
@@ -47,9 +48,9 @@ class PackBuilder:
         index = msgpack.encode([schema.IndexedChunk(*indexed(c)) for c in self.chunks])
         self._append(index + len(index).to_bytes(4, "little") + digest(index) + HEADER)
 
-    def take(self) -> bytes:
+    def take(self) -> Parts:
         parts, self._parts = self._parts, []
-        return b"".join(parts)
+        return Parts(parts)
 
     def _append(self, part: Buffer) -> None:
         self._parts.append(part)

@@ -27,6 +27,7 @@ from ckptfs.remote import (
     open_remote,
     refuses_overwrites,
 )
+from ckptfs.remote.window import windows_of
 from ckptfs.repository import keys, marker, packs, schema, snapshots
 from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.packs import PackBuilder
@@ -41,6 +42,7 @@ class Repository:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self.url = remote.url
+        self.uploads, self.downloads = windows_of(remote.url)
 
     @classmethod
     def open(
@@ -160,17 +162,20 @@ class Repository:
 
     def write_pack(self, pack: PackBuilder) -> None:
         """Upload a sealed pack. The catalog must know its name by now, or gc may delete it as a stray."""
-        self._remote.put(pack.name, pack.take())
+        with self.uploads.request(pack.size):
+            self._remote.put(pack.name, pack.take())
 
     def read_payloads(self, pack: str, chunks: Sequence[Chunk]) -> dict[bytes, Buffer]:
         """Read these chunks' payloads by hash, in one request that also covers the gaps between them."""
         start, end = min(c.start for c in chunks), max(c.start + c.length for c in chunks)
-        data = self._remote.get(pack, start, end - start) if end > start else b""
+        with self.downloads.request(end - start):
+            data = self._remote.get(pack, start, end - start) if end > start else b""
         return self.split_pack(data, chunks, start)
 
-    def read_pack(self, name: str) -> bytes:
-        """Return the stored bytes of a whole pack, unchecked, for `pack_index` and `split_pack`."""
-        return self._remote.get(name)
+    def read_pack(self, name: str, expected: int = 0) -> bytes:
+        """Return the bytes of a whole pack, unchecked and even if their number is not the `expected` one."""
+        with self.downloads.request(expected):
+            return self._remote.get(name)
 
     def pack_index(self, name: str, data: bytes) -> list[Chunk]:
         return packs.read_index(name, data)
@@ -192,7 +197,8 @@ class Repository:
 
     def write_verbatim(self, key: str, data: bytes) -> None:
         """Store bytes that were read under the same key from another repository of this volume."""
-        self._remote.put(key, data)
+        with self.uploads.request(len(data)):
+            self._remote.put(key, data)
 
     def delete(self, key: str) -> None:
         self._remote.delete(key)

@@ -13,7 +13,7 @@ from ckptfs.repository.chunks import Extent
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 
-_MAX_FILES = 64
+_MAX_FILES = 128
 _MAX_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 20
 _MAX_SMALL_FILES = 128  # Each holds a descriptor.
@@ -52,7 +52,8 @@ class Fetcher:
         self._running.append((download, path, version.size, then))
         while (
             len(self._running) > _MAX_FILES
-            or sum(size for _, _, size, _ in list(self._running)[1:]) > _MAX_BYTES
+            or sum(size for _, _, size, _ in list(self._running)[1:])
+            > 2 * GROUP_BYTES * self._reader.streams + _MAX_BYTES
         ):
             self._finish_one()
 

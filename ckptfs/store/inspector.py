@@ -1,9 +1,9 @@
 """Checks one copy of a pack, chunk by chunk. It changes nothing in the catalog."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.repairs import Repairs
@@ -14,8 +14,11 @@ from ckptfs.remote import Buffer, NotFound
 from ckptfs.repository.chunks import Chunk, Extent
 from ckptfs.repository.codecs import verified
 from ckptfs.repository.repository import Repository
+from ckptfs.store.remotes import pack_streams
 from ckptfs.store.store import Store
 from ckptfs_accel import digest
+
+T = TypeVar("T")
 
 
 class PackCopy(NamedTuple):
@@ -46,10 +49,14 @@ class Inspector:
     def __init__(self, store: Store, repositories: Sequence[Repository]) -> None:
         self._store = store
         self._repairs = Repairs(store.catalog)
-        self._reader = ChunkReader(_Unmarked(store.catalog), repositories)
+        self._reader = ChunkReader(_Unmarked(store.catalog), repositories, store.settings.threads)
 
     def close(self) -> None:
         self._reader.close()
+
+    def map(self, work: Callable[[str], T], packs: Iterable[str], sizes: Iterable[int]) -> Iterator[T]:
+        """Yield the result of `work` on each pack, with as many under way as the link and memory allow."""
+        return self._reader.window.map(work, packs, pack_streams(self._store, sizes))
 
     def from_hot(self, hash: bytes) -> bytes | None:
         for hot, offset, size in self._repairs.hot_copies(hash):
@@ -95,7 +102,7 @@ class Inspector:
         """Read a pack whole. Check the chunks that the catalog places in it, and all that its index lists."""
         data, fault, listed = b"", None, list[Chunk]()
         try:
-            data = repository.read_pack(name)
+            data = repository.read_pack(name, size or 0)
             listed = repository.pack_index(name, data)
         except NotFound:
             fault = "is missing"
@@ -122,5 +129,6 @@ class Inspector:
                 payload = payloads[chunk.hash]
                 base = bases.get(chunk.base or b"")
                 if base is not None or not chunk.base:
-                    (failed if verified(chunk, payload, base) is None else proven).add(chunk.hash)
+                    with self._reader.cpu:
+                        (failed if verified(chunk, payload, base) is None else proven).add(chunk.hash)
         return failed, proven

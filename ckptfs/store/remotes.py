@@ -1,6 +1,7 @@
 """Opens a store's remotes."""
 
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 RETRY_TIMEOUT = 10.0
 SHORT_RETRY_TIMEOUT = 1.0
 """How long to retry a remote when another one could serve instead."""
+_BASE_BYTES = 24 << 20
+_SHARED_STREAMS = 16
+"""Each stream may take a connection to a cluster's catalog, which all nodes share."""
 
 
 def primary(
@@ -40,13 +44,24 @@ def open_reader(store: Store, retry_timeout: float = RETRY_TIMEOUT) -> "ChunkRea
     """Open a reader that falls back from the primary to the replicas, and waits only if none can serve it."""
     from ckptfs.data.read.reader import ChunkReader
 
+    settings = store.settings
+    return ChunkReader(
+        store.catalog.chunks, _sources(store, retry_timeout), settings.threads, settings.memory
+    )
+
+
+def _sources(store: Store, retry_timeout: float) -> list[Repository]:
     first, *replicas = specs_in_use(store)
     if not replicas:
-        return ChunkReader(store.catalog.chunks, [Repository.open(first, retry_timeout=retry_timeout)])
+        return [Repository.open(first, retry_timeout=retry_timeout)]
     remotes = [open_remote(first, retry_timeout=min(retry_timeout, SHORT_RETRY_TIMEOUT))]
     for spec in replicas:
         with suppress(UsageError):  # Such as a profile that this user lacks.
             remotes.append(open_remote(spec, retry_timeout=min(retry_timeout, SHORT_RETRY_TIMEOUT)))
-    return ChunkReader(
-        store.catalog.chunks, [*map(Repository, remotes), Repository(FailoverRemote(remotes, retry_timeout))]
-    )
+    return [*map(Repository, remotes), Repository(FailoverRemote(remotes, retry_timeout))]
+
+
+def pack_streams(store: Store, sizes: Iterable[int]) -> int:
+    """Return how many packs of these sizes may be read whole at a time, each with a group of its bases."""
+    fit = store.settings.memory // (max(sizes, default=0) + _BASE_BYTES)
+    return max(1, min(fit, _SHARED_STREAMS) if store.catalog.shared else fit)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.dataplane import MIB, bf16, drift, noise, safetensors, weights
+from support.mounts import eventually
 
 from ckptfs.catalog.locks import Lock
 from ckptfs.errors import Cancelled, Damaged, Unreachable
@@ -139,6 +140,35 @@ def test_packs_that_arrived_before_an_outage_are_not_sent_again(node):
     node.packer().pack([source])
     assert uploaded(node) < 1.01 * len(data)
     assert node.restore(source) == data
+
+
+def test_a_slow_pack_holds_up_only_the_packs_that_rest_on_it(node):
+    first = weights(1, 700_000)
+    contents = [
+        safetensors(w=first),
+        safetensors(other=weights(2, 6_000_000)),
+        safetensors(w=drift(first, 1)),
+    ]
+    sources, seen = [node.add(data) for data in contents], []
+
+    def hold():
+        states = "SELECT state FROM packs ORDER BY id"
+        eventually(lambda: len(node.remote.puts) > 4 and ("stored",) in node.sql(states))
+        seen.extend(node.sql("SELECT COUNT(*) FROM chunks WHERE base IS NOT NULL"))
+
+    once_before_put(node, hold)
+    assert node.packer().pack(sources) == {}
+    assert seen == [(0,)] and node.sql("SELECT COUNT(*) FROM chunks WHERE base IS NOT NULL") != [(0,)]
+    assert [node.restore(source) for source in sources] == contents
+
+
+def test_many_requests_are_in_flight_each_way(node):
+    source, together = node.add(noise(56 * MIB)), threading.Barrier(11, timeout=30)
+    for work in (lambda: node.packer().pack([source]), lambda: node.restore(source)):
+        calls = iter(range(together.parties))
+        node.remote.before = lambda verb, key, calls=calls: next(calls, None) is None or together.wait()
+        work()
+        assert next(calls, None) is None
 
 
 def test_a_stalled_link_bounds_what_is_held_and_can_be_cancelled(node):

@@ -136,7 +136,7 @@ def test_damage_fails_only_the_waits_that_need_it(node):
 def test_the_wanted_range_goes_first(node):
     (source,) = node.save(noise(36 * MIB))
     reached, release = hold_gets(node)
-    steps, reader = [], ChunkReader(node.index, [Repository(node.remote)], threads=1)
+    steps, reader = [], ChunkReader(node.index, [Repository(node.remote)], memory=1)
     download, _ = node.download(source, reader, steps.append)
     assert reached.wait(30)
     threading.Timer(0.2, release.set).start()

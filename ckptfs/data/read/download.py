@@ -36,7 +36,7 @@ class Download:
         self._reader, self._extents, self._progress = reader, extents, progress
         self._local = local
         total = sum(extent.size for extent in extents)
-        self._groups = groups(extents, min(GROUP_BYTES, max(MIN_GROUP_BYTES, total // reader.threads)))
+        self._groups = groups(extents, min(GROUP_BYTES, max(MIN_GROUP_BYTES, total // reader.streams)))
         self._priority = [LATER] * len(self._groups)
         self._written = bytearray(len(extents))
         self._unsettled = len(extents)
@@ -91,7 +91,7 @@ class Download:
             bisect_right(self._groups, position, key=lambda run: run.stop)
             for position in (wanted[0], wanted[-1])
         )
-        for group in range(first, min(len(self._groups), last + self._reader.threads)):
+        for group in range(first, min(len(self._groups), last + self._reader.streams)):
             priority = NOW if group <= last <= first + 1 else SOON
             with self._changed:
                 if not priority < self._priority[group] < STARTED:

@@ -4,21 +4,22 @@ A fetch first takes the fast path: a few large GETs, and one hash for each chunk
 Only for a chunk that fails is each base read from each remote, to find a good copy or the damaged chunk.
 """
 
+import heapq
 import itertools
 import logging
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.data.read.local_copies import RecentDownloads, read_copy
-from ckptfs.data.read.spans import Span, coalesce, groups
+from ckptfs.data.read.spans import GROUP_BYTES, Span, coalesce, groups
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
 from ckptfs.remote.base import Buffer
+from ckptfs.remote.window import Window
 from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
 from ckptfs.repository.codecs import decode_chunk, verified
 from ckptfs.repository.repository import Repository
@@ -27,6 +28,8 @@ from ckptfs_accel import DecodeError, digest
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1
+STREAM_BYTES = 2 * GROUP_BYTES  # A group's payloads and its bases.
+LOOKUPS = 2  # How many threads may query the catalog at once. Each takes a connection.
 CACHED_CHUNKS = 4  # How many chunks `read` keeps.
 BACKOFF_SECONDS = 30  # For this long, a remote that did not answer is asked last.
 RECHECK_PAUSES = (0.1, 0.4, 1.5)  # The pauses before a chunk that no remote has good is asked for again.
@@ -34,29 +37,48 @@ SETTLED_SECONDS = 30  # After damage is confirmed, more is believed at once for 
 
 Unanswered = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
 Work = Callable[[], None]
+_UNUSED = Window()  # For a reader that has no remote.
 
 
 class ChunkReader:
     """Fetches and decodes chunks. Thread-safe.
 
-    Its memory is bounded by its threads, each of which holds one group of extents.
+    Each download has a thread, which holds one group of extents. There are as many as the link's window and
+    `memory` allow, and `threads` of them may decode at a time.
     """
 
-    def __init__(self, index: ChunkIndex, repositories: Sequence[Repository], threads: int = 8) -> None:
+    def __init__(
+        self, index: ChunkIndex, repositories: Sequence[Repository], threads: int = 8, memory: int = 192 << 20
+    ) -> None:
         share_buffers()
         self.index = index
         self.repositories = list(repositories)
-        self.threads = threads
+        self.cpu = threading.Semaphore(threads)
+        """Held while hashing or decoding, and never while waiting for a remote."""
+        self._lookups = threading.Semaphore(LOOKUPS)
+        self._most_streams = max(1, memory // STREAM_BYTES)
         self.recent = RecentDownloads()
         self._last_read: dict[bytes, Buffer] = {}
         self._damaged_until = 0.0
         self._backoff_until: dict[int, float] = {}
-        self._requests = ThreadPoolExecutor(2 * threads, "get")
-        self._queue: queue.PriorityQueue[tuple[int, int, Work, Work]] = queue.PriorityQueue()
+        self._requests = ThreadPoolExecutor(self.window.most, "get")
+        self._queue: list[tuple[int, int, Work, Work]] = []  # A heap.
         self._order = itertools.count()
-        self._lock = threading.Lock()
-        self._workers = 0
+        self._changed = threading.Condition()
+        self._workers = self._busy = 0
         self._closed = False
+
+    @property
+    def window(self) -> Window:
+        """The widest of the remotes' windows, since one that does not answer has its own narrowed."""
+        return max(
+            (each.downloads for each in self.repositories), key=lambda each: each.limit, default=_UNUSED
+        )
+
+    @property
+    def streams(self) -> int:
+        """How many groups may be under way."""
+        return min(self._most_streams, self.window.limit)
 
     def read(self, extents: Sequence[Extent], offset: int, size: int) -> bytes:
         """Read a small range of a version. The caller keeps the range within the version's size."""
@@ -109,7 +131,7 @@ class ChunkReader:
         All payloads are in memory at once, so ask for few. With `local`, a chunk or base that a local file
         holds is not downloaded, so success says nothing about the remotes.
         """
-        places = self.index.locate(hashes)
+        places = self._locate(hashes)
         known, needed = self._find_locally(hashes, places) if local else ({}, places)
         unanswered: Unanswered = {}
         payloads = self._payloads(coalesce(needed.values()), unanswered)
@@ -117,14 +139,19 @@ class ChunkReader:
         for hash in hashes:
             data: Buffer | CkptfsError | None = known.get(hash)
             if data is None:
-                with suppress(KeyError, DecodeError):
-                    data = _decoded(hash, places, payloads, known, MAX_CHAIN)
-                if data is None or isinstance(data, CkptfsError) or digest(data) != hash:
+                with self.cpu, suppress(KeyError, DecodeError):
+                    decoded = _decoded(hash, places, payloads, known, MAX_CHAIN)
+                    data = decoded if digest(decoded) == hash else None
+                if data is None:
                     try:
                         data = self._search(hash, unanswered, MAX_CHAIN)
                     except CkptfsError as error:
                         data = error.with_traceback(None)  # which would keep the payloads alive
             yield hash, data
+
+    def _locate(self, hashes: Sequence[bytes]) -> dict[bytes, Place]:
+        with self._lookups:
+            return self.index.locate(hashes)
 
     def _find_locally(
         self, hashes: Sequence[bytes], places: dict[bytes, Place]
@@ -135,15 +162,18 @@ class ChunkReader:
         """
         known: dict[bytes, Buffer] = {}
         needed: dict[bytes, Place] = {}
-        with self.index.db.read():
-            for wanted in hashes:
-                hash: bytes | None = wanted
-                while hash in places and hash not in known and hash not in needed:
-                    chunk, copies = places[hash].chunk, self.recent.copies(hash)
-                    if data := read_copy(chunk, copies or self.index.local_copies(hash)):
-                        known[hash] = data
-                    else:
-                        needed[hash], hash = places[hash], chunk.base
+        with self._lookups:
+            hot = self.index.local_copies(places)
+        for wanted in hashes:
+            hash: bytes | None = wanted
+            while hash in places and hash not in known and hash not in needed:
+                chunk, copies = places[hash].chunk, self.recent.copies(hash) or hot.get(hash)
+                with self.cpu if copies else nullcontext():
+                    data = read_copy(chunk, copies or ())
+                if data:
+                    known[hash] = data
+                else:
+                    needed[hash], hash = places[hash], chunk.base
         return known, needed
 
     def _payloads(self, spans: list[Span], unanswered: Unanswered) -> dict[bytes, Buffer]:
@@ -162,6 +192,8 @@ class ChunkReader:
             get(spans[0])
         for other in others:
             other.result()
+        if self._closed:
+            raise Cancelled("The reader is closed.")
         return payloads
 
     def _copies(
@@ -194,7 +226,7 @@ class ChunkReader:
         """
         tried: Place | None = None
         pauses = list(RECHECK_PAUSES)
-        while (place := self.index.locate([hash]).get(hash)) and links:
+        while (place := self._locate([hash]).get(hash)) and links:
             if tried and tried.pack == place.pack:
                 if unanswered:
                     raise next(iter(unanswered.values()))  # The good copy may be there.
@@ -208,7 +240,7 @@ class ChunkReader:
             try:
                 base = self._search(chunk.base, unanswered, links - 1) if chunk.base else None
             except Damaged:
-                if self.index.locate([hash]).get(hash) == place:
+                if self._locate([hash]).get(hash) == place:
                     raise
                 tried = None
                 continue
@@ -221,34 +253,50 @@ class ChunkReader:
 
     def schedule(self, priority: int, work: Work, abandon: Work) -> None:
         """Call `work` on one of the threads, lowest priority first; or `abandon`, if the reader closes."""
-        with self._lock:
+        with self._changed:
             if not self._closed:
-                self._queue.put((priority, next(self._order), work, abandon))
-                if self._workers < self.threads:
-                    self._workers += 1
-                    threading.Thread(target=self._serve, name="download", daemon=True).start()
+                heapq.heappush(self._queue, (priority, next(self._order), work, abandon))
+                self._add_workers()
+                self._changed.notify()
                 return
         abandon()
 
+    def _add_workers(self) -> None:
+        while self._workers < min(self.streams, self._busy + len(self._queue)):
+            self._workers += 1
+            threading.Thread(target=self._serve, name="download", daemon=True).start()
+
     def _serve(self) -> None:
-        while not self._closed:
+        while work := self._next_work():
             try:
-                _, _, work, abandon = self._queue.get(timeout=IDLE_SECONDS)
-            except queue.Empty:
-                release_buffers()
-                _, _, work, abandon = self._queue.get()
-            (abandon if self._closed else work)()
-            del work, abandon
+                work()
+            finally:
+                del work
+                with self._changed:
+                    self._busy -= 1
+        if not self._workers:
+            release_buffers()
+
+    def _next_work(self) -> Work | None:
+        """Wait for work. Return None if the thread is to end, as it is idle or the window has shrunk."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed, IDLE_SECONDS)
+            if not self._queue or self._workers > self.streams:
+                self._workers -= 1
+                self._changed.notify()
+                return None
+            work = heapq.heappop(self._queue)[2]
+            self._busy += 1
+            self._add_workers()
+            return work
 
     def close(self) -> None:
         """Cancel the downloads that have work left. Requests under way are not waited for."""
-        with self._lock:
-            self._closed = True
-        with suppress(queue.Empty):
-            while True:
-                self._queue.get_nowait()[3]()
-        for _ in range(self._workers):
-            self._queue.put((0, next(self._order), lambda: None, lambda: None))
+        with self._changed:
+            self._closed, left, self._queue = True, self._queue, []
+            self._changed.notify_all()
+        for *_, abandon in left:
+            abandon()
         self._requests.shutdown(wait=False)
 
 

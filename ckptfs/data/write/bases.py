@@ -26,6 +26,11 @@ class Base(NamedTuple):
     copies: list[Copy]
     limit: float = 1.0  # a delta pays under this share of the standalone size
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether it is worth reading, and only the remote has it."""
+        return bool(self.limit) and not self.copies
+
 
 class Bases:
     """The catalog's chunks, together with those of this call that are not in it yet. For one thread."""
@@ -49,9 +54,9 @@ class Bases:
             self._fresh_by_key.setdefault(key, []).insert(0, chunk)
 
     def committed(self, chunk: Chunk) -> None:
-        del self._fresh[chunk.hash]
+        fresh = self._fresh.pop(chunk.hash)
         for key in _keys(chunk):
-            self._fresh_by_key[key].pop()
+            self._fresh_by_key[key].remove(fresh)
             if not self._fresh_by_key[key]:
                 del self._fresh_by_key[key]
 
@@ -92,7 +97,7 @@ class Bases:
 
     def _copies(self, hash: bytes) -> list[Copy]:
         met = [self._met[hash]] if hash in self._met else []
-        return met + self._index.local_copies(hash)
+        return met + self._index.local_copies([hash]).get(hash, [])
 
 
 def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:

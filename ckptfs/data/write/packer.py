@@ -9,9 +9,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.locks import Lock
@@ -29,6 +29,7 @@ from ckptfs.repository.repository import Repository
 from ckptfs_accel import Backend
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 ROWS_PER_TRANSACTION = 256
 COPIES = 4  # A batch in flight holds its bytes, their bases and their payloads, and may run over its size.
@@ -85,7 +86,7 @@ class Packer:
             return True
 
         packs = list({pack for source in sources for pack in self.index.packs_under(source.version, before)})
-        with ThreadPoolExecutor(8, "confirm") as pool:
+        with ThreadPoolExecutor(self.repository.downloads.most, "confirm") as pool:
             gone = [
                 name for (name, _), missing in zip(packs, pool.map(is_gone, packs), strict=True) if missing
             ]
@@ -100,6 +101,7 @@ class Packer:
 class _Encoding(NamedTuple):
     batch: Batch
     keys: set[tuple[int | None, int]]
+    downloads: bool  # It waits for the remote, and so has a thread of its own.
     future: Future[list[stages.Result]]
 
 
@@ -110,12 +112,17 @@ class _Run:
         self._packer, self._index, self._progress, self._cancel = packer, packer.index, progress, cancel
         share = max(2 << 20, packer.memory // (2 * COPIES * (packer.threads + 2)))  # Work for every thread.
         self._batch_bytes = min(packer.backend.batch_bytes, share, packer.memory // (4 * COPIES))
-        self._window = min(3 * packer.threads, packer.memory // (2 * COPIES * self._batch_bytes))
+        self._most_batches = packer.memory // (2 * COPIES * self._batch_bytes)
         self._pool = ThreadPoolExecutor(packer.threads, "pack")
+        self._downloaders = ThreadPoolExecutor(packer.repository.downloads.most, "bases")
         self._summers = ThreadPoolExecutor(packer.threads, "sha256")
-        self._reader = ChunkReader(self._index, [packer.repository], packer.threads)
+        self._reader = ChunkReader(self._index, [packer.repository], packer.threads, packer.memory // 2)
         self._bases = Bases(self._index)
-        self._uploads = Uploads(self._index, packer.repository, packer.epoch, packer.memory // 2)
+        self._news = threading.Event()
+        self._uploads = Uploads(
+            self._index, packer.repository, packer.epoch, packer.memory // 2, self._news.set
+        )
+        self._left = self._downloading = 0
         self._reading: deque[Future[Batch]] = deque()
         self._encoding: deque[_Encoding] = deque()
         self._landing: deque[tuple[int, int, list[Task]]] = deque()  # a mark of uploads, bytes, ended tasks
@@ -123,19 +130,21 @@ class _Run:
         self._failures: dict[int, CkptfsError] = {}
 
     def run(self, sources: Iterable[Source]) -> dict[int, CkptfsError]:
+        sources = list(sources)
+        self._left = sum(source.size for source in sources)
         try:
             for batch in batches(self._tasks(sources), self._packer.backend, self._batch_bytes):
-                self._reading.append(self._pool.submit(stages.read, batch, self._packer.backend))
-                self._advance(lambda: len(self._reading) + len(self._encoding) < self._window)
+                self._reading.append(self._submit(self._pool, stages.read, batch, self._packer.backend))
+                self._advance(self._has_room)
             self._advance(lambda: not self._reading and not self._encoding)
             self._uploads.flush()
-            self._advance(lambda: not self._uploads.flying and not self._landing)
+            self._advance(lambda: not self._landing)
         except CkptfsError:
             self._uploads.salvage(wait=not self._cancel.is_set())
             raise
         finally:
             self._over.set()
-            for pool in (self._pool, self._summers):
+            for pool in (self._pool, self._downloaders, self._summers):
                 pool.shutdown(wait=False, cancel_futures=True)
             self._uploads.close()
             self._reader.close()
@@ -152,32 +161,39 @@ class _Run:
                 task.sha256 = self._summers.submit(sha256_of, task, self._cancel, self._over)
             yield task
 
+    def _submit(self, pool: ThreadPoolExecutor, stage: Callable[..., T], *args: Any) -> Future[T]:
+        future = pool.submit(stage, *args)
+        future.add_done_callback(lambda _: self._news.set())
+        return future
+
+    def _has_room(self) -> bool:
+        """Say whether to read another batch. Those that wait for their bases keep no CPU busy."""
+        waiting = min(self._downloading, self._packer.repository.downloads.limit)
+        most = min(3 * self._packer.threads + waiting, self._most_batches)
+        return len(self._reading) + len(self._encoding) < most
+
     def _advance(self, until: Callable[[], bool]) -> None:
         """Do whatever can be done, latest stage first, and wait for more until the condition holds."""
         uploads = self._uploads
         while not self._cancel.is_set():
-            steps: list[tuple[Future[Any], Callable[[], None]]] = []
-            if uploads.flying:
-                steps.append((uploads.flying[0].future, self._commit))
-            if self._encoding and not (uploads.flying and uploads.full):
-                steps.append((self._encoding[0].future, self._collect))
-            if self._reading and not self._must_wait(self._reading[0]):
-                steps.append((self._reading[0], self._plan))
-            if step := next((step for future, step in steps if future.done()), None):
-                step()
+            self._news.clear()
+            if uploads.has_news:
+                self._commit()
+            elif self._encoding and self._encoding[0].future.done() and not uploads.full:
+                self._collect()
+            elif self._reading and self._reading[0].done() and not self._must_wait(self._reading[0].result()):
+                self._plan()
             elif self._landing and self._landing[0][0] <= uploads.committed:
                 self._finish()
             elif until():
                 return
             else:
-                wait([future for future, _ in steps], POLL_SECONDS, FIRST_COMPLETED)
+                self._news.wait(POLL_SECONDS)
         raise Cancelled("Packing was cancelled.")
 
-    def _must_wait(self, read: Future[Batch]) -> bool:
+    def _must_wait(self, batch: Batch) -> bool:
         """Say whether a batch's keyframes or twins may be among the chunks that are being encoded."""
-        if not read.done():
-            return False
-        items = read.result().items
+        items = batch.items
         wanted = {(item.slot, 0) for item in items} | {(item.twin, item.piece.size // 2) for item in items}
         return any(not wanted.isdisjoint(encoding.keys) for encoding in self._encoding)
 
@@ -196,8 +212,11 @@ class _Run:
             for key in ((item.slot, 0), (item.twin, item.piece.size))
             if key[0] is not None
         }
-        future = self._pool.submit(stages.encode, work, self._packer.backend, self._reader)
-        self._encoding.append(_Encoding(batch, keys, future))
+        downloads = any(base and base.is_cold for _, base in work)
+        pool = self._downloaders if downloads else self._pool
+        future = self._submit(pool, stages.encode, work, self._packer.backend, self._reader)
+        self._encoding.append(_Encoding(batch, keys, downloads, future))
+        self._downloading += downloads
 
     def _accept(self, item: Item) -> bool:
         """Note the item's extent, and say whether the remote must have its chunk."""
@@ -214,15 +233,16 @@ class _Run:
         return True
 
     def _collect(self) -> None:
-        batch, _, future = self._encoding.popleft()
+        batch, _, downloads, future = self._encoding.popleft()
+        self._left, self._downloading = self._left - batch.size, self._downloading - downloads
         for result in future.result():
             self._bases.encoded(result.chunk)
-            self._uploads.add(result)
+            self._uploads.add(result, self._left)
         skipped = sum(task.source.size - task.reported for task in batch.ends)
         self._landing.append((self._uploads.mark, batch.size + skipped, batch.ends))
 
     def _commit(self) -> None:
-        for chunk in self._uploads.commit_oldest():
+        for chunk in self._uploads.commit():
             self._bases.committed(chunk)
 
     def _finish(self) -> None:

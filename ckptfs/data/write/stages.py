@@ -58,8 +58,9 @@ def read(batch: Batch, backend: Backend) -> Batch:
 def encode(work: Sequence[tuple[Item, Base | None]], backend: Backend, reader: ChunkReader) -> list[Result]:
     loaded = load((base for _, base in work if base), reader)
     inputs = [(item, base, loaded.get(base.chunk.hash) if base else None) for item, base in work]
-    encodings = backend.encode([_job(*each) for each in inputs])
-    results = [_proven(*each, encoded) for each, encoded in zip(inputs, encodings, strict=True)]
+    with reader.cpu:
+        encodings = backend.encode([_job(*each) for each in inputs])
+        results = [_proven(*each, encoded) for each, encoded in zip(inputs, encodings, strict=True)]
     for item, _ in work:
         item.data = b""
     return results

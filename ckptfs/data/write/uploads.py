@@ -1,8 +1,9 @@
-"""Fill packs, upload several at once, and enter them in the catalog in the order they were filled."""
+"""Fill packs, upload many at once, and enter each in the catalog as soon as it and its bases have arrived."""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.data.write.stages import Result
@@ -11,76 +12,120 @@ from ckptfs.repository.packs import PackBuilder
 from ckptfs.repository.repository import Repository
 
 FIRST_PACK = 2 << 20  # Packs start small and double, so that the link has work at once.
+MIN_PACK = 4 << 20
 MAX_PACK = 32 << 20
 MAX_CHUNKS = 512  # Bounds the transaction that commits a pack.
-STREAMS = 8
+LAST_PACKS = 128  # What is left goes in about this many packs, so that the link is full to the end.
 
 
-class Upload(NamedTuple):
-    name: str
-    size: int
-    chunks: list[Chunk]
-    retired: list[bytes]
-    future: Future[None]
+@dataclass(eq=False)
+class _Upload:
+    pack: PackBuilder
+    number: int
+    retired: list[bytes] = field(default_factory=list)
+    needs: set[int] = field(default_factory=set)  # the numbers of the packs that hold its chunks' bases
 
 
 class Uploads:
-    """For one thread. The order matters because a chunk is accepted only after its base."""
+    """For one thread. A chunk is accepted only after its base, and no other order is kept.
 
-    def __init__(self, index: PackingIndex, repository: Repository, epoch: int, memory: int) -> None:
+    `wake` is called, from any thread, when an upload has ended.
+    """
+
+    def __init__(
+        self, index: PackingIndex, repository: Repository, epoch: int, memory: int, wake: Callable[[], None]
+    ) -> None:
         self._index, self._repository, self._epoch, self._memory = index, repository, epoch, memory
-        self._largest = min(MAX_PACK, memory // 5)
-        self._pool = ThreadPoolExecutor(STREAMS, "put")
-        self._pack = PackBuilder(epoch)
-        self._retired: list[bytes] = []
-        self._sent = 0
-        self.flying: deque[Upload] = deque()
-        self.committed = 0
+        self._window, self._wake = repository.uploads, wake
+        self._pool = ThreadPoolExecutor(self._window.most, "put")
+        self._filling = _Upload(PackBuilder(epoch), 0)
+        self._flying: dict[Future[None], _Upload] = {}
+        self._ended: deque[Future[None]] = deque()
+        self._arrived: list[_Upload] = []  # These wait for their bases, and hold no payloads.
+        self._uncommitted: dict[int, None] = {}  # by number, in order
+        self._homes: dict[bytes, int] = {}  # the pack of each chunk that is not committed
+        self._sent = self._held = 0
 
     @property
     def mark(self) -> int:
         """What `committed` will be once everything added so far is in the catalog."""
-        return self.committed + len(self.flying) + bool(self._pack.chunks)
+        return self._filling.number + bool(self._filling.pack.chunks)
+
+    @property
+    def committed(self) -> int:
+        """How many of the first packs are all in the catalog."""
+        return next(iter(self._uncommitted), self._filling.number)
 
     @property
     def full(self) -> bool:
-        held = sum(upload.size for upload in self.flying)
-        return held + self._largest > self._memory or len(self.flying) >= STREAMS
+        over = self._held + self._filling.pack.size > self._memory - self._largest
+        return len(self._flying) >= self._window.limit or (over and bool(self._flying))
 
-    def add(self, result: Result) -> None:
-        self._pack.add(result.chunk, result.payload)
+    @property
+    def has_news(self) -> bool:
+        return bool(self._ended)
+
+    @property
+    def _largest(self) -> int:
+        """The size at which a full window of packs fits in memory."""
+        return min(MAX_PACK, self._memory // 5, max(MIN_PACK, self._memory // self._window.limit))
+
+    def add(self, result: Result, left: int) -> None:
+        """Put a chunk in a pack. About `left` more bytes are to come."""
+        upload, pack = self._filling, self._filling.pack
+        pack.add(result.chunk, result.payload)
+        self._homes[result.chunk.hash] = upload.number
+        if (home := self._homes.get(result.chunk.base or b"", upload.number)) != upload.number:
+            upload.needs.add(home)
         if result.retires:
-            self._retired.append(result.retires)
-        target = min(self._largest, max(FIRST_PACK, self._sent))
-        if self._pack.size >= target or len(self._pack.chunks) >= MAX_CHUNKS:
+            upload.retired.append(result.retires)
+        target = min(self._largest, max(FIRST_PACK, self._sent), max(MIN_PACK, left // LAST_PACKS))
+        if pack.size >= target or len(pack.chunks) >= MAX_CHUNKS:
             self.flush()
 
     def flush(self) -> None:
-        if not self._pack.chunks:
+        upload, pack = self._filling, self._filling.pack
+        if not pack.chunks:
             return
-        pack = self._pack
         pack.seal()
         self._index.begin_pack(pack.name, pack.size)
         future = self._pool.submit(self._repository.write_pack, pack)
-        self.flying.append(Upload(pack.name, pack.size, pack.chunks, self._retired, future))
-        self._pack, self._retired = PackBuilder(self._epoch), []
-        self._sent += pack.size
+        self._flying[future], self._uncommitted[upload.number] = upload, None
+        self._filling = _Upload(PackBuilder(self._epoch), upload.number + 1)
+        self._sent, self._held = self._sent + pack.size, self._held + pack.size
+        future.add_done_callback(self._note_end)
 
-    def commit_oldest(self) -> list[Chunk]:
-        """Wait for the oldest upload, and raise its error if it failed."""
-        upload = self.flying.popleft()
-        upload.future.result()
-        with self._index.db.write():
-            self._index.retire(upload.retired)
-            self._index.commit_pack(upload.name, upload.chunks)
-        self.committed += 1
-        return upload.chunks
+    def _note_end(self, future: Future[None]) -> None:
+        self._ended.append(future)
+        self._wake()
+
+    def commit(self) -> list[Chunk]:
+        """Commit what can be, and return its chunks. Raise the error of an upload that failed."""
+        while self._ended:
+            upload = self._flying.pop(future := self._ended.popleft())
+            self._held -= upload.pack.size
+            future.result()
+            self._arrived.append(upload)
+        chunks: list[Chunk] = []
+        for upload in sorted(self._arrived, key=lambda upload: upload.number):
+            if self._uncommitted.keys().isdisjoint(upload.needs):
+                with self._index.db.write():
+                    self._index.retire(upload.retired)
+                    self._index.commit_pack(upload.pack.name, upload.pack.chunks)
+                self._arrived.remove(upload)
+                del self._uncommitted[upload.number]
+                chunks += upload.pack.chunks
+        for chunk in chunks:
+            del self._homes[chunk.hash]
+        return chunks
 
     def salvage(self, *, wait: bool) -> None:
         """After a failure, keep the packs that did arrive: the next attempt need not send their chunks."""
-        for upload in self.flying:
-            if (wait or upload.future.done()) and not upload.future.exception():
-                self._index.commit_pack(upload.name, upload.chunks)
+        landed = [
+            u for future, u in self._flying.items() if (wait or future.done()) and not future.exception()
+        ]
+        for upload in sorted(self._arrived + landed, key=lambda upload: upload.number):
+            self._index.commit_pack(upload.pack.name, upload.pack.chunks)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -13,11 +13,12 @@ from ckptfs.remote.base import RemoteOptions
 from ckptfs.remote.s3.credentials import Renewable
 from ckptfs.remote.s3.options import check_endpoint
 from ckptfs.remote.s3.watch import watch_connections
+from ckptfs.remote.window import MOST
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-CONNECTIONS = 64
+CONNECTIONS = 2 * MOST
 
 
 def new_session(spec: RemoteOptions, timeout: float) -> Session:

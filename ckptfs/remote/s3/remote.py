@@ -10,10 +10,13 @@ import hashlib
 import io
 import re
 import threading
+import time
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore.awsrequest import AWSRequest, AWSResponse
@@ -22,11 +25,12 @@ from botocore.exceptions import ClientError
 from ckptfs.errors import Unreachable
 from ckptfs.remote import cancellation, rotation
 from ckptfs.remote.base import (
-    Buffer,
+    Body,
     Denied,
     NoCredentials,
     NotFound,
     ObjectInfo,
+    Parts,
     RemoteOptions,
     already_exists,
     check_key,
@@ -35,6 +39,7 @@ from ckptfs.remote.base import (
 from ckptfs.remote.s3.client import connect, new_session
 from ckptfs.remote.s3.credentials import Renewable
 from ckptfs.remote.s3.errors import FAULTS, blames_credentials, code_of, explain, status_of
+from ckptfs.remote.s3.hedging import Hedges
 from ckptfs.remote.s3.listing import Lister, Page
 from ckptfs.remote.s3.watch import watched
 
@@ -44,6 +49,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 ASK_FIRST_ABOVE = 1 << 20
+BLOCK_BYTES = 1 << 20
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/?(.*)")
 _MARKUP = re.compile(rb"\s*<(\?xml|error|html|!doctype)", re.IGNORECASE)
 _CHECK_PROXY = "Check the endpoint and any proxy."
@@ -60,6 +66,7 @@ class S3Remote:
         self._takes_crc32 = True
         self._takes_conditions = True
         self._timeout = timeout
+        self._puts, self._gets = Hedges(), Hedges()
         self._credentials = Renewable(partial(new_session, spec, timeout))
         self._lister = Lister(self.url, self._page)
         self._connecting = threading.Lock()
@@ -81,19 +88,19 @@ class S3Remote:
         if http_response.status_code < 300:
             rotation.note_accepted(self._spec)
 
-    def put(self, key: str, data: Buffer, *, exclusive: bool = False) -> None:
+    def put(self, key: str, data: Body, *, exclusive: bool = False) -> None:
         check_key(key)
-        view = memoryview(data).cast("B")
+        parts = Parts.of(data)
         with self._translated("write", key):
             try:
-                checked = self._negotiate_put(key, view, exclusive)
+                checked = self._negotiate_put(key, parts, exclusive)
             except ClientError as error:
                 if status_of(error) != 412:
                     raise
-                if not self._holds(key, view):
+                if not self._holds(key, parts):
                     raise already_exists(f"{self.url}/{key}") from None
                 return
-        if not checked and not self._holds(key, view):
+        if not checked and not self._holds(key, parts):
             if exclusive:
                 self.delete(key)  # or the retry would take the bad copy for another writer's
             raise Unreachable(f"{self.url}/{key} reads back changed. Check the server and any proxy.")
@@ -106,7 +113,7 @@ class S3Remote:
             request["Range"] = f"bytes={offset}-{'' if length is None else offset + max(length, 1) - 1}"
         with self._translated("read", key):
             try:
-                answer, data = self._watched(partial(self._download, request))
+                answer, data = self._hedged(partial(self._download, request), self._gets, key, length)
             except ClientError as error:
                 if status_of(error) != 416:
                     raise
@@ -153,8 +160,17 @@ class S3Remote:
                     partial(client.delete_object, Bucket=bucket, Key=old["Key"], VersionId=old["VersionId"])
                 )
 
-    def _watched(self, request: Callable[[], T]) -> T:
-        return watched(request, self._timeout, partial(cancellation.check, self._cancel, self.url))
+    def _watched(self, request: Callable[[], T], is_late: Callable[[float], bool] = lambda _: False) -> T:
+        return watched(request, self._timeout, partial(cancellation.check, self._cancel, self.url), is_late)
+
+    def _hedged(self, request: Callable[[], T], hedges: Hedges, key: str, size: int | None) -> T:
+        """Send a late request for a pack a second time. A pack's bytes never change, so either may win."""
+        if not size or not key.startswith("packs/") or self._spec.bandwidth:
+            return self._watched(request)
+        started = time.monotonic()
+        result = self._watched(request, partial(hedges.take, size))
+        hedges.note(size, time.monotonic() - started)
+        return result
 
     def _download(self, request: dict[str, Any]) -> tuple[Mapping[str, Any], bytes]:
         answer = self._client.get_object(**request)
@@ -187,7 +203,7 @@ class S3Remote:
         ]
         return Page(objects, page["NextContinuationToken"] if page["IsTruncated"] else None)
 
-    def _negotiate_put(self, key: str, data: memoryview, exclusive: bool) -> bool:
+    def _negotiate_put(self, key: str, data: Parts, exclusive: bool) -> bool:
         """Upload, and say whether the server checked the bytes.
 
         A header that the server refuses is dropped, and stays dropped only if that helped. The condition
@@ -208,17 +224,21 @@ class S3Remote:
         self._takes_crc32 = False
         return checked
 
-    def _send(self, key: str, data: memoryview, crc32: bool, exclusive: bool, conditions: bool) -> bool:
+    def _send(self, key: str, data: Parts, crc32: bool, exclusive: bool, conditions: bool) -> bool:
         request = self._options(key)
         if crc32:
-            request["ChecksumCRC32"] = _base64(zlib.crc32(data).to_bytes(4))
+            request["ChecksumCRC32"] = _base64(
+                reduce(lambda crc, view: zlib.crc32(view, crc), data.views, 0).to_bytes(4)
+            )
         else:
-            md5 = hashlib.md5(data, usedforsecurity=False).digest()
-            request["ContentMD5"] = _base64(md5)
+            md5 = hashlib.md5(usedforsecurity=False)
+            for view in data.views:
+                md5.update(view)
+            request["ContentMD5"] = _base64(md5.digest())
         if exclusive and conditions:
             request["IfNoneMatch"] = "*"
-        request["Body"] = _Body(data)
-        answer = self._watched(partial(self._client.put_object, **request))
+        put: Callable[..., Any] = self._client.put_object
+        answer = self._hedged(lambda: put(Body=_Body(data), **request), self._puts, key, len(data))
         if (
             "ETag" not in answer
             and answer["ResponseMetadata"]["HTTPHeaders"].get("content-length", "0") != "0"
@@ -227,7 +247,7 @@ class S3Remote:
         if crc32 and answer.get("ChecksumCRC32") != request["ChecksumCRC32"]:
             self._takes_crc32 = False
             return False
-        return crc32 or answer.get("ETag", "").strip('"').lower() == md5.hex()
+        return crc32 or answer.get("ETag", "").strip('"').lower() == md5.hexdigest()
 
     def _options(self, key: str) -> dict[str, Any]:
         options = {
@@ -240,7 +260,7 @@ class S3Remote:
         }
         return {name: value for name, value in options.items() if value}
 
-    def _holds(self, key: str, data: memoryview) -> bool:
+    def _holds(self, key: str, data: Parts) -> bool:
         try:
             return self.get(key) == bytes(data)
         except NotFound:
@@ -285,17 +305,23 @@ def _base64(data: bytes) -> str:
 
 
 class _Body:
-    """Enough of a file for botocore to send a buffer without copying it."""
+    """Enough of a file for botocore to send buffers without copying them."""
 
-    def __init__(self, data: memoryview) -> None:
+    def __init__(self, data: Parts) -> None:
         self._data = data
+        self._starts = [0, *accumulate(map(len, data.views))]
         self._position = 0
 
     def __len__(self) -> int:
         return len(self._data)
 
     def read(self, size: int = -1) -> memoryview:
-        block = self._data[self._position : None if size < 0 else self._position + size]
+        """Return a block of one buffer. It may be more than was asked for, since that takes less Python."""
+        if self._position >= len(self._data):
+            return memoryview(b"")
+        number = bisect_right(self._starts, self._position) - 1
+        start = self._position - self._starts[number]
+        block = self._data.views[number][start : start + BLOCK_BYTES]
         self._position += len(block)
         return block
 

@@ -8,27 +8,28 @@ import queue
 import threading
 from collections.abc import Callable
 
-_Inbox = queue.SimpleQueue[tuple[Callable[[], None], threading.Event]]
+_Work = Callable[[], None]
+_Inbox = queue.SimpleQueue[tuple[_Work, _Work]]
 
 _idle: list[_Inbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def start(work: Callable[[], None]) -> threading.Event:
-    """Run `work`, which must not raise, at once. The event is set when it has returned."""
+def start(work: _Work, then: _Work) -> None:
+    """Run `work` at once, and `then` when its thread can be used again. Neither may raise."""
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="request", daemon=True).start()
-    inbox.put((work, done := threading.Event()))
-    return done
+    inbox.put((work, then))
 
 
 def _serve(inbox: _Inbox) -> None:
     while True:
-        work, done = inbox.get()
+        work, then = inbox.get()
         work()
         del work  # It may hold a pack.
         _idle.append(inbox)
-        done.set()
+        then()
+        del then

@@ -6,6 +6,7 @@ while the caller watches the kernel's count of the bytes that crossed the connec
 headers and bodies in both directions, and leaves out what only sits in a send buffer.
 """
 
+import queue
 import socket
 import struct
 import threading
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import IO, Any, TypeVar
 
 from botocore import awsrequest
@@ -37,31 +39,60 @@ class TooSlow(TimeoutError):
         self.seconds = seconds
 
 
-def watched(request: Callable[[], T], timeout: float, check: Callable[[], None]) -> T:
-    """Raise TooSlow after `timeout` seconds of silence or half as many of a trickle, or what `check` does."""
-    watch = _Watch(timeout)
-    results: list[T] = []
-    errors: list[BaseException] = []
+def watched(
+    request: Callable[[], T], timeout: float, check: Callable[[], None], is_late: Callable[[float], bool]
+) -> T:
+    """Raise TooSlow after `timeout` seconds of silence or half as many of a trickle, or what `check` does.
 
-    def run() -> None:
+    Once `is_late` says so of the seconds waited, the request is made a second time beside the first. The
+    first to succeed ends the other, and the call fails only if both do.
+    """
+    ended: queue.SimpleQueue[_Watch] = queue.SimpleQueue()
+    results: dict[_Watch, T] = {}
+    errors: dict[_Watch, BaseException] = {}
+    watches: list[_Watch] = []
+    started, hedged = time.monotonic(), False
+
+    def run(watch: _Watch) -> None:
         _current.set(watch)
         try:
-            results.append(request())
+            results[watch] = request()
         except BaseException as error:
-            errors.append(error)
+            if watch in watches:  # The error of one that was given up would keep its pack alive.
+                errors[watch] = error
         finally:
             watch.release()
 
+    def send() -> None:
+        watches.append(watch := _Watch(timeout))
+        request_threads.start(partial(run, watch), partial(ended.put, watch))
+
     try:
-        done = request_threads.start(run)
-        while not done.wait(POLL_SECONDS):
+        send()
+        while True:
+            with suppress(queue.Empty):
+                watch = ended.get(timeout=POLL_SECONDS)
+                if watch in results:
+                    return results.pop(watch)
+                if watches == [watch]:
+                    break
+                watches[:] = [other for other in watches if other is not watch]
             check()
-            watch.check_progress()
+            for watch in list(watches):
+                try:
+                    watch.check_progress()
+                except TooSlow:
+                    if watches == [watch]:
+                        raise
+                    watches.remove(watch)
+                    watch.abandon()
+            if not hedged and (hedged := is_late(time.monotonic() - started)):
+                send()
+        raise errors.pop(watch)
     finally:
-        watch.abandon()
-    if errors:
-        raise errors.pop()
-    return results.pop()
+        errors.clear()
+        while watches:
+            watches.pop().abandon()
 
 
 def watch_connections(client: Any) -> None:

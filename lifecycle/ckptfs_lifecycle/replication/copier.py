@@ -4,7 +4,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -19,10 +18,9 @@ from ckptfs.repository.lease import Lease
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.inspector import Inspector
-from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT
+from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, pack_streams
 from ckptfs.store.store import Store
 
-_STREAM_BYTES = 64 << 20  # One stream holds a pack, and a group of decoded bases.
 _LEFTOVER_SECONDS = 3600
 
 
@@ -159,9 +157,9 @@ class Copier:
                     raise Superseded from None
                 failures.append(error.with_traceback(None))
 
-        streams = max(1, min(8, self._store.settings.memory // _STREAM_BYTES))
-        with closing(Inspector(self._store, self._sources)) as inspector, ThreadPoolExecutor(streams) as pool:
-            list(pool.map(send, names))
+        streams = pack_streams(self._store, (size for size, _ in order.values()))
+        with closing(Inspector(self._store, self._sources)) as inspector:
+            list(self._replica.uploads.map(send, names, streams))
         if failures:
             raise failures[0]
 

@@ -4,8 +4,7 @@ Each chunk is decoded and hashed on the way. Copying a corrupt one would spread 
 delete their good copies of the old pack.
 """
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
@@ -18,73 +17,84 @@ from ckptfs.repository.chunks import Chunk, Place
 from ckptfs.repository.codecs import verified
 from ckptfs.repository.lease import Lease
 from ckptfs.repository.packs import PackBuilder
-from ckptfs.store.remotes import open_reader
+from ckptfs.store.remotes import open_reader, pack_streams
 from ckptfs.store.store import Store
 
 PACK_BYTES = 16 << 20
 PACK_CHUNKS = 512  # Bounds the transaction that commits a pack.
-GROUP_BYTES = 4 << 20  # Decoded bytes that one thread holds.
+GROUP_BYTES = 8 << 20  # Decoded bytes that one stream holds.
+
+_NewPack = tuple[PackBuilder, list[Place]]
 
 
 class Repacker:
     def __init__(self, store: Store, lease: Lease) -> None:
         self._store = store
         self._catalog = store.catalog
-        self._repository, self._epoch, self._threads = (
-            lease.repository,
-            lease.epoch,
-            min(4, store.settings.threads),
-        )
-        self._pack = PackBuilder(lease.epoch)
-        self._moves: list[Place] = []
+        self._repository, self._epoch = lease.repository, lease.epoch
         self.written = 0
         self.damaged: list[str] = []
 
     def repack(self, sources: Sequence[PackUse]) -> None:
         """Move all chunks out of these packs, except out of packs that turn out to be damaged."""
+        repository = self._repository
+        streams = max(1, pack_streams(self._store, (source.size for source in sources)) // 2)  # Each way.
         reader = open_reader(self._store)  # For bases. It must ask every remote before it calls one bad.
-        with closing(reader), ThreadPoolExecutor(self._threads, "repack") as pool:
-            for source in sources:
-                groups = _groups(self._catalog.chunks.in_pack(source.name))
-                try:
-                    read = list(pool.map(partial(self._read, reader, source.name), groups))
-                except Damaged:
-                    self.damaged.append(source.name)
-                    continue
-                for chunk, payload in (each for group in read for each in group):
-                    self._add(source.name, chunk, payload)
-        self._flush()
+        with closing(reader):
+            read = repository.downloads.map(partial(self._read_pack, reader), sources, streams, held=streams)
+            for pack, moves in repository.uploads.map(self._upload, self._packs(read), streams):
+                self._catalog.chunks.commit_moves(pack.name, moves)
+                self.written += pack.size
 
-    def _read(self, reader: ChunkReader, pack: str, chunks: list[Chunk]) -> list[tuple[Chunk, Buffer]]:
-        payloads: dict[bytes, Buffer] = {}
-        for span in coalesce(Place(pack, chunk) for chunk in chunks):
-            found = self._repository.read_payloads(pack, span.chunks)
-            payloads |= {hash: bytes(view) for hash, view in found.items()}  # A view would keep the gaps too.
-        bases = dict(reader.fetch(list({chunk.base for chunk in chunks if chunk.base})))
-        for chunk in chunks:
-            base = bases[chunk.base] if chunk.base else None
-            if isinstance(base, CkptfsError):
-                raise base
-            if verified(chunk, payloads.setdefault(chunk.hash, b""), base) is None:
-                raise Damaged(f"The chunk {chunk.hash.hex()[:16]} is damaged.")
-        return [(chunk, payloads[chunk.hash]) for chunk in chunks]
+    def _read_pack(
+        self, reader: ChunkReader, source: PackUse
+    ) -> tuple[str, list[tuple[Chunk, Buffer]] | None]:
+        """Return a pack's name with its live chunks, or with None if it is damaged."""
+        chunks = self._catalog.chunks.in_pack(source.name)
+        try:
+            payloads: dict[bytes, Buffer] = {}
+            for span in coalesce(Place(source.name, chunk) for chunk in chunks):
+                found = self._repository.read_payloads(source.name, span.chunks)
+                payloads |= {hash: bytes(view) for hash, view in found.items()}  # A view keeps the gaps too.
+            for group in _groups(chunks):
+                _check(reader, group, payloads)
+        except Damaged:
+            return source.name, None
+        return source.name, [(chunk, payloads.get(chunk.hash, b"")) for chunk in chunks]
 
-    def _add(self, source: str, chunk: Chunk, payload: Buffer) -> None:
-        self._pack.add(chunk, payload)
-        self._moves.append(Place(source, self._pack.chunks[-1]))
-        if self._pack.size >= PACK_BYTES or len(self._moves) >= PACK_CHUNKS:
-            self._flush()
+    def _packs(self, read: Iterable[tuple[str, list[tuple[Chunk, Buffer]] | None]]) -> Iterator[_NewPack]:
+        pack, moves = PackBuilder(self._epoch), list[Place]()
+        for source, chunks in read:
+            if chunks is None:
+                self.damaged.append(source)
+            for chunk, payload in chunks or ():
+                pack.add(chunk, payload)
+                moves.append(Place(source, pack.chunks[-1]))
+                if pack.size >= PACK_BYTES or len(moves) >= PACK_CHUNKS:
+                    yield self._begun(pack), moves
+                    pack, moves = PackBuilder(self._epoch), []
+        if moves:
+            yield self._begun(pack), moves
 
-    def _flush(self) -> None:
-        if not self._moves:
-            return
-        pack = self._pack
+    def _begun(self, pack: PackBuilder) -> PackBuilder:
         pack.seal()
         self._catalog.chunks.begin_pack(pack.name, pack.size)
-        self._repository.write_pack(pack)
-        self._catalog.chunks.commit_moves(pack.name, self._moves)
-        self.written += pack.size
-        self._pack, self._moves = PackBuilder(self._epoch), []
+        return pack
+
+    def _upload(self, new: _NewPack) -> _NewPack:
+        self._repository.write_pack(new[0])
+        return new
+
+
+def _check(reader: ChunkReader, chunks: list[Chunk], payloads: dict[bytes, Buffer]) -> None:
+    bases = dict(reader.fetch(list({chunk.base for chunk in chunks if chunk.base})))
+    for chunk in chunks:
+        base = bases[chunk.base] if chunk.base else None
+        if isinstance(base, CkptfsError):
+            raise base
+        with reader.cpu:
+            if verified(chunk, payloads.get(chunk.hash, b""), base) is None:
+                raise Damaged(f"The chunk {chunk.hash.hex()[:16]} is damaged.")
 
 
 def _groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:

@@ -1,7 +1,6 @@
 """Checks the packs in every remote, and tells the writer's catalog which chunks the primary lacks."""
 
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
@@ -12,8 +11,6 @@ from ckptfs.repository.repository import Repository
 from ckptfs.store.inspector import Inspector, PackCopy
 from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
 from ckptfs_lifecycle.tools.verify.remotes import Remotes
-
-STREAMS = 4
 
 
 class _Fault(NamedTuple):
@@ -55,13 +52,11 @@ class PackCheck:
         due = self.sizes.keys() & {*chosen, *self._odd, *repairs.packs_with(bad=True)}
         names = [name for name in sorted(due) if name not in known or self._matters(name)]
         step, faults = counting(progress, sum(self.sizes[name] for name in names)), list[_Fault]()
-        with ThreadPoolExecutor(STREAMS) as pool:
-            for name, (read, more) in zip(
-                names, pool.map(lambda n: self._read(inspector, n), names), strict=True
-            ):
-                found.counts["read"] += read
-                faults += more
-                step(self.sizes[name])
+        results = inspector.map(lambda name: self._read(inspector, name), names, self.sizes.values())
+        for name, (read, more) in zip(names, results, strict=True):
+            found.counts["read"] += read
+            faults += more
+            step(self.sizes[name])
         still = {
             repository: self._still_wanted(repository)
             for repository in {fault.repository for fault in faults}
