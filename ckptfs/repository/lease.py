@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import NamedTuple
 
 from ckptfs.errors import CkptfsError, Fenced, Held
@@ -52,6 +53,7 @@ def current_holder(repository: Repository, after: int = 0) -> Holder | None:
 class Lease:
     def __init__(self, repository: Repository, store: str, epoch: int, seconds: float) -> None:
         self.repository, self.store, self.epoch, self.seconds = repository, store, epoch, seconds
+        self._fresh_until = 0.0
 
     def _write(self, *, released: bool = False, exclusive: bool = False) -> None:
         body = schema.Lease(
@@ -66,19 +68,22 @@ class Lease:
         self.repository.write_epoch(self.epoch, body, exclusive=exclusive)
 
     def check(self) -> None:
+        started = monotonic()
         if holder := current_holder(self.repository, self.epoch):
             raise Fenced(
                 f"{self.repository.url} was taken over by {holder.host}, "
                 "so this store may no longer write to it. "
                 "Unmount; the next mount sets aside what was not published."
             )
+        self._fresh_until = 2 * monotonic() - started
 
     def renew(self) -> None:
         self.check()
         self._write()
 
     def release(self) -> None:
-        self.check()
+        if monotonic() > self._fresh_until:  # Else the last check is no older than a check takes.
+            self.check()
         self._write(released=True)
 
 
@@ -144,6 +149,7 @@ def _wait_out(
     repository: Repository, holder: Holder, left: float, tell: Callable[[str], None], advice: str
 ) -> None:
     if left > 0:
+        repository.stop_looking_ahead()
         tell(f"{holder.held_by(repository.url)} Waiting up to {left:.0f} s for its lease to run out.")
     while left > 0:
         time.sleep(pause := min(left, 1))

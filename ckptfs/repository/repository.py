@@ -30,6 +30,7 @@ from ckptfs.remote import (
 from ckptfs.remote.window import windows_of
 from ckptfs.repository import keys, marker, packs, schema, snapshots
 from ckptfs.repository.chunks import Chunk
+from ckptfs.repository.lookahead import Lookahead
 from ckptfs.repository.packs import PackBuilder
 from ckptfs.repository.snapshots import Record, Segment, Snapshot
 
@@ -55,6 +56,17 @@ class Repository:
     ) -> "Repository":
         """Open a repository without sending a request. The options are those of `open_remote`."""
         return cls(open_remote(spec, retry_timeout=retry_timeout, create=create, cancel=cancel))
+
+    def look_ahead(self, known: str, *, writer: bool = False, create: bool = False) -> None:
+        """Start the reads that attaching a store needs. The options are those of `Lookahead`.
+
+        Until `stop_looking_ahead` or a write, reading the same thing twice may give the same answer.
+        """
+        self._remote = Lookahead(self._remote, known, writer=writer, create=create)
+
+    def stop_looking_ahead(self) -> None:
+        if isinstance(self._remote, Lookahead):
+            self._remote = self._remote.inner
 
     # The marker.
 
@@ -127,7 +139,7 @@ class Repository:
         """Return each record's latest value, with the index of the segment that has it."""
         parts = [part for segment in segments for part in segment.parts]
         indexes = [index for index, segment in enumerate(segments) for _ in segment.parts]
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(self.downloads.limit) as pool:
             found = zip(indexes, pool.map(self.read_part, parts), strict=True)
             return {key: (value, index) for index, records in found for key, value in records}
 

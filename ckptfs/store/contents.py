@@ -4,6 +4,7 @@ import os
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Self
 
+from ckptfs.data.read.local_copies import IMPORTED, read_copy
 from ckptfs.errors import Damaged, ReadFailed
 from ckptfs.model import Version
 from ckptfs.repository.chunks import Extent, overlapping
@@ -73,14 +74,16 @@ class Contents:
         size = max(0, min(size, version.size - offset))
         result = bytearray(size)
         for extent in map(extents.__getitem__, overlapping(extents, offset, size)):
-            data = self._hot_chunk(version.hot, extent) if version.hot and version.complete else None
+            data = self._hot_chunk(version.hot if version.complete else None, extent)
             if data is None:
                 return self._reader.read(extents, offset, size)
             start, end = max(offset, extent.offset), min(offset + size, extent.end)
             result[start - offset : end - offset] = data[start - extent.offset : end - extent.offset]
         return bytes(result)
 
-    def _read_hot_chunk(self, hot: int, extent: Extent) -> bytes | None:
+    def _read_hot_chunk(self, hot: int | None, extent: Extent) -> bytes | None:
+        if hot is None:
+            return read_copy(extent, IMPORTED.copies(extent.hash))
         try:
             data = self._pread(hot, extent.offset, extent.size)
         except OSError:

@@ -6,14 +6,14 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ckptfs.repository.chunks import Chunk, Copy
+from ckptfs.repository.chunks import Chunk, Copy, Extent
 from ckptfs_accel import digest
 
 REMEMBERED = 32_768
 
 
-class RecentDownloads:
-    """Remembers where the newest downloads have put their chunks. Thread-safe."""
+class RecentCopies:
+    """Remembers in which files the newest chunks were seen. Thread-safe."""
 
     def __init__(self) -> None:
         self._copies: OrderedDict[bytes, Copy] = OrderedDict()
@@ -30,7 +30,11 @@ class RecentDownloads:
             return [self._copies[hash]] if hash in self._copies else []
 
 
-def read_copy(chunk: Chunk, copies: Iterable[Copy]) -> bytes | None:
+IMPORTED = RecentCopies()
+"""Where this process has read, from outside the store, the chunks between tensors, such as headers."""
+
+
+def read_copy(chunk: Chunk | Extent, copies: Iterable[Copy]) -> bytes | None:
     """Return the chunk's bytes from the first file that really has them."""
     for file, offset in copies:
         with suppress(OSError):

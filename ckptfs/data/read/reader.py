@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
 from ckptfs.catalog.chunks import ChunkIndex
-from ckptfs.data.read.local_copies import RecentDownloads, read_copy
+from ckptfs.data.read.local_copies import RecentCopies, read_copy
 from ckptfs.data.read.spans import GROUP_BYTES, Span, coalesce, groups
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
@@ -57,7 +57,7 @@ class ChunkReader:
         """Held while hashing or decoding, and never while waiting for a remote."""
         self._lookups = threading.Semaphore(LOOKUPS)
         self._most_streams = max(1, memory // STREAM_BYTES)
-        self.recent = RecentDownloads()
+        self.recent = RecentCopies()
         self._last_read: dict[bytes, Buffer] = {}
         self._damaged_until = 0.0
         self._backoff_until: dict[int, float] = {}

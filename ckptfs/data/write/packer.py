@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.packing import PackingIndex
+from ckptfs.data.read.local_copies import IMPORTED
 from ckptfs.data.read.reader import RECHECK_PAUSES, ChunkReader
 from ckptfs.data.write import stages
 from ckptfs.data.write.bases import Bases
@@ -225,6 +226,8 @@ class _Run:
         if task.repairs is None:
             if item.hash:
                 task.extents.append(extent)
+                if task.source.hot is None and item.piece.tensor is None:
+                    IMPORTED.note(item.hash, (task.source.file, extent.offset))
             return bool(item.hash) and not task.error
         if task.repairs[extent.offset] != extent:
             name = task.source.path.decode(errors="replace")

@@ -1,7 +1,9 @@
 """Attaching a store to its remote: checking the volume's identity, and loading the newest snapshot."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 from ckptfs.catalog.load import loader
 from ckptfs.catalog.state import ATTEMPTED, REMOTES, VOLUME
@@ -21,9 +23,14 @@ from ckptfs_lifecycle.session.adopt import adopt
 
 
 def open_volume(store: Store, tell: Notify) -> Repository:
-    """Open the remote to read snapshots from: the primary, or a replica if the primary is unavailable."""
+    """Open the remote to read snapshots from: the primary, or a replica if the primary is unavailable.
+
+    It is for one look, since it may repeat its first answers.
+    """
     try:
-        return require_volume(store, primary(store), tell)
+        repository = primary(store)
+        repository.look_ahead(store.catalog.get(ATTEMPTED))
+        return require_volume(store, repository, tell)
     except (Unreachable, UsageError) as error:
         for spec in store.remote_specs()[1:]:
             with suppress(CkptfsError):
@@ -68,12 +75,17 @@ def remember_remotes(store: Store) -> None:
     store.catalog.set(REMOTES, [spec.url for spec in store.remote_specs()])
 
 
-def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Repository:
-    """Open the primary for a writer. With `create`, make a new volume if every remote is fit for one."""
+@contextmanager
+def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Iterator[Repository]:
+    """Open the primary for a writer. With `create`, make a new volume if every remote is fit for one.
+
+    The block is for claiming the lease, and the repository looks ahead until it ends.
+    """
     catalog, ours = store.catalog, store.catalog.get(VOLUME)
     known = catalog.get(REMOTES)
     held = {spec.url: _volume_in(spec, tell) for spec in store.remote_specs()[1:] if spec.url not in known}
     repository, volume = primary(store), ours
+    repository.look_ahead(catalog.get(ATTEMPTED), writer=True, create=create and not ours)
     with suppress(NoSuchRoot):
         volume = ours or roles.identify(repository, lambda _: None)
     for url, other in held.items():
@@ -84,21 +96,29 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Reposit
             )
         if other and other != volume:
             raise roles.another_volume(url)
-    if volume is None and create:
-        repository = primary(store, create=True)
-        if not repository.has_conditional_writes():
+    with ThreadPoolExecutor(1, "probe") as pool:
+        probe = None
+        if volume is None and create:
+            if store.remote_specs()[0].is_directory:
+                repository = primary(store, create=True)
+            probe = pool.submit(repository.has_conditional_writes)
+            repository.create_volume()
+            tell(f"Created a new, empty volume in {repository.url}.")
+        try:
+            require_volume(store, repository, tell)
+        except NoSuchRoot:
+            if ours and repository.url != known[0]:
+                raise _no_volume_error(store, repository) from None
+            raise
+        try:
+            yield repository
+        finally:
+            repository.stop_looking_ahead()
+        if probe and not probe.result():
             tell(
                 f"{repository.url} ignores conditional writes, "
                 "so two writers that start together may both proceed."
             )
-        repository.create_volume()
-        tell(f"Created a new, empty volume in {repository.url}.")
-    try:
-        return require_volume(store, repository, tell)
-    except NoSuchRoot:
-        if ours and repository.url != known[0]:
-            raise _no_volume_error(store, repository) from None
-        raise
 
 
 def _volume_in(spec: RemoteSpec, tell: Notify) -> str | None:

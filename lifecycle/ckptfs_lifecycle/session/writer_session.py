@@ -62,11 +62,11 @@ class WriterSession:
         With `wait`, wait for an unreleased lease to expire. Raises IsReplica for a replica that may not be
         promoted.
         """
-        repository = attach.open_primary(self._store, tell, create=create)
-        self._become_writer(
-            lambda: self._take_lease(repository, tell, wait=wait),
-            lambda: attach.catch_up(self._store, repository, tell, repairing=repairing),
-        )
+        with attach.open_primary(self._store, tell, create=create) as repository:
+            self._become_writer(
+                lambda: self._take_lease(repository, tell, wait=wait),
+                lambda: attach.catch_up(self._store, repository, tell, repairing=repairing),
+            )
 
     def _claim_late(self) -> None:
         """Take the lease for a mount that began during an outage.
@@ -112,6 +112,7 @@ class WriterSession:
     def _take_lease(self, repository: Repository, tell: Notify, *, wait: bool) -> Lease:
         store, seconds = self._store, self._store.settings.lease_time
         if role := roles.replica_role(repository):
+            repository.stop_looking_ahead()
             lease = promote(store, repository, role, tell, wait=wait)
         else:
             lease = claim_as_set(store, repository, tell, wait=wait)
