@@ -3,6 +3,7 @@ import threading
 
 import pytest
 from support.dataplane import MIB, Watched, bf16, directory, drift, flip, noise, safetensors, weights
+from support.mounts import eventually
 
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.data.read.download import Download
@@ -131,6 +132,13 @@ def test_damage_fails_only_the_waits_that_need_it(node):
     assert download.failed and not download.done
     assert node.index.bad_extents(source.version) == [last]
     assert node.sql("SELECT kind, name FROM changes") == [("pack", place.pack.encode())]
+    flip(node.remote, place)
+    with target.open("r+b") as file:
+        again = Download(node.reader, node.index.extents(source.version), file.fileno(), then=lambda _: None)
+    again.go_on_from(download)
+    assert again.has(0, last.offset) and not again.done
+    again.wait()
+    assert target.read_bytes() == data
 
 
 def test_the_wanted_range_goes_first(node):
@@ -161,6 +169,27 @@ def test_a_stopped_download_wakes_its_waiters_and_writes_no_more(node, how):
     threading.Event().wait(0.2)
     assert target.read_bytes() == bytes(source.size)
     assert str(target) not in [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+
+
+def test_a_lazy_download_fetches_what_is_wanted_until_it_is_paused(node, tmp_path):
+    data, whole = noise(40 * MIB), threading.Event()
+    (source,) = node.save(data)
+    reader = ChunkReader(node.index, [Repository(node.remote)], memory=1)
+    with (target := tmp_path / "lazy").open("wb") as file:
+        file.truncate(source.size)
+        extents = node.index.extents(source.version)
+        download = Download(reader, extents, file.fileno(), local=False, then=lambda _: whole.set())
+    reached, release = hold_gets(node)
+    download.want(8 * MIB)
+    assert reached.wait(30)
+    download.pause()
+    release.set()
+    eventually(lambda: download.idle)
+    assert download.has(8 * MIB, 1) and sum(size for *_, size in node.remote.gets) <= 4 * MIB
+    assert str(target) not in [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    download.wait()
+    assert whole.wait(30) and target.read_bytes() == data
+    assert sum(size for *_, size in node.remote.gets) == len(data)
 
 
 def test_a_full_disk_stops_the_download(node):

@@ -13,8 +13,12 @@ from ckptfs.errors import Cancelled, CkptfsError
 from ckptfs.remote.base import Buffer
 from ckptfs.repository.chunks import Extent, overlapping
 
-NOW, SOON, LATER, STARTED = range(1, 5)
+NOW, SOON, LATER, UNWANTED, STARTED = range(1, 6)
+_ALL = 1 << 63
 MIN_GROUP_BYTES = 4 << 20
+LAZY_GROUPS = (
+    512  # A file that is fetched as it is read has small groups, unless it would have more than this.
+)
 
 
 class Download:
@@ -22,6 +26,9 @@ class Download:
 
     `progress` is told of each step in bytes, from any thread. The steps add up to the file's size.
     Unless `local` is false, what another local file holds is copied from there.
+
+    With `then`, the download is lazy. It fetches only what is wanted or waited for, holds no descriptor in
+    between, and calls `then` from any thread if the file becomes whole.
     """
 
     def __init__(
@@ -32,24 +39,26 @@ class Download:
         progress: Callable[[int], None] | None = None,
         *,
         local: bool = True,
+        then: Callable[["Download"], None] | None = None,
     ) -> None:
         self._reader, self._extents, self._progress = reader, extents, progress
-        self._local = local
+        self._local, self._then = local, then
         total = sum(extent.size for extent in extents)
-        self._groups = groups(extents, min(GROUP_BYTES, max(MIN_GROUP_BYTES, total // reader.streams)))
-        self._priority = [LATER] * len(self._groups)
+        share = total // (LAZY_GROUPS if then else reader.streams)
+        self._groups = groups(extents, min(GROUP_BYTES, max(MIN_GROUP_BYTES, share)))
+        self._priority = bytearray([UNWANTED]) * len(self._groups)
         self._written = bytearray(len(extents))
-        self._unsettled = len(extents)
+        self._unsettled = 0  # extents that are queued or on their way
         self._errors: dict[int, CkptfsError] = {}  # by position: these extents failed
         self._stopped: Exception | None = None  # why no more will be written
-        self._writing = 0
+        self._writing = self._waiting = 0
         self._changed = threading.Condition()
         if progress:
             progress(max(0, os.fstat(fd).st_size - total))
         self._file = Path(os.readlink(f"/proc/self/fd/{fd}"))
-        self._fd = os.dup(fd) if extents else -1
-        for group in range(len(self._groups)):
-            reader.schedule(LATER, partial(self._run, group), self.cancel)
+        self._fd = os.dup(fd) if extents and not then else -1
+        if not then:
+            self.want()
 
     @property
     def done(self) -> bool:
@@ -61,20 +70,57 @@ class Download:
         """Whether some extent will never be written. Others may still be on their way."""
         return bool(self._errors or self._stopped) and not self.done
 
+    @property
+    def idle(self) -> bool:
+        """Whether nothing is on its way, and nobody waits."""
+        return not self._waiting and bool(self._stopped or not self._unsettled)
+
+    def has(self, offset: int, size: int) -> bool:
+        wanted = overlapping(self._extents, offset, size)
+        return self._written.find(0, wanted.start, wanted.stop) < 0
+
+    def go_on_from(self, earlier: "Download") -> None:
+        """Count as written what a cancelled download has written to the same file. Call this first."""
+        self._written[:] = earlier._written
+        for group, run in enumerate(self._groups):
+            if 0 not in self._written[run.start : run.stop]:
+                self._priority[group] = STARTED
+
+    def want(self, offset: int = 0, size: int = _ALL) -> None:
+        """Have a range fetched, behind whatever is waited for."""
+        self._queue(self._groups_of(offset, size), LATER, among=[UNWANTED])
+
     def wait(self, offset: int = 0, size: int | None = None) -> None:
         """Block until a range is written. Raise the cause as soon as a part of it has failed."""
-        wanted = overlapping(self._extents, offset, 1 << 63 if size is None else size)
-        if self._written.find(0, wanted.start, wanted.stop) < 0:
+        size = _ALL if size is None else size
+        if self.has(offset, size):
             return
-        self._prioritize(wanted)
+        wanted = overlapping(self._extents, offset, size)
         with self._changed:
-            while self._written.find(0, wanted.start, wanted.stop) >= 0:
-                for position, error in self._errors.items():
-                    if position in wanted:
-                        raise error
-                if self._stopped:
-                    raise self._stopped
-                self._changed.wait()
+            self._waiting += 1
+        try:
+            self._prioritize(self._groups_of(offset, size))
+            with self._changed:
+                while self._written.find(0, wanted.start, wanted.stop) >= 0:
+                    for position, error in self._errors.items():
+                        if position in wanted:
+                            raise error
+                    if self._stopped:
+                        raise self._stopped
+                    self._changed.wait()
+        finally:
+            with self._changed:
+                self._waiting -= 1
+
+    def pause(self) -> None:
+        """Forget the ranges that were wanted and have not begun, unless somebody waits."""
+        with self._changed:
+            if self._unsettled and not self._waiting:
+                for group, priority in enumerate(self._priority):
+                    if priority < UNWANTED:
+                        self._priority[group] = UNWANTED
+                        self._unsettled -= len(self._groups[group])
+                self._announce()
 
     def cancel(self) -> None:
         """Stop the download, and return once no further write can happen."""
@@ -82,26 +128,42 @@ class Download:
         with self._changed:
             self._changed.wait_for(lambda: not self._writing)
 
+    def _groups_of(self, offset: int, size: int) -> range:
+        if not (wanted := overlapping(self._extents, offset, size)):
+            return range(0)
+        first, last = (
+            bisect_right(self._groups, at, key=lambda run: run.stop) for at in (wanted[0], wanted[-1])
+        )
+        return range(first, last + 1)
+
     def _prioritize(self, wanted: range) -> None:
-        """Move a range to the front of the queue, then what follows it.
+        """Move these groups to the front of the queue, then those in the queue that follow them.
 
         A long range does not delay a short one.
         """
-        first, last = (
-            bisect_right(self._groups, position, key=lambda run: run.stop)
-            for position in (wanted[0], wanted[-1])
-        )
-        for group in range(first, min(len(self._groups), last + self._reader.streams)):
-            priority = NOW if group <= last <= first + 1 else SOON
-            with self._changed:
-                if not priority < self._priority[group] < STARTED:
-                    continue
-                self._priority[group] = priority
+        if len(wanted) <= 3:
+            self._queue(wanted, NOW, among=[SOON, LATER, UNWANTED])
+        self._queue(wanted, SOON, among=[LATER, UNWANTED])
+        self._queue(range(wanted.stop, wanted.stop + self._reader.streams), SOON, among=[LATER])
+
+    def _queue(self, span: range, priority: int, among: Sequence[int]) -> None:
+        """Give a priority to the groups in `span` that have one `among` these."""
+        chosen: list[int] = []
+        with self._changed:
+            for old in () if self._stopped else among:
+                group = span.start - 1
+                while (group := self._priority.find(old, group + 1, span.stop)) >= 0:
+                    if self._fd < 0:
+                        self._fd = os.open(self._file, os.O_WRONLY)
+                    self._unsettled += len(self._groups[group]) * (old == UNWANTED)
+                    self._priority[group] = priority
+                    chosen.append(group)
+        for group in sorted(chosen):
             self._reader.schedule(priority, partial(self._run, group), self.cancel)
 
     def _run(self, group: int) -> None:
         with self._changed:
-            if self._stopped or self._priority[group] == STARTED:
+            if self._stopped or self._priority[group] >= UNWANTED:
                 return
             self._priority[group] = STARTED
         try:
@@ -132,10 +194,13 @@ class Download:
             with self._changed:
                 if isinstance(data, CkptfsError):
                     self._errors[position] = data
-                self._written[position] = written
+                self._written[position] |= written
                 self._writing -= 1
                 self._unsettled -= 1
                 self._announce()
+                whole = not self._unsettled and self.done
+        if whole and self._then:
+            self._then(self)
         return True
 
     def _stop(self, cause: Exception) -> None:

@@ -56,7 +56,7 @@ class ChunkReader:
         self.cpu = threading.Semaphore(threads)
         """Held while hashing or decoding, and never while waiting for a remote."""
         self._lookups = threading.Semaphore(LOOKUPS)
-        self._most_streams = max(1, memory // STREAM_BYTES)
+        self.memory = memory
         self.recent = RecentCopies()
         self._last_read: dict[bytes, Buffer] = {}
         self._damaged_until = 0.0
@@ -78,7 +78,7 @@ class ChunkReader:
     @property
     def streams(self) -> int:
         """How many groups may be under way."""
-        return min(self._most_streams, self.window.limit)
+        return max(1, min(self.memory // STREAM_BYTES, self.window.limit))
 
     def read(self, extents: Sequence[Extent], offset: int, size: int) -> bytes:
         """Read a small range of a version. The caller keeps the range within the version's size."""

@@ -172,5 +172,6 @@ class Files:
         """Do the periodic work: retry what failed, and drop what has expired."""
         self.closer.catch_up()
         self._copy_out.drop_unused()
+        self._filler.stop_unread()
         self._names.release_retained()
         self._node_rules.clean_up()

@@ -5,9 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from ckptfs.data.read.read_ahead import ReadAhead
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.model import Version, show
 from ckptfs.mount.vfs.node_rules import NodeRules
@@ -21,6 +23,19 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _MAX_CACHED = 100_000
+_WHOLE_BYTES = 16 << 20
+"""A file up to this size is fetched whole when it is opened. A larger one is fetched as it is read."""
+_MAX_IDLE, _IDLE_SECONDS = 256, 600
+"""What has arrived of a file that nobody has open is remembered for so many files, and for so long."""
+
+
+@dataclass
+class _Fetch:
+    download: "Download"
+    ahead: ReadAhead
+    whole: bool = False
+    """All of it is wanted, whether or not it is open."""
+    used_at: float = field(default_factory=time.monotonic)
 
 
 class Filler:
@@ -45,7 +60,7 @@ class Filler:
         self._lock = threading.Lock()
         self._check_locks = [threading.Lock() for _ in range(16)]
         self._checked: dict[int, tuple[object, float]] = {}
-        self._downloads: dict[int, Download] = {}
+        self._fetches: dict[int, _Fetch] = {}
         self._arrived: set[tuple[int, int, int | None]] = set()
 
     def hot_file(self, version: Version) -> int:
@@ -56,8 +71,8 @@ class Filler:
         if version.hot is None and not version.size:
             self._versions.update(version.id, hot=(hot := self._hot_files.new()))
             return hot
-        if version.hot is None or not (version.complete or version.hot in self._downloads):
-            raise NotReady(lambda: self.begin(version))
+        if version.hot is None or not (version.complete or version.hot in self._fetches):
+            raise NotReady(lambda: self._reporting_damage(version, self._start))
         if version.complete and not self._is_checked(version):
             raise NotReady(lambda: self._reporting_damage(version, self._check))
         return version.hot
@@ -66,31 +81,59 @@ class Filler:
         """Return once a range of the version, by default all of it, is in its hot file."""
         assert version.hot is not None
         key = (version.hot, offset, size)
-        if key in self._arrived:
+        if version.complete or key in self._arrived:
             self._arrived.discard(key)
-        elif not version.complete:
+            return
+        if (
+            size is not None
+            and (fetch := self._fetches.get(version.hot))
+            and fetch.download.has(offset, size)
+        ):
+            fetch.download.want(*fetch.ahead.after(offset, size))
+            return
 
-            def wait(version: Version) -> None:
-                if download := self._start(version):
-                    download.wait(offset, size and max(0, min(size, version.size - offset)))
-                    if size is None:
-                        self._finish(version, download)
-                    else:
-                        self._arrived.add(key)
+        def wait(version: Version) -> None:
+            if not (fetch := self._start(version)):
+                return
+            if size is None:
+                fetch.download.wait()
+                self._finish(version, fetch.download)
+            else:
+                fetch.download.want(offset, size)
+                fetch.download.want(*fetch.ahead.after(offset, size))
+                fetch.download.wait(offset, size)
+                self._arrived.add(key)
 
-            raise NotReady(lambda: self._reporting_damage(version, wait))
+        raise NotReady(lambda: self._reporting_damage(version, wait))
 
     def begin(self, version: Version) -> None:
-        """Start to fetch a version. This is slow, so call it in a thread."""
-        self._reporting_damage(version, self._start)
+        """Start to fetch all of a version. This is slow, so call it in a thread."""
+        self._reporting_damage(version, partial(self._start, whole=True))
+
+    def stop_unread(self) -> None:
+        """Stop reading ahead in the files that are no longer open."""
+        if not self._fetches or not self._lock.acquire(blocking=False):
+            return
+        try:
+            now, held = time.monotonic(), {handle.hot for handle in self._hot_files.catalog.handles.all()}
+            for hot in held & self._fetches.keys():
+                self._fetches[hot].used_at = now
+            idle = [(f.used_at, hot) for hot, f in self._fetches.items() if hot not in held]
+            for rank, (used_at, hot) in enumerate(sorted(idle, reverse=True)):
+                if not (fetch := self._fetches[hot]).whole:
+                    fetch.download.pause()
+                if fetch.download.idle and (rank >= _MAX_IDLE or now - used_at > _IDLE_SECONDS):
+                    self._fetches.pop(hot).download.cancel()
+        finally:
+            self._lock.release()
 
     def abandon(self, hot: int) -> None:
         """Stop filling a hot file that is about to be truncated."""
         if not self._lock.acquire(blocking=False):
             raise NotReady(lambda: time.sleep(0.01))
         try:
-            if download := self._downloads.pop(hot, None):
-                download.cancel()
+            if fetch := self._fetches.pop(hot, None):
+                fetch.download.cancel()
         finally:
             self._lock.release()
 
@@ -148,46 +191,57 @@ class Filler:
             self._checked.clear()
         self._checked[hot] = (stamp(self._hot_files.path(hot)), time.monotonic())
 
-    def _start(self, wanted: Version) -> "Download | None":
-        """Return a version's download, and start it if need be. Return None if it is no longer needed."""
-        from ckptfs.data.read.download import Download
-
+    def _start(self, wanted: Version, *, whole: bool = False) -> _Fetch | None:
+        """Return a version's fetch, and start it if need be. Return None if it is no longer needed."""
         catalog = self._hot_files.catalog
         if wanted.hot is None:
             self._hooks.make_room(sum(extent.size for extent in catalog.chunks.extents(wanted.id)))
         with self._lock:
-            reader = self._reader()
+            self._reader()
             with catalog.write():
                 version = self._versions.find(wanted.id)
                 if version is None or version.complete or (wanted.hot and version.hot != wanted.hot):
                     return None
-                running = self._downloads.get(version.hot or 0)
-                if running and not running.failed:
-                    return running
-                hot = version.hot or self._hot_files.new(version.size, complete=False)
-                self._versions.update(version.id, hot=hot)
-            if running:
-                running.cancel()
-            fd = os.open(self._hot_files.path(hot), os.O_WRONLY | os.O_CREAT, 0o600)
-            try:
-                os.ftruncate(fd, version.size)
-                download = self._downloads[hot] = Download(reader, catalog.chunks.extents(version.id), fd)
-            finally:
-                os.close(fd)
-        threading.Thread(target=self._watch, args=(version._replace(hot=hot), download), daemon=True).start()
-        return download
+                if not (hot := version.hot):
+                    hot = self._hot_files.new(version.size, complete=False)
+                    self._versions.update(version.id, hot=hot)
+            version, fetch = version._replace(hot=hot), self._fetches.get(hot)
+            if not fetch or fetch.download.failed:
+                earlier, fetch = fetch, self._new_fetch(version, hot)
+                if earlier:
+                    earlier.download.cancel()
+                    fetch.download.go_on_from(earlier.download)
+                    fetch.ahead, fetch.whole = earlier.ahead, earlier.whole
+                self._fetches[hot] = fetch
+            fetch.whole |= whole or version.size <= _WHOLE_BYTES
+            fetch.used_at = time.monotonic()
+        if fetch.download.done:  # It has only zeros.
+            self._finish(version, fetch.download)
+        else:  # Nearly every reader begins with the header.
+            fetch.download.want(0, version.size if fetch.whole else 1)
+        return fetch
 
-    def _watch(self, version: Version, download: "Download") -> None:
+    def _new_fetch(self, version: Version, hot: int) -> _Fetch:
+        from ckptfs.data.read.download import Download
+
+        def finish(download: Download) -> None:
+            try:
+                self._finish(version, download)
+            except (CkptfsError, OSError) as error:
+                log.info("The hot copy of a file could not be recorded: %s", error)
+
+        reader, extents = self._reader(), self._hot_files.catalog.chunks.extents(version.id)
+        fd = os.open(self._hot_files.path(hot), os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            download.wait()
-            self._finish(version, download)
-        except (CkptfsError, OSError) as error:
-            log.info("Fetching %s stopped: %s", self._name(version), error)
+            os.ftruncate(fd, version.size)
+            return _Fetch(Download(reader, extents, fd, then=finish), ReadAhead(version.size, reader.memory))
+        finally:
+            os.close(fd)
 
     def _finish(self, version: Version, download: "Download") -> None:
         assert version.hot is not None
         with self._lock:
-            if self._downloads.get(version.hot) is download:
+            if (fetch := self._fetches.get(version.hot)) and fetch.download is download:
                 self._note_checked(version.hot)
                 self._versions.use_hot(version.hot, complete=True)
-                del self._downloads[version.hot]
+                del self._fetches[version.hot]
