@@ -64,16 +64,21 @@ class ChunkIndex:
             )
         return [Extent(*row) for row in rows]
 
-    def good(self, hash: bytes) -> Chunk | None:
-        """Return the chunk, if a version may refer to it."""
+    def good_among(self, hashes: Collection[bytes]) -> dict[bytes, Chunk]:
+        """Return the chunks that a version may refer to."""
         with self.db.read() as tx:
-            row = tx.row(f"SELECT {CHUNK} FROM good_chunks c WHERE hash = ?", hash)
-        return Chunk(*row) if row else None
+            return _good_among(tx, hashes)
 
-    def is_known(self, hash: bytes) -> bool:
-        """Say whether the chunk is in a pack, good or bad, or is the base of a chunk that is."""
+    def known_among(self, hashes: Collection[bytes]) -> set[bytes]:
+        """Return the chunks that are in a pack, good or bad, or are the base of a chunk that is."""
         with self.db.read() as tx:
-            return bool(tx.row("SELECT 1 FROM chunks WHERE hash = ? OR base = ? LIMIT 1", hash, hash))
+            return {
+                row[0]
+                for column in ("hash", "base")
+                for row in tx.rows_among(
+                    f"SELECT DISTINCT {column} FROM chunks WHERE {column} IN ({{}})", hashes
+                )
+            }
 
     def locate(self, hashes: Iterable[bytes]) -> dict[bytes, Place]:
         """Return where these chunks and their bases are, bad or not. Unknown chunks are left out."""
@@ -92,19 +97,15 @@ class ChunkIndex:
 
     def local_copies(self, hashes: Collection[bytes]) -> dict[bytes, list[Copy]]:
         """Return a few hot files that should hold each chunk, leaving out the chunks that none holds."""
-        found: dict[bytes, list[Copy]] = {}
         query = (
             "SELECT h.id, e.start FROM extents e "
             "JOIN residents r ON r.version = e.version AND r.node = @node "
             "JOIN hot_files h ON h.id = r.hot WHERE e.hash = ? AND h.complete = 1 LIMIT 3"
         )
         with self.db.read() as tx:
-            if not tx.row("SELECT 1 FROM hot_files WHERE node = @node AND complete = 1 LIMIT 1"):
-                return found
-            for hash in hashes:
-                if rows := tx.rows(query, hash):
-                    found[hash] = [(self.db.directory / "hot" / str(hot), offset) for hot, offset in rows]
-        return found
+            found = zip(hashes, tx.rows_for_each(query, [(hash,) for hash in hashes]), strict=True)
+        hot = self.db.directory / "hot"
+        return {hash: [(hot / str(file), offset) for file, offset in rows] for hash, rows in found if rows}
 
     def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
         """Stop using a chunk for dedup or as a base. With `pack`, do so only if it is still in that pack."""
@@ -130,14 +131,7 @@ class ChunkIndex:
         with self.db.write() as tx:
             if (pack := _mark_stored(tx, name)) is None:
                 return
-            changed, hashes = {name}, {chunk.hash for chunk in chunks}
-            known = {
-                row[0]
-                for column in ("hash", "base")
-                for row in tx.rows_among(
-                    f"SELECT DISTINCT {column} FROM chunks WHERE {column} IN ({{}})", hashes
-                )
-            }
+            changed, known = {name}, self.known_among({chunk.hash for chunk in chunks})
             good = _good_among(tx, known)
             # A bad chunk may be a base. A replacement that has no base lengthens no chain and makes no cycle.
             for chunk in (c for c in chunks if c.hash in known and not c.base and c.hash not in good):

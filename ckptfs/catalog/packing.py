@@ -1,6 +1,6 @@
 """The queries of the packer: bases for new chunks, and the transaction that marks a version stored."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ckptfs.catalog.chunks import CHUNK, ChunkIndex
 from ckptfs.catalog.events import Topic
@@ -11,45 +11,51 @@ from ckptfs_accel import Codec
 ANYONES_KEYFRAMES = 32
 _KEYFRAMES = "SELECT hash, sketch, born, slot, pack, bad FROM chunks"
 _OFFERED = (
-    f"SELECT hash, sketch FROM (({_KEYFRAMES} WHERE slot = ? AND node = @node ORDER BY born DESC LIMIT ?) "
+    "SELECT hash, sketch, born "
+    f"FROM (({_KEYFRAMES} WHERE slot = ? AND node = @node ORDER BY born DESC LIMIT ?) "
     f"UNION ({_KEYFRAMES} WHERE slot <= (SELECT CAST(? AS BIGINT)) ORDER BY slot DESC, born DESC LIMIT ?)) c "
-    "WHERE slot = ? AND bad = 0 AND (SELECT state FROM packs WHERE id = c.pack) = 'stored' ORDER BY born DESC"
+    "WHERE slot = ? AND bad = 0 AND (SELECT state FROM packs WHERE id = c.pack) = 'stored'"
 )
 """The `<=` makes PostgreSQL walk the index in order. With stale statistics it would sort a whole slot."""
 
 
 class PackingIndex(ChunkIndex):
-    def sketches(self, slot: int, limit: int) -> list[tuple[bytes, bytes]]:
-        """Return the hash and sketch of a slot's keyframes, newest first.
+    def sketches(self, slots: Sequence[int], limit: int) -> dict[int, list[tuple[bytes, bytes]]]:
+        """Return the hash and sketch of each slot's keyframes, newest first.
 
         In a cluster, thousands of ranks may have the same slot. A rank's own earlier chunks are then among
         the keyframes that its node packed, so only a few of the other nodes' are returned.
         """
         with self.db.read() as tx:
             if self.db.shared:
-                return tx.rows(_OFFERED, slot, limit, slot, ANYONES_KEYFRAMES, slot)
-            return tx.rows(
-                "SELECT hash, sketch FROM intact_chunks WHERE slot = ? ORDER BY born DESC LIMIT ?",
-                slot,
-                limit,
-            )
+                found = tx.rows_for_each(_OFFERED, [(s, limit, s, ANYONES_KEYFRAMES, s) for s in slots])
+            else:
+                query = (
+                    "SELECT hash, sketch, born FROM intact_chunks WHERE slot = ? ORDER BY born DESC LIMIT ?"
+                )
+                found = tx.rows_for_each(query, [(slot, limit) for slot in slots])
+        return {
+            slot: [(hash, sketch) for hash, sketch, _ in sorted(rows, key=lambda row: -row[2])]
+            for slot, rows in zip(slots, found, strict=True)
+        }
 
-    def twins(self, key: int, size: int) -> list[Chunk]:
-        """Return the newest few good chunks of this size and twin key."""
+    def twins(self, wanted: Sequence[tuple[int, int]]) -> dict[tuple[int, int], list[Chunk]]:
+        """Return the newest few good chunks of each twin key and size."""
+        query = f"SELECT {CHUNK} FROM good_chunks c WHERE twin = ? AND size = ? ORDER BY born DESC LIMIT 4"
         with self.db.read() as tx:
-            rows = tx.rows(
-                f"SELECT {CHUNK} FROM good_chunks c WHERE twin = ? AND size = ? ORDER BY born DESC LIMIT 4",
-                key,
-                size,
-            )
-        return [Chunk(*row) for row in rows]
+            return {
+                key: sorted(map(Chunk._make, rows), key=lambda chunk: -chunk.born)
+                for key, rows in zip(wanted, tx.rows_for_each(query, wanted), strict=True)
+            }
 
-    def dependants(self, keyframe: bytes) -> list[int]:
-        """Return the stored length of each delta against this keyframe."""
+    def dependants(self, keyframes: Collection[bytes]) -> dict[bytes, list[int]]:
+        """Return the stored length of each delta against each of these keyframes."""
+        found: dict[bytes, list[int]] = {keyframe: [] for keyframe in keyframes}
+        query = "SELECT base, length FROM chunks WHERE codec + 0 = ? AND base IN ({})"
         with self.db.read() as tx:
-            return tx.column(
-                "SELECT length FROM chunks WHERE base = ? AND codec = ?", keyframe, int(Codec.DELTA)
-            )
+            for keyframe, length in tx.rows_among(query, found, int(Codec.DELTA)):
+                found[keyframe].append(length)
+        return found
 
     def retire(self, keyframes: Iterable[bytes]) -> None:
         """Note that these keyframes no longer serve as bases, so their hot files may be evicted."""

@@ -18,6 +18,7 @@ from ckptfs.errors import CkptfsError
 
 T = TypeVar("T")
 _MAX_PARAMETERS = 512
+_MAX_UNION = 8
 
 
 def _padded(values: Collection[object]) -> Iterator[list[object]]:
@@ -67,6 +68,19 @@ class Transaction:
         """Yield the rows of a query with `IN ({})` in it. Lists are padded, to prepare few statements."""
         for batch in _padded(values):
             yield from self.rows(sql.format(", ".join("?" * len(batch))), *before, *batch)
+
+    def rows_for_each(self, sql: str, arguments: Sequence[Sequence[object]]) -> list[list[Any]]:
+        """Return a query's rows for each list of arguments, in few statements. Unlike `IN`, it keeps a LIMIT.
+
+        The order of each one's rows is not kept.
+        """
+        found: list[list[Any]] = [[] for _ in arguments]
+        for start in range(0, len(arguments), _MAX_UNION):
+            batch = arguments[start : start + _MAX_UNION]
+            union = " UNION ALL ".join(f"SELECT {n}, q.* FROM ({sql}) q" for n in range(len(batch)))
+            for number, *row in self.rows(union, *(value for each in batch for value in each)):
+                found[start + number].append(row)
+        return found
 
     def run_among(self, sql: str, values: Collection[object], *before: object) -> None:
         """Run an UPDATE or a DELETE with `IN ({})` in it."""

@@ -50,10 +50,8 @@ class Fetcher:
             return
         download = Download(self._reader, extents, fd, self._step)
         self._running.append((download, path, version.size, then))
-        while (
-            len(self._running) > _MAX_FILES
-            or sum(size for _, _, size, _ in list(self._running)[1:])
-            > 2 * GROUP_BYTES * self._reader.streams + _MAX_BYTES
+        while len(self._running) > _MAX_FILES or sum(size for _, _, size, _ in list(self._running)[1:]) > max(
+            _MAX_BYTES, self._reader.memory
         ):
             self._finish_one()
 

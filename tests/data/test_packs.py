@@ -72,7 +72,7 @@ def test_a_follower_sees_a_repair_in_either_order(node, make_node, order):
     commit(node, "old", chunk(A), chunk(B))
     node.index.mark_bad(A)
     follower.index.load_pack("old", node.index.pack_record("old"))
-    assert follower.index.good(A) is None
+    assert not follower.index.good_among([A])
     node.sql("DELETE FROM changes")
     commit(node, "new", chunk(A), chunk(B))
     assert node.sql("SELECT name FROM changes ORDER BY name") == [(b"new",), (b"old",)]
@@ -85,10 +85,10 @@ def test_a_follower_sees_a_repair_in_either_order(node, make_node, order):
 
 def test_the_catalog_refuses_chains_and_cycles(node):
     commit(node, "1", chunk(A), chunk(B, Codec.DELTA, A), chunk(C, Codec.DELTA, B))
-    assert node.index.good(B) and not node.index.is_known(C)
+    assert node.index.good_among([B]) and not node.index.known_among([C])
     node.sql("DELETE FROM chunks WHERE hash = ?", A)
     commit(node, "2", chunk(C), chunk(A, Codec.DELTA, C))
-    assert node.index.good(C) and not node.index.good(A) and not node.index.good(B)
+    assert list(node.index.good_among([A, B, C])) == [C]
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 9 << 20), st.integers(1, 1 << 20))))

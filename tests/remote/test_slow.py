@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 from support import proxy as proxies
 from support.live import live, noise
-from support.proxy import TRICKLE_BODY, TRICKLE_HEADERS, TRICKLE_UPLOAD
+from support.proxy import CUT_BODY, TRICKLE_BODY, TRICKLE_HEADERS, TRICKLE_UPLOAD
 
-from ckptfs.errors import Unreachable
+from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.remote import RemoteSpec, open_remote
 
 DATA = noise(300_000)
@@ -78,5 +78,14 @@ def test_a_request_is_watched_through_tls(proxy, pool, tmp_path, monkeypatch):
     )
     remote.put("k", DATA * 5)
     assert remote.get("k") == DATA * 5
+    proxy.inject(CUT_BODY)
+    with pytest.raises(Unreachable):
+        remote.get("k")
+    assert remote.get("k", 7, 99_999) == DATA[7:100_006]
+    monkeypatch.delenv("AWS_CA_BUNDLE")
+    with pytest.raises(CkptfsError, match=r"(?i)certificate"):
+        open_remote(
+            RemoteSpec(proxy.url, endpoint=proxy.endpoint.replace("http", "https")), retry_timeout=0
+        ).get("k")
     proxy.inject(TRICKLE_BODY)
     assert isinstance(pool.submit(remote.get, "k").exception(20), Unreachable)

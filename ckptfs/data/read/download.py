@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ckptfs.data.read.reader import ChunkReader
-from ckptfs.data.read.spans import GROUP_BYTES, groups
+from ckptfs.data.read.spans import groups
 from ckptfs.errors import Cancelled, CkptfsError
 from ckptfs.remote.base import Buffer
 from ckptfs.repository.chunks import Extent, overlapping
@@ -45,7 +45,7 @@ class Download:
         self._local, self._then = local, then
         total = sum(extent.size for extent in extents)
         share = total // (LAZY_GROUPS if then else reader.streams)
-        self._groups = groups(extents, min(GROUP_BYTES, max(MIN_GROUP_BYTES, share)))
+        self._groups = groups(extents, min(reader.group_bytes, max(MIN_GROUP_BYTES, share)))
         self._priority = bytearray([UNWANTED]) * len(self._groups)
         self._written = bytearray(len(extents))
         self._unsettled = 0  # extents that are queued or on their way

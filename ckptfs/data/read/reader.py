@@ -19,7 +19,7 @@ from ckptfs.data.read.spans import GROUP_BYTES, Span, coalesce, groups
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
 from ckptfs.remote.base import Buffer
-from ckptfs.remote.window import Window
+from ckptfs.remote.window import MOST, Window
 from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
 from ckptfs.repository.codecs import decode_chunk, verified
 from ckptfs.repository.repository import Repository
@@ -28,7 +28,7 @@ from ckptfs_accel import DecodeError, digest
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1
-STREAM_BYTES = 2 * GROUP_BYTES  # A group's payloads and its bases.
+MAX_GROUP_BYTES = 32 << 20
 LOOKUPS = 2  # How many threads may query the catalog at once. Each takes a connection.
 CACHED_CHUNKS = 4  # How many chunks `read` keeps.
 BACKOFF_SECONDS = 30  # For this long, a remote that did not answer is asked last.
@@ -57,6 +57,8 @@ class ChunkReader:
         """Held while hashing or decoding, and never while waiting for a remote."""
         self._lookups = threading.Semaphore(LOOKUPS)
         self.memory = memory
+        self.group_bytes = min(MAX_GROUP_BYTES, max(GROUP_BYTES, memory // MOST))
+        """The most in one group. A request costs Python the same whatever its size."""
         self.recent = RecentCopies()
         self._last_read: dict[bytes, Buffer] = {}
         self._damaged_until = 0.0
@@ -77,8 +79,8 @@ class ChunkReader:
 
     @property
     def streams(self) -> int:
-        """How many groups may be under way."""
-        return max(1, min(self.memory // STREAM_BYTES, self.window.limit))
+        """How many groups may be under way, each with as much again for its bases."""
+        return max(1, min(self.memory // (2 * self.group_bytes), self.window.limit))
 
     def read(self, extents: Sequence[Extent], offset: int, size: int) -> bytes:
         """Read a small range of a version. The caller keeps the range within the version's size."""

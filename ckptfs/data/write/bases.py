@@ -1,6 +1,6 @@
 """Decide what a new chunk may rest on, and get that chunk's bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ckptfs.catalog.packing import PackingIndex
@@ -41,12 +41,25 @@ class Bases:
         self._fresh: dict[bytes, Chunk] = {}
         self._fresh_by_key: dict[int | bytes, list[Chunk]] = {}  # by slot, twin key and base, newest first
 
-    def is_new(self, item: Item) -> bool:
-        """Say whether this item must be stored. It is then not new a second time."""
-        if item.hash in self._met:
-            return False
-        self._met[item.hash] = (item.task.source.file, item.piece.offset)
-        return self._index.good(item.hash) is None
+    def plan(self, items: Sequence[Item]) -> list[tuple[Item, Base | None]]:
+        """Return a batch's items that must be stored, each with its base. Each lookup is for them all."""
+        with self._index.db.read():
+            new = self._new(items)
+            tensors = {item.hash: item for item in new if item.slot is not None}
+            for hash in self._index.known_among(tensors):
+                del tensors[hash]  # A chunk that is stored again stands alone, since others may rest on it.
+            bases = self._twins(list(tensors.values()))
+            bases |= self._keyframes([item for hash, item in tensors.items() if hash not in bases])
+        return [(item, bases.get(item.hash)) for item in new]
+
+    def _new(self, items: Sequence[Item]) -> list[Item]:
+        """Return the items that neither the catalog nor an earlier item has."""
+        unmet = {}
+        for item in items:
+            if item.hash not in self._met:
+                self._met[item.hash], unmet[item.hash] = (item.task.source.file, item.piece.offset), item
+        stored = self._index.good_among(unmet)
+        return [item for hash, item in unmet.items() if hash not in stored]
 
     def encoded(self, chunk: Chunk) -> None:
         self._fresh[chunk.hash] = chunk
@@ -60,44 +73,53 @@ class Bases:
             if not self._fresh_by_key[key]:
                 del self._fresh_by_key[key]
 
-    def choose(self, item: Item) -> Base | None:
-        if item.slot is None or self._index.is_known(item.hash):
-            return None  # A chunk that is stored again stands alone, since others may rest on it.
-        return self._twin(item) or self._keyframe(item, item.slot)
+    def _twins(self, items: Sequence[Item]) -> dict[bytes, Base]:
+        wanted = {}
+        for item in items:
+            master = item.piece.dtype == DType.F32
+            codec, size = (Codec.PAIR, item.piece.size // 2) if master else (ROUNDED, item.piece.size * 2)
+            if item.twin is not None:
+                wanted[item.hash] = codec, (item.twin, size)
+        stored, found = self._index.twins([key for _, key in wanted.values()]), {}
+        for hash, (codec, (twin, size)) in wanted.items():
+            for chunk in (*self._fresh_by_key.get(twin, ()), *stored[twin, size]):
+                if chunk.size == size and may_use_base(codec, chunk):
+                    found[hash] = chunk, codec
+                    break
+        copies = self._copies({chunk.hash for chunk, _ in found.values()})
+        return {hash: Base(chunk, codec, copies[chunk.hash]) for hash, (chunk, codec) in found.items()}
 
-    def _twin(self, item: Item) -> Base | None:
-        if item.twin is None:
-            return None
-        master = item.piece.dtype == DType.F32
-        codec, size = (Codec.PAIR, item.piece.size // 2) if master else (ROUNDED, item.piece.size * 2)
-        for chunk in (*self._fresh_by_key.get(item.twin, ()), *self._index.twins(item.twin, size)):
-            if chunk.size == size and may_use_base(codec, chunk):
-                return Base(chunk, codec, self._copies(chunk.hash))
-        return None
+    def _nearest(self, items: Sequence[Item]) -> Iterator[tuple[Item, bytes, float]]:
+        """Yield each item that has a keyframe, with its hash and a delta's likely bits an element."""
+        by_slot = {item.slot: item for item in items if item.slot is not None}  # A batch has a slot once.
+        for slot, stored in self._index.sketches(list(by_slot), CANDIDATES).items():
+            item, fresh = by_slot[slot], [(c.hash, c.sketch) for c in self._fresh_by_key.get(slot, ())]
+            known = [(hash, each) for hash, each in (*fresh, *stored) if each and len(each) == SKETCH_BYTES]
+            if known and item.sketch:
+                chosen, bits = nearest(item.sketch, [sketch for _, sketch in known], item.piece.dtype)
+                yield item, known[chosen][0], bits
 
-    def _keyframe(self, item: Item, slot: int) -> Base | None:
-        fresh = [(chunk.hash, chunk.sketch) for chunk in self._fresh_by_key.get(slot, ())]
-        known = (*fresh, *self._index.sketches(slot, CANDIDATES))
-        candidates = [(hash, sketch) for hash, sketch in known if sketch and len(sketch) == SKETCH_BYTES]
-        if not candidates or not item.sketch:
-            return None
-        chosen, bits = nearest(item.sketch, [sketch for _, sketch in candidates], item.piece.dtype)
-        hash = candidates[chosen][0]
-        chunk = self._fresh.get(hash) or self._index.good(hash)
-        if chunk is None or chunk.size != item.piece.size or not may_use_base(Codec.DELTA, chunk):
-            return None
-        deltas = self._index.dependants(hash) + [
-            each.length for each in self._fresh_by_key.get(hash, ()) if each.codec == Codec.DELTA
-        ]
-        limit = delta_limit(chunk.length, deltas)
-        expected = bits / 8 * chunk.size / item.piece.dtype.width / max(chunk.length, 1)
-        copies = self._copies(hash) if expected < limit + LOCAL_SLACK else []
-        # Not worth reading is a limit of nothing. The keyframe is still named, so that it gets retired.
-        return Base(chunk, Codec.DELTA, copies, limit if copies or expected < limit + REMOTE_SLACK else 0)
+    def _keyframes(self, items: Sequence[Item]) -> dict[bytes, Base]:
+        chosen, found = list(self._nearest(items)), {}
+        hashes = {hash for _, hash, _ in chosen}
+        stored = self._index.good_among(hashes - self._fresh.keys())
+        dependants, all_copies = self._index.dependants(hashes), self._copies(hashes)
+        for item, hash, bits in chosen:
+            chunk = self._fresh.get(hash) or stored.get(hash)
+            if chunk is None or chunk.size != item.piece.size or not may_use_base(Codec.DELTA, chunk):
+                continue
+            fresh = [each.length for each in self._fresh_by_key.get(hash, ()) if each.codec == Codec.DELTA]
+            limit = delta_limit(chunk.length, dependants[hash] + fresh)
+            expected = bits / 8 * chunk.size / item.piece.dtype.width / max(chunk.length, 1)
+            copies = all_copies[hash] if expected < limit + LOCAL_SLACK else []
+            # Not worth reading is a limit of nothing. The keyframe is still named, so that it gets retired.
+            worth = copies or expected < limit + REMOTE_SLACK
+            found[item.hash] = Base(chunk, Codec.DELTA, copies, limit if worth else 0)
+        return found
 
-    def _copies(self, hash: bytes) -> list[Copy]:
-        met = [self._met[hash]] if hash in self._met else []
-        return met + self._index.local_copies([hash]).get(hash, [])
+    def _copies(self, hashes: Collection[bytes]) -> dict[bytes, list[Copy]]:
+        hot = self._index.local_copies(hashes)
+        return {hash: ([self._met[hash]] if hash in self._met else []) + hot.get(hash, []) for hash in hashes}
 
 
 def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:

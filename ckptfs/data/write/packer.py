@@ -200,13 +200,9 @@ class _Run:
 
     def _plan(self) -> None:
         batch = self._reading.popleft().result()
-        work = []
-        with self._index.db.read():
-            for item in batch.items:
-                if self._accept(item) and self._bases.is_new(item):
-                    work.append((item, self._bases.choose(item)))
-                else:
-                    item.data = b""
+        work = self._bases.plan([item for item in batch.items if self._accept(item)])
+        for item in set(batch.items) - {item for item, _ in work}:
+            item.data = b""
         keys = {
             key
             for item, _ in work

@@ -12,6 +12,7 @@ from ckptfs.errors import UsageError
 from ckptfs.remote.base import RemoteOptions
 from ckptfs.remote.s3.credentials import Renewable
 from ckptfs.remote.s3.options import check_endpoint
+from ckptfs.remote.s3.tls import economize
 from ckptfs.remote.s3.watch import watch_connections
 from ckptfs.remote.window import MOST
 
@@ -59,6 +60,7 @@ def connect(spec: RemoteOptions, timeout: float, credentials: Renewable) -> "S3C
         ) from None
     check_endpoint(client.meta.endpoint_url)
     watch_connections(client)
+    economize(client._endpoint.http_session._manager.connection_pool_kw["ssl_context"])
     return cast("S3Client", client)
 
 
