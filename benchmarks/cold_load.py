@@ -16,6 +16,7 @@ from statistics import median
 from typing import Any
 
 import rig
+import safetensors.torch
 import torch
 from mount_speed import JOBS, Load, State, make_state, train
 
@@ -52,16 +53,33 @@ def rows(
         for _ in range(rounds):
             node("evict")
             os.sync()
+            rig.touch_memory(scratch, size)
             started = time.perf_counter()
             node("restore", name, scratch / "copy")
             restoring = time.perf_counter() - started
             (scratch / "copy").unlink()
+            with (node / name).open("rb") as file:  # The kernel keeps the pages that the last round read.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            rig.touch_memory(scratch, size)
             pairs.append((restoring, timed_load(loads[1], node / name, state)))
         (node / name).unlink()
         node.sync()
         node("gc", "--grace", "0")  # Else the next file would be stored as a delta of this one.
         rates = (f"{size / 1e6 / median(seconds):.0f}" for seconds in zip(*pairs, strict=True))
         yield [loads[0], *rates, f"{median(a / b for a, b in pairs):.0%}"]
+
+
+def one_tensor(node: Any, proxy: Any) -> int:
+    """Return the bytes that are fetched to load one 16 MiB tensor of a cold file of 32 of them."""
+    state = {f"layer{number}": torch.randn(4 << 20) * 0.02 for number in range(32)}
+    safetensors.torch.save_file(state, path := node / "one.safetensors")
+    node.sync()
+    node("evict")
+    proxy.requests.clear()
+    script = "import safetensors, sys; safetensors.safe_open(sys.argv[1], 'pt').get_tensor('layer20').clone()"
+    rig.run([sys.executable, "-c", script, path], {})
+    time.sleep(2)  # For what was on its way.
+    return sum(request.downloaded for request in proxy.seen("GET", "packs/"))
 
 
 def main() -> None:
@@ -84,6 +102,9 @@ def main() -> None:
                 f"medians of {options.rounds}",
                 ["", "`restore`, MB/s", "Load, MB/s", "Share of `restore`'s speed"],
                 rows(node, proxy, make_state(options.size * 10**6), scratch, options.rounds, options.delay),
+            )
+            print(
+                f"One 16 MiB tensor of a cold 512 MiB file fetches {one_tensor(node, proxy) / 1e6:.0f} MB.\n"
             )
 
 

@@ -3,44 +3,27 @@
     python benchmarks/memory.py [--size 8GB]
 
 The file is a safetensors file of random fp32 weights. It is written through a mount and synced, then read
-through a mount on a new store. "Together" is the highest sum of resident sets, sampled every 20 ms over the
+through a mount on a new store, with `memory = "192MiB"`.
+"Together" is the highest sum of resident sets, sampled every 20 ms over the
 mount's processes and the commands. "Sum of peaks" adds the high-water marks that the kernel keeps for them,
 so it misses nothing between samples. Both count shared libraries once a process.
 Exits 1 if a sum of peaks is 600 MB or more.
 """
 
-import json
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import rig
 from blake3 import blake3
 
 from ckptfs.text.units import parse_size
 
 LIMIT = 600e6
-TENSOR = 64 << 20
-
-
-def safetensors(size: int) -> Iterator[bytes | memoryview]:
-    """Only the mantissas differ from tensor to tensor, which is quick and leaves nothing to deduplicate."""
-    count, elements = -(-size // TENSOR), TENSOR // 4
-    tensors = {
-        f"layer{i}": {"dtype": "F32", "shape": [elements], "data_offsets": [i * TENSOR, (i + 1) * TENSOR]}
-        for i in range(count)
-    }
-    header = json.dumps(tensors).encode()
-    yield len(header).to_bytes(8, "little") + header
-    random = np.random.default_rng(0)
-    weights = (0.02 * random.standard_normal(elements, np.float32)).view(np.uint32)
-    for _ in range(count):
-        yield (weights ^ random.integers(0, 1 << 23, elements, np.uint32)).data.cast("B")
 
 
 def memory_of(store: Path) -> tuple[int, int]:
@@ -67,7 +50,7 @@ def watch(scratch: Path, bucket: Any, work: Callable[[Any], bytes]) -> tuple[byt
     sampler = threading.Thread(target=sample)
     sampler.start()
     try:
-        with rig.mounted(scratch, bucket.url, bucket.env) as node:
+        with rig.mounted(scratch, bucket.url, bucket.env | {"CKPTFS_MEMORY": "192MiB"}) as node:
             start = time.perf_counter()
             result = work(node)
             seconds = time.perf_counter() - start
@@ -85,7 +68,7 @@ def main() -> int:
     def write(node: Any) -> bytes:
         state = blake3()
         with (node / "model.safetensors").open("wb") as file:
-            for block in safetensors(args.size):
+            for block in rig.safetensors(args.size):
                 file.write(block)
                 state.update(block)
         node("sync", timeout=None)

@@ -77,6 +77,7 @@ def main() -> None:
             for place in every[turn % len(every) :] + every[: turn % len(every)]:
                 train(state)
                 os.sync()
+                rig.touch_memory(scratch, options.size * 10**6)
                 path, started = place.top / f"step_{turn}.pt", time.perf_counter()
                 torch.save(state, path)
                 seconds[ROWS[0], place.name].append(time.perf_counter() - started)
@@ -84,6 +85,7 @@ def main() -> None:
                 seconds[ROWS[1], place.name].append(time.perf_counter() - started)
                 if not all(torch.equal(state[key], tensor) for key, tensor in torch.load(path).items()):
                     sys.exit(f"{place.name}: it did not load as it was saved.")
+                rig.touch_memory(scratch, options.size * 10**6)
                 started = time.perf_counter()
                 torch.load(path)
                 seconds[ROWS[2], place.name].append(time.perf_counter() - started)

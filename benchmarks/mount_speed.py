@@ -1,12 +1,12 @@
-"""Saving and loading on a mount, as a multiple of the bare disk's time, while it uploads to MinIO.
+"""Saving and loading on a mount over MinIO, as a multiple of the bare disk's time.
 
-    python benchmarks/mount_speed.py [--size MB] [--rounds N] [--scratch DIR]
+    python benchmarks/mount_speed.py [--size MB] [--rounds N] [--uploading] [--scratch DIR]
 
 Each round does every job on the bare disk and on two mounts, in rotating order. A figure is the median of
-the rounds' own ratios. Each timed save and repeated load comes just after another save, which its mount is
-uploading; the table says in how many rounds it still was at the end. The bare disk's runs, first loads and
-small files compete with no such upload. Passthrough needs root, and MinIO about 60 times --size of disk.
-Exits 1 if a target is missed.
+the rounds' own ratios. With `--uploading`, each timed save and repeated load comes just after another save,
+which its mount is uploading; the table says in how many rounds it still was at the end. The bare disk's
+runs, first loads and small files compete with no such upload. Passthrough needs root, and MinIO about 60
+times --size of disk. Exits 1 if a target is missed.
 """
 
 import os
@@ -33,13 +33,14 @@ T = TypeVar("T")
 State = dict[str, torch.Tensor]
 BARE, PASSTHROUGH, RELAY = "bare disk", "passthrough", "no passthrough"
 TARGETS = {  # with passthrough, and without
-    "`torch.save`": (1.2, 1.5),
-    "safetensors save": (1.2, 2.0),
-    "four writers": (1.2, 1.5),
-    "`torch.load`": (1.2, 2.0),
-    "safetensors load": (1.2, 2.0),
+    "`torch.save`": (1.1, 1.3),
+    "safetensors save": (1.1, 1.8),
+    "four writers": (1.1, 1.3),
+    "`torch.load`": (1.1, 1.3),
+    "safetensors load": (1.1, 1.8),
 }
-SMALL_FILES, SMALL_FILES_TARGET, SMALL = 500, 500, "small files"
+UPLOAD_ALLOWANCE = 1.1
+SMALL_FILES, SMALL_FILES_TARGET, SMALL = 500, 800, "small files"
 TENSOR_BYTES = 8 << 20
 
 
@@ -111,8 +112,9 @@ JOBS: list[tuple[str, str, Save, tuple[str, Load] | None]] = [
 
 
 class Bench:
-    def __init__(self, size: int) -> None:
-        self.state = make_state(size)
+    def __init__(self, size: int, uploading: bool, scratch: Path) -> None:
+        self.scratch = scratch
+        self.state, self.size, self.uploading = make_state(size), size, uploading
         self.seconds = defaultdict[tuple[str, str], list[float]](list)
         self.overlapped = defaultdict[tuple[str, str], int](int)
 
@@ -126,17 +128,25 @@ class Bench:
         self, place: Place, row: str, name: str, save: Save, loads: tuple[str, Load] | None
     ) -> None:
         (directory := place.top / "round").mkdir()
+        earlier = directory / "earlier.pt"
+        if self.uploading:
+            train(self.state)
+            torch.save(self.state, earlier)
         train(self.state)
-        torch.save(self.state, earlier := directory / "earlier.pt")
-        train(self.state)
-        place.await_upload()
+        rig.touch_memory(self.scratch, self.size)
+        if self.uploading:
+            place.await_upload()
         self._timed(row, place, save, self.state, directory / name)
         self.overlapped[row, place.name] += place.is_uploading(earlier)
         if loads:
             load_row, load = loads
+            if not self.uploading:
+                place.settle()
+                rig.touch_memory(self.scratch, self.size)
             self._timed(load_row, place, load, place.top / name)
             self.overlapped[load_row, place.name] += place.is_uploading(directory / name)
             place.settle()
+            rig.touch_memory(self.scratch, self.size)
             loaded = self._timed(f"first {load_row}", place, load, directory / name)
             if not all(torch.equal(loaded[key], tensor) for key, tensor in self.state.items()):
                 sys.exit(f"{place.name}: {name} did not load as it was saved.")
@@ -169,9 +179,11 @@ class Bench:
             for place in mounts:
                 ratio, target = (
                     self.ratio(row, place),
-                    TARGETS[row][place == RELAY] if row in TARGETS else None,
+                    TARGETS[row][place == RELAY] * UPLOAD_ALLOWANCE**self.uploading
+                    if row in TARGETS
+                    else None,
                 )
-                cells.append(f"{ratio:.2f}" + (f" ({target:g})" if target else ""))
+                cells.append(f"{ratio:.2f}" + (f" ({target:.3g})" if target else ""))
                 if target and ratio > target:
                     missed.append(f"{row}, {place}")
             counts = (f"{self.overlapped[row, p]}/{len(self.seconds[row, p])}" for p in mounts)
@@ -197,14 +209,15 @@ def mount_both(stack: ExitStack, scratch: Path) -> Iterator[Place]:
 
 def main() -> None:
     parser = rig.parser(__doc__)
-    parser.add_argument("--size", type=int, default=200, metavar="MB", help="of one save (default 200)")
+    parser.add_argument("--size", type=int, default=400, metavar="MB", help="of one save (default 400)")
     parser.add_argument("--rounds", type=int, default=6, metavar="N", help="default 6")
+    parser.add_argument("--uploading", action="store_true", help="while another save is being uploaded")
     options = parser.parse_args()
     if options.size < 34 or options.rounds < 1:
         parser.error("It takes at least 34 MB and one round.")
     torch.set_num_threads(1)
-    bench = Bench(options.size * 10**6)
     with rig.scratch(options.scratch) as scratch, ExitStack() as stack:
+        bench = Bench(options.size * 10**6, options.uploading, scratch)
         (scratch / "bare").mkdir()
         places = [Place(BARE, scratch / "bare"), *mount_both(stack, scratch)]
         for place in places:

@@ -2,9 +2,11 @@
 
 import argparse
 import filecmp
+import json
 import os
 import resource
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,13 +17,17 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 mounts, proxy, s3 = (import_module(f"support.{name}") for name in ("mounts", "proxy", "s3"))
+TENSOR = 64 << 20
 
 
 class Cost(NamedTuple):
     seconds: float
     cpu: float  # of the command and the server together
+    own_cpu: float  # of the command alone
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -51,9 +57,9 @@ def scratch(parent: Path | None) -> Iterator[Path]:
 
 
 @contextmanager
-def minio(directory: Path) -> Iterator[Any]:
+def minio(directory: Path, *, tls: bool = False) -> Iterator[Any]:
     tool("minio")
-    with s3.s3_server(directory / "minio") as server:
+    with s3.s3_server(directory / "minio", tls) as server:
         yield server
 
 
@@ -81,20 +87,64 @@ def run(command: Sequence[object], env: Mapping[str, str]) -> None:
         sys.exit(f"{command[0]} failed: {done.stderr}")
 
 
+def touch_memory(directory: Path, size: int) -> None:
+    """Write and delete a file of three times this size, just before a timing that will fill the page cache.
+
+    On a virtual machine, memory that has lain free is slow to touch, which counts against whoever is first.
+    """
+    block = bytes(4 << 20)
+    with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+        for _ in range(min(3 * size, 4 << 30) // len(block)):
+            file.write(block)
+
+
 def timed(command: Sequence[object], env: Mapping[str, str], server: int) -> Cost:
     """From start to exit. What earlier commands left to write back is flushed first."""
 
     def clocks() -> Cost:
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         ticks = sum(map(int, Path(f"/proc/{server}/stat").read_text().rpartition(")")[2].split()[11:13]))
-        cpu = children.ru_utime + children.ru_stime + ticks / os.sysconf("SC_CLK_TCK")
-        return Cost(time.perf_counter(), cpu)
+        own = children.ru_utime + children.ru_stime
+        return Cost(time.perf_counter(), own + ticks / os.sysconf("SC_CLK_TCK"), own)
 
     os.sync()
     before = clocks()
     run(command, env)
     after = clocks()
-    return Cost(after.seconds - before.seconds, after.cpu - before.cpu)
+    return Cost(*(end - start for start, end in zip(before, after, strict=True)))
+
+
+def safetensors(size: int, shard: int = 0) -> Iterator[bytes | memoryview]:
+    """Only the mantissas differ from tensor to tensor, which is quick and leaves nothing to deduplicate."""
+    count, elements = -(-size // TENSOR), TENSOR // 4
+    tensors = {
+        f"layer{shard}.{i}": {
+            "dtype": "F32",
+            "shape": [elements],
+            "data_offsets": [i * TENSOR, (i + 1) * TENSOR],
+        }
+        for i in range(count)
+    }
+    header = json.dumps(tensors).encode()
+    yield len(header).to_bytes(8, "little") + header
+    random = np.random.default_rng(shard)
+    weights = (0.02 * random.standard_normal(elements, np.float32)).view(np.uint32)
+    for _ in range(count):
+        yield (weights ^ random.integers(0, 1 << 23, elements, np.uint32)).data.cast("B")
+
+
+def write_shards(directory: Path, size: int, count: int) -> int:
+    """Write about `size` bytes of weights in `count` files, and return their real size."""
+    directory.mkdir()
+    for shard in range(count):
+        with (directory / f"shard-{shard}.safetensors").open("wb") as file:
+            file.writelines(safetensors(size // count, shard))
+    return size_of(directory)
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 def files_in(top: Path) -> list[Path]:

@@ -8,13 +8,15 @@ import os
 import secrets
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from importlib import import_module
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parents[2] / ".tools" / "bin"
@@ -50,6 +52,7 @@ class Server:
     secret_key: str
     is_minio: bool
     pid: int
+    certificate: Path | None = None
 
     @property
     def env(self):
@@ -59,14 +62,14 @@ class Server:
             "AWS_DEFAULT_REGION": REGION,
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        } | ({"AWS_CA_BUNDLE": str(self.certificate)} if self.certificate else {})
 
     @cached_property
     def client(self):
         import boto3
 
         session = boto3.Session(self.access_key, self.secret_key, region_name=REGION)
-        return session.client("s3", endpoint_url=self.endpoint)
+        return session.client("s3", endpoint_url=self.endpoint, verify=self.env.get("AWS_CA_BUNDLE"))
 
     @contextmanager
     def bucket(self, prefix="volume"):
@@ -115,9 +118,11 @@ class Bucket:
 
 
 @contextmanager
-def s3_server(directory):
+def s3_server(directory, tls=False):
+    """`tls` needs MinIO and openssl."""
     directory = Path(directory)
     directory.mkdir(parents=True, exist_ok=True)
+    certificate = _certify(directory / "certs") if tls else None
     minio, port = find_tool("minio"), free_port()
     access_key, secret_key = f"key{secrets.token_hex(6)}", secrets.token_hex(16)
     if minio:
@@ -138,19 +143,35 @@ def s3_server(directory):
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 60
-        while not _answers(port, "/minio/health/cluster" if minio else "/"):
+        while not _answers(port, "/minio/health/cluster" if minio else "/", certificate):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"The S3 server did not start:\n{log.read_text()}")
             time.sleep(0.05)
-        yield Server(f"http://127.0.0.1:{port}", access_key, secret_key, bool(minio), process.pid)
+        endpoint = f"http{'s' * tls}://127.0.0.1:{port}"
+        yield Server(endpoint, access_key, secret_key, bool(minio), process.pid, certificate)
     finally:
         process.kill()
         process.wait()
         shutil.rmtree(directory / "data", ignore_errors=True)
 
 
-def _answers(port, path):
-    connection = HTTPConnection("127.0.0.1", port, timeout=5)
+def _certify(directory):
+    """Make MinIO's certificate, and return a bundle that has it among the usual ones."""
+    directory.mkdir()
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    options = "-addext subjectAltName=IP:127.0.0.1 -out public.crt -keyout private.key"
+    subprocess.run(f"{command} {options}".split(), cwd=directory, check=True, capture_output=True)
+    usual = Path(import_module("botocore.httpsession").get_cert_path(True)).read_bytes()
+    (bundle := directory.parent / "bundle.pem").write_bytes(usual + (directory / "public.crt").read_bytes())
+    return bundle
+
+
+def _answers(port, path, certificate):
+    if certificate:
+        context = ssl.create_default_context(cafile=certificate)
+        connection = HTTPSConnection("127.0.0.1", port, timeout=5, context=context)
+    else:
+        connection = HTTPConnection("127.0.0.1", port, timeout=5)
     try:
         connection.request("GET", path)
         return connection.getresponse().status == 200
