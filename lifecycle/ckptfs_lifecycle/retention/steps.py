@@ -67,9 +67,14 @@ def settings(known: Collection[str]) -> dict[str, list[str]]:
     uses = Counter((parsed[name].series, value) for name in known for value in values[name])
     keys = {(series, value.partition("=")[0]) for (series, value), count in uses.items() if count > 1}
     return {
-        name: [v for v in values[name] if each.step is None or (each.series, v.partition("=")[0]) in keys]
+        name: [v for v in values[name] if _is_scored(name) or (each.series, v.partition("=")[0]) in keys]
         for name, each in parsed.items()
     }
+
+
+def _is_scored(name: str) -> bool:
+    """Whether a name has a metric and no step, so that every other number in it is a setting."""
+    return names.parse(name).step is None and bool(names.METRIC_WORDS.search(name))
 
 
 def _are_idle_between(saves: list[Saved]) -> bool:
