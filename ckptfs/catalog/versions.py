@@ -60,6 +60,10 @@ class Versions:
     def all(self) -> list[Version]:
         return self._where("TRUE")
 
+    def count(self, *, up_to: int) -> int:
+        with self._db.read() as tx:
+            return int(tx.value("SELECT COUNT(*) FROM versions WHERE id <= ?", up_to))
+
     def on_hot_file(self, hot: int) -> list[Version]:
         return self._where("v.id IN (SELECT version FROM residents WHERE node = @node AND hot = ?)", hot)
 

@@ -80,9 +80,12 @@ class _Collector:
         self._expire(now)
         self._publish()
         self._store.collect_garbage()
+        kept = catalog.versions.count(up_to=(last_id := catalog.last_id()))
         self._drop_dead(horizon)
         self._repack(horizon)
         key, metadata = self._commit()
+        if catalog.versions.count(up_to=last_id) < kept:  # An upload still held them, and has since let go.
+            self._rerun_at.append(now)
         self._lease.check()  # Any later writer starts from a snapshot that needs nothing deleted below.
         self._sweep(metadata, objects, now, alone=alone)
         settings = [key, self._grace, self._max_unused]
@@ -168,6 +171,7 @@ class _Collector:
         chosen = plan.choose_repacks(usage, self._max_unused, horizon)
         if chosen and self._denial_for(chosen[0].name):  # The old packs would stay beside the new.
             chosen = []
+            self._rerun_at.append(time.time())
         emptied: set[PackUse] = set()
         if chosen:
             from ckptfs_lifecycle.retention.gc.repack import Repacker
