@@ -88,6 +88,11 @@ class Generation:
         return self.evidence.final or not self.info.fault or self.info.pruned or self.info.writing
 
     @property
+    def is_final(self) -> bool:
+        """Whether no job's ending can change its verdict."""
+        return self.evidence.final or not self.evidence.seen
+
+    @property
     def saved_at(self) -> int:
         """When the save was made, in nanoseconds. An edit does not change it."""
         return self.evidence.saved_at or self.mtime

@@ -55,7 +55,7 @@ def judge(history: Sequence[Generation]) -> dict[int, Judgement]:
     saves = saves_in(history, jobs)
     timeline, judged = Timeline(saves, jobs), {}
     for save in saves:
-        if any(g.evidence.seen and not g.evidence.final for g in save.members):
+        if not all(g.is_final for g in save.members):
             change = timeline.place(save)
             ruling = (_rule_on_edit if change.is_edit else _rule_on_save)(timeline, save, change)
             save.finished, save.whole = ruling.verdict is Verdict.FINISHED, ruling.is_whole

@@ -167,14 +167,14 @@ class Ledger:
     def _look_back(self) -> None:
         """Read each run from its newest generation, until each series has enough to compare with."""
         wanted: dict[bytes, dict[str, set[int]]] = {run: {} for run in self._view.runs}
-        for g in (g for g in self._now.values() if not _is_final(g)):
+        for g in (g for g in self._now.values() if not g.is_final):
             wanted.setdefault(g.run, {})[series_of(g)] = set()
         for run, series in wanted.items():
             for count, g in enumerate(self._catalog.generations.latest_first(run)):
                 if count > COMPARED and all(len(saves) > COMPARED + 1 for saves in series.values()):
                     break
                 self._read([g])
-                if g.whole and _is_final(g) and (saves := series.get(series_of(g))) is not None:
+                if g.whole and g.is_final and (saves := series.get(series_of(g))) is not None:
                     saves.add(g.evidence.save or g.id)
 
     def _update_endings(self) -> None:
@@ -184,7 +184,7 @@ class Ledger:
     def _judge(self) -> None:
         histories = defaultdict[int, list[Generation]](list)
         for g in self._now.values():
-            if _is_judged(g) and not (g.state is State.QUARANTINED and _is_final(g)):
+            if _is_judged(g) and not (g.state is State.QUARANTINED and g.is_final):
                 histories[g.evidence.run_removed].append(g)
         for history in histories.values():
             for id, (found, whole) in judge(history).items():
@@ -241,7 +241,7 @@ class Ledger:
         grew = any(self._contains(new, g) for new in after if new.whole or (not g.whole and _is_judged(new)))
         if not g.whole:  # While what replaced it is not whole, it may show that to be a mix.
             return grew or (g.evidence.final and not any(new.state is State.PARTIAL for new in after))
-        was_settled = (stored := self._stored.get(g.id)) is not None and stored.whole and _is_final(stored)
+        was_settled = (stored := self._stored.get(g.id)) is not None and stored.whole and stored.is_final
         is_half_deleted = not was_settled and any(
             old.whole and old.id in self._now and self._contains(old, g) for old in before
         )
@@ -285,10 +285,6 @@ def _is_judged(generation: Generation) -> bool:
         FaultCode.UPLOADING,
         FaultCode.UNREADABLE,
     )
-
-
-def _is_final(generation: Generation) -> bool:
-    return generation.evidence.final or not generation.evidence.seen
 
 
 def _last_version(sighting: Sighting | None) -> int:

@@ -139,14 +139,14 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
             for series in in_series(whole)
             if any((g.path in shown or g.info.step in last_steps) and good(g) for g in series)
         ]
-        torn = {g.path for g in every if g.state is State.PARTIAL or (g.visible and _may_fall(g))}
+        torn = {g.path for g in every if g.state is State.PARTIAL or (g.visible and not g.is_final)}
         groups += [[g for g in whole if g.path == path and not g.visible] for path in torn]
         groups += (
-            [g for g in series if not _may_fall(g)]
+            [g for g in series if g.is_final]
             for series in in_series(whole)
-            if any(map(_may_fall, series))
+            if not all(g.is_final for g in series)
         )
-        unconfirmed = {g.id for g in checkpoints(every) if g.state is State.DELETED and _may_fall(g)}
+        unconfirmed = {g.id for g in checkpoints(every) if g.state is State.DELETED and not g.is_final}
         links = {g.id for g in every if g.info.layout == LOST_POINTER and not catalog.tree.resolve(g.path)}
         tests = (good, lambda g: good(g) and _is_restorable(catalog, g))
         return (
@@ -154,11 +154,6 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
             | unconfirmed
             | {g.id for group in groups for fits in tests for g in newest_that(fits, group)}
         )
-
-
-def _may_fall(generation: Generation) -> bool:
-    """Whether its verdict depends on how a job ends."""
-    return bool(generation.evidence.seen) and not generation.evidence.final
 
 
 def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:

@@ -11,6 +11,7 @@ from ckptfs.model import Inode, join, lineage, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder, Sighting
+from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.layouts import Found, Layouts, names
 
 _CROWD = 8
@@ -108,7 +109,7 @@ def _add_starts_of_saves(store: Store, finder: Finder, view: View, paths: set[by
         g for run in {split(p)[0] for p in paths} for g in islice(catalog.generations.latest_first(run), 32)
     )
     for g in chain(view.frozen, recent):
-        if (g.whole or g.state is State.FROZEN) and b"" not in g.versions() and not g.evidence.run_removed:
+        if (g.whole or g.state is State.FROZEN) and not is_loose(g) and not g.evidence.run_removed:
             shapes[g.run, g.info.series].update(g.files)
     for path in paths if shapes else ():
         text, run = os.fsdecode(path), split(path)[0]

@@ -13,6 +13,7 @@ from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import found_of, listing
+from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.layouts import Layouts, names
 from ckptfs_lifecycle.retention import steps
 from ckptfs_lifecycle.retention.policy import Candidate
@@ -20,7 +21,7 @@ from ckptfs_lifecycle.retention.policy import Candidate
 
 def as_configured(layouts: Layouts, generation: Generation) -> Generation:
     """Give it the series and step that the user's layouts give it now. One may be newer than the save."""
-    found = layouts.described(os.fsdecode(generation.path), not _is_file(generation))
+    found = layouts.described(os.fsdecode(generation.path), not is_loose(generation))
     if found is None:
         return generation
     step = generation.info.step if found.step is None else found.step
@@ -52,7 +53,7 @@ def unsure(store: Store, contents: Contents, run: bytes, shown: Sequence[Generat
     layouts, known = Layouts(store.settings.layouts), defaultdict[str, list[Generation]](list)
     for g in (*_gone(store, run), *shown):
         # DeepSpeed's tags are one series whatever their names, and record their steps.
-        if g.info.layout != "deepspeed" and not layouts.described(os.fsdecode(g.path), not _is_file(g)):
+        if g.info.layout != "deepspeed" and not layouts.described(os.fsdecode(g.path), not is_loose(g)):
             known[g.info.series].append(g)
     found: list[Generation] = []
     for series in known.values():
@@ -85,13 +86,9 @@ def _name(generation: Generation) -> str:
     return os.fsdecode(split(generation.path)[1])
 
 
-def _is_file(generation: Generation) -> bool:
-    return b"" in generation.versions()
-
-
 def _saved(g: Generation) -> steps.Saved:
     jobs = (file.job for file in g.evidence.files.values())
-    return steps.Saved(_name(g), _is_file(g), g.saved_at / 1e9, g.info.size, frozenset(jobs))
+    return steps.Saved(_name(g), is_loose(g), g.saved_at / 1e9, g.info.size, frozenset(jobs))
 
 
 def _save_of(layouts: Layouts, generation: Generation) -> Hashable:
@@ -99,7 +96,7 @@ def _save_of(layouts: Layouts, generation: Generation) -> Hashable:
 
     Names alone decide, whoever wrote the files, since keeping too much together does no harm.
     """
-    if not _is_file(generation):
+    if not is_loose(generation):
         return None
     name = _name(generation)
     key, step = names.family(name).key, names.parse(name).step
