@@ -35,7 +35,8 @@ def save_each(volume, names, run="run"):
     ("form", "numbers", "pause", "expected"),
     [
         ("step{}.pt", (0, 1), 0, True),
-        ("ckpt-{}.pt", (1, 2), 0, True),
+        ("ckpt-{}.pt", (1, 2), 0, False),
+        ("ckpt-{}.pt", (2, 3), 0, True),
         ("ckpt-{}.pt", (0, 1, 2), 0, False),
         ("ckpt-{}", (0, 1, 2), 0, True),
         ("ckpt-{}.pt", (0, 1, 2), 600, True),
@@ -66,6 +67,20 @@ def test_the_step_inside_the_file_is_evidence(volume, recorded, left):
     volume.save("run", {f"model_{n}.pt": as_torch({"epoch": e}).data for n, e in enumerate(recorded, 1)})
     volume.prune(keep_last=1)
     assert len(volume.paths()) == left
+
+
+@pytest.mark.parametrize(("tensor", "left"), [("w", 1), ("layer{}.w", 4)])
+def test_files_numbered_from_one_are_steps_only_if_they_hold_the_same_tensors(volume, tensor, left):
+    shards = {n: {tensor.format(n): np.full(300, n, "f4")} for n in (1, 2, 3, 4)}
+    volume.save("run", {f"checkpoint_{n}.safetensors": safetensors.numpy.save(s) for n, s in shards.items()})
+    volume.prune(keep_last=1)
+    assert len(volume.paths()) == left
+
+
+@pytest.mark.parametrize(("pids", "expected"), [((7, 7, 7), True), ((7, 8, 9), False)])
+def test_files_numbered_from_one_may_be_ranks_if_each_has_its_own_process(pids, expected):
+    series = [Saved(f"ckpt_{n}.pt", True, 0, 9, pids=frozenset([pid])) for n, pid in enumerate(pids, 1)]
+    assert counts_steps(series, lambda _: False, lambda _: ["w"]) == expected
 
 
 def test_deleted_checkpoints_are_evidence(volume):

@@ -26,8 +26,11 @@ def resume_point(
     heads = [head for each in series if (head := _head(each, fits))]
     if not heads:
         return None
-    best = max(_fitness(g, heads) for g in heads)
-    heads = [g for g in heads if _fitness(g, heads) == best]
+    resumable = (g for g in heads if g.evidence.has_optimizer and not contents.is_optimizer(_name(g)))
+    training_jobs = {job for g in resumable for job in _jobs(g)}
+    fitness = {g.id: _fitness(g, training_jobs) for g in heads}
+    best = max(fitness.values())
+    heads = [g for g in heads if fitness[g.id] == best]
     furthest = max((g.info.step or 0 for g in heads if not _has_time_of_copy(g)), default=-1)
     heads = [g for g in heads if not _has_time_of_copy(g) or (g.info.step or 0) > furthest]
     newest = max(heads, key=ranking.by_time)
@@ -58,14 +61,12 @@ def _has_time_of_copy(generation: Generation) -> bool:
     return any(entry.ctime - entry.mtime < _SAME_MOMENT_NS for entry in copied)
 
 
-def _fitness(head: Generation, heads: Sequence[Generation]) -> tuple[bool, ...]:
+def _fitness(head: Generation, training_jobs: set[int]) -> tuple[bool, ...]:
     """Rank a series by how much it looks like what jobs resume from, as opposed to a part or an export."""
-    name, jobs = _name(head), _jobs(head)
+    name = _name(head)
     goes_on = "*" in head.info.series or head.info.step is not None or follows_newest(name.encode())
     is_part = contents.is_optimizer(name)
-    is_export = not (head.evidence.has_optimizer or is_part) and any(
-        g.evidence.has_optimizer and not contents.is_optimizer(_name(g)) and jobs & _jobs(g) for g in heads
-    )
+    is_export = not (head.evidence.has_optimizer or is_part) and bool(training_jobs & _jobs(head))
     return not is_part, not _BEST.search(name), not is_export, goes_on or head.evidence.has_optimizer
 
 

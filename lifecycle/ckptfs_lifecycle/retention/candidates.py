@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
+from ckptfs.formats import find_tensors
 from ckptfs.model import split
 from ckptfs.repository.generation import Generation
 from ckptfs.repository.judgement import Verdict
@@ -66,7 +67,11 @@ def unsure(store: Store, contents: Contents, run: bytes, shown: Sequence[Generat
                 g and named and layouts.inspect(named, listing(store, contents, g.files)).records_step
             )
 
-        if visible and not steps.counts_steps([_saved(g) for g in series], records_step):
+        def tensor_names(name: str, visible: Mapping[str, Generation] = visible) -> list[str]:
+            file = listing(store, contents, visible[name].files)[""] if name in visible else None
+            return [tensor.name for tensor in find_tensors(file.read, file.size)] if file else []
+
+        if visible and not steps.counts_steps([_saved(g) for g in series], records_step, tensor_names):
             found += visible.values()
     return found
 
@@ -87,8 +92,9 @@ def _name(generation: Generation) -> str:
 
 
 def _saved(g: Generation) -> steps.Saved:
-    jobs = (file.job for file in g.evidence.files.values())
-    return steps.Saved(_name(g), is_loose(g), g.saved_at / 1e9, g.info.size, frozenset(jobs))
+    files = g.evidence.files.values()
+    jobs, pids = frozenset(file.job for file in files), frozenset(file.pid for file in files)
+    return steps.Saved(_name(g), is_loose(g), g.saved_at / 1e9, g.info.size, jobs, pids)
 
 
 def _save_of(layouts: Layouts, generation: Generation) -> Hashable:

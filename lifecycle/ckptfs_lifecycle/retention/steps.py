@@ -27,13 +27,18 @@ class Saved(NamedTuple):
     time: float
     size: int
     jobs: frozenset[int] = frozenset()
+    pids: frozenset[int] = frozenset()
 
 
-def counts_steps(series: Sequence[Saved], records_step: Callable[[str], bool]) -> bool:
+def counts_steps(
+    series: Sequence[Saved],
+    records_step: Callable[[str], bool],
+    tensor_names: Callable[[str], Collection[str]] = lambda _: (),
+) -> bool:
     """Whether each checkpoint of the series succeeds the one before it.
 
-    `records_step` says whether a checkpoint's files confirm the number in its name. It is asked last,
-    because it reads them.
+    `records_step` says whether a checkpoint's files confirm the number in its name, and `tensor_names` what
+    a loose file holds. They are asked last, because they read the files.
     """
     name = series[-1].name
     parsed = names.parse(name)
@@ -41,15 +46,19 @@ def counts_steps(series: Sequence[Saved], records_step: Callable[[str], bool]) -
         return "*" not in parsed.series or parsed.word == "date" or bool(names.METRIC_WORDS.search(name))
     by_number = {names.parse(each.name).step or 0: each for each in series}
     numbers = sorted(by_number)
-    like_ranks = series[-1].is_file and parsed.word in names.SAVE_WORDS and numbers[:2] == [0, 1]
+    may_count_files = series[-1].is_file and parsed.word in names.SAVE_WORDS
+    like_ranks, like_shards = (may_count_files and numbers[:2] == first for first in ([0, 1], [1, 2]))
     jobs = [job for each in series for job in each.jobs]
     like_job_ids = numbers[0] > 9999 and numbers[0] % 100 and len(set(jobs)) == len(jobs) > 1
-    if names.has_step_word(name) and not (like_ranks or (like_job_ids and parsed.word in names.SAVE_WORDS)):
+    is_doubtful = like_ranks or like_shards or (like_job_ids and parsed.word in names.SAVE_WORDS)
+    if names.has_step_word(name) and not is_doubtful:
         return True
     if not names.IDENTITY_WORDS.search(name):
         for a, b, c in zip(numbers, numbers[1:], numbers[2:], strict=False):
             if b - a == c - b > 1 or _are_idle_between([by_number[a], by_number[b], by_number[c]]):
                 return True
+    if like_shards and _is_one_model([by_number[number] for number in numbers], tensor_names):
+        return True
     # One shard's number can equal the step by chance, but two cannot.
     return len(numbers) > 1 and all(records_step(by_number[number].name) for number in numbers[-2:])
 
@@ -75,6 +84,14 @@ def settings(known: Collection[str]) -> dict[str, list[str]]:
 def _is_scored(name: str) -> bool:
     """Whether a name has a metric and no step, so that every other number in it is a setting."""
     return names.parse(name).step is None and bool(names.METRIC_WORDS.search(name))
+
+
+def _is_one_model(saves: list[Saved], tensor_names: Callable[[str], Collection[str]]) -> bool:
+    """Whether one process saved the same tensors again. Shards hold others, and each rank is a process."""
+    if not any((a.jobs, a.pids) == (b.jobs, b.pids) for a, b in pairwise(saves)):
+        return False
+    before, last = (set(tensor_names(save.name)) for save in saves[-2:])
+    return bool(last) and last == before
 
 
 def _are_idle_between(saves: list[Saved]) -> bool:
