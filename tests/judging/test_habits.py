@@ -33,6 +33,7 @@ def remove(*paths):
 
 
 RANKS = [f"rank{rank}.pt" for rank in range(4)]
+INTERLEAVED = [(n, PAIR[file]) for n, file in ((20, 0), (30, 0), (20, 1), (40, 0), (30, 1), (50, 0))]
 CASES = {
     # The jobs in turn, and the tag that each file then has. None means that it is gone.
     "a-killed-quantizer": (
@@ -81,6 +82,10 @@ CASES = {
         ],
         {"best/config.json": "edited"},
     ),
+    "saves-in-the-background": (
+        [steps(10) + [call for n, name in INTERLEAVED for call in save(f"step_{n}", n, name)] + [DIE]],
+        {"step_30/optimizer.pt": "30", "step_40/model.pt": None, "step_50/model.pt": None},
+    ),
     "a-sweep-in-one-job": (
         [again("a/last", (1, 2)) + save("a/last", 3, "model.pt") + again("b/last", (1, 2)) + [DIE]],
         {"a/last/model.pt": "3"},
@@ -88,6 +93,17 @@ CASES = {
     "other-names-in-latest": (
         [again("latest", (1, 2), "net.pth", "meta.json") + save("latest", 3, "net.pth") + [DIE]],
         {"latest/net.pth": "2", "latest/meta.json": "2"},
+    ),
+    "a-folder-for-each-rank": (
+        [
+            [
+                (0, "mkdir", "checkpoint/rank_0"),
+                *again("checkpoint", (1, 2), "rank_0/state.pt", "meta.json"),
+                *save("checkpoint", 3, "rank_0/state.pt"),
+                DIE,
+            ]
+        ],
+        {"checkpoint/rank_0/state.pt": "2", "checkpoint/meta.json": "2"},
     ),
     "half-a-rotation-of-ranks": (
         [save(".", 10, "step_10_rank0.pt", "step_10_rank1.pt"), [*remove("step_10_rank0.pt"), DIE]],

@@ -105,6 +105,8 @@ def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
         if save.has_step_name or not stage:
             who = [tensors[-1].job, *(regular if save.has_step_name else ())]
             went_on = not stage and timeline.wrote_after(save, max(f.serial for f in own.values()), who)
+            if missing and save.has_step_name and timeline.saves_overlap(save, tensors[-1]):
+                went_on = False  # It saves in the background, so it may be at work on both.
         else:
             went_on = not unfilled and any(file.serial not in stage.content for file in tensors)
         if all_closed and (

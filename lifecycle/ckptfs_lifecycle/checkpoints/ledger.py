@@ -10,22 +10,20 @@ from msgspec import structs
 
 from ckptfs.errors import Unreachable
 from ckptfs.model import split
-from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import evidence, ranking, run_evidence
-from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
+from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of, is_judged
 from ckptfs_lifecycle.checkpoints.finding import Sighting
 from ckptfs_lifecycle.checkpoints.guard import LOST_POINTER
 from ckptfs_lifecycle.checkpoints.judge import COMPARED, judge
-from ckptfs_lifecycle.checkpoints.saves import files_of, series_of
+from ckptfs_lifecycle.checkpoints.saves import series_of
+from ckptfs_lifecycle.checkpoints.tidying import NEAR, tidy
 from ckptfs_lifecycle.checkpoints.view import View
 from ckptfs_lifecycle.layouts import Layouts
 
 _BATCH = 200
-_NEAR = 8
-"""The stages of a save are among this many generations at its path."""
 
 
 class Ledger:
@@ -48,7 +46,7 @@ class Ledger:
         for path in view.checkpoints.keys() | {g.path for g in [*frozen, *self._now.values()]}:
             self._read(generations.at(path))
         for g in list(self._now.values()):
-            if not (g.evidence.seen or g.is_settled) and _is_judged(g):
+            if not (g.evidence.seen or g.is_settled) and is_judged(g):
                 self._reconsider(g)
         for g in frozen:
             self._thaw(g)
@@ -58,7 +56,7 @@ class Ledger:
         self._put(run_evidence.with_pointers(self._store, view, self._now.values()))
         self._update_endings()
         self._judge()
-        self._drop_needless()
+        tidy(self._catalog, self._now, self._stored)
         self._put(list(run_evidence.with_run_jobs(self._store, view, self._now.values(), self._stored)))
         self._update_endings()
         self._write()
@@ -92,11 +90,11 @@ class Ledger:
         with suppress(Unreachable):
             new = replace(old, evidence=structs.replace(old.evidence, seen=old.id))
             found = self._examine(replace(new, info=replace(new.info, writing=False)))
-            if found and _is_judged(found):
+            if found and is_judged(found):
                 self._put([found])
 
     def _thaw(self, frozen: Generation) -> None:
-        if any(g.versions() == frozen.versions() and _is_judged(g) for g in self._history(frozen.path)):
+        if any(g.versions() == frozen.versions() and is_judged(g) for g in self._history(frozen.path)):
             return
         seen = structs.replace(frozen.evidence, seen=frozen.id)
         new = self._examine(replace(frozen, state=State.DELETED, evidence=seen))
@@ -116,7 +114,7 @@ class Ledger:
         new = sighting.generation(0, State.PARTIAL, self._view.id)
         obstacle, versions = FaultCode.WRITING if sighting.writing else self._obstacle(new), new.versions()
         for known in reversed(self._history(path)):
-            waits = None if _is_judged(known) else code_of(known.info.fault)
+            waits = None if is_judged(known) else code_of(known.info.fault)
             fits = (
                 waits is (None if obstacle is FaultCode.DAMAGED else obstacle)
                 and not known.evidence.run_removed
@@ -127,7 +125,7 @@ class Ledger:
                 state = State.CURRENT if known.whole else State.PARTIAL
                 return replace(known, files=sighting.files, state=state)
         found = self._examine(replace(new, id=self._catalog.tick()), obstacle)
-        if found and not _is_judged(found):
+        if found and not is_judged(found):
             found.info.writing, found.evidence.final = True, True
             self._unjudged += [found] * (obstacle is FaultCode.UPLOADING)
         return found
@@ -137,7 +135,7 @@ class Ledger:
         self._read(sharing := self._catalog.generations.having(set(new.versions().values())))
         relatives = [
             *(g for g in ranking.checkpoints(sharing) if g.id in self._now),
-            *self._history(new.path)[-_NEAR:],
+            *self._history(new.path)[-NEAR:],
         ]
         new = evidence.with_writers(self._store, new, (g for g in relatives if g.id != new.id))
         obstacle = obstacle or self._obstacle(new)
@@ -184,7 +182,7 @@ class Ledger:
     def _judge(self) -> None:
         histories = defaultdict[int, list[Generation]](list)
         for g in self._now.values():
-            if _is_judged(g) and not (g.state is State.QUARANTINED and g.is_final):
+            if is_judged(g) and not (g.state is State.QUARANTINED and g.is_final):
                 histories[g.evidence.run_removed].append(g)
         for history in histories.values():
             for id, (found, whole) in judge(history).items():
@@ -195,29 +193,6 @@ class Ledger:
                 elif state is State.QUARANTINED:
                     fault = fault or FaultCode.UNPROVEN.value
                 self._put([replace(g, state=state, info=replace(g.info, fault=fault), evidence=found)])
-
-    def _drop_needless(self) -> None:
-        paths = {g.path for id, g in self._now.items() if g != self._stored.get(id)}
-        for path in paths:
-            history = sorted(self._history(path), key=lambda g: (g.evidence.seen or g.id, g.id))
-            for index, g in enumerate(history):
-                before, after = history[max(0, index - _NEAR) : index], history[index + 1 : index + _NEAR]
-                is_news = not g.whole or any(h != self._stored.get(h.id) for h in (g, *after))
-                if g.state is State.DELETED and is_news and self._is_needless(g, before, after):
-                    del self._now[g.id]
-        for g in [g for g in self._now.values() if g.path in paths and self._is_no_save(g)]:
-            del self._now[g.id]
-        self._move_pins()
-
-    def _is_no_save(self, g: Generation) -> bool:
-        """Whether a directory without tensors is not even the start of a save that was cut short."""
-        known = g.evidence
-        if not (g.visible and known.reason) or known.proof or any(f.tensors for f in known.files.values()):
-            return False
-        if not (known.ending is Ending.RUNNING or known.ending.is_bad):
-            return True
-        others = (h for h in self._now.values() if known.foreign and h.whole and h.run == g.run)
-        return known.foreign and not any(known.files.keys() & files_of(h).keys() for h in others)
 
     def _write(self) -> None:
         every = self._stored | self._now
@@ -233,58 +208,6 @@ class Ledger:
                     if count >= _BATCH and all(other.path != g.path for other in changed[count : count + 1]):
                         break
             del changed[:count]
-
-    def _is_needless(self, g: Generation, before: list[Generation], after: list[Generation]) -> bool:
-        """Whether one that has left the tree is only a stage of another, or a save that came to nothing."""
-        if not _is_judged(g):
-            return True
-        grew = any(self._contains(new, g) for new in after if new.whole or (not g.whole and _is_judged(new)))
-        if not g.whole:  # While what replaced it is not whole, it may show that to be a mix.
-            return grew or (g.evidence.final and not any(new.state is State.PARTIAL for new in after))
-        was_settled = (stored := self._stored.get(g.id)) is not None and stored.whole and stored.is_final
-        is_half_deleted = not was_settled and any(
-            old.whole and old.id in self._now and self._contains(old, g) for old in before
-        )
-        is_absorbed = self._catalog.tree.paths_of_version(g.versions().get(b"", 0)) == [g.path] and not after
-        return grew or is_half_deleted or is_absorbed
-
-    def _contains(self, new: Generation, old: Generation) -> bool:
-        """Whether `new` has all the files of `old`, with perhaps more bytes at their ends."""
-        now, serials = new.versions(), {file.serial for file in files_of(new).values()}
-        counted, share_a_file = files_of(old), self._catalog.versions.share_a_file
-        return all(
-            now.get(name) == was
-            or (
-                name in counted and counted[name].serial in serials and old.evidence.save == new.evidence.save
-            )
-            or (now.get(name, 0) > was and share_a_file(now[name], was))
-            for name, was in old.versions().items()
-        )
-
-    def _move_pins(self) -> None:
-        """A pin goes to the generation that a pinned one has grown into, or was renamed to."""
-        for old in (g for g in self._stored.values() if g.info.pinned and g.whole):
-            if (now := self._now.get(old.id)) and (now.visible or not old.visible):
-                continue
-            heirs = (g for g in self._now.values() if g.whole and g.id != old.id)
-            same = (
-                g
-                for g in heirs
-                if (g.path == old.path and not now)
-                or (g.visible and g.id > old.id and g.versions() == old.versions())
-            )
-            if heir := max(same, key=lambda g: g.id, default=None):
-                self._put([replace(heir, info=replace(heir.info, pinned=True))])
-                self._put([replace(now, info=replace(now.info, pinned=False))] if now else [])
-
-
-def _is_judged(generation: Generation) -> bool:
-    """Whether its files could be inspected."""
-    return code_of(generation.info.fault) not in (
-        FaultCode.WRITING,
-        FaultCode.UPLOADING,
-        FaultCode.UNREADABLE,
-    )
 
 
 def _last_version(sighting: Sighting | None) -> int:

@@ -6,7 +6,7 @@ These functions are pure. They supply the facts to which judge.py applies its ru
 import os
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from ckptfs.model import split
@@ -44,11 +44,13 @@ class Timeline:
         self._last_tensors_at = defaultdict[int, int](int)
         self._starts = defaultdict[Writer, set[int]](set)
         """Where each process began a save, in any series."""
+        self._ends = defaultdict[tuple[Hashable, Writer], dict[int, int]](dict)
+        """In each series, the last tensors that a process wrote in a save, by the first."""
         for save in saves:
-            if first := min(
-                (f for f in save.files.values() if f.tensors), key=lambda f: f.serial, default=None
-            ):
-                self._starts[first.job, first.pid].add(first.serial)
+            if tensors := sorted((f.serial, (f.job, f.pid)) for f in save.files.values() if f.tensors):
+                start, writer = tensors[0]
+                self._starts[writer].add(start)
+                self._ends[save.series, writer][start] = max(at for at, by in tensors if by == writer)
             for file in save.files.values():
                 for who in ((file.job, file.pid), file.job)[: 1 + file.tensors]:
                     self._last_serial[save.series, who] = max(
@@ -141,6 +143,11 @@ class Timeline:
     def moved_on(self, last: File) -> bool:
         """Whether the writer of a file has since begun two other saves, as in a sweep's next experiment."""
         return len(list(islice((s for s in self._starts[last.job, last.pid] if s > last.serial), 2))) == 2
+
+    def saves_overlap(self, save: Save, file: File) -> bool:
+        """Whether the writer of a file has ever had two saves of this series under way at once."""
+        spans = sorted(self._ends[save.series, (file.job, file.pid)].items())
+        return any(start < end for (_, end), (start, _) in pairwise(spans))
 
     def wrote_tensors_after(self, jobs: Iterable[int], moment: int) -> list[bool]:
         return [self._last_tensors_at[job] > moment for job in jobs]

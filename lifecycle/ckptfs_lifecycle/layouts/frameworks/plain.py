@@ -41,9 +41,15 @@ def _is_reused(directory: Directory) -> bool:
     """Whether a directory is named for one save, and nothing says that it holds several."""
     name, holds = directory.final_name, directory.holds
     fits = (name in ("last", "latest") and any(map(holds, _PARTS))) or (
-        name == "checkpoint" and any(map(holds, ("model.safetensors", "model.pt")))
+        name == "checkpoint" and (any(map(holds, ("model.safetensors", "model.pt"))) or _has_ranks(directory))
     )
     return fits and not any(map(holds, ("model_", "model-", "best"))) and not directory.may_be_run()
+
+
+def _has_ranks(directory: Directory) -> bool:
+    """Whether the first rank has a folder in it, with a file whose name has no step."""
+    folders = filter(directory.holds, ("rank0", "rank_0", "rank-0"))
+    return any(directory.has(f"{directory.path}/{f}", name) for f in folders for name in ("model.", "state."))
 
 
 def _is_bare_step(directory: Directory) -> bool:
