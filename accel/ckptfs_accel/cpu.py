@@ -11,7 +11,7 @@ from ckptfs_accel.types import MAX_CHUNK, Buffer, Codec, DecodeError, Encoded, J
 
 class CpuBackend:
     name = "cpu"
-    batch_bytes = 8 << 20  # Several chunks share each lookup, and each hand-over between threads.
+    batch_bytes = 16 << 20  # Several chunks share each lookup, and each hand-over between threads.
 
     def hash(self, chunks: Sequence[Buffer]) -> list[bytes]:
         return [digest(chunk) for chunk in chunks]

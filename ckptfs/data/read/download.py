@@ -52,6 +52,7 @@ class Download:
         self._errors: dict[int, CkptfsError] = {}  # by position: these extents failed
         self._stopped: Exception | None = None  # why no more will be written
         self._writing = self._waiting = 0
+        self._awaited: set[int] = set()  # for each waiting thread, the last extent that it lacks
         self._changed = threading.Condition()
         if progress:
             progress(max(0, os.fstat(fd).st_size - total))
@@ -101,12 +102,13 @@ class Download:
         try:
             self._prioritize(self._groups_of(offset, size))
             with self._changed:
-                while self._written.find(0, wanted.start, wanted.stop) >= 0:
+                while (missing := self._written.rfind(0, wanted.start, wanted.stop)) >= 0:
                     for position, error in self._errors.items():
                         if position in wanted:
                             raise error
                     if self._stopped:
                         raise self._stopped
+                    self._awaited.add(missing)
                     self._changed.wait()
         finally:
             with self._changed:
@@ -197,7 +199,8 @@ class Download:
                 self._written[position] |= written
                 self._writing -= 1
                 self._unsettled -= 1
-                self._announce()
+                if self._stopped or not written or not self._unsettled or position in self._awaited:
+                    self._announce()
                 whole = not self._unsettled and self.done
         if whole and self._then:
             self._then(self)
@@ -212,6 +215,7 @@ class Download:
         if self._fd >= 0 and not self._writing and (self._stopped or not self._unsettled):
             fd, self._fd = self._fd, -1
             os.close(fd)
+        self._awaited.clear()
         self._changed.notify_all()
 
 

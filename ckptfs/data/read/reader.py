@@ -15,6 +15,7 @@ from contextlib import nullcontext, suppress
 
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.data.read.local_copies import RecentCopies, read_copy
+from ckptfs.data.read.slots import Slots
 from ckptfs.data.read.spans import GROUP_BYTES, Span, coalesce, groups
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
@@ -53,9 +54,9 @@ class ChunkReader:
         share_buffers()
         self.index = index
         self.repositories = list(repositories)
-        self.cpu = threading.Semaphore(threads)
+        self.cpu = Slots(threads)
         """Held while hashing or decoding, and never while waiting for a remote."""
-        self._lookups = threading.Semaphore(LOOKUPS)
+        self._lookups = Slots(LOOKUPS)
         self.memory = memory
         self.group_bytes = min(MAX_GROUP_BYTES, max(GROUP_BYTES, memory // MOST))
         """The most in one group. A request costs Python the same whatever its size."""

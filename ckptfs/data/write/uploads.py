@@ -11,7 +11,10 @@ from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.packs import PackBuilder
 from ckptfs.repository.repository import Repository
 
-FIRST_PACK = 2 << 20  # Packs start small and double, so that the link has work at once.
+FIRST_PACK = (
+    2 << 20
+)  # Packs start small, so that the link has work at once and the window soon finds its size.
+GROWTH = 16  # A pack is at most this fraction of what has been sent.
 MIN_PACK = 4 << 20
 MAX_PACK = 32 << 20
 MAX_CHUNKS = 512  # Bounds the transaction that commits a pack.
@@ -79,7 +82,7 @@ class Uploads:
             upload.needs.add(home)
         if result.retires:
             upload.retired.append(result.retires)
-        target = min(self._largest, max(FIRST_PACK, self._sent), max(MIN_PACK, left // LAST_PACKS))
+        target = min(self._largest, max(FIRST_PACK, self._sent // GROWTH), max(MIN_PACK, left // LAST_PACKS))
         if pack.size >= target or len(pack.chunks) >= MAX_CHUNKS:
             self.flush()
 

@@ -45,6 +45,7 @@ def connect(spec: RemoteOptions, timeout: float, credentials: Renewable) -> "S3C
     config = Config(
         max_pool_connections=CONNECTIONS,
         tcp_keepalive=True,
+        parameter_validation=False,
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
         s3=options,

@@ -11,7 +11,6 @@ import io
 import re
 import threading
 import time
-import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -21,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.exceptions import ClientError
+from zlib_ng import zlib_ng
 
 from ckptfs.errors import Unreachable
 from ckptfs.remote import cancellation, rotation
@@ -49,7 +49,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 ASK_FIRST_ABOVE = 1 << 20
-BLOCK_BYTES = 1 << 20
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/?(.*)")
 _MARKUP = re.compile(rb"\s*<(\?xml|error|html|!doctype)", re.IGNORECASE)
 _CHECK_PROXY = "Check the endpoint and any proxy."
@@ -228,7 +227,7 @@ class S3Remote:
         request = self._options(key)
         if crc32:
             request["ChecksumCRC32"] = _base64(
-                reduce(lambda crc, view: zlib.crc32(view, crc), data.views, 0).to_bytes(4)
+                reduce(lambda crc, view: zlib_ng.crc32(view, crc), data.views, 0).to_bytes(4)
             )
         else:
             md5 = hashlib.md5(usedforsecurity=False)
@@ -316,12 +315,12 @@ class _Body:
         return len(self._data)
 
     def read(self, size: int = -1) -> memoryview:
-        """Return a block of one buffer. It may be more than was asked for, since that takes less Python."""
+        """Return the rest of one buffer. It may be more than was asked for, since that takes less Python."""
         if self._position >= len(self._data):
             return memoryview(b"")
         number = bisect_right(self._starts, self._position) - 1
         start = self._position - self._starts[number]
-        block = self._data.views[number][start : start + BLOCK_BYTES]
+        block = self._data.views[number][start:]
         self._position += len(block)
         return block
 

@@ -1,11 +1,16 @@
 """Makes TLS cheaper for a client that has hundreds of connections, each with bodies of megabytes."""
 
+import _ssl
 import io
 import os
 import ssl
 import threading
-from contextlib import suppress
 from typing import Any
+
+from ckptfs.remote.s3 import _records
+
+HAS_NATIVE_READS = _records.attach(_ssl._SSLSocket, getattr(_ssl, "__file__", None))  # type: ignore[attr-defined]
+"""False where OpenSSL is linked into Python and hidden. Downloads then take more CPU."""
 
 
 def economize(context: ssl.SSLContext) -> None:
@@ -20,19 +25,17 @@ def economize(context: ssl.SSLContext) -> None:
                 loaded.add(key)
 
     context.load_verify_locations = load_once  # type: ignore[method-assign, assignment]
-    context.sslsocket_class = _Socket
+    if HAS_NATIVE_READS:
+        context.sslsocket_class = _Socket
 
 
 class _Socket(ssl.SSLSocket):
     def recv_into(self, buffer: Any, nbytes: int | None = None, flags: int = 0) -> int:
-        """Fill a large buffer in one loop, where each record of 16 KiB would pass through three functions.
+        """Fill a large buffer in native code.
 
         A buffered reader offers more than its own buffer only if it is going to wait for all of that.
         """
         done = super().recv_into(buffer, nbytes, flags)
-        if done and nbytes is None and (size := len(buffer)) > io.DEFAULT_BUFFER_SIZE:
-            view, read = memoryview(buffer), self._sslobj.read  # type: ignore[attr-defined]
-            with suppress(ssl.SSLEOFError):  # The next call finds the end, and the caller a short body.
-                while done < size and (count := read(size - done, view[done:])):
-                    done += count
+        if done and nbytes is None and len(buffer) > io.DEFAULT_BUFFER_SIZE:
+            done += _records.read_into(self._sslobj, memoryview(buffer)[done:])  # type: ignore[attr-defined]
         return done

@@ -29,6 +29,7 @@ SLOWEST = 1000
 SETUP_SECONDS = 60.0
 """The time allowed before there is a connection, as for a `credential_process`."""
 _TRICKLE = 3  # Having moved this many times and got nowhere, a request is not one that awaits a slow server.
+_CORKED_BYTES = 256 << 10
 _COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in struct tcp_info
 
 _current: ContextVar["_Watch"] = ContextVar("watch")
@@ -172,6 +173,14 @@ class _Connection(awsrequest.AWSHTTPConnection):
         self._counted = _current.get().follow(self.sock)
         self.timeout = None if self._counted else self.timeout
         return super().request(*args, **kwargs)
+
+    def send(self, data: Any) -> Any:
+        """Send a large block in full segments, where TLS would send each record of 16 KiB by itself."""
+        if self.sock is None or len(data) < _CORKED_BYTES:
+            return super().send(data)
+        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        super().send(data)
+        return self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
 
     def getresponse(self) -> Any:
         self.timeout = None if self._counted else self.timeout
