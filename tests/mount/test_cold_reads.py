@@ -6,7 +6,7 @@ from support.dataplane import MIB, noise
 from support.live import live, opened
 from support.mounts import eventually
 
-from ckptfs.data.read.read_ahead import ReadAhead
+from ckptfs.data.read.read_ahead import STREAK_SECONDS, ReadAhead, Streak
 
 
 def test_a_header_and_a_tensor_cost_little_and_the_rest_costs_no_more_than_itself(proxy, tmp_path):
@@ -29,7 +29,24 @@ def test_a_header_and_a_tensor_cost_little_and_the_rest_costs_no_more_than_itsel
 
 
 def test_read_ahead_grows_with_what_was_read_and_not_with_rereading():
-    ahead, window = ReadAhead(1 << 40, 1024 * MIB), 4 * MIB
+    ahead, window = ReadAhead(1 << 40, 1024 * MIB, Streak()), 4 * MIB
     assert {ahead.after(0, window) for _ in range(99)} == {(window, 0)}
     sizes = [ahead.after(number * window, window)[1] // MIB for number in range(1, 99)]
     assert sizes == sorted(sizes) and (sizes[0], sizes[6], sizes[7], sizes[-1]) == (32, 32, 288, 1024)
+
+
+def test_the_shard_after_a_loaded_one_starts_at_full_speed_but_not_for_its_header_or_much_later():
+    now, size, window = 0.0, 256 * MIB, 4 * MIB
+    streak = Streak(lambda: now)
+
+    def read(windows):
+        ahead = ReadAhead(size, 1024 * MIB, streak)
+        return [ahead.after(number * window, window) for number in range(windows)][-1]
+
+    slow_start = (2 * window, 32 * MIB)
+    assert [read(6)[1], read(2)] == [32 * MIB, slow_start]
+    read(64)
+    now += STREAK_SECONDS - 1
+    assert [read(1), read(2)] == [(window, 0), (0, size)]
+    now += 2
+    assert read(2) == slow_start

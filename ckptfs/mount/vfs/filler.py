@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from ckptfs.data.read.read_ahead import ReadAhead
+from ckptfs.data.read.read_ahead import ReadAhead, Streak
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.model import Version, show
 from ckptfs.mount.vfs.node_rules import NodeRules
@@ -61,6 +61,7 @@ class Filler:
         self._check_locks = [threading.Lock() for _ in range(16)]
         self._checked: dict[int, tuple[object, float]] = {}
         self._fetches: dict[int, _Fetch] = {}
+        self._streak = Streak()
         self._arrived: set[tuple[int, int, int | None]] = set()
 
     def hot_file(self, version: Version) -> int:
@@ -234,7 +235,8 @@ class Filler:
         fd = os.open(self._hot_files.path(hot), os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             os.ftruncate(fd, version.size)
-            return _Fetch(Download(reader, extents, fd, then=finish), ReadAhead(version.size, reader.memory))
+            ahead = ReadAhead(version.size, reader.memory, self._streak)
+            return _Fetch(Download(reader, extents, fd, then=finish), ahead)
         finally:
             os.close(fd)
 
