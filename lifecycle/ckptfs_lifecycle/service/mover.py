@@ -25,6 +25,7 @@ from ckptfs.catalog.state import (
     Key,
 )
 from ckptfs.errors import Cancelled, CkptfsError, DeclaredDead, Held
+from ckptfs.linux.priority import give_way
 from ckptfs.linux.supervisor import Supervisor
 from ckptfs.store import unreadable
 from ckptfs.store.store import Store
@@ -234,7 +235,7 @@ class Mover:
 
 def main() -> None:
     store, _ = process.start("mover")
-    os.nice(NICENESS)
+    give_way(NICENESS)
     mover = Mover(store)
     monitor = Monitor(store, mover.leads)
     mover.start()
