@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -30,6 +30,13 @@ def retrying(work: Callable[[], T]) -> T:
     return work()
 
 
+class _Current(threading.local):
+    """A thread's open transaction, as a context that nested ones join."""
+
+    joined: "nullcontext[Transaction] | None" = None
+    writing = False
+
+
 class Database:
     """Shared by threads and processes, and with a `server` by nodes. A nested transaction joins the outer."""
 
@@ -39,45 +46,50 @@ class Database:
         self.node = self._engine.node
         self.shared = server is not None
         self.events = Events(self._engine.listen)
-        self._current = threading.local()
+        self._current = _Current()
         self._one_writer = threading.RLock()
 
     def read(self) -> AbstractContextManager[Transaction]:
         """Open a consistent view, which blocks no writer."""
-        outer = getattr(self._current, "tx", None)
-        return nullcontext(outer) if outer else self._transaction(write=False)
+        return self._current.joined or self._transaction(write=False)
 
     def write(self) -> AbstractContextManager[Transaction]:
         """Open a write transaction. Only one runs at a time, so keep it short: saves wait for it."""
-        outer = getattr(self._current, "tx", None)
+        outer = self._current.joined
         assert not outer or self._current.writing, "a read transaction cannot become a write"
-        return nullcontext(outer) if outer else self._transaction(write=True)
+        return outer or self._transaction(write=True)
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[Transaction]:
         with self._one_writer if write else nullcontext(), self._engine.transaction(write=write) as tx:
-            self._current.tx, self._current.writing = tx, write
+            self._current.joined, self._current.writing = nullcontext(tx), write
             try:
                 yield tx
                 self.events.throttle(tx.topics)
             finally:
-                self._current.tx = None
+                self._current.joined = None
 
-    @contextmanager
-    def writing_at_once(self) -> Iterator[bool]:
-        """Take the write lock for the block if that needs no wait, and yield whether it was taken.
+    def try_write_lock(self) -> bool:
+        """Take the write lock if that needs no wait, and keep it across transactions until it is released.
 
-        With PostgreSQL it never is, because commits wait for the server. With SQLite, commits in the block
-        run no WAL checkpoint, so some writes must be made outside such a block, or the WAL grows without end.
+        With PostgreSQL it is never taken, because commits wait for the server. With SQLite, commits under it
+        run no WAL checkpoint, so some writes must be made without it, or the WAL grows without end.
         """
-        if not (isinstance(self._engine, Sqlite) and self._one_writer.acquire(blocking=False)):
-            yield False
-            return
-        with ExitStack() as stack:
-            stack.callback(self._one_writer.release)
-            if has_lock := self._engine.try_write_lock():
-                stack.callback(self._engine.release_write_lock)
-            yield has_lock
+        has_lock = False
+        if isinstance(self._engine, Sqlite) and self._one_writer.acquire(blocking=False):
+            try:
+                has_lock = self._engine.try_write_lock()
+            finally:
+                if not has_lock:
+                    self._one_writer.release()
+        return has_lock
+
+    def release_write_lock(self) -> None:
+        assert isinstance(self._engine, Sqlite)
+        try:
+            self._engine.release_write_lock()
+        finally:
+            self._one_writer.release()
 
     @contextmanager
     def lock(self, lock: Lock, *, part: str = "", shared: bool = False, wait: bool = True) -> Iterator[None]:
@@ -86,7 +98,7 @@ class Database:
         `part` tells apart the locks of one kind. If the server takes the lock away, this thread's
         transactions fail until the block ends.
         """
-        assert not (wait and getattr(self._current, "tx", None)), f"waited for {lock} inside a transaction"
+        assert not (wait and self._current.joined), f"waited for {lock} inside a transaction"
         with (
             in_order(self.directory, lock, waits=wait, shared=shared),
             self._engine.lock(lock.name_of(part), shared=shared, wait=wait),

@@ -66,7 +66,7 @@ class Sqlite:
 
     def __init__(self, path: Path) -> None:
         check_library()
-        self._path = path
+        self._path, self._directory = path, os.fspath(path.parent)
         self._ballast = path.with_suffix(".ballast")
         with locked(path.with_suffix(".lock")):
             try:
@@ -129,14 +129,14 @@ class Sqlite:
 
     def _make_room(self) -> None:
         """Free some reserved space when the disk is nearly full, so that deleting files still works."""
-        disk = os.statvfs(self._path.parent)
+        disk = os.statvfs(self._directory)
         if disk.f_bavail * disk.f_frsize < BALLAST_BYTES // 8:
             with suppress(FileNotFoundError):
                 left = self._ballast.stat().st_size
                 os.truncate(self._ballast, max(0, left - BALLAST_BYTES // 8))
 
     def keep_ballast(self) -> None:
-        disk = os.statvfs(self._path.parent)
+        disk = os.statvfs(self._directory)
         if disk.f_bavail * disk.f_frsize > 2 * BALLAST_BYTES:
             with suppress(OSError), self._ballast.open("ab") as file:
                 if file.tell() < BALLAST_BYTES:

@@ -21,6 +21,10 @@ _SIZE = "LEFT JOIN versions v ON v.id = i.version"
 _INODES = f"SELECT {_COLUMNS} FROM inodes i {_SIZE}"
 _NAMED = f"{_COLUMNS} FROM entries e JOIN inodes i ON i.id = e.inode {_SIZE} WHERE e.parent = ?"
 _SETTABLE = frozenset(Inode._fields) - {"id", "nlink", "size", "elsewhere"}
+_NEW_INODE = (
+    "INSERT INTO inodes (id, mode, uid, gid, rdev, atime, mtime, ctime, target, version, nlink, "
+    "job, pid, marks) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+)
 _NEW_ORIGIN = "job = COALESCE(?, job), pid = COALESCE(?, pid), marks = COALESCE(?, marks)"
 
 
@@ -32,6 +36,15 @@ class Tree:
         with self._db.read() as tx:
             row = tx.row(f"{_INODES} WHERE i.id = ?", inode)
         return Inode(*row) if row else None
+
+    def inode_of_handle(self, handle: int) -> Inode | None:
+        with self._db.read() as tx:
+            row = tx.row(f"{_INODES} WHERE i.id = (SELECT inode FROM handles WHERE id = ?)", handle)
+        return Inode(*row) if row else None
+
+    def has_name(self, parent: int, name: bytes) -> bool:
+        with self._db.read() as tx:
+            return bool(tx.rows("SELECT 1 FROM entries WHERE parent = ? AND name = ?", parent, name))
 
     def lookup(self, parent: int, name: bytes) -> Inode | None:
         with self._db.read() as tx:
@@ -132,13 +145,20 @@ class Tree:
         with self._db.write() as tx:
             inode = inode or tx.next_id()
             nlink = 2 if inode == ROOT else int(stat.S_ISDIR(entry.mode))
-            tx.run(
-                "INSERT INTO inodes (id, mode, uid, gid, rdev, atime, mtime, ctime, target, version, nlink, "
-                "job, pid, marks) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                *(inode, *entry[:9], nlink, *(origin or NO_ORIGIN)),
-            )
+            tx.run(_NEW_INODE, inode, *entry[:9], nlink, *(origin or NO_ORIGIN))
             if inode == ROOT:
                 note_inode(tx, ATTRIBUTES, ROOT)
+        return inode
+
+    def add(self, parent: int, name: bytes, entry: Entry, origin: Origin | None) -> int:
+        """Do what `make` and then `link` at the entry's ctime would, in fewer statements."""
+        is_dir, now = stat.S_ISDIR(entry.mode), entry.ctime
+        with self._db.write() as tx:
+            tx.run(_NEW_INODE, inode := tx.next_id(), *entry[:9], 1 + is_dir, *(origin or NO_ORIGIN))
+            query = "UPDATE inodes SET nlink = nlink + ?, mtime = ?, ctime = ? WHERE id = ?"
+            tx.run(query, int(is_dir), now, now, parent)
+            note_name(tx, SUBTREE, parent, name)
+            tx.run("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, tx.next_id(), inode)
         return inode
 
     def update(self, inode: int, note: str | None = ATTRIBUTES, **fields: float | None) -> None:
@@ -152,7 +172,7 @@ class Tree:
                 self._keep_old_content_for_readers(tx, inode)
             if "version" in fields:
                 mark_maybe_unreferenced(tx, tx.value("SELECT version FROM inodes WHERE id = ?", inode))
-            assignments = ", ".join(f"{name} = ?" for name in fields)
+            assignments = " = ?, ".join(fields) + " = ?"
             tx.run(f"UPDATE inodes SET {assignments} WHERE id = ?", *fields.values(), inode)
             if note:
                 note_inode(tx, note, inode)

@@ -53,10 +53,11 @@ class Serializer:
         except trio.WouldBlock:
             await self._lock.acquire()
         try:
-            if light and next(self._count) % _CHECKPOINT_EVERY:
-                with self._catalog.writing_at_once() as is_free:
-                    if is_free:
-                        return operation()
+            if light and next(self._count) % _CHECKPOINT_EVERY and self._catalog.try_write_lock():
+                try:
+                    return operation()
+                finally:
+                    self._catalog.release_write_lock()
             outcome: Future[T] = Future()
             self._jobs.put((operation, outcome))
             if not self._ended.acquire(timeout=_BLOCK_SECONDS):

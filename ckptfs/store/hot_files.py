@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+from functools import lru_cache, partial
 from pathlib import Path
 
 from ckptfs.catalog.catalog import Catalog
@@ -13,6 +14,10 @@ log = logging.getLogger(__name__)
 _WRITE_ERRORS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
+def _path(directory: Path, hot: int) -> Path:
+    return directory / str(hot)
+
+
 class HotFiles:
     """The files in hot/, each named by its id, and the catalog that lists them."""
 
@@ -20,11 +25,10 @@ class HotFiles:
         self.store_dir, self.catalog = store_dir, catalog
         self.dir = store_dir / "hot"
         self.set_aside_dir = store_dir / "set-aside"
+        self.path = lru_cache(64)(partial(_path, self.dir))
+        """Return a hot file's path. Each call on a file needs it several times, and making one is slow."""
         self._failed: set[int] = set()
         self.dir.mkdir(mode=0o700, exist_ok=True)
-
-    def path(self, hot: int) -> Path:
-        return self.dir / str(hot)
 
     def failure_path(self, hot: int) -> Path:
         """Return the empty marker file that tells every process that the disk failed to write a hot file."""
@@ -37,7 +41,7 @@ class HotFiles:
         """Make a hot file of `size` zeros, and return its id. The next mount removes it if it is unused."""
         with self.catalog.write() as tx:
             # A catalog that has lost its last commits would hand out the name of a file that it forgot.
-            while (taken := self.path(tx.last_id() + 1)).exists() and has_data(taken):
+            while os.access(taken := self.path(tx.last_id() + 1), os.F_OK) and has_data(taken):
                 tx.next_id()
             hot = self.catalog.versions.new_hot(complete=complete)
             fd = os.open(self.path(hot), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)

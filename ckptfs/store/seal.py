@@ -105,8 +105,10 @@ def seal(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
             path.touch(0o600)
             fields = {"stored": 0, "damaged": 1}
         safe = safe_size(catalog, inode)
-        recorded = any(version.synced for version in catalog.versions.on_hot_file(inode.work))
-        if not (fields or recorded) and inode.fsynced_size == path.stat().st_size:
+        as_fsynced = inode.fsynced_size is not None and inode.fsynced_size == path.stat().st_size
+        if as_fsynced and not (
+            fields or any(each.synced for each in catalog.versions.on_hot_file(inode.work))
+        ):
             with suppress(OSError):
                 hot_files.sync(inode.work)  # The worker that knew whether it has changed since has died.
                 fields = {"synced": 1}
@@ -115,8 +117,8 @@ def seal(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
         catalog.versions.use_hot(inode.work, complete=True)
 
 
-def begin(catalog: Catalog, inode: int, hot: int, by: Origin | None = None) -> None:
-    """Record that an inode is now being written in the hot file `hot`."""
-    same_file = bool(catalog.versions.on_hot_file(hot))
+def begin(catalog: Catalog, inode: int, hot: int, by: Origin | None = None, *, is_new: bool = False) -> None:
+    """Record that an inode is now being written in the hot file `hot`, which may just have been made."""
+    same_file = not is_new and catalog.versions.on_hot_file(hot)
     fields = origin_fields(by) | ({} if same_file else {"fsynced_size": None})
     catalog.tree.update(inode, None, work=hot, work_at=time.time(), **fields)

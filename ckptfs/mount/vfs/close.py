@@ -41,10 +41,10 @@ class Closer:
     def flush(self, handle: int, exiting: bool = False, write_failed: bool = False) -> int | None:
         """Note a writer's close(), or the one that its exit makes. Return the inode, if it was written."""
         with self._catalog.write():
-            inode = self._names.inode(self._names.handle(handle).inode)
+            inode = self._names.inode_of_handle(handle)
             if inode.work is None:
                 return None
-            size, fsynced = self._names.getattr(inode.id).size, inode.fsynced_size
+            size, fsynced = self._names.with_live_size(inode).size, inode.fsynced_size
             if size == fsynced and (stamp := self._stamp(inode.work)):
                 if inode.work not in self._fsynced:  # The worker that knew whether it has changed has died.
                     raise NotReady(lambda: self.fsync(handle))
@@ -77,21 +77,26 @@ class Closer:
         self._unreleased[handle] = write_failed
         self.seal_pending()
         with self._catalog.write():
-            if found := self._catalog.handles.find(handle):
-                if write_failed and (inode := self._names.inode(found.inode)).work:
-                    self._catalog.tree.update(
-                        inode.id, None, marks=(inode.marks or 0) | Mark.WRITE_FAILED.value
-                    )
-                self._catalog.handles.remove(handle)
-                self._catalog.tree.forget_if_unused(found.inode)
-                self.seal_if_closed(found.inode)
-                self._node_rules.note_release(found.hot)
+            tree = self._catalog.tree
+            inode = tree.inode_of_handle(handle)
+            self._catalog.handles.remove(handle)
+            if inode:
+                if write_failed and inode.work:
+                    tree.update(inode.id, None, marks=(inode.marks or 0) | Mark.WRITE_FAILED.value)
+                if not inode.nlink:
+                    tree.forget_if_unused(inode.id)
+                self._seal_if_closed(
+                    inode.id, tree.inode(inode.id) if write_failed or not inode.nlink else inode
+                )
+                self._node_rules.note_release(handle >> HOT_SHIFT)
         del self._unreleased[handle]
-        return bool(found and found.inode in self._pending_seals)
+        return bool(inode and inode.id in self._pending_seals)
 
     def seal_if_closed(self, inode: int) -> None:
         """Seal a file that has no writable handle, or leave its seal pending if the kernel still holds it."""
-        found = self._catalog.tree.inode(inode)
+        self._seal_if_closed(inode, self._catalog.tree.inode(inode))
+
+    def _seal_if_closed(self, inode: int, found: Inode | None) -> None:
         if found and found.work and not any(handle.writable for handle in self._catalog.handles.on(inode)):
             self._pending_seals.add(inode, found.work)
             if seal.has_writer(self._hot_files, found.work):
@@ -137,7 +142,7 @@ class Closer:
     def fsync(self, handle: int) -> None:
         """Make a file's bytes and its name safe on the local disk. This is slow, so call it in a thread."""
         hot = handle >> HOT_SHIFT
-        before = self._names.inode(self._names.handle(handle).inode)
+        before = self._names.inode_of_handle(handle)
         stamp = self._stamp(hot)
         self._hot_files.sync(hot)
         with self._catalog.write():

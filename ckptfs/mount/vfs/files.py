@@ -64,14 +64,15 @@ class Files:
             self._node_rules.check_create(parent, name, flags)
             inode = self._names.make(caller, parent, name, mode)
             hot = self._hot_files.new()
-            seal.begin(self._catalog, inode, hot, marked(caller.origin, Mark.LEFT_OPEN))
+            seal.begin(self._catalog, inode, hot, marked(caller.origin, Mark.LEFT_OPEN), is_new=True)
             return self._catalog.handles.add(inode, hot, True)
 
         with self._catalog.write():
-            handle = self._names.handle(self._names.once(caller, change))
-            self._node_rules.note_open(handle.seen_as)
-            opened = Opened(handle.id, gated=False, direct=_may_skip_cache(flags, mode))
-            return opened, self._names.getattr(handle.inode)
+            inode = self._names.inode_of_handle(handle := self._names.once(caller, change))
+            self._node_rules.note_open(inode.id)
+            return Opened(handle, False, direct=_may_skip_cache(flags, mode)), self._names.with_live_size(
+                inode
+            )
 
     def open(self, caller: Caller, number: int, flags: int) -> Opened:
         """Open the file that the kernel knows by `number`."""
@@ -105,7 +106,7 @@ class Files:
         try:
             self._copy_out.commit()
             with self._catalog.read():
-                found = self._names.inode(self._names.handle(handle).inode)
+                found = self._names.inode_of_handle(handle)
                 opened = self._opened(handle, found._replace(id=number), writable)
             if truncates:
                 self._rewriter.truncate(found, 0)
@@ -153,7 +154,7 @@ class Files:
     def before_read(self, handle: int, offset: int, size: int) -> bool:
         """Wait for a range of a cold file. Return whether the whole file is there."""
         with self._catalog.read():
-            inode = self._names.inode(self._names.handle(handle).inode)
+            inode = self._names.inode_of_handle(handle)
             if inode.work is not None:
                 return True
             version = self._version(inode)

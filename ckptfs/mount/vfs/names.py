@@ -37,9 +37,9 @@ def add_inode(
         gid = directory.gid
         mode |= stat.S_ISGID if stat.S_ISDIR(mode) else 0
     now = time.time_ns()
-    inode = tree.make(Entry(mode, caller.uid, gid, rdev, now, now, now, target), origin=caller.origin)
-    tree.link(directory.id, name, inode, now)
-    return inode
+    return tree.add(
+        directory.id, name, Entry(mode, caller.uid, gid, rdev, now, now, now, target), caller.origin
+    )
 
 
 class Names:
@@ -74,6 +74,9 @@ class Names:
             raise Refused(errno.EBADF)
         return found
 
+    def inode_of_handle(self, handle: int) -> Inode:
+        return self._tree.inode_of_handle(handle) or self.inode(self.handle(handle).inode)
+
     def _retain_replaced(self, inode: Inode) -> None:
         """Keep a replaced inode for 2 s, if a reader has lately found its inode gone.
 
@@ -92,7 +95,7 @@ class Names:
                     self._tree.forget_if_unused(placeholder.inode)
             self._retained.popleft()
 
-    def _with_live_size(self, inode: Inode) -> Inode:
+    def with_live_size(self, inode: Inode) -> Inode:
         """Take the size and times of a file that is being written from its hot file, where writes go."""
         if inode.work is None:
             return inode if inode.closing_size is None else inode._replace(size=inode.closing_size)
@@ -104,7 +107,7 @@ class Names:
         return inode._replace(size=found.st_size, mtime=found.st_mtime_ns, ctime=ctime)
 
     def getattr(self, inode: int) -> Inode:
-        return self._with_live_size(self.inode(inode))
+        return self.with_live_size(self.inode(inode))
 
     def _find(self, parent: int, name: bytes) -> Inode | None:
         if len(name) > NAME_MAX:
@@ -126,13 +129,13 @@ class Names:
     def lookup(self, parent: int, name: bytes) -> Inode:
         if name in (b".", b".."):
             return self.getattr(parent if name == b"." else self._tree.parent(parent))
-        return self._with_live_size(self._existing(parent, name))
+        return self.with_live_size(self._existing(parent, name))
 
     def readdir(self, directory: int, after: int, limit: int) -> list[tuple[int, bytes, Inode]]:
         """Return entries as (cookie, name, inode). The cookies 1 and 2 are `.` and `..`."""
         dots = [(n, name, self.lookup(directory, name)) for n, name in ((1, b"."), (2, b"..")) if n > after]
         children = self._tree.children(directory, after - 2, limit)
-        return dots + [(cookie + 2, name, self._with_live_size(inode)) for cookie, name, inode in children]
+        return dots + [(cookie + 2, name, self.with_live_size(inode)) for cookie, name, inode in children]
 
     def make(
         self, caller: Caller, parent: int, name: bytes, mode: int, rdev: int = 0, target: bytes | None = None
