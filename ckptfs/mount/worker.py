@@ -22,6 +22,7 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, InodeT, R
 from ckptfs.catalog.db import retrying
 from ckptfs.errors import CkptfsError
 from ckptfs.model import NAME_MAX, Inode
+from ckptfs.mount import intake
 from ckptfs.mount.relay import protocol
 from ckptfs.mount.relay.origins import Origins
 from ckptfs.mount.serializer import Serializer
@@ -134,6 +135,7 @@ class Worker(pyfuse3.Operations):
 
     async def serve(self, fd: int) -> None:
         """Answer the relay's requests on the socket `fd` until the process is ended."""
+        vars(pyfuse3)["trio"] = intake.trio_for(fd)
         pyfuse3.init(self, f"/dev/fd/{fd}", set())
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._clean_up_forever)

@@ -18,6 +18,8 @@ from support.live import MIB, MODES, live, new_store, noise, opened, refused, re
 from support.mounts import tree_of
 from support.volumes import restored
 
+from ckptfs.model import Entry
+
 NOREPLACE, EXCHANGE, WHITEOUT = 1, 2, 4
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
@@ -260,3 +262,13 @@ def test_another_user_gets_in_only_when_allowed_and_then_modes_hold(flags):
             assert (top / "mine").stat().st_uid == 65534 and not (
                 top / "setuid"
             ).stat().st_mode & stat.S_ISUID
+
+
+def test_a_lookup_right_after_a_create_finds_a_name_that_the_kernel_never_saw(mount, top):
+    (top / "first").touch()
+    link = Entry(stat.S_IFLNK | 0o777, 0, 0, 0, 0, 0, 0, b"target")
+    mount.catalog.tree.add(mount.inode(top).id, b"\xff link", link, None)
+    assert not (top / "absent").exists() and os.readlink(bytes(top) + b"/\xff link") == b"target"
+    (top / "second").touch()
+    with refused(errno.ENAMETOOLONG):
+        os.stat(top / ("x" * 256))

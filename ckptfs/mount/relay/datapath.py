@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -15,7 +16,12 @@ from ckptfs.repository.evidence import Origin
 WINDOW = 4 << 20
 """How much of a cold file the relay asks for at a time."""
 _KEEP_SIZE = 1
+_AMPLE_BYTES = 1 << 30
+"""With less free on the disk no write is answered early, so that ENOSPC comes at the very byte."""
+_SLOW_SECONDS, _PAUSE_SECONDS = 0.05, 5.0
+"""After a piece that takes so long, none is answered early for a while. The disk is the limit then."""
 _BODY = fuse.IN_HEADER.size
+_DATA = _BODY + fuse.IO_IN.size
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
@@ -39,6 +45,8 @@ class OpenFile:
     opener: int
     origin: Origin | None
     write_failed: bool = False
+    loss: int = 0
+    """The errno of a write that failed after it was answered."""
     windows: set[int] = field(default_factory=set)
     """The windows of a gated file that are known to have been fetched."""
 
@@ -58,6 +66,7 @@ class DataPath:
         self._lock = threading.Lock()
         self._nodes: dict[int, _Node] = {}
         self._direct_mmap = False
+        self._slow_until = 0.0
         self.files: dict[int, OpenFile] = {}
         self.why_no_passthrough: NoPassthrough | None = NoPassthrough.SWITCHED_OFF
 
@@ -164,18 +173,48 @@ class DataPath:
         if file and opcode in (fuse.WRITE, fuse.FALLOCATE) and code not in (errno.EOPNOTSUPP, errno.EINVAL):
             file.write_failed = True
 
+    def _file_of(self, request: memoryview) -> OpenFile:
+        return self.files[fuse.U64.unpack_from(request, _BODY)[0]]
+
+    def may_answer_early(self, request: memoryview) -> bool:
+        """Say whether a WRITE is a full piece that is very likely to succeed, and soon. See lanes.py."""
+        if len(request) != _DATA + fuse.FULL_WRITE or time.monotonic() < self._slow_until:
+            return False
+        disk = os.fstatvfs((file := self._file_of(request)).fd)
+        return not file.write_failed and disk.f_bavail * disk.f_frsize >= _AMPLE_BYTES
+
+    def write_answered(self, request: memoryview) -> None:
+        started, done = time.monotonic(), 0
+        while done < fuse.FULL_WRITE:
+            done += self._write(request, done)
+        if (now := time.monotonic()) - started > _SLOW_SECONDS:
+            self._slow_until = now + _PAUSE_SECONDS
+
+    def note_loss(self, request: memoryview, code: int) -> None:
+        file = self._file_of(request)
+        file.write_failed, file.loss = True, code
+
+    def loss(self, request: memoryview) -> int:
+        """Return the errno that an FSYNC or a FLUSH must report, or 0."""
+        return self._file_of(request).loss
+
+    def _write(self, request: memoryview, done: int = 0) -> int:
+        fh, offset, _ = fuse.IO_HEAD.unpack_from(request, _BODY)
+        if (file := self.files[fh]).loss:
+            raise OSError(file.loss, "An earlier write failed")
+        # In a cluster the kernel's offset for an append may not include other nodes' appends.
+        cached, flags = fuse.WRITE_IN.unpack_from(request, _BODY)
+        appends = self._shared and flags & os.O_APPEND and not cached & fuse.WRITE_CACHE
+        return os.pwritev(file.fd, [request[_DATA + done :]], offset + done, os.RWF_APPEND if appends else 0)
+
     def serve(self, opcode: int, request: memoryview, scratch: memoryview) -> bytes | memoryview:
         """Carry out a READ, WRITE, FALLOCATE or LSEEK, and return the body of its reply."""
         fh, offset, size = fuse.IO_HEAD.unpack_from(request, _BODY)
         file = self.files[fh]
         if opcode == fuse.WRITE:
-            data = request[_BODY + fuse.IO_IN.size :]
-            # In a cluster the kernel's offset for an append may not include other nodes' appends.
-            cached, flags = fuse.WRITE_IN.unpack_from(request, _BODY)
-            appends = self._shared and flags & os.O_APPEND and not cached & fuse.WRITE_CACHE
-            written = os.pwritev(file.fd, [data], offset, os.RWF_APPEND if appends else 0)
-            file.write_failed |= written < len(data)
-            return fuse.U32.pack(written) + bytes(4)
+            written = self._write(request)
+            file.write_failed |= written < len(request) - _DATA
+            return fuse.write_out(written)
         if opcode == fuse.READ:
             done = 0  # The kernel takes a short read for the end of the file.
             while done < size and (count := os.preadv(file.fd, [scratch[done:size]], offset + done)):

@@ -14,8 +14,8 @@ from struct import Struct
 
 from ckptfs.catalog.handles import HOT_SHIFT
 
-FORGET, OPEN, READ, WRITE, RELEASE, FLUSH, INIT, CREATE = 2, 14, 15, 16, 18, 25, 26, 35
-INTERRUPT, DESTROY, BATCH_FORGET, FALLOCATE, LSEEK, IOCTL = 36, 38, 42, 43, 46, 39
+FORGET, OPEN, READ, WRITE, RELEASE, FSYNC, FLUSH, INIT, CREATE = 2, 14, 15, 16, 18, 20, 25, 26, 35
+LOOKUP, INTERRUPT, DESTROY, BATCH_FORGET, FALLOCATE, LSEEK, IOCTL = 1, 36, 38, 42, 43, 46, 39
 ONLY_LOOKING = frozenset({1, 3, 17, 27, 29, 44})  # LOOKUP, GETATTR, STATFS, and listing a directory
 _SETATTR, _SET_SIZE = 4, 8
 _NAMING = frozenset({6, 8, 9, 10, 11, 12, 13, CREATE, 45})  # All that make, remove or move a name.
@@ -47,6 +47,8 @@ _UNLINK = 10
 _LOG = re.compile(rb"\.(log|out|err|csv|jsonl)\0$|\.tfevents\.")
 WRITE_CACHE = 1
 MAX_IO = 1 << 20
+FULL_WRITE = 1_044_479
+"""The most in one WRITE. It is a prime, for lanes.py, and fits in 256 pages wherever it starts."""
 ASK_TO_WRITE = 1
 WHOLE_FILE = b"\1"
 
@@ -76,6 +78,10 @@ def read_closing(fh: int) -> tuple[int, bool, bool]:
     return fh >> 2, bool(fh & 2), bool(fh & 1)
 
 
+def write_out(size: int) -> bytes:
+    return U32.pack(size) + bytes(4)
+
+
 def writes(opcode: int, request: bytearray) -> bool:
     """Say whether a request makes its caller a writer."""
     if opcode not in (OPEN, _SETATTR):
@@ -99,5 +105,5 @@ def widen_init(request: bytes, reply: bytes, *, passthrough: bool) -> tuple[byte
     agreed["flags2"] = offered2 & wanted2 if offered & INIT_EXT else 0
     agreed["flags"] = agreed["flags"] & ~HANDLE_KILLPRIV | offered & (INIT_EXT | MAX_PAGES)
     agreed["stack_depth"] = int(bool(agreed["flags2"] & PASSTHROUGH))
-    agreed |= {"max_write": MAX_IO, "max_pages": MAX_IO // 4096, "background": 256, "congestion": 192}
+    agreed |= {"max_write": FULL_WRITE, "max_pages": MAX_IO // 4096, "background": 256, "congestion": 192}
     return INIT_OUT.pack(*agreed.values()), agreed["flags2"]

@@ -6,23 +6,30 @@ dies. So pyfuse3 gets a socket, and this small process passes requests on.
 
 import errno
 import logging
-import mmap
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
+from ckptfs.errors import CkptfsError
+from ckptfs.linux.linger import Linger
 from ckptfs.linux.processes import is_exiting
+from ckptfs.model import NAME_MAX
 from ckptfs.mount.jobs.tracker import Tracker
 from ckptfs.mount.relay import protocol as fuse
+from ckptfs.mount.relay.buffers import Buffers
 from ckptfs.mount.relay.datapath import DataPath
+from ckptfs.mount.relay.lanes import Lanes, Work
 from ckptfs.mount.relay.link import Spawn, WorkerLink
 from ckptfs.repository.evidence import Origin
+from ckptfs.store.hot_files import HotFiles
 
 log = logging.getLogger(__name__)
 _BODY = fuse.IN_HEADER.size
 _DATA = frozenset({fuse.READ, fuse.WRITE, fuse.FALLOCATE, fuse.LSEEK})
+_SMALL_WRITE = 64 << 10
+"""A write up to this size takes less time than to wake another thread to read requests meanwhile."""
 _UNANSWERED = frozenset({fuse.FORGET, fuse.BATCH_FORGET, fuse.INTERRUPT})
 _REPORTED_ERRNOS = frozenset(
     {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EINVAL, errno.ENXIO, errno.EOPNOTSUPP, errno.EMFILE}
@@ -36,70 +43,106 @@ def _errno(error: Exception) -> int:
     return code if code and code in _REPORTED_ERRNOS else errno.EIO
 
 
-def _buffers() -> tuple[memoryview, memoryview]:
-    """Return a buffer for a request and one for a reply's data. They overlap: no request has data both ways.
-
-    The kernel pins and copies them page by page, which is quicker in a huge page with the data aligned.
-    """
-    memory = mmap.mmap(-1, 2 * fuse.MAX_IO, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)[4096 - _BODY - fuse.IO_IN.size :], memoryview(memory)[4096:]
-
-
 class Relay:
     def __init__(
         self,
         device: int,
-        hot_dir: Path,
+        hot_files: HotFiles,
         spawn: Spawn,
         tracker: Tracker,
         *,
         passthrough: bool,
-        shared: bool,
     ) -> None:
         self._device, self._tracker = device, tracker
-        self._passthrough = passthrough
+        self._passthrough, self._catalog = passthrough, hot_files.catalog
+        self._creating_in: int | None = None
+        """The directory in which the next name that is looked up is likely to be new."""
         self._reading = threading.Lock()
+        self._buffers = Buffers()
+        self._buffer = self._buffers.take()
         self._scratch = memoryview(bytearray(fuse.MAX_IO))
-        self.data = DataPath(device, hot_dir, shared=shared)
+        self.data = DataPath(device, hot_files.dir, shared=hot_files.catalog.shared)
         self.worker = WorkerLink(spawn)
         self.requests = 0
         """The number of requests so far that may have changed something."""
         self.ready = threading.Event()
         self.unmounted = threading.Event()
+        self._lanes, self._linger = Lanes(), Linger(device)
         for _ in range(min(16, max(2, len(os.sched_getaffinity(0))))):
             threading.Thread(target=self._serve, name="requests", daemon=True).start()
 
     def _serve(self) -> None:
         """Read requests one thread at a time, which keeps them in order, and serve file data in parallel."""
-        inbox, scratch = _buffers()
         while True:
             with self._reading:
-                found = self._next_data_request(inbox)
-            if found is None:
+                work = self._next_long_work()
+            if work is None:
                 self.unmounted.set()
                 return
-            self._serve_data(*found, scratch)
+            work()
 
-    def _next_data_request(self, inbox: memoryview) -> tuple[int, int, memoryview] | None:
+    def _next_long_work(self) -> Work | None:
         while True:
+            inbox = self._buffer.inbox
             try:
                 request = inbox[: os.readv(self._device, [inbox])]
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.EAGAIN):
                     continue
+                self._lanes.wait_until_empty()
                 return None
             _, opcode, unique, node, *_ = fuse.IN_HEADER.unpack_from(inbox)
             try:
                 if opcode not in _DATA:
                     self._pass_on(opcode, unique, node, request)
-                elif question := self.data.question(opcode, request):
-                    self._ask(opcode, unique, node, request, question)
-                else:
-                    return opcode, unique, request
+                    self._linger.until_readable()
+                elif work := self._take_data(opcode, unique, node, request):
+                    return work
             except Exception as error:
                 self._reply(unique, _errno(error))
+
+    def _take_data(self, opcode: int, unique: int, node: int, request: memoryview) -> Work | None:
+        """Deal with a request for file data, or return what is to be done while another thread reads on."""
+        if question := self.data.question(opcode, request):
+            self._ask(opcode, unique, node, request, question)
+            return None
+        if opcode == fuse.WRITE and self.data.may_answer_early(request):
+            return self._queue_piece(unique, node, request)
+        serve = partial(self._serve_data, opcode, unique, request)
+        if node in self._lanes:
+            return self._lanes.add(node, self._with_buffer(serve))
+        if opcode != fuse.WRITE or len(request) > _SMALL_WRITE:
+            return self._with_buffer(serve)
+        serve(self._buffer.scratch)
+        self._linger.until_readable()
+        return None
+
+    def _with_buffer(self, work: Callable[[memoryview], None]) -> Work:
+        """Leave the last request's buffer to `work`, which is called with its scratch space."""
+        buffer, self._buffer = self._buffer, self._buffers.take()
+
+        def work_and_give_back() -> None:
+            work(buffer.scratch)
+            self._buffers.give_back(buffer)
+
+        return work_and_give_back
+
+    def _queue_piece(self, unique: int, node: int, request: memoryview) -> Work | None:
+        """Answer a full piece of a write before it is written: now, or if its lane is full, in its turn."""
+        at_once = self._lanes.has_room(node)
+
+        def write(_: memoryview) -> None:
+            if not at_once:
+                self._reply(unique, 0, fuse.write_out(fuse.FULL_WRITE))
+            try:
+                self.data.write_answered(request)
+            except Exception as error:
+                self.data.note_loss(request, _errno(error))
+
+        work = self._with_buffer(write)
+        if at_once:
+            self._reply(unique, 0, fuse.write_out(fuse.FULL_WRITE))
+        return self._lanes.add(node, work)
 
     def _serve_data(self, opcode: int, unique: int, request: memoryview, scratch: memoryview) -> None:
         try:
@@ -115,6 +158,7 @@ class Relay:
         self, opcode: int, unique: int, node: int, request: memoryview, what: tuple[int, int, int]
     ) -> None:
         """Put a request aside until the worker has made its file ready."""
+        self._lanes.wait_until_empty()
         kept = memoryview(bytes(request))
 
         def on_reply(error: int, answer: bytes) -> None:
@@ -134,6 +178,14 @@ class Relay:
         if opcode == fuse.IOCTL:  # Python asks every file that it opens whether it is a terminal.
             self._reply(unique, errno.ENOTTY)
             return
+        if opcode == fuse.LOOKUP and node == self._creating_in and self._is_free(node, request):
+            self._reply(unique, errno.ENOENT)
+            return
+        self._creating_in = node if opcode == fuse.CREATE else self._creating_in
+        self._lanes.wait_until_empty()
+        if opcode == fuse.FSYNC and (lost := self.data.loss(request)):
+            self._reply(unique, lost)
+            return
         pid = fuse.U32.unpack_from(request, fuse.PID_OFFSET)[0]
         if opcode == fuse.DESTROY or (
             opcode == fuse.FLUSH
@@ -148,8 +200,23 @@ class Relay:
         if fuse.writes(opcode, message):
             send = partial(self._send, opcode, unique, node, message, pid)
             self._tracker.identify(pid, send, logs=fuse.is_about_a_log(opcode, message))
+        elif opcode == fuse.FLUSH and (lost := self.data.loss(request)):
+            self.worker.send(message, lambda *_: self._reply(unique, lost))
         else:
             self._send(opcode, unique, node, message, pid, None)
+
+    def _is_free(self, directory: int, lookup: memoryview) -> bool:
+        """Say whether a name is known not to exist. The kernel asks that before each file that it creates.
+
+        Only a local catalog is asked, since a reader of it waits for nobody. The worker reports any fault.
+        """
+        name = bytes(lookup[_BODY:-1])
+        if not self._catalog.shared and len(name) <= NAME_MAX:
+            with suppress(CkptfsError, OSError):
+                if not self._catalog.tree.has_name(directory, name):
+                    return True
+        self._creating_in = None
+        return False
 
     def _describe_close(self, opcode: int, message: bytearray, pid: int) -> None:
         fh = fuse.U64.unpack_from(message, _BODY)[0]

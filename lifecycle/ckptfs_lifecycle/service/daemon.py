@@ -50,11 +50,10 @@ class Daemon:
         self._tracker = Tracker(store)
         self._relay = Relay(
             fd,
-            store.hot_files.dir,
+            store.hot_files,
             self._spawn_worker,
             self._tracker,
             passthrough=settings.passthrough,
-            shared=store.catalog.shared,
         )
         self._mover = process.spawn("mover", store, [self._lock])
         if not self._relay.ready.wait(_START_SECONDS):
