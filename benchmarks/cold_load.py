@@ -8,6 +8,7 @@ command and in turn with it, is the yardstick. A figure is the median of the rou
 
 import multiprocessing
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -18,7 +19,11 @@ from typing import Any
 import rig
 import safetensors.torch
 import torch
-from mount_speed import JOBS, Load, State, make_state, train
+from mount_speed import JOBS, Load, State, load_safetensors, make_state, train
+
+from ckptfs.data.read.read_ahead import STREAK_SECONDS
+
+SHARDS = 8
 
 
 def timed_load(load: Load, path: Path, state: State) -> float:
@@ -39,10 +44,38 @@ def timed_load(load: Load, path: Path, state: State) -> float:
     return float(seconds.value)
 
 
+def save_shards(state: State, path: Path) -> None:
+    path.mkdir()
+    for shard in range(SHARDS):
+        safetensors.torch.save_file(dict(list(state.items())[shard::SHARDS]), path / f"{shard}.safetensors")
+
+
+def load_shards(path: Path) -> State:
+    return {name: tensor for file in rig.files_in(path) for name, tensor in load_safetensors(file).items()}
+
+
+def forget_pages(path: Path) -> None:
+    """The kernel keeps the pages that the last round read."""
+    for each in rig.files_in(path) or [path]:
+        with each.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
 def rows(
     node: Any, proxy: Any, state: State, scratch: Path, rounds: int, delay: float
 ) -> Iterator[list[str]]:
-    for _, name, save, loads in JOBS:
+    loaded_at = 0.0  # No load is to profit from the read-ahead that the one before it earned.
+    for _, name, save, loads in [
+        *JOBS,
+        ("", "shards", save_shards, (f"{SHARDS} shards in turn", load_shards)),
+    ]:
         if loads is None:
             continue
         train(state)
@@ -51,18 +84,19 @@ def rows(
         node.sync()
         proxy.delay, pairs = delay, []
         for _ in range(rounds):
+            forget_pages(node / name)  # Before the eviction, since an open fetches a cold file's start.
             node("evict")
             os.sync()
             rig.touch_memory(scratch, size)
             started = time.perf_counter()
             node("restore", name, scratch / "copy")
             restoring = time.perf_counter() - started
-            (scratch / "copy").unlink()
-            with (node / name).open("rb") as file:  # The kernel keeps the pages that the last round read.
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            remove(scratch / "copy")
+            time.sleep(max(0, loaded_at + STREAK_SECONDS - time.monotonic()))
             rig.touch_memory(scratch, size)
             pairs.append((restoring, timed_load(loads[1], node / name, state)))
-        (node / name).unlink()
+            loaded_at = time.monotonic()
+        remove(node / name)
         node.sync()
         node("gc", "--grace", "0")  # Else the next file would be stored as a delta of this one.
         rates = (f"{size / 1e6 / median(seconds):.0f}" for seconds in zip(*pairs, strict=True))
@@ -75,6 +109,7 @@ def one_tensor(node: Any, proxy: Any) -> int:
     safetensors.torch.save_file(state, path := node / "one.safetensors")
     node.sync()
     node("evict")
+    time.sleep(STREAK_SECONDS)
     proxy.requests.clear()
     script = "import safetensors, sys; safetensors.safe_open(sys.argv[1], 'pt').get_tensor('layer20').clone()"
     rig.run([sys.executable, "-c", script, path], {})

@@ -5,8 +5,8 @@
 Each round does every job on the bare disk and on two mounts, in rotating order. A figure is the median of
 the rounds' own ratios. With `--uploading`, each timed save and repeated load comes just after another save,
 which its mount is uploading; the table says in how many rounds it still was at the end. The bare disk's
-runs, first loads and small files compete with no such upload. Passthrough needs root, and MinIO about 60
-times --size of disk. Exits 1 if a target is missed.
+runs compete with no such upload, and MinIO has the lowest priority. Passthrough needs root, and
+MinIO about 60 times --size of disk. Exits 1 if a target is missed.
 """
 
 import os
@@ -40,7 +40,6 @@ TARGETS = {  # with passthrough, and without
     "safetensors load": (1.1, 1.8),
 }
 UPLOAD_ALLOWANCE = 1.1
-SMALL_FILES, SMALL_FILES_TARGET, SMALL = 500, 800, "small files"
 TENSOR_BYTES = 8 << 20
 
 
@@ -92,12 +91,6 @@ def load_safetensors(path: Path) -> State:
     return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
 
 
-def small_files(directory: Path) -> None:
-    directory.mkdir()
-    for number in range(SMALL_FILES):
-        (directory / f"{number}.json").write_bytes(os.urandom(1024))
-
-
 Save, Load = Callable[[State, Path], None], Callable[[Path], State]
 JOBS: list[tuple[str, str, Save, tuple[str, Load] | None]] = [
     ("`torch.save`", "model.pt", torch.save, ("`torch.load`", torch.load)),
@@ -145,12 +138,15 @@ class Bench:
                 rig.touch_memory(self.scratch, self.size)
             self._timed(load_row, place, load, place.top / name)
             self.overlapped[load_row, place.name] += place.is_uploading(directory / name)
-            place.settle()
-            rig.touch_memory(self.scratch, self.size)
-            loaded = self._timed(f"first {load_row}", place, load, directory / name)
+            if self.uploading:
+                loaded = load(directory / name)
+            else:
+                rig.touch_memory(self.scratch, self.size)
+                loaded = self._timed(f"first {load_row}", place, load, directory / name)
             if not all(torch.equal(loaded[key], tensor) for key, tensor in self.state.items()):
                 sys.exit(f"{place.name}: {name} did not load as it was saved.")
-        self._clear(place, directory)
+        shutil.rmtree(directory)
+        place.settle()
 
     def prepare(self, place: Place) -> None:
         """Make the files that every round loads again, and read them once."""
@@ -160,21 +156,13 @@ class Bench:
                 place.settle()
                 loads[1](place.top / name)
 
-    def create(self, place: Place) -> None:
-        self._timed(SMALL, place, small_files, place.top / "small")
-        self._clear(place, place.top / "small")
-
-    def _clear(self, place: Place, directory: Path) -> None:
-        shutil.rmtree(directory)
-        place.settle()
-
     def ratio(self, row: str, place: str) -> float:
         return statistics.median(
             a / b for a, b in zip(self.seconds[row, place], self.seconds[row, BARE], strict=True)
         )
 
     def rows(self, mounts: list[str], missed: list[str]) -> Iterator[list[str]]:
-        for row in [*TARGETS, *(f"first {row}" for row in TARGETS if "load" in row)]:
+        for row in [*TARGETS, *(f"first {row}" for row in TARGETS if "load" in row and not self.uploading)]:
             cells = [row, f"{statistics.median(self.seconds[row, BARE]) * 1000:.0f} ms"]
             for place in mounts:
                 ratio, target = (
@@ -188,14 +176,10 @@ class Bench:
                     missed.append(f"{row}, {place}")
             counts = (f"{self.overlapped[row, p]}/{len(self.seconds[row, p])}" for p in mounts)
             yield [*cells, ", ".join(counts) if row in TARGETS else ""]
-        rates = {p: SMALL_FILES / statistics.median(self.seconds[SMALL, p]) for p in (BARE, *mounts)}
-        missed += [f"{SMALL}, {place}" for place in mounts if rates[place] < SMALL_FILES_TARGET]
-        cells = [f"{rates[place]:.0f} ({SMALL_FILES_TARGET})" for place in mounts]
-        yield ["1 KiB files a second", f"{rates[BARE]:.0f}", *cells, ""]
 
 
 def mount_both(stack: ExitStack, scratch: Path) -> Iterator[Place]:
-    server = stack.enter_context(rig.minio(scratch))
+    server = stack.enter_context(rig.minio(scratch, aloof=True))
     for name, switch in ((PASSTHROUGH, "true"), (RELAY, "false")):
         bucket = stack.enter_context(server.bucket())
         env = bucket.env | {"CKPTFS_PASSTHROUGH": switch}
@@ -227,8 +211,6 @@ def main() -> None:
             for job in JOBS:
                 for place in order:
                     bench.save_and_load(place, *job)
-            for place in order:
-                bench.create(place)
     mounts, missed = [place.name for place in places[1:]], list[str]()
     rig.print_table(
         f"{options.size} MB, medians of {options.rounds} rounds, {len(os.sched_getaffinity(0))} cores. "

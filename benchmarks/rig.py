@@ -57,9 +57,12 @@ def scratch(parent: Path | None) -> Iterator[Path]:
 
 
 @contextmanager
-def minio(directory: Path, *, tls: bool = False) -> Iterator[Any]:
+def minio(directory: Path, *, tls: bool = False, aloof: bool = False) -> Iterator[Any]:
+    """An `aloof` server runs at the lowest priority, since a real one takes no CPU from the job."""
     tool("minio")
-    with s3.s3_server(directory / "minio", tls) as server:
+    script = "import os, sys; from ckptfs.linux.priority import give_way; give_way(19); "
+    launcher = [sys.executable, "-c", script + "os.execv(sys.argv[1], sys.argv[1:])"] if aloof else []
+    with s3.s3_server(directory / "minio", tls, launcher) as server:
         yield server
 
 

@@ -118,8 +118,8 @@ class Bucket:
 
 
 @contextmanager
-def s3_server(directory, tls=False):
-    """`tls` needs MinIO and openssl."""
+def s3_server(directory, tls=False, launcher=()):
+    """`tls` needs MinIO and openssl. `launcher` is a command that becomes the server's."""
     directory = Path(directory)
     directory.mkdir(parents=True, exist_ok=True)
     certificate = _certify(directory / "certs") if tls else None
@@ -138,7 +138,7 @@ def s3_server(directory, tls=False):
         "MINIO_CALLHOME_ENABLE": "off",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-    log = directory / "server.log"
+    log, command = directory / "server.log", [*launcher, *command]
     with log.open("wb") as output:
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
