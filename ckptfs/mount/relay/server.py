@@ -5,10 +5,8 @@ dies. So pyfuse3 gets a socket, and this small process passes requests on.
 """
 
 import errno
-import logging
 import os
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -18,29 +16,16 @@ from ckptfs.linux.processes import is_exiting
 from ckptfs.model import NAME_MAX
 from ckptfs.mount.jobs.tracker import Tracker
 from ckptfs.mount.relay import protocol as fuse
-from ckptfs.mount.relay.buffers import Buffers
+from ckptfs.mount.relay.data_requests import DataRequests, errno_of
 from ckptfs.mount.relay.datapath import DataPath
-from ckptfs.mount.relay.lanes import Lanes, Work
+from ckptfs.mount.relay.lanes import Work
 from ckptfs.mount.relay.link import Spawn, WorkerLink
 from ckptfs.repository.evidence import Origin
 from ckptfs.store.hot_files import HotFiles
 
-log = logging.getLogger(__name__)
 _BODY = fuse.IN_HEADER.size
 _DATA = frozenset({fuse.READ, fuse.WRITE, fuse.FALLOCATE, fuse.LSEEK})
-_SMALL_WRITE = 64 << 10
-"""A write up to this size takes less time than to wake another thread to read requests meanwhile."""
 _UNANSWERED = frozenset({fuse.FORGET, fuse.BATCH_FORGET, fuse.INTERRUPT})
-_REPORTED_ERRNOS = frozenset(
-    {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EINVAL, errno.ENXIO, errno.EOPNOTSUPP, errno.EMFILE}
-)
-
-
-def _errno(error: Exception) -> int:
-    code = error.errno if isinstance(error, OSError) else None
-    if code not in (errno.ENXIO, errno.EINVAL, errno.EOPNOTSUPP):
-        log.error("A hot file could not be used: %r", error)
-    return code if code and code in _REPORTED_ERRNOS else errno.EIO
 
 
 class Relay:
@@ -58,16 +43,14 @@ class Relay:
         self._creating_in: int | None = None
         """The directory in which the next name that is looked up is likely to be new."""
         self._reading = threading.Lock()
-        self._buffers = Buffers()
-        self._buffer = self._buffers.take()
-        self._scratch = memoryview(bytearray(fuse.MAX_IO))
         self.data = DataPath(device, hot_files.dir, shared=hot_files.catalog.shared)
         self.worker = WorkerLink(spawn)
         self.requests = 0
         """The number of requests so far that may have changed something."""
         self.ready = threading.Event()
         self.unmounted = threading.Event()
-        self._lanes, self._linger = Lanes(), Linger(device)
+        self._linger = Linger(device)
+        self._data_requests = DataRequests(self.data, self.worker, self._reply, self._linger)
         for _ in range(min(16, max(2, len(os.sched_getaffinity(0))))):
             threading.Thread(target=self._serve, name="requests", daemon=True).start()
 
@@ -83,94 +66,23 @@ class Relay:
 
     def _next_long_work(self) -> Work | None:
         while True:
-            inbox = self._buffer.inbox
+            inbox = self._data_requests.inbox
             try:
                 request = inbox[: os.readv(self._device, [inbox])]
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.EAGAIN):
                     continue
-                self._lanes.wait_until_empty()
+                self._data_requests.lanes.wait_until_empty()
                 return None
             _, opcode, unique, node, *_ = fuse.IN_HEADER.unpack_from(inbox)
             try:
                 if opcode not in _DATA:
                     self._pass_on(opcode, unique, node, request)
                     self._linger.until_readable()
-                elif work := self._take_data(opcode, unique, node, request):
+                elif work := self._data_requests.take(opcode, unique, node, request):
                     return work
             except Exception as error:
-                self._reply(unique, _errno(error))
-
-    def _take_data(self, opcode: int, unique: int, node: int, request: memoryview) -> Work | None:
-        """Deal with a request for file data, or return what is to be done while another thread reads on."""
-        if question := self.data.question(opcode, request):
-            self._ask(opcode, unique, node, request, question)
-            return None
-        if opcode == fuse.WRITE and self.data.may_answer_early(request):
-            return self._queue_piece(unique, node, request)
-        serve = partial(self._serve_data, opcode, unique, request)
-        if node in self._lanes:
-            return self._lanes.add(node, self._with_buffer(serve))
-        if opcode != fuse.WRITE or len(request) > _SMALL_WRITE:
-            return self._with_buffer(serve)
-        serve(self._buffer.scratch)
-        self._linger.until_readable()
-        return None
-
-    def _with_buffer(self, work: Callable[[memoryview], None]) -> Work:
-        """Leave the last request's buffer to `work`, which is called with its scratch space."""
-        buffer, self._buffer = self._buffer, self._buffers.take()
-
-        def work_and_give_back() -> None:
-            work(buffer.scratch)
-            self._buffers.give_back(buffer)
-
-        return work_and_give_back
-
-    def _queue_piece(self, unique: int, node: int, request: memoryview) -> Work | None:
-        """Answer a full piece of a write before it is written: now, or if its lane is full, in its turn."""
-        at_once = self._lanes.has_room(node)
-
-        def write(_: memoryview) -> None:
-            if not at_once:
-                self._reply(unique, 0, fuse.write_out(fuse.FULL_WRITE))
-            try:
-                self.data.write_answered(request)
-            except Exception as error:
-                self.data.note_loss(request, _errno(error))
-
-        work = self._with_buffer(write)
-        if at_once:
-            self._reply(unique, 0, fuse.write_out(fuse.FULL_WRITE))
-        return self._lanes.add(node, work)
-
-    def _serve_data(self, opcode: int, unique: int, request: memoryview, scratch: memoryview) -> None:
-        try:
-            self._reply(unique, 0, self.data.serve(opcode, request, scratch))
-        except Exception as error:
-            self._fail_data(opcode, unique, request, _errno(error))
-
-    def _fail_data(self, opcode: int, unique: int, request: memoryview, code: int) -> None:
-        self.data.note_failure(opcode, request, code)
-        self._reply(unique, code)
-
-    def _ask(
-        self, opcode: int, unique: int, node: int, request: memoryview, what: tuple[int, int, int]
-    ) -> None:
-        """Put a request aside until the worker has made its file ready."""
-        self._lanes.wait_until_empty()
-        kept = memoryview(bytes(request))
-
-        def on_reply(error: int, answer: bytes) -> None:
-            if error:
-                self._fail_data(opcode, unique, kept, error)
-            else:
-                self.data.answered(*what, answer)
-                self._serve_data(opcode, unique, kept, self._scratch)
-
-        header = fuse.IN_HEADER.pack(_BODY + fuse.IO_IN.size, fuse.READ, unique, node, 0, 0, 0, 0)
-        origin = self.data.files[what[0]].origin if what[2] == fuse.ASK_TO_WRITE else None
-        self.worker.send(bytearray(header + fuse.IO_IN.pack(*what)), on_reply, origin)
+                self._reply(unique, errno_of(error))
 
     def _pass_on(self, opcode: int, unique: int, node: int, request: memoryview) -> None:
         if opcode in _UNANSWERED:
@@ -182,7 +94,7 @@ class Relay:
             self._reply(unique, errno.ENOENT)
             return
         self._creating_in = node if opcode == fuse.CREATE else self._creating_in
-        self._lanes.wait_until_empty()
+        self._data_requests.lanes.wait_until_empty()
         if opcode == fuse.FSYNC and (lost := self.data.loss(request)):
             self._reply(unique, lost)
             return
@@ -260,7 +172,7 @@ class Relay:
         try:
             self._reply(unique, 0, entry + self.data.open(node, flags, opened, pid, origin, created=created))
         except OSError as error:
-            self._reply(unique, _errno(error))
+            self._reply(unique, errno_of(error))
             # The kernel never got this handle, so it will not release it. Odd numbers are free for us.
             header = fuse.IN_HEADER.pack(_BODY + 24, fuse.RELEASE, unique | 1, node, 0, 0, 0, 0)
             message = bytearray(
