@@ -2,7 +2,7 @@
 
 Without passthrough each byte is copied twice, to the relay and then to the hot file. The kernel sends a long
 write() in pieces, one at a time, so the two copies would take turns. It does not say which piece is the last.
-But a full piece has an odd size, so the last one is nearly always shorter. That one is answered only when all
+But a full piece has a rare size, so the last one is nearly always shorter. That one is answered only when all
 are written, and so write() still returns with its bytes in the hot file, or with the error.
 
 The rare write() that ends with a full piece is safe too. Later requests for the file's data queue behind the

@@ -47,8 +47,9 @@ _UNLINK = 10
 _LOG = re.compile(rb"\.(log|out|err|csv|jsonl)\0$|\.tfevents\.")
 WRITE_CACHE = 1
 MAX_IO = 1 << 20
-FULL_WRITE = 1_044_479
-"""The most in one WRITE. It is a prime, for lanes.py, and fits in 256 pages wherever it starts."""
+FULL_WRITE = 251 * 4096
+"""The most in one WRITE. Few writes are a multiple of it, which lanes.py counts on, and it fits in 256 pages
+even behind a header. It is whole pages, since copying is much slower once source and target drift apart."""
 ASK_TO_WRITE = 1
 WHOLE_FILE = b"\1"
 
