@@ -18,7 +18,7 @@ GROWTH = 16  # A pack is at most this fraction of what has been sent.
 MIN_PACK = 4 << 20
 MAX_PACK = 32 << 20
 MAX_CHUNKS = 512  # Bounds the transaction that commits a pack.
-LAST_PACKS = 128  # What is left goes in about this many packs, so that the link is full to the end.
+LAST_PACKS = 128  # What is left fills the window, up to this many packs, so that the link is full to the end.
 
 
 @dataclass(eq=False)
@@ -82,7 +82,8 @@ class Uploads:
             upload.needs.add(home)
         if result.retires:
             upload.retired.append(result.retires)
-        target = min(self._largest, max(FIRST_PACK, self._sent // GROWTH), max(MIN_PACK, left // LAST_PACKS))
+        share = left // min(LAST_PACKS, self._window.limit)
+        target = min(self._largest, max(FIRST_PACK, self._sent // GROWTH), max(MIN_PACK, share))
         if pack.size >= target or len(pack.chunks) >= MAX_CHUNKS:
             self.flush()
 
