@@ -1,5 +1,7 @@
 """The import, restore, prefetch and evict commands."""
 
+import threading
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -26,6 +28,8 @@ def import_(target: Target, source: Path, path: str | None, as_json: bool) -> No
 
     with target.opened(path, create=True) as (store, inside):
         check_source(store.path, source)
+        # The packer is slow to load, and attaching mostly waits for the remote.
+        threading.Thread(target=import_module, args=["ckptfs.data.write"]).start()
         inside = inside if path else bytes(Path(source.resolve().name))
         with (
             writer(store, tell, create=not store.settings.must_exist) as writing,

@@ -17,6 +17,7 @@ FIRST_PACK = (
 GROWTH = 16  # A pack is at most this fraction of what has been sent.
 MIN_PACK = 4 << 20
 MAX_PACK = 32 << 20
+AHEAD_BYTES = 256 << 20  # So many may wait in sealed packs, for a window that is about to grow.
 MAX_CHUNKS = 512  # Bounds the transaction that commits a pack.
 LAST_PACKS = 128  # What is left fills the window, up to this many packs, so that the link is full to the end.
 
@@ -42,12 +43,13 @@ class Uploads:
         self._window, self._wake = repository.uploads, wake
         self._pool = ThreadPoolExecutor(self._window.most, "put")
         self._filling = _Upload(PackBuilder(epoch), 0)
+        self._ready: deque[_Upload] = deque()
         self._flying: dict[Future[None], _Upload] = {}
         self._ended: deque[Future[None]] = deque()
         self._arrived: list[_Upload] = []  # These wait for their bases, and hold no payloads.
         self._uncommitted: dict[int, None] = {}  # by number, in order
         self._homes: dict[bytes, int] = {}  # the pack of each chunk that is not committed
-        self._sent = self._held = 0
+        self._sent = self._held = self._waiting = 0
 
     @property
     def mark(self) -> int:
@@ -62,7 +64,7 @@ class Uploads:
     @property
     def full(self) -> bool:
         over = self._held + self._filling.pack.size > self._memory - self._largest
-        return len(self._flying) >= self._window.limit or (over and bool(self._flying))
+        return self._waiting >= AHEAD_BYTES or (over and bool(self._flying))
 
     @property
     def has_news(self) -> bool:
@@ -92,12 +94,20 @@ class Uploads:
         if not pack.chunks:
             return
         pack.seal()
-        self._index.begin_pack(pack.name, pack.size)
-        future = self._pool.submit(self._repository.write_pack, pack)
-        self._flying[future], self._uncommitted[upload.number] = upload, None
+        self._ready.append(upload)
+        self._uncommitted[upload.number] = None
         self._filling = _Upload(PackBuilder(self._epoch), upload.number + 1)
         self._sent, self._held = self._sent + pack.size, self._held + pack.size
-        future.add_done_callback(self._note_end)
+        self._waiting += pack.size
+        self._send()
+
+    def _send(self) -> None:
+        while self._ready and len(self._flying) < self._window.limit:
+            pack = (upload := self._ready.popleft()).pack
+            self._waiting -= pack.size
+            self._index.begin_pack(pack.name, pack.size)
+            self._flying[future := self._pool.submit(self._repository.write_pack, pack)] = upload
+            future.add_done_callback(self._note_end)
 
     def _note_end(self, future: Future[None]) -> None:
         self._ended.append(future)
@@ -110,6 +120,7 @@ class Uploads:
             self._held -= upload.pack.size
             future.result()
             self._arrived.append(upload)
+        self._send()
         chunks: list[Chunk] = []
         for upload in sorted(self._arrived, key=lambda upload: upload.number):
             if self._uncommitted.keys().isdisjoint(upload.needs):
