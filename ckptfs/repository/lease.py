@@ -18,7 +18,6 @@ from ckptfs.errors import CkptfsError, Fenced, Held
 from ckptfs.linux.supervisor import Supervisor
 from ckptfs.remote import AlreadyExists, NotFound
 from ckptfs.repository import schema
-from ckptfs.repository.marker import FORMAT
 from ckptfs.repository.repository import Repository
 
 
@@ -57,7 +56,7 @@ class Lease:
 
     def _write(self, *, released: bool = False, exclusive: bool = False) -> None:
         body = schema.Lease(
-            format=FORMAT,
+            format=schema.EPOCH_FORMAT,
             store=self.store,
             host=socket.gethostname(),
             nonce=uuid.uuid4().hex,

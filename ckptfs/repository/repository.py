@@ -31,6 +31,7 @@ from ckptfs.remote.window import windows_of
 from ckptfs.repository import keys, marker, packs, schema, snapshots
 from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.lookahead import Lookahead
+from ckptfs.repository.marker import Marker
 from ckptfs.repository.packs import PackBuilder
 from ckptfs.repository.snapshots import Record, Segment, Snapshot
 
@@ -44,6 +45,7 @@ class Repository:
         self._remote = remote
         self.url = remote.url
         self.uploads, self.downloads = windows_of(remote.url)
+        self._is_upgraded = False
 
     @classmethod
     def open(
@@ -73,7 +75,7 @@ class Repository:
     def read_volume(self) -> str | None:
         """Return the id of the volume, or None if the remote is empty."""
         with suppress(NotFound):
-            return marker.decode(self._remote.get(keys.MARKER), f"{self.url}/{keys.MARKER}")
+            return self._read_marker().volume
         key = next((each.key for each in self._remote.list() if not keys.may_precede_marker(each.key)), None)
         if key == keys.MARKER:  # Another node has just created the volume.
             return self.read_volume()
@@ -88,17 +90,33 @@ class Repository:
         """Put a marker in an empty remote, and return the id of the volume that is then in it."""
         volume = volume or uuid.uuid4().hex
         try:
-            self._remote.put(keys.MARKER, marker.encode(volume), exclusive=True)
+            self._remote.put(keys.MARKER, marker.encode(Marker(volume)), exclusive=True)
         except AlreadyExists:
             return self.read_volume() or volume
         return volume
 
     def is_marker_intact(self, volume: str) -> bool:
         """Say whether the marker has exactly this volume's bytes. Raise NotFound if there is none."""
-        return self._remote.get(keys.MARKER) == marker.encode(volume)
+        data = self._remote.get(keys.MARKER)
+        with suppress(Damaged):
+            found = marker.decode(data, f"{self.url}/{keys.MARKER}")
+            return data == marker.encode(found._replace(volume=volume))
+        return False
 
-    def replace_marker(self, volume: str) -> None:
-        self._remote.put(keys.MARKER, marker.encode(volume))
+    def outdated_marker(self) -> Marker | None:
+        """Return the marker if it lacks something that this ckptfs writes. A damaged one is for `verify`."""
+        with suppress(Damaged):
+            if not self._is_upgraded and (found := self._read_marker()) != found.upgraded():
+                return found
+        return None
+
+    def replace_marker(self, new: Marker) -> None:
+        self._remote.put(keys.MARKER, marker.encode(new))
+
+    def _read_marker(self) -> Marker:
+        found = marker.decode(self._remote.get(keys.MARKER), f"{self.url}/{keys.MARKER}")
+        self._is_upgraded = found == found.upgraded()
+        return found
 
     # Epochs.
 

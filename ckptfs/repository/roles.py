@@ -12,7 +12,7 @@ from ckptfs.progress import Notify
 from ckptfs.remote import NotFound
 from ckptfs.repository import schema
 from ckptfs.repository.keys import MARKER, epoch_in
-from ckptfs.repository.marker import FORMAT, Unmarked
+from ckptfs.repository.marker import Unmarked
 from ckptfs.repository.repository import Repository
 
 PROMOTION_GAP = 10_000
@@ -38,7 +38,7 @@ def replica_role(repository: Repository) -> Role | None:
 
 
 def write_role(repository: Repository, role: Role, *, exclusive: bool = True) -> None:
-    body = schema.ReplicaRole(format=FORMAT, volume=role.volume, replica_of=role.primary)
+    body = schema.ReplicaRole(format=schema.EPOCH_FORMAT, volume=role.volume, replica_of=role.primary)
     repository.write_epoch(role.epoch, body, exclusive=exclusive)
 
 

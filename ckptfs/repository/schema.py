@@ -139,10 +139,21 @@ def to_json(record: Struct) -> str:
     return json.dumps(asdict(record))
 
 
-class Marker(Struct):
+class MarkerHead(Struct):
+    """All of format 1's marker. Every later format must keep it, so that 0.1.0 asks for an upgrade."""
+
     format: Any
     volume: str
     crc32: str | None = None
+
+
+class Marker(MarkerHead):
+    features: list[str] = field(default_factory=list)
+    features_crc32: str | None = None
+    """Tells a damaged name from that of a newer feature."""
+
+
+EPOCH_FORMAT = 1
 
 
 class Lease(Struct, kw_only=True):

@@ -15,7 +15,7 @@ from msgspec.structs import asdict, replace
 from ckptfs.errors import Damaged
 from ckptfs.repository import schema
 from ckptfs.repository.keys import COPY, both_copies
-from ckptfs.repository.marker import FORMAT, check_format
+from ckptfs.repository.marker import FORMAT, WRITTEN, check_features, check_format
 
 T = TypeVar("T")
 
@@ -61,8 +61,12 @@ class Snapshot(NamedTuple):
 
 
 def encode_object(key: str, value: object) -> bytes:
-    """Compress a snapshot or a part. The checksum covers the key, so no object can pass for another."""
-    body = _MAGIC + bytes([FORMAT]) + zstandard.compress(msgpack.encode(value), 3)
+    """Compress a snapshot or a part. The checksum covers the key, so no object can pass for another.
+
+    It repeats the marker's features, for a reader that is already running or finds the marker damaged.
+    """
+    head = _MAGIC + bytes([FORMAT]) + ",".join(sorted(WRITTEN)).encode() + b"\n"
+    body = head + zstandard.compress(msgpack.encode(value), 3)
     return body + blake3(key.encode() + body).digest()
 
 
@@ -75,10 +79,14 @@ def decode_object(url: str, key: str, data: bytes, kind: type[T]) -> T:
     if not body.startswith(_MAGIC) or blake3(key.removesuffix(COPY).encode() + body).digest() != data[-32:]:
         raise Damaged(f"{url}/{key} is damaged. Run `ckptfs verify --repair` where the volume is mounted.")
     check_format(body[head], f"{url}/{key}")
+    frame = body[head + 1 :]
+    if body[head] > 1:
+        features, _, frame = frame.partition(b"\n")
+        check_features(features.decode(errors="replace").split(","), f"{url}/{key}")
     try:
-        if not 0 <= zstandard.frame_content_size(body[head + 1 :]) <= _MAX_BYTES:
+        if not 0 <= zstandard.frame_content_size(frame) <= _MAX_BYTES:
             raise ValueError("too large")
-        return msgpack.decode(zstandard.decompress(body[head + 1 :]), type=kind)
+        return msgpack.decode(zstandard.decompress(frame), type=kind)
     except ValidationError:
         raise
     except (ValueError, zstandard.ZstdError) as error:

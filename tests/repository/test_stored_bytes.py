@@ -1,7 +1,8 @@
 """Every kind of record and object has the bytes that ckptfs 0.1.0 gave it.
 
 stored_bytes.json holds, in hex, what that release wrote for the values below. Only the lineage record, which
-0.1.0 ignores, is newer. Never record the file again.
+0.1.0 ignores, is newer. Format 2 adds features to the marker and to the head of a snapshot or part. Never
+record the file again.
 """
 
 import json
@@ -17,6 +18,7 @@ from ckptfs.remote import RemoteSpec
 from ckptfs.repository import lease, lineage, packs, records, roles
 from ckptfs.repository.chunks import Chunk, Extent
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
+from ckptfs.repository.marker import WRITTEN, Marker
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Segment, Snapshot
 from ckptfs_accel import Codec
@@ -125,8 +127,10 @@ def test_pack(repository, tmp_path):
 
 
 def uncompressed(data):
-    """The magic, the format and the content. Another release of zstd may compress to other bytes."""
-    return data[:9], zstandard.decompress(data[9:-32])
+    """The content, in either format. Another release of zstd may compress to other bytes."""
+    head = b"ckptfs-m\x01" if data[8] == 1 else b"ckptfs-m\x02" + ",".join(sorted(WRITTEN)).encode() + b"\n"
+    assert data.startswith(head)
+    return zstandard.decompress(data[len(head) : -32])
 
 
 def test_snapshot(repository, tmp_path):
@@ -146,9 +150,13 @@ def test_segment(repository, tmp_path):
 
 
 def test_marker(repository, tmp_path):
-    repository.create_volume("v" * 32)
-    assert (tmp_path / "ckptfs.json").read_bytes() == stored("marker")
-    assert repository.read_volume() == "v" * 32
+    (tmp_path / "ckptfs.json").write_bytes(stored("marker"))
+    assert repository.read_volume() == "v" * 32 and repository.is_marker_intact("v" * 32)
+    repository.replace_marker(Marker("v", frozenset({"verdicts"})))
+    assert (tmp_path / "ckptfs.json").read_text() == (
+        '{"format": 2, "volume": "v", "crc32": "4461e29c", '
+        '"features": ["verdicts"], "features_crc32": "b4cb0073"}'
+    )
 
 
 def test_lease(repository, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 To add one, write a module here with a `ChunkCodec` that has an unused number, and list it below. Reading,
 verify, gc and the count of savings need nothing else. To write chunks with it, choose it in
 ckptfs_accel/plan.py if it is native, or else in data/write/stages.py. An older ckptfs takes a chunk of an
-unknown codec for damage, so a new codec also needs a new format (marker.FORMAT).
+unknown codec for damage, so a new codec also needs a new feature (marker.WRITTEN).
 """
 
 from ckptfs.repository.chunks import Chunk

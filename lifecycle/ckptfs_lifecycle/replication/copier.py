@@ -104,7 +104,7 @@ class Copier:
             raise
 
     def _ensure_replica(self, goal: Goal) -> None:
-        """Make an empty remote a replica. Refuse one that is anything else."""
+        """Make an empty remote a replica, and upgrade an old one. Refuse one that is anything else."""
         repository, volume = self._fail_fast, goal.snapshot.volume
         if self._present is None or not roles.newest_epoch(repository):
             self._present, found = None, roles.identify(repository, lambda _: None)
@@ -115,6 +115,8 @@ class Copier:
             self._require_ours(repository, goal)
             with suppress(Damaged):  # `verify --repair` repairs a damaged marker.
                 self._replica.create_volume(volume)
+            if old := self._replica.outdated_marker():
+                self._replica.replace_marker(old.upgraded())
         else:
             self._require_ours(repository, goal)
 

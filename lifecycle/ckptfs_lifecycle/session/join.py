@@ -16,6 +16,7 @@ from ckptfs_lifecycle.cluster.member import Member
 from ckptfs_lifecycle.heal.peers import await_heartbeats
 from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.session.recovery import sweep_hot_files
+from ckptfs_lifecycle.session.upgrade import upgrade
 from ckptfs_lifecycle.session.writer_session import WriterSession
 
 
@@ -81,6 +82,7 @@ def _peers_have_lease(store: Store, tell: Notify) -> bool:
         with suppress(Unreachable):
             if not problem and (lease := recorded_lease(store)):
                 lease.check()
+                upgrade(lease, tell)  # The epoch may be that of older nodes, which have died.
     except Fenced as error:
         problem = Fenced(f"{error} Do that on every node before any mounts again.")
     if problem:

@@ -9,6 +9,7 @@ One process claims the lease and records its epoch in the catalog. The mover, co
 the other nodes of a cluster each resume that epoch in a session of their own.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -31,6 +32,9 @@ from ckptfs_lifecycle.publish.change_set import ChangeSet
 from ckptfs_lifecycle.publish.commit import commit
 from ckptfs_lifecycle.replication.promotion import claim_as_set, promote
 from ckptfs_lifecycle.session import attach
+from ckptfs_lifecycle.session.upgrade import upgrade
+
+log = logging.getLogger(__name__)
 
 
 class SessionState(Enum):
@@ -66,6 +70,7 @@ class WriterSession:
             self._become_writer(
                 lambda: self._take_lease(repository, tell, wait=wait),
                 lambda: attach.catch_up(self._store, repository, tell, repairing=repairing),
+                tell,
             )
 
     def _claim_late(self) -> None:
@@ -93,16 +98,21 @@ class WriterSession:
             confirm_packs(store, repository, again=True)
             raise
         self._become_writer(
-            lambda: claim(repository, store.id, store.settings.lease_time, wait=lambda _: None), check_remote
+            lambda: claim(repository, store.id, store.settings.lease_time, wait=lambda _: None),
+            check_remote,
+            log.warning,
         )
 
-    def _become_writer(self, take_lease: Callable[[], Lease], check_remote: Callable[[], None]) -> None:
+    def _become_writer(
+        self, take_lease: Callable[[], Lease], check_remote: Callable[[], None], tell: Notify
+    ) -> None:
         """Take the lease, check the remote now that no other writer can change it, and only then write."""
         self.state = SessionState.CLAIMING
         try:
             self._lease = take_lease()
             with renewed(self._lease):
                 check_remote()
+                upgrade(self._lease, tell)
                 self._begin_epoch(self._lease)
         except BaseException:
             self.state = SessionState.READER

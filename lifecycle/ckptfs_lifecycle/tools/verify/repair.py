@@ -8,6 +8,7 @@ from ckptfs.data.write import Source
 from ckptfs.remote import Buffer
 from ckptfs.repository import packs
 from ckptfs.repository.chunks import Place
+from ckptfs.repository.marker import Marker
 from ckptfs.repository.repository import Repository
 from ckptfs.store.inspector import Inspector
 from ckptfs.store.remotes import RETRY_TIMEOUT, specs_in_use
@@ -26,7 +27,7 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
     repositories = {spec.url: Repository.open(spec, retry_timeout=RETRY_TIMEOUT) for spec in specs}
     for problem in found.problems:
         if problem.kind == "marker":
-            repositories[problem.place].replace_marker(catalog.volume_id())
+            repositories[problem.place].replace_marker(Marker(catalog.volume_id()))
     with closing(Inspector(store, list(repositories.values()))) as inspector:
         for name in sorted({problem.key for problem in found.problems if problem.kind == "pack"}):
             bad = [repositories[p.place] for p in found.problems if p.key == name]
