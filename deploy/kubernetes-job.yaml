@@ -2,6 +2,7 @@
 # gets SIGTERM only after it. Build `trainer` with deploy/Dockerfile on top of your training image, and:
 #   kubectl create secret generic ckptfs --from-literal=CKPTFS_REMOTE=s3://team/run7 \
 #     --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
+#   kubectl create configmap ckptfs --from-literal=config.toml='tier = "gold"'
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -23,6 +24,8 @@ spec:
           restartPolicy: Always
           # Add --must-exist once the volume is there, so that a wrong remote cannot start the run afresh.
           command: [ckptfs, mount, /ckptfs/mount, --store, /store/ckptfs, --foreground, --allow-other]
+          # The rules say which checkpoints stay. Without them, the policy in the file or the volume applies.
+          args: [--config=/etc/ckptfs/config.toml, --keep-last=3, --keep-daily=7]
           envFrom:
             - secretRef: {name: ckptfs}
           securityContext:
@@ -37,6 +40,7 @@ spec:
           volumeMounts:
             - {name: shared, mountPath: /ckptfs, mountPropagation: Bidirectional}
             - {name: store, mountPath: /store}
+            - {name: config, mountPath: /etc/ckptfs, readOnly: true}
       containers:
         - name: trainer
           image: trainer
@@ -66,5 +70,6 @@ spec:
         # Data loaders and NCCL need more than the 64 MiB that a container gets.
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
         - {name: shared, emptyDir: {}}
+        - {name: config, configMap: {name: ckptfs}}
         # On the node's disk. It should hold three checkpoints.
         - {name: store, emptyDir: {}}

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # A one-node job that survives preemption, its time limit and a lost node. It needs no root.
 #
-#   sbatch slurm-job.sh s3://team/run7 python train.py --output-dir '{}/llama'
+#   sbatch slurm-job.sh s3://team/run7 --keep-last 3 --config ~/ckptfs.toml -- python train.py --output-dir '{}/llama'
 #
-# {} stands for the mount. The job should save and exit when it gets SIGTERM; one that just dies
-# resumes from its last whole checkpoint.
+# The options before -- go to `ckptfs run`, and may be left out. {} stands for the mount. The job should
+# save and exit when it gets SIGTERM; one that just dies resumes from its last whole checkpoint.
 #
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
@@ -14,12 +14,21 @@
 #SBATCH --signal=B:USR1@600
 set -euo pipefail
 
-if [ $# -lt 2 ]; then
-    echo "usage: sbatch slurm-job.sh REMOTE COMMAND..." >&2
+usage() {
+    echo "usage: sbatch slurm-job.sh REMOTE [OPTION... --] COMMAND..." >&2
     exit 2
-fi
-remote=$1
+}
+[ $# -ge 2 ] || usage
+options=(--remote "$1")
 shift
+if [[ $1 == -* ]]; then
+    while [ $# -gt 0 ] && [ "$1" != -- ]; do
+        options+=("$1")
+        shift
+    done
+    [ $# -ge 2 ] || usage
+    shift
+fi
 
 # The node's own disk. The path is the same in every attempt, since frameworks record it in checkpoints.
 top=${LOCAL_SCRATCH:-/tmp}/ckptfs-$(id -u)-$SLURM_JOB_ID
@@ -30,7 +39,7 @@ if [ -L "$top" ] || [ ! -O "$top" ]; then
 fi
 mount=$top/mount
 
-options=(--store "$top/store" --remote "$remote")
+options+=(--store "$top/store")
 if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then
     options+=(--must-exist)
 fi

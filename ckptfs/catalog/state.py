@@ -93,6 +93,8 @@ COLLECTED = Key[dict[str, Any] | None]("collected", None)
 """What the last gc saw, and when another could free more."""
 SWEPT_AT = Key[float | None]("swept_at", None, topic=Topic.REPLICAS_DUE)
 DELETES_DENIED = Key[bool]("deletes_denied", False)
+WANTED_SAVE = Key[int]("wanted_save", 0)
+"""A generation to upload although its job has deleted it, because a policy would keep it."""
 
 # Checkpoints and their history.
 SOUND = Key[tuple[object, list[int]]]("sound", (None, []))

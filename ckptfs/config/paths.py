@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from ckptfs.errors import UsageError
 from ckptfs.remote.spec import normal_url
@@ -23,6 +24,14 @@ def check_path(name: str, given: str | os.PathLike[str]) -> None:
             f"{name} must be a path, and is a URL. Only a remote can be a URL, as in --remote s3://a/b. "
             "Give a path, with ./ before it if its first name ends in a colon."
         )
+
+
+def named_config(flags: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Path | None:
+    """Return the file that `--config` or CKPTFS_CONFIG names in place of the store's config.toml."""
+    if not (given := str(flags.get("config") or environ.get("CKPTFS_CONFIG", "").strip())):
+        return None
+    check_path("--config" if flags.get("config") else "CKPTFS_CONFIG", given)
+    return Path(os.path.abspath(os.path.expanduser(given)))
 
 
 def given_remote(url: str, tell: Callable[[str], None]) -> str:

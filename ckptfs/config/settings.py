@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from ckptfs.catalog.address import check_url
 from ckptfs.config import monitor_values, retention
+from ckptfs.config.paths import named_config
 from ckptfs.config.retention import Policy, make_policy
 from ckptfs.config.toml_file import checked_keys, read_config
 from ckptfs.errors import UsageError
@@ -33,6 +34,17 @@ class CustomLayout:
     marker: str | None = None
     path: str = "*"
     """A glob for the runs that it applies to."""
+
+
+Source = Literal["flag", "variable", "file", "volume"]
+
+
+class Origin(NamedTuple):
+    """A value as it was written, and where. Each remote, policy and layout has its own."""
+
+    name: str
+    written: Any
+    source: Source
 
 
 def _setting(default: T, parse: Parser) -> T:
@@ -70,6 +82,8 @@ class Settings:
     retention: tuple[Policy, ...] = ()
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The names of the settings that came from a flag, a variable or the file."""
+    origins: tuple[Origin, ...] = field(default=(), compare=False, repr=False)
+    """Of several with one name, the first has precedence."""
 
     catalog: str | None = field(default=None, repr=False, metadata={"parse": check_url})
     hot_size: int | None = _setting(None, _limit)
@@ -121,25 +135,49 @@ _PARSERS: dict[str, Parser] = {
 
 
 def load_settings(
-    config_path: Path, flags: Mapping[str, object], environ: Mapping[str, str] = os.environ
+    config_path: Path,
+    flags: Mapping[str, object],
+    environ: Mapping[str, str] = os.environ,
+    *,
+    is_copy: bool = False,
 ) -> Settings:
-    """Merge flags, variables and the file. A flag that is None, () or no setting is ignored."""
-    values = parse_named(str(config_path), lambda _: _from_file(config_path), None)
+    """Merge flags, variables and the file. A flag that is None, () or no setting is ignored.
+
+    A file that `--config` names takes the place of `config_path`, unless that `is_copy` of it.
+    """
+    named = named_config(flags, environ)
+    path = named if named and not is_copy else config_path
+    values, in_file = parse_named(
+        str(path),
+        lambda _: parse_table(read_config(path, required=path == named), named or path, "file"),
+        None,
+    )
+    origins: list[Origin] = []
+    if isinstance(rules := flags.get("retention"), dict):
+        values["retention"] = (make_policy(rules), *values["retention"])
+        origins.append(Origin("retention", rules, "flag"))
     parsers = _PARSERS | {"remote": partial(_named_remotes, values["remote"])}
     flags = {"remote": flags.get("remotes"), **flags}
     for name, parse in parsers.items():
         variable = f"CKPTFS_{name.upper()}"
         if flags.get(name) not in (None, (), []):
             values[name] = parse_named(f"--{name.replace('_', '-')}", parse, flags[name])
+            origins.append(Origin(name, flags[name], "flag"))
         elif text := environ.get(variable, "").strip():
             value = re.split(r"\s*[,\n]\s*", text.strip(",")) if name == "remote" else text
             values[name] = parse_named(variable, parse, value)
-    return Settings(remotes=values.pop("remote"), given=frozenset(values), **values)
+            origins.append(Origin(name, value, "variable"))
+    return Settings(
+        remotes=values.pop("remote"), given=frozenset(values), origins=(*origins, *in_file), **values
+    )
 
 
-def _from_file(path: Path) -> dict[str, Any]:
-    """Read and check the whole file, even the values that a flag will override."""
-    table = checked_keys(read_config(path), [*_PARSERS, "remote", "layout", "retention"])
+def parse_table(
+    table: Mapping[str, object], path: Path, source: Source
+) -> tuple[dict[str, Any], list[Origin]]:
+    """Check all that the file at `path` has, even the values that a flag will override."""
+    table = checked_keys(dict(table), [*_PARSERS, "remote", "layout", "retention"])
+    origins: list[Origin] = []
 
     def each(key: str, known: Collection[str], build: Callable[[dict[str, object]], T]) -> tuple[T, ...]:
         def parse(entry: object) -> T:
@@ -147,7 +185,8 @@ def _from_file(path: Path) -> dict[str, Any]:
                 entry = {"url": entry}
             if not isinstance(entry, dict):
                 raise UsageError(f"It is not a table. Start it with the line [[{key}]].")
-            return build(checked_keys(entry, known, top=_PARSERS))
+            origins.append(Origin(key, checked_keys(entry, known, top=_PARSERS), source))
+            return build(dict(origins[-1].written))
 
         entries = enumerate(_listed(table.pop(key, [])), 1)
         return tuple(parse_named(f"{key} {number}", parse, entry) for number, entry in entries)
@@ -160,7 +199,7 @@ def _from_file(path: Path) -> dict[str, Any]:
     values |= {name: parse_named(name, _PARSERS[name], value) for name, value in table.items()}
     if values.get("takeover"):
         raise UsageError("takeover here would make every mount fence the live writer. Pass --takeover once.")
-    return values
+    return values, origins + [Origin(name, value, source) for name, value in table.items()]
 
 
 def _keys(kind: type) -> list[str]:

@@ -13,12 +13,16 @@ MAX_BYTES = 1 << 20
 _ALIASES = {"remotes": "remote", "layouts": "layout"}
 
 
-def read_config(path: Path) -> dict[str, object]:
-    """Return the file's top-level table, which is empty if there is no file."""
+def read_config(path: Path, *, required: bool = False) -> dict[str, object]:
+    """Return the file's top-level table, which is empty if there is no file and it is not `required`."""
     try:
+        if path.is_fifo():
+            raise UsageError("It is a pipe, and settings are read more than once. Save them in a file.")
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
+        if required:
+            raise UsageError("There is no such file. Check the path.") from None
         return {}
     except OSError as error:
         raise UsageError(f"It cannot be read: {error.strerror}. Check its owner and mode.") from None

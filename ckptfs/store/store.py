@@ -10,6 +10,7 @@ from typing import Self
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.locks import Lock, is_held, store_lock
 from ckptfs.catalog.state import REMOTES, STORE_ID
+from ckptfs.config.paths import named_config
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import UsageError
 from ckptfs.linux import mounttable
@@ -33,6 +34,8 @@ _SHARED_FILE_SYSTEMS = {
     "afs",
 }
 _OWN_NAMES = ("catalog.", "config.toml", "lost+found")
+MOUNTED_CONFIG = "config.mounted"
+"""The configuration as the mount last found it valid, so that a mistake in it cannot stop a restart."""
 
 
 def is_store(path: Path) -> bool:
@@ -72,9 +75,10 @@ class Store:
         self.path = path
         self.flags = {name: value for name, value in (flags or {}).items() if name != "catalog"}
         """The flags that are safe to show and to pass on, so not the catalog's URL with its password."""
-        self.config_path = path / "config.toml"
+        if named := named_config(self.flags):
+            self.flags["config"] = str(named)
         self.log_path = path / "ckptfs.log"
-        self.settings: Settings = load_settings(config or self.config_path, flags or {})
+        self.settings: Settings = load_settings(config or self.config_path, flags or {}, is_copy=bool(config))
         check_place(path)
         if create:
             path.mkdir(parents=True, exist_ok=True)
@@ -105,6 +109,10 @@ class Store:
                 "To move it to this one, mount it."
             )
         self.hot_files = HotFiles(path, self.catalog)
+
+    @property
+    def config_path(self) -> Path:
+        return named_config(self.flags, {}) or self.path / "config.toml"
 
     def _find_membership(self, *, served: bool) -> Membership | None:
         """Return the shared catalog to use, if any. A mounted store keeps its own, whatever is asked for."""

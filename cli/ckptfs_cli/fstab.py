@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from ckptfs.config import retention
 from ckptfs.config.paths import check_path, given_remote
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import CkptfsError, UsageError
@@ -17,7 +18,10 @@ from ckptfs_cli.output import tell
 from ckptfs_lifecycle.session import stores
 
 _SWITCHES = {field.name for field in fields(Settings) if field.metadata and isinstance(field.default, bool)}
-_KNOWN = {"remote", *(field.name for field in fields(Settings) if field.metadata)} - {"foreground"}
+_RULES = retention.PARSERS.keys() - {"path"}
+_KNOWN = {"remote", "config", *_RULES, *(field.name for field in fields(Settings) if field.metadata)} - {
+    "foreground"
+}
 _FOR_MOUNT_ITSELF = {"defaults", "auto", "noauto", "nofail", "_netdev", "comment", "nouser"}
 _ALWAYS_ON = {"rw", "nodev", "nosuid", "noatime", "exec", "async", "default_permissions"}
 
@@ -25,7 +29,7 @@ _ALWAYS_ON = {"rw", "nodev", "nosuid", "noatime", "exec", "async", "default_perm
 def flags_from(options: str, *, sloppy: bool = False) -> dict[str, object]:
     """Parse settings from fstab's fourth field. An option that would have no effect is refused."""
     flags: dict[str, object] = {}
-    remotes = []
+    remotes, rules = [], {}
     for option in filter(None, options.split(",")):
         key, has_value, value = option.partition("=")
         name = "read_only" if key == "ro" else key.replace("-", "_")
@@ -39,9 +43,11 @@ def flags_from(options: str, *, sloppy: bool = False) -> dict[str, object]:
             raise UsageError(f"The mount option {key} has no value. Write {key}=VALUE.")
         if name == "remote":
             remotes.append(value)
+        elif name in _RULES:
+            rules[name] = value
         else:
             flags[name] = value or True
-    return flags | ({"remote": remotes} if remotes else {})
+    return flags | ({"remote": remotes} if remotes else {}) | ({"retention": rules} if rules else {})
 
 
 @click.command("mount.fuse.ckptfs")

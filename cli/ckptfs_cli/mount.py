@@ -7,7 +7,7 @@ import click
 from ckptfs.errors import UsageError
 from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
-from ckptfs_cli import options
+from ckptfs_cli import options, retention
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import progress_bar, tell
 from ckptfs_lifecycle.session import stores
@@ -27,13 +27,19 @@ _MOUNT_OPTIONS = {
 
 @click.command()
 @click.argument("directory", metavar="DIR")
+@retention.rule_options
 @options.with_target(**_MOUNT_OPTIONS, foreground="Stay in the foreground and log to standard error.")
-def mount(target: Target, directory: str) -> None:
+def mount(target: Target, directory: str, **rules: str | None) -> None:
     """Mount a volume, creating it if it is new.
 
     Example: ckptfs mount /mnt/ckpt --store /nvme/ckptfs --remote s3://team/run7
     """
-    mount_volume(directory, target.store, target.flags)
+    mount_volume(directory, target.store, _with_rules(target, rules))
+
+
+def _with_rules(target: Target, rules: dict[str, str | None]) -> dict[str, object]:
+    given = {name: value for name, value in rules.items() if value is not None}
+    return target.flags | ({"retention": given} if given else {})
 
 
 def mount_volume(directory: str, given_store: str | None, flags: dict[str, object]) -> None:
@@ -50,11 +56,12 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
 @click.command()
 @click.argument("directory", metavar="DIR")
 @click.argument("command", metavar="-- CMD...", nargs=-1, required=True)
+@retention.rule_options
 @options.with_target(
     **_MOUNT_OPTIONS,
     drain_timeout="How long the last sync may take. By default, until it has stalled for 10min.",
 )
-def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
+def run(target: Target, directory: str, command: tuple[str, ...], **rules: str | None) -> None:
     """Mount, set broken checkpoints aside, run a job, wait for uploads and unmount.
 
     Example: ckptfs run /mnt/ckpt --remote s3://team/run7 -- python train.py --out /mnt/ckpt
@@ -64,7 +71,7 @@ def run(target: Target, directory: str, command: tuple[str, ...]) -> None:
     place = stores.absolute(directory)
     store_path = stores.store_for_mount(place, target.store)
     with progress_bar("Syncing") as progress:
-        sys.exit(job.run_job(store_path, target.flags, place, command, tell, progress))
+        sys.exit(job.run_job(store_path, _with_rules(target, rules), place, command, tell, progress))
 
 
 @click.command()

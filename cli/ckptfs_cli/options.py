@@ -12,8 +12,8 @@ import click
 from click.core import ParameterSource
 
 from ckptfs.catalog.state import SNAPSHOT
-from ckptfs.config.paths import given_remote
-from ckptfs.config.settings import Settings
+from ckptfs.config.paths import given_remote, named_config
+from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.remote.spec import normal_url
 from ckptfs.store.store import Store
@@ -48,7 +48,7 @@ class Target:
     store: str | None
     flags: dict[str, object]
     default_remote: str | None = None
-    """The remote in CKPTFS_REMOTE. If this node has it mounted, commands use that mount's store."""
+    """The remote in CKPTFS_REMOTE or `--config`. If this node has it mounted, commands use that store."""
     store_is_default: bool = False
     """The store is from CKPTFS_STORE, so the mount that contains a given path takes precedence."""
 
@@ -116,17 +116,21 @@ def _setting(name: str, help: str | None) -> Decorator:
 
 
 def with_target(**shown: str) -> Decorator:
-    """Give a command `--store`, `--remote` and every setting, as one first argument.
+    """Give a command `--store`, `--remote`, `--config` and every setting, as one first argument.
 
     Only the settings named here, with their help, appear in `--help`.
     """
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
-        def wrapper(store: str | None, remote: tuple[str, ...], **given: Any) -> Any:
+        def wrapper(store: str | None, remote: tuple[str, ...], config: str | None, **given: Any) -> Any:
             flags = {name: value for name in _SETTINGS if (value := given.pop(name)) is not None}
             from_environment = os.environ.get("CKPTFS_REMOTE", "").replace("\n", ",").split(",")
-            if urls := remote or [url for url in from_environment if url.strip()]:
+            urls = remote or [url for url in from_environment if url.strip()]
+            if file := named_config({"config": config}):
+                flags["config"] = str(file)
+                urls = urls or [spec.url for spec in load_settings(file, flags).remotes]
+            if urls:
                 flags["remote"] = [given_remote(url, tell) for url in urls]
             if catalog := os.environ.get("CKPTFS_CATALOG", "").strip():
                 flags.setdefault("catalog", catalog)
@@ -141,6 +145,7 @@ def with_target(**shown: str) -> Decorator:
             click.option(
                 "--remote", metavar="URL", multiple=True, help="s3://bucket/prefix, or a directory."
             ),
+            click.option("--config", metavar="FILE", help="Settings, in place of the store's config.toml."),
             *(_setting(name, shown.get(name)) for name in {**shown, **_SETTINGS}),
         ]
         decorated: Callable[..., Any] = wrapper

@@ -10,7 +10,18 @@ from click.shell_completion import CompletionItem, get_completion_class
 from ckptfs.config.paths import check_path
 from ckptfs_cli.output import print_document
 
-_PATHS = {"directory", "path", "run", "source", "destination", "store", "remote", "scratch", "output"}
+_PATHS = {
+    "directory",
+    "path",
+    "run",
+    "source",
+    "destination",
+    "store",
+    "remote",
+    "scratch",
+    "output",
+    "config",
+}
 
 
 @click.command()

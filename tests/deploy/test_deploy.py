@@ -20,6 +20,7 @@ from ckptfs.linux import mounttable
 from ckptfs.text.units import parse_size
 from ckptfs_api import open_volume
 from ckptfs_cli.fstab import flags_from
+from ckptfs_cli.main import cli
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 PATH = f"{Path(CKPTFS).parent}:{DEPLOY}:{os.environ['PATH']}"
@@ -90,6 +91,10 @@ def test_fstab_options():
         "remote": ["s3://a/b", "/nfs"],
         "must_exist": True,
         "passthrough": "no",
+    }
+    assert flags_from("config=/etc/a.toml,keep-last=3") == {
+        "config": "/etc/a.toml",
+        "retention": {"keep_last": "3"},
     }
     for refused in ("noexec", "foreground", "remote", "remote=", "hot_size"):
         with pytest.raises(UsageError):
@@ -164,19 +169,21 @@ def test_the_slurm_script_saves_requeues_and_resumes_elsewhere(new_node, tmp_pat
         (tools / name).write_text(f"#!/bin/sh\n{text}\n")
         (tools / name).chmod(0o755)
 
-    def attempt(number, remote, **env):
+    def attempt(number, remote, *options, **env):
         node = new_node()
         top = node.dir.parent / f"ckptfs-{os.getuid()}-42"
         env |= {"LOCAL_SCRATCH": str(node.dir.parent), "PATH": f"{tools}:{PATH}"}
         env |= {"SLURM_JOB_ID": "42", "SLURM_RESTART_COUNT": str(number)}
         node.dir, node.store = top / "mount", top / "store"
-        command = [DEPLOY / "slurm-job.sh", remote, "sh", "-c", SAVES_ON_TERM, "sh", "{}"]
+        command = [DEPLOY / "slurm-job.sh", remote, *options, "sh", "-c", SAVES_ON_TERM, "sh", "{}"]
         return subprocess.Popen(
             command, cwd=tmp_path, env=os.environ | env, stdout=subprocess.PIPE, text=True
         )
 
-    first = attempt(0, tmp_path / "remote")
+    (tmp_path / "ckptfs.toml").write_text('grace = "6h"')
+    first = attempt(0, tmp_path / "remote", "--keep-last", "3", "--config", "ckptfs.toml", "--")
     eventually((tmp_path / "started").exists)
+    assert "6h" in next(tmp_path.glob("node0/*/store/config.mounted")).read_text()
     first.send_signal(signal.SIGUSR1)
     assert first.communicate(timeout=60)[0] == "" and first.returncode == 0
     second = attempt(1, tmp_path / "remote")
@@ -185,6 +192,17 @@ def test_the_slurm_script_saves_requeues_and_resumes_elsewhere(new_node, tmp_pat
     emptied = attempt(2, tools / "gone", PREEMPTED_AT="2026-01-01T00:00:00")
     assert emptied.communicate(timeout=60)[0] == "" and emptied.returncode == 3
     assert (tmp_path / "scontrol.log").read_text() == "requeue 42\n" * 2
+
+
+def test_the_sidecar_has_its_config_and_a_policy():
+    pod = yaml.safe_load((DEPLOY / "kubernetes-job.yaml").read_text())["spec"]["template"]["spec"]
+    (sidecar,) = pod["initContainers"]
+    given = cli.commands["mount"].make_context("mount", sidecar["command"][2:] + sidecar["args"]).params
+    names = {mount["mountPath"]: mount["name"] for mount in sidecar["volumeMounts"]}
+    assert given["keep_last"] == "3"
+    assert any(
+        v["name"] == names[os.path.dirname(given["config"])] and v["configMap"] for v in pod["volumes"]
+    )
 
 
 def test_containers_have_shared_memory_for_data_loaders():

@@ -41,6 +41,11 @@ class Room(NamedTuple):
         return max(0, size + self.reserve - self.free)
 
     @property
+    def over_share(self) -> int:
+        """The bytes to free so that the hot files take no more of the disk than they leave free."""
+        return max(0, self.used - self.free) // 2
+
+    @property
     def over_hot_size(self) -> bool:
         return self.hot_size is not None and self.used >= max(1, self.hot_size)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from ckptfs.catalog.changes import GENERATION, Change
+from ckptfs.catalog.state import WANTED_SAVE
 from ckptfs.model import Entry, Inode, join, lineage, split, within
 from ckptfs.repository import records
 from ckptfs.repository.generation import Generation, State
@@ -259,6 +260,7 @@ class _Builder:
             wanted = generation.state is not State.DELETED or generation.info.pinned
             if (
                 wanted
+                or generation.id == catalog.get(WANTED_SAVE)
                 or ranking.health(catalog, generation).stored
                 or generation.id in last_good(generation.run)
             ):

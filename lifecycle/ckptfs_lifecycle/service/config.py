@@ -4,17 +4,16 @@ import logging
 import os
 from dataclasses import replace
 
-from ckptfs.config.settings import load_settings
+from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import UsageError
 from ckptfs.store.hot_repair import stamp
-from ckptfs.store.store import Store
-from ckptfs_lifecycle.service.process import MOUNTED_CONFIG
+from ckptfs.store.store import MOUNTED_CONFIG, Store
 
 log = logging.getLogger(__name__)
 
 
-def accept_config(store: Store) -> None:
-    """Validate and apply config.toml, and keep a copy for the processes that start later."""
+def accept_config(store: Store) -> Settings:
+    """Validate config.toml, and keep a copy for the processes that start later."""
     settings = load_settings(store.config_path, store.flags)
     text = store.config_path.read_bytes() if store.config_path.exists() else b""
     kept = store.path / MOUNTED_CONFIG
@@ -22,25 +21,32 @@ def accept_config(store: Store) -> None:
         draft = kept.with_suffix(f".{os.getpid()}")
         draft.write_bytes(text)
         draft.replace(kept)
-    store.settings = settings
+    return settings
 
 
 class ConfigWatcher:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, local_only: bool = False) -> None:
+        """With `local_only`, follow a `--config` file through the mover's copy, since its disk may hang."""
         self._store = store
+        self._copy = store.path / MOUNTED_CONFIG if local_only and "config" in store.flags else None
         self._seen: object = ()
         self.problem: str | None = None
         """Why config.toml is being ignored, if it is."""
 
     def refresh(self) -> None:
-        now = stamp(self._store.config_path)
-        if now == self._seen:
-            return
-        self._seen, remotes = now, self._store.settings.remotes
+        store = self._store
         try:
-            accept_config(self._store)
-            self._store.settings = replace(self._store.settings, remotes=remotes)  # These need a new mount.
+            if (now := stamp(self._copy or store.config_path)) == self._seen:
+                return
+            self._seen = now
+            found = (
+                load_settings(self._copy, store.flags, is_copy=True) if self._copy else accept_config(store)
+            )
+            store.settings = replace(found, remotes=store.settings.remotes)  # These need a new mount.
             self.problem = None
         except (UsageError, OSError) as error:
+            if self.problem != str(error):
+                log.error("Keeping the earlier settings. %s", error)
             self.problem = str(error)
-            log.error("Keeping the earlier settings. %s", error)
+            if isinstance(error, OSError):  # It may pass with no change to the file.
+                self._seen = ()

@@ -130,7 +130,7 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
         node = node_of(store)
         with node.attached(tell, lambda: _attach(store, node.session, tell), staying=True):
             heal(store, tell, starting=True)
-        accept_config(store)
+        store.settings = accept_config(store)
         history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned
         details = {"directory": str(directory), "lock": lock, "owner": os.getpid() if owned else None}

@@ -30,7 +30,7 @@ class MountHooks:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._catalog = store.catalog
-        self._config = ConfigWatcher(store)
+        self._config = ConfigWatcher(store, local_only=True)
         self._hot_tier = HotTier(store)
 
     @property

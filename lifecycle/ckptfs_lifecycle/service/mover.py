@@ -28,10 +28,12 @@ from ckptfs.errors import Cancelled, CkptfsError, DeclaredDead, Held
 from ckptfs.linux.supervisor import Supervisor
 from ckptfs.store import unreadable
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.hot_tier.surplus import Surplus
 from ckptfs_lifecycle.hot_tier.tier import HotTier
 from ckptfs_lifecycle.monitor.monitor import Monitor
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.replication.replicator import Replicator
+from ckptfs_lifecycle.retention import rotated
 from ckptfs_lifecycle.retention.maintenance import maintain
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import ConfigWatcher
@@ -49,6 +51,7 @@ _FOLLOWER_SECONDS = 0.25
 """How often a node that does not lead checks whether it now does. That costs no request."""
 RETRY_SECONDS = 2.0
 _TRIM_SECONDS = 3600.0
+_TIDY_SECONDS = 5.0
 
 
 class Mover:
@@ -59,6 +62,7 @@ class Mover:
         self._publisher: Publisher | None = None
         self._creating = threading.Lock()
         self._cancel = threading.Event()
+        self._surplus = Surplus(store)
         self._published = 0
         self._logs_at = time.monotonic()
         self._progress_at = 0.0
@@ -76,8 +80,10 @@ class Mover:
     def start(self) -> None:
         store, pace = self._store, self._node.chore_seconds
         self._node.start()
+        self._every(lambda: pace, self._config.refresh)
         self._every(lambda: pace, self._housekeeping)
         self._every(lambda: pace, HotTier(store).maintain)
+        self._every(lambda: _TIDY_SECONDS, self._tidy)
         if store.settings.read_only:
             self._every(lambda: store.settings.follow_interval, Follower(store).follow)
         else:
@@ -136,11 +142,18 @@ class Mover:
             return self._publisher
 
     def _housekeeping(self) -> None:
-        self._config.refresh()
         self._catalog.keep_ballast()
         if self._catalog.get(HURRY):
             self._catalog.set(HURRY, None)
             self._cancel.set()
+
+    def _tidy(self) -> None:
+        """Keep a hot tier that has no `hot_size` from hoarding."""
+        settings = self._store.settings
+        if "hot_size" not in settings.given:
+            crowded = self._surplus.evict()
+            if not settings.read_only and self._config.problem is None:
+                rotated.settle(self._store, crowded=crowded)
 
     def _maintain(self) -> None:
         """Prune and run gc on schedule. While config.toml is invalid the policy is in doubt, so only gc."""

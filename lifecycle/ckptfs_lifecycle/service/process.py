@@ -15,7 +15,7 @@ from typing import Any
 
 from ckptfs.errors import CkptfsError
 from ckptfs.remote.rotation import expect_rotation
-from ckptfs.store.store import Store
+from ckptfs.store.store import MOUNTED_CONFIG, Store
 from ckptfs.text.escaping import escaped
 from ckptfs_lifecycle.service.logs import start_log
 
@@ -74,10 +74,6 @@ def _end_process(death: threading.ExceptHookArgs) -> None:
     """End the process when one of its threads dies, so that it does not live on with a job undone."""
     log.critical("A thread died, so this process ends.", exc_info=death.exc_value)
     os._exit(1)
-
-
-MOUNTED_CONFIG = "config.mounted"
-"""config.toml as the mount last found it valid, so that a mistake in it cannot stop a restart."""
 
 
 def open_log(store: Store) -> int:

@@ -13,7 +13,7 @@ from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.model import ROOT
 from ckptfs.progress import Notify
-from ckptfs.store.store import Store, is_store
+from ckptfs.store.store import MOUNTED_CONFIG, Store, is_store
 from ckptfs.text.units import format_size
 
 _FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
@@ -99,16 +99,28 @@ def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Pa
 
 
 def open_store(path: Path, flags: Mapping[str, object], *, create: bool = False) -> Store:
-    """Open a store. If it is mounted, use the mount's settings, with the command's flags on top."""
+    """Open a store. If it is mounted, use the mount's settings, with the command's flags on top.
+
+    The mount's `--config` outlasts it, since what is left to upload needs the same endpoint and encryption.
+    """
     store = Store(path, flags, create=create)
-    if store.is_mounted:
-        inherited = {k: v for k, v in store.catalog.get(MOUNT)["flags"].items() if k not in _FOR_ONE_MOUNT}
+    of_mount, is_mounted = store.catalog.get(MOUNT).get("flags", {}), store.is_mounted
+    inherited = {
+        k: v for k, v in of_mount.items() if k == "config" or (is_mounted and k not in _FOR_ONE_MOUNT)
+    }
+    if inherited:
         store.flags = inherited | store.flags
-        store.settings = load_settings(store.config_path, store.flags)
+        store.settings = load_settings(_config_of(store), store.flags, is_copy=True)
     asked, known = store.settings.remotes, store.catalog.get(REMOTES)
     if store.is_mounted and asked and asked[0].url != known[0]:
         raise UsageError(f"The store {path} is mounted with the remote {known[0]}. Leave --remote out.")
     return store
+
+
+def _config_of(store: Store) -> Path:
+    """Return the file to read settings from. The mount's `--config` may be gone, or in another container."""
+    is_gone = "config" in store.flags and not os.path.exists(store.config_path)
+    return store.path / MOUNTED_CONFIG if is_gone else store.config_path
 
 
 @contextmanager
@@ -156,7 +168,7 @@ def reading(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Ite
                 f"The store {store.path} is behind the remote, so this shows the remote alone.{own} "
                 "Its next mount sets aside whatever only it has."
             )
-            with _scratch({**store.flags, "remote": store.remote_specs()}, store.config_path) as other:
+            with _scratch({**store.flags, "remote": store.remote_specs()}, _config_of(store)) as other:
                 _catch_up(other, tell)
                 yield other
 
