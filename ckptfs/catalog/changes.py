@@ -74,6 +74,10 @@ class Changes:
         """Make a snapshot due because a job's ending has changed, and with it perhaps some verdicts."""
         self.note_generation(0)
 
+    def make_due(self) -> None:
+        """Make a snapshot due for the sake of something that every commit looks at, such as the settings."""
+        self.note_generation(0)
+
     def keep(self, parent: int, name: bytes) -> tuple[str, bytes]:
         """Put a name in the journal without making a snapshot due. Return its kind and key."""
         key = SUBTREE, parent.to_bytes(8) + name

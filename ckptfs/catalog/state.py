@@ -39,6 +39,8 @@ REMOTES = Key[list[str]]("remotes", [])
 """The URLs that were last used, the primary first."""
 CONFIRMED = Key[str | None]("confirmed", None)
 """The remote that was last seen to have the packs that the catalog lists."""
+SETTINGS = Key[Row | None]("settings", None)
+"""What is known of the volume's settings."""
 HAD_BAD_CHUNKS = Key[bool]("had_bad_chunks", False)
 """A chunk has been marked as bad at some time. Until then, nobody need search for one."""
 

@@ -203,7 +203,7 @@ def parse_table(
 
 
 def _keys(kind: type) -> list[str]:
-    return [each.name for each in fields(kind)]
+    return [each.name for each in fields(kind) if each.compare]
 
 
 def _listed(value: object) -> list[object]:

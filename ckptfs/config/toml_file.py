@@ -40,14 +40,18 @@ def read_config(path: Path, *, required: bool = False) -> dict[str, object]:
     return table
 
 
+def normal_key(key: str) -> str:
+    name = re.sub(r"[- ]", "_", key.strip().lower())
+    return _ALIASES.get(name, name)
+
+
 def checked_keys(
     table: dict[str, object], known: Collection[str], top: Collection[str] = ()
 ) -> dict[str, object]:
     """Normalise the table's keys, and refuse unknown ones. The keys in `top` belong outside any table."""
     result: dict[str, object] = {}
     for key, value in table.items():
-        name = re.sub(r"[- ]", "_", key.strip().lower())
-        name = _ALIASES.get(name, name)
+        name = normal_key(key)
         if name not in known and name in top:
             raise UsageError(f"{key} does not belong in this table. Move it above the first [[table]].")
         if name not in known:

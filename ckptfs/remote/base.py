@@ -2,8 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
@@ -95,6 +95,16 @@ class Remote(Protocol):
         """Remove an object. A missing key is fine."""
 
 
+class Storage(NamedTuple):
+    """How a volume wants the service to store its objects."""
+
+    encryption: str | None = None
+    kms_key: str | None = None
+    storage_class: str | None = None
+    doubt: str | None = None
+    """Why it may want something else, if its settings cannot be read."""
+
+
 @dataclass(frozen=True)
 class RemoteOptions:
     """A remote's URL and options, as a scheme sees them. Make a `RemoteSpec`, which checks them."""
@@ -109,6 +119,18 @@ class RemoteOptions:
     """Bytes a second, in each direction."""
     region: str | None = None
     addressing: str | None = None
+    of_volume: Callable[[], Storage] = field(default=Storage, compare=False, repr=False)
+    """What applies where the options above are unset. It can change while the remote is open."""
+
+    def storage_for(self, key: str) -> Storage:
+        """Return how to store an object now. Raise Denied for data whose encryption is in doubt."""
+        volume = self.of_volume()
+        if volume.doubt and not self.encryption and key.startswith(("packs/", "meta/", "snapshots/")):
+            raise Denied(volume.doubt)
+        encryption, kms_key = (self.encryption, self.kms_key) if self.encryption else volume[:2]
+        # Metadata is small and short-lived, and colder classes bill a minimum size and age.
+        storage_class = (self.storage_class or volume.storage_class) if key.startswith("packs/") else None
+        return Storage(None if encryption == "none" else encryption, kms_key, storage_class)
 
 
 class Scheme(ABC):

@@ -14,11 +14,12 @@ MARKER = "ckptfs.json"
 EPOCHS = "epochs/"
 PACKS = "packs/"
 SEGMENTS = "meta/"
+SETTINGS = "settings/"
 SNAPSHOTS = "snapshots/"
 TEMPORARY = "tmp/"
 """Holds unfinished uploads and probes, to which nothing refers."""
 COPY = ".copy"
-"""Ends the key of the second copy of a snapshot, or of a part of a segment."""
+"""Ends the key of the second copy of a snapshot, of a part of a segment, or of settings."""
 
 _EXACT = {
     EPOCHS: re.compile(r"epochs/(\d{8})"),
@@ -36,6 +37,15 @@ def epoch_key(epoch: int) -> str:
 
 def snapshot_key(epoch: int, number: int) -> str:
     return f"{SNAPSHOTS}{epoch:08d}-{number:012d}"
+
+
+def settings_key(number: int) -> str:
+    return f"{SETTINGS}{number:012d}"
+
+
+def settings_number(key: str) -> int:
+    """Return the number of the revision that has this key, and 0 for any other key."""
+    return int(found[1]) if (found := re.fullmatch(r"settings/([0-9]{12})(?:\.copy)?", key)) else 0
 
 
 def new_pack_key(epoch: int) -> str:

@@ -37,6 +37,7 @@ class Lookahead:
         self._is_new = False
         self._get(self._answers, keys.MARKER)
         self._list(self._answers, keys.SNAPSHOTS, self._fetch_snapshot)
+        self._list(self._answers, keys.SETTINGS)
         if writer:
             self._list(self._answers, keys.EPOCHS, partial(self._fetch_epoch, self._answers))
         if create:
@@ -75,6 +76,7 @@ class Lookahead:
         elif exclusive and key.startswith(keys.EPOCHS):  # The claim is checked, and the snapshot chosen.
             self._list(self._answers, keys.EPOCHS)
             self._list(self._answers, keys.SNAPSHOTS)
+            self._list(self._answers, keys.SETTINGS)
             if self._is_new:
                 self._get(self._answers, key)
                 self._list(self._answers, keys.PACKS)

@@ -20,6 +20,7 @@ from ckptfs.errors import Damaged
 from ckptfs.remote import (
     AlreadyExists,
     Buffer,
+    Denied,
     NotFound,
     ObjectInfo,
     Remote,
@@ -28,11 +29,12 @@ from ckptfs.remote import (
     refuses_overwrites,
 )
 from ckptfs.remote.window import windows_of
-from ckptfs.repository import keys, marker, packs, schema, snapshots
+from ckptfs.repository import keys, marker, packs, schema, settings, snapshots
 from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.lookahead import Lookahead
 from ckptfs.repository.marker import Marker
 from ckptfs.repository.packs import PackBuilder
+from ckptfs.repository.settings import Revision
 from ckptfs.repository.snapshots import Record, Segment, Snapshot
 
 T = TypeVar("T")
@@ -183,10 +185,39 @@ class Repository:
                 raise
             return self._read_metadata(key + keys.COPY, kind, or_copy=False)
 
-    def _write_metadata(self, key: str, value: object) -> None:
+    def _write_metadata(self, key: str, value: object, *, exclusive: bool = False) -> None:
         data = snapshots.encode_object(key, value)
+        if exclusive:  # The first copy decides who has the key.
+            self._remote.put(key, data, exclusive=True)
+            self._remote.put(key + keys.COPY, data)
+            return
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(lambda name: self._remote.put(name, data), keys.both_copies(key)))
+
+    # Settings, which are written twice too.
+
+    def settings_numbers(self, after: int = 0) -> list[int]:
+        """List the revisions later than `after`, in order."""
+        found = self._remote.list(keys.SETTINGS, keys.settings_key(after))
+        return sorted({number for each in found if (number := keys.settings_number(each.key)) > after})
+
+    def read_settings(self, key: str, *, or_copy: bool = True) -> Revision:
+        with suppress(ValueError):
+            found = settings.from_stored(self._read_metadata(key, schema.Settings, or_copy=or_copy))
+            if found.number == keys.settings_number(key):
+                return found
+        raise Damaged(f"{self.url}/{key} is malformed.")
+
+    def write_settings(self, revision: Revision, *, exclusive: bool = False) -> None:
+        """With `exclusive`, raise AlreadyExists if another editor has taken the number."""
+        key = keys.settings_key(revision.number)
+        self._write_metadata(key, settings.to_stored(revision), exclusive=exclusive)
+
+    def try_a_pack(self) -> None:
+        """Raise an error unless packs are accepted. If this empty one stays, gc takes it for a stray."""
+        self._remote.put(key := keys.new_pack_key(0), b"")
+        with suppress(Denied):
+            self._remote.delete(key)
 
     # Packs.
 

@@ -114,6 +114,15 @@ class Term(_Array):
     base: str
 
 
+class Settings(_Array):
+    """A revision of the volume's settings, both as an object and as a record."""
+
+    number: Annotated[int, Meta(gt=0, lt=10**12)]
+    volume: str
+    text: str
+    """A JSON object with the keys of ckptfs/config/volume.py."""
+
+
 class Segment(_Array):
     parts: list[str]
     size: int

@@ -37,7 +37,7 @@ def specs_in_use(store: Store) -> list[RemoteSpec]:
     """Return the primary and the replicas. While a mount runs, its list overrides the settings."""
     asked = {spec.url: spec for spec in store.remote_specs()}
     urls = (store.is_mounted and store.catalog.get(REMOTES)) or asked
-    return [asked.get(url) or RemoteSpec(url) for url in urls]
+    return [asked.get(url) or store.remote_spec(url) for url in urls]
 
 
 def open_reader(store: Store, retry_timeout: float = RETRY_TIMEOUT) -> "ChunkReader":

@@ -1,18 +1,22 @@
 """A store: one node's directory, with the catalog, the hot files, config.toml and the log."""
 
 import os
+import threading
 import uuid
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from ckptfs.catalog import volume_settings
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.locks import Lock, is_held, store_lock
 from ckptfs.catalog.state import REMOTES, STORE_ID
 from ckptfs.config.paths import named_config
 from ckptfs.config.settings import Settings, load_settings
-from ckptfs.errors import UsageError
+from ckptfs.config.volume import VolumeSettings, from_stored, with_volume
+from ckptfs.errors import Damaged, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.linux.sparse import sync_path
 from ckptfs.remote.spec import RemoteSpec
@@ -78,7 +82,9 @@ class Store:
         if named := named_config(self.flags):
             self.flags["config"] = str(named)
         self.log_path = path / "ckptfs.log"
-        self.settings: Settings = load_settings(config or self.config_path, flags or {}, is_copy=bool(config))
+        self.volume_settings, self._known = VolumeSettings(), volume_settings.Known()
+        self._merging = threading.RLock()
+        self.settings = load_settings(config or self.config_path, flags or {}, is_copy=bool(config))
         check_place(path)
         if create:
             path.mkdir(parents=True, exist_ok=True)
@@ -109,6 +115,34 @@ class Store:
                 "To move it to this one, mount it."
             )
         self.hot_files = HotFiles(path, self.catalog)
+        self.refresh_settings()
+
+    @property
+    def settings(self) -> Settings:
+        """The settings in effect. Whatever is assigned gets the volume's below it."""
+        return self._settings
+
+    @settings.setter
+    def settings(self, own: Settings) -> None:
+        with self._merging:
+            self._settings = with_volume(own, self.volume_settings)
+
+    def refresh_settings(self) -> None:
+        """Follow the catalog's copy of the volume's settings."""
+        known = volume_settings.known(self.catalog)
+        with self._merging:
+            if known > self._known:
+                self._known = known
+                self.use_volume_settings(from_stored(known.text, known.cause))
+
+    def use_volume_settings(self, new: VolumeSettings) -> None:
+        with self._merging:
+            self._settings, self.volume_settings = with_volume(self._settings, new), new
+
+    def require_settings(self) -> None:
+        """Raise Damaged while the volume's settings are in doubt."""
+        if problem := self.volume_settings.problem:
+            raise Damaged(problem)
 
     @property
     def config_path(self) -> Path:
@@ -164,9 +198,13 @@ class Store:
     def remote_specs(self) -> tuple[RemoteSpec, ...]:
         """Return the remotes that were asked for, else those last used, else a directory in the store."""
         if self.settings.remotes:
-            return self.settings.remotes
-        urls = self.catalog.get(REMOTES) or [str(self.path / "remote")]
-        return tuple(RemoteSpec(url) for url in urls)
+            return tuple(map(self.remote_spec, self.settings.remotes))
+        return tuple(map(self.remote_spec, self.catalog.get(REMOTES) or [str(self.path / "remote")]))
+
+    def remote_spec(self, remote: RemoteSpec | str) -> RemoteSpec:
+        """Return a spec whose uploads follow the volume's encryption and storage class."""
+        spec = RemoteSpec(remote) if isinstance(remote, str) else remote
+        return replace(spec, of_volume=lambda: self.volume_settings.storage)
 
     def collect_garbage(self, *, wait: bool = True) -> None:
         disposal.collect_garbage(self.hot_files, wait=wait)

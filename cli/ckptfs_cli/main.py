@@ -11,6 +11,7 @@ from ckptfs.errors import CkptfsError
 from ckptfs.text.escaping import escaped
 from ckptfs_cli import (
     checkpoints,
+    config,
     doctor,
     drill,
     fstab,
@@ -41,7 +42,8 @@ class _Group(click.Group):
 def cli() -> None:
     """A directory for training checkpoints: saves cost what the local disk costs, and survive the node.
 
-    Every setting is also a flag, a CKPTFS_* variable and a key in the store's config.toml.
+    Every setting is also a flag, a CKPTFS_* variable and a key in the store's config.toml. `config` keeps
+    those that say what happens to the data in the volume.
 
     \b
     Example: ckptfs run /mnt/ckpt --remote s3://team/run7 -- python train.py --out /mnt/ckpt
@@ -65,6 +67,9 @@ for module in (
         if isinstance(command, click.Command):
             shell.fit_for_shell(command)
             cli.add_command(command)
+for command in (config.group, *config.group.commands.values()):
+    shell.fit_for_shell(command)
+cli.add_command(config.group)
 
 
 def _hide_catalog() -> None:

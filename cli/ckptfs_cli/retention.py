@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckptfs.config.retention import make_policy
+from ckptfs.config.retention import Policy, make_policy
 from ckptfs.errors import UsageError
 from ckptfs.model import show
+from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
@@ -62,8 +63,8 @@ def prune(
 ) -> None:
     """Delete the checkpoints that no rule keeps, in every run at or below RUN.
 
-    Rules add up. With none, the policies in config.toml apply. What is pruned can be undeleted until `gc`
-    frees it. Example: ckptfs prune /mnt/ckpt/run7 --keep-last 3 --keep-daily 7
+    Rules add up. With none, the policies that `config show` lists apply. What is pruned can be undeleted
+    until `gc` frees it. Example: ckptfs prune /mnt/ckpt/run7 --keep-last 3 --keep-daily 7
     """
     from ckptfs.mount.vfs.rules import let_kernel_forget
     from ckptfs_lifecycle.retention import pruner
@@ -73,16 +74,12 @@ def prune(
     speak = dry_run or verbose or sys.stdout.isatty()
     with (target.reading if dry_run else target.opened)(run) as (store, top):
         config = store.config_path
-        policies = given or (() if quarantined else store.settings.retention)
-        if not policies and not quarantined:
-            raise UsageError(
-                "There is no retention policy, so nothing was deleted. Give a rule, such as --keep-last 3 "
-                "or --preset standard, or put a [[retention]] table in config.toml."
-            )
         if dry_run:
+            policies = given if given or quarantined else _configured(store)
             done = pruner.prune(store, top, policies, quarantined=quarantined, dry_run=True, measure=True)
         else:
             with writer(store, tell) as writing:
+                policies = given if given or quarantined else _configured(store)
                 done = pruner.prune(store, top, policies, quarantined=quarantined, measure=speak or as_json)
                 writing.publish_soon()
             if done.changed:
@@ -98,6 +95,19 @@ def prune(
     for problem in done.problems:
         tell(str(problem))
     sys.exit(max((problem.exit_code for problem in done.problems), default=0))
+
+
+def _configured(store: Store) -> tuple[Policy, ...]:
+    """Return the policies in effect. Another node may have just given the volume its first."""
+    from ckptfs.store.volume_settings import require_current_policy
+
+    require_current_policy(store, always=not store.settings.retention)
+    if not store.settings.retention:
+        raise UsageError(
+            "There is no retention policy, so nothing was deleted. Give a rule, such as --keep-last 3 "
+            "or --preset standard, or keep one in the volume with `ckptfs config set keep_last 3`."
+        )
+    return store.settings.retention
 
 
 def _pruned_json(done: "Pruned", *, dry_run: bool) -> dict[str, object]:

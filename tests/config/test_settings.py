@@ -143,7 +143,13 @@ def test_a_mistake_names_the_flag_or_the_variable(load):
 def test_the_docs_name_every_key_and_their_examples_load(load):
     text = (DOCS / "configuration.md").read_text() + (DOCS / "remotes.md").read_text()
     keys = {each.name for kind in (Settings, Policy, RemoteSpec, CustomLayout) for each in fields(kind)}
-    assert {key for key in keys if f"`{key}`" not in text} == {"remotes", "layouts", "given"}
+    assert {key for key in keys if f"`{key}`" not in text} == {
+        "remotes",
+        "layouts",
+        "given",
+        "origins",
+        "of_volume",
+    }
     examples = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
     assert examples
     for example in examples:

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -23,16 +22,6 @@ def remote_away(node):
         yield
     finally:
         away.rename(node.remote)
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    command = ["mount", "-t", "tmpfs", "-o", "size=120m", "tmpfs", disk]
-    if subprocess.run(command, capture_output=True, timeout=30).returncode:
-        pytest.skip("cannot mount a tmpfs")
-    yield disk
-    subprocess.run(["umount", "-l", disk], check=True, timeout=30)
 
 
 def test_an_outage_evicts_nothing_that_is_not_durable_and_uploads_resume(tmp_path, proxy):

@@ -14,7 +14,7 @@ def test_import_attaches_in_few_round_trips_and_reads_back_no_header(proxy, tmp_
     (file := tmp_path / "model.safetensors").write_bytes(safetensors(w=weights(1)))
     ckptfs("import", file, "a/model.safetensors", "--remote", proxy.url, env=proxy.env)
     assert not proxy.seen("GET", "packs/")
-    first, admit = threading.Barrier(4, timeout=30), proxy.admit
+    first, admit = threading.Barrier(5, timeout=30), proxy.admit
     proxy.requests.clear()
     proxy.admit = lambda request: (admit(request), len(proxy.requests) > first.parties or first.wait())[0]
     ckptfs("import", file, "b/model.safetensors", "--remote", proxy.url, env=proxy.env)

@@ -3,14 +3,14 @@
 import stat
 import time
 
-from ckptfs.catalog import changes
+from ckptfs.catalog import changes, volume_settings
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.load import validate
 from ckptfs.catalog.load.apply import Applier
 from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT, WROTE
 from ckptfs.model import ROOT, Entry, join, split
 from ckptfs.remote import NotFound
-from ckptfs.repository import records, snapshots
+from ckptfs.repository import records, settings, snapshots
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 
@@ -76,6 +76,8 @@ def load(catalog: Catalog, snapshot: Snapshot, found: Found, shared: int = 0) ->
                 with validate.refusing(snapshot.key, key):
                     catalog.published.put(key, value, segment, records.versions_named(key, value))
         Applier(catalog, snapshot).run(stale)
+        if record := catalog.published.get(settings.KEY):
+            volume_settings.note_record(catalog, record)
         tx.set(SNAPSHOT, snapshot)
         tx.set(ATTEMPTED, snapshot.key)
         tx.set(WROTE, False)

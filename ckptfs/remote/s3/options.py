@@ -10,7 +10,7 @@ _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
 _REGION = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 _ADDRESSINGS = ("auto", "path", "virtual")
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
-_ENCRYPTIONS = {"aes256": "AES256", "aws:kms": "aws:kms", "aws:kms:dsse": "aws:kms:dsse"}
+_ENCRYPTIONS = {"aes256": "AES256", "aws:kms": "aws:kms", "aws:kms:dsse": "aws:kms:dsse", "none": "none"}
 _OFFLINE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 _USE_VARIABLES = "Remove them and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile."
 
@@ -82,6 +82,6 @@ def _encryption(name: str | None, kms_key: str | None) -> str:
     found = _ENCRYPTIONS.get((name or "aws:kms").lower())
     if found is None:
         raise UsageError(f"The encryption must be one of {', '.join(_ENCRYPTIONS.values())}.")
-    if kms_key and found == "AES256":
-        raise UsageError('A kms_key has no use with AES256. Set encryption = "aws:kms", or remove the key.')
+    if kms_key and found in ("AES256", "none"):
+        raise UsageError(f'A kms_key has no use with {found}. Set encryption = "aws:kms", or remove the key.')
     return found

@@ -250,13 +250,13 @@ class S3Remote:
         return crc32 or answer.get("ETag", "").strip('"').lower() == md5.hexdigest()
 
     def _options(self, key: str) -> dict[str, Any]:
+        storage = self._spec.storage_for(key)
         options = {
             "Bucket": self._bucket,
             "Key": self._prefix + key,
-            # Metadata is small and short-lived, and colder classes bill a minimum size and age.
-            "StorageClass": self._spec.storage_class if key.startswith("packs/") else None,
-            "ServerSideEncryption": self._spec.encryption,
-            "SSEKMSKeyId": self._spec.kms_key,
+            "StorageClass": storage.storage_class,
+            "ServerSideEncryption": storage.encryption,
+            "SSEKMSKeyId": storage.kms_key,
         }
         return {name: value for name, value in options.items() if value}
 

@@ -207,6 +207,8 @@ def _recovery(
         *problems.damage(visible.values()),
         *problems.stuck_files(_stuck_files(store), visible.values()),
     ]
+    if doubt := store.volume_settings.problem:
+        found.append(problems.Problem("damaged", doubt))
     if _is_inside(store, specs_in_use(store)[0].url):
         outside = [replica for replica in lags(store) if not _is_inside(store, replica["url"])]
         found += problems.missed_by_place(objectives, outside)

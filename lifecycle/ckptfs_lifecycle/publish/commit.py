@@ -3,6 +3,7 @@
 import time
 from itertools import chain
 
+from ckptfs.catalog import volume_settings
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import PACK, VERSION, Change
 from ckptfs.catalog.limits import MAX_RECORD_BYTES
@@ -10,7 +11,7 @@ from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT
 from ckptfs.errors import CkptfsError
 from ckptfs.model import show
-from ckptfs.repository import lineage, records, snapshots
+from ckptfs.repository import lineage, records, settings, snapshots
 from ckptfs.repository.keys import snapshot_key
 from ckptfs.repository.lease import Lease
 from ckptfs.repository.snapshots import Snapshot
@@ -30,6 +31,9 @@ def commit(catalog: Catalog, lease: Lease, change_set: ChangeSet, *, compact: bo
     term = lineage.Term(lease.epoch, lease.store[:8], last.key if last else "")
     if terms := lineage.extended(catalog.published.get(lineage.KEY), term):
         new[lineage.KEY] = terms
+    revision = volume_settings.newest_read(catalog)
+    if revision and (record := settings.encode(revision)) != catalog.published.get(settings.KEY):
+        new[settings.KEY] = record
     compact = compact or catalog.get(RECORDING)  # A crash left `published` between two snapshots.
     # After an unconfirmed attempt, or in a new epoch, the remote's newest snapshot may not be `last`.
     if new or compact or last is None or last.key != catalog.get(ATTEMPTED):

@@ -55,6 +55,7 @@ class Publisher:
     def packer(self) -> "Packer":
         from ckptfs.data.write import Packer
 
+        self._store.refresh_settings()  # A command may have just asked for encryption.
         settings = self._store.settings
         return Packer(
             *(self._catalog, self.lease.repository, self.lease.epoch, self._backend),

@@ -7,13 +7,23 @@ from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from ckptfs.catalog import volume_settings
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import PACKS_COPIED, RECORDING
 from ckptfs.errors import Damaged, Fenced, UsageError
 from ckptfs.remote import ObjectInfo, RemoteSpec
 from ckptfs.repository import packs, records, roles
-from ckptfs.repository.keys import COPY, PACKS, SEGMENTS, SNAPSHOTS, TEMPORARY, both_copies, epoch_in
+from ckptfs.repository.keys import (
+    COPY,
+    PACKS,
+    SEGMENTS,
+    SNAPSHOTS,
+    TEMPORARY,
+    both_copies,
+    epoch_in,
+    settings_key,
+)
 from ckptfs.repository.lease import Lease
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
@@ -83,6 +93,7 @@ class Copier:
             sizes = self._repairs.pack_sizes()
             self._present = {key for key, size, _ in self._replica.objects() if sizes.get(key, size) == size}
         present, snapshot = self._present, goal.snapshot
+        self._copy_settings(present)
         keys = [key for key in snapshot.metadata_keys() if not key.endswith(COPY)]
         # Reversed, so that the snapshot goes last.
         wanted = [key for key in reversed(keys) if not present.issuperset(both_copies(key))]
@@ -102,6 +113,13 @@ class Copier:
             if last_snapshot(self._store.catalog) != snapshot:
                 raise Superseded from None
             raise
+
+    def _copy_settings(self, present: set[str]) -> None:
+        """Whoever promotes the replica then knows how to encrypt before it has loaded a snapshot."""
+        revision = volume_settings.newest_read(self._store.catalog)
+        if revision and not present.issuperset(names := both_copies(settings_key(revision.number))):
+            self._replica.write_settings(revision)
+            present.update(names)
 
     def _ensure_replica(self, goal: Goal) -> None:
         """Make an empty remote a replica, and upgrade an old one. Refuse one that is anything else."""

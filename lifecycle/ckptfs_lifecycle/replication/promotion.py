@@ -13,6 +13,7 @@ from ckptfs.repository.repository import Repository
 from ckptfs.repository.roles import Role
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT
 from ckptfs.store.store import Store
+from ckptfs.store.volume_settings import fetch_settings
 
 
 class IsReplica(Held):
@@ -47,7 +48,7 @@ def promote(store: Store, repository: Repository, role: Role, tell: Notify, *, w
         raise IsReplica(
             f"{repository.url} is a replica of {role.primary}; --takeover would make it the primary."
         )
-    specs = {before: RemoteSpec(before)} if moving else {}
+    specs = {before: store.remote_spec(before)} if moving else {}
     specs |= {spec.url: spec for spec in store.remote_specs()}
     others = [
         found
@@ -60,6 +61,8 @@ def promote(store: Store, repository: Repository, role: Role, tell: Notify, *, w
             f"{repository.url} is a replica, and {before} is not its primary; --takeover would promote it."
         )
     _require_caught_up(store, repository, role, others)
+    for other in primaries:  # It may have settings that no snapshot has yet.
+        fetch_settings(store, other)
     leases = [claim_as_set(store, old, tell, wait=wait) for old in primaries]
     newest = _require_caught_up(store, repository, role, primaries)  # Now that nobody else can add to them.
     used = max([role.epoch, epoch_in(newest), *(lease.epoch for lease in leases)])

@@ -7,6 +7,7 @@ from ckptfs.catalog.state import MAINTENANCE_ERROR
 from ckptfs.errors import Cancelled, CkptfsError, Held
 from ckptfs.model import show
 from ckptfs.store.store import Store
+from ckptfs.store.volume_settings import require_current_policy
 from ckptfs.text.units import format_size
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.retention import pruner
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 def maintain(
     store: Store, publisher: Publisher, *, prune: bool, cancel: threading.Event | None = None
 ) -> None:
-    """Apply the policies of config.toml, then collect garbage.
+    """Apply the policies, then collect garbage.
 
     Errors are logged, and kept in MAINTENANCE_ERROR for `status` until a later round succeeds.
     """
@@ -45,6 +46,7 @@ def maintain(
 
 
 def _prune(store: Store) -> list[str]:
+    require_current_policy(store)
     pruned = pruner.prune(store, b"", store.settings.retention)
     for decision in pruned.decisions:
         if decision.action != "keep":

@@ -79,6 +79,8 @@ def prune(
 ) -> Pruned:
     """Apply to each run at or below `top` the first policy that matches it."""
     result, plans = Pruned(), []
+    if policies:  # Even rules that were just given count by the volume's layouts.
+        store.require_settings()
     with surveyed(store), Contents(store) as contents:
         everything = ranking.checkpoints(store.catalog.generations.under(top))
         if not everything and store.catalog.tree.resolve(top) is None:
@@ -87,7 +89,8 @@ def prune(
         matched = {run: policy for run in runs if (policy := policy_for(os.fsdecode(run), policies))}
         if top and runs and not matched:
             raise UsageError(
-                f"No policy in {store.config_path} matches {show(top)}. Add one, or give a rule."
+                f"No policy in {store.config_path} or in the volume matches {show(top)}. "
+                "Add one, or give a rule."
             )
         signs = {run: protection.pointer_candidates(store, run) for run in matched}
         links = protection.links_in(store) if matched else {}

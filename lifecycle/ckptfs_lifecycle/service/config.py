@@ -1,13 +1,17 @@
-"""Applying changes in config.toml to a live mount."""
+"""Applying changes in config.toml, and in the volume's settings, to a live mount."""
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from ckptfs.config.settings import Settings, load_settings
-from ckptfs.errors import UsageError
+from ckptfs.errors import Unreachable, UsageError
+from ckptfs.repository.repository import Repository
 from ckptfs.store.hot_repair import stamp
+from ckptfs.store.remotes import primary
 from ckptfs.store.store import MOUNTED_CONFIG, Store
+from ckptfs.store.volume_settings import fetch_settings
 
 log = logging.getLogger(__name__)
 
@@ -50,3 +54,23 @@ class ConfigWatcher:
             self.problem = str(error)
             if isinstance(error, OSError):  # It may pass with no change to the file.
                 self._seen = ()
+
+
+class VolumeWatcher:
+    """Looks in the primary for settings that were changed elsewhere. The catalog passes them on."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._primary: Repository | None = None
+        self._problem: str | None = store.volume_settings.problem
+
+    def look(self) -> None:
+        store = self._store
+        with suppress(Unreachable, UsageError):  # Renewing the lease meets the same fault, and reports it.
+            self._primary = self._primary or primary(store)
+            if fetch_settings(store, self._primary):
+                log.info("The volume's settings have changed.")
+                store.catalog.changes.make_due()
+        if (problem := store.volume_settings.problem) and problem != self._problem:
+            log.error("%s", problem)
+        self._problem = problem

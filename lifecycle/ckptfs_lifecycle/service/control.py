@@ -23,7 +23,7 @@ from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.publish.publisher import open_accel
 from ckptfs_lifecycle.publish.sync import Synced
 from ckptfs_lifecycle.replication.promotion import IsReplica
-from ckptfs_lifecycle.service import process
+from ckptfs_lifecycle.service import notices, process
 from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
 from ckptfs_lifecycle.session import attach
@@ -129,6 +129,8 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
         store.catalog.set(DRAIN_TIMEOUT, None)
         node = node_of(store)
         with node.attached(tell, lambda: _attach(store, node.session, tell), staying=True):
+            for notice in notices.about_settings(store):
+                tell(notice)
             heal(store, tell, starting=True)
         store.settings = accept_config(store)
         history.record_start(store, "mount")

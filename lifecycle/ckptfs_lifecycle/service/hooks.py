@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 
 from ckptfs.catalog.state import FENCED
 from ckptfs.errors import Damaged, Fenced
@@ -24,6 +25,8 @@ from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.service.config import ConfigWatcher
 
 log = logging.getLogger(__name__)
+_LAYOUTS_SECONDS = 1.0
+"""How often, at most, the catalog is asked whether the volume's layouts have changed."""
 
 
 class MountHooks:
@@ -32,9 +35,13 @@ class MountHooks:
         self._catalog = store.catalog
         self._config = ConfigWatcher(store, local_only=True)
         self._hot_tier = HotTier(store)
+        self._layouts_at = time.monotonic()
 
     @property
     def _layouts(self) -> Layouts:
+        if time.monotonic() - self._layouts_at > _LAYOUTS_SECONDS:
+            self._layouts_at = time.monotonic()
+            self._store.refresh_settings()
         return Layouts(self._store.settings.layouts)
 
     def admit(self) -> None:

@@ -53,6 +53,11 @@ def run_job(
         if ours:
             control.mount(store, directory, tell, owned=True)
         elif not store.catalog.get(MOUNT)["read_only"]:
+            if flags.get("retention") not in (None, store.catalog.get(MOUNT)["flags"].get("retention")):
+                tell(
+                    f"The retention flags have no effect, since {directory} was already mounted. "
+                    "Give them to that mount, or use `ckptfs config set`."
+                )
             _mark_saves_ended(store)
             if store.catalog.get(OWN_LOSS):  # It was an earlier job's.
                 store.catalog.set(OWN_LOSS, None)

@@ -36,7 +36,7 @@ from ckptfs_lifecycle.replication.replicator import Replicator
 from ckptfs_lifecycle.retention import rotated
 from ckptfs_lifecycle.retention.maintenance import maintain
 from ckptfs_lifecycle.service import process
-from ckptfs_lifecycle.service.config import ConfigWatcher
+from ckptfs_lifecycle.service.config import ConfigWatcher, VolumeWatcher
 from ckptfs_lifecycle.session.follower import Follower
 from ckptfs_lifecycle.session.node import node_of
 
@@ -89,6 +89,7 @@ class Mover:
         else:
             for spec in store.remote_specs()[1:]:
                 self._as_leader(0, partial(self._replicate, Replicator(store, spec)))
+            self._as_leader(store.settings.follow_interval, VolumeWatcher(store).look)
             self._as_leader(0.5, self._maintain)
             self._as_leader(_TRIM_SECONDS, self._catalog.jobs.trim)
             self._every(lambda: self._store.settings.lease_time / 3, self._renew)
@@ -142,6 +143,7 @@ class Mover:
             return self._publisher
 
     def _housekeeping(self) -> None:
+        self._store.refresh_settings()
         self._catalog.keep_ballast()
         if self._catalog.get(HURRY):
             self._catalog.set(HURRY, None)
@@ -152,7 +154,7 @@ class Mover:
         settings = self._store.settings
         if "hot_size" not in settings.given:
             crowded = self._surplus.evict()
-            if not settings.read_only and self._config.problem is None:
+            if not (settings.read_only or self._config.problem or self._store.volume_settings.problem):
                 rotated.settle(self._store, crowded=crowded)
 
     def _maintain(self) -> None:

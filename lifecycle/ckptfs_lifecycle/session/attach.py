@@ -1,6 +1,7 @@
 """Attaching a store to its remote: checking the volume's identity, and loading the newest snapshot."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.confirm import confirm_packs
 from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
+from ckptfs.store.volume_settings import fetch_settings
 from ckptfs_lifecycle.replication.promotion import not_caught_up
 from ckptfs_lifecycle.session.adopt import adopt
 
@@ -104,6 +106,11 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Iterato
             probe = pool.submit(repository.has_conditional_writes)
             repository.create_volume()
             tell(f"Created a new, empty volume in {repository.url}.")
+            if not store.settings.retention:
+                tell(
+                    "It has no retention policy, so nothing will be pruned. To give it one: "
+                    f"ckptfs config set keep_last 3 --remote {shlex.quote(repository.url)}"
+                )
         try:
             require_volume(store, repository, tell)
         except NoSuchRoot:
@@ -111,6 +118,7 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Iterato
                 raise _no_volume_error(store, repository) from None
             raise
         try:
+            fetch_settings(store, repository)  # The lease is stored with the volume's encryption too.
             yield repository
         finally:
             repository.stop_looking_ahead()
@@ -169,6 +177,7 @@ def catch_up(store: Store, repository: Repository, tell: Notify, *, repairing: b
         loader.make_root(catalog, os.geteuid(), os.getegid())
     elif not repairing or roles.replica_role(repository):
         require_not_older(store, repository)
+    fetch_settings(store, repository)
     if repository.url == store.remote_specs()[0].url:
         confirm_packs(store, repository)
 

@@ -68,6 +68,7 @@ class ClusterNode(Node):
         self, tell: Notify, attach: Callable[[], object], *, staying: bool = False
     ) -> Iterator[None]:
         with join.joined(self._store, tell, attach, staying=staying):
+            self._store.refresh_settings()  # Another node may have only now read them.
             self.session.resume()
             with self.session.renewing():
                 yield

@@ -28,6 +28,7 @@ from ckptfs.store.confirm import confirm_packs
 from ckptfs.store.epoch import recorded_lease
 from ckptfs.store.remotes import primary
 from ckptfs.store.store import Store
+from ckptfs.store.volume_settings import fetch_settings, require_known_encryption
 from ckptfs_lifecycle.publish.change_set import ChangeSet
 from ckptfs_lifecycle.publish.commit import commit
 from ckptfs_lifecycle.replication.promotion import claim_as_set, promote
@@ -92,6 +93,7 @@ class WriterSession:
 
         if attach.newer_snapshot(store, repository) or roles.replica_role(repository):
             raise overtaken
+        fetch_settings(store, repository)
         try:
             attach.require_not_older(store, repository)
         except Damaged:  # Saves go on meanwhile, and must not evict what only this store now has.
@@ -112,6 +114,7 @@ class WriterSession:
             self._lease = take_lease()
             with renewed(self._lease):
                 check_remote()
+                require_known_encryption(self._store)
                 upgrade(self._lease, tell)
                 self._begin_epoch(self._lease)
         except BaseException:

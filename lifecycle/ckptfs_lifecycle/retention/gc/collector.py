@@ -22,6 +22,7 @@ from ckptfs.remote import Denied, ObjectInfo
 from ckptfs.repository import keys, records
 from ckptfs.repository.chunks import MAX_CHAIN
 from ckptfs.store.store import Store
+from ckptfs.store.volume_settings import fetch_settings
 from ckptfs.text.units import HOUR
 from ckptfs_lifecycle.checkpoints.ranking import checkpoints
 from ckptfs_lifecycle.checkpoints.survey import survey, surveyed
@@ -53,6 +54,8 @@ class Collected:
 def collect(store: Store, publisher: Publisher, cancel: threading.Event | None = None) -> Collected:
     """Free what the store's `grace` and `max_unused` allow. A second gc waits its turn."""
     with store.catalog.lock(Lock.GC):
+        fetch_settings(store, publisher.lease.repository)
+        store.require_settings()
         return _Collector(store, publisher, cancel).run()
 
 

@@ -122,7 +122,9 @@ def _new_node(spec: RemoteSpec, settings: Settings, outcome: Outcome, *, expecte
             store = stack.enter_context(stores.reading(None, {"remote": [spec]}, outcome.notes.append))
         except UsageError as error:  # If the store has written to this remote, the URL is no typo.
             raise CkptfsError(str(error)) if expected else error from None
-        store.settings = replace(store.settings, layouts=settings.layouts, read_timeout=settings.read_timeout)
+        layouts = settings.layouts + store.settings.layouts
+        store.settings = replace(store.settings, layouts=layouts, read_timeout=settings.read_timeout)
+        outcome.rto = outcome.rto or objectives_of(store.settings).rto
         yield store
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from ckptfs.errors import Damaged
 from ckptfs.remote import NotFound
 from ckptfs.repository import packs, records
-from ckptfs.repository.keys import MARKER, PACKS, both_copies
+from ckptfs.repository.keys import MARKER, PACKS, both_copies, settings_key
 from ckptfs.repository.repository import Repository
 from ckptfs_lifecycle.tools.verify.findings import Problem
 
@@ -55,6 +55,9 @@ def _check_once(repository: Repository, volume: str, at_least: str | None) -> In
             for faults, sizes in pool.map(lambda part: _pack_sizes(repository, part), parts):
                 problems += faults
                 wanted = None if wanted is None or sizes is None else wanted | sizes
+    for number in repository.settings_numbers()[-1:]:
+        problems += _check_both(repository, settings_key(number), repository.read_settings)[0]
+        count += 2
     present = {found.key: found.size for found in repository.objects(PACKS)}
     live = None if wanted is None else {name: size for name, size in wanted.items() if size}
     return Inventory(key, live, present, problems, count + 1)

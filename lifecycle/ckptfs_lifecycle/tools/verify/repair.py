@@ -2,11 +2,12 @@
 
 from contextlib import closing
 
+from ckptfs.catalog import volume_settings
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.data.write import Source
 from ckptfs.remote import Buffer
-from ckptfs.repository import packs
+from ckptfs.repository import keys, packs
 from ckptfs.repository.chunks import Place
 from ckptfs.repository.marker import Marker
 from ckptfs.repository.repository import Repository
@@ -25,9 +26,12 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
     publisher.lease.check()
     specs = [spec for spec in specs_in_use(store) if spec.url in found.remotes]
     repositories = {spec.url: Repository.open(spec, retry_timeout=RETRY_TIMEOUT) for spec in specs}
+    revision = volume_settings.newest_read(catalog)
     for problem in found.problems:
         if problem.kind == "marker":
             repositories[problem.place].replace_marker(Marker(catalog.volume_id()))
+        elif revision and 0 < keys.settings_number(problem.key) <= revision.number:
+            repositories[problem.place].write_settings(revision)
     with closing(Inspector(store, list(repositories.values()))) as inspector:
         for name in sorted({problem.key for problem in found.problems if problem.kind == "pack"}):
             bad = [repositories[p.place] for p in found.problems if p.key == name]
