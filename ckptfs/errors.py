@@ -37,6 +37,10 @@ class UsageError(CkptfsError):
     exit_code = 2
 
 
+class KeyRefused(UsageError):
+    """The user's key is missing or wrong, or was given for a plain volume."""
+
+
 class Unreachable(CkptfsError):
     """The remote or the catalog does not answer. Trying again may help."""
 

@@ -35,6 +35,8 @@ Row = Sequence[Any]
 # Which volume this is.
 STORE_ID = Key[str]("store", "")
 VOLUME = Key[str | None]("volume", None)
+ENCRYPTED = Key[bool]("encrypted", False)
+"""Set together with VOLUME. No key is ever in the catalog."""
 REMOTES = Key[list[str]]("remotes", [])
 """The URLs that were last used, the primary first."""
 CONFIRMED = Key[str | None]("confirmed", None)

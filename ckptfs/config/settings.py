@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from ckptfs.catalog.address import check_url
 from ckptfs.config import monitor_values, retention
+from ckptfs.config.key_source import KeySource, choose_source, parse_key_command, parse_key_file
 from ckptfs.config.paths import named_config
 from ckptfs.config.retention import Policy, make_policy
 from ckptfs.config.toml_file import checked_keys, read_config
@@ -98,6 +99,11 @@ class Settings:
     durability: str = _setting("local", units.one_of("local", "remote"))
     sha256: bool = _setting(False, units.parse_switch)
 
+    key_file: str | None = _setting(None, parse_key_file)
+    key_command: tuple[str, ...] = field(default=(), repr=False, metadata={"parse": parse_key_command})
+    key: KeySource | None = field(default=None, compare=False, repr=False)
+    """Whichever of those two and CKPTFS_KEY takes precedence."""
+
     accel: str = _setting("cpu", units.one_of("cpu", "cuda", "auto"))
     gpu_device: int = _setting(0, units.parse_count)
     gpu_memory: int = _setting(256 << 20, _buffer)
@@ -167,8 +173,9 @@ def load_settings(
             value = re.split(r"\s*[,\n]\s*", text.strip(",")) if name == "remote" else text
             values[name] = parse_named(variable, parse, value)
             origins.append(Origin(name, value, "variable"))
+    key = choose_source(values, flags, environ, named or path)
     return Settings(
-        remotes=values.pop("remote"), given=frozenset(values), origins=(*origins, *in_file), **values
+        remotes=values.pop("remote"), given=frozenset(values), origins=(*origins, *in_file), key=key, **values
     )
 
 

@@ -16,10 +16,11 @@ PACKS = "packs/"
 SEGMENTS = "meta/"
 SETTINGS = "settings/"
 SNAPSHOTS = "snapshots/"
+SLOTS = "keys/"
 TEMPORARY = "tmp/"
 """Holds unfinished uploads and probes, to which nothing refers."""
 COPY = ".copy"
-"""Ends the key of the second copy of a snapshot, of a part of a segment, or of settings."""
+"""Ends the key of the second copy of a snapshot, of a part of a segment, of settings or of a key slot."""
 
 _EXACT = {
     EPOCHS: re.compile(r"epochs/(\d{8})"),
@@ -28,6 +29,7 @@ _EXACT = {
     SNAPSHOTS: re.compile(r"snapshots/(\d{8})-\d{12}(?:\.copy)?"),
 }
 _TEMPORARY = re.compile(r"tmp/(?:probe-[0-9a-f]{32}|[0-9a-f]{32}\.part)")
+_SLOT = re.compile(r"keys/[0-9a-f]{32}-[0-9a-f]{16}(?:\.copy)?")
 _EPOCH_IN_KEY = re.compile(r"[a-z]+/([0-9]{8})-")
 
 
@@ -54,6 +56,19 @@ def new_pack_key(epoch: int) -> str:
 
 def new_part_key(epoch: int) -> str:
     return f"{SEGMENTS}{epoch:08d}-{secrets.token_hex(12)}"
+
+
+def slot_key(volume: str, holder: str) -> str:
+    """The volume is in the key because slots are written before the marker, which another node may win."""
+    return f"{SLOTS}{volume}-{holder}"
+
+
+def is_slot(key: str) -> bool:
+    return bool(_SLOT.fullmatch(key))
+
+
+def holder_in(key: str) -> str:
+    return key.removesuffix(COPY).rpartition("-")[2]
 
 
 def both_copies(key: str) -> tuple[str, str]:
@@ -86,4 +101,4 @@ def is_temporary(key: str) -> bool:
 
 def may_precede_marker(key: str) -> bool:
     """Say whether a remote that has this key still counts as empty."""
-    return key.startswith((TEMPORARY, "lost+found/")) or key.endswith("/")
+    return key.startswith((TEMPORARY, "lost+found/")) or key.endswith("/") or is_slot(key)

@@ -15,9 +15,10 @@ from ckptfs.errors import Damaged, UsageError
 from ckptfs.repository import schema
 
 FORMAT = 2
-WRITTEN = frozenset({"verdicts"})
+WRITTEN = frozenset({"settings", "verdicts"})
 """The features that this ckptfs uses in every volume that it writes to."""
-KNOWN = WRITTEN
+ENCRYPTION = "encryption"
+KNOWN = WRITTEN | {ENCRYPTION}
 
 
 class Unmarked(UsageError):
@@ -28,6 +29,14 @@ class Marker(NamedTuple):
     volume: str
     features: frozenset[str] = WRITTEN
     format: int = FORMAT
+
+    @classmethod
+    def new(cls, volume: str, *, encrypted: bool) -> "Marker":
+        return cls(volume, WRITTEN | {ENCRYPTION} if encrypted else WRITTEN)
+
+    @property
+    def encrypted(self) -> bool:
+        return ENCRYPTION in self.features
 
     def upgraded(self) -> "Marker":
         """Return the marker that the volume must have before this ckptfs writes to it."""

@@ -1,5 +1,6 @@
 """The bytes of a pack, and of the record that tells a new node about one. See docs/internals/packs.md."""
 
+from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ckptfs.errors import Damaged, UsageError
 from ckptfs.remote.base import Parts
 from ckptfs.repository import schema
 from ckptfs.repository.chunks import Chunk
+from ckptfs.repository.encryption import TAG_BYTES, ObjectKey, VolumeKey
 from ckptfs.repository.keys import new_pack_key
 from ckptfs_accel import Buffer, digest
 
@@ -29,35 +31,54 @@ class PackRecord(NamedTuple):
 class PackBuilder:
     """Builds one pack in memory: `add` chunks, `seal` it, and pass it to `Repository.write_pack`.
 
-    The payloads are never copied.
+    `Repository.new_pack` makes one. The payloads are never copied, except by encrypting them. That is left to
+    `take`, which runs on the upload's own thread.
     """
 
-    def __init__(self, epoch: int) -> None:
+    def __init__(self, epoch: int, key: VolumeKey | None = None) -> None:
         self.name = new_pack_key(epoch)
+        self.is_encrypted = key is not None
+        self._key = key.for_pack(self.name) if key else None
         self.chunks: list[Chunk] = []
         self.size = len(HEADER)
-        self._parts: list[Buffer] = [HEADER]
+        self._payloads: deque[tuple[int, Buffer]] = deque()
+        self._end = b""
 
     def add(self, chunk: Chunk, payload: Buffer) -> None:
         """Append a payload. Its chunk, with the place filled in, joins `chunks`."""
         self.chunks.append(chunk._replace(start=self.size, length=len(payload)))
-        self._append(payload)
+        if len(payload):
+            self._payloads.append((self.size, payload))
+            self.size += len(payload) + TAG_BYTES * self.is_encrypted
 
     def seal(self) -> None:
         indexed = attrgetter(*schema.IndexedChunk.__struct_fields__)
         index = msgpack.encode([schema.IndexedChunk(*indexed(c)) for c in self.chunks])
-        self._append(index + len(index).to_bytes(4, "little") + digest(index) + HEADER)
+        index = self._key.seal(self.size, index) if self._key else index
+        self._end = index + len(index).to_bytes(4, "little") + digest(index) + HEADER
+        self.size += len(self._end)
 
     def take(self) -> Parts:
-        parts, self._parts = self._parts, []
-        return Parts(parts)
+        parts: list[Buffer] = [HEADER]
+        while self._payloads:  # One at a time, so that the pack is never in memory twice.
+            start, payload = self._payloads.popleft()
+            parts.append(self._key.seal(start, payload) if self._key else payload)
+        return Parts([*parts, self._end])
 
-    def _append(self, part: Buffer) -> None:
-        self._parts.append(part)
-        self.size += len(part)
+
+def stored_end(chunk: Chunk, *, encrypted: bool) -> int:
+    """Return where a chunk ends in its pack. A tag follows each encrypted payload that is not empty."""
+    return chunk.start + chunk.length + (TAG_BYTES if encrypted and chunk.length else 0)
 
 
-def read_index(name: str, pack: bytes | bytearray) -> list[Chunk]:
+def payload_of(chunk: Chunk, data: memoryview, key: ObjectKey | None) -> Buffer:
+    """Return the payload with which `data` begins. One that does not decrypt is empty, and so bad."""
+    if key is None or not chunk.length:
+        return data[: chunk.length]
+    return key.unseal(chunk.start, data[: chunk.length + TAG_BYTES]) or b""
+
+
+def read_index(name: str, pack: bytes | bytearray, key: ObjectKey | None = None) -> list[Chunk]:
     """Return every chunk that was written into a whole pack, according to the pack's own index."""
     damaged = Damaged(f"The index of the pack {name} is damaged. Run `ckptfs verify --repair`.")
     footer = pack[-FOOTER_BYTES:]
@@ -69,7 +90,8 @@ def read_index(name: str, pack: bytes | bytearray) -> list[Chunk]:
     if start < len(HEADER) or digest(index) != footer[4:36]:
         raise damaged
     try:
-        return _chunks(msgpack.decode(index, type=list[schema.IndexedChunk]), start)
+        plain = index if key is None else key.unseal(start, index) or b""
+        return _chunks(msgpack.decode(plain, type=list[schema.IndexedChunk]), start)
     except ValueError as error:
         raise damaged from error
 

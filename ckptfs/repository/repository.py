@@ -4,12 +4,15 @@ A `Remote` knows only keys and bytes. A `Repository` knows what they mean, and e
 delete of a volume's objects goes through one. The keys are in keys.py, the fields of all that is stored are
 in schema.py, and marker.py, snapshots.py and packs.py frame them as objects. lease.py and roles.py build on
 the epoch objects.
+
+In an encrypted volume, `_sealed` and `_unsealed` are the one way in and out for every object but the marker,
+the key slots and the packs, which are sealed chunk by chunk.
 """
 
 import json
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
@@ -31,6 +34,7 @@ from ckptfs.remote import (
 from ckptfs.remote.window import windows_of
 from ckptfs.repository import keys, marker, packs, schema, settings, snapshots
 from ckptfs.repository.chunks import Chunk
+from ckptfs.repository.encryption import Locked, ObjectKey, VolumeKey, sealed_for
 from ckptfs.repository.lookahead import Lookahead
 from ckptfs.repository.marker import Marker
 from ckptfs.repository.packs import PackBuilder
@@ -38,13 +42,19 @@ from ckptfs.repository.settings import Revision
 from ckptfs.repository.snapshots import Record, Segment, Snapshot
 
 T = TypeVar("T")
+FindKey = Callable[[], VolumeKey | None]
+
+
+def _no_key() -> None:
+    return None
 
 
 class Repository:
     """Safe to share between threads, but not across a fork."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
+    def __init__(self, remote: Remote, key: FindKey = _no_key) -> None:
+        """`key` gives the volume's key, or None for a plain volume. It is called only when one is needed."""
+        self._remote, self._key = remote, key
         self.url = remote.url
         self.uploads, self.downloads = windows_of(remote.url)
         self._is_upgraded = False
@@ -53,13 +63,18 @@ class Repository:
     def open(
         cls,
         spec: RemoteSpec,
+        key: FindKey = _no_key,
         *,
         retry_timeout: float = 20,
         create: bool = False,
         cancel: threading.Event | None = None,
     ) -> "Repository":
         """Open a repository without sending a request. The options are those of `open_remote`."""
-        return cls(open_remote(spec, retry_timeout=retry_timeout, create=create, cancel=cancel))
+        return cls(open_remote(spec, retry_timeout=retry_timeout, create=create, cancel=cancel), key)
+
+    def without_key(self) -> "Repository":
+        """Return a view for a remote that may hold any volume. Reading a sealed object raises Locked."""
+        return Repository(self._remote)
 
     def look_ahead(self, known: str, *, writer: bool = False, create: bool = False) -> None:
         """Start the reads that attaching a store needs. The options are those of `Lookahead`.
@@ -76,11 +91,15 @@ class Repository:
 
     def read_volume(self) -> str | None:
         """Return the id of the volume, or None if the remote is empty."""
+        found = self.read_marker()
+        return found.volume if found else None
+
+    def read_marker(self) -> Marker | None:
         with suppress(NotFound):
-            return self._read_marker().volume
+            return self._read_marker()
         key = next((each.key for each in self._remote.list() if not keys.may_precede_marker(each.key)), None)
         if key == keys.MARKER:  # Another node has just created the volume.
-            return self.read_volume()
+            return self.read_marker()
         if key is not None:
             raise marker.Unmarked(
                 f"{self.url} holds other files, such as {key!r}, and no {keys.MARKER}. "
@@ -88,21 +107,26 @@ class Repository:
             )
         return None
 
-    def create_volume(self, volume: str | None = None) -> str:
+    def create_volume(self, new: Marker | None = None) -> str:
         """Put a marker in an empty remote, and return the id of the volume that is then in it."""
-        volume = volume or uuid.uuid4().hex
+        new = new or Marker(uuid.uuid4().hex)
         try:
-            self._remote.put(keys.MARKER, marker.encode(Marker(volume)), exclusive=True)
+            self._remote.put(keys.MARKER, marker.encode(new), exclusive=True)
         except AlreadyExists:
-            return self.read_volume() or volume
-        return volume
+            return self.read_volume() or new.volume
+        return new.volume
+
+    def marker_for(self, volume: str) -> Marker:
+        """Return the marker that this volume has once this ckptfs has written to it."""
+        return Marker.new(volume, encrypted=self._key() is not None)
 
     def is_marker_intact(self, volume: str) -> bool:
         """Say whether the marker has exactly this volume's bytes. Raise NotFound if there is none."""
         data = self._remote.get(keys.MARKER)
         with suppress(Damaged):
             found = marker.decode(data, f"{self.url}/{keys.MARKER}")
-            return data == marker.encode(found._replace(volume=volume))
+            exact = data == marker.encode(found)
+            return exact and found.upgraded() == self.marker_for(volume)
         return False
 
     def outdated_marker(self) -> Marker | None:
@@ -120,6 +144,34 @@ class Repository:
         self._is_upgraded = found == found.upgraded()
         return found
 
+    # Key slots. slots.py knows their bytes.
+
+    def slot_objects(self, volume: str) -> list[ObjectInfo]:
+        return [each for each in self._remote.list(keys.slot_key(volume, "")) if keys.is_slot(each.key)]
+
+    def read_slot(self, key: str) -> bytes | None:
+        with suppress(NotFound):
+            return self._remote.get(key)
+        return None
+
+    # Encryption. A copy is sealed under its original's key, so that the two have the same bytes.
+
+    def _sealed(self, key: str, data: bytes) -> bytes:
+        volume_key = self._key()
+        return volume_key.seal(key, data) if volume_key else data
+
+    def _unsealed(self, key: str, data: bytes) -> bytes:
+        """Return an object's content. It is empty if it does not decrypt, which no decoder accepts."""
+        if volume_key := self._key():
+            return volume_key.unseal(key.removesuffix(keys.COPY), data) or b""
+        if volume := sealed_for(data):
+            raise Locked(f"The volume in {self.url}", volume)
+        return data
+
+    def _pack_key(self, name: str) -> ObjectKey | None:
+        volume_key = self._key()
+        return volume_key.for_pack(name) if volume_key else None
+
     # Epochs.
 
     def epochs(self, after: int = 0) -> dict[int, ObjectInfo]:
@@ -129,10 +181,12 @@ class Repository:
 
     def read_epoch(self, epoch: int, kind: type[T]) -> T:
         """Read an epoch object. Raise ValueError if it is damaged, or of another kind."""
-        return msgspec.convert(json.loads(self._remote.get(keys.epoch_key(epoch))), kind)
+        key = keys.epoch_key(epoch)
+        return msgspec.convert(json.loads(self._unsealed(key, self._remote.get(key))), kind)
 
     def write_epoch(self, epoch: int, body: schema.Lease | schema.ReplicaRole, *, exclusive: bool) -> None:
-        self._remote.put(keys.epoch_key(epoch), schema.to_json(body).encode(), exclusive=exclusive)
+        key = keys.epoch_key(epoch)
+        self._remote.put(key, self._sealed(key, schema.to_json(body).encode()), exclusive=exclusive)
 
     def has_conditional_writes(self) -> bool:
         """Find out by experiment whether only one of two writers can create an epoch."""
@@ -174,19 +228,19 @@ class Repository:
     def read_metadata_verbatim(self, key: str) -> bytes:
         """Return the stored bytes of one copy of a snapshot or of a part, after checking them."""
         data = self._remote.get(key)
-        snapshots.decode_object(self.url, key, data, object)
+        snapshots.decode_object(self.url, key, self._unsealed(key, data), object)
         return data
 
     def _read_metadata(self, key: str, kind: type[T], *, or_copy: bool) -> T:
         try:
-            return snapshots.decode_object(self.url, key, self._remote.get(key), kind)
+            return snapshots.decode_object(self.url, key, self._unsealed(key, self._remote.get(key)), kind)
         except Damaged:
             if not or_copy:
                 raise
             return self._read_metadata(key + keys.COPY, kind, or_copy=False)
 
     def _write_metadata(self, key: str, value: object, *, exclusive: bool = False) -> None:
-        data = snapshots.encode_object(key, value)
+        data = self._sealed(key, snapshots.encode_object(key, value))
         if exclusive:  # The first copy decides who has the key.
             self._remote.put(key, data, exclusive=True)
             self._remote.put(key + keys.COPY, data)
@@ -221,17 +275,27 @@ class Repository:
 
     # Packs.
 
+    def new_pack(self, epoch: int) -> PackBuilder:
+        return PackBuilder(epoch, self._key())
+
     def write_pack(self, pack: PackBuilder) -> None:
         """Upload a sealed pack. The catalog must know its name by now, or gc may delete it as a stray."""
+        if pack.is_encrypted != (self._key() is not None):
+            raise ValueError("the pack was not made by `new_pack`")
+        parts = pack.take()
         with self.uploads.request(pack.size):
-            self._remote.put(pack.name, pack.take())
+            self._remote.put(pack.name, parts)
 
     def read_payloads(self, pack: str, chunks: Sequence[Chunk]) -> dict[bytes, Buffer]:
         """Read these chunks' payloads by hash, in one request that also covers the gaps between them."""
-        start, end = min(c.start for c in chunks), max(c.start + c.length for c in chunks)
+        encrypted = self._key() is not None
+        start, end = (
+            min(c.start for c in chunks),
+            max(packs.stored_end(c, encrypted=encrypted) for c in chunks),
+        )
         with self.downloads.request(end - start):
             data = self._remote.get(pack, start, end - start) if end > start else b""
-        return self.split_pack(data, chunks, start)
+        return self.split_pack(pack, data, chunks, start)
 
     def read_pack(self, name: str, expected: int = 0) -> bytes:
         """Return the bytes of a whole pack, unchecked and even if their number is not the `expected` one."""
@@ -239,12 +303,14 @@ class Repository:
             return self._remote.get(name)
 
     def pack_index(self, name: str, data: bytes) -> list[Chunk]:
-        return packs.read_index(name, data)
+        return packs.read_index(name, data, self._pack_key(name))
 
-    def split_pack(self, data: bytes, chunks: Iterable[Chunk], offset: int = 0) -> dict[bytes, Buffer]:
-        """Slice payloads, by hash, out of a pack's bytes from `offset` on. Each one keeps `data` alive."""
-        view = memoryview(data)
-        return {chunk.hash: view[chunk.start - offset :][: chunk.length] for chunk in chunks}
+    def split_pack(
+        self, name: str, data: bytes, chunks: Iterable[Chunk], offset: int = 0
+    ) -> dict[bytes, Buffer]:
+        """Take payloads, by hash, out of a pack's bytes from `offset` on. Plain ones keep `data` alive."""
+        view, key = memoryview(data), self._pack_key(name)
+        return {chunk.hash: packs.payload_of(chunk, view[chunk.start - offset :], key) for chunk in chunks}
 
     def require_pack(self, name: str, size: int) -> None:
         """Raise Damaged if a pack is missing or cut short. This reads only its last byte."""

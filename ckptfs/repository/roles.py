@@ -11,8 +11,9 @@ from ckptfs.errors import Damaged, UsageError
 from ckptfs.progress import Notify
 from ckptfs.remote import NotFound
 from ckptfs.repository import schema
+from ckptfs.repository.encryption import Locked
 from ckptfs.repository.keys import MARKER, epoch_in
-from ckptfs.repository.marker import Unmarked
+from ckptfs.repository.marker import Marker, Unmarked
 from ckptfs.repository.repository import Repository
 
 PROMOTION_GAP = 10_000
@@ -43,21 +44,34 @@ def write_role(repository: Repository, role: Role, *, exclusive: bool = True) ->
 
 
 def identify(repository: Repository, tell: Notify) -> str | None:
-    """Return the id of the volume, or None if the remote is empty.
+    """Return the id of the volume, or None if the remote is empty."""
+    found = describe(repository, tell)
+    return found.volume if found else None
 
-    If the marker is damaged or missing, the id comes from the newest snapshot or from a replica's epoch.
+
+def describe(repository: Repository, tell: Notify) -> Marker | None:
+    """Return the volume's marker, or None if the remote is empty. It needs no key.
+
+    If the marker is damaged or missing, one is made up from the newest snapshot or from a replica's epoch.
     """
     try:
-        return repository.read_volume()
+        return repository.read_marker()
     except (Damaged, Unmarked):
         key = repository.newest_snapshot()
-        if key and epoch_in(key):
-            volume = repository.read_snapshot(key).volume
+        key = key if key and epoch_in(key) else None
+        if (found := _infer_marker(repository.without_key(), key)) is None:
+            raise
+        if key:
             tell(f"{repository.url}/{MARKER} is damaged or missing. Run `ckptfs verify --repair`.")
-            return volume
-        if role := replica_role(repository):
-            return role.volume
-        raise
+        return found
+
+
+def _infer_marker(repository: Repository, snapshot: str | None) -> Marker | None:
+    try:
+        witness = repository.read_snapshot(snapshot) if snapshot else replica_role(repository)
+    except Locked as sealed:
+        return Marker.new(sealed.volume, encrypted=True)
+    return Marker(witness.volume) if witness else None
 
 
 def another_volume(url: str) -> UsageError:

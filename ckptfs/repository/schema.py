@@ -136,6 +136,23 @@ class Snapshot(_Array):
     segments: list[Segment]
 
 
+class Slot(_Array):
+    """One holder's way to the key of an encrypted volume."""
+
+    wrapped: bytes | None
+    """The volume's key, sealed with the holder's. It is None once the holder is removed."""
+    details: bytes
+    """`SlotDetails`, sealed with the volume's key."""
+
+
+class SlotDetails(_Array):
+    wrapped: bytes | None
+    """Repeated, so that every holder can check every slot."""
+    name: str
+    changed_at: float
+    revision: Natural
+
+
 Part = list[tuple[bytes, bytes | None]]
 """A part of a segment: each record's key with its value, or with None if it is deleted."""
 

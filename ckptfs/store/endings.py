@@ -5,12 +5,12 @@ byte, and is answered once the catalog has the endings that are known by then. I
 the command goes on without it.
 """
 
-import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from ckptfs.linux.sockets import short_address
 from ckptfs.store.store import Store
 
 SOCKET = "jobs.socket"
@@ -18,14 +18,8 @@ SETTLE, RUN, SUCCEEDED, FAILED = b"?", b"r", b"0", b"1"
 WAIT_SECONDS = 5.0
 
 
-@contextmanager
-def address(store: Path) -> Iterator[str]:
-    """Yield a name for the store's socket that is short enough, however long the store's path is."""
-    fd = os.open(store, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{fd}/{SOCKET}"
-    finally:
-        os.close(fd)
+def address(store: Path) -> AbstractContextManager[str]:
+    return short_address(store / SOCKET)
 
 
 @contextmanager

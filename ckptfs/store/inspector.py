@@ -111,7 +111,7 @@ class Inspector:
         if fault != "is missing" and size not in (None, len(data)):
             fault = f"has {len(data)} bytes instead of {size}"
         chunks = list({chunk.hash: chunk for chunk in (*listed, *known)}.values())
-        payloads = repository.split_pack(data, chunks)
+        payloads = repository.split_pack(name, data, chunks)
         failed, proven = self._check_payloads(chunks, payloads)
         count = f"has {len(failed)} damaged chunk{'s' * (len(failed) > 1)}" if failed else None
         return PackCopy(data, payloads, fault is None, frozenset(failed), frozenset(proven), fault or count)

@@ -23,6 +23,19 @@ _SHARED_STREAMS = 16
 """Each stream may take a connection to a cluster's catalog, which all nodes share."""
 
 
+def open_repository(
+    store: Store,
+    spec: RemoteSpec,
+    *,
+    retry_timeout: float = RETRY_TIMEOUT,
+    create: bool = False,
+    cancel: threading.Event | None = None,
+) -> Repository:
+    """Open a remote with the key of the store's volume. Without that, its packs would pass for damaged."""
+    key = store.keyring.volume_key
+    return Repository.open(spec, key, retry_timeout=retry_timeout, create=create, cancel=cancel)
+
+
 def primary(
     store: Store,
     *,
@@ -30,7 +43,8 @@ def primary(
     create: bool = False,
     cancel: threading.Event | None = None,
 ) -> Repository:
-    return Repository.open(store.remote_specs()[0], retry_timeout=retry_timeout, create=create, cancel=cancel)
+    first = store.remote_specs()[0]
+    return open_repository(store, first, retry_timeout=retry_timeout, create=create, cancel=cancel)
 
 
 def specs_in_use(store: Store) -> list[RemoteSpec]:
@@ -53,12 +67,13 @@ def open_reader(store: Store, retry_timeout: float = RETRY_TIMEOUT) -> "ChunkRea
 def _sources(store: Store, retry_timeout: float) -> list[Repository]:
     first, *replicas = specs_in_use(store)
     if not replicas:
-        return [Repository.open(first, retry_timeout=retry_timeout)]
+        return [open_repository(store, first, retry_timeout=retry_timeout)]
     remotes = [open_remote(first, retry_timeout=min(retry_timeout, SHORT_RETRY_TIMEOUT))]
     for spec in replicas:
         with suppress(UsageError):  # Such as a profile that this user lacks.
             remotes.append(open_remote(spec, retry_timeout=min(retry_timeout, SHORT_RETRY_TIMEOUT)))
-    return [*map(Repository, remotes), Repository(FailoverRemote(remotes, retry_timeout))]
+    every = [*remotes, FailoverRemote(remotes, retry_timeout)]
+    return [Repository(remote, store.keyring.volume_key) for remote in every]
 
 
 def pack_streams(store: Store, sizes: Iterable[int]) -> int:

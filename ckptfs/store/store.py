@@ -22,6 +22,7 @@ from ckptfs.linux.sparse import sync_path
 from ckptfs.remote.spec import RemoteSpec
 from ckptfs.store import disposal, membership
 from ckptfs.store.hot_files import HotFiles
+from ckptfs.store.keyring import Keyring
 from ckptfs.store.membership import Membership
 
 _SHARED_FILE_SYSTEMS = {
@@ -78,7 +79,7 @@ class Store:
         """Open the store at `path`. Only a store that is `mounting` may switch to another catalog."""
         self.path = path
         self.flags = {name: value for name, value in (flags or {}).items() if name != "catalog"}
-        """The flags that are safe to show and to pass on, so not the catalog's URL with its password."""
+        """The flags, but for the catalog's URL with its password. Those of the key are not to be shown."""
         if named := named_config(self.flags):
             self.flags["config"] = str(named)
         self.log_path = path / "ckptfs.log"
@@ -115,6 +116,7 @@ class Store:
                 "To move it to this one, mount it."
             )
         self.hot_files = HotFiles(path, self.catalog)
+        self.keyring = Keyring(path, self.catalog, self.settings.key, self.remote_specs)
         self.refresh_settings()
 
     @property

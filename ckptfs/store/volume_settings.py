@@ -1,7 +1,7 @@
 """Brings a store's copy of the volume's settings up to date with a remote."""
 
 from ckptfs.catalog import volume_settings
-from ckptfs.errors import Damaged, Unreachable, UsageError
+from ckptfs.errors import Damaged, KeyRefused, Unreachable, UsageError
 from ckptfs.repository.keys import settings_key
 from ckptfs.repository.repository import Repository
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, primary
@@ -18,7 +18,7 @@ def fetch_settings(store: Store, repository: Repository) -> bool:
             if revision.volume != catalog.volume_id():
                 raise Damaged(f"Those in {repository.url} are another volume's.")
         except (Damaged, UsageError) as error:
-            if isinstance(error, Unreachable):
+            if isinstance(error, Unreachable | KeyRefused):
                 raise
             volume_settings.note_unreadable(catalog, number, _cause(error))
         else:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from ckptfs.config.key_source import KeySource, given_source
 from ckptfs.config.paths import check_path, given_remote
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
 from ckptfs.linux import mounttable
@@ -53,9 +54,9 @@ class Checkpoint:
 class Volume:
     """Made by `open_volume`. It holds nothing open, so it needs no closing and survives a fork."""
 
-    def __init__(self, store: Path | None, remotes: list[str]) -> None:
+    def __init__(self, store: Path | None, remotes: list[str], key: KeySource | None = None) -> None:
         self._store = store
-        self._flags = {"remote": remotes} if remotes else {}
+        self._flags = {**({"remote": remotes} if remotes else {}), "key": key}
 
     def checkpoints(self, run: StrPath = ".") -> list[Checkpoint]:
         """List the checkpoints at or below `run`, by run and then by step. The list may be empty."""
@@ -129,8 +130,15 @@ def open_volume(
     *,
     store: StrPath | None = None,
     remote: StrPath | Sequence[StrPath] | None = None,
+    key_file: StrPath | None = None,
+    key_command: str | Sequence[str] | None = None,
+    key: str | bytes | None = None,
 ) -> Volume:
-    """Open a volume by its mount point, by its store, or by its remote alone. It never creates one."""
+    """Open a volume by its mount point, by its store, or by its remote alone. It never creates one.
+
+    An encrypted volume that is not mounted here needs one of `key_file`, `key_command` and `key`, which is
+    the text of a key file, unless a variable or the store's config.toml gives one.
+    """
     named = [remote] if isinstance(remote, str | os.PathLike) else remote or ()
     remotes = [given_remote(os.fspath(url), _tell) for url in named]
     if (mount is None) == (store is None and not remotes):
@@ -141,7 +149,9 @@ def open_volume(
         if (found := mounttable.ckptfs_at(stores.absolute(os.fspath(mount)))) is None:
             raise UsageError(f"{os.fspath(mount)} is not a ckptfs mount point. Mount it, or pass remote=.")
         store = found.source
-    volume = Volume(None if store is None else stores.absolute(os.fspath(store)), remotes)
+    given = {"key_file": key_file, "key_command": key_command, "key": key}
+    source = given_source({name: value for name, value in given.items() if value is not None})
+    volume = Volume(None if store is None else stores.absolute(os.fspath(store)), remotes, source)
     with volume._reading():
         return volume
 

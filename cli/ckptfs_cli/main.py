@@ -15,6 +15,7 @@ from ckptfs_cli import (
     doctor,
     drill,
     fstab,
+    key,
     mount,
     plan,
     report,
@@ -67,9 +68,10 @@ for module in (
         if isinstance(command, click.Command):
             shell.fit_for_shell(command)
             cli.add_command(command)
-for command in (config.group, *config.group.commands.values()):
-    shell.fit_for_shell(command)
-cli.add_command(config.group)
+for group in (config.group, key.key):
+    for command in (group, *group.commands.values()):
+        shell.fit_for_shell(command)
+    cli.add_command(group)
 
 
 def _hide_catalog() -> None:

@@ -25,6 +25,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SETTINGS = {field.name: field for field in fields(Settings) if field.metadata}
 TAKEOVER = "Take over now from the node that is writing, which can then upload no more."
 TAKE_EXPIRED = "Take over from a node that has died, once its write lock (lease) has expired."
+KEY_FILE = "The file with the key of an encrypted volume. A new volume is encrypted with it."
 LEASE = {"take_expired": TAKE_EXPIRED, "takeover": TAKEOVER}
 """The options of a command that writes, and may do so without a mount."""
 
@@ -112,14 +113,17 @@ def _setting(name: str, help: str | None) -> Decorator:
     if isinstance(_SETTINGS[name].default, bool):
         names = f"--{flag}/--no-{flag}" if _SETTINGS[name].default else f"--{flag}"
         return click.option(names, name, is_flag=True, default=None, help=help, hidden=hidden)
-    return click.option(f"--{flag}", name, metavar="VALUE", help=help, hidden=hidden)
+    return click.option(
+        f"--{flag}", name, metavar="FILE" if name == "key_file" else "VALUE", help=help, hidden=hidden
+    )
 
 
 def with_target(**shown: str) -> Decorator:
     """Give a command `--store`, `--remote`, `--config` and every setting, as one first argument.
 
-    Only the settings named here, with their help, appear in `--help`.
+    Only `--key-file` and the settings named here, with their help, appear in `--help`.
     """
+    shown.setdefault("key_file", KEY_FILE)
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)

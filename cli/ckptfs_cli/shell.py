@@ -21,6 +21,7 @@ _PATHS = {
     "scratch",
     "output",
     "config",
+    "key_file",
 }
 
 

@@ -104,6 +104,7 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
         ("Store", has_store and found["store"]),
         ("Catalog", found["catalog"]),
         ("Remote", found["remotes"][0] + warning),
+        ("Encryption", found["encrypted"] and "on, with the volume's own key"),
         *(("Replica", _replica(replica, seen=sees_backlog)) for replica in found["replicas"]),
         ("Writer", not sees_backlog and _writer(found)),
         ("Objectives", _objectives(found["objectives"])),

@@ -10,6 +10,7 @@ import itertools
 import os
 import random
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -239,8 +240,11 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/stress", description=__doc__)
     parser.add_argument("--rounds", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--encrypted", action="store_true", help="create the volume with a key")
     given, started = parser.parse_args(), time.monotonic()
     forget_own_settings()
+    if given.encrypted:
+        os.environ["CKPTFS_KEY"] = secrets.token_hex(32)
     with (
         tempfile.TemporaryDirectory(prefix="ckptfs-stress-") as scratch,
         s3_server(Path(scratch, "s3")) as server,

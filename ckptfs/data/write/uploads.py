@@ -38,7 +38,7 @@ class Uploads:
         self._index, self._repository, self._epoch, self._memory = index, repository, epoch, memory
         self._window, self._wake = repository.uploads, wake
         self._pool = ThreadPoolExecutor(self._window.most, "put")
-        self._filling = _Upload(PackBuilder(epoch), 0)
+        self._filling = _Upload(repository.new_pack(epoch), 0)
         self._flying: dict[Future[None], _Upload] = {}
         self._ended: deque[Future[None]] = deque()
         self._arrived: list[_Upload] = []  # These wait for their bases, and hold no payloads.
@@ -91,7 +91,7 @@ class Uploads:
         self._index.begin_pack(pack.name, pack.size)
         future = self._pool.submit(self._repository.write_pack, pack)
         self._flying[future], self._uncommitted[upload.number] = upload, None
-        self._filling = _Upload(PackBuilder(self._epoch), upload.number + 1)
+        self._filling = _Upload(self._repository.new_pack(self._epoch), upload.number + 1)
         self._sent, self._held = self._sent + pack.size, self._held + pack.size
         future.add_done_callback(self._note_end)
 

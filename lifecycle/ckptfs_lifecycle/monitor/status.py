@@ -12,6 +12,7 @@ from typing import Any
 
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import (
+    ENCRYPTED,
     ERROR,
     FENCED,
     FULL,
@@ -26,8 +27,7 @@ from ckptfs.catalog.state import (
 from ckptfs.errors import CkptfsError, DeclaredDead, Unreachable
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.lease import current_holder
-from ckptfs.repository.repository import Repository
-from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, specs_in_use
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, specs_in_use
 from ckptfs.store.store import Store
 from ckptfs.store.unreadable import unreadable
 from ckptfs_lifecycle.checkpoints import history, ranking
@@ -79,7 +79,9 @@ def _sees_backlog(store: Store, found: dict[str, Any]) -> bool:
 def _writer(store: Store) -> dict[str, Any] | None:
     """Return who has the primary's lease or had it last, or None if the remote does not say."""
     with suppress(CkptfsError):
-        holder = current_holder(Repository.open(specs_in_use(store)[0], retry_timeout=SHORT_RETRY_TIMEOUT))
+        holder = current_holder(
+            open_repository(store, specs_in_use(store)[0], retry_timeout=SHORT_RETRY_TIMEOUT)
+        )
         if holder and holder.store:
             return {
                 "host": holder.host,
@@ -105,6 +107,7 @@ def _of_store(store: Store) -> dict[str, Any]:
             "time": (now := time.time()),
             "store": str(store.path),
             "volume": catalog.get(VOLUME),
+            "encrypted": catalog.get(ENCRYPTED),
             "mount": mount and mount["directory"],
             "pid": mount and mount["pid"],
             "read_only": bool(mount and mount["read_only"]),

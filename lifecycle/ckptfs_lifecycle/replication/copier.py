@@ -13,7 +13,7 @@ from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import PACKS_COPIED, RECORDING
 from ckptfs.errors import Damaged, Fenced, UsageError
 from ckptfs.remote import ObjectInfo, RemoteSpec
-from ckptfs.repository import packs, records, roles
+from ckptfs.repository import packs, records, roles, slots
 from ckptfs.repository.keys import (
     COPY,
     PACKS,
@@ -26,9 +26,10 @@ from ckptfs.repository.keys import (
 )
 from ckptfs.repository.lease import Lease
 from ckptfs.repository.repository import Repository
+from ckptfs.repository.slots import Slots
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.inspector import Inspector
-from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, pack_streams
+from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, open_repository, pack_streams
 from ckptfs.store.store import Store
 
 _LEFTOVER_SECONDS = 3600
@@ -74,14 +75,17 @@ def plan_sweep(
 class Copier:
     def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event) -> None:
         self._store, self._repairs = store, Repairs(store.catalog)
-        self._fail_fast = Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
-        self._replica = Repository.open(spec, retry_timeout=RETRY_TIMEOUT, cancel=cancel)
+        self._fail_fast = open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
+        self._replica = open_repository(store, spec, retry_timeout=RETRY_TIMEOUT, cancel=cancel)
         first, *replicas = store.remote_specs()
-        self._sources = [Repository.open(first, retry_timeout=RETRY_TIMEOUT, cancel=cancel)]
+        self._sources = [open_repository(store, first, retry_timeout=RETRY_TIMEOUT, cancel=cancel)]
         for other in replicas:
             with suppress(UsageError):
-                self._sources.append(Repository.open(other, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel))
+                self._sources.append(
+                    open_repository(store, other, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
+                )
         self._present: set[str] | None = None
+        self._slots_seen: list[ObjectInfo] | None = None
 
     def forget(self) -> None:
         """List the replica again before the next copy."""
@@ -131,12 +135,24 @@ class Copier:
             if found is None:
                 roles.write_role(repository, roles.Role(1, volume, self._sources[0].url))
             self._require_ours(repository, goal)
+            self._slots_seen = None
+            self._copy_slots()
             with suppress(Damaged):  # `verify --repair` repairs a damaged marker.
-                self._replica.create_volume(volume)
+                self._replica.create_volume(self._replica.marker_for(volume))
             if old := self._replica.outdated_marker():
                 self._replica.replace_marker(old.upgraded())
         else:
             self._require_ours(repository, goal)
+            self._copy_slots()
+
+    def _copy_slots(self) -> None:
+        """Make the same keys open the replica as open the primary."""
+        key, primary = self._store.keyring.volume_key(), self._sources[0]
+        if key and (listed := primary.slot_objects(key.volume)) != self._slots_seen:
+            ours, theirs = Slots(primary, key).copies, Slots(self._replica, key)
+            kept = self._store.keyring.kept_slots(key)
+            theirs.write(*slots.newest([*ours.values(), *theirs.copies.values(), *kept]).values())
+            self._slots_seen = listed
 
     def _require_ours(self, repository: Repository, goal: Goal) -> None:
         role = roles.replica_role(repository)

@@ -11,7 +11,7 @@ from ckptfs.repository.keys import PACKS, epoch_in
 from ckptfs.repository.lease import Lease, claim
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.roles import Role
-from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
 
@@ -85,7 +85,7 @@ def promote(store: Store, repository: Repository, role: Role, tell: Notify, *, w
 def _reach(store: Store, spec: RemoteSpec, tell: Notify) -> Repository | None:
     """Open a repository, if it answers and holds this volume."""
     try:
-        repository = Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT)
+        repository = open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT)
         return repository if roles.identify(repository, tell) == store.catalog.get(VOLUME) else None
     except CkptfsError as error:
         if store.settings.takeover or (

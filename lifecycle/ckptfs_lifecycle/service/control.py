@@ -137,13 +137,16 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
         foreground = store.settings.foreground and not owned
         details = {"directory": str(directory), "lock": lock, "owner": os.getpid() if owned else None}
         command = process.command("daemon", store, foreground=foreground, **details)
+        fds = [lock, *process.key_fds(store)]
         if foreground:
-            os.set_inheritable(lock, True)
-            os.execv(command[0], command)
+            for fd in fds:
+                os.set_inheritable(fd, True)
+            os.execve(command[0], command, process.environment())
         log = process.open_log(store)
         daemon = subprocess.Popen(
             command,
-            pass_fds=[lock],
+            pass_fds=fds,
+            env=process.environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -19,6 +19,7 @@ from ckptfs.linux import mounttable
 from ckptfs.mount.jobs.tracker import Tracker
 from ckptfs.mount.relay import device
 from ckptfs.mount.relay.server import Relay
+from ckptfs.store import key_socket
 from ckptfs.store.deadlines import for_drain
 from ckptfs.store.store import Store
 from ckptfs.text.escaping import escaped
@@ -44,6 +45,8 @@ class Daemon:
 
     def start(self) -> None:
         store, settings = self._store, self._store.settings
+        if key := store.keyring.volume_key():
+            key_socket.lend(store.path, key.secret)
         fd = device.mount(
             self._directory, store.path, allow_other=settings.allow_other, read_only=settings.read_only
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock, store_lock
 from ckptfs.catalog.state import MOUNT, OWN_LOSS
+from ckptfs.config.key_source import VARIABLES
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable, processes
 from ckptfs.progress import Notify, Progress
@@ -48,6 +49,7 @@ def run_job(
         store = opened.enter_context(
             Store(store_path, flags, create=True, mounting=True) if ours else open_store(store_path, flags)
         )
+        store.keyring.check()
         if not was_store:
             sharing.enter_context(store_lock(store_path, Lock.JOBS, shared=True))
         if ours:
@@ -123,7 +125,9 @@ def _run_command(store: Store, command: Sequence[str], tell: Notify) -> int:
     processes.adopt_orphans()  # The mount knows the job's processes by their descent from this one.
     with leading_a_job(store) as report:
         try:
-            job = subprocess.Popen(command, close_fds=False)
+            # Trackers log a job's environment. The job's own ckptfs commands borrow the key from the mount.
+            env = {name: value for name, value in os.environ.items() if name != VARIABLES["key"]}
+            job = subprocess.Popen(command, close_fds=False, env=env)
         except OSError as error:
             tell(f"{command[0]} cannot be run: {error.strerror}.")
             return 127 if isinstance(error, FileNotFoundError) else 126

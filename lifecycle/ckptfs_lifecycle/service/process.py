@@ -8,11 +8,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from ckptfs.config import key_source
 from ckptfs.errors import CkptfsError
 from ckptfs.remote.rotation import expect_rotation
 from ckptfs.store.store import MOUNTED_CONFIG, Store
@@ -28,12 +29,39 @@ _LOG_BYTES = 16 << 20
 
 def command(role: str, store: Store, **arguments: object) -> list[str]:
     """Return a process's command line. `-P` keeps the user's working directory off the import path."""
-    details = json.dumps({"store": str(store.path), "flags": store.flags, **arguments})
+    flags = {name: value for name, value in store.flags.items() if name not in key_source.NAMES}
+    details = json.dumps({"store": str(store.path), "flags": flags, "key": key_fds(store), **arguments})
     return [sys.executable, "-P", "-m", f"ckptfs_lifecycle.service.{role}", details]
+
+
+def key_fds(store: Store) -> list[int]:
+    """Return the descriptor from which a mount's process reads the volume's key. A plain volume has none."""
+    key = store.keyring.volume_key()
+    return [_in_memory(key.secret)] if key else []
+
+
+@cache
+def _in_memory(secret: bytes) -> int:
+    os.write(fd := os.memfd_create("ckptfs-key"), secret)
+    return fd
+
+
+def _take_key(fds: list[int]) -> bytes | None:
+    for fd in fds:
+        secret = os.pread(fd, 1024, 0)
+        os.close(fd)
+        return secret
+    return None
+
+
+def environment() -> dict[str, str]:
+    """Return the variables for a mount's processes, and so for its hook, without the user's key."""
+    return {name: value for name, value in os.environ.items() if name not in key_source.VARIABLES.values()}
 
 
 def spawn(role: str, store: Store, fds: Sequence[int], **arguments: object) -> subprocess.Popen[bytes]:
     """Start a child of the relay. Its standard input ends when the relay does."""
+    fds = [*fds, *key_fds(store)]
     return subprocess.Popen(command(role, store, **arguments), pass_fds=fds, stdin=subprocess.PIPE, cwd="/")
 
 
@@ -50,6 +78,7 @@ def start(role: str) -> tuple[Store, dict[str, Any]]:
     path = Path(arguments["store"])
     sys.excepthook = partial(_report, sys.excepthook)
     store = Store(path, arguments["flags"], config=path / MOUNTED_CONFIG)
+    store.keyring.inherit(_take_key(arguments.get("key", [])))
     if store.catalog.shared:
         store.catalog.nodes.act_as_member(role != "relay")
     start_log(role, store.settings.log_format)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from ckptfs.catalog.load import loader
-from ckptfs.catalog.state import ATTEMPTED, REMOTES, VOLUME
-from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
+from ckptfs.catalog.state import ATTEMPTED, ENCRYPTED, REMOTES, VOLUME
+from ckptfs.errors import CkptfsError, Damaged, KeyRefused, Unreachable, UsageError
 from ckptfs.progress import Notify
 from ckptfs.remote import RemoteSpec
 from ckptfs.remote.base import NoSuchRoot
@@ -17,7 +17,7 @@ from ckptfs.repository.keys import PACKS
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.confirm import confirm_packs
-from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, primary
+from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, open_repository, primary
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
 from ckptfs_lifecycle.replication.promotion import not_caught_up
@@ -33,10 +33,14 @@ def open_volume(store: Store, tell: Notify) -> Repository:
         repository = primary(store)
         repository.look_ahead(store.catalog.get(ATTEMPTED))
         return require_volume(store, repository, tell)
+    except KeyRefused:  # A replica that is behind might still take a key that was removed.
+        raise
     except (Unreachable, UsageError) as error:
         for spec in store.remote_specs()[1:]:
             with suppress(CkptfsError):
-                replica = require_volume(store, Repository.open(spec, retry_timeout=RETRY_TIMEOUT), tell)
+                replica = require_volume(
+                    store, open_repository(store, spec, retry_timeout=RETRY_TIMEOUT), tell
+                )
                 tell(f"{error} Reading the replica {spec.url} instead, which may be behind.")
                 return replica
         raise
@@ -45,7 +49,8 @@ def open_volume(store: Store, tell: Notify) -> Repository:
 def require_volume(store: Store, repository: Repository, tell: Notify) -> Repository:
     """Return `repository` if it holds this store's volume. A new store adopts the volume that it finds."""
     catalog = store.catalog
-    ours, volume = catalog.get(VOLUME), roles.identify(repository, tell)
+    ours, marker = catalog.get(VOLUME), roles.describe(repository, tell)
+    volume = marker and marker.volume
     if ours is not None and volume != ours:
         first, *replicas = catalog.get(REMOTES)
         if volume is None and repository.url != first:
@@ -55,11 +60,13 @@ def require_volume(store: Store, repository: Repository, tell: Notify) -> Reposi
             f"The store {store.path} belongs to the volume in {first}, and {repository.url} holds "
             f"{'a different one' if volume else 'none'}. {advice or 'Check --remote, or use a new store.'}"
         )
-    if volume is None:
+    if marker is None:
         raise UsageError(f"There is no ckptfs volume in {repository.url}. Check --remote.")
+    store.keyring.admit(repository, marker)
     if ours is None:
         with catalog.write() as tx:
-            tx.set(VOLUME, volume)
+            tx.set(VOLUME, marker.volume)
+            tx.set(ENCRYPTED, marker.encrypted)
             remember_remotes(store)
     return repository
 
@@ -85,7 +92,9 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Iterato
     """
     catalog, ours = store.catalog, store.catalog.get(VOLUME)
     known = catalog.get(REMOTES)
-    held = {spec.url: _volume_in(spec, tell) for spec in store.remote_specs()[1:] if spec.url not in known}
+    held = {
+        spec.url: _volume_in(store, spec, tell) for spec in store.remote_specs()[1:] if spec.url not in known
+    }
     repository, volume = primary(store), ours
     repository.look_ahead(catalog.get(ATTEMPTED), writer=True, create=create and not ours)
     with suppress(NoSuchRoot):
@@ -104,12 +113,14 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Iterato
             if store.remote_specs()[0].is_directory:
                 repository = primary(store, create=True)
             probe = pool.submit(repository.has_conditional_writes)
-            repository.create_volume()
-            tell(f"Created a new, empty volume in {repository.url}.")
+            store.keyring.create_volume(repository)
+            keep = " It is encrypted, and lost if its key is." if store.keyring.source else ""
+            tell(f"Created a new, empty volume in {repository.url}.{keep}")
             if not store.settings.retention:
+                key = " --key-file FILE" if store.keyring.source else ""
                 tell(
                     "It has no retention policy, so nothing will be pruned. To give it one: "
-                    f"ckptfs config set keep_last 3 --remote {shlex.quote(repository.url)}"
+                    f"ckptfs config set keep_last 3 --remote {shlex.quote(repository.url)}{key}"
                 )
         try:
             require_volume(store, repository, tell)
@@ -129,10 +140,10 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Iterato
             )
 
 
-def _volume_in(spec: RemoteSpec, tell: Notify) -> str | None:
+def _volume_in(store: Store, spec: RemoteSpec, tell: Notify) -> str | None:
     """Return the id of the volume in a new replica. A replica that does not answer is checked later."""
     try:
-        return roles.identify(Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT), tell)
+        return roles.identify(open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT), tell)
     except NoSuchRoot:
         return None
     except Unreachable as error:
@@ -155,7 +166,7 @@ def _fetch(
         for spec in store.remote_specs():
             with suppress(CkptfsError):
                 if spec.url != repository.url:
-                    return loader.fetch(Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT), key)
+                    return loader.fetch(open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT), key)
         raise
 
 

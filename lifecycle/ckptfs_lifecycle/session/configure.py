@@ -15,9 +15,8 @@ from ckptfs.remote import AlreadyExists, RemoteSpec
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import roles
 from ckptfs.repository.keys import settings_key
-from ckptfs.repository.repository import Repository
 from ckptfs.repository.settings import Revision, next_number
-from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, primary, specs_in_use
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, primary, specs_in_use
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
 from ckptfs_lifecycle.session import attach
@@ -72,7 +71,9 @@ def change(store: Store, edit: Edit, tell: Notify, *, force: bool = False) -> bo
         wanted = volume.parse(table)
         number = next_number(max(known[:2]), roles.newest_epoch(repository) // roles.PROMOTION_GAP)
         revision = Revision(number, catalog.volume_id(), json.dumps(table))
-        if _write(first, revision, wanted, probe=table.get("storage_class") != before.get("storage_class")):
+        if _write(
+            store, first, revision, wanted, probe=table.get("storage_class") != before.get("storage_class")
+        ):
             break
     else:
         raise Held(f"Other commands keep changing the settings in {repository.url}. Try again.")
@@ -82,17 +83,19 @@ def change(store: Store, edit: Edit, tell: Notify, *, force: bool = False) -> bo
         catalog.changes.make_due()  # The snapshot takes them to the replicas and the read-only mounts.
     else:
         for spec in replicas:
-            _copy_to(spec, revision, tell)
+            _copy_to(store, spec, revision, tell)
     return True
 
 
-def _write(spec: RemoteSpec, revision: Revision, wanted: VolumeSettings, *, probe: bool) -> bool:
+def _write(
+    store: Store, spec: RemoteSpec, revision: Revision, wanted: VolumeSettings, *, probe: bool
+) -> bool:
     """Write a revision unless its number is taken.
 
     It is written and read back with the new encryption, so a key or a class that does not work is refused now
     and does not stop a job's uploads.
     """
-    repository = Repository.open(replace(spec, of_volume=lambda: wanted.storage), retry_timeout=RETRY_TIMEOUT)
+    repository = open_repository(store, replace(spec, of_volume=lambda: wanted.storage))
     try:
         if probe and wanted.storage.storage_class:
             repository.try_a_pack()
@@ -103,9 +106,9 @@ def _write(spec: RemoteSpec, revision: Revision, wanted: VolumeSettings, *, prob
     return stored == revision  # Some servers ignore `exclusive`.
 
 
-def _copy_to(spec: RemoteSpec, revision: Revision, tell: Notify) -> None:
+def _copy_to(store: Store, spec: RemoteSpec, revision: Revision, tell: Notify) -> None:
     try:
-        replica = Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT)
+        replica = open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT)
         if (role := roles.replica_role(replica)) and role.volume == revision.volume:
             replica.write_settings(revision)
     except CkptfsError as error:

@@ -12,7 +12,7 @@ from ckptfs.model import join
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository.repository import Repository
 from ckptfs.store.confirm import confirm_packs
-from ckptfs.store.remotes import RETRY_TIMEOUT
+from ckptfs.store.remotes import open_repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.hot_tier import prefetcher
 from ckptfs_lifecycle.hot_tier.eviction import newest_good
@@ -28,7 +28,7 @@ class Follower:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._catalog = store.catalog
-        self._open = cache(partial(Repository.open, retry_timeout=RETRY_TIMEOUT))
+        self._open = cache(partial(open_repository, store))
         self._standby = Standby(store)
         self._prefetching: threading.Thread | None = None
 

@@ -70,6 +70,7 @@ def _peers_have_lease(store: Store, tell: Notify) -> bool:
     if not _has_peers(store):
         return False
     catalog = store.catalog
+    store.keyring.check()  # The others may have created the volume since this node began.
     theirs = catalog.get(REMOTES)
     problem: CkptfsError | None = None
     if [spec.url for spec in store.remote_specs()] != theirs:
@@ -82,6 +83,7 @@ def _peers_have_lease(store: Store, tell: Notify) -> bool:
         with suppress(Unreachable):
             if not problem and (lease := recorded_lease(store)):
                 lease.check()
+                store.keyring.refuse_removed_key(lease.repository)
                 upgrade(lease, tell)  # The epoch may be that of older nodes, which have died.
     except Fenced as error:
         problem = Fenced(f"{error} Do that on every node before any mounts again.")

@@ -111,6 +111,7 @@ def open_store(path: Path, flags: Mapping[str, object], *, create: bool = False)
     if inherited:
         store.flags = inherited | store.flags
         store.settings = load_settings(_config_of(store), store.flags, is_copy=True)
+        store.keyring.source = store.settings.key
     asked, known = store.settings.remotes, store.catalog.get(REMOTES)
     if store.is_mounted and asked and asked[0].url != known[0]:
         raise UsageError(f"The store {path} is mounted with the remote {known[0]}. Leave --remote out.")
@@ -128,6 +129,7 @@ def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = Fal
     """Yield the store at `path`, or with None an empty store that lasts as long as the block."""
     if path is not None:
         with open_store(path, flags, create=create) as store:
+            store.keyring.check()
             yield store
         return
     with _scratch(flags) as store:
@@ -140,6 +142,7 @@ def _scratch(flags: Mapping[str, object], config: Path | None = None) -> Iterato
         (path := Path(scratch, "store")).mkdir(0o700)
         try:
             with Store(path, flags, create=True, config=config, scratch=True) as store:
+                store.keyring.check()
                 yield store
         finally:  # A download that was given up may yet open the catalog, which would make files here.
             path.rename(path.with_name("closed"))
@@ -168,7 +171,8 @@ def reading(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Ite
                 f"The store {store.path} is behind the remote, so this shows the remote alone.{own} "
                 "Its next mount sets aside whatever only it has."
             )
-            with _scratch({**store.flags, "remote": store.remote_specs()}, _config_of(store)) as other:
+            same = {**store.flags, "remote": store.remote_specs(), "key": store.keyring.source}
+            with _scratch(same, _config_of(store)) as other:
                 _catch_up(other, tell)
                 yield other
 

@@ -40,6 +40,7 @@ def exclusive_use(store: Store, tell: Notify) -> Iterator[int | None]:
                     told = True
                 time.sleep(0.02)
         if lock is not None:
+            store.keyring.check()
             retrying(lambda: recover(store, tell))
         yield lock
 

@@ -35,7 +35,8 @@ def examine(store, **flags):
 
 
 def try_remote(url, volume=None, *, is_primary=True, write=True):
-    return by_check(remotes.check_remote(RemoteSpec(str(url)), volume, is_primary=is_primary, write=write))
+    spec, keys = RemoteSpec(str(url)), remotes.Keys(None)
+    return by_check(remotes.check_remote(spec, volume, keys, is_primary=is_primary, write=write))
 
 
 def test_a_sound_machine_passes_and_keeps_no_trace(new_node, s3, tmp_path):

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 from ckptfs.catalog.garbage import PackUse
 from ckptfs.remote import ObjectInfo
 from ckptfs.repository import keys, packs
+from ckptfs.repository.encryption import TAG_BYTES
 from ckptfs.repository.snapshots import Snapshot
 
-_INDEX_BYTES = 96  # The most that one chunk adds to a pack's index.
-_FRAME_BYTES = len(packs.HEADER) + packs.FOOTER_BYTES + 5
+_INDEX_BYTES = 96 + TAG_BYTES  # The most that one chunk adds to a pack, besides its payload.
+_FRAME_BYTES = len(packs.HEADER) + packs.FOOTER_BYTES + 5 + TAG_BYTES
 
 
 def unused(pack: PackUse) -> int:

@@ -63,7 +63,7 @@ class Repacker:
         return source.name, [(chunk, payloads.get(chunk.hash, b"")) for chunk in chunks]
 
     def _packs(self, read: Iterable[tuple[str, list[tuple[Chunk, Buffer]] | None]]) -> Iterator[_NewPack]:
-        pack, moves = PackBuilder(self._epoch), list[Place]()
+        pack, moves = self._repository.new_pack(self._epoch), list[Place]()
         for source, chunks in read:
             if chunks is None:
                 self.damaged.append(source)
@@ -72,7 +72,7 @@ class Repacker:
                 moves.append(Place(source, pack.chunks[-1]))
                 if pack.size >= PACK_BYTES or len(moves) >= PACK_CHUNKS:
                     yield self._begun(pack), moves
-                    pack, moves = PackBuilder(self._epoch), []
+                    pack, moves = self._repository.new_pack(self._epoch), []
         if moves:
             yield self._begun(pack), moves
 

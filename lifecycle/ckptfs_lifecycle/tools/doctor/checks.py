@@ -1,6 +1,7 @@
 """Run every check in turn. No store, volume or lease is made or changed."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
 from ckptfs.linux.mounttable import FS_TYPE
 from ckptfs.remote import RemoteSpec
+from ckptfs.repository.encryption import VolumeKey
 from ckptfs.repository.generation import State
 from ckptfs.store.store import Store, is_store
 from ckptfs_lifecycle.session import stores
@@ -24,6 +26,7 @@ class _StoreInfo(NamedTuple):
     catalog: Finding
     volume: str | None = None
     largest_checkpoint: int = 0
+    volume_key: VolumeKey | None = None
 
 
 def choose_store(path: str | None, given: str | None, flags: Mapping[str, object]) -> Path:
@@ -63,8 +66,16 @@ def _read_store(path: Path, flags: Mapping[str, object]) -> _StoreInfo:
             integrity.check_pages(store.catalog)
             sizes = (g.info.size for g in store.catalog.generations.in_state(State.CURRENT))
             volume = store.catalog.get(VOLUME)
+            key = None
+            with suppress(CkptfsError):  # The remote's finding says what is wrong with the key.
+                key = None if settings.key else store.keyring.volume_key()
             return _StoreInfo(
-                store.settings, store.remote_specs(), _check_catalog(store), volume, max(sizes, default=0)
+                store.settings,
+                store.remote_specs(),
+                _check_catalog(store),
+                volume,
+                max(sizes, default=0),
+                key,
             )
     except CkptfsError as error:
         return _StoreInfo(settings, settings.remotes, Finding.of_error("catalog", error))
@@ -103,9 +114,10 @@ def _check_remotes(store: Path, known: _StoreInfo) -> Iterator[Finding]:
         yield Finding(
             "remote", "warn", found, "Pass --remote with a bucket, or a directory on other storage."
         )
+    keys = remotes.Keys(known.settings.key, known.volume_key)
     for index, spec in enumerate(specs):
         if index == 1 and volume is None:
             volume = remotes.volume_in(specs[0])
         yield from remotes.check_remote(
-            spec, volume, is_primary=not index, write=not known.settings.read_only
+            spec, volume, keys, is_primary=not index, write=not known.settings.read_only
         )

@@ -12,12 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from ckptfs.config.key_source import KeySource
 from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.remote import Remote, RemoteSpec, allows_deletes, open_remote, refuses_overwrites
 from ckptfs.remote.base import NoSuchRoot
-from ckptfs.repository import roles
+from ckptfs.repository import roles, slots
+from ckptfs.repository.encryption import Locked, VolumeKey
 from ckptfs.repository.lease import current_holder
+from ckptfs.repository.marker import Marker
 from ckptfs.repository.repository import Repository
 from ckptfs_lifecycle.tools.doctor.findings import Finding, nearest_directory, rate
 
@@ -26,10 +30,28 @@ _RETRY_TIMEOUT = 2.0
 _SMALL, _LARGE, _STREAMS = 1 << 20, 8 << 20, 4
 
 
-def check_remote(spec: RemoteSpec, volume: str | None, *, is_primary: bool, write: bool) -> Iterator[Finding]:
+class Keys(NamedTuple):
+    given: KeySource | None
+    volume_key: VolumeKey | None = None
+    """The key of the store's volume, if the store has found it."""
+
+    def opening(self, repository: Repository, marker: Marker) -> VolumeKey | None:
+        what = "The volume"
+        if self.given and not marker.encrypted:
+            raise slots.not_encrypted(what, self.given.origin)
+        if self.given:
+            return slots.unlock(repository, marker.volume, self.given.key)[0]
+        if marker.encrypted and not self.volume_key:
+            raise Locked(what, marker.volume)
+        return self.volume_key
+
+
+def check_remote(
+    spec: RemoteSpec, volume: str | None, keys: Keys, *, is_primary: bool, write: bool
+) -> Iterator[Finding]:
     """Check a remote that should hold `volume`, if that is known. A replica may still be empty."""
     needed = volume is not None and is_primary
-    for finding in _check(spec, volume, needed=needed, write=write):
+    for finding in _check(spec, volume, keys, needed=needed, write=write):
         yield replace(finding, subject=spec.url)
 
 
@@ -39,11 +61,13 @@ def volume_in(spec: RemoteSpec) -> str | None:
     return None
 
 
-def _check(spec: RemoteSpec, volume: str | None, *, needed: bool, write: bool) -> Iterator[Finding]:
+def _check(
+    spec: RemoteSpec, volume: str | None, keys: Keys, *, needed: bool, write: bool
+) -> Iterator[Finding]:
     cap, spec = spec.bandwidth, replace(spec, bandwidth=None)
     with ExitStack() as stack:
         try:
-            contents = _contents(spec, volume, needed=needed)
+            contents = _contents(spec, volume, keys, needed=needed)
         except CkptfsError as error:
             yield Finding.of_error("remote", error)
             return
@@ -60,10 +84,12 @@ def _check(spec: RemoteSpec, volume: str | None, *, needed: bool, write: bool) -
         yield from _try_writes(spec, cap)
 
 
-def _contents(spec: RemoteSpec, volume: str | None, *, needed: bool) -> Finding:
+def _contents(spec: RemoteSpec, volume: str | None, keys: Keys, *, needed: bool) -> Finding:
+    if keys.given:
+        _ = keys.given.key  # A new volume will need it too.
     remote, notices = Repository.open(spec, retry_timeout=_RETRY_TIMEOUT), list[str]()
     try:
-        held = roles.identify(remote, notices.append)
+        held = roles.describe(remote, notices.append)
     except NoSuchRoot:
         if needed:
             raise
@@ -74,15 +100,17 @@ def _contents(spec: RemoteSpec, volume: str | None, *, needed: bool) -> Finding:
         )
     if held is None:
         return Finding("remote", "ok", "It can be read, and is empty.")
-    if volume not in (None, held):
+    if volume not in (None, held.volume):
         raise UsageError("It holds another volume than the store or the primary. Check --remote.")
+    key = keys.opening(remote, held)
+    remote = Repository.open(spec, lambda: key, retry_timeout=_RETRY_TIMEOUT)
     if notices:
         return Finding.of_error("remote", Damaged(notices[0]), state="warn")
     if role := roles.replica_role(remote):
         return Finding("remote", "ok", f"It holds a replica of {role.primary}.")
     holder = current_holder(remote)
     writer = f" {holder.held_by('It')}" if holder and not holder.released else ""
-    return Finding("remote", "ok", f"It holds a volume.{writer}")
+    return Finding("remote", "ok", f"It holds {'an encrypted' if key else 'a'} volume.{writer}")
 
 
 def _place_to_try(spec: RemoteSpec, stack: ExitStack) -> RemoteSpec:

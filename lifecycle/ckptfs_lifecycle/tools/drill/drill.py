@@ -15,7 +15,7 @@ from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import VOLUME
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.data.read.check import bad_ranges
-from ckptfs.errors import CkptfsError, Damaged, UsageError
+from ckptfs.errors import CkptfsError, Damaged, KeyRefused, UsageError
 from ckptfs.model import show
 from ckptfs.progress import Progress
 from ckptfs.remote import RemoteSpec
@@ -117,9 +117,12 @@ def drill(
 
 @contextmanager
 def _new_node(spec: RemoteSpec, settings: Settings, outcome: Outcome, *, expected: bool) -> Iterator[Store]:
+    flags = {"remote": [spec], "key": settings.key}  # A new node cannot borrow the key from a mount.
     with ExitStack() as stack:
         try:
-            store = stack.enter_context(stores.reading(None, {"remote": [spec]}, outcome.notes.append))
+            store = stack.enter_context(stores.reading(None, flags, outcome.notes.append))
+        except KeyRefused:
+            raise
         except UsageError as error:  # If the store has written to this remote, the URL is no typo.
             raise CkptfsError(str(error)) if expected else error from None
         layouts = settings.layouts + store.settings.layouts

@@ -9,6 +9,7 @@ from ckptfs.store.inspector import Inspector
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.tools.verify import hot
 from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
+from ckptfs_lifecycle.tools.verify.key_slots import check_slots
 from ckptfs_lifecycle.tools.verify.remote_packs import PackCheck, packs_of
 from ckptfs_lifecycle.tools.verify.remotes import Remotes
 from ckptfs_lifecycle.tools.verify.sample import Rotation
@@ -48,6 +49,7 @@ def check(
     versions = [each for each in catalog.versions.all() if each.id in names]
     suspects = {each.id for each in versions if each.damaged} | again.affected
     remotes, rotation = Remotes(store, found, tell), Rotation(store, path, share)
+    check_slots(store, remotes, found)
     with closing(Inspector(store, list(remotes.inventories))) as inspector:
         packs = PackCheck(catalog, remotes, found, packs_of(catalog, names) if path else None)
         suspect_packs = {*packs_of(catalog, suspects).values(), *(problem.key for problem in again.problems)}

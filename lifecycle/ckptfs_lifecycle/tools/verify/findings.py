@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.model import join
 
-Kind = Literal["marker", "metadata", "pack", "hot", "file"]
+Kind = Literal["marker", "key", "metadata", "pack", "hot", "file"]
 
 
 class Problem(NamedTuple):

@@ -11,7 +11,7 @@ from ckptfs.progress import Notify
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import roles
 from ckptfs.repository.repository import Repository
-from ckptfs.store.remotes import specs_in_use
+from ckptfs.store.remotes import open_repository, specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.replication.replicator import standing
 from ckptfs_lifecycle.tools.verify import inventory
@@ -32,7 +32,7 @@ class Remotes:
         """Whether this store is the primary's writer. Only the writer's catalog may record damage."""
         for spec in specs:
             with self.asking(spec.url):
-                if self._admit(repository := Repository.open(spec, retry_timeout=RETRY_TIMEOUT)):
+                if self._admit(repository := open_repository(store, spec, retry_timeout=RETRY_TIMEOUT)):
                     held = self.inventories[repository] = self.check(repository)
                     found.remotes.append(repository.url)
                     found.problems += held.problems

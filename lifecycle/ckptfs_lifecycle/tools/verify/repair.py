@@ -7,17 +7,17 @@ from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.data.write import Source
 from ckptfs.remote import Buffer
-from ckptfs.repository import keys, packs
+from ckptfs.repository import keys
 from ckptfs.repository.chunks import Place
-from ckptfs.repository.marker import Marker
 from ckptfs.repository.repository import Repository
 from ckptfs.store.inspector import Inspector
-from ckptfs.store.remotes import RETRY_TIMEOUT, specs_in_use
+from ckptfs.store.remotes import RETRY_TIMEOUT, open_repository, specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.tools.verify.checker import versions_under
 from ckptfs_lifecycle.tools.verify.findings import Findings
 from ckptfs_lifecycle.tools.verify.hot import repair_hot
+from ckptfs_lifecycle.tools.verify.key_slots import repair_slots
 
 
 def repair(store: Store, publisher: Publisher, found: Findings) -> None:
@@ -25,13 +25,15 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
     catalog = store.catalog
     publisher.lease.check()
     specs = [spec for spec in specs_in_use(store) if spec.url in found.remotes]
-    repositories = {spec.url: Repository.open(spec, retry_timeout=RETRY_TIMEOUT) for spec in specs}
+    repositories = {spec.url: open_repository(store, spec, retry_timeout=RETRY_TIMEOUT) for spec in specs}
     revision = volume_settings.newest_read(catalog)
     for problem in found.problems:
         if problem.kind == "marker":
-            repositories[problem.place].replace_marker(Marker(catalog.volume_id()))
+            repository = repositories[problem.place]
+            repository.replace_marker(repository.marker_for(catalog.volume_id()))
         elif revision and 0 < keys.settings_number(problem.key) <= revision.number:
             repositories[problem.place].write_settings(revision)
+    repair_slots(store, repositories.values())
     with closing(Inspector(store, list(repositories.values()))) as inspector:
         for name in sorted({problem.key for problem in found.problems if problem.kind == "pack"}):
             bad = [repositories[p.place] for p in found.problems if p.key == name]
@@ -68,7 +70,7 @@ def _repair_pack(
         proven |= copy.proven
     if not payloads:
         return
-    pack = packs.PackBuilder(publisher.lease.epoch)
+    pack = primary.new_pack(publisher.lease.epoch)
     for chunk in chunks:
         if chunk.hash in payloads:
             pack.add(chunk, payloads.pop(chunk.hash))
