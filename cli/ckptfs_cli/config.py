@@ -147,8 +147,9 @@ def _change(
     with target.opened() as (store, _):
         configure.prepare(store, lambda table: edit(store, table), tell, create=create)
     with target.reading() as (store, _):
-        if not configure.change(store, lambda table: edit(store, table), tell, force=force):
-            tell("The volume's settings were already so.")
+        changed = configure.change(store, lambda table: edit(store, table), tell, force=force)
+        outcome = "have changed" if changed else "were already so"
+        tell(f"The settings in {specs_in_use(store)[0].url} {outcome}.")
         _report(store, as_json=as_json)
 
 

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from click.testing import CliRunner
+from release.stored import unpack
 from support.mounts import ckptfs, eventually
 from support.saving import save
 from support.volumes import Volume, flip, restored
 
 from ckptfs.config.editing import Scope, with_values
-from ckptfs.errors import Damaged, UsageError
+from ckptfs.errors import CkptfsError, Damaged, Held, UsageError
 from ckptfs.remote import Denied
 from ckptfs_cli.main import cli
 from ckptfs_lifecycle.session import configure, stores
@@ -71,8 +72,19 @@ def test_set_show_and_unset_need_only_the_remote(primary):
 
 def test_a_mistake_creates_no_volume(primary):
     for words in ("set keep_best 1", "set keep_last 1 --must-exist", "unset grace", "show"):
-        assert ckptfs("config", *words.split(), "--remote", primary, code=None).returncode
+        with pytest.raises(CkptfsError):
+            run("config", *words.split(), "--remote", primary)
     assert not primary.exists()
+
+
+def test_an_old_volume_is_upgraded_first_since_the_release_would_ignore_them(tmp_path):
+    unpack("one-node", tmp_path)
+    remote = tmp_path / "remote"
+    assert not carried(remote)
+    with pytest.raises(Held):  # Its writer never gave the lease back.
+        run("config", "set", "grace", "2h", "--remote", remote)
+    assert "Upgrading" in run("config", "set", "grace", "2h", "--remote", remote, "--takeover").stderr
+    assert carried(remote) == {"grace": "2h"}
 
 
 def test_editors_at_the_same_time_lose_nothing(primary):
