@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 from support.volumes import Volume, flip, objects, restored
 
+from ckptfs.config.key_source import given_source
 from ckptfs.config.settings import load_settings
 from ckptfs.errors import CkptfsError, Damaged, KeyRefused, UsageError
 from ckptfs.remote import RemoteSpec
@@ -17,6 +19,7 @@ from ckptfs.repository.encryption import parse_key, sealed_for
 from ckptfs.repository.repository import Repository
 from ckptfs_api import open_volume
 from ckptfs_cli.main import cli
+from ckptfs_lifecycle.tools.doctor import remotes
 from ckptfs_lifecycle.tools.verify.report import verify_and_repair
 
 EVERYTHING = ("packs", "meta", "snapshots", "epochs", "settings", "keys")
@@ -61,6 +64,19 @@ def test_a_bad_key_is_wrong_usage_and_changes_nothing(case, volume, new_key, tmp
     assert objects(remote, *EVERYTHING) == before and KeyRefused.exit_code == 2
     with volume.store() as store:
         assert not store.catalog.chunks.bad_extents(volume.version("first").id)
+
+
+def test_doctor_says_whether_the_key_opens_the_remote(volume, primary, key_file, new_key):
+    def found(key):
+        keys = remotes.Keys(given_source({"key_file": key} if key else {}))
+        finding = next(
+            remotes.check_remote(RemoteSpec(str(primary)), None, keys, is_primary=True, write=False)
+        )
+        return f"{finding.state}: {finding.found}"
+
+    assert found(key_file) == "ok: It holds an encrypted volume."
+    assert re.match("fail: .*no key was given", found(None))
+    assert re.match("fail: .*does not open", found(new_key("other")))
 
 
 def test_each_way_to_give_the_key(volume, primary, key_file, tmp_path, monkeypatch):
@@ -189,6 +205,7 @@ def test_of_two_nodes_that_create_a_volume_at_once_one_wins_whole(tmp_path, key_
     assert listed("--store", again.path, "--key-file", key_file) == {"team.key": "active"}
 
 
+@pytest.mark.slow
 def test_a_replica_is_promoted_and_never_mixes_with_a_plain_volume(volume, primary, replica, tmp_path):
     shutil.rmtree(primary)
     heir = Volume(tmp_path / "heir", replica, primary, takeover=True)

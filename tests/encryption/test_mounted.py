@@ -113,6 +113,7 @@ def test_each_node_of_a_cluster_needs_a_key_and_the_catalog_has_none(
         assert "was removed" in second.mount("--key-file", other, code=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_has_key", [True, False])
 def test_a_node_that_began_before_the_volume_existed_is_refused_too(
     first_has_key, catalog_url, key_file, tmp_path

@@ -174,6 +174,9 @@ HARMS = {
 }
 
 
+@pytest.mark.slow(on="changed")
+@pytest.mark.slow(on="cut")
+@pytest.mark.slow(on="deleted")
 @pytest.mark.parametrize("harm", HARMS)
 def test_a_harmed_object_is_found_and_repaired(volume, primary, harm):
     with volume.writing() as writing:
@@ -193,6 +196,7 @@ def test_a_harmed_object_is_found_and_repaired(volume, primary, harm):
     assert restored(primary) == volume.files
 
 
+@pytest.mark.slow
 def test_with_no_good_copy_a_read_fails_and_the_rest_of_the_pack_is_saved(volume, primary, replica):
     volume.save("large", data := noise(9 * MIB))
     places = volume.places("large")
@@ -230,6 +234,7 @@ def test_dedup_and_gc_work_and_a_new_pack_is_not_rewritten(volume, primary, repl
     assert restored(primary) == restored(replica) == volume.files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["deleted", "damaged"])
 def test_without_its_marker_the_volume_is_still_encrypted(volume, primary, replica, harm, monkeypatch):
     for remote in (primary, replica):

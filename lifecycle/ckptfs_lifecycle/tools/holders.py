@@ -102,7 +102,8 @@ class Holders:
         raise UsageError("The volume has no key with that id or name. `ckptfs key list` shows them.")
 
     def _change(self, holder: str, name: str, wrapped: bytes | None) -> Slot:
-        before = self.all().get(holder)
+        kept = self._store.keyring.kept_slots(self._key)  # A repair must not prefer one of these.
+        before = slots.newest([self.all().get(holder), *kept]).get(holder)
         slot = slots.make(self._key, holder, name, wrapped, before.revision + 1 if before else 1)
         self._remotes[0].write(slot)
         for replica in self._remotes[1:]:
