@@ -56,7 +56,6 @@ def main() -> None:
         size = rig.write_shards(source := scratch / "source", args.size, 8)
         for _ in range(args.rounds):
             rounds.append({name: round_trip(server, source, env) for name, env in volumes})
-            print(rounds[-1], file=sys.stderr, flush=True)
             volumes.reverse()
     ratios = {
         row: median(r["encrypted"][row] / r["plain"][row] for r in rounds) for row in rounds[0]["plain"]
