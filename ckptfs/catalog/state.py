@@ -35,10 +35,14 @@ Row = Sequence[Any]
 # Which volume this is.
 STORE_ID = Key[str]("store", "")
 VOLUME = Key[str | None]("volume", None)
+ENCRYPTED = Key[bool]("encrypted", False)
+"""Set together with VOLUME. No key is ever in the catalog."""
 REMOTES = Key[list[str]]("remotes", [])
 """The URLs that were last used, the primary first."""
 CONFIRMED = Key[str | None]("confirmed", None)
 """The remote that was last seen to have the packs that the catalog lists."""
+SETTINGS = Key[Row | None]("settings", None)
+"""What is known of the volume's settings."""
 HAD_BAD_CHUNKS = Key[bool]("had_bad_chunks", False)
 """A chunk has been marked as bad at some time. Until then, nobody need search for one."""
 
@@ -93,6 +97,8 @@ COLLECTED = Key[dict[str, Any] | None]("collected", None)
 """What the last gc saw, and when another could free more."""
 SWEPT_AT = Key[float | None]("swept_at", None, topic=Topic.REPLICAS_DUE)
 DELETES_DENIED = Key[bool]("deletes_denied", False)
+WANTED_SAVE = Key[int]("wanted_save", 0)
+"""A generation to upload although its job has deleted it, because a policy would keep it."""
 
 # Checkpoints and their history.
 SOUND = Key[tuple[object, list[int]]]("sound", (None, []))

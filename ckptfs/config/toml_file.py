@@ -13,12 +13,16 @@ MAX_BYTES = 1 << 20
 _ALIASES = {"remotes": "remote", "layouts": "layout"}
 
 
-def read_config(path: Path) -> dict[str, object]:
-    """Return the file's top-level table, which is empty if there is no file."""
+def read_config(path: Path, *, required: bool = False) -> dict[str, object]:
+    """Return the file's top-level table, which is empty if there is no file and it is not `required`."""
     try:
+        if path.is_fifo():
+            raise UsageError("It is a pipe, and settings are read more than once. Save them in a file.")
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
+        if required:
+            raise UsageError("There is no such file. Check the path.") from None
         return {}
     except OSError as error:
         raise UsageError(f"It cannot be read: {error.strerror}. Check its owner and mode.") from None
@@ -36,14 +40,18 @@ def read_config(path: Path) -> dict[str, object]:
     return table
 
 
+def normal_key(key: str) -> str:
+    name = re.sub(r"[- ]", "_", key.strip().lower())
+    return _ALIASES.get(name, name)
+
+
 def checked_keys(
     table: dict[str, object], known: Collection[str], top: Collection[str] = ()
 ) -> dict[str, object]:
     """Normalise the table's keys, and refuse unknown ones. The keys in `top` belong outside any table."""
     result: dict[str, object] = {}
     for key, value in table.items():
-        name = re.sub(r"[- ]", "_", key.strip().lower())
-        name = _ALIASES.get(name, name)
+        name = normal_key(key)
         if name not in known and name in top:
             raise UsageError(f"{key} does not belong in this table. Move it above the first [[table]].")
         if name not in known:

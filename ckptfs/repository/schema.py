@@ -114,6 +114,15 @@ class Term(_Array):
     base: str
 
 
+class Settings(_Array):
+    """A revision of the volume's settings, both as an object and as a record."""
+
+    number: Annotated[int, Meta(gt=0, lt=10**12)]
+    volume: str
+    text: str
+    """A JSON object with the keys of ckptfs/config/volume.py."""
+
+
 class Segment(_Array):
     parts: list[str]
     size: int
@@ -125,6 +134,23 @@ class Snapshot(_Array):
     time: Number
     last_id: int
     segments: list[Segment]
+
+
+class Slot(_Array):
+    """One holder's way to the key of an encrypted volume."""
+
+    wrapped: bytes | None
+    """The volume's key, sealed with the holder's. It is None once the holder is removed."""
+    details: bytes
+    """`SlotDetails`, sealed with the volume's key."""
+
+
+class SlotDetails(_Array):
+    wrapped: bytes | None
+    """Repeated, so that every holder can check every slot."""
+    name: str
+    changed_at: float
+    revision: Natural
 
 
 Part = list[tuple[bytes, bytes | None]]
@@ -139,10 +165,21 @@ def to_json(record: Struct) -> str:
     return json.dumps(asdict(record))
 
 
-class Marker(Struct):
+class MarkerHead(Struct):
+    """All of format 1's marker. Every later format must keep it, so that 0.1.0 asks for an upgrade."""
+
     format: Any
     volume: str
     crc32: str | None = None
+
+
+class Marker(MarkerHead):
+    features: list[str] = field(default_factory=list)
+    features_crc32: str | None = None
+    """Tells a damaged name from that of a newer feature."""
+
+
+EPOCH_FORMAT = 1
 
 
 class Lease(Struct, kw_only=True):

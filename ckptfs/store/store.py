@@ -1,22 +1,28 @@
 """A store: one node's directory, with the catalog, the hot files, config.toml and the log."""
 
 import os
+import threading
 import uuid
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from ckptfs.catalog import volume_settings
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.locks import Lock, is_held, store_lock
 from ckptfs.catalog.state import REMOTES, STORE_ID
+from ckptfs.config.paths import named_config
 from ckptfs.config.settings import Settings, load_settings
-from ckptfs.errors import UsageError
+from ckptfs.config.volume import VolumeSettings, from_stored, with_volume
+from ckptfs.errors import Damaged, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.linux.sparse import sync_path
 from ckptfs.remote.spec import RemoteSpec
 from ckptfs.store import disposal, membership
 from ckptfs.store.hot_files import HotFiles
+from ckptfs.store.keyring import Keyring
 from ckptfs.store.membership import Membership
 
 _SHARED_FILE_SYSTEMS = {
@@ -33,6 +39,8 @@ _SHARED_FILE_SYSTEMS = {
     "afs",
 }
 _OWN_NAMES = ("catalog.", "config.toml", "lost+found")
+MOUNTED_CONFIG = "config.mounted"
+"""The configuration as the mount last found it valid, so that a mistake in it cannot stop a restart."""
 
 
 def is_store(path: Path) -> bool:
@@ -71,10 +79,13 @@ class Store:
         """Open the store at `path`. Only a store that is `mounting` may switch to another catalog."""
         self.path = path
         self.flags = {name: value for name, value in (flags or {}).items() if name != "catalog"}
-        """The flags that are safe to show and to pass on, so not the catalog's URL with its password."""
-        self.config_path = path / "config.toml"
+        """The flags, but for the catalog's URL with its password. Those of the key are not to be shown."""
+        if named := named_config(self.flags):
+            self.flags["config"] = str(named)
         self.log_path = path / "ckptfs.log"
-        self.settings: Settings = load_settings(config or self.config_path, flags or {})
+        self.volume_settings, self._known = VolumeSettings(), volume_settings.Known()
+        self._merging = threading.RLock()
+        self.settings = load_settings(config or self.config_path, flags or {}, is_copy=bool(config))
         check_place(path)
         if create:
             path.mkdir(parents=True, exist_ok=True)
@@ -105,6 +116,39 @@ class Store:
                 "To move it to this one, mount it."
             )
         self.hot_files = HotFiles(path, self.catalog)
+        self.keyring = Keyring(path, self.catalog, self.settings.key, self.remote_specs)
+        self.refresh_settings()
+
+    @property
+    def settings(self) -> Settings:
+        """The settings in effect. Whatever is assigned gets the volume's below it."""
+        return self._settings
+
+    @settings.setter
+    def settings(self, own: Settings) -> None:
+        with self._merging:
+            self._settings = with_volume(own, self.volume_settings)
+
+    def refresh_settings(self) -> None:
+        """Follow the catalog's copy of the volume's settings."""
+        known = volume_settings.known(self.catalog)
+        with self._merging:
+            if known > self._known:
+                self._known = known
+                self.use_volume_settings(from_stored(known.text, known.cause))
+
+    def use_volume_settings(self, new: VolumeSettings) -> None:
+        with self._merging:
+            self._settings, self.volume_settings = with_volume(self._settings, new), new
+
+    def require_settings(self) -> None:
+        """Raise Damaged while the volume's settings are in doubt."""
+        if problem := self.volume_settings.problem:
+            raise Damaged(problem)
+
+    @property
+    def config_path(self) -> Path:
+        return named_config(self.flags, {}) or self.path / "config.toml"
 
     def _find_membership(self, *, served: bool) -> Membership | None:
         """Return the shared catalog to use, if any. A mounted store keeps its own, whatever is asked for."""
@@ -156,9 +200,13 @@ class Store:
     def remote_specs(self) -> tuple[RemoteSpec, ...]:
         """Return the remotes that were asked for, else those last used, else a directory in the store."""
         if self.settings.remotes:
-            return self.settings.remotes
-        urls = self.catalog.get(REMOTES) or [str(self.path / "remote")]
-        return tuple(RemoteSpec(url) for url in urls)
+            return tuple(map(self.remote_spec, self.settings.remotes))
+        return tuple(map(self.remote_spec, self.catalog.get(REMOTES) or [str(self.path / "remote")]))
+
+    def remote_spec(self, remote: RemoteSpec | str) -> RemoteSpec:
+        """Return a spec whose uploads follow the volume's encryption and storage class."""
+        spec = RemoteSpec(remote) if isinstance(remote, str) else remote
+        return replace(spec, of_volume=lambda: self.volume_settings.storage)
 
     def collect_garbage(self, *, wait: bool = True) -> None:
         disposal.collect_garbage(self.hot_files, wait=wait)

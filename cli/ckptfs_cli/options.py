@@ -12,8 +12,8 @@ import click
 from click.core import ParameterSource
 
 from ckptfs.catalog.state import SNAPSHOT
-from ckptfs.config.paths import given_remote
-from ckptfs.config.settings import Settings
+from ckptfs.config.paths import given_remote, named_config
+from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.remote.spec import normal_url
 from ckptfs.store.store import Store
@@ -25,6 +25,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SETTINGS = {field.name: field for field in fields(Settings) if field.metadata}
 TAKEOVER = "Take over now from the node that is writing, which can then upload no more."
 TAKE_EXPIRED = "Take over from a node that has died, once its write lock (lease) has expired."
+KEY_FILE = "The file with the key of an encrypted volume. A new volume is encrypted with it."
 LEASE = {"take_expired": TAKE_EXPIRED, "takeover": TAKEOVER}
 """The options of a command that writes, and may do so without a mount."""
 
@@ -48,7 +49,7 @@ class Target:
     store: str | None
     flags: dict[str, object]
     default_remote: str | None = None
-    """The remote in CKPTFS_REMOTE. If this node has it mounted, commands use that mount's store."""
+    """The remote in CKPTFS_REMOTE or `--config`. If this node has it mounted, commands use that store."""
     store_is_default: bool = False
     """The store is from CKPTFS_STORE, so the mount that contains a given path takes precedence."""
 
@@ -112,21 +113,28 @@ def _setting(name: str, help: str | None) -> Decorator:
     if isinstance(_SETTINGS[name].default, bool):
         names = f"--{flag}/--no-{flag}" if _SETTINGS[name].default else f"--{flag}"
         return click.option(names, name, is_flag=True, default=None, help=help, hidden=hidden)
-    return click.option(f"--{flag}", name, metavar="VALUE", help=help, hidden=hidden)
+    return click.option(
+        f"--{flag}", name, metavar="FILE" if name == "key_file" else "VALUE", help=help, hidden=hidden
+    )
 
 
 def with_target(**shown: str) -> Decorator:
-    """Give a command `--store`, `--remote` and every setting, as one first argument.
+    """Give a command `--store`, `--remote`, `--config` and every setting, as one first argument.
 
-    Only the settings named here, with their help, appear in `--help`.
+    Only `--key-file` and the settings named here, with their help, appear in `--help`.
     """
+    shown.setdefault("key_file", KEY_FILE)
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
-        def wrapper(store: str | None, remote: tuple[str, ...], **given: Any) -> Any:
+        def wrapper(store: str | None, remote: tuple[str, ...], config: str | None, **given: Any) -> Any:
             flags = {name: value for name in _SETTINGS if (value := given.pop(name)) is not None}
             from_environment = os.environ.get("CKPTFS_REMOTE", "").replace("\n", ",").split(",")
-            if urls := remote or [url for url in from_environment if url.strip()]:
+            urls = remote or [url for url in from_environment if url.strip()]
+            if file := named_config({"config": config}):
+                flags["config"] = str(file)
+                urls = urls or [spec.url for spec in load_settings(file, flags).remotes]
+            if urls:
                 flags["remote"] = [given_remote(url, tell) for url in urls]
             if catalog := os.environ.get("CKPTFS_CATALOG", "").strip():
                 flags.setdefault("catalog", catalog)
@@ -141,6 +149,7 @@ def with_target(**shown: str) -> Decorator:
             click.option(
                 "--remote", metavar="URL", multiple=True, help="s3://bucket/prefix, or a directory."
             ),
+            click.option("--config", metavar="FILE", help="Settings, in place of the store's config.toml."),
             *(_setting(name, shown.get(name)) for name in {**shown, **_SETTINGS}),
         ]
         decorated: Callable[..., Any] = wrapper

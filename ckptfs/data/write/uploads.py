@@ -42,7 +42,7 @@ class Uploads:
         self._index, self._repository, self._epoch, self._memory = index, repository, epoch, memory
         self._window, self._wake = repository.uploads, wake
         self._pool = ThreadPoolExecutor(self._window.most, "put")
-        self._filling = _Upload(PackBuilder(epoch), 0)
+        self._filling = _Upload(repository.new_pack(epoch), 0)
         self._ready: deque[_Upload] = deque()
         self._flying: dict[Future[None], _Upload] = {}
         self._ended: deque[Future[None]] = deque()
@@ -96,7 +96,7 @@ class Uploads:
         pack.seal()
         self._ready.append(upload)
         self._uncommitted[upload.number] = None
-        self._filling = _Upload(PackBuilder(self._epoch), upload.number + 1)
+        self._filling = _Upload(self._repository.new_pack(self._epoch), upload.number + 1)
         self._sent, self._held = self._sent + pack.size, self._held + pack.size
         self._waiting += pack.size
         self._send()

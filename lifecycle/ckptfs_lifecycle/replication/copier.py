@@ -7,18 +7,29 @@ from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from ckptfs.catalog import volume_settings
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import PACKS_COPIED, RECORDING
 from ckptfs.errors import Damaged, Fenced, UsageError
 from ckptfs.remote import ObjectInfo, RemoteSpec
-from ckptfs.repository import packs, records, roles
-from ckptfs.repository.keys import COPY, PACKS, SEGMENTS, SNAPSHOTS, TEMPORARY, both_copies, epoch_in
+from ckptfs.repository import packs, records, roles, slots
+from ckptfs.repository.keys import (
+    COPY,
+    PACKS,
+    SEGMENTS,
+    SNAPSHOTS,
+    TEMPORARY,
+    both_copies,
+    epoch_in,
+    settings_key,
+)
 from ckptfs.repository.lease import Lease
 from ckptfs.repository.repository import Repository
+from ckptfs.repository.slots import Slots
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.inspector import Inspector
-from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, pack_streams
+from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, open_repository, pack_streams
 from ckptfs.store.store import Store
 
 _LEFTOVER_SECONDS = 3600
@@ -64,14 +75,17 @@ def plan_sweep(
 class Copier:
     def __init__(self, store: Store, spec: RemoteSpec, cancel: threading.Event) -> None:
         self._store, self._repairs = store, Repairs(store.catalog)
-        self._fail_fast = Repository.open(spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
-        self._replica = Repository.open(spec, retry_timeout=RETRY_TIMEOUT, cancel=cancel)
+        self._fail_fast = open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
+        self._replica = open_repository(store, spec, retry_timeout=RETRY_TIMEOUT, cancel=cancel)
         first, *replicas = store.remote_specs()
-        self._sources = [Repository.open(first, retry_timeout=RETRY_TIMEOUT, cancel=cancel)]
+        self._sources = [open_repository(store, first, retry_timeout=RETRY_TIMEOUT, cancel=cancel)]
         for other in replicas:
             with suppress(UsageError):
-                self._sources.append(Repository.open(other, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel))
+                self._sources.append(
+                    open_repository(store, other, retry_timeout=SHORT_RETRY_TIMEOUT, cancel=cancel)
+                )
         self._present: set[str] | None = None
+        self._slots_seen: list[ObjectInfo] | None = None
 
     def forget(self) -> None:
         """List the replica again before the next copy."""
@@ -83,6 +97,7 @@ class Copier:
             sizes = self._repairs.pack_sizes()
             self._present = {key for key, size, _ in self._replica.objects() if sizes.get(key, size) == size}
         present, snapshot = self._present, goal.snapshot
+        self._copy_settings(present)
         keys = [key for key in snapshot.metadata_keys() if not key.endswith(COPY)]
         # Reversed, so that the snapshot goes last.
         wanted = [key for key in reversed(keys) if not present.issuperset(both_copies(key))]
@@ -103,8 +118,15 @@ class Copier:
                 raise Superseded from None
             raise
 
+    def _copy_settings(self, present: set[str]) -> None:
+        """Whoever promotes the replica then knows how to encrypt before it has loaded a snapshot."""
+        revision = volume_settings.newest_read(self._store.catalog)
+        if revision and not present.issuperset(names := both_copies(settings_key(revision.number))):
+            self._replica.write_settings(revision)
+            present.update(names)
+
     def _ensure_replica(self, goal: Goal) -> None:
-        """Make an empty remote a replica. Refuse one that is anything else."""
+        """Make an empty remote a replica, and upgrade an old one. Refuse one that is anything else."""
         repository, volume = self._fail_fast, goal.snapshot.volume
         if self._present is None or not roles.newest_epoch(repository):
             self._present, found = None, roles.identify(repository, lambda _: None)
@@ -113,10 +135,24 @@ class Copier:
             if found is None:
                 roles.write_role(repository, roles.Role(1, volume, self._sources[0].url))
             self._require_ours(repository, goal)
+            self._slots_seen = None
+            self._copy_slots()
             with suppress(Damaged):  # `verify --repair` repairs a damaged marker.
-                self._replica.create_volume(volume)
+                self._replica.create_volume(self._replica.marker_for(volume))
+            if old := self._replica.outdated_marker():
+                self._replica.replace_marker(old.upgraded())
         else:
             self._require_ours(repository, goal)
+            self._copy_slots()
+
+    def _copy_slots(self) -> None:
+        """Make the same keys open the replica as open the primary."""
+        key, primary = self._store.keyring.volume_key(), self._sources[0]
+        if key and (listed := primary.slot_objects(key.volume)) != self._slots_seen:
+            ours, theirs = Slots(primary, key).copies, Slots(self._replica, key)
+            kept = self._store.keyring.kept_slots(key)
+            theirs.write(*slots.newest([*ours.values(), *theirs.copies.values(), *kept]).values())
+            self._slots_seen = listed
 
     def _require_ours(self, repository: Repository, goal: Goal) -> None:
         role = roles.replica_role(repository)

@@ -23,7 +23,7 @@ from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.publish.publisher import open_accel
 from ckptfs_lifecycle.publish.sync import Synced
 from ckptfs_lifecycle.replication.promotion import IsReplica
-from ckptfs_lifecycle.service import process
+from ckptfs_lifecycle.service import notices, process
 from ckptfs_lifecycle.service.config import accept_config
 from ckptfs_lifecycle.service.daemon import READY
 from ckptfs_lifecycle.session import attach
@@ -129,19 +129,24 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
         store.catalog.set(DRAIN_TIMEOUT, None)
         node = node_of(store)
         with node.attached(tell, lambda: _attach(store, node.session, tell), staying=True):
+            for notice in notices.about_settings(store):
+                tell(notice)
             heal(store, tell, starting=True)
-        accept_config(store)
+        store.settings = accept_config(store)
         history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned
         details = {"directory": str(directory), "lock": lock, "owner": os.getpid() if owned else None}
         command = process.command("daemon", store, foreground=foreground, **details)
+        fds = [lock, *process.key_fds(store)]
         if foreground:
-            os.set_inheritable(lock, True)
-            os.execv(command[0], command)
+            for fd in fds:
+                os.set_inheritable(fd, True)
+            os.execve(command[0], command, process.environment())
         log = process.open_log(store)
         daemon = subprocess.Popen(
             command,
-            pass_fds=[lock],
+            pass_fds=fds,
+            env=process.environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
