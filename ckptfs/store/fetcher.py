@@ -13,10 +13,9 @@ from ckptfs.repository.chunks import Extent
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 
-_MAX_FILES = 128
+_MAX_FILES = 128  # Of large files, and again of small ones. Each holds a descriptor.
 _MAX_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 20
-_MAX_SMALL_FILES = 128  # Each holds a descriptor.
 
 
 class _Small(NamedTuple):
@@ -35,6 +34,7 @@ class Fetcher:
     def __init__(self, store: Store, step: Callable[[int], None]) -> None:
         self._store, self._step = store, step
         self._reader = open_reader(store, store.settings.read_timeout)
+        self._most_files = min(_MAX_FILES, self._reader.window.most)  # That follows `ulimit -n`.
         self._running: deque[tuple[Download, bytes, int, Callable[[], None]]] = deque()
         self._small: list[_Small] = []
         self.damaged: list[tuple[bytes, Damaged]] = []
@@ -45,13 +45,15 @@ class Fetcher:
         extents = self._store.catalog.chunks.extents(version.id)
         if version.size <= _SMALL_BYTES:
             self._small.append(_Small(path, version.size, extents, os.dup(fd), then))
-            if len(self._small) >= _MAX_SMALL_FILES or sum(each.size for each in self._small) >= GROUP_BYTES:
+            if len(self._small) >= self._most_files or sum(each.size for each in self._small) >= GROUP_BYTES:
                 self._fetch_small()
             return
         download = Download(self._reader, extents, fd, self._step)
         self._running.append((download, path, version.size, then))
-        while len(self._running) > _MAX_FILES or sum(size for _, _, size, _ in list(self._running)[1:]) > max(
-            _MAX_BYTES, self._reader.memory
+        most_bytes = max(_MAX_BYTES, self._reader.memory)
+        while (
+            len(self._running) > self._most_files
+            or sum(size for _, _, size, _ in list(self._running)[1:]) > most_bytes
         ):
             self._finish_one()
 

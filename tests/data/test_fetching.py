@@ -1,5 +1,8 @@
 """Many files at once, through `import` and `restore`."""
 
+import resource
+from functools import partial
+
 from support.dataplane import noise
 from support.mounts import ckptfs, tree_of
 
@@ -14,6 +17,10 @@ def test_small_files_share_requests_and_damage_is_laid_at_the_right_one(proxy, t
     ckptfs("restore", "run", tmp_path / "back", *remote, env=proxy.env)
     assert tree_of(tmp_path / "back") == tree_of(source)
     assert len(proxy.seen("GET", "packs/")) <= 4
+
+    few_descriptors = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 64))
+    ckptfs("restore", "run", tmp_path / "tight", *remote, env=proxy.env, preexec_fn=few_descriptors)
+    assert tree_of(tmp_path / "tight") == tree_of(source)
 
     content = (source / "77.dat").read_bytes()
     for key in proxy.bucket.objects():
