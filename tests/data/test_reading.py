@@ -8,7 +8,7 @@ from support.mounts import eventually
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.data.read.download import Download
 from ckptfs.data.read.reader import ChunkReader
-from ckptfs.errors import Cancelled, Damaged, Unreachable
+from ckptfs.errors import Cancelled, CkptfsError, Damaged, Unreachable
 from ckptfs.remote import RemoteSpec, open_remote
 from ckptfs.repository.chunks import Extent
 from ckptfs.repository.repository import Repository
@@ -139,6 +139,45 @@ def test_damage_fails_only_the_waits_that_need_it(node):
     assert again.has(0, last.offset) and not again.done
     again.wait()
     assert target.read_bytes() == data
+
+
+def test_going_on_after_a_failure_writes_nothing_twice(node):
+    data, whole = noise(3 * MIB), threading.Event()
+    (source,) = node.save(data)
+    extents = node.index.extents(source.version)
+    place = node.index.locate([extents[0].hash])[extents[0].hash]
+    flip(node.remote, place)
+    download, target = node.download(source)
+    eventually(lambda: download.failed and download.idle)
+    flip(node.remote, place)
+
+    steps = []
+    with target.open("r+b") as file:
+        again = Download(node.reader, extents, file.fileno(), steps.append, then=lambda _: whole.set())
+    again.go_on_from(download)
+    again.wait()
+    assert whole.wait(30) and target.read_bytes() == data
+    assert sum(steps) == extents[0].size < len(data)
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_limit_on_threads_slows_or_fails_a_download_and_never_hangs_it(node, monkeypatch, allowed):
+    (source,) = node.save(data := noise(9 * MIB))
+    start, left = threading.Thread.start, [None] * allowed
+
+    def start_if_allowed(thread):
+        if thread.name == "download":
+            if not left:
+                raise RuntimeError("can't start new thread")
+            left.pop()
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_if_allowed)
+    if not allowed:
+        with pytest.raises(CkptfsError, match="ulimit -u"):
+            node.restore(source)
+        left.append(None)
+    assert node.restore(source) == data
 
 
 def test_the_wanted_range_goes_first(node):

@@ -83,8 +83,8 @@ class Download:
     def go_on_from(self, earlier: "Download") -> None:
         """Count as written what a cancelled download has written to the same file. Call this first."""
         self._written[:] = earlier._written
-        for group, run in enumerate(self._groups):
-            if 0 not in self._written[run.start : run.stop]:
+        for group in range(len(self._groups)):
+            if not self._lacking(group):
                 self._priority[group] = STARTED
 
     def want(self, offset: int = 0, size: int = _ALL) -> None:
@@ -121,7 +121,7 @@ class Download:
                 for group, priority in enumerate(self._priority):
                     if priority < UNWANTED:
                         self._priority[group] = UNWANTED
-                        self._unsettled -= len(self._groups[group])
+                        self._unsettled -= len(self._lacking(group))
                 self._announce()
 
     def cancel(self) -> None:
@@ -129,6 +129,10 @@ class Download:
         self._stop(Cancelled("The download was cancelled."))
         with self._changed:
             self._changed.wait_for(lambda: not self._writing)
+
+    def _lacking(self, group: int) -> list[int]:
+        """Return a group's extents that are not written. To write one again could undo a later edit."""
+        return [position for position in self._groups[group] if not self._written[position]]
 
     def _groups_of(self, offset: int, size: int) -> range:
         if not (wanted := overlapping(self._extents, offset, size)):
@@ -157,11 +161,14 @@ class Download:
                 while (group := self._priority.find(old, group + 1, span.stop)) >= 0:
                     if self._fd < 0:
                         self._fd = os.open(self._file, os.O_WRONLY)
-                    self._unsettled += len(self._groups[group]) * (old == UNWANTED)
+                    self._unsettled += len(self._lacking(group)) * (old == UNWANTED)
                     self._priority[group] = priority
                     chosen.append(group)
-        for group in sorted(chosen):
-            self._reader.schedule(priority, partial(self._run, group), self.cancel)
+        try:
+            for group in sorted(chosen):
+                self._reader.schedule(priority, partial(self._run, group), self.cancel)
+        except CkptfsError as error:
+            self._stop(error)
 
     def _run(self, group: int) -> None:
         with self._changed:
@@ -170,7 +177,7 @@ class Download:
             self._priority[group] = STARTED
         try:
             for position, data in self._reader.fetch_extents(
-                self._extents, self._groups[group], local=self._local
+                self._extents, self._lacking(group), local=self._local
             ):
                 if not self._settle(position, data):
                     return

@@ -266,8 +266,15 @@ class ChunkReader:
 
     def _add_workers(self) -> None:
         while self._workers < min(self.streams, self._busy + len(self._queue)):
+            try:
+                threading.Thread(target=self._serve, name="download", daemon=True).start()
+            except RuntimeError:
+                if self._workers:  # Those that there are will do the work.
+                    return
+                raise CkptfsError(
+                    "A download cannot start a thread. Raise `ulimit -u`, or the container's limit on pids."
+                ) from None
             self._workers += 1
-            threading.Thread(target=self._serve, name="download", daemon=True).start()
 
     def _serve(self) -> None:
         while work := self._next_work():
