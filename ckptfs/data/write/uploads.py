@@ -11,15 +11,13 @@ from ckptfs.repository.chunks import Chunk
 from ckptfs.repository.packs import PackBuilder
 from ckptfs.repository.repository import Repository
 
-FIRST_PACK = (
-    2 << 20
-)  # Packs start small, so that the link has work at once and the window soon finds its size.
-GROWTH = 16  # A pack is at most this fraction of what has been sent.
+END_PACK = 3 << 19  # About one chunk. The first packs give the link work at once, and the last end together.
 MIN_PACK = 4 << 20
 MAX_PACK = 32 << 20
-AHEAD_BYTES = 256 << 20  # So many may wait in sealed packs, for a window that is about to grow.
 MAX_CHUNKS = 512  # Bounds the transaction that commits a pack.
+GROWTH, TAPER = 16, 40  # A pack is at most these fractions of what has been sent, and of what is left.
 LAST_PACKS = 128  # What is left fills the window, up to this many packs, so that the link is full to the end.
+AHEAD_BYTES = 256 << 20  # So many may wait in sealed packs, for a window that is about to grow.
 
 
 @dataclass(eq=False)
@@ -84,8 +82,8 @@ class Uploads:
             upload.needs.add(home)
         if result.retires:
             upload.retired.append(result.retires)
-        share = left // min(LAST_PACKS, self._window.limit)
-        target = min(self._largest, max(FIRST_PACK, self._sent // GROWTH), max(MIN_PACK, share))
+        share = max(MIN_PACK, left // min(LAST_PACKS, self._window.limit))
+        target = min(self._largest, share, max(END_PACK, min(self._sent // GROWTH, left // TAPER)))
         if pack.size >= target or len(pack.chunks) >= MAX_CHUNKS:
             self.flush()
 
