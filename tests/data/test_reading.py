@@ -180,6 +180,27 @@ def test_a_limit_on_threads_slows_or_fails_a_download_and_never_hangs_it(node, m
     assert node.restore(source) == data
 
 
+def test_what_was_queued_through_an_outage_does_not_wait_it_out_again(node):
+    (source,) = node.save(data := noise(24 * MIB))
+    reader, queued = ChunkReader(node.index, [Repository(node.remote)], memory=1), threading.Event()
+    asked = []
+
+    def give_up(verb, key):
+        asked.append(key)
+        raise Unreachable("The remote is down.")
+
+    node.remote.before = give_up
+    reader.schedule(0, lambda: queued.wait(30), queued.set)
+    download, _ = node.download(source, reader)
+    queued.set()
+    eventually(lambda: download.idle)
+    with pytest.raises(Unreachable, match="is down"):
+        download.wait(len(data) - 1, 1)
+    assert asked and node.chain(source)[0].pack not in asked
+    node.remote.before = lambda verb, key: None
+    assert node.restore(source, reader) == data
+
+
 def test_the_wanted_range_goes_first(node):
     (source,) = node.save(noise(36 * MIB))
     reached, release = hold_gets(node)

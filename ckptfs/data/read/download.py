@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -166,18 +167,18 @@ class Download:
                     chosen.append(group)
         try:
             for group in sorted(chosen):
-                self._reader.schedule(priority, partial(self._run, group), self.cancel)
+                self._reader.schedule(priority, partial(self._run, group, time.monotonic()), self.cancel)
         except CkptfsError as error:
             self._stop(error)
 
-    def _run(self, group: int) -> None:
+    def _run(self, group: int, queued_at: float) -> None:
         with self._changed:
             if self._stopped or self._priority[group] >= UNWANTED:
                 return
             self._priority[group] = STARTED
         try:
             for position, data in self._reader.fetch_extents(
-                self._extents, self._lacking(group), local=self._local
+                self._extents, self._lacking(group), local=self._local, queued_at=queued_at
             ):
                 if not self._settle(position, data):
                     return

@@ -7,6 +7,7 @@ Only for a chunk that fails is each base read from each remote, to find a good c
 import heapq
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from contextlib import nullcontext, suppress
 
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.data.read.local_copies import RecentCopies, read_copy
+from ckptfs.data.read.outage import Outage, Unanswered
 from ckptfs.data.read.slots import Slots
 from ckptfs.data.read.spans import GROUP_BYTES, Span, coalesce, groups
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
@@ -36,7 +38,6 @@ BACKOFF_SECONDS = 30  # For this long, a remote that did not answer is asked las
 RECHECK_PAUSES = (0.1, 0.4, 1.5)  # The pauses before a chunk that no remote has good is asked for again.
 SETTLED_SECONDS = 30  # After damage is confirmed, more is believed at once for this long.
 
-Unanswered = dict[int, CkptfsError]  # The remotes that have not answered during one fetch, by position.
 Work = Callable[[], None]
 _UNUSED = Window()  # For a reader that has no remote.
 
@@ -64,6 +65,7 @@ class ChunkReader:
         self._last_read: dict[bytes, Buffer] = {}
         self._damaged_until = 0.0
         self._backoff_until: dict[int, float] = {}
+        self._outage = Outage(len(self.repositories))
         self._requests = ThreadPoolExecutor(self.window.most, "get")
         self._queue: list[tuple[int, int, Work, Work]] = []  # A heap.
         self._order = itertools.count()
@@ -113,13 +115,18 @@ class ChunkReader:
                 yield missing[position], data
 
     def fetch_extents(
-        self, extents: Sequence[Extent], positions: Iterable[int], *, local: bool = False
+        self,
+        extents: Sequence[Extent],
+        positions: Iterable[int],
+        *,
+        local: bool = False,
+        queued_at: float = math.inf,
     ) -> Iterator[tuple[int, Buffer | CkptfsError]]:
         """Like `fetch`, by position in `extents`."""
         users: dict[bytes, list[int]] = {}
         for position in positions:
             users.setdefault(extents[position].hash, []).append(position)
-        for hash, data in self.fetch(list(users), local=local):
+        for hash, data in self.fetch(list(users), local=local, queued_at=queued_at):
             for position in users[hash]:
                 if isinstance(data, CkptfsError) or len(data) == extents[position].size:
                     yield position, data
@@ -127,17 +134,21 @@ class ChunkReader:
                     yield position, _damaged(hash, "is not of the size that its file records")
 
     def fetch(
-        self, hashes: Sequence[bytes], *, local: bool = False
+        self, hashes: Sequence[bytes], *, local: bool = False, queued_at: float = math.inf
     ) -> Iterator[tuple[bytes, Buffer | CkptfsError]]:
         """Yield each chunk's bytes, or the error that says why there are none.
 
         All payloads are in memory at once, so ask for few. With `local`, a chunk or base that a local file
-        holds is not downloaded, so success says nothing about the remotes.
+        holds is not downloaded, so success says nothing about the remotes. A caller that has waited
+        its turn since `queued_at`, while another fetch gave up on them, does not wait for them again.
         """
         places = self._locate(hashes)
         known, needed = self._find_locally(hashes, places) if local else ({}, places)
-        unanswered: Unanswered = {}
+        unanswered = self._outage.sat_through(queued_at)
+        started, asks = time.monotonic(), not unanswered
         payloads = self._payloads(coalesce(needed.values()), unanswered)
+        if asks:
+            self._outage.note_fetch(started, unanswered)
 
         for hash in hashes:
             data: Buffer | CkptfsError | None = known.get(hash)
@@ -220,6 +231,7 @@ class ChunkReader:
                 unanswered[number] = error
                 self._backoff_until[number] = time.monotonic() + BACKOFF_SECONDS
                 continue
+            self._outage.note_answer()
             yield self.repositories[number].url, payloads
 
     def _search(self, hash: bytes, unanswered: Unanswered, links: int) -> Buffer:
