@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from ckptfs.data.read.read_ahead import ReadAhead, Streak
-from ckptfs.errors import CkptfsError, Damaged
+from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.model import Version, show
 from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rules import Hooks, NotReady
@@ -81,7 +81,7 @@ class Filler:
     def require(self, version: Version, offset: int = 0, size: int | None = None) -> None:
         """Return once a range of the version, by default all of it, is in its hot file."""
         assert version.hot is not None
-        key = (version.hot, offset, size)
+        key = (hot := version.hot, offset, size)
         if version.complete or key in self._arrived:
             self._arrived.discard(key)
             return
@@ -96,14 +96,19 @@ class Filler:
         def wait(version: Version) -> None:
             if not (fetch := self._start(version)):
                 return
-            if size is None:
-                fetch.download.wait()
-                self._finish(version, fetch.download)
-            else:
-                fetch.download.want(offset, size)
-                fetch.download.want(*fetch.ahead.after(offset, size))
-                fetch.download.wait(offset, size)
-                self._arrived.add(key)
+            try:
+                if size is None:
+                    fetch.download.wait()
+                    self._finish(version, fetch.download)
+                else:
+                    fetch.download.want(offset, size)
+                    fetch.download.want(*fetch.ahead.after(offset, size))
+                    fetch.download.wait(offset, size)
+                    self._arrived.add(key)
+            except Cancelled:  # If another range failed and the fetch was replaced, look again.
+                with self._lock:
+                    if self._fetches.get(hot) is fetch:
+                        raise
 
         raise NotReady(lambda: self._reporting_damage(version, wait))
 
