@@ -88,6 +88,11 @@ class Generation:
         return self.evidence.final or not self.info.fault or self.info.pruned or self.info.writing
 
     @property
+    def order(self) -> tuple[int, int]:
+        """When its path had these files. The id says when that was recorded, which may be much later."""
+        return self.evidence.seen or self.id, self.id
+
+    @property
     def is_final(self) -> bool:
         """Whether no job's ending can change its verdict."""
         return self.evidence.final or not self.evidence.seen

@@ -161,7 +161,8 @@ def _rest_of_save(store: Store, inode: Inode, root: bytes, now: dict[bytes, int]
     version = catalog.versions.find(inode.version)
     if not (version and version.hot and len(catalog.versions.on_hot_file(version.hot)) > 1):
         return {}
-    for kept in (g for g in reversed(catalog.generations.at(root)) if g.state is not State.PARTIAL):
+    history = sorted(catalog.generations.at(root), key=lambda g: g.order, reverse=True)
+    for kept in (g for g in history if g.state is not State.PARTIAL):
         same = {name for name, was in kept.versions().items() if is_resealed(store, now.get(name), was)}
         if same.intersection(struck):
             return {name: entry for name, entry in kept.files.items() if name not in same}

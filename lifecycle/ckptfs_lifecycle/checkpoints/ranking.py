@@ -80,8 +80,8 @@ def is_thinned(generation: Generation) -> bool:
 
 
 def in_history(generations: Iterable[Generation]) -> list[Generation]:
-    """Leave out those of a run that was removed, whose name another run may have taken."""
-    return [g for g in generations if not g.evidence.run_removed]
+    """Return them oldest first, without those of a run that was removed. Another may have its name now."""
+    return sorted((g for g in generations if not g.evidence.run_removed), key=lambda g: g.order)
 
 
 def by_step(generation: Generation) -> tuple[int, int, int]:

@@ -125,7 +125,7 @@ def files_of(generation: Generation) -> dict[bytes, File]:
 def saves_in(history: Iterable[Generation], jobs: Jobs) -> list[Save]:
     """Return the saves and their stages, oldest first."""
     loose, by_path = list[Generation](), defaultdict[bytes, list[Generation]](list)
-    for generation in sorted(history, key=lambda g: (g.evidence.seen or g.id, g.id)):
+    for generation in sorted(history, key=lambda g: g.order):
         (loose if is_loose(generation) else by_path[generation.path]).append(generation)
     stages = (stage for generations in by_path.values() for stage in _stages(generations))
     return sorted([*stages, *_loose_saves(loose, jobs)], key=lambda save: save.order)

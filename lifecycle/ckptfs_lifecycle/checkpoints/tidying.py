@@ -20,9 +20,7 @@ def tidy(catalog: Catalog, now: dict[int, Generation], stored: ById) -> None:
     """Change `now`, at the paths where it differs from what the catalog has `stored`."""
     paths = {g.path for id, g in now.items() if g != stored.get(id)}
     histories = defaultdict[bytes, list[Generation]](list)
-    for g in sorted(
-        (g for g in now.values() if g.path in paths), key=lambda g: (g.evidence.seen or g.id, g.id)
-    ):
+    for g in sorted((g for g in now.values() if g.path in paths), key=lambda g: g.order):
         histories[g.path].append(g)
     for history in histories.values():
         for index, g in enumerate(history):
