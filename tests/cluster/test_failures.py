@@ -189,6 +189,7 @@ def test_calls_wait_for_the_server_and_then_fail_and_nothing_is_lost(new_cluster
     assert (cluster.top / "copy").read_bytes() == b"written while it was away"
 
 
+@pytest.mark.slow
 def test_the_remote_alone_moves_a_volume_between_catalogs(new_node, new_cluster, postgres):
     single = new_node()
     single.mount()

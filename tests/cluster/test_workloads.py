@@ -21,7 +21,7 @@ CHECKPOINTS = {
     "hf_trainer": [f"{variant}/checkpoint-{step}" for variant in ("full", "lora") for step in (4, 6, 8)],
     "orbax_manager": ["2", "3", "4"],
 }
-QUICK = ("dcp", "deepspeed_zero")
+QUICK = ("dcp",)
 EACH_PROGRAM = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CHECKPOINTS]
 
 

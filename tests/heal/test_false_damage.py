@@ -45,6 +45,7 @@ def test_a_read_asks_again_before_it_believes_in_damage(run, proxy, answer):
 
 
 @pytest.mark.parametrize("command", ["heal", "verify", "a new node"])
+@pytest.mark.slow(on="verify")
 def test_a_checkpoint_that_proves_sound_comes_back(run, proxy, new_node, command):
     fail_a_read(run, proxy)
     assert run.node("heal").stdout == "", "the pack is still missing"

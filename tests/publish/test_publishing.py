@@ -53,6 +53,7 @@ def test_an_outage_only_delays(new_node, proxy, s3, tmp_path):
     assert tree_of(restored(node, tmp_path)) == tree_of(node.dir)
 
 
+@pytest.mark.slow
 def test_a_known_store_mounts_during_an_outage_and_a_new_one_does_not(new_node, proxy, s3, tmp_path):
     node, other = new_node(s3.url), new_node(s3.url)
     node.mount()
@@ -177,6 +178,7 @@ def test_a_file_that_was_closed_but_lives_on_in_a_child_is_synced(node, tmp_path
 
 @pytest.mark.parametrize("key", ["packs/", "meta/", "snapshots/"])
 @pytest.mark.slow(on="meta/")
+@pytest.mark.slow(on="snapshots/")
 def test_killing_everything_at_any_upload_needs_no_repair(new_node, proxy, s3, tmp_path, key):
     node = new_node(s3.url)
     node.mount()
