@@ -29,6 +29,7 @@ class Job:
         self.calls, self.fsyncing, self.error = 0, False, None
         self.calling, self._stopping, self._thread = threading.Event(), threading.Event(), None
         self._numbers, self._held = itertools.count(1), []
+        self._last_large = None
         self._large, self._large_saved = None, False
 
     def begin(self):
@@ -118,7 +119,8 @@ class Job:
 
     def check_large(self, top, *, wanted, healed=True):
         if (top / LARGE).exists():
-            is_right = file_digest(top / LARGE) == self._large
+            # A deletion that was never synced may be lost with the node.
+            is_right = file_digest(top / LARGE) in (self._large, None if wanted else self._last_large)
             require(
                 2, is_right or not (healed or self._large_saved), f"{top / LARGE} is not what was written"
             )
@@ -128,7 +130,7 @@ class Job:
 
     def remove_large(self):
         shutil.rmtree((self.top / LARGE).parent, ignore_errors=True)
-        self._large, self._large_saved = None, False
+        self._last_large, self._large, self._large_saved = self._large, None, False
 
     def drop_captured_notes(self, durable):
         """A sync publishes an open ordinary file as it stands, and the node may be lost before the rest."""
