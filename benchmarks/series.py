@@ -142,7 +142,8 @@ def round_trip(name: str, series: Path, server: Any, top: Path) -> Trip:
             env |= restic_env(f"s3:{bucket.endpoint}/{bucket.name}", scratch)
             rig.run([rig.tool(name), "init"], env)
             up = [rig.tool(name), "backup", series]
-            down = [rig.tool(name), "restore", "--no-cache", f"latest:{series}", "--target", back]
+            down = [rig.tool(name), "restore", "--no-cache", "latest", "--target", back]
+            back /= series.relative_to("/")
         trip = Trip(rig.timed(up, env, server.pid), rig.timed(down, env, server.pid))
         rig.require_equal(series, back)
     return trip

@@ -96,7 +96,7 @@ class Ledger:
     def _thaw(self, frozen: Generation) -> None:
         if any(g.versions() == frozen.versions() and is_judged(g) for g in self._history(frozen.path)):
             return
-        seen = structs.replace(frozen.evidence, seen=frozen.id)
+        seen = structs.replace(frozen.evidence, seen=frozen.order[0])
         new = self._examine(replace(frozen, state=State.DELETED, evidence=seen))
         fault = code_of(new.info.fault) if new else None
         if fault is FaultCode.UPLOADING or (fault is FaultCode.UNREADABLE and self._may_be_last(frozen)):

@@ -152,8 +152,23 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
         return (
             links
             | unconfirmed
+            | _overwritten_by_open_saves(every)
             | {g.id for group in groups for fits in tests for g in newest_that(fits, group)}
         )
+
+
+def _overwritten_by_open_saves(history: Iterable[Generation]) -> set[int]:
+    """Return, for each generation whose verdict is open, the whole one before it at its path.
+
+    It will be judged again, and only that one shows which of its files are left from an earlier save.
+    """
+    last_whole, found = dict[bytes, int](), set[int]()
+    for g in history:
+        if not g.is_final and g.path in last_whole:
+            found.add(last_whole[g.path])
+        if g.whole:
+            last_whole[g.path] = g.id
+    return found
 
 
 def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:

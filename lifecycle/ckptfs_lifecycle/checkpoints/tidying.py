@@ -50,6 +50,7 @@ def _is_needless(
         return True
     grew = any(_contains(catalog, new, g) for new in after if new.whole or (not g.whole and is_judged(new)))
     if not g.whole:  # While what replaced it is not whole, it may show that to be a mix.
+        grew |= any(new.whole and new.is_final and new.evidence.save == g.evidence.save for new in after)
         return grew or (g.evidence.final and not any(new.state is State.PARTIAL for new in after))
     was_settled = stored is not None and stored.whole and stored.is_final
     is_half_deleted = not was_settled and any(old.whole and _contains(catalog, old, g) for old in before)
