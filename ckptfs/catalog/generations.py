@@ -1,6 +1,9 @@
-"""The table of generations. Each refers to its versions, so they are not deleted. Lists are oldest first."""
+"""The table of generations. Each refers to its versions, so they are not deleted.
 
-from collections.abc import Collection, Iterator
+Lists are oldest first: by `Generation.order` for a path, a run or a version, and by id for a state.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 
 from ckptfs.catalog.changes import GENERATION
@@ -14,6 +17,10 @@ _CACHED_GENERATIONS = 16
 
 def holder_of(generation: int, *, keeps: bool) -> bytes:
     return (b"g" if keeps else b"u") + generation.to_bytes(8)
+
+
+def _in_order(generations: Iterable[Generation]) -> list[Generation]:
+    return sorted(generations, key=lambda generation: generation.order)
 
 
 class Generations:
@@ -34,12 +41,12 @@ class Generations:
 
     def at(self, path: bytes) -> list[Generation]:
         """Return the generations of the checkpoint at `path`."""
-        return self._where("path = ?", path)
+        return _in_order(self._where("path = ?", path))
 
     def under(self, top: bytes = b"") -> list[Generation]:
         if not top:
-            return self._where("TRUE")
-        return self._where("path = ? OR (path > ? AND path < ?)", top, top + b"/", top + b"0")
+            return _in_order(self._where("TRUE"))
+        return _in_order(self._where("path = ? OR (path > ? AND path < ?)", top, top + b"/", top + b"0"))
 
     def shown_under(self, top: bytes) -> list[bytes]:
         """Return the paths of the visible generations below `top`."""
@@ -49,7 +56,7 @@ class Generations:
         return [path for path, state in rows if state in (State.CURRENT, State.PARTIAL)]
 
     def in_run(self, run: bytes) -> list[Generation]:
-        return self._where("run = ?", run)
+        return _in_order(self._where("run = ?", run))
 
     def latest_first(self, run: bytes) -> Iterator[Generation]:
         """Yield a run's generations from the highest id down, reading a page at a time."""
@@ -70,7 +77,7 @@ class Generations:
         with self._db.read() as tx:
             holders = tx.rows_among("SELECT holder FROM holds WHERE version IN ({})", versions)
             ids = {int.from_bytes(holder[1:]) for (holder,) in holders if holder[:1] in b"gu"}
-            return list(filter(None, map(self.find, sorted(ids))))
+            return _in_order(filter(None, map(self.find, ids)))
 
     def any_below(self, directory: bytes) -> bool:
         with self._db.read() as tx:

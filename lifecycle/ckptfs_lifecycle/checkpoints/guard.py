@@ -129,15 +129,16 @@ def _freeze(
     sighting.writing = {name for name in sighting.writing if not contents.is_extra(os.fsdecode(name))}
     now = sighting.versions()
     unkept = {name: version for name, version in now.items() if not _is_kept(store, name, version)}
-    rest, seen = _rest_of_save(store, struck, root, now) if unkept else ({}, 0)
+    kept = _kept_before_sealing(store, struck, root, now) if unkept else None
+    rest = _gone_since(store, kept, now) if kept else {}
     sighting.files |= rest
     names, looked = (os.fsdecode(name) for name in now if name and now[name] == struck.version), None
     if not rest and any(contents.holds_tensors(name, struck.size) for name in names):
         looked = _note_look(store, root + b"/", max(now.values()))
     if unkept and (not only_for_more or _has_more(store, struck, unkept, is_first_loss=looked is not None)):
-        catalog.generations.save(
-            sighting.generation(number := catalog.tick(), State.FROZEN, seen if rest else number)
-        )
+        number = catalog.tick()
+        seen = kept.order[0] if kept and rest else number  # It keeps its place before the next save's stages.
+        catalog.generations.save(sighting.generation(number, State.FROZEN, seen))
 
 
 def _has_more(store: Store, struck: Inode, unkept: dict[bytes, int], *, is_first_loss: bool) -> bool:
@@ -153,25 +154,30 @@ def _has_more(store: Store, struck: Inode, unkept: dict[bytes, int], *, is_first
     return not unkept.keys() <= keeper.files.keys()
 
 
-def _rest_of_save(
-    store: Store, inode: Inode, root: bytes, now: dict[bytes, int]
-) -> tuple[dict[bytes, Entry], int]:
-    """If this file was sealed only after its save was kept: the files of that save that have gone since.
-
-    What stands in their place is the next save's, which must not count as kept before it is finished.
-    The number says when that save was seen, so that it keeps its place before the stages of the next.
-    """
+def _kept_before_sealing(store: Store, inode: Inode, root: bytes, now: dict[bytes, int]) -> Generation | None:
+    """Return the generation that kept this file's save, if the file was sealed only afterwards."""
     catalog = store.catalog
     struck = [name for name, version in now.items() if version == inode.version]
     version = catalog.versions.find(inode.version)
     if not (version and version.hot and len(catalog.versions.on_hot_file(version.hot)) > 1):
-        return {}, 0
-    history = sorted(catalog.generations.at(root), key=lambda g: g.order, reverse=True)
-    for kept in (g for g in history if g.state is not State.PARTIAL):
-        same = {name for name, was in kept.versions().items() if is_resealed(store, now.get(name), was)}
-        if same.intersection(struck):
-            return {name: entry for name, entry in kept.files.items() if name not in same}, kept.order[0]
-    return {}, 0
+        return None
+    for kept in reversed(catalog.generations.at(root)):
+        if kept.state is not State.PARTIAL and _resealed_names(store, kept, now).intersection(struck):
+            return kept
+    return None
+
+
+def _gone_since(store: Store, kept: Generation, now: dict[bytes, int]) -> dict[bytes, Entry]:
+    """Return the files of a kept save that have gone since.
+
+    What stands in their place is the next save's, which must not count as kept before it is finished.
+    """
+    same = _resealed_names(store, kept, now)
+    return {name: entry for name, entry in kept.files.items() if name not in same}
+
+
+def _resealed_names(store: Store, kept: Generation, now: dict[bytes, int]) -> set[bytes]:
+    return {name for name, was in kept.versions().items() if is_resealed(store, now.get(name), was)}
 
 
 def is_resealed(store: Store, now: int | None, was: int) -> bool:
