@@ -10,10 +10,10 @@ from botocore.session import Session
 
 from ckptfs.errors import UsageError
 from ckptfs.remote.base import RemoteOptions
+from ckptfs.remote.s3.connections import watch_connections
 from ckptfs.remote.s3.credentials import Renewable
-from ckptfs.remote.s3.options import check_endpoint
+from ckptfs.remote.s3.options import URLS
 from ckptfs.remote.s3.tls import economize
-from ckptfs.remote.s3.watch import watch_connections
 from ckptfs.remote.window import MOST
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def connect(spec: RemoteOptions, timeout: float, credentials: Renewable) -> "S3C
             f"Cannot open {spec.url}: the endpoint or the region is malformed. "
             "AWS_ENDPOINT_URL takes a URL such as https://s3.example.com:9000."
         ) from None
-    check_endpoint(client.meta.endpoint_url)
+    URLS.check_endpoint(client.meta.endpoint_url)
     watch_connections(client)
     economize(client._endpoint.http_session._manager.connection_pool_kw["ssl_context"])
     return cast("S3Client", client)

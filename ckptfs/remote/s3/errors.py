@@ -14,7 +14,7 @@ from botocore.session import Session
 
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.remote.base import Denied, FixedCredentials, NoCredentials, Stalled, not_found
-from ckptfs.remote.s3.watch import TooSlow
+from ckptfs.remote.http.watch import TooSlow
 
 
 class CredentialsFailed(Exception):

@@ -1,25 +1,31 @@
 """Checks of an s3:// URL and of its options. No message repeats what could be a secret."""
 
 import re
-from urllib.parse import urlsplit
 
 from ckptfs.errors import UsageError
 from ckptfs.remote.base import RemoteOptions
+from ckptfs.remote.http.urls import UrlRules, bucket_and_prefix
 
-_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
+URLS = UrlRules(
+    "s3",
+    "S3",
+    re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}"),
+    "a bucket's name, as in s3://bucket/prefix; the address of the server goes in AWS_ENDPOINT_URL",
+    "Remove them and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile.",
+    "https://s3.example.com:9000",
+)
 _REGION = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 _ADDRESSINGS = ("auto", "path", "virtual")
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 _ENCRYPTIONS = {"aes256": "AES256", "aws:kms": "aws:kms", "aws:kms:dsse": "aws:kms:dsse", "none": "none"}
 _OFFLINE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
-_USE_VARIABLES = "Remove them and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile."
 
 
 def check_options(spec: RemoteOptions) -> dict[str, str]:
     """Refuse bad options, and return the normal spelling of those that have several."""
     normal = {}
     if spec.endpoint:
-        check_endpoint(spec.endpoint)
+        URLS.check_endpoint(spec.endpoint)
     if spec.region and not _REGION.fullmatch(spec.region):
         raise UsageError(f"The region of {spec.url} is malformed. Give one such as eu-west-1.")
     if spec.addressing:
@@ -32,37 +38,13 @@ def check_options(spec: RemoteOptions) -> dict[str, str]:
 
 
 def normal_url(rest: str) -> str:
-    bucket, _, prefix = rest.partition("/")
-    if "@" in bucket or (":" in bucket and "@" in prefix):
-        raise UsageError(f"An s3:// remote has credentials in it. {_USE_VARIABLES}")
-    if "?" in rest:
-        raise UsageError("An s3:// remote takes no ?options. Put them in a [[remote]] table in config.toml.")
-    if not _BUCKET.fullmatch(bucket):
-        raise UsageError(
-            "An s3:// remote must start with a bucket's name, as in s3://bucket/prefix; "
-            "the address of the server goes in AWS_ENDPOINT_URL."
-        )
-    if bucket.endswith(_DIRECTORY_BUCKETS):
+    url = URLS.normal_url(rest)
+    if (bucket := bucket_and_prefix(url)[0]).endswith(_DIRECTORY_BUCKETS):
         raise UsageError(
             f"s3://{bucket} is an S3 Express directory bucket, which cannot list keys in order. "
             "Use a general purpose bucket."
         )
-    parts = [part for part in prefix.split("/") if part]
-    if "." in parts or ".." in parts:
-        raise UsageError(f"The prefix in s3://{bucket} has . or .. in it. Spell the prefix out.")
-    return "/".join([f"s3://{bucket}", *parts])
-
-
-def check_endpoint(endpoint: str) -> None:
-    if "@" in endpoint or "?" in endpoint:
-        raise UsageError(f"The S3 endpoint has credentials or options in it. {_USE_VARIABLES}")
-    try:
-        parts = urlsplit(endpoint)
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise UsageError("The S3 endpoint is not a URL. Give one such as https://s3.example.com:9000.")
+    return url
 
 
 def _addressing(name: str) -> str:

@@ -10,20 +10,19 @@ import hashlib
 import io
 import re
 import threading
-import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial, reduce
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.exceptions import ClientError
 from zlib_ng import zlib_ng
 
 from ckptfs.errors import Unreachable
-from ckptfs.remote import cancellation, rotation
+from ckptfs.remote import rotation
 from ckptfs.remote.base import (
     Body,
     Denied,
@@ -36,17 +35,15 @@ from ckptfs.remote.base import (
     check_key,
     check_range,
 )
+from ckptfs.remote.http.listing import Lister, Page
+from ckptfs.remote.http.sender import Sender
+from ckptfs.remote.http.urls import bucket_and_prefix
 from ckptfs.remote.s3.client import connect, new_session
 from ckptfs.remote.s3.credentials import Renewable
 from ckptfs.remote.s3.errors import FAULTS, blames_credentials, code_of, explain, status_of
-from ckptfs.remote.s3.hedging import Hedges
-from ckptfs.remote.s3.listing import Lister, Page
-from ckptfs.remote.s3.watch import watched
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-
-T = TypeVar("T")
 
 ASK_FIRST_ABOVE = 1 << 20
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/?(.*)")
@@ -59,13 +56,11 @@ class S3Remote:
     def __init__(self, spec: RemoteOptions, *, timeout: float, cancel: threading.Event) -> None:
         self.url = spec.url
         self._spec = spec
-        self._cancel = cancel
-        self._bucket, _, prefix = spec.url.removeprefix("s3://").partition("/")
-        self._prefix = f"{prefix}/" if prefix else ""
+        self._bucket, self._prefix = bucket_and_prefix(spec.url)
         self._takes_crc32 = True
         self._takes_conditions = True
         self._timeout = timeout
-        self._puts, self._gets = Hedges(), Hedges()
+        self._sender = Sender(spec, timeout, cancel)
         self._credentials = Renewable(partial(new_session, spec, timeout))
         self._lister = Lister(self.url, self._page)
         self._connecting = threading.Lock()
@@ -112,7 +107,7 @@ class S3Remote:
             request["Range"] = f"bytes={offset}-{'' if length is None else offset + max(length, 1) - 1}"
         with self._translated("read", key):
             try:
-                answer, data = self._hedged(partial(self._download, request), self._gets, key, length)
+                answer, data = self._sender.download(partial(self._download, request), key, length)
             except ClientError as error:
                 if status_of(error) != 416:
                     raise
@@ -139,7 +134,9 @@ class S3Remote:
     def delete(self, key: str) -> None:
         check_key(key)
         with suppress(NotFound), self._translated("delete", key):
-            self._watched(partial(self._client.delete_object, Bucket=self._bucket, Key=self._prefix + key))
+            self._sender.send(
+                partial(self._client.delete_object, Bucket=self._bucket, Key=self._prefix + key)
+            )
 
     def drop_versions(self, prefix: str) -> None:
         """Remove for good what a versioned bucket keeps of a few keys, if we may list versions."""
@@ -147,7 +144,7 @@ class S3Remote:
         with self._translated("delete old versions of", prefix):
             client, bucket = self._client, self._bucket
             try:
-                page = self._watched(
+                page = self._sender.send(
                     partial(client.list_object_versions, Bucket=bucket, Prefix=self._prefix + prefix)
                 )
             except ClientError as error:
@@ -155,21 +152,9 @@ class S3Remote:
                     raise
                 return
             for old in (*page.get("Versions", ()), *page.get("DeleteMarkers", ())):
-                self._watched(
+                self._sender.send(
                     partial(client.delete_object, Bucket=bucket, Key=old["Key"], VersionId=old["VersionId"])
                 )
-
-    def _watched(self, request: Callable[[], T], is_late: Callable[[float], bool] = lambda _: False) -> T:
-        return watched(request, self._timeout, partial(cancellation.check, self._cancel, self.url), is_late)
-
-    def _hedged(self, request: Callable[[], T], hedges: Hedges, key: str, size: int | None) -> T:
-        """Send a late request for a pack a second time. A pack's bytes never change, so either may win."""
-        if not size or not key.startswith("packs/") or self._spec.bandwidth:
-            return self._watched(request)
-        started = time.monotonic()
-        result = self._watched(request, partial(hedges.take, size))
-        hedges.note(size, time.monotonic() - started)
-        return result
 
     def _download(self, request: dict[str, Any]) -> tuple[Mapping[str, Any], bytes]:
         answer = self._client.get_object(**request)
@@ -180,7 +165,9 @@ class S3Remote:
         """Return the object's size: as an answer has stated it, or else by asking."""
         if stated.isdigit():
             return int(stated)
-        answer = self._watched(partial(self._client.head_object, Bucket=self._bucket, Key=self._prefix + key))
+        answer = self._sender.send(
+            partial(self._client.head_object, Bucket=self._bucket, Key=self._prefix + key)
+        )
         if "ContentLength" not in answer or not _is_object(answer, b""):
             raise _no_object(f"{self.url}/{key}")
         return answer["ContentLength"]
@@ -192,7 +179,7 @@ class S3Remote:
         if token:
             request["ContinuationToken"] = token
         with self._translated("list", prefix):
-            page = self._watched(partial(self._client.list_objects_v2, **request))
+            page = self._sender.send(partial(self._client.list_objects_v2, **request))
         if "IsTruncated" not in page or (page["IsTruncated"] and not page.get("NextContinuationToken")):
             raise Unreachable(f"{self.url} answers with something that is no listing. Check the endpoint.")
         objects = [
@@ -237,7 +224,7 @@ class S3Remote:
         if exclusive and conditions:
             request["IfNoneMatch"] = "*"
         put: Callable[..., Any] = self._client.put_object
-        answer = self._hedged(lambda: put(Body=_Body(data), **request), self._puts, key, len(data))
+        answer = self._sender.upload(lambda: put(Body=_Body(data), **request), key, len(data))
         if (
             "ETag" not in answer
             and answer["ResponseMetadata"]["HTTPHeaders"].get("content-length", "0") != "0"

@@ -15,12 +15,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
-from botocore import awsrequest
+from urllib3.connection import HTTPConnection
 
 from ckptfs.remote.cancellation import POLL_SECONDS
-from ckptfs.remote.s3 import request_threads
+from ckptfs.remote.http import request_threads
 
 T = TypeVar("T")
 
@@ -96,11 +96,6 @@ def watched(
             watches.pop().abandon()
 
 
-def watch_connections(client: Any) -> None:
-    """Make a client use the connection classes below. botocore has no option for that."""
-    client._endpoint.http_session._pool_classes_by_scheme.update(http=_Pool, https=_SecurePool)
-
-
 class _Watch:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -158,8 +153,8 @@ class _Watch:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
 
-class _Connection(awsrequest.AWSHTTPConnection):
-    """A watched connection.
+class WatchedConnection(HTTPConnection):
+    """A connection for requests that `watched` runs.
 
     Where bytes are counted, the socket's timeouts are lifted, since they cut off an upload on a slow link.
     """
@@ -185,20 +180,3 @@ class _Connection(awsrequest.AWSHTTPConnection):
     def getresponse(self) -> Any:
         self.timeout = None if self._counted else self.timeout
         return super().getresponse()
-
-    def _consume_headers(self, fp: IO[bytes]) -> None:
-        """Skip the headers of a `100 Continue`. botocore's version hangs if the connection ends there."""
-        while fp.readline().strip():
-            pass
-
-
-class _SecureConnection(_Connection, awsrequest.AWSHTTPSConnection):  # type: ignore[misc]
-    pass
-
-
-class _Pool(awsrequest.AWSHTTPConnectionPool):
-    ConnectionCls = _Connection
-
-
-class _SecurePool(awsrequest.AWSHTTPSConnectionPool):
-    ConnectionCls = _SecureConnection
