@@ -25,6 +25,7 @@ class MountInfo(TypedDict, total=False):
     pid: int
     flags: dict[str, object]
     read_only: bool
+    whole_only: bool
     no_passthrough: str | None
     """Why file data takes the slower path, if it does."""
 

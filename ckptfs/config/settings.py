@@ -91,6 +91,7 @@ class Settings:
     passthrough: bool = _setting(True, units.parse_switch)
     allow_other: bool = _setting(False, units.parse_switch)
     read_only: bool = _setting(False, units.parse_switch)
+    whole_only: bool = _setting(False, units.parse_switch)
     must_exist: bool = _setting(False, units.parse_switch)
     takeover: bool = _setting(False, units.parse_switch)
     take_expired: bool = _setting(False, units.parse_switch)

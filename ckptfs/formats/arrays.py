@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ckptfs.formats import zips
 from ckptfs.formats.base import Source, Tensor, Torn, Unreadable
@@ -26,7 +27,15 @@ _DTYPES = {
 }
 
 
-def npy_tensor(source: Source, offset: int = 0, name: str = "") -> Tensor:
+class NpyHeader(NamedTuple):
+    order: str
+    kind: str
+    width: int
+    shape: tuple[int, ...]
+    start: int
+
+
+def npy_header(source: Source, offset: int) -> NpyHeader:
     lead = source.take(offset, 12)
     if not lead.startswith(NPY_MAGIC):
         raise Unreadable("it is not an array")
@@ -38,10 +47,15 @@ def npy_tensor(source: Source, offset: int = 0, name: str = "") -> Tensor:
     descr, shape = _DESCR.search(header), _SHAPE.search(header)
     if not descr or not shape:
         raise Unreadable("it is not an array of numbers")
-    size = int(descr[3]) * math.prod(map(int, re.findall(rb"\d+", shape[1])))
-    source.require(offset + start + length + size)
-    dtype = DType.BYTES if descr[1] == b">" else _DTYPES.get(descr[2] + descr[3], DType.BYTES)
-    return Tensor(name, dtype, offset + start + length, size)
+    lengths = tuple(map(int, re.findall(rb"\d+", shape[1])))
+    return NpyHeader(descr[1].decode(), descr[2].decode(), int(descr[3]), lengths, offset + start + length)
+
+
+def npy_tensor(source: Source, offset: int = 0, name: str = "") -> Tensor:
+    order, kind, width, shape, start = npy_header(source, offset)
+    source.require(start + (size := width * math.prod(shape)))
+    dtype = DType.BYTES if order == ">" else _DTYPES.get(f"{kind}{width}".encode(), DType.BYTES)
+    return Tensor(name, dtype, start, size)
 
 
 def npz_tensors(source: Source, archive: zips.Archive) -> Iterator[Tensor]:

@@ -87,16 +87,25 @@ def zip_tensors(source: Source, opened: TorchZip) -> Iterator[Tensor]:
 
 
 def _named_storages(root: object) -> Iterator[tuple[str, Storage, DType]]:
+    for path, value in named_tensors(root):
+        if storage := storage_of(value):
+            yield path, storage, _STORAGES.get(storage.kind, DType.BYTES)
+        elif tensor := _plain_tensor(value):
+            yield path, *tensor
+
+
+def named_tensors(root: object) -> Iterator[tuple[str, object]]:
+    """Yield, under its key path, each call that rebuilds a plain tensor, and each storage outside those."""
     seen: set[int] = set()
     pending = [iter([("", root)])]
     while pending:
         for path, value in pending[-1]:
-            if isinstance(value, Persistent) and (storage := storage_of(value)):
-                yield path, storage, _STORAGES.get(storage.kind, DType.BYTES)
+            if isinstance(value, Persistent) and storage_of(value):
+                yield path, value
             elif isinstance(value, dict | list | tuple | Call) and id(value) not in seen:
                 seen.add(id(value))
-                if tensor := _plain_tensor(value):
-                    yield path, *tensor
+                if _plain_tensor(value):
+                    yield path, value
                 else:
                     if len(pending) > _MAX_DEPTH:
                         raise Unreadable("its pickle is nested too deeply")

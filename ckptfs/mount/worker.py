@@ -249,6 +249,7 @@ class Worker(pyfuse3.Operations):
             await self._in_thread(self._hooks.completed, inode)
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
+        await self._read_only(self._names.opendir, inode)
         return FileHandleT(inode)
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:

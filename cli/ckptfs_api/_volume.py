@@ -1,28 +1,37 @@
 """Open a volume by its mount, store or remote. Each call opens what it needs, as a command would."""
 
+import io
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
+from typing import BinaryIO
 
 from ckptfs.config.key_source import KeySource, given_source
 from ckptfs.config.paths import check_path, given_remote
-from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
+from ckptfs.errors import CkptfsError, Damaged, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
+from ckptfs.model import join
 from ckptfs.store.store import Store
 from ckptfs.text.escaping import escaped
 from ckptfs.text.units import parse_duration, parse_named
 from ckptfs_lifecycle.checkpoints import reports
+from ckptfs_lifecycle.checkpoints.tensors import TensorInfo, tensors_of
 from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.retention import pins
 from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session.watch import Watch
 from ckptfs_lifecycle.session.writer import Writer, writer
-from ckptfs_lifecycle.transfer import restorer
+from ckptfs_lifecycle.transfer import restorer, streaming
+from ckptfs_lifecycle.transfer.following import Follow
+from ckptfs_lifecycle.transfer.selection import ANY_SAVE, Selection
 
 StrPath = str | os.PathLike[str]
+_BUFFER_BYTES = 512
+"""Small, or reading a header would fetch the tensor after it."""
 
 
 def _tell(message: str) -> None:
@@ -49,6 +58,7 @@ class Checkpoint:
     """finished, unconfirmed or broken."""
     reason: str = ""
     """Why it has that verdict, in plain words."""
+    _save: int = field(default=ANY_SAVE, repr=False, compare=False)
 
 
 class Volume:
@@ -79,6 +89,48 @@ class Volume:
             except CkptfsError as error:
                 raise Damaged(str(error)) from None
 
+    def wait(
+        self, run: StrPath = ".", *, after: int | None = None, timeout: float | None = None
+    ) -> Checkpoint:
+        """Return the first checkpoint that `follow` would yield. Raise TimedOut after `timeout` seconds."""
+        with closing(self._arrivals(run, after, timeout)) as arrivals:
+            return next(arrivals)
+
+    def follow(
+        self, run: StrPath = ".", *, after: int | None = None, timeout: float | None = None
+    ) -> Iterator[Checkpoint]:
+        """Yield each checkpoint once it is finished and durable. End after `timeout` seconds with none.
+
+        It begins with those that the run has now, or with all that have a step above `after`.
+        """
+        with suppress(TimedOut):
+            yield from self._arrivals(run, after, timeout)
+
+    def _arrivals(
+        self, run: StrPath, after: int | None, timeout: float | None
+    ) -> Generator[Checkpoint, None, None]:
+        seconds = None if timeout is None else parse_named("timeout", parse_duration, timeout)
+        with closing(self._watch()) as watch:
+            for arrival in Follow(watch, _inside(watch.own_store(), run), after, _tell).arrivals(seconds):
+                found = _public(arrival.store, arrival.checkpoint)
+                place = found.mounted_path if arrival.is_in_mount else None
+                yield replace(found, mounted_path=place, _save=arrival.save)
+
+    def tensors(self, checkpoint: Checkpoint | StrPath) -> list[TensorInfo]:
+        """List the tensors of a checkpoint, or of one of its files, from the headers."""
+        with self._reading() as store:
+            return tensors_of(store, _inside(store, checkpoint), _tell)
+
+    def open(self, source: Checkpoint | StrPath, name: StrPath = ".", *, deleted: bool = False) -> BinaryIO:
+        """Open the file `source`, or the file `name` in it. It seeks, and fetches only what is read."""
+        with ExitStack() as undo:
+            watch = undo.enter_context(closing(self._watch()))
+            store = watch.require()
+            path = join(_inside(store, source), _inside(None, name))
+            file = streaming.opened(watch, store, path, _selection(source, deleted), _tell)
+            undo.pop_all()
+        return io.BufferedReader(file, _BUFFER_BYTES)
+
     def heal(self, run: StrPath = ".") -> list[str]:
         """Set broken checkpoints at or below `run` aside, and return what `ckptfs heal` would print."""
         said: list[str] = []
@@ -108,13 +160,26 @@ class Volume:
             pins.unpin(writing.store, _inside(writing.store, checkpoint))
             writing.publish_soon()
 
-    def restore(self, source: Checkpoint | StrPath, destination: StrPath) -> Path:
+    def restore(
+        self,
+        source: Checkpoint | StrPath,
+        destination: StrPath,
+        *,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        weights_only: bool = False,
+        deleted: bool = False,
+    ) -> Path:
         """Make `destination`, which must be new or empty, the copy of `source`. Return its full path."""
         check_path("destination", destination)
         target = Path(destination).absolute()
+        selection = _selection(source, deleted, include, exclude, weights_only)
         with self._reading() as store:
-            restorer.restore(store, _inside(store, source), target, _tell)
+            restorer.restore(store, _inside(store, source), target, _tell, selection=selection)
         return target
+
+    def _watch(self) -> Watch:
+        return Watch(self._store, self._flags, _tell)
 
     def _reading(self) -> AbstractContextManager[Store]:
         return stores.reading(self._store, self._flags, _tell)
@@ -133,12 +198,29 @@ def open_volume(
     key_file: StrPath | None = None,
     key_command: str | Sequence[str] | None = None,
     key: str | bytes | None = None,
+    missing_ok: bool = False,
 ) -> Volume:
     """Open a volume by its mount point, by its store, or by its remote alone. It never creates one.
 
     An encrypted volume that is not mounted here needs one of `key_file`, `key_command` and `key`, which is
-    the text of a key file, unless a variable or the store's config.toml gives one.
+    the text of a key file, unless a variable or the store's config.toml gives one. With `missing_ok` the
+    volume need not exist yet, so that it can be followed from its start.
     """
+    volume = unchecked_volume(
+        mount, store, remote, {"key_file": key_file, "key_command": key_command, "key": key}
+    )
+    if missing_ok:
+        return volume
+    with volume._reading():
+        return volume
+
+
+def unchecked_volume(
+    mount: StrPath | None,
+    store: StrPath | None,
+    remote: StrPath | Sequence[StrPath] | None,
+    keys: Mapping[str, object],
+) -> Volume:
     named = [remote] if isinstance(remote, str | os.PathLike) else remote or ()
     remotes = [given_remote(os.fspath(url), _tell) for url in named]
     if (mount is None) == (store is None and not remotes):
@@ -149,11 +231,21 @@ def open_volume(
         if (found := mounttable.ckptfs_at(stores.absolute(os.fspath(mount)))) is None:
             raise UsageError(f"{os.fspath(mount)} is not a ckptfs mount point. Mount it, or pass remote=.")
         store = found.source
-    given = {"key_file": key_file, "key_command": key_command, "key": key}
-    source = given_source({name: value for name, value in given.items() if value is not None})
-    volume = Volume(None if store is None else stores.absolute(os.fspath(store)), remotes, source)
-    with volume._reading():
-        return volume
+    source = given_source({name: value for name, value in keys.items() if value is not None})
+    return Volume(None if store is None else stores.absolute(os.fspath(store)), remotes, source)
+
+
+def _selection(
+    source: Checkpoint | StrPath,
+    deleted: bool,
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    weights_only: bool = False,
+) -> Selection:
+    """A Checkpoint stands for its save, which is found even if it has been deleted since."""
+    globs = ([each] if isinstance(each, str) else each for each in (include, exclude))
+    save = source._save if isinstance(source, Checkpoint) else None
+    return Selection(next(globs), next(globs), weights_only, deleted and not save, save)
 
 
 def _mount_point(store: Store) -> Path | None:
@@ -162,14 +254,14 @@ def _mount_point(store: Store) -> Path | None:
     return next(ours, None) if store.is_mounted else None
 
 
-def _inside(store: Store, given: Checkpoint | StrPath) -> bytes:
+def _inside(store: Store | None, given: Checkpoint | StrPath) -> bytes:
     """Resolve a path in the volume. A relative one starts at its root, not the working directory."""
     if not isinstance(given, Checkpoint | str | os.PathLike):
         raise TypeError(f"Give a Checkpoint or a path, not {given!r}.")
     if not isinstance(given, Checkpoint):
         check_path("A place in the volume", given)
     path = Path(os.path.normpath(given.path if isinstance(given, Checkpoint) else given))
-    if path.is_absolute() and (top := _mount_point(store)):
+    if path.is_absolute() and store and (top := _mount_point(store)):
         place = stores.absolute(path)
         path = place.relative_to(top) if place.is_relative_to(top) else path
     if path.is_absolute() or ".." in path.parts:

@@ -1,6 +1,5 @@
 """The ls, latest, show, heal and undelete commands."""
 
-import os
 from dataclasses import asdict
 from datetime import datetime
 
@@ -12,7 +11,7 @@ from ckptfs.store.deadlines import for_drain
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_for_scripts, print_json, print_table, say, tell
+from ckptfs_cli.output import print_checkpoint_path, print_for_scripts, print_json, print_table, say, tell
 
 
 def _local(time: str) -> str:
@@ -60,28 +59,34 @@ def latest(target: Target, run: str | None, as_json: bool) -> None:
         found = reports.latest(store, inside)
     if as_json:
         print_json(asdict(found))
-    elif run and os.path.isabs(run):
-        below = os.path.relpath(found.path, os.fsdecode(inside) or ".")
-        print_for_scripts(os.path.normpath(os.path.join(run, below)))
     else:
-        print_for_scripts(found.path)
+        print_checkpoint_path(found.path, run, inside)
 
 
 @click.command()
 @click.argument("path")
+@click.option(
+    "--tensors", is_flag=True, help="List the tensors, with types, shapes and NaNs, from the headers."
+)
 @options.as_json
 @options.with_target(sha256="Print only the files' SHA-256, as `sha256sum -c` reads it.")
-def show(target: Target, path: str, as_json: bool) -> None:
+def show(target: Target, path: str, tensors: bool, as_json: bool) -> None:
     """Show one checkpoint in detail.
 
     Example: ckptfs show /mnt/ckpt/run7/checkpoint-900
     """
     from ckptfs_lifecycle.checkpoints.reports import details
+    from ckptfs_lifecycle.checkpoints.tensors import tensors_of
 
     with target.reading(path) as (store, inside):
         found, files = details(store, inside)
+        listed = tensors_of(store, inside, tell) if tensors else []
     if as_json:
-        print_json(asdict(found) | {"files": [asdict(file) for file in files]})
+        more = {"tensors": [asdict(tensor) for tensor in listed]} if tensors else {}
+        print_json(asdict(found) | {"files": [asdict(file) for file in files]} | more)
+    elif tensors:
+        header = "FILE", "TENSOR", "TYPE", "SHAPE", "NANS"
+        print_table(header, [(t.file, t.name, t.dtype, list(t.shape), t.nans) for t in listed])
     elif target.flags.get("sha256"):
         if missing := [file.path for file in files if file.sha256 is None]:
             raise CkptfsError(

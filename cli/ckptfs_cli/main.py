@@ -24,6 +24,7 @@ from ckptfs_cli import (
     status,
     transfer,
     verify,
+    wait,
 )
 from ckptfs_cli.interrupts import handle_ctrl_c
 from ckptfs_cli.output import tell
@@ -57,6 +58,7 @@ for module in (
     mount,
     transfer,
     checkpoints,
+    wait,
     verify,
     retention,
     status,

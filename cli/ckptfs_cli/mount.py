@@ -16,6 +16,7 @@ _MOUNT_OPTIONS = {
     "catalog": "postgresql://user@host/database, to share the directory between nodes.",
     "hot_size": "Keep at most this much on the local disk, such as 500GB.",
     "read_only": "Write nothing, and show new checkpoints as another node uploads them.",
+    "whole_only": "With --read-only, show a checkpoint only once its save is finished.",
     "prefetch": "With --read-only, keep each run's newest checkpoint on the local disk.",
     "must_exist": "Refuse to create a new volume.",
     "takeover": options.TAKEOVER,

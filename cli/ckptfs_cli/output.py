@@ -3,10 +3,11 @@
 All output goes through this module, so that no file name or host name can send a terminal its control codes.
 """
 
+import codecs
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import click
@@ -26,9 +27,26 @@ def print_for_scripts(line: str) -> None:
     click.echo(escaped(line) if sys.stdout.isatty() else os.fsencode(line))
 
 
+def print_checkpoint_path(path: str, run: str | None, inside: bytes) -> None:
+    """Print a checkpoint's path from the volume's root, or in full if its `run` was given so."""
+    if run and os.path.isabs(run):
+        path = os.path.normpath(os.path.join(run, os.path.relpath(path, os.fsdecode(inside) or ".")))
+    print_for_scripts(path)
+
+
 def print_document(document: bytes) -> None:
     """Print a document, such as HTML, that is already escaped for its own format."""
     click.echo(document, nl=not document.endswith(b"\n"))
+
+
+def print_file(blocks: Iterable[bytes | bytearray | memoryview]) -> None:
+    """Print a file: byte for byte into a pipe or a file, and escaped at a terminal."""
+    if sys.stdout.isatty():
+        for text in codecs.iterdecode(map(bytes, blocks), "utf-8", "backslashreplace"):
+            click.echo("\n".join(map(escaped, text.split("\n"))), nl=False)
+    else:
+        sys.stdout.buffer.writelines(blocks)
+        sys.stdout.buffer.flush()
 
 
 def tell(message: str) -> None:

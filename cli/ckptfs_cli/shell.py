@@ -45,7 +45,8 @@ class _AnyPath(click.types.StringParamType):
         self.name, self._inner = inner.name, inner
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if param and ctx and param.name != "remote" and (param.name, value) != ("output", "-"):
+        is_stream = param and param.name in ("output", "destination") and value == "-"
+        if param and ctx and param.name != "remote" and not is_stream:
             check_path(_name_of(param, ctx), value)
         return self._inner.convert(value, param, ctx)
 

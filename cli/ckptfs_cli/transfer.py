@@ -3,14 +3,19 @@
 import threading
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from ckptfs.errors import UsageError
 from ckptfs.model import show
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import describe_savings, print_json, progress_bar, say, tell
+from ckptfs_cli.output import describe_savings, print_file, print_json, progress_bar, say, tell
+
+if TYPE_CHECKING:
+    from ckptfs_lifecycle.transfer.selection import Selection
 
 
 @click.command("import")
@@ -47,22 +52,41 @@ def import_(target: Target, source: Path, path: str | None, as_json: bool) -> No
 
 @click.command()
 @click.argument("path")
-@click.argument("destination", metavar="DEST", type=Path)
+@click.argument("destination", metavar="DEST")
+@click.option("--include", metavar="GLOB", multiple=True, help="Take only the files that match. Repeatable.")
+@click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable.")
+@click.option("--weights-only", is_flag=True, help="Leave out optimizer, scheduler and RNG state.")
+@click.option("--deleted", is_flag=True, help="Take what was last deleted, overwritten or set aside at PATH.")
 @options.as_json
 @options.with_target()
-def restore(target: Target, path: str, destination: Path, as_json: bool) -> None:
+def restore(target: Target, path: str, destination: str, as_json: bool, **chosen: Any) -> None:
     """Copy PATH out, without FUSE. DEST becomes its copy; `.` is the whole tree.
 
+    DEST may be `-`, to send one file to standard output.
     Example: ckptfs restore run6/checkpoint-900 ./best --remote s3://team/run7
     """
     from ckptfs_lifecycle.transfer import restorer
+    from ckptfs_lifecycle.transfer.selection import Selection
 
+    selection = Selection(**chosen)
+    if destination == "-":
+        if as_json:
+            raise UsageError("The file and the JSON cannot share standard output. Leave --json out.")
+        _send_to_output(target, path, selection)
+        return
     with target.reading(path) as (store, inside), progress_bar("Restoring") as progress:
-        files, size = restorer.restore(store, inside, destination.absolute(), tell, progress)
+        files, size = restorer.restore(store, inside, Path(destination).absolute(), tell, progress, selection)
     if as_json:
         print_json({"files": files, "size": size})
     else:
         say(f"Restored {files} files, {format_size(size)}.")
+
+
+def _send_to_output(target: Target, path: str, selection: "Selection") -> None:
+    from ckptfs_lifecycle.transfer.streaming import streamed
+
+    with target.reading(path) as (store, inside), streamed(store, inside, selection, tell) as stream:
+        print_file(stream.blocks())
 
 
 @click.command()

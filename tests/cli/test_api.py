@@ -71,4 +71,5 @@ def test_opening_never_makes_a_volume(tmp_path):
 def test_the_manual_has_every_public_name():
     words = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs/reference/api.md").read_text()))
     methods = [name for name in vars(ckptfs_api.Volume) if not name.startswith("_")]
-    assert {*ckptfs_api.__all__, *methods, *ckptfs_api.Checkpoint.__annotations__} <= words
+    fields = [name for name in ckptfs_api.Checkpoint.__annotations__ if not name.startswith("_")]
+    assert {*ckptfs_api.__all__, *methods, *fields} <= words

@@ -26,7 +26,7 @@ def in_an_empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("wrong", ["s3://bucket/out", "-"])
+@pytest.mark.parametrize("wrong", ["s3://bucket/out"])
 def test_restore_refuses_a_destination_that_is_no_path(remote, wrong):
     assert "DEST must be a path" in ckptfs("restore", "file", wrong, "--remote", remote, code=2).stderr
     assert os.listdir() == []

@@ -81,7 +81,7 @@ class Files:
         by = marked(caller.origin, Mark.LEFT_OPEN)  # Until its close().
 
         def change() -> int:
-            found = self._names.inode(self._node_rules.inode_for(number))
+            found = self._names.to_open(self._node_rules.inode_for(number))
             if not writable:
                 self._node_rules.require_sealed(found)
                 return handles.add(found.id, self._hot_file_to_read(found), False, number)

@@ -5,16 +5,19 @@ from ckptfs.mount.vfs.files import Files
 from ckptfs.mount.vfs.filler import Filler
 from ckptfs.mount.vfs.names import Names
 from ckptfs.mount.vfs.node_rules import NodeRules
+from ckptfs.mount.vfs.read_only_names import ReadOnlyNames, View
 from ckptfs.mount.vfs.rules import Hooks
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 
 
 class FileSystem:
-    def __init__(self, store: Store, hooks: Hooks) -> None:
+    def __init__(self, store: Store, hooks: Hooks, view: View | None = None) -> None:
+        """A read-only mount has a `view`."""
         self.store, self.hooks = store, hooks
         self.node_rules = ClusterRules(store) if store.catalog.shared else NodeRules()
-        self.names = Names(store.hot_files, self.node_rules, hooks)
+        parts = store.hot_files, self.node_rules, hooks
+        self.names = ReadOnlyNames(*parts, view) if view else Names(*parts)
         filler = Filler(
             store.hot_files,
             self.node_rules,

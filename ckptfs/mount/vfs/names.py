@@ -68,6 +68,10 @@ class Names:
             raise Refused(errno.ESTALE)  # The kernel then looks the path up again, once.
         return found
 
+    def to_open(self, inode: int) -> Inode:
+        """Return the inode that a new handle is to be on. The caller has a write transaction."""
+        return self.inode(inode)
+
     def handle(self, handle: int) -> Handle:
         found = self._catalog.handles.find(handle)
         if found is None:
@@ -130,6 +134,9 @@ class Names:
         if name in (b".", b".."):
             return self.getattr(parent if name == b"." else self._tree.parent(parent))
         return self.with_live_size(self._existing(parent, name))
+
+    def opendir(self, directory: int) -> None:
+        """Refuse a directory that cannot be listed. The kernel retries an open, but not a listing."""
 
     def readdir(self, directory: int, after: int, limit: int) -> list[tuple[int, bytes, Inode]]:
         """Return entries as (cookie, name, inode). The cookies 1 and 2 are `.` and `..`."""

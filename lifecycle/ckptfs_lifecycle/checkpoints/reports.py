@@ -173,13 +173,17 @@ def latest(store: Store, run: bytes = b"") -> Checkpoint:
     return describe(store, point)
 
 
-def details(store: Store, path: bytes) -> tuple[Checkpoint, list[File]]:
-    """One checkpoint with its files: the visible one at `path`, else the last that was there."""
+def generation_at(store: Store, path: bytes) -> Generation:
+    """Return the visible checkpoint at or around `path`, else the last that was there."""
     history = [g for g in _under(store, path) if g.path in lineage(path)]
     if not history:
         raise UsageError(f"{show(path)} is not a checkpoint. `ckptfs ls` lists them.")
-    generation = max(history, key=lambda g: (g.visible, g.state_at))
-    files = []
+    return max(history, key=lambda g: (g.visible, g.state_at))
+
+
+def details(store: Store, path: bytes) -> tuple[Checkpoint, list[File]]:
+    """One checkpoint with its files."""
+    generation, files = generation_at(store, path), []
     for name, number in sorted(generation.versions().items()):
         v = store.catalog.versions[number]
         flags = bool(v.hot and v.complete), bool(v.durable), bool(v.damaged)

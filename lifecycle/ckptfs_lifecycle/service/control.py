@@ -117,6 +117,10 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
     for spec in store.remote_specs():
         if Path(spec.url).is_relative_to(directory):
             raise UsageError(f"The remote {spec.url} is inside the mount point. Keep them apart.")
+    if store.settings.whole_only and not store.settings.read_only:
+        raise UsageError(
+            "--whole-only would hide a job's own saves from it. Add --read-only, or leave it out."
+        )
     warn_of_inner_remotes(store, tell)
     if store.settings.accel == "cuda":
         open_accel(store)

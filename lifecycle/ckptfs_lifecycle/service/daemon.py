@@ -75,6 +75,7 @@ class Daemon:
         info: MountInfo = {"directory": str(self._directory), "pid": os.getpid(), "flags": self._store.flags}
         info |= {
             "read_only": self._store.settings.read_only,
+            "whole_only": self._store.settings.whole_only,
             "no_passthrough": self._relay.data.why_no_passthrough,
         }
         self._store.catalog.set(MOUNT, info)

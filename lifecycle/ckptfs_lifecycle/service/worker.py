@@ -9,6 +9,7 @@ import trio
 from ckptfs.mount.relay.origins import Origins
 from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.worker import Worker
+from ckptfs_lifecycle.checkpoints.showing import Showing
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.hooks import MountHooks
 
@@ -21,7 +22,8 @@ def _end_with_relay() -> None:
 def main() -> None:
     store, arguments = process.start("worker")
     (ending := threading.Thread(target=_end_with_relay, daemon=True)).start()
-    worker = Worker(FileSystem(store, MountHooks(store)), Origins(arguments["origins"]))
+    view = Showing(store, whole_only=store.settings.whole_only) if store.settings.read_only else None
+    worker = Worker(FileSystem(store, MountHooks(store), view), Origins(arguments["origins"]))
     try:
         trio.run(worker.serve, arguments["socket"])
     except Exception:

@@ -24,6 +24,10 @@ from ckptfs_lifecycle.replication.promotion import not_caught_up
 from ckptfs_lifecycle.session.adopt import adopt
 
 
+class NoVolume(UsageError):
+    """The remote answers, and is empty."""
+
+
 def open_volume(store: Store, tell: Notify) -> Repository:
     """Open the remote to read snapshots from: the primary, or a replica if the primary is unavailable.
 
@@ -61,7 +65,7 @@ def require_volume(store: Store, repository: Repository, tell: Notify) -> Reposi
             f"{'a different one' if volume else 'none'}. {advice or 'Check --remote, or use a new store.'}"
         )
     if marker is None:
-        raise UsageError(f"There is no ckptfs volume in {repository.url}. Check --remote.")
+        raise NoVolume(f"There is no ckptfs volume in {repository.url}. Check --remote.")
     store.keyring.admit(repository, marker)
     if ours is None:
         with catalog.write() as tx:

@@ -1,9 +1,10 @@
 """Finding and opening the store that a command refers to."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ckptfs.catalog.state import MOUNT, REMOTES, WROTE
@@ -138,14 +139,36 @@ def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = Fal
 
 @contextmanager
 def _scratch(flags: Mapping[str, object], config: Path | None = None) -> Iterator[Store]:
-    with tempfile.TemporaryDirectory(prefix="ckptfs-") as scratch:
+    store = new_scratch(flags, config)
+    try:
+        yield store
+    finally:
+        discard(store)
+
+
+def new_scratch(flags: Mapping[str, object], config: Path | None = None) -> Store:
+    """Make an empty store in the temporary directory. The caller must `discard` it."""
+    scratch = tempfile.mkdtemp(prefix="ckptfs-")
+    with ExitStack() as undo:
+        undo.callback(shutil.rmtree, scratch)
         (path := Path(scratch, "store")).mkdir(0o700)
-        try:
-            with Store(path, flags, create=True, config=config, scratch=True) as store:
-                store.keyring.check()
-                yield store
-        finally:  # A download that was given up may yet open the catalog, which would make files here.
-            path.rename(path.with_name("closed"))
+        store = undo.enter_context(Store(path, flags, create=True, config=config, scratch=True))
+        store.keyring.check()
+        undo.pop_all()
+    return store
+
+
+def discard(scratch: Store) -> None:
+    try:
+        scratch.catalog.close()
+    finally:  # A download that was given up may yet open the catalog, which would make files here.
+        scratch.path.rename(scratch.path.with_name("closed"))
+        shutil.rmtree(scratch.path.parent)
+
+
+def same_remotes(store: Store) -> tuple[dict[str, object], Path]:
+    """Return the flags and the configuration with which a scratch store reads this store's volume."""
+    return {**store.flags, "remote": store.remote_specs(), "key": store.keyring.source}, _config_of(store)
 
 
 @contextmanager
@@ -171,8 +194,7 @@ def reading(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Ite
                 f"The store {store.path} is behind the remote, so this shows the remote alone.{own} "
                 "Its next mount sets aside whatever only it has."
             )
-            same = {**store.flags, "remote": store.remote_specs(), "key": store.keyring.source}
-            with _scratch(same, _config_of(store)) as other:
+            with _scratch(*same_remotes(store)) as other:
                 _catch_up(other, tell)
                 yield other
 

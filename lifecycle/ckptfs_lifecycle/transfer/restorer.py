@@ -13,35 +13,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ckptfs.catalog.locks import Lock
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.linux.sparse import copy_bytes
-from ckptfs.model import Entry, Version, join, show, split, within
+from ckptfs.model import Entry, Version, join, show
 from ckptfs.progress import Notify, Progress, counting
 from ckptfs.store.boot import has_rebooted
 from ckptfs.store.fetcher import Fetcher
 from ckptfs.store.peer_wait import await_upload
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import ranking
-from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.transfer.selection import EVERYTHING, Selection, link_target, selected
 
 
 def restore(
-    store: Store, path: bytes, destination: Path, tell: Notify, progress: Progress | None = None
+    store: Store,
+    path: bytes,
+    destination: Path,
+    tell: Notify,
+    progress: Progress | None = None,
+    selection: Selection = EVERYTHING,
 ) -> tuple[int, int]:
     """Make `destination` the copy of `path`. Return how many files and bytes that is."""
-    with store.catalog.lock(Lock.RESTORE, shared=True):  # Without this lock, gc may drop our references.
-        return _restore(store, path, destination, tell, progress)
-
-
-def _restore(
-    store: Store, path: bytes, destination: Path, tell: Notify, progress: Progress | None
-) -> tuple[int, int]:
-    survey(store)
-    holder = b"restore " + uuid.uuid4().bytes
-    try:
-        entries = _referenced_entries(store, path, holder, tell)
+    path = link_target(store.catalog, path) if selection.is_partial else path
+    with selected(store, path, selection, tell) as entries:
         in_place = _check_destination(destination, stat.S_ISDIR(entries[b""].mode))
         destination.parent.mkdir(parents=True, exist_ok=True)
         draft = (destination if in_place else destination.parent) / f".ckptfs-restore-{uuid.uuid4().hex[:8]}"
@@ -58,38 +52,7 @@ def _restore(
             shutil.rmtree(draft, ignore_errors=True)
             with suppress(OSError):
                 draft.unlink()
-    finally:
-        store.catalog.versions.release(holder)
     return len(versions), total
-
-
-def _referenced_entries(store: Store, path: bytes, holder: bytes, tell: Notify) -> dict[bytes, Entry]:
-    """Return the tree at `path`, as a snapshot would show it, and keep its versions for `holder`."""
-    catalog = store.catalog
-    with store.catalog.lock(Lock.REAP):
-        with catalog.read():
-            top = catalog.tree.resolve(path)
-            if top is None or (top.is_file and top.version is None):
-                raise UsageError(
-                    f"There is no {show(path)} in this volume. `ckptfs ls` lists its checkpoints."
-                )
-            inodes = catalog.tree.walk(top, path)
-            entries = {name: inode.entry() for name, inode in inodes if inode.version or not inode.is_file}
-            for torn in (g for g in catalog.generations.under(path) if g.visible and not g.whole):
-                if before := ranking.overwritten(catalog.generations.at(torn.path)):
-                    tell(f"{show(torn.path)} is only partly overwritten, so the save before it is restored.")
-                    entries = {name: entry for name, entry in entries.items() if not within(name, torn.path)}
-                    entries |= {join(torn.path, name): entry for name, entry in before.files.items()}
-                else:
-                    tell(f"{show(torn.path)} is not a whole checkpoint: {str(torn.info.fault).rstrip('.')}.")
-        directories = {name for name, entry in entries.items() if stat.S_ISDIR(entry.mode)}
-        for name in entries:
-            if name != path and split(name)[0] not in directories:
-                raise Damaged(
-                    f"{show(name)} is not in a directory, so nothing was restored. Run `ckptfs verify`."
-                )
-        catalog.versions.add_refs(holder, (entry.version for entry in entries.values() if entry.version))
-    return {name[len(path) :].lstrip(b"/"): entry for name, entry in sorted(entries.items())}
 
 
 def _check_destination(destination: Path, is_dir: bool) -> bool:

@@ -1,0 +1,172 @@
+"""Reads a version's bytes into memory, in order or by range, with no local copy."""
+
+import errno
+import io
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ckptfs.data.read.read_ahead import TRIAL_BYTES
+from ckptfs.data.read.spans import groups
+from ckptfs.errors import CkptfsError, Damaged, UsageError
+from ckptfs.model import Version, show
+from ckptfs.remote import Buffer
+from ckptfs.repository.chunks import MAX_CHUNK, Extent, overlapping
+from ckptfs.store.boot import has_rebooted
+from ckptfs.store.contents import Contents
+from ckptfs.store.peer_wait import await_upload
+from ckptfs.store.store import Store
+
+if TYPE_CHECKING:
+    from ckptfs.data.read.reader import ChunkReader
+
+_KEPT_BYTES = 4 * MAX_CHUNK
+"""A file keeps this much of what was read last, since a parser goes back to its head and its tail."""
+_MOST_AHEAD = 256 << 20
+
+
+class VersionStream:
+    """One version, from a hot file where that is sound, and otherwise from the remotes. Thread-safe."""
+
+    def __init__(self, store: Store, reader: "ChunkReader", version: int, path: bytes) -> None:
+        self._store, self.reader, self.path, self._id = store, reader, path, version
+        if (found := self._version()).elsewhere:
+            await_upload(store, found)
+            found = self._version()
+        if not found.stored and (found.damaged or (not found.synced and has_rebooted(store.catalog))):
+            raise Damaged(
+                f"{show(path)} was lost before it reached the remote. Run `ckptfs heal`, or delete it."
+            )
+        self.size = found.size
+        self.extents = store.catalog.chunks.extents(version) if found.stored else None
+        """None if it has not been uploaded yet, and so has no chunks."""
+
+    def _version(self) -> Version:
+        if (found := self._store.catalog.versions.find(self._id)) is None:
+            raise CkptfsError(f"{show(self.path)} was replaced while it was read. Open it again.")
+        return found
+
+    def read(self, offset: int, size: int) -> Buffer:
+        """Return a range that is within the version, with one request at a time."""
+        if self.extents is None:
+            with Contents(self._store) as contents:
+                return contents.read(self._version().id, offset, size)
+        result = memoryview(bytearray(size))
+        wanted = [self.extents[position] for position in overlapping(self.extents, offset, size)]
+        for run in groups(wanted, self.reader.group_bytes):
+            for extent, data in self._fetch(wanted[run.start : run.stop]):
+                _copy(extent, data, result, offset)
+        return result
+
+    def blocks(self) -> Iterator[Buffer]:
+        """Yield all of its bytes in order, with as many requests under way as the link allows."""
+        position = 0
+        for extent, data in self.chunks(self.extents or ()):
+            yield from self._between(position, extent.offset)
+            yield data
+            position = extent.end
+        yield from self._between(position, self.size)
+
+    def _between(self, start: int, stop: int) -> Iterator[Buffer]:
+        return (self.read(at, min(MAX_CHUNK, stop - at)) for at in range(start, stop, MAX_CHUNK))
+
+    def chunks(self, wanted: Sequence[Extent]) -> Iterator[tuple[Extent, Buffer]]:
+        """Yield these extents in order, each with its bytes."""
+        reader = self.reader
+        runs = [wanted[run.start : run.stop] for run in groups(wanted, reader.group_bytes)]
+        most = max(1, reader.memory // (2 * reader.group_bytes))
+        for found in reader.window.map(self._fetch, runs, most, most) if runs[1:] else map(self._fetch, runs):
+            yield from found
+
+    def _fetch(self, wanted: Sequence[Extent]) -> list[tuple[Extent, Buffer]]:
+        found = []
+        for position, data in self.reader.fetch_extents(wanted, range(len(wanted)), local=True):
+            if isinstance(data, Damaged):
+                raise Damaged(f"{show(self.path)} could not be fetched. {data}")
+            if isinstance(data, CkptfsError):
+                raise data
+            found.append((wanted[position], data))
+        return sorted(found, key=lambda pair: pair[0].offset)
+
+
+def _copy(extent: Extent, data: Buffer, target: memoryview, offset: int) -> None:
+    """Copy what an extent has of the range that `target` stands for, which starts at `offset`."""
+    start, end = max(offset, extent.offset), min(offset + len(target), extent.end)
+    if start < end:
+        target[start - offset : end - offset] = memoryview(data)[start - extent.offset : end - extent.offset]
+
+
+class VersionFile(io.RawIOBase):
+    """A file that fetches the chunks that are read. It reads ahead only for a program that is loading it."""
+
+    def __init__(self, stream: VersionStream, on_close: Callable[[], object] = lambda: None) -> None:
+        self._stream, self._on_close, self.size = stream, on_close, stream.size
+        self._pid, self._position = os.getpid(), 0
+        self._kept = OrderedDict[Extent, Buffer]()
+        self._kept_bytes = 0
+        self._most_ahead = min(_MOST_AHEAD, stream.reader.memory // 2)
+        self._seen = set[int]()  # The positions of the extents that have been read.
+        self._consumed = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self.size)[whence]) < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self.size - self._position)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        if self.closed:
+            raise ValueError("I/O operation on closed file.")
+        if self._pid != os.getpid():
+            raise UsageError(f"{show(self._stream.path)} was opened before this process forked. Reopen it.")
+        target = memoryview(buffer).cast("B")[: max(0, self.size - self._position)]
+        if target and self._stream.extents is None:
+            target[:] = self._stream.read(self._position, len(target))
+        elif target:
+            self._fill(self._stream.extents or [], target, self._position)
+        self._position += len(target)
+        return len(target)
+
+    def _fill(self, extents: list[Extent], target: memoryview, offset: int) -> None:
+        positions, end = overlapping(extents, offset, len(target)), offset + len(target)
+        starts = [*(extents[position].offset for position in positions), end]
+        for start, stop in zip([offset, *(extents[p].end for p in positions)], starts, strict=True):
+            if start < stop:
+                target[start - offset : stop - offset] = bytes(stop - start)
+        missing = [position for position in positions if extents[position] not in self._kept]
+        for extent in (extents[position] for position in positions):
+            with suppress(KeyError):
+                self._kept.move_to_end(extent)
+                _copy(extent, self._kept[extent], target, offset)
+        self._consumed += sum(extents[position].size for position in positions if position not in self._seen)
+        self._seen.update(positions)
+        if not missing:
+            return
+        goes_on = missing[0] - 1 in self._seen
+        ahead = min(self._most_ahead, max(0, self._consumed - TRIAL_BYTES)) if goes_on else 0
+        later = (p for p in overlapping(extents, end, ahead) if p not in self._seen)
+        wanted = [extents[p] for p in (*missing, *later) if extents[p] not in self._kept]
+        room = _KEPT_BYTES + self._most_ahead * (self._consumed > TRIAL_BYTES)
+        for extent, data in self._stream.chunks(wanted):
+            _copy(extent, data, target, offset)
+            if extent.end > end - _KEPT_BYTES:
+                self._kept[extent], self._kept_bytes = data, self._kept_bytes + extent.size
+            while self._kept_bytes > room:
+                self._kept_bytes -= self._kept.popitem(last=False)[0].size
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._kept.clear()
+            self._on_close()
