@@ -27,6 +27,7 @@ class Generations:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._names = lru_cache(_CACHED_GENERATIONS)(self._read_names)
+        self._seen = lru_cache(_CACHED_GENERATIONS)(self._read_seen)
 
     def _where(self, condition: str, *args: object, order: str = "id") -> list[Generation]:
         with self._db.read() as tx:
@@ -90,6 +91,17 @@ class Generations:
             return any(
                 h[:1] == b"g" for h in tx.column("SELECT holder FROM holds WHERE version = ?", version)
             )
+
+    def is_whole_since(self, version: int, moment: int) -> bool:
+        """Say whether a version is in a current generation that the tree showed after the id `moment`."""
+        with self._db.read() as tx:
+            holders = tx.column("SELECT holder FROM holds WHERE version = ?", version)
+            later = [n for h in holders if h[:1] == b"g" and (n := int.from_bytes(h[1:])) > moment]
+            query = "SELECT id FROM generations WHERE state = ? AND id IN ({})"
+            return any(self._seen(id) > moment for (id,) in tx.rows_among(query, later, State.CURRENT.value))
+
+    def _read_seen(self, generation: int) -> int:
+        return found.order[0] if (found := self.find(generation)) else 0
 
     def kept_as(self, version: int) -> Iterator[bytes]:
         """Yield the names that a version has in the generations that keep it, latest first."""

@@ -65,12 +65,17 @@ def freeze_before_losing(
 
 
 def _is_first_tensors_lost(store: Store, path: bytes, name: bytes, inode: Inode) -> bool:
-    """Whether a directory is about to lose tensors that were written since it last lost any.
+    """Whether the loss of these tensors begins another save in their directory.
 
-    The generation that keeps them may be from the middle of their save, so the rest must be looked at now.
+    It does if they were written since the last save began. The generation that keeps them may be from the
+    middle of that save, so the rest must be looked at now. It also does if the directory has been seen whole
+    since then, as after healing or an edit. Otherwise a later file would pass for the start of a save, and
+    from then on each save would be kept halfway through the next.
     """
-    is_new = name and (inode.version or 0) > store.catalog.get(GUARD_LOOKS).get(path[: -len(name)].hex(), 0)
-    return bool(is_new and contents.holds_tensors(os.fsdecode(name), inode.size))
+    if not (name and inode.version and contents.holds_tensors(os.fsdecode(name), inode.size)):
+        return False
+    began = store.catalog.get(GUARD_LOOKS).get(path[: -len(name)].hex(), 0)
+    return inode.version > began or store.catalog.generations.is_whole_since(inode.version, began)
 
 
 def _note_look(store: Store, key: bytes, number: int) -> int | None:
@@ -134,7 +139,7 @@ def _freeze(
     sighting.files |= rest
     names, looked = (os.fsdecode(name) for name in now if name and now[name] == struck.version), None
     if not rest and any(contents.holds_tensors(name, struck.size) for name in names):
-        looked = _note_look(store, root + b"/", max(now.values()))
+        looked = _note_look(store, root + b"/", catalog.tick())
     if unkept and (not only_for_more or _has_more(store, struck, unkept, is_first_loss=looked is not None)):
         number = catalog.tick()
         seen = kept.order[0] if kept and rest else number  # It keeps its place before the next save's stages.
