@@ -6,7 +6,6 @@
   files        Small files in one directory, written through a mount
   imported     As many files, imported, which is quicker and leaves them cold
   checkpoints  One run of small checkpoints, imported
-  chunks       A generated catalog. Its chunks are published, but their packs do not exist
   quiet        `--help`, `status`, and the requests that an idle mount makes to MinIO
 
 A size option gives the larger size. The remote is a directory, except in `quiet`. CPU is that of the
@@ -15,7 +14,6 @@ command and the mount's three processes, and peak memory is the sum of their hig
 
 import json
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -32,18 +30,9 @@ import memory
 import rig
 from blake3 import blake3
 
-from ckptfs.catalog.state import EPOCH
-from ckptfs.model import ROOT, Entry
-from ckptfs.repository.chunks import Chunk, Extent
-from ckptfs.repository.keys import new_pack_key
-from ckptfs.repository.packs import PackRecord, encode_record
-from ckptfs.store.store import Store
 from ckptfs.text.units import parse_size
-from ckptfs_accel import Codec
-from ckptfs_lifecycle.session.writer import writer
 
 REPEATS = 5
-CHUNK, PACK_CHUNKS, FILE_CHUNKS = 1 << 20, 50, 5000
 
 
 class Cost(NamedTuple):
@@ -69,8 +58,8 @@ class Bench:
         self.node = rig.mounts.Node(directory / "mnt", directory / "store", remote, env)
         self._commands = Cost(0, 0, 0)
 
-    def command(self, name: str, *arguments: object) -> None:
-        store = () if name == "--help" else ("--store", self.node.store)
+    def command(self, name: str, *arguments: object, in_store: bool = True) -> None:
+        store = () if name == "--help" or not in_store else ("--store", self.node.store)
         words = [rig.mounts.CKPTFS, name, *map(str, (*store, *arguments))]
         process, peak = subprocess.Popen(words, env=os.environ | self.node.env, stdout=subprocess.DEVNULL), 0
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
@@ -82,7 +71,7 @@ class Bench:
         cpu = self._commands.cpu + ended[2].ru_utime + ended[2].ru_stime
         self._commands = Cost(0, cpu, max(peak, self._commands.peak))
 
-    def _cost(self, work: Callable[[], object]) -> Cost:
+    def cost(self, work: Callable[[], object]) -> Cost:
         before = {pid: cpu_of(pid) for pid in self.node.pids().values()}
         for pid in before:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the high-water mark.
@@ -93,7 +82,7 @@ class Bench:
         return Cost(seconds, cpu, self._commands.peak + sum(map(peak_of, pids)))
 
     def step(self, name: str, work: Callable[[], object], repeats: int = 1) -> None:
-        seconds, cpu, peak = map(median, zip(*(self._cost(work) for _ in range(repeats)), strict=True))
+        seconds, cpu, peak = map(median, zip(*(self.cost(work) for _ in range(repeats)), strict=True))
         print(f"| {name} | {seconds:.2f} | {cpu:.3f} | {peak / 1e6:.0f} |", flush=True)
 
     def mount(self) -> None:
@@ -208,38 +197,6 @@ def many_checkpoints(b: Bench, size: int, idle: float) -> None:
         sys.exit("Checkpoints are missing on the new node.")
 
 
-def add_file(store: Store, first: int, size: int) -> None:
-    """Enter a file as if it had been packed. Hashes ascend, which makes that several times quicker."""
-    catalog, now = store.catalog, time.time_ns()
-    hashes = [(first + n).to_bytes(4) + random.randbytes(28) for n in range(size)]
-    with catalog.write() as tx:
-        for start in range(0, size, PACK_CHUNKS):
-            chunks = [
-                Chunk(each, 8 + n * CHUNK, CHUNK, CHUNK, int(Codec.PLANES), standalone=CHUNK)
-                for n, each in enumerate(hashes[start : start + PACK_CHUNKS])
-            ]
-            record = PackRecord((PACK_CHUNKS + 1) * CHUNK, time.time(), chunks)
-            catalog.chunks.load_pack(name := new_pack_key(tx.get(EPOCH)), encode_record(record))
-            tx.changed("pack", name.encode())
-        version = catalog.versions.add(size * CHUNK, None, stored=1)
-        catalog.chunks.set_extents(version, (Extent(n * CHUNK, CHUNK, h) for n, h in enumerate(hashes)))
-        inode = catalog.tree.make(Entry(0o100644, os.getuid(), os.getgid(), 0, now, now, now, None, version))
-        catalog.tree.link(ROOT, f"{first}.data".encode(), inode, now)
-
-
-def many_chunks(b: Bench, size: int, idle: float) -> None:
-    flags = {"remote": [str(b.node.remote)]}
-    with Store(b.node.store, flags, create=True) as store, writer(store, len, create=True) as writing:
-        for first in range(0, size, FILE_CHUNKS):
-            add_file(store, first, min(FILE_CHUNKS, size - first))
-            if first // FILE_CHUNKS % 20 == 19:
-                writing.sync()
-        writing.sync()
-    b.step("`mount`", b.mount)
-    b.step("`gc --dry-run`", lambda: b.command("gc", "--dry-run"))
-    b.in_use(b.small_file(), idle)
-
-
 def quiet(scratch: Path, idle: float) -> None:
     with (
         rig.minio(scratch) as server,
@@ -263,7 +220,6 @@ CASES: dict[str, Any] = {
     "files": many_files,
     "imported": imported_files,
     "checkpoints": many_checkpoints,
-    "chunks": many_chunks,
 }
 
 
@@ -272,7 +228,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="by default, all")
     parser.add_argument("--only", choices=("small", "large"), help="one of the two sizes")
     parser.add_argument("--file", type=parse_size, default="20GB", metavar="SIZE")
-    for name, default in (("files", 100_000), ("checkpoints", 10_000), ("chunks", 5_000_000)):
+    for name, default in (("files", 100_000), ("checkpoints", 10_000)):
         parser.add_argument(f"--{name}", type=int, default=default, metavar="N")
     parser.add_argument("--idle", type=float, default=70, metavar="SECONDS", help="how long to watch a mount")
     args = parser.parse_args()

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from ckptfs.catalog import schema
 from ckptfs.catalog.changes import Changes
-from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.generations import Generations
 from ckptfs.catalog.handles import Handles
 from ckptfs.catalog.jobs import Jobs
+from ckptfs.catalog.lazy_index import LazyIndex
 from ckptfs.catalog.nodes import ClusterNodes, Nodes
 from ckptfs.catalog.published import Published
 from ckptfs.catalog.state import VOLUME
@@ -25,7 +25,7 @@ class Catalog(Database):
         super().__init__(directory, server)
         self.nodes = ClusterNodes(self, server) if server else Nodes()
         self.tree = Tree(self)
-        self.chunks = ChunkIndex(self)
+        self.chunks = LazyIndex(self)
         self.versions = Versions(self, self.chunks)
         self.handles = Handles(self)
         self.generations = Generations(self)

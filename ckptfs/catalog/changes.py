@@ -15,6 +15,8 @@ GROWTH = "growth"
 VERSION = "version"
 PACK = "pack"
 GENERATION = "generation"
+PART = "part"
+"""A part of the index must be written again, although none of its packs has changed."""
 _KEPT = 1
 
 

@@ -1,5 +1,9 @@
-"""Packs, the chunks in them, and each version's extents. Every operation joins the caller's transaction."""
+"""Packs, the chunks in them, and each version's extents. Every operation joins the caller's transaction.
 
+This has only what is loaded of the index. lazy_index.py loads the rest when it is asked for.
+"""
+
+import json
 import time
 from collections.abc import Collection, Iterable, Sequence
 
@@ -8,61 +12,94 @@ from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Copy, Extent, Place, Savings
 from ckptfs.repository.codecs import CODECS, may_use_base
-from ckptfs.repository.packs import PackRecord, decode_record, encode_record
+from ckptfs.repository.packs import PackRecord, encode_record
+from ckptfs.repository.records import Head, digest_of
 from ckptfs_accel import Codec
 
 CHUNK = ", ".join(f"c.{field}" for field in Chunk._fields)
 _PACKS_A_QUERY = 128
-_PUT_CHUNK = (
-    f"INSERT INTO chunks (pack, {', '.join(Chunk._fields)}) VALUES (?{', ?' * len(Chunk._fields)}) "
-    "ON CONFLICT (hash) DO UPDATE SET "
-    + ", ".join(f"{field} = excluded.{field}" for field in ("pack", *Chunk._fields[1:]))
+_ADD_CHUNK = f"INSERT INTO chunks (pack, {', '.join(Chunk._fields)}) VALUES (?{', ?' * len(Chunk._fields)}) "
+_PUT_CHUNK = f"{_ADD_CHUNK} ON CONFLICT (hash) DO UPDATE SET " + ", ".join(
+    f"{field} = excluded.{field}" for field in ("pack", *Chunk._fields[1:])
 )
+_NOT_GOOD = "(SELECT 1 FROM good_chunks c WHERE c.hash = e.hash) IS NULL"
+_BAD = (
+    f"{_NOT_GOOD} AND (NOT EXISTS (SELECT 1 FROM index_parts WHERE loaded = 0) OR ("
+    "SELECT c.bad + COALESCE(b.bad, 0) + COALESCE(k.bad, 0) FROM chunks c LEFT JOIN chunks b "
+    "ON b.hash = c.base LEFT JOIN chunks k ON k.hash = b.base WHERE c.hash = e.hash) > 0)"
+)
+"""The condition that the extent `e` is bad. A chunk is missing only if no part is left that may have it."""
 
 
 class ChunkIndex:
     def __init__(self, db: Database) -> None:
         self.db = db
 
-    def extents(self, version: int) -> list[Extent]:
-        with self.db.read() as tx:
-            rows = tx.rows("SELECT start, size, hash FROM extents WHERE version = ? ORDER BY start", version)
-        return [Extent(*row) for row in rows]
-
-    def extents_of(self, versions: Collection[int]) -> dict[int, list[Extent]]:
+    def loaded_extents(self, versions: Collection[int]) -> dict[int, list[Extent]]:
+        """Return these versions' extents, leaving out the versions whose extents are not loaded."""
         found: dict[int, list[Extent]] = {version: [] for version in versions}
         with self.db.read() as tx:
             query = "SELECT version, start, size, hash FROM extents WHERE version IN ({}) ORDER BY 1, 2"
             for version, *extent in tx.rows_among(query, found):
                 found[version].append(Extent(*extent))
-        return found
+            unloaded = self.unloaded_among([version for version, extents in found.items() if not extents])
+        return {version: extents for version, extents in found.items() if version not in unloaded}
 
-    def with_bad_extents(self, versions: Collection[int]) -> set[int]:
+    def unloaded_among(self, versions: Collection[int]) -> dict[int, int]:
+        """Return the versions whose extents are not loaded, each with the part that has them."""
         with self.db.read() as tx:
-            query = (
-                "SELECT version FROM extents e WHERE version IN ({}) "
-                "AND (SELECT 1 FROM good_chunks c WHERE c.hash = e.hash) IS NULL"
-            )
-            return {version for (version,) in tx.rows_among(query, versions)}
+            return dict(tx.rows_among("SELECT version, part FROM unloaded WHERE version IN ({})", versions))
+
+    def digest(self, version: int, size: int) -> bytes:
+        """Return the digest of a version's extents, whether or not they are loaded."""
+        with self.db.read() as tx:
+            known: bytes | None = tx.value("SELECT digest FROM unloaded WHERE version = ?", version)
+            return known or digest_of(size, self.loaded_extents([version])[version])
 
     def set_extents(self, version: int, extents: Iterable[Extent]) -> None:
         with self.db.write() as tx:
             self.drop_extents(version)
             tx.insert("INSERT INTO extents VALUES {}", ((version, *extent) for extent in extents))
 
+    def defer_extents(self, version: int, head: Head) -> None:
+        """Note where the extents of a version are, for when they are needed."""
+        with self.db.write() as tx:
+            self.drop_extents(version)
+            tx.run("INSERT INTO unloaded VALUES (?, ?, ?, ?)", version, head.part, head.digest, head.covered)
+
+    def copy_extents(self, source: int, to: int) -> None:
+        with self.db.write() as tx:
+            tx.run(
+                "INSERT INTO extents SELECT ?, start, size, hash FROM extents WHERE version = ?", to, source
+            )
+            tx.run(
+                "INSERT INTO unloaded SELECT ?, part, digest, covered FROM unloaded WHERE version = ?",
+                to,
+                source,
+            )
+
     def drop_extents(self, version: int) -> None:
         with self.db.write() as tx:
-            tx.run("DELETE FROM extents WHERE version = ?", version)
+            if not tx.run("DELETE FROM extents WHERE version = ?", version):
+                tx.run("DELETE FROM unloaded WHERE version = ?", version)
 
     def bad_extents(self, version: int) -> list[Extent]:
-        """Return the extents whose chunk, or a base of it, is missing or known to be bad."""
+        """Return the extents whose chunk, or a base of it, is known to be missing or bad."""
         with self.db.read() as tx:
-            rows = tx.rows(
-                "SELECT start, size, hash FROM extents e WHERE version = ? "
-                "AND NOT EXISTS (SELECT 1 FROM good_chunks c WHERE c.hash = e.hash) ORDER BY start",
-                version,
-            )
-        return [Extent(*row) for row in rows]
+            query = f"SELECT start, size, hash FROM extents e WHERE version = ? AND {_BAD} ORDER BY start"
+            return [Extent(*row) for row in tx.rows(query, version)]
+
+    def with_bad_extents(self, versions: Collection[int]) -> set[int]:
+        with self.db.read() as tx:
+            query = f"SELECT version FROM extents e WHERE version IN ({{}}) AND {_BAD}"
+            return {version for (version,) in tx.rows_among(query, versions)}
+
+    def sound_among(self, versions: Collection[int]) -> set[int]:
+        """Return the versions whose chunks are all loaded and good. Only that lets another copy go."""
+        with self.db.read() as tx:
+            query = f"SELECT DISTINCT version FROM extents e WHERE version IN ({{}}) AND {_NOT_GOOD}"
+            doubtful = {version for (version,) in tx.rows_among(query, versions)}
+            return set(versions) - doubtful - self.unloaded_among(versions).keys()
 
     def good_among(self, hashes: Collection[bytes]) -> dict[bytes, Chunk]:
         """Return the chunks that a version may refer to."""
@@ -80,7 +117,7 @@ class ChunkIndex:
                 )
             }
 
-    def locate(self, hashes: Iterable[bytes]) -> dict[bytes, Place]:
+    def loaded_places(self, hashes: Iterable[bytes]) -> dict[bytes, Place]:
         """Return where these chunks and their bases are, bad or not. Unknown chunks are left out."""
         places: dict[bytes, Place] = {}
         wanted = set(hashes)
@@ -94,6 +131,20 @@ class ChunkIndex:
                         places[fields[0]] = Place(name, Chunk(*fields))
                 wanted = {base for _, chunk in places.values() if (base := chunk.base) and base not in places}
         return places
+
+    def packs_of(self, versions: Collection[int]) -> dict[int, list[str]]:
+        """Return the packs with each version's chunks and their bases, in the order of the file."""
+        found: dict[int, list[str]] = {version: [] for version in versions}
+        query = (
+            "SELECT e.version, p.name FROM extents e JOIN chunks c ON c.hash = e.hash "
+            "LEFT JOIN chunks b ON b.hash = c.base LEFT JOIN chunks k ON k.hash = b.base "
+            "JOIN packs p ON p.id IN (c.pack, b.pack, k.pack) WHERE e.version IN ({}) "
+            "GROUP BY e.version, p.name ORDER BY MIN(e.start), p.name"
+        )
+        with self.db.read() as tx:
+            for version, name in tx.rows_among(query, found):
+                found[version].append(name)
+        return found
 
     def local_copies(self, hashes: Collection[bytes]) -> dict[bytes, list[Copy]]:
         """Return a few hot files that should hold each chunk, leaving out the chunks that none holds."""
@@ -195,18 +246,31 @@ class ChunkIndex:
                 found |= {name: encode_record(PackRecord(size, at, chunks[n])) for n, name, size, at in packs}
         return found
 
-    def load_pack(self, name: str, record: bytes | None) -> None:
-        """Enter a pack from its `pack_record`. The records of one snapshot may be loaded in any order."""
-        found = None if record is None else decode_record(name, record)
+    def drop_pack(self, name: str) -> None:
         with self.db.write() as tx:
             tx.run("DELETE FROM chunks WHERE pack = (SELECT id FROM packs WHERE name = ?)", name)
             tx.run("DELETE FROM packs WHERE name = ?", name)
-            if found:
-                pack, at = tx.next_id(), found.created_at
-                tx.run("INSERT INTO packs VALUES (?, ?, ?, 'stored', ?, ?)", pack, name, found.size, at, at)
-                tx.run_many(_PUT_CHUNK, ((pack, *chunk) for chunk in found.chunks))
-                if any(chunk.bad for chunk in found.chunks):
-                    tx.set(HAD_BAD_CHUNKS, True)
+
+    def load_pack(self, name: str, record: PackRecord) -> None:
+        """Enter a pack from its record. First drop the other packs whose records have changed.
+
+        A writer that had not loaded a chunk may have stored it again. One copy is kept, and the other's pack
+        is noted as changed. Such a second copy has no base, so either copy suits the chunks that rest on it.
+        """
+        with self.db.write() as tx:
+            self.drop_pack(name)
+            pack, at = tx.next_id(), record.created_at
+            tx.run("INSERT INTO packs VALUES (?, ?, ?, 'stored', ?, ?)", pack, name, record.size, at, at)
+            tx.run_many(f"{_ADD_CHUNK} ON CONFLICT DO NOTHING", ((pack, *chunk) for chunk in record.chunks))
+            if tx.value("SELECT COUNT(*) FROM chunks WHERE pack = ?", pack) < len(record.chunks):
+                places = self.loaded_places(chunk.hash for chunk in record.chunks)
+                for chunk in (c for c in record.chunks if places[c.hash].pack != name):
+                    spare, kept = sorted([places[chunk.hash], Place(name, chunk)], key=_merit)
+                    if kept.pack == name:
+                        tx.run(_PUT_CHUNK, pack, *chunk)
+                    tx.changed("pack", spare.pack.encode())
+            if any(chunk.bad for chunk in record.chunks):
+                tx.set(HAD_BAD_CHUNKS, True)
 
     def keyframe_versions(self) -> set[int]:
         """Return the versions whose hot files hold keyframes that the next checkpoint is likely to use."""
@@ -231,10 +295,14 @@ class ChunkIndex:
         with self.db.read() as tx:
             files = int(tx.value("SELECT COALESCE(SUM(size), 0) FROM versions WHERE stored = 1"))
             covered = int(tx.value("SELECT COALESCE(SUM(size), 0) FROM extents"))
+            covered += int(tx.value("SELECT COALESCE(SUM(covered), 0) FROM unloaded"))
             packed = int(tx.value("SELECT COALESCE(SUM(size), 0) FROM packs WHERE state = 'stored'"))
             rows = tx.rows(
                 "SELECT codec, SUM(size), SUM(standalone), SUM(length) FROM chunks GROUP BY pack, codec"
             )
+            for size, totals in tx.rows("SELECT packed, totals FROM index_parts WHERE loaded = 0"):
+                packed += size
+                rows += json.loads(totals)
         saved = dict.fromkeys(("pairing", "delta", "planes", "zstd"), 0)
         unique = stored = 0
         for number, size, standalone, length in rows:
@@ -245,6 +313,11 @@ class ChunkIndex:
             saved[codec.saving_cause] += size - length - by_planes
         dedup, zeros = max(0, covered - unique), max(0, files - covered)
         return Savings(unique + dedup + zeros, stored, dedup, zeros, packed=packed, **saved)
+
+
+def _merit(place: Place) -> tuple[bool, bool, str]:
+    """Rank the copies of a chunk. A pack's name begins with its epoch, so the later one wins a tie."""
+    return not place.chunk.bad, place.chunk.base is None, place.pack
 
 
 def _mark_stored(tx: Transaction, name: str) -> int | None:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -58,6 +59,14 @@ class Database:
         outer = self._current.joined
         assert not outer or self._current.writing, "a read transaction cannot become a write"
         return outer or self._transaction(write=True)
+
+    def outside(self, work: Callable[[], T]) -> T:
+        """Call `work` outside this thread's read transaction, if it has one, so that `work` may write."""
+        if not self._current.joined:
+            return work()
+        assert not self._current.writing, "waited for the remote inside a write transaction"
+        with ThreadPoolExecutor(1, "outside") as pool:
+            return pool.submit(work).result()
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[Transaction]:

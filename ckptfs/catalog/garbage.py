@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ckptfs.catalog.db import Database
+from ckptfs.errors import Damaged
 
 _LIVE = (
     "WITH RECURSIVE live (hash) AS (SELECT hash FROM extents WHERE version NOT IN ({}) "
@@ -32,6 +33,13 @@ class PackUse(NamedTuple):
 class Garbage:
     def __init__(self, db: Database) -> None:
         self._db = db
+
+    def require_whole_index(self) -> None:
+        """Raise Damaged unless all packs and extents are loaded. Otherwise live chunks would look dead."""
+        with self._db.read() as tx:
+            query = "SELECT 1 FROM index_parts WHERE loaded = 0 UNION ALL SELECT 1 FROM unloaded LIMIT 1"
+            if tx.row(query):
+                raise Damaged("Some of the volume's index is missing, so gc stopped. Run `ckptfs verify`.")
 
     def usage(self, without: Collection[int] = ()) -> list[PackUse]:
         """Return every pack, oldest first, as it would be used if the versions `without` were gone."""
@@ -65,6 +73,7 @@ class Garbage:
     def drop_dead_chunks(self, pack: PackUse) -> int:
         """Delete a pack's chunks that are in no version and are no chunk's base. Return their number."""
         with self._db.write() as tx:
+            self.require_whole_index()
             dropped = tx.run(
                 "DELETE FROM chunks WHERE pack = ? "
                 "AND NOT EXISTS (SELECT 1 FROM extents e WHERE e.hash = chunks.hash) "

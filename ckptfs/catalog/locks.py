@@ -41,6 +41,8 @@ class Lock(IntEnum):
     EVICT = auto()
     REAP = auto()
     """Keeps unused versions from being deleted between reading the tree and referring to them."""
+    INDEX = auto()
+    """Held while loading a few parts of the whole index, so that no two nodes fetch the same."""
     CATALOG = auto()
     """Held by each write transaction."""
 

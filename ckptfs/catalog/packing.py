@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from ckptfs.catalog.chunks import CHUNK, ChunkIndex
+from ckptfs.catalog.chunks import CHUNK
 from ckptfs.catalog.events import Topic
+from ckptfs.catalog.lazy_index import LazyIndex
 from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.repository.chunks import Chunk, Extent
 from ckptfs_accel import Codec
@@ -19,7 +20,7 @@ _OFFERED = (
 """The `<=` makes PostgreSQL walk the index in order. With stale statistics it would sort a whole slot."""
 
 
-class PackingIndex(ChunkIndex):
+class PackingIndex(LazyIndex):
     def sketches(self, slots: Sequence[int], limit: int) -> dict[int, list[tuple[bytes, bytes]]]:
         """Return the hash and sketch of each slot's keyframes, newest first.
 

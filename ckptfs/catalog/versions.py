@@ -163,7 +163,7 @@ class Versions:
                 )
             elif old.stored and self._db.shared:
                 self.update(new, node=None)  # No job wrote it.
-            self._chunks.set_extents(new, self._chunks.extents(old.id))
+            self._chunks.copy_extents(old.id, new)
         return new
 
     def update(self, version: int, **fields: int | bytes | None) -> None:
@@ -194,7 +194,7 @@ class Versions:
         """
         with self._db.write() as tx:
             moved = tx.next_id()
-            self._chunks.set_extents(moved, self._chunks.extents(version))
+            self._chunks.copy_extents(version, moved)
             self._chunks.drop_extents(version)
             tx.run("UPDATE versions SET id = ? WHERE id = ?", moved, version)
             for table in ("inodes", "residents"):
@@ -283,7 +283,7 @@ class Versions:
     def is_safe(self, version: Version) -> bool:
         """Say whether the remote has a good copy, as far as is known."""
         sound = version.durable and version.stored and not version.damaged
-        return bool(sound and not self._chunks.bad_extents(version.id))
+        return bool(sound and self._chunks.sound_among([version.id]))
 
     def trash(self) -> list[int]:
         with self._db.read() as tx:

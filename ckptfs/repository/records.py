@@ -6,6 +6,7 @@ A snapshot is a map from keys to records. Keys sort so that a record comes after
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from blake3 import blake3
 from msgspec import msgpack
 from msgspec.structs import asdict
 
@@ -17,6 +18,10 @@ from ckptfs.repository.generation import Generation
 PACK, VERSION, PATH, GENERATION = b"a", b"b", b"c", b"d"
 EVIDENCE = b"f"
 """A generation's evidence has a record of its own, which version 0.1.0 carries along without reading it."""
+HEAD = b"B"
+"""Takes the place of a VERSION record whose extents have moved to the index."""
+EXTENTS = b"x"
+"""A list of extents under its digest. Only a part of the index has these."""
 
 
 class Content(NamedTuple):
@@ -24,6 +29,24 @@ class Content(NamedTuple):
     extents: list[Extent]
     nans: int
     sha256: bytes | None
+    parts: Sequence[int] = ()
+    """The parts of the index in which to look for its chunks first."""
+
+    @property
+    def digest(self) -> bytes:
+        return digest_of(self.size, self.extents)
+
+
+class Head(NamedTuple):
+    """A `Content` whose extents are in the index. schema.py describes the fields."""
+
+    size: int
+    covered: int
+    part: int
+    digest: bytes
+    nans: int
+    sha256: bytes | None
+    parts: list[int]
 
 
 def pack_key(name: bytes) -> bytes:
@@ -32,6 +55,10 @@ def pack_key(name: bytes) -> bytes:
 
 def version_key(version: int) -> bytes:
     return VERSION + version.to_bytes(8)
+
+
+def head_key(version: int) -> bytes:
+    return HEAD + version.to_bytes(8)
 
 
 def path_key(path: bytes) -> bytes:
@@ -63,17 +90,24 @@ def decode_entry(value: bytes) -> Entry:
     return Entry(**asdict(msgpack.decode(value, type=schema.Entry)))
 
 
-def encode_version(version: Version, extents: Sequence[Extent]) -> bytes:
+def encode_version(version: Version | Content, extents: Sequence[Extent], parts: Sequence[int] = ()) -> bytes:
     spans, end = [], 0
     for extent in extents:
         spans += [extent.offset - end, extent.size]
         end = extent.end
     hashes = b"".join(extent.hash for extent in extents)
-    return msgpack.encode(
-        schema.Version(
-            size=version.size, spans=spans, hashes=hashes, nans=version.nans, sha256=version.sha256
-        )
-    )
+    stored = schema.Version(version.size, spans, hashes, version.nans, version.sha256, [*parts])
+    return msgpack.encode(schema.trimmed(stored))
+
+
+def encode_extents(size: int, extents: Sequence[Extent]) -> bytes:
+    """Return a version's record with nothing but its size and extents. `decode_version` reads it."""
+    return encode_version(Content(size, [], 0, None), extents)
+
+
+def digest_of(size: int, extents: Sequence[Extent]) -> bytes:
+    """Return a hash by which two versions can be compared without their extents."""
+    return blake3(encode_extents(size, extents)).digest()
 
 
 def decode_version(value: bytes) -> Content:
@@ -84,7 +118,15 @@ def decode_version(value: bytes) -> Content:
         end += gap + size
     if end > stored.size or len(stored.hashes) != 32 * len(extents):
         raise ValueError("its chunks do not fit the file")
-    return Content(stored.size, extents, stored.nans, stored.sha256)
+    return Content(stored.size, extents, stored.nans, stored.sha256, tuple(stored.parts))
+
+
+def encode_head(head: Head) -> bytes:
+    return msgpack.encode(schema.Head(**head._asdict()))
+
+
+def decode_head(value: bytes) -> Head:
+    return Head(**asdict(msgpack.decode(value, type=schema.Head)))
 
 
 def encode_generation(generation: Generation) -> bytes:

@@ -206,7 +206,7 @@ class Repository:
         self._write_metadata(snapshot.key, snapshot.to_stored())
 
     def read_part(self, key: str, *, or_copy: bool = True) -> list[Record]:
-        """Read the records in one part of a segment."""
+        """Read the records in one part of a segment or of the index."""
         return self._read_metadata(key, schema.Part, or_copy=or_copy)
 
     def read_records(self, segments: Sequence[Segment]) -> dict[bytes, tuple[bytes | None, int]]:
@@ -217,11 +217,15 @@ class Repository:
             found = zip(indexes, pool.map(self.read_part, parts), strict=True)
             return {key: (value, index) for index, records in found for key, value in records}
 
+    def write_part(self, epoch: int, records: Sequence[Record]) -> str:
+        """Write a part under a new key, and return that."""
+        self._write_metadata(key := keys.new_part_key(epoch), records)
+        return key
+
     def write_segment(self, epoch: int, records: Iterable[Record]) -> Segment:
         parts, size = [], 0
         for batch, part_size in snapshots.split_into_parts(records):
-            parts.append(keys.new_part_key(epoch))
-            self._write_metadata(parts[-1], batch)
+            parts.append(self.write_part(epoch, batch))
             size += part_size
         return Segment(parts, size)
 

@@ -9,7 +9,7 @@ import json
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from ckptfs.repository.chunks import MAX_CHUNK
 
@@ -24,6 +24,12 @@ Number = int | float
 
 class _Array(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     """Stored as an array of its fields, in the order in which they are declared."""
+
+
+def trimmed(record: _Array) -> tuple[Any, ...]:
+    """Return a record's fields without the last if that is an empty list, as format 1 has them."""
+    fields = astuple(record)
+    return fields[:-1] if fields[-1] == [] else fields
 
 
 class Entry(_Array):
@@ -51,6 +57,22 @@ class Version(_Array):
     """The extents' hashes, joined."""
     nans: Natural
     sha256: bytes | None
+    parts: list[Natural] = []
+    """The parts of the index in which to look for its chunks first, in the order of the file."""
+
+
+class Head(_Array):
+    """The record of a file's content, once its extents are in a part of the index."""
+
+    size: Natural
+    covered: Natural
+    """The bytes in its extents."""
+    part: Natural
+    digest: Hash
+    """The key of its extents in that part."""
+    nans: Natural
+    sha256: bytes | None
+    parts: list[Natural]
 
 
 class Generation(_Array):
@@ -128,12 +150,24 @@ class Segment(_Array):
     size: int
 
 
+class IndexPart(_Array):
+    """snapshots.py describes the fields."""
+
+    number: Natural
+    key: str
+    size: Natural
+    bad: bool
+    packed: Natural
+    totals: list[Annotated[list[Natural], Meta(min_length=4, max_length=4)]]
+
+
 class Snapshot(_Array):
     key: str
     volume: str
     time: Number
     last_id: int
     segments: list[Segment]
+    parts: list[IndexPart] = []
 
 
 class Slot(_Array):
@@ -154,7 +188,7 @@ class SlotDetails(_Array):
 
 
 Part = list[tuple[bytes, bytes | None]]
-"""A part of a segment: each record's key with its value, or with None if it is deleted."""
+"""A part of a segment or of the index: each record's key with its value, or with None if it is deleted."""
 
 
 # JSON.

@@ -2,6 +2,9 @@
 
 A snapshot lists segments, oldest first. A segment holds records, in one or more parts. A record in a later
 segment overrides one in an earlier segment, so a new snapshot costs only what changed.
+
+It also lists the parts of the index. Those hold the records that grow with the number of chunks, and override
+nothing, so a node reads one only when it needs it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,32 +35,54 @@ class Segment(NamedTuple):
     """The bytes of its records, before compression."""
 
 
+class IndexPart(NamedTuple):
+    number: int
+    """It stays the same when the part is rewritten under a new key."""
+    key: str
+    size: int
+    """The bytes of its records, before compression."""
+    bad: bool
+    """Whether one of its chunks is known to be bad."""
+    packed: int
+    """The bytes of its packs."""
+    totals: list[list[int]]
+    """Each codec's number, with the sums of `size`, `standalone` and `length` over its chunks."""
+
+
 class Snapshot(NamedTuple):
     key: str
     volume: str
     time: float
     last_id: int
     segments: list[Segment]
+    parts: tuple[IndexPart, ...] = ()
+    """The parts of the index."""
 
     @classmethod
     def from_list(cls, fields: Sequence[Any]) -> "Snapshot":
         """Rebuild a snapshot from the JSON list in the catalog."""
-        key, volume, time, last_id, segments = fields
-        return cls(key, volume, time, last_id, [Segment(*segment) for segment in segments])
+        key, volume, time, last_id, segments = fields[:5]
+        parts = tuple(IndexPart(*part) for part in (fields[5] if fields[5:] else ()))
+        return cls(key, volume, time, last_id, [Segment(*segment) for segment in segments], parts)
 
     @classmethod
     def from_stored(cls, stored: schema.Snapshot) -> "Snapshot":
         segments = [Segment(**asdict(each)) for each in stored.segments]
-        return cls(**asdict(stored))._replace(segments=segments)
+        parts = tuple(IndexPart(**asdict(each)) for each in stored.parts)
+        return cls(**asdict(stored))._replace(segments=segments, parts=parts)
 
-    def to_stored(self) -> schema.Snapshot:
+    def to_stored(self) -> tuple[Any, ...]:
         segments = [schema.Segment(**each._asdict()) for each in self.segments]
-        return replace(schema.Snapshot(**self._asdict()), segments=segments)
+        parts = [schema.IndexPart(**each._asdict()) for each in self.parts]
+        return schema.trimmed(replace(schema.Snapshot(**self._asdict()), segments=segments, parts=parts))
+
+    def part_keys(self) -> list[str]:
+        """Return the keys of its segments' parts in order, and then those of the index."""
+        return [*(key for each in self.segments for key in each.parts), *(part.key for part in self.parts)]
 
     def metadata_keys(self) -> list[str]:
-        """Return the keys of the snapshot and of its segments' parts, copies included."""
-        keys = [self.key, *(part for segment in self.segments for part in segment.parts)]
-        return [copy for key in keys for copy in both_copies(key)]
+        """Return the keys of the snapshot and of all its parts, copies included."""
+        return [copy for key in (self.key, *self.part_keys()) for copy in both_copies(key)]
 
 
 def encode_object(key: str, value: object) -> bytes:

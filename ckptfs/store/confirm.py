@@ -1,8 +1,13 @@
-"""Checks that the remote still has the packs on which evicting a hot file relies."""
+"""Finds out which files the remote can give back, before a hot file is evicted or a job resumes."""
 
+from contextlib import suppress
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.inventory import Inventory
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.catalog.repairs import Repairs
-from ckptfs.catalog.state import CONFIRMED
+from ckptfs.catalog.state import CONFIRMED, HAD_BAD_CHUNKS
+from ckptfs.errors import Damaged
 from ckptfs.repository.keys import PACKS
 from ckptfs.repository.repository import Repository
 from ckptfs.store.store import Store
@@ -15,6 +20,7 @@ def confirm_packs(store: Store, repository: Repository, *, again: bool = False) 
     either has changed, or if asked to look `again`.
     """
     catalog = store.catalog
+    _load_for_hot_files(catalog)
     if not again and catalog.get(CONFIRMED) == repository.url:
         return
     if catalog.shared or catalog.versions.hot_files():
@@ -22,3 +28,20 @@ def confirm_packs(store: Store, repository: Repository, *, again: bool = False) 
         for name in wanted - {found.key for found in repository.objects(PACKS)}:
             PackingIndex(catalog).mark_pack_bad(name)
     catalog.set(CONFIRMED, repository.url)
+
+
+def load_for_damage(store: Store) -> None:
+    """Load the whole index if a chunk is known to be bad, since only that shows which files have it."""
+    if store.catalog.get(HAD_BAD_CHUNKS):
+        with suppress(Damaged):
+            store.catalog.chunks.load_all()
+
+
+def _load_for_hot_files(catalog: Catalog) -> None:
+    """Load the parts of the index with the hot files' chunks. Until then, those files cannot be evicted."""
+    if catalog.chunks.parts.is_whole():
+        return
+    hot = {version for file in Inventory(catalog).files() if file.complete for version in file.versions}
+    for version in hot - catalog.chunks.sound_among(hot):
+        with suppress(Damaged):
+            catalog.chunks.locate(extent.hash for extent in catalog.chunks.extents(version))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from ckptfs.catalog.chunks import ChunkIndex
+from ckptfs.catalog.lazy_index import LazyIndex
 from ckptfs.catalog.repairs import Repairs
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.read.spans import groups
@@ -35,7 +35,7 @@ class PackCopy(NamedTuple):
     fault: str | None
 
 
-class _Unmarked(ChunkIndex):
+class _Unmarked(LazyIndex):
     def mark_bad(self, hash: bytes, pack: str | None = None) -> None:
         """Do nothing. The inspector's caller knows whether this catalog may record damage."""
 

@@ -2,22 +2,17 @@
 
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ckptfs.catalog.state import REMOTES
-from ckptfs.errors import UsageError
-from ckptfs.remote import RemoteSpec, open_remote
-from ckptfs.remote.failover import FailoverRemote
+from ckptfs.remote import RemoteSpec
 from ckptfs.repository.repository import Repository
+from ckptfs.store.sources import RETRY_TIMEOUT as RETRY_TIMEOUT
+from ckptfs.store.sources import SHORT_RETRY_TIMEOUT as SHORT_RETRY_TIMEOUT
 from ckptfs.store.store import Store
 
 if TYPE_CHECKING:
     from ckptfs.data.read.reader import ChunkReader
 
-RETRY_TIMEOUT = 10.0
-SHORT_RETRY_TIMEOUT = 1.0
-"""How long to retry a remote when another one could serve instead."""
 _BASE_BYTES = 24 << 20
 _SHARED_STREAMS = 16
 """Each stream may take a connection to a cluster's catalog, which all nodes share."""
@@ -48,10 +43,7 @@ def primary(
 
 
 def specs_in_use(store: Store) -> list[RemoteSpec]:
-    """Return the primary and the replicas. While a mount runs, its list overrides the settings."""
-    asked = {spec.url: spec for spec in store.remote_specs()}
-    urls = (store.is_mounted and store.catalog.get(REMOTES)) or asked
-    return [asked.get(url) or store.remote_spec(url) for url in urls]
+    return store.specs_in_use()
 
 
 def open_reader(store: Store, retry_timeout: float = RETRY_TIMEOUT) -> "ChunkReader":
@@ -59,21 +51,7 @@ def open_reader(store: Store, retry_timeout: float = RETRY_TIMEOUT) -> "ChunkRea
     from ckptfs.data.read.reader import ChunkReader
 
     settings = store.settings
-    return ChunkReader(
-        store.catalog.chunks, _sources(store, retry_timeout), settings.threads, settings.memory
-    )
-
-
-def _sources(store: Store, retry_timeout: float) -> list[Repository]:
-    first, *replicas = specs_in_use(store)
-    if not replicas:
-        return [open_repository(store, first, retry_timeout=retry_timeout)]
-    remotes = [open_remote(first, retry_timeout=min(retry_timeout, SHORT_RETRY_TIMEOUT))]
-    for spec in replicas:
-        with suppress(UsageError):  # Such as a profile that this user lacks.
-            remotes.append(open_remote(spec, retry_timeout=min(retry_timeout, SHORT_RETRY_TIMEOUT)))
-    every = [*remotes, FailoverRemote(remotes, retry_timeout)]
-    return [Repository(remote, store.keyring.volume_key) for remote in every]
+    return ChunkReader(store.catalog.chunks, store.sources(retry_timeout), settings.threads, settings.memory)
 
 
 def pack_streams(store: Store, sizes: Iterable[int]) -> int:

@@ -20,10 +20,12 @@ from ckptfs.errors import Damaged, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.linux.sparse import sync_path
 from ckptfs.remote.spec import RemoteSpec
+from ckptfs.repository.repository import Repository
 from ckptfs.store import disposal, membership
 from ckptfs.store.hot_files import HotFiles
 from ckptfs.store.keyring import Keyring
 from ckptfs.store.membership import Membership
+from ckptfs.store.sources import RETRY_TIMEOUT, open_sources
 
 _SHARED_FILE_SYSTEMS = {
     "nfs",
@@ -117,6 +119,7 @@ class Store:
             )
         self.hot_files = HotFiles(path, self.catalog)
         self.keyring = Keyring(path, self.catalog, self.settings.key, self.remote_specs)
+        self.catalog.chunks.open_sources = self.sources
         self.refresh_settings()
 
     @property
@@ -207,6 +210,15 @@ class Store:
         """Return a spec whose uploads follow the volume's encryption and storage class."""
         spec = RemoteSpec(remote) if isinstance(remote, str) else remote
         return replace(spec, of_volume=lambda: self.volume_settings.storage)
+
+    def specs_in_use(self) -> list[RemoteSpec]:
+        """Return the primary and the replicas. While a mount runs, its list overrides the settings."""
+        asked = {spec.url: spec for spec in self.remote_specs()}
+        urls = (self.is_mounted and self.catalog.get(REMOTES)) or asked
+        return [asked.get(url) or self.remote_spec(url) for url in urls]
+
+    def sources(self, retry_timeout: float = RETRY_TIMEOUT) -> list[Repository]:
+        return open_sources(self.specs_in_use(), self.keyring.volume_key, retry_timeout)
 
     def collect_garbage(self, *, wait: bool = True) -> None:
         disposal.collect_garbage(self.hot_files, wait=wait)

@@ -6,12 +6,12 @@ import shutil
 from contextlib import suppress
 
 import pytest
+from support.indexes import small_index_env
 from support.live import live, noise
 from support.mounts import tree_of
 from support.saving import save
 
 from ckptfs.catalog.load import loader
-from ckptfs.repository import records
 from ckptfs.store.remotes import primary
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import moving
@@ -38,6 +38,9 @@ def dump(store):
     """All that a catalog knows, apart from the numbers that it gives to inodes and packs."""
     store.collect_garbage()
     catalog, first_names = store.catalog, {}
+    savings = catalog.chunks.savings()
+    catalog.chunks.load_all()
+    assert catalog.chunks.savings() == savings
     return {
         "tree": {
             path: (inode.entry()._replace(link=0), inode.nlink, first_names.setdefault(inode.id, path))
@@ -45,10 +48,7 @@ def dump(store):
         },
         "versions": {v.id: (v.size, v.durable, catalog.chunks.extents(v.id)) for v in catalog.versions.all()},
         "generations": catalog.generations.under(),
-        "packs": {
-            key: catalog.chunks.pack_record(key[1:].decode())
-            for key in catalog.published.keys(records.PACK, records.VERSION)
-        },
+        "packs": {name: catalog.chunks.pack_record(name) for name in catalog.published.pack_names()},
         "savings": catalog.chunks.savings(),
         "records": [
             {key: value for key, value in catalog.published.from_segment(first) if value}
@@ -98,12 +98,14 @@ def change_the_follower(store, chance):
     prefetcher.prefetch(store, b"")
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.slow(on="[1]")
+@pytest.mark.slow(on="[2]")
+@pytest.mark.slow(on="[3]")
 def test_following_equals_loading_afresh(tmp_path, seed):
-    chance = random.Random(seed)
+    chance, env = random.Random(seed), {} if seed % 2 else small_index_env()
     with (
-        live(tmp_path, env={"CKPTFS_GRACE": "0"}) as mount,
+        live(tmp_path, env={"CKPTFS_GRACE": "0", **env}) as mount,
         attached(tmp_path / "f", mount.node.remote) as store,
     ):
         follower, loaded = Follower(store), set()
@@ -122,12 +124,13 @@ def test_following_equals_loading_afresh(tmp_path, seed):
             if snapshot == before or chance.random() < 0.1:
                 continue
             loaded.add(snapshot.key)
-            with Store(tmp_path / f"fresh{turn}", create=True) as fresh:
+            with Store(tmp_path / f"fresh{turn}", store.flags, create=True) as fresh:
                 loader.load(fresh.catalog, *loader.fetch(primary(store), snapshot.key))
                 assert dump(store) == dump(fresh)
             if chance.random() < 0.4:
                 change_the_follower(store, chance)
         assert len(loaded) > 12
+        assert bool(snapshot.parts) == bool(env)
 
         shutil.rmtree(mount.dir / "run", ignore_errors=True)
         (mount.dir / "last").write_text("word")

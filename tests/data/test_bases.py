@@ -71,7 +71,7 @@ def test_a_new_node_carries_on_from_the_records(node, make_node):
     node.save(step(0))
     other = make_node(node.remote)
     for name, _ in node.remote.puts:
-        other.index.load_pack(name, node.index.pack_record(name))
+        other.load_pack_of(node, name)
         assert other.index.pack_record(name) == node.index.pack_record(name)
     assert other.sql("SELECT * FROM changes") == []
     assert other.codecs(other.save(step(1))[0]) == [DELTA, PLANES]

@@ -47,11 +47,11 @@ def test_a_pack_describes_itself_and_notices_any_change_to_its_frame(node):
         msgpack.encode([1, 8, 0.0, [chunk(A)]]),
     ],
 )
-def test_a_bad_record_is_refused_and_changes_nothing(node, record):
-    node.index.load_pack("p", RECORD)
-    with pytest.raises(Damaged):
-        node.index.load_pack("p", record)
+def test_a_bad_record_is_refused(node, record):
+    node.index.load_pack("p", packs.decode_record("p", RECORD))
     assert node.index.pack_record("p") == RECORD
+    with pytest.raises(Damaged):
+        packs.decode_record("p", record)
 
 
 def test_a_newer_record_asks_for_an_upgrade():
@@ -71,15 +71,15 @@ def test_a_follower_sees_a_repair_in_either_order(node, make_node, order):
     follower = make_node(node.remote)
     commit(node, "old", chunk(A), chunk(B))
     node.index.mark_bad(A)
-    follower.index.load_pack("old", node.index.pack_record("old"))
+    follower.load_pack_of(node, "old")
     assert not follower.index.good_among([A])
     node.sql("DELETE FROM changes")
     commit(node, "new", chunk(A), chunk(B))
     assert node.sql("SELECT name FROM changes ORDER BY name") == [(b"new",), (b"old",)]
     for name in order:
-        follower.index.load_pack(name, node.index.pack_record(name))
+        follower.load_pack_of(node, name)
     assert {hash: place.pack for hash, place in follower.index.locate([A, B]).items()} == {A: "new", B: "old"}
-    follower.index.load_pack("old", None)
+    follower.index.drop_pack("old")
     assert list(follower.index.locate([A, B])) == [A]
 
 

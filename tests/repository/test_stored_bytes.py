@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import zstandard
+from msgspec import msgpack
 
 from ckptfs.model import Entry
 from ckptfs.remote import RemoteSpec
@@ -20,7 +21,7 @@ from ckptfs.repository.chunks import Chunk, Extent
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.repository.marker import WRITTEN, Marker
 from ckptfs.repository.repository import Repository
-from ckptfs.repository.snapshots import Segment, Snapshot
+from ckptfs.repository.snapshots import IndexPart, Segment, Snapshot
 from ckptfs_accel import Codec
 
 STORED = json.loads(Path(__file__).with_name("stored_bytes.json").read_text())
@@ -95,7 +96,7 @@ def test_entry(name):
 def test_version(name):
     version, extents = VERSIONS[name]
     assert records.encode_version(version, extents) == stored(name)
-    assert records.decode_version(stored(name))._asdict() == vars(version) | {"extents": extents}
+    assert records.decode_version(stored(name))._asdict() == vars(version) | {"extents": extents, "parts": ()}
 
 
 @pytest.mark.parametrize("name", GENERATIONS)
@@ -174,3 +175,11 @@ def test_role(repository, tmp_path):
     assert (tmp_path / "epochs/00000004").read_bytes() == stored("role")
     assert roles.replica_role(repository) == role
     assert lease.current_holder(repository).host == "an unknown host"
+
+
+def test_the_fields_of_the_index():
+    head = records.Head(size=1, covered=2, part=3, digest=b"d" * 32, nans=4, sha256=None, parts=[5])
+    assert records.encode_head(head) == msgpack.encode([1, 2, 3, b"d" * 32, 4, None, [5]])
+    part = IndexPart(number=1, key="k", size=2, bad=False, packed=3, totals=[[4, 5, 6, 7]])
+    fields = msgpack.decode(msgpack.encode(SNAPSHOT._replace(parts=(part,)).to_stored()))
+    assert fields[5:] == [[[1, "k", 2, False, 3, [[4, 5, 6, 7]]]]]

@@ -6,13 +6,14 @@ import struct
 
 import numpy as np
 
-from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
+from ckptfs.catalog.lazy_index import LazyIndex
 from ckptfs.catalog.postgres import Postgres
 from ckptfs.data.read.download import Download
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.write import Packer, Source
 from ckptfs.remote import RemoteSpec, open_remote
+from ckptfs.repository.packs import decode_record
 from ckptfs.repository.repository import Repository
 from ckptfs_accel import open_backend
 
@@ -76,7 +77,7 @@ class Node:
         (root / "hot").mkdir(parents=True)
         self.root, self.remote = root, remote
         self.db = Database(root, url and Postgres(url, root.name, lease=600, retry_timeout=5))
-        self.index = ChunkIndex(self.db)
+        self.index = LazyIndex(self.db)
         self.reader = ChunkReader(self.index, [Repository(remote)], threads=2)
 
     def close(self):
@@ -107,6 +108,9 @@ class Node:
         for source in sources:
             self.sql("DELETE FROM residents WHERE version = ?", source.version)
             source.file.unlink()
+
+    def load_pack_of(self, other, name):
+        self.index.load_pack(name, decode_record(name, other.index.pack_record(name)))
 
     def sql(self, statement, *args):
         with self.db.write() as tx:

@@ -20,6 +20,7 @@ from pathlib import Path
 
 from support.bad_disk import BadDisk
 from support.disks import Disk
+from support.indexes import small_index_env
 from support.live import MODES
 from support.mounts import CKPTFS, Node, ckptfs, eventually
 from support.proxy import PASSING_FAULTS, Credentials, Gate, fault_proxy
@@ -47,6 +48,7 @@ CONFIG = 'grace = 0\nmax_unused = 0\nmaintenance_interval = "off"\nspace_wait = 
 class Chaos:
     def __init__(self, directory, bucket, seed, env=None):
         self.directory, self.bucket, self.chance = Path(directory), bucket, random.Random(seed)
+        self._index_env = small_index_env() if seed % 2 else {}
         self.disk, self.job = Disk(self.directory / "disk", 2 << 30), Job(self.directory / "mnt", seed)
         self._replicas = (f"replica-{number}" for number in itertools.count())
         self.replica = next(self._replicas)
@@ -60,7 +62,7 @@ class Chaos:
                 Credentials(self.proxy, self.directory / "keys"),
                 BadDisk(self.directory / "shim"),
             )
-            env = self.keys.env | self.bad_disk.env | self._env
+            env = self.keys.env | self.bad_disk.env | self._index_env | self._env
             self.node = Node(self.job.top, self.disk.path / "store", self.bucket.url, env)
             stack.callback(self.node.clear)
             self.node.configure(CONFIG)

@@ -7,60 +7,77 @@ from ckptfs.catalog.load import validate
 from ckptfs.model import ROOT, Entry, Inode, split
 from ckptfs.repository import records
 from ckptfs.repository.generation import State
+from ckptfs.repository.packs import decode_record
+from ckptfs.repository.records import Content, Head
 from ckptfs.repository.snapshots import Snapshot
 
 _ATTRIBUTES = ("mode", "uid", "gid", "atime", "mtime", "ctime")
 _LINKED = 1 << 61
 """Added to `link`, it gives hard links without content an inode number that no counter reaches."""
 _HOLDER = b"load"
+_APPLIED_WITH = {records.EVIDENCE: records.GENERATION, records.HEAD: records.VERSION}
 
 
 class Applier:
     def __init__(self, catalog: Catalog, snapshot: Snapshot) -> None:
         self._catalog, self._snapshot = catalog, snapshot
-        self._tree, self._versions = catalog.tree, catalog.versions
+        self._tree, self._versions, self._chunks = catalog.tree, catalog.versions, catalog.chunks
         self._directories: dict[bytes, int] = {b"": ROOT}
         self._checkpoints = {generation.path for generation in catalog.generations.in_state(State.PARTIAL)}
         self._displaced: set[bytes] = set()
 
     def run(self, keys: set[bytes]) -> None:
-        keys = {records.GENERATION + key[1:] if key[:1] == records.EVIDENCE else key for key in keys}
-        contents = {key for key in keys if key < records.PATH}
+        keys = {_APPLIED_WITH.get(key[:1], key[:1]) + key[1:] for key in keys}
+        packs = {key for key in keys if key[:1] == records.PACK}
+        contents = {key for key in keys - packs if key < records.PATH}
         self._apply(contents)
-        self._apply(keys - contents | self._displaced | {records.path_key(b"")})
+        self._apply(keys - packs - contents | self._displaced | {records.path_key(b"")})
         for torn in self._catalog.generations.in_state(State.PARTIAL):
             with validate.refusing(self._snapshot.key, records.generation_key(torn.id)):
                 validate.check_place(self._catalog, torn)
-        if any(key.startswith(records.PACK) for key in contents):
-            self._clear_damage()
         self._versions.release(_HOLDER)
         self._catalog.changes.clear()
+        self._packs(packs - self._chunks.parts.homes(packs).keys())
+        if packs or self._snapshot.parts:
+            self._clear_damage()
         self._note_unsettled()
 
-    def _apply(self, keys: set[bytes]) -> None:
-        for key in sorted(keys):
-            kind, value = key[:1], self._catalog.published.get(key)
+    def _packs(self, keys: set[bytes]) -> None:
+        for key in keys:
             with validate.refusing(self._snapshot.key, key):
-                if kind == records.PACK:
-                    validate.check_path(key[1:])
-                    self._catalog.chunks.load_pack(key[1:].decode(), value)
-                elif kind == records.VERSION and value is not None:
-                    self._version(records.number_of(key), value)
-                elif kind == records.PATH:
-                    self._path(key[1:], None if value is None else records.decode_entry(value))
-                elif kind == records.GENERATION:
-                    self._generation(key, value)
+                validate.check_path(key[1:])
+                self._chunks.drop_pack(key[1:].decode())
+        for key in sorted(keys):
+            if (value := self._catalog.published.get(key)) is not None:
+                with validate.refusing(self._snapshot.key, key):
+                    self._chunks.load_pack(name := key[1:].decode(), decode_record(name, value))
 
-    def _version(self, number: int, value: bytes) -> None:
-        content, versions, chunks = records.decode_version(value), self._versions, self._catalog.chunks
+    def _apply(self, keys: set[bytes]) -> None:
+        published = self._catalog.published
+        for key in sorted(keys):
+            with validate.refusing(self._snapshot.key, key):
+                if key[:1] == records.VERSION and (content := published.version(records.number_of(key))):
+                    self._version(records.number_of(key), content)
+                elif key[:1] == records.PATH:
+                    value = published.get(key)
+                    self._path(key[1:], None if value is None else records.decode_entry(value))
+                elif key[:1] == records.GENERATION:
+                    self._generation(key, published.get(key))
+
+    def _version(self, number: int, content: Content | Head) -> None:
+        versions, chunks = self._versions, self._chunks
         validate.check_id(number, self._snapshot.last_id)
         known = versions.find(number)
-        if known and (not known.stored or (known.size, chunks.extents(number)) != content[:2]):
+        if known and (not known.stored or chunks.digest(number, known.size) != content.digest):
             self._displaced |= {holder[1:] for holder in versions.renumber(number) if holder[:1] == b"r"}
             known = None
         if known is None:
             versions.add(content.size, None, number)
-            chunks.set_extents(number, content.extents)
+        if known is None or chunks.unloaded_among([number]):
+            if isinstance(content, Head):
+                chunks.parts.enter_head(number, content)
+            else:
+                chunks.set_extents(number, content.extents)
         versions.update(number, stored=1, durable=1, nans=content.nans, sha256=content.sha256)
         versions.add_refs(_HOLDER, [number])  # On release it is removed, unless something refers to it.
 
@@ -69,11 +86,11 @@ class Applier:
 
         This node may have removed it when nothing referred to it, although the writer still had it.
         """
-        value = self._catalog.published.get(records.version_key(version))
-        if value is None:
+        published = self._catalog.published
+        if not (published.has(records.version_key(version)) or published.has(records.head_key(version))):
             raise ValueError("its content is missing")
-        if self._versions.find(version) is None:
-            self._version(version, value)
+        if self._versions.find(version) is None and (content := published.version(version)):
+            self._version(version, content)
 
     def _directory(self, path: bytes) -> int | None:
         if path not in self._directories and (found := self._tree.resolve(path)) and found.is_dir:
@@ -147,7 +164,7 @@ class Applier:
         A read fails if the writer's gc has moved a chunk, until a snapshot gives the new place.
         """
         for version in self._versions.damaged():
-            if version.stored and not self._catalog.chunks.bad_extents(version.id):
+            if version.stored and not self._chunks.bad_extents(version.id):
                 self._versions.update(version.id, damaged=0)
 
     def _note_unsettled(self) -> None:

@@ -24,6 +24,13 @@ def last_snapshot(catalog: Catalog) -> Snapshot | None:
     return Snapshot.from_list(fields) if fields else None
 
 
+def to_load_again(catalog: Catalog) -> str | None:
+    """Return the key of the last snapshot, if a read has replaced its index with that of a later one."""
+    with catalog.read() as tx:
+        last = None if tx.get(WROTE) else last_snapshot(catalog)
+        return last.key if last and sorted(last.parts) != catalog.chunks.parts.all() else None
+
+
 def fetch(repository: Repository, key: str) -> tuple[Snapshot, Found]:
     """Read a snapshot with its records, or a newer one if gc deletes it meanwhile."""
     return _fetch(repository, key, [])[:2]
@@ -64,6 +71,7 @@ def load(catalog: Catalog, snapshot: Snapshot, found: Found, shared: int = 0) ->
     with catalog.write() as tx:
         catalog.skip_ids(snapshot.last_id)
         stale = _own_changes(catalog)
+        catalog.chunks.parts.follow(snapshot.parts, changed=[k for k in stale if k[:1] == records.PACK])
         if not shared:
             for key in set(catalog.published.keys()) - found.keys():
                 catalog.published.put(key, None, 0, ())
@@ -94,7 +102,7 @@ def _own_changes(catalog: Catalog) -> set[bytes]:
         if change.is_name:
             parent, name = change.place()
             paths |= {join(directory, name) for directory in catalog.tree.paths(parent)}
-        else:
+        elif change.kind != changes.PART:
             kinds = {changes.PACK: records.PACK, changes.VERSION: records.VERSION}
             keys.add(kinds.get(change.kind, records.GENERATION) + change.name)
     if catalog.get(WROTE):  # A writer also leaves things out of its snapshots.

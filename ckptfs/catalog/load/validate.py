@@ -26,7 +26,8 @@ def refusing(snapshot: str, key: bytes = b"") -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        name = records.number_of(key) if key[:1] in (records.VERSION, records.GENERATION) else show(key[1:])
+        is_numbered = key[:1] in (records.VERSION, records.HEAD, records.GENERATION)
+        name = records.number_of(key) if is_numbered else show(key[1:])
         what = f"has a bad record for {name!r:.200}" if key else "is malformed"
         raise Damaged(f"{snapshot} {what}: {error}. Move it out of the remote, or use a replica.") from None
 
@@ -47,9 +48,11 @@ def _all(kind: type | tuple[type, ...], *values: object) -> bool:
 def check_snapshot(snapshot: Snapshot, key: str) -> None:
     _require(snapshot.key == key, "it has another snapshot's name")
     _require(_within(0, MAX_ID, snapshot.last_id) and _all(float, snapshot.time), "its numbers are wrong")
-    for segment in snapshot.segments:
-        for part in segment.parts:
-            check_path(part.encode())
+    for part in snapshot.part_keys():
+        check_path(part.encode())
+    numbers = {part.number for part in snapshot.parts}
+    _require(len(numbers) == len(snapshot.parts), "two parts of its index have one number")
+    _require(_within(1, snapshot.last_id + 1, *numbers), "a part of its index has a wrong number")
 
 
 def check_path(path: bytes) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
-from ckptfs.catalog.chunks import ChunkIndex
+from ckptfs.catalog.lazy_index import LazyIndex
 from ckptfs.data.read.local_copies import RecentCopies, read_copy
 from ckptfs.data.read.outage import Outage, Unanswered
 from ckptfs.data.read.slots import Slots
@@ -50,7 +50,7 @@ class ChunkReader:
     """
 
     def __init__(
-        self, index: ChunkIndex, repositories: Sequence[Repository], threads: int = 8, memory: int = 192 << 20
+        self, index: LazyIndex, repositories: Sequence[Repository], threads: int = 8, memory: int = 192 << 20
     ) -> None:
         share_buffers()
         self.index = index
@@ -84,6 +84,10 @@ class ChunkReader:
     def streams(self) -> int:
         """How many groups may be under way, each with as much again for its bases."""
         return max(1, min(self.memory // (2 * self.group_bytes), self.window.limit))
+
+    def extents(self, version: int) -> list[Extent]:
+        """Return a version's extents. If they must be loaded, wait for the remotes as long as a read does."""
+        return self.index.extents(version, self.repositories)
 
     def read(self, extents: Sequence[Extent], offset: int, size: int) -> bytes:
         """Read a small range of a version. The caller keeps the range within the version's size."""
@@ -165,7 +169,7 @@ class ChunkReader:
 
     def _locate(self, hashes: Sequence[bytes]) -> dict[bytes, Place]:
         with self._lookups:
-            return self.index.locate(hashes)
+            return self.index.locate(hashes, self.repositories)
 
     def _find_locally(
         self, hashes: Sequence[bytes], places: dict[bytes, Place]

@@ -37,6 +37,7 @@ class Bases:
 
     def __init__(self, index: PackingIndex) -> None:
         self._index = index
+        self._has_whole_index = False
         self._met: dict[bytes, Copy] = {}
         self._fresh: dict[bytes, Chunk] = {}
         self._fresh_by_key: dict[int | bytes, list[Chunk]] = {}  # by slot, twin key and base, newest first
@@ -45,6 +46,9 @@ class Bases:
         """Return a batch's items that must be stored, each with its base. Each lookup is for them all."""
         with self._index.db.read():
             new = self._new(items)
+            self._has_whole_index = self._has_whole_index or self._index.parts.is_whole()
+            if not self._has_whole_index:  # Any of them may be stored already, with others resting on it.
+                return [(item, None) for item in new]
             tensors = {item.hash: item for item in new if item.slot is not None}
             for hash in self._index.known_among(tensors):
                 del tensors[hash]  # A chunk that is stored again stands alone, since others may rest on it.

@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+from ckptfs.catalog import limits
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.packing import PackingIndex
@@ -35,6 +36,7 @@ T = TypeVar("T")
 ROWS_PER_TRANSACTION = 256
 COPIES = 4  # A batch in flight holds its bytes, their bases and their payloads, and may run over its size.
 POLL_SECONDS = 0.05
+BYTES_PER_INDEX_BYTE = 2000  # An upload waits for one byte of the index for each this many of its own.
 
 
 class Packer:
@@ -67,12 +69,24 @@ class Packer:
         Returns the versions whose file was of no use, each with the cause. A version whose file went to a
         writer, or that lost a chunk to gc, is just left unstored. `progress` is told of each step in bytes.
         """
+        sources, cancel = list(sources), cancel or threading.Event()
+        self._load_index(sum(source.size for source in sources), cancel)
         with self.index.db.lock(Lock.PACKING, shared=True):
-            sources, cancel, started = list(sources), cancel or threading.Event(), time.time()
+            started = time.time()
             failures = _Run(self, progress, cancel).run(sources)
             if self._condemn_vanished(sources, started):
                 failures |= _Run(self, None, cancel).run(s for s in sources if s.version not in failures)
             return failures
+
+    def _load_index(self, size: int, cancel: threading.Event) -> None:
+        """Load the rest of the index, unless that would cost an upload of `size` more than deltas save."""
+        if (
+            0
+            < self.index.parts.unloaded_bytes()
+            <= max(limits.INDEX_WAIT_BYTES, size // BYTES_PER_INDEX_BYTE)
+        ):
+            with suppress(Damaged):
+                self.index.load_all([self.repository], cancel)
 
     def _condemn_vanished(self, sources: list[Source], before: float) -> bool:
         """Ask for the last byte of each older pack that these now rest on. A bucket rule may expire it."""

@@ -200,10 +200,13 @@ class Filler:
     def _start(self, wanted: Version, *, whole: bool = False) -> _Fetch | None:
         """Return a version's fetch, and start it if need be. Return None if it is no longer needed."""
         catalog = self._hot_files.catalog
-        if wanted.hot is None:
-            self._hooks.make_room(sum(extent.size for extent in catalog.chunks.extents(wanted.id)))
         with self._lock:
-            self._reader()
+            reader = self._reader()
+        if wanted.hot is None or catalog.chunks.unloaded_among([wanted.id]):
+            needed = sum(extent.size for extent in reader.extents(wanted.id))
+            if wanted.hot is None:
+                self._hooks.make_room(needed)
+        with self._lock:
             with catalog.write():
                 version = self._versions.find(wanted.id)
                 if version is None or version.complete or (wanted.hot and version.hot != wanted.hot):

@@ -29,7 +29,7 @@ def _clean_up_after(store: Store, node: int) -> str:
     catalog, finder = store.catalog, Finder(store, Layouts(store.settings.layouts))
     hot_paths = HotFilePaths(catalog, node)
     durable = {version.id for version in catalog.versions.among(hot_paths.versions) if version.durable}
-    safe = durable - catalog.chunks.with_bad_extents(durable)
+    safe = catalog.chunks.sound_among(durable)
     only_copies = hot_paths.only_copies(safe.__contains__)
     catalog.jobs.lose(node)
     for inode in catalog.handles.clear(node):

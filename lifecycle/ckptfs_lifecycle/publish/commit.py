@@ -1,11 +1,12 @@
 """Writes a snapshot, and records it in the catalog. docs/internals/format.md derives the order."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 from ckptfs.catalog import volume_settings
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.catalog.changes import PACK, VERSION, Change
+from ckptfs.catalog.changes import PACK, PART, VERSION, Change
 from ckptfs.catalog.limits import MAX_RECORD_BYTES
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT
@@ -17,15 +18,19 @@ from ckptfs.repository.lease import Lease
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.text.units import format_size
 from ckptfs_lifecycle.publish.change_set import ChangeSet
+from ckptfs_lifecycle.publish.index import IndexUpdate
 
 _BATCH = 200
 _VERSIONS_PER_QUERY = 32
+_CONTENTS = (records.VERSION, records.HEAD)
 
 
 def commit(catalog: Catalog, lease: Lease, change_set: ChangeSet, *, compact: bool = False) -> None:
     """Publish a change set whose versions are all stored. With `compact`, rewrite all the metadata too."""
-    new, changes = _content_records(catalog, change_set)
-    new |= change_set.records
+    contents, changes = _content_records(catalog, change_set)
+    _check_sizes(contents, change_set)
+    index = IndexUpdate(catalog, contents, [int.from_bytes(c.name) for c in changes if c.kind == PART])
+    new = catalog.published.differing(index.records) | change_set.records
     _check_sizes(new, change_set)
     last = last_snapshot(catalog)
     term = lineage.Term(lease.epoch, lease.store[:8], last.key if last else "")
@@ -36,21 +41,24 @@ def commit(catalog: Catalog, lease: Lease, change_set: ChangeSet, *, compact: bo
         new[settings.KEY] = record
     compact = compact or catalog.get(RECORDING)  # A crash left `published` between two snapshots.
     # After an unconfirmed attempt, or in a new epoch, the remote's newest snapshot may not be `last`.
-    if new or compact or last is None or last.key != catalog.get(ATTEMPTED):
+    if new or compact or not index.is_empty or last is None or last.key != catalog.get(ATTEMPTED):
         below = last.segments if last else []
+        compact = compact or 2 * index.moved_bytes > sum(segment.size for segment in below)
         first = 0 if compact else snapshots.first_to_merge(below, snapshots.record_bytes(new.items()))
         kept = (record for record in catalog.published.from_segment(first) if record[0] not in new)
         merged = (record for record in chain(new.items(), kept) if first or record[1] is not None)
-        segment = lease.repository.write_segment(lease.epoch, merged)
+        with ThreadPoolExecutor(1, "index") as pool:
+            parts = pool.submit(index.write, lease)
+            segments = [*below[:first], lease.repository.write_segment(lease.epoch, merged)]
         key = snapshot_key(lease.epoch, catalog.tick())
         snapshot = Snapshot(
-            key, catalog.volume_id(), time.time(), catalog.last_id(), [*below[:first], segment]
+            key, catalog.volume_id(), time.time(), catalog.last_id(), segments, parts.result()
         )
         catalog.set(ATTEMPTED, key)
         catalog.sync()
         lease.repository.write_snapshot(snapshot)
         lease.check()
-        _record(catalog, snapshot, new)
+        _record(catalog, snapshot, index, new)
     catalog.changes.settle(change_set.changes + changes)
 
 
@@ -74,13 +82,13 @@ def _check_sizes(new: dict[bytes, bytes | None], change_set: ChangeSet) -> None:
 def _content_records(
     catalog: Catalog, change_set: ChangeSet
 ) -> tuple[dict[bytes, bytes | None], list[Change]]:
-    """Return the changed records of packs and versions, and the changes that they settle.
+    """Return the records of the packs and versions that may have changed, and the changes that they settle.
 
     They are read in one transaction, so that no version is published without its chunks.
     """
     new: dict[bytes, bytes | None] = {}
     with catalog.read():
-        changes = [change for change in catalog.changes.since() if change.kind in (PACK, VERSION)]
+        changes = [change for change in catalog.changes.since() if change.kind in (PACK, PART, VERSION)]
         names = [change.name.decode() for change in changes if change.kind == PACK]
         packs = catalog.chunks.pack_records(names)
         new |= {records.pack_key(name.encode()): packs.get(name) for name in names}
@@ -94,21 +102,21 @@ def _content_records(
             for version in batch:
                 assert version.stored
                 new[records.version_key(version.id)] = records.encode_version(version, extents[version.id])
-        before = catalog.published.among(new)
-        return {key: value for key, value in new.items() if before.get(key) != value}, changes
+    return new, changes
 
 
-def _record(catalog: Catalog, snapshot: Snapshot, new: dict[bytes, bytes | None]) -> None:
+def _record(catalog: Catalog, snapshot: Snapshot, index: IndexUpdate, new: dict[bytes, bytes | None]) -> None:
     """Update the catalog's copy of the snapshot, in transactions short enough not to stall a save."""
     top, keys = len(snapshot.segments) - 1, sorted(new)
     with catalog.write() as tx:
         tx.set(SNAPSHOT, snapshot)
         tx.set(RECORDING, True)
+    index.record(top)
     for start in range(0, len(keys), _BATCH):
         batch = [
             (key, new[key], records.versions_named(key, new[key])) for key in keys[start : start + _BATCH]
         ]
-        durable = [records.number_of(key) for key, value, _ in batch if key[:1] == records.VERSION and value]
+        durable = [records.number_of(key) for key, value, _ in batch if key[:1] in _CONTENTS and value]
         with catalog.write():
             catalog.published.put_all(batch, top)
             catalog.versions.mark_durable(durable)

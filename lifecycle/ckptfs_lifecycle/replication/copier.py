@@ -13,7 +13,7 @@ from ckptfs.catalog.repairs import Repairs
 from ckptfs.catalog.state import PACKS_COPIED, RECORDING
 from ckptfs.errors import Damaged, Fenced, UsageError
 from ckptfs.remote import ObjectInfo, RemoteSpec
-from ckptfs.repository import packs, records, roles, slots
+from ckptfs.repository import packs, roles, slots
 from ckptfs.repository.keys import (
     COPY,
     PACKS,
@@ -44,16 +44,15 @@ class Goal(NamedTuple):
     packs: list[str]
 
 
-def current_goal(store: Store) -> Goal | None:
+def current_goal(store: Store, cancel: threading.Event | None = None) -> Goal | None:
     """Return the last committed snapshot and its packs, or None while the catalog is still recording it."""
     catalog = store.catalog
+    catalog.chunks.load_all(cancel=cancel)
     with catalog.read() as tx:
         snapshot = last_snapshot(catalog)
-        if snapshot is None or tx.get(RECORDING):
+        if snapshot is None or tx.get(RECORDING) or tuple(catalog.chunks.parts.all()) != snapshot.parts:
             return None
-        return Goal(
-            snapshot, [key[1:].decode() for key in catalog.published.keys(records.PACK, records.VERSION)]
-        )
+        return Goal(snapshot, catalog.published.pack_names())
 
 
 def plan_sweep(
@@ -189,7 +188,7 @@ class Copier:
             try:
                 self._copy_pack(inspector, name, order[name][0] if name in order else None)
             except Damaged as error:
-                if self._store.catalog.published.get(records.pack_key(name.encode())) is None:
+                if self._store.catalog.published.pack(name) is None:
                     raise Superseded from None
                 failures.append(error.with_traceback(None))
 
@@ -205,7 +204,7 @@ class Copier:
         A chunk that is known to have no good copy anywhere does not hold the replica back.
         """
         assert self._present is not None
-        record = self._store.catalog.published.get(records.pack_key(name.encode()))
+        record = self._store.catalog.published.pack(name)
         chunks = packs.decode_record(name, record).chunks if record else ()
         needed = {chunk.hash for chunk in chunks if not chunk.bad or inspector.from_hot(chunk.hash)}
         fault = None

@@ -93,7 +93,7 @@ class Replicator:
         from ckptfs_lifecycle.replication.copier import Copier, Superseded, current_goal
 
         catalog, url, started = self._catalog, self._spec.url, time.time()
-        if (goal := current_goal(self._store)) is None:
+        if (goal := current_goal(self._store, self._cancel)) is None:
             return
         if now.snapshot != goal.snapshot.key and now.behind_since is None:
             _note(catalog, url, behind_since=goal.snapshot.time)

@@ -81,6 +81,8 @@ def prune(
     result, plans = Pruned(), []
     if policies:  # Even rules that were just given count by the volume's layouts.
         store.require_settings()
+    if measure:
+        store.catalog.chunks.load_all()
     with surveyed(store), Contents(store) as contents:
         everything = ranking.checkpoints(store.catalog.generations.under(top))
         if not everything and store.catalog.tree.resolve(top) is None:

@@ -38,6 +38,7 @@ from ckptfs_lifecycle.retention import rotated
 from ckptfs_lifecycle.retention.maintenance import maintain
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import ConfigWatcher, VolumeWatcher
+from ckptfs_lifecycle.session import index_loading
 from ckptfs_lifecycle.session.follower import Follower
 from ckptfs_lifecycle.session.node import node_of
 
@@ -96,6 +97,9 @@ class Mover:
             self._every(lambda: self._store.settings.lease_time / 3, self._renew)
             self._every(lambda: pace, self._sync_locally)
             self._as_leader(0, self._publish)
+            self._loops.repeat(
+                index_loading.IndexLoading(store, self.leads).step, delay=index_loading.DELAY_SECONDS
+            )
 
     def stop(self, *, drained: bool) -> None:
         self._node.stop(drained=drained)

@@ -6,12 +6,11 @@ from ckptfs.catalog.load import loader
 from ckptfs.catalog.state import CONFIRMED, VOLUME, WROTE
 from ckptfs.errors import Damaged
 from ckptfs.progress import Notify
-from ckptfs.repository import lineage, records
+from ckptfs.repository import lineage
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.disposal import HotFilePaths, set_aside_unknown
 from ckptfs.store.store import Store
-from ckptfs_accel import digest
 
 
 def adopt(
@@ -62,9 +61,7 @@ def _load(
 ) -> None:
     hot_paths, inventory = HotFilePaths(catalog), Inventory(catalog)
     versions = catalog.versions.among(hot_paths.versions)
-    contents = {
-        v.id: digest(records.encode_version(v, catalog.chunks.extents(v.id))) for v in versions if v.stored
-    }
+    contents = {v.id: catalog.chunks.digest(v.id, v.size) for v in versions if v.stored}
     deletable = {version.id for version in versions if version.durable and descends}
     trash = inventory.trash()
     if afresh:
@@ -72,8 +69,8 @@ def _load(
         inventory.add_trash(trash if descends else ())
     loader.load(catalog, snapshot, found, shared)
     # Two writers may have given one id to different content, so the records are compared.
-    loaded = ((version, catalog.published.get(records.version_key(version))) for version in contents)
-    kept = {version for version, record in loaded if record and digest(record) == contents[version]}
+    loaded = ((version, catalog.published.version(version)) for version in contents)
+    kept = {version for version, record in loaded if record and record.digest == contents[version]}
     only_copies = hot_paths.only_copies(lambda version: version in kept or version in deletable)
     leaving = []
     for file in hot_paths.files:

@@ -16,7 +16,7 @@ from ckptfs.repository import roles
 from ckptfs.repository.keys import PACKS
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
-from ckptfs.store.confirm import confirm_packs
+from ckptfs.store.confirm import confirm_packs, load_for_damage
 from ckptfs.store.remotes import RETRY_TIMEOUT, SHORT_RETRY_TIMEOUT, open_repository, primary
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
@@ -192,9 +192,12 @@ def catch_up(store: Store, repository: Repository, tell: Notify, *, repairing: b
         loader.make_root(catalog, os.geteuid(), os.getegid())
     elif not repairing or roles.replica_role(repository):
         require_not_older(store, repository)
+        if repository.url == store.remote_specs()[0].url and (key := loader.to_load_again(catalog)):
+            adopt(store, repository, *_fetch(store, repository, key), tell)
     fetch_settings(store, repository)
     if repository.url == store.remote_specs()[0].url:
         confirm_packs(store, repository)
+    load_for_damage(store)
 
 
 def require_not_older(store: Store, repository: Repository) -> None:

@@ -11,7 +11,7 @@ from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.model import join
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository.repository import Repository
-from ckptfs.store.confirm import confirm_packs
+from ckptfs.store.confirm import confirm_packs, load_for_damage
 from ckptfs.store.remotes import open_repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.hot_tier import prefetcher
@@ -29,6 +29,7 @@ class Follower:
         self._store = store
         self._catalog = store.catalog
         self._open = cache(partial(open_repository, store))
+        self._is_confirmed = True
         self._standby = Standby(store)
         self._prefetching: threading.Thread | None = None
 
@@ -36,7 +37,14 @@ class Follower:
         """Load the newest snapshot if there is a new one. The mover calls this every `follow_interval`."""
         repository, key = self._find_newer()
         if key:
-            self._load(repository, key)
+            self._is_confirmed = False
+            snapshot, found, shared = loader.fetch_changes(self._catalog, repository, key)
+            adopt(self._store, repository, snapshot, found, log.warning, shared)
+        if not self._is_confirmed:
+            confirm_packs(self._store, repository)
+            load_for_damage(self._store)
+            self._store.collect_garbage()
+            self._is_confirmed = True
         if self._catalog.get(ERROR):
             self._catalog.set(ERROR, None)
         if self._store.settings.prefetch and not (self._prefetching and self._prefetching.is_alive()):
@@ -53,12 +61,6 @@ class Follower:
             except (Unreachable, NoSuchRoot) as error:
                 errors.append(error)
         raise errors[0]
-
-    def _load(self, repository: Repository, key: str) -> None:
-        snapshot, found, shared = loader.fetch_changes(self._catalog, repository, key)
-        adopt(self._store, repository, snapshot, found, log.warning, shared)
-        confirm_packs(self._store, repository)
-        self._store.collect_garbage()
 
 
 class Standby:

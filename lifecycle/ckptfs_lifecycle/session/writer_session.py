@@ -87,7 +87,7 @@ class WriterSession:
         )
 
         def check_remote() -> None:
-            if attach.newer_snapshot(store, repository):
+            if attach.newer_snapshot(store, repository) or loader.to_load_again(store.catalog):
                 raise overtaken
             confirm_packs(store, repository, again=True)
 

@@ -5,7 +5,7 @@ Saves go on meanwhile. Each step leaves a state that the next gc can start from,
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,13 +19,14 @@ from ckptfs.catalog.state import ATTEMPTED, COLLECTED, DELETES_DENIED, RECORDING
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.model import show
 from ckptfs.remote import Denied, ObjectInfo
-from ckptfs.repository import keys, records
+from ckptfs.repository import keys
 from ckptfs.repository.chunks import MAX_CHAIN
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
 from ckptfs.text.units import HOUR
 from ckptfs_lifecycle.checkpoints.ranking import checkpoints
 from ckptfs_lifecycle.checkpoints.survey import survey, surveyed
+from ckptfs_lifecycle.publish.index import note_unused_lists
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.retention.gc import expiry, plan
 
@@ -33,6 +34,7 @@ UPLOAD_SECONDS = HOUR
 """While a packer runs, an unfinished upload counts as abandoned only once it is this old."""
 READER_SECONDS = HOUR
 """A pack that was rewritten stays this long, or for the grace time if less, for readers on other nodes."""
+CHUNKS_A_COMMIT = 200_000
 _COMMIT_ATTEMPTS = 4
 _DELETERS = 8
 
@@ -56,6 +58,8 @@ def collect(store: Store, publisher: Publisher, cancel: threading.Event | None =
     with store.catalog.lock(Lock.GC):
         fetch_settings(store, publisher.lease.repository)
         store.require_settings()
+        store.catalog.chunks.load_all(cancel=cancel)
+        Garbage(store.catalog).require_whole_index()
         return _Collector(store, publisher, cancel).run()
 
 
@@ -159,11 +163,23 @@ class _Collector:
     def _publish(self, *, compact: bool = False) -> None:
         self._publisher.publish(newest_first=True, compact=compact, cancel=self._cancel)
 
+    def _in_steps(self, packs: Sequence[PackUse]) -> Iterator[list[PackUse]]:
+        """Yield packs to change, and publish in between, since a commit has its records in memory."""
+        step, chunks = list[PackUse](), 0
+        for pack in packs:
+            if chunks >= CHUNKS_A_COMMIT:
+                yield step
+                self._publish()
+                step, chunks = [], 0
+            step.append(pack)
+            chunks += pack.chunks if pack.live else 0
+        yield step
+
     def _drop_dead(self, horizon: int) -> None:
         packs = [p for p in self._garbage.usage() if p.id < horizon and p.state in ("pending", "stored")]
         dying = [pack for pack in reversed(packs) if pack.live < pack.chunks]
         for _ in range(MAX_CHAIN):  # A base can go only after all the chunks that depend on it.
-            if not sum(map(self._garbage.drop_dead_chunks, dying)):
+            if not sum(sum(map(self._garbage.drop_dead_chunks, step)) for step in self._in_steps(dying)):
                 break
         for pack in packs:
             if not pack.live:
@@ -180,7 +196,8 @@ class _Collector:
             from ckptfs_lifecycle.retention.gc.repack import Repacker
 
             repacker = Repacker(self._store, self._lease)
-            repacker.repack(chosen)
+            for step in self._in_steps(chosen):
+                repacker.repack(step)
             due = time.time() + min(self._grace, READER_SECONDS) if self._grace else 0
             emptied = {pack for pack in chosen if self._garbage.condemn(pack.name, due)}
             self._result.rewritten_bytes = repacker.written
@@ -197,6 +214,7 @@ class _Collector:
         snapshot counts only if it is the last one attempted, which is never one of an earlier epoch.
         """
         catalog = self._catalog
+        note_unused_lists(catalog)
         self._publish()
         snapshot = last_snapshot(catalog)
         if snapshot and plan.wants_compacting(snapshot, self._garbage.record_bytes(), self._max_unused):
@@ -207,12 +225,13 @@ class _Collector:
                 if snapshot and snapshot.key == catalog.get(ATTEMPTED) and not catalog.get(RECORDING):
                     found = list(chain(*map(self._repository.objects, (keys.SNAPSHOTS, keys.SEGMENTS))))
                     self._require_newest(found)
-                    if {each.key for each in found}.issuperset(snapshot.metadata_keys()):
+                    if (listed := {each.key for each in found}).issuperset(snapshot.metadata_keys()):
                         for name in self._garbage.pack_names("condemned"):
-                            if catalog.published.get(records.pack_key(name.encode())) is None:
+                            if catalog.published.pack(name) is None:
                                 self._garbage.forget(name)
                         catalog.sync()
                         return snapshot.key, plan.old_metadata(found, snapshot, self._lease.epoch)
+                    catalog.chunks.parts.note_missing(listed)
             self._publish(compact=True)
         raise Unreachable(f"{self._repository.url} does not list the snapshots written to it, so gc stopped.")
 

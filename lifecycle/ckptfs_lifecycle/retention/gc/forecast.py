@@ -30,6 +30,7 @@ def is_worthwhile(store: Store) -> bool:
 def estimate(store: Store, repository: Repository) -> Collected:
     """Estimate what `collect` would do. This needs no lease, and changes nothing."""
     survey(store)
+    store.catalog.chunks.load_all()
     catalog, settings, now = store.catalog, store.settings, time.time()
     gone = expiry.expired(catalog, now, settings.grace)
     usage = Garbage(catalog).usage(expiry.versions_freed(catalog, gone))

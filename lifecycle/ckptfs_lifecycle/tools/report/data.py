@@ -84,6 +84,7 @@ def gather(store: Store, top: bytes) -> Report:
         history.last_drill(store),
     )
     saves = history.saves(store, top)
+    catalog.chunks.load_all()
     with catalog.read():
         generations, added = ranking.checkpoints(catalog.generations.under(top)), added_bytes(catalog)
         found = {g.id: _row(store, g, added) for g in generations}

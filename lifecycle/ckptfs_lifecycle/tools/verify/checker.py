@@ -46,6 +46,7 @@ def check(
     """Check the volume. Read `share` (0 to 1) of the data, and all that looks wrong or was so in `again`."""
     catalog, found, again = store.catalog, Findings(), again or Findings()
     names = versions_under(store, path)
+    catalog.chunks.load_all()
     versions = [each for each in catalog.versions.all() if each.id in names]
     suspects = {each.id for each in versions if each.damaged} | again.affected
     remotes, rotation = Remotes(store, found, tell), Rotation(store, path, share)

@@ -48,7 +48,7 @@ def _check_once(repository: Repository, volume: str, at_least: str | None) -> In
     wanted: dict[str, int] | None = None
     if key:
         faults, snapshot = _check_both(repository, key, repository.read_snapshot)
-        parts = [part for each in snapshot.segments for part in each.parts] if snapshot else []
+        parts = snapshot.part_keys() if snapshot else []
         problems, count = problems + faults, 2 + 2 * len(parts)
         wanted = {} if snapshot else None
         with ThreadPoolExecutor(4) as pool:
@@ -84,7 +84,7 @@ def _check_both(repository: Repository, key: str, read: Callable[..., T]) -> tup
 
 
 def _pack_sizes(repository: Repository, part: str) -> tuple[list[Problem], dict[str, int] | None]:
-    """Check a part of a segment, and return the size of each pack in it.
+    """Check a part of a segment or of the index, and return the size of each pack in it.
 
     A pack that it deletes has size 0.
     """

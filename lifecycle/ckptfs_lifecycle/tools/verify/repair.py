@@ -42,7 +42,10 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
             if (version := catalog.versions.find(number)) and version.stored and version.hot:
                 repair_hot(store, version, inspector)
     _store_again(store, publisher)
-    publisher.publish(compact=any(problem.kind == "metadata" for problem in found.problems))
+    if damaged := {problem.key for problem in found.problems if problem.kind == "metadata"}:
+        listed = {each.key for each in publisher.lease.repository.objects(keys.SEGMENTS)}
+        catalog.chunks.parts.note_missing(listed - damaged)
+    publisher.publish(compact=bool(damaged))
 
 
 def _repair_pack(
