@@ -14,7 +14,7 @@ COPY ckptfs ckptfs
 COPY lifecycle lifecycle
 COPY cli cli
 # An environment of its own, so that the training code keeps its versions of numpy and boto3.
-RUN python3 -m venv /opt/ckptfs && /opt/ckptfs/bin/pip install --no-cache-dir '.[postgres]'
+RUN python3 -m venv /opt/ckptfs && /opt/ckptfs/bin/pip install --no-cache-dir '.[azure,gcs,postgres]'
 
 FROM ${BASE}
 RUN apt-get update \

@@ -6,7 +6,13 @@ from support.postgres import postgres_server
 from support.proxy import fault_proxy
 from support.s3 import find_tool, forget_own_settings, s3_server
 
-pytest_plugins = ["support.strict", "support.mounts", "support.old_sqlite"]
+pytest_plugins = [
+    "support.strict",
+    "support.mounts",
+    "support.old_sqlite",
+    "support.clouds",
+    "support.other_s3",
+]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -44,6 +44,6 @@ def given_remote(url: str, tell: Callable[[str], None]) -> str:
     if not (_URL.match(text) or os.path.isabs(os.path.expanduser(text))):
         tell(
             f"The remote {text} is the directory {normal} on this machine. "
-            "For a bucket, start it with s3://; for a directory, give the full path."
+            "For a bucket, start it with s3://, gs:// or az://; for a directory, give the full path."
         )
     return normal

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptfs.config import editing
 from ckptfs.config.settings import Origin, Settings
-from ckptfs.config.volume import PLAIN, STORAGE, TABLES, overridden
+from ckptfs.config.volume import PLAIN, STORAGE, TABLES, overridden, storage_of
 from ckptfs.remote.spec import RemoteSpec
 from ckptfs.text.units import format_duration
 
@@ -33,8 +33,7 @@ def rows(settings: Settings, remotes: Sequence[RemoteSpec]) -> list[Row]:
         if name in TABLES:
             found += _of_table(origin, earlier)
         elif name in STORAGE:
-            own = "storage_class" if name == "storage_class" else "encryption"
-            used = any(name in r.scheme.options and not getattr(r, own) for r in remotes)
+            used = any(_applies(name, written, remote) for remote in remotes)
             found.append(Row(name, written, source, None, used))
         elif name != "remote":
             used = not earlier and not (source == "volume" and name in overridden(settings))
@@ -44,6 +43,12 @@ def rows(settings: Settings, remotes: Sequence[RemoteSpec]) -> list[Row]:
         default = getattr(Settings, name, None)
         found.append(Row(name, default and format_duration(default), "default"))
     return found
+
+
+def _applies(name: str, value: object, remote: RemoteSpec) -> bool:
+    """Say whether a value of `STORAGE` is for the remote's cloud, and the remote has none of its own."""
+    own = remote.storage_class if name == "storage_class" else remote.encryption or remote.kms_key
+    return not own and bool(getattr(storage_of({name: value}).for_scheme(remote.scheme.name), name))
 
 
 def _of_table(origin: Origin, earlier: Sequence[Origin]) -> Iterator[Row]:

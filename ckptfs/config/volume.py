@@ -13,8 +13,8 @@ from typing import Any
 from ckptfs.config.retention import Policy
 from ckptfs.config.settings import CustomLayout, Origin, Settings, parse_table
 from ckptfs.errors import UsageError
-from ckptfs.remote.base import Storage
 from ckptfs.remote.spec import RemoteSpec
+from ckptfs.remote.storage import Storage, scheme_of_key
 from ckptfs.text.units import parse_named, parse_text
 
 PLAIN = ("grace", "tier", "rpo", "rto")
@@ -44,15 +44,23 @@ def parse(table: Table) -> VolumeSettings:
     if unknown := [key for key in table if key not in KEYS]:
         raise UsageError(f"{unknown[0][:100]!r} is no setting that this ckptfs takes from a volume.")
     options: Table = {key: parse_named(key, _word, table[key]) for key in STORAGE if key in table}
-    checked = RemoteSpec("s3://any", **options)
+    storage = storage_of(options)
     values, origins = parse_table({k: v for k, v in table.items() if k not in STORAGE}, Path("/"), "volume")
     return VolumeSettings(
         {key: values[key] for key in PLAIN if key in values},
         values["retention"],
         values["layouts"],
-        Storage(checked.encryption, checked.kms_key, checked.storage_class),
+        storage,
         (*origins, *(Origin(key, value, "volume") for key, value in options.items())),
     )
+
+
+def storage_of(options: Table) -> Storage:
+    """Check the values of `STORAGE`, and return their normal spelling."""
+    keys = {name: value for name, value in options.items() if name != "storage_class"}
+    encrypted = RemoteSpec(f"{scheme_of_key(keys.get('kms_key'))}://any", **keys)
+    classed = RemoteSpec("s3://any", storage_class=options.get("storage_class"))  # S3 refuses the fewest.
+    return Storage(encrypted.encryption, encrypted.kms_key, classed.storage_class)
 
 
 def _word(value: object) -> str:
@@ -85,7 +93,8 @@ def from_stored(text: str, unreadable: str) -> VolumeSettings:
         return found
     doubt = (
         f"The volume's settings cannot be read. {unreadable} Until they can, nothing is pruned or freed, or "
-        "uploaded to S3. To go on with what `ckptfs config show` lists, run `ckptfs config set --force`."
+        "uploaded to S3 or GCS. To go on with what `ckptfs config show` lists, "
+        "run `ckptfs config set --force`."
     )
     return replace(found, storage=found.storage._replace(doubt=doubt))
 

@@ -7,8 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
+from ckptfs.remote.storage import Storage
 
 Buffer = bytes | bytearray | memoryview
+
+IMPORTING = threading.Lock()
+"""Held while a cloud's client is imported. The clients share packages with circular imports, which fail
+when two threads enter them by different modules, as those of two replicas would."""
 
 
 class Parts:
@@ -24,6 +29,9 @@ class Parts:
 
     def __len__(self) -> int:
         return self._size
+
+    def __iter__(self) -> Iterator[memoryview]:
+        return iter(self.views)
 
     def __bytes__(self) -> bytes:
         return b"".join(self.views)
@@ -95,16 +103,6 @@ class Remote(Protocol):
         """Remove an object. A missing key is fine."""
 
 
-class Storage(NamedTuple):
-    """How a volume wants the service to store its objects."""
-
-    encryption: str | None = None
-    kms_key: str | None = None
-    storage_class: str | None = None
-    doubt: str | None = None
-    """Why it may want something else, if its settings cannot be read."""
-
-
 @dataclass(frozen=True)
 class RemoteOptions:
     """A remote's URL and options, as a scheme sees them. Make a `RemoteSpec`, which checks them."""
@@ -124,10 +122,10 @@ class RemoteOptions:
 
     def storage_for(self, key: str) -> Storage:
         """Return how to store an object now. Raise Denied for data whose encryption is in doubt."""
-        volume = self.of_volume()
-        if volume.doubt and not self.encryption and key.startswith(("packs/", "meta/", "snapshots/")):
+        volume, own = self.of_volume().for_scheme(self.url.partition(":")[0]), self.encryption or self.kms_key
+        if volume.doubt and not own and key.startswith(("packs/", "meta/", "snapshots/")):
             raise Denied(volume.doubt)
-        encryption, kms_key = (self.encryption, self.kms_key) if self.encryption else volume[:2]
+        encryption, kms_key = (self.encryption, self.kms_key) if own else volume[:2]
         # Metadata is small and short-lived, and colder classes bill a minimum size and age.
         storage_class = (self.storage_class or volume.storage_class) if key.startswith("packs/") else None
         return Storage(None if encryption == "none" else encryption, kms_key, storage_class)

@@ -10,7 +10,8 @@ from ckptfs.remote.schemes import SCHEMES
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _MISTYPED_URL = re.compile("|".join(["[^/]*:", *(f"{name}//" for name in SCHEMES.keys() - {"file"})]), re.I)
-_FORMS = "Give " + " or ".join(scheme.example for scheme in SCHEMES.values())
+*_BUCKETS, _DIRECTORY = (scheme.example for scheme in SCHEMES.values())
+_FORMS = f"Give {', '.join(_BUCKETS)} or {_DIRECTORY}"
 
 
 @dataclass(frozen=True)

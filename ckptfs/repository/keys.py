@@ -1,7 +1,7 @@
 """The key of every object in a volume. No other module spells one.
 
-The exceptions are below this layer: remotes put their own unfinished uploads and probes under tmp/, and S3
-applies a storage class only under packs/.
+The exceptions are below this layer: remotes put their own unfinished uploads and probes under tmp/, and
+apply a storage class only under packs/.
 
 Numbers are padded with zeros, so that a listing gives epochs and snapshots in order.
 """

@@ -47,5 +47,5 @@ def require_current_policy(store: Store, *, always: bool = False) -> None:
 def require_known_encryption(store: Store) -> None:
     """Refuse to start writing if the primary would be sent nothing, so that no job runs without a backup."""
     spec = store.remote_specs()[0]
-    if "encryption" in spec.scheme.options and not spec.encryption:
+    if "kms_key" in spec.scheme.options and not (spec.encryption or spec.kms_key):
         store.require_settings()

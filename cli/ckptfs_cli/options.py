@@ -147,7 +147,7 @@ def with_target(**shown: str) -> Decorator:
                 "--store", metavar="DIR", envvar="CKPTFS_STORE", help="This node's store, on a local disk."
             ),
             click.option(
-                "--remote", metavar="URL", multiple=True, help="s3://bucket/prefix, or a directory."
+                "--remote", metavar="URL", multiple=True, help="An s3://, gs:// or az:// URL, or a directory."
             ),
             click.option("--config", metavar="FILE", help="Settings, in place of the store's config.toml."),
             *(_setting(name, shown.get(name)) for name in {**shown, **_SETTINGS}),

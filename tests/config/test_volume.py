@@ -10,7 +10,7 @@ from ckptfs.config.editing import Scope, with_values, without_keys
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import UsageError
 from ckptfs.remote import Denied, RemoteSpec
-from ckptfs.remote.base import Storage
+from ckptfs.remote.storage import Storage
 
 CARRIED = {
     "grace": "6h",

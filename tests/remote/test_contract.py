@@ -11,10 +11,28 @@ from ckptfs.errors import Damaged
 from ckptfs.remote import AlreadyExists, NotFound, RemoteSpec, open_remote, refuses_overwrites
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(
+    params=[
+        "directory",
+        "s3",
+        "gcs",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("azure", "seaweedfs", "garage")),
+    ]
+)
 def remote(request, tmp_path):
-    url = request.getfixturevalue("s3").url if request.param == "s3" else str(tmp_path / "remote")
+    url = (
+        str(tmp_path / "remote")
+        if request.param == "directory"
+        else request.getfixturevalue(request.param).url
+    )
     return open_remote(RemoteSpec(url), create=True)
+
+
+@pytest.fixture
+def fencing(remote, request):
+    if request.node.callspec.id == "garage":
+        assert not refuses_overwrites(remote)
+        pytest.skip("Garage ignores conditional writes, and the probe finds that out")
 
 
 def keys(remote, *args):
@@ -55,7 +73,7 @@ def test_a_missing_key(remote):
     assert keys(remote) == []
 
 
-def test_an_exclusive_put_accepts_only_its_own_bytes(remote):
+def test_an_exclusive_put_accepts_only_its_own_bytes(remote, fencing):
     remote.put("k", b"mine", exclusive=True)
     remote.put("k", memoryview(b"mine"), exclusive=True)
     for other in (b"your", b"", bytes(2 << 20)):
@@ -66,8 +84,8 @@ def test_an_exclusive_put_accepts_only_its_own_bytes(remote):
     assert keys(remote) == ["k"]
 
 
-def test_one_of_many_exclusive_puts_wins(remote, request):
-    if remote.url.startswith("s3:") and not request.getfixturevalue("s3").server.is_minio:
+def test_one_of_many_exclusive_puts_wins(remote, fencing, request):
+    if request.node.callspec.id == "s3" and not request.getfixturevalue("s3").server.is_minio:
         pytest.skip("moto's conditional PUT is not atomic")
 
     def wins(number):

@@ -303,12 +303,12 @@ def _made_up(fault):
         return 200, [], len(fault), fault
     status, code = fault if isinstance(fault, tuple) else (fault, _CODES.get(fault, "InternalError"))
     data = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
-    return status, [("Content-Type", "application/xml")], len(data), data
+    return status, [("Content-Type", "application/xml"), ("x-ms-error-code", code)], len(data), data
 
 
 @contextmanager
-def fault_proxy(bucket):
-    with Proxy(bucket) as proxy:
+def fault_proxy(bucket, kind=Proxy):
+    with kind(bucket) as proxy:
         thread = threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True)
         thread.start()
         try:

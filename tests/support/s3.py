@@ -29,13 +29,17 @@ def find_tool(name):
 
 def forget_own_settings():
     """Nothing of the developer's own may steer a test, least of all to a real bucket."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFS_", "PG"))]:
+    own = ("AWS_", "AZURE_", "CKPTFS_", "GOOGLE_", "PG", "STORAGE_EMULATOR_HOST")
+    for name in [name for name in os.environ if name.startswith(own)]:
         del os.environ[name]
     os.environ.update(
         AWS_EC2_METADATA_DISABLED="true",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",
         BOTO_CONFIG=os.devnull,
+        CLOUDSDK_CONFIG=os.devnull,
+        NO_GCE_CHECK="true",
     )
 
 

@@ -20,12 +20,12 @@ class Page(NamedTuple):
 class Lister:
     """Joins pages into a listing. `fetch` takes a prefix, a key to start after and a token.
 
-    The last two may be empty.
+    The last two may be empty. Without `skips`, the key to start after always is.
     """
 
-    def __init__(self, url: str, fetch: Callable[[str, str, str], Page]) -> None:
+    def __init__(self, url: str, fetch: Callable[[str, str, str], Page], *, skips: bool = True) -> None:
         self._url, self._fetch = url, fetch
-        self._skips = True
+        self._skips = skips
         self._sorts = True
 
     def list(self, prefix: str, start_after: str) -> Iterator[ObjectInfo]:

@@ -14,6 +14,11 @@ from ckptfs.remote.http.watch import watched
 T = TypeVar("T")
 
 
+def stall_timeout(retry_timeout: float) -> float:
+    """Return how long a connection may be silent."""
+    return min(max(retry_timeout, 5), 60)
+
+
 class Sender:
     def __init__(self, spec: RemoteOptions, timeout: float, cancel: threading.Event) -> None:
         self._timeout, self._may_hedge = timeout, not spec.bandwidth

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from urllib3.connection import HTTPConnection
 
+from ckptfs.remote.base import Stalled
 from ckptfs.remote.cancellation import POLL_SECONDS
 from ckptfs.remote.http import request_threads
 
@@ -38,6 +39,11 @@ _current: ContextVar["_Watch"] = ContextVar("watch")
 class TooSlow(TimeoutError):
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
+
+    def explained(self, what: str) -> Stalled:
+        stalled = Stalled(f"{what}: the server does not answer in time. Check the network and the endpoint.")
+        stalled.seconds = self.seconds
+        return stalled
 
 
 def watched(

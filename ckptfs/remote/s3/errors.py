@@ -13,7 +13,7 @@ from botocore.parsers import ResponseParserError
 from botocore.session import Session
 
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
-from ckptfs.remote.base import Denied, FixedCredentials, NoCredentials, Stalled, not_found
+from ckptfs.remote.base import Denied, FixedCredentials, NoCredentials, not_found
 from ckptfs.remote.http.watch import TooSlow
 
 
@@ -94,11 +94,7 @@ def explain(error: Exception, verb: str, where: str, *, fixed: bool, rotating: b
             # A file that is being rewritten in place is incomplete for a moment.
             return NoCredentials(str(found)) if rotating and type(found) is UsageError else found
         case TooSlow():
-            stalled = Stalled(
-                f"{what}: the server does not answer in time. Check the network and the endpoint."
-            )
-            stalled.seconds = error.seconds
-            return stalled
+            return error.explained(what)
         case boto.SSLError() if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return UsageError(f"{what}: the server's certificate is not trusted. Set AWS_CA_BUNDLE.")
         case boto.HTTPClientError() if "Invalid header value" in str(error):

@@ -3,7 +3,7 @@
 import threading
 from typing import TYPE_CHECKING
 
-from ckptfs.remote.base import RemoteOptions, Scheme
+from ckptfs.remote.base import IMPORTING, RemoteOptions, Scheme
 from ckptfs.remote.s3.options import check_options, normal_url
 
 if TYPE_CHECKING:
@@ -26,9 +26,11 @@ class S3Scheme(Scheme):
     def open(
         self, spec: RemoteOptions, *, retry_timeout: float, create: bool, cancel: threading.Event
     ) -> "S3Remote":
-        from ckptfs.remote.s3.remote import S3Remote
+        with IMPORTING:
+            from ckptfs.remote.http.sender import stall_timeout
+            from ckptfs.remote.s3.remote import S3Remote
 
-        return S3Remote(spec, timeout=min(max(retry_timeout, 5), 60), cancel=cancel)
+        return S3Remote(spec, timeout=stall_timeout(retry_timeout), cancel=cancel)
 
     def drop_old_versions(self, spec: RemoteOptions, prefix: str) -> None:
         self.open(spec, retry_timeout=20, create=False, cancel=threading.Event()).drop_versions(prefix)

@@ -13,6 +13,7 @@ from ckptfs.errors import CkptfsError, Damaged, Held, Unreachable, UsageError
 from ckptfs.progress import Notify
 from ckptfs.remote import AlreadyExists, RemoteSpec
 from ckptfs.remote.base import NoSuchRoot
+from ckptfs.remote.storage import Storage
 from ckptfs.repository import roles
 from ckptfs.repository.keys import settings_key
 from ckptfs.repository.settings import Revision, next_number
@@ -78,6 +79,9 @@ def change(store: Store, edit: Edit, tell: Notify, *, force: bool = False) -> bo
     else:
         raise Held(f"Other commands keep changing the settings in {repository.url}. Try again.")
     volume_settings.note(catalog, revision)
+    for name in _of_another_cloud(wanted.storage, first):
+        if table.get(name) != before.get(name):
+            tell(f"That {name} is not one of {first.scheme.title}, so it does not apply to {first.url}.")
     store.refresh_settings()
     if store.is_mounted and not catalog.get(MOUNT)["read_only"]:
         catalog.changes.make_due()  # The snapshot takes them to the replicas and the read-only mounts.
@@ -85,6 +89,11 @@ def change(store: Store, edit: Edit, tell: Notify, *, force: bool = False) -> bo
         for spec in replicas:
             _copy_to(store, spec, revision, tell)
     return True
+
+
+def _of_another_cloud(storage: Storage, spec: RemoteSpec) -> list[str]:
+    used = storage if spec.is_directory else storage.for_scheme(spec.scheme.name)
+    return [name for name in volume.STORAGE if getattr(used, name) != getattr(storage, name)]
 
 
 def _write(

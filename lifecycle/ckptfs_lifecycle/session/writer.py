@@ -54,7 +54,7 @@ def warn_of_inner_remotes(store: Store, tell: Notify) -> None:
         if Path(spec.url).is_relative_to(store.path):
             tell(
                 f"The remote {spec.url} is inside the store on this machine, and will not survive the node. "
-                "For a bucket, start it with s3://."
+                "For a bucket, start it with s3://, gs:// or az://."
             )
 
 

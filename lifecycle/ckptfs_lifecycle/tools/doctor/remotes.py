@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ckptfs.config.key_source import KeySource
 from ckptfs.errors import CkptfsError, Damaged, UsageError
-from ckptfs.remote import Remote, RemoteSpec, allows_deletes, open_remote, refuses_overwrites
+from ckptfs.remote import Denied, Remote, RemoteSpec, allows_deletes, open_remote, refuses_overwrites
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import roles, slots
 from ckptfs.repository.encryption import Locked, VolumeKey
@@ -156,6 +156,11 @@ def _try_writes(spec: RemoteSpec, cap: int | None) -> Iterator[Finding]:
 def _try_without_deletes(spec: RemoteSpec, remote: Remote, key: str) -> list[Finding]:
     """Try a remote that refuses deletes. Whatever is written stays, so this writes only a few bytes."""
     exclusive = refuses_overwrites(remote, key)
+    try:
+        remote.put(key, b"first")
+    except Denied:  # In Google Cloud Storage, replacing an object takes the right to delete it.
+        found = "Objects can be made, but not replaced, so a writer cannot renew its lease."
+        return [Finding("remote writes", "fail", found, "Allow these credentials to replace objects.")]
     found = "It can be written and read back, but not deleted from. Saves work, and gc frees nothing."
     remedy = "If that is meant, run `ckptfs gc` now and then with credentials that may delete."
     return [

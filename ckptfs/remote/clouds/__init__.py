@@ -1,0 +1,1 @@
+"""Remotes in Google Cloud Storage and Azure Blob Storage. schemes.py is the entry point."""
