@@ -1,6 +1,7 @@
 """The CPU back end, and the one decoder."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from blake3 import blake3
 
@@ -26,6 +27,10 @@ def digest(data: Buffer) -> bytes:
 
 
 def carry_out(job: Job, plan: Plan) -> Encoded:
+    if plan.grouped and plan.base:
+        if payload := _native.encode_grouped(job.data, job.dtype, plan.base):
+            return settle(job, plan, payload, _native.count_nans(job.data, job.dtype))
+        plan = replace(plan, grouped=False)  # The sample was not typical.
     if plan.has_planes:
         return settle(job, plan, *_native.encode(job.data, job.dtype, plan.method, plan.lead, plan.base))
     nans = _native.count_nans(job.data, job.dtype) if job.dtype.is_float else 0

@@ -11,7 +11,11 @@ DELTA_THRESHOLD = 0.85
 PAIR_THRESHOLD = 0.85
 """A true twin leaves about 0.6 of the standalone size, and a chance match more than all of it."""
 
+SPARSE_SHARE = 0.05
+"""A delta of 16-bit floats is grouped if no more than this share changed. With more, that is far slower."""
+
 GRID_THRESHOLD = 0.99
+GROUPED = _native.GRID + 1
 INCOMPRESSIBLE = 0.99
 ZSTD_THRESHOLD = 0.9  # of the planes' size; zstd is several times slower
 
@@ -22,15 +26,18 @@ class Plan:
     standalone: int  # estimated
     lead: int = 0  # bytes before the first whole element
     base: Buffer | None = None  # the keyframe's chunk for DELTA, the twin for PAIR, perhaps a grid for PLANES
+    grouped: bool = False  # a DELTA that lists its changes, and so has no planes
 
     @property
     def method(self) -> int:
-        """The codec as native code knows it, where planes with a grid have their own number."""
+        """The codec as native code knows it, where a grid and a grouped delta have their own numbers."""
+        if self.grouped:
+            return GROUPED
         return _native.GRID if self.codec == Codec.PLANES and self.base is not None else self.codec
 
     @property
     def has_planes(self) -> bool:
-        return self.codec >= Codec.PLANES
+        return self.codec >= Codec.PLANES and not self.grouped
 
 
 def plan_encoding(job: Job) -> Plan:
@@ -38,20 +45,14 @@ def plan_encoding(job: Job) -> Plan:
     if len(data) > MAX_CHUNK:
         raise AccelError(f"a chunk of {len(data)} bytes is over the limit of {MAX_CHUNK >> 20} MiB")
     alone = _plan_standalone(data, dtype)
-    references = (
-        (Codec.PAIR, job.twin if _can_pair(job) else None, PAIR_THRESHOLD),
-        (
-            Codec.DELTA,
-            job.base if job.base is not None and len(job.base) == len(data) else None,
-            DELTA_THRESHOLD,
-        ),
-    )
-    for codec, base, threshold in references:
-        if (
-            base is not None
-            and _native.estimate(data, dtype, codec, alone.lead, base) < threshold * alone.standalone
-        ):
-            return Plan(codec, alone.standalone, alone.lead, base)
+    if _can_pair(job) and (
+        _native.estimate(data, dtype, Codec.PAIR, 0, job.twin) < PAIR_THRESHOLD * alone.standalone
+    ):
+        return Plan(Codec.PAIR, alone.standalone, 0, job.twin)
+    if job.base is not None and len(job.base) == len(data):
+        size, delta = _plan_delta(data, dtype, job.base, alone)
+        if size < DELTA_THRESHOLD * alone.standalone:
+            return delta
     return alone
 
 
@@ -71,7 +72,27 @@ def delta_ratio(data: Buffer, base: Buffer, dtype: DType) -> float:
     if len(base) != len(data):
         return float("inf")
     alone = _plan_standalone(data, dtype)
-    return _native.estimate(data, dtype, Codec.DELTA, alone.lead, base) / max(alone.standalone, 1)
+    return _plan_delta(data, dtype, base, alone)[0] / max(alone.standalone, 1)
+
+
+def _plan_delta(data: Buffer, dtype: DType, base: Buffer, alone: Plan) -> tuple[int, Plan]:
+    """Return a delta's estimated size, and its plan."""
+    size, lead = 0, alone.lead
+    if dtype.is_guessed:  # Planes are much the same from any byte, but differences are not.
+        size, lead = min(
+            (_native.estimate(data, dtype, Codec.DELTA, at, base), at) for at in _leads(data, dtype)
+        )
+    if dtype.width == 2 and not lead:
+        grouped, changed = _native.estimate_grouped(data, dtype, base)
+        if changed <= SPARSE_SHARE:
+            return grouped, Plan(Codec.DELTA, alone.standalone, 0, base, grouped=True)
+    size = size or _native.estimate(data, dtype, Codec.DELTA, lead, base)
+    return size, Plan(Codec.DELTA, alone.standalone, lead, base)
+
+
+def _leads(data: Buffer, dtype: DType) -> range:
+    """A cut in a file with no known tensors can fall inside an element."""
+    return range(min(dtype.width, len(data) + 1) if dtype.is_guessed else 1)
 
 
 def _can_pair(job: Job) -> bool:
@@ -81,8 +102,7 @@ def _can_pair(job: Job) -> bool:
 
 def _plan_standalone(data: Buffer, dtype: DType) -> Plan:
     size = len(data)
-    # A content-defined cut can fall inside an element.
-    leads = range(min(dtype.width, size + 1) if dtype.is_guessed else 1)
+    leads = _leads(data, dtype)
     planes, lead = min((_native.estimate(data, dtype, Codec.PLANES, lead, None), lead) for lead in leads)
     if not dtype.is_float and not _native.is_zero(data):
         packed = zstd.estimate(data)

@@ -11,7 +11,7 @@ from ckptfs.catalog.db import Database
 from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.catalog.transaction import Transaction
 from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Copy, Extent, Place, Savings
-from ckptfs.repository.codecs import CODECS, may_use_base
+from ckptfs.repository.codecs import CODECS, DELTAS, may_use_base
 from ckptfs.repository.packs import PackRecord, encode_record
 from ckptfs.repository.records import Head, digest_of
 from ckptfs_accel import Codec
@@ -200,7 +200,7 @@ class ChunkIndex:
             tx.insert(
                 f"INSERT INTO chunks ({columns}) VALUES {{}}", [(pack, *chunk, *maker) for chunk in new]
             )
-            keyframes = {chunk.base for chunk in new if chunk.codec == Codec.DELTA}
+            keyframes = {chunk.base for chunk in new if chunk.codec in DELTAS}
             tx.run_among("UPDATE chunks SET serving = 1 WHERE hash IN ({}) AND serving + 0 = 0", keyframes)
             for each in changed:
                 tx.changed("pack", each.encode())

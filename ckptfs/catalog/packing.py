@@ -7,7 +7,7 @@ from ckptfs.catalog.events import Topic
 from ckptfs.catalog.lazy_index import LazyIndex
 from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.repository.chunks import Chunk, Extent
-from ckptfs_accel import Codec
+from ckptfs.repository.codecs import DELTAS
 
 ANYONES_KEYFRAMES = 32
 _KEYFRAMES = "SELECT hash, sketch, born, slot, pack, bad FROM chunks"
@@ -52,9 +52,9 @@ class PackingIndex(LazyIndex):
     def dependants(self, keyframes: Collection[bytes]) -> dict[bytes, list[int]]:
         """Return the stored length of each delta against each of these keyframes."""
         found: dict[bytes, list[int]] = {keyframe: [] for keyframe in keyframes}
-        query = "SELECT base, length FROM chunks WHERE codec + 0 = ? AND base IN ({})"
+        query = "SELECT base, length FROM chunks WHERE codec + 0 IN (?, ?) AND base IN ({})"
         with self.db.read() as tx:
-            for keyframe, length in tx.rows_among(query, found, int(Codec.DELTA)):
+            for keyframe, length in tx.rows_among(query, found, *map(int, DELTAS)):
                 found[keyframe].append(length)
         return found
 

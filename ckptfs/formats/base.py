@@ -22,6 +22,12 @@ class Tensor(NamedTuple):
     dtype: DType
     offset: int
     size: int
+    unpacked: int = 0
+    """If its bytes are zstd frames, the size of what they hold."""
+
+    @property
+    def content(self) -> int:
+        return self.unpacked or self.size
 
 
 class Unreadable(Exception):
@@ -63,6 +69,10 @@ class Source(NamedTuple):
 
     read: ReadAt
     size: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "Source":
+        return cls(lambda offset, length: data[offset : offset + length], len(data))
 
     def take(self, offset: int, length: int) -> bytes:
         """Return exactly this range."""

@@ -25,11 +25,26 @@ def find_tensors(read: ReadAt, size: int) -> list[Tensor]:
     with suppress(Unreadable), contained():
         head = source.head(_HEAD)
         if head.startswith(zips.MAGIC):
-            return _tidy(_zip_tensors(source))
+            return tidy(_zip_tensors(source))
         if head.startswith(arrays.NPY_MAGIC):
-            return _tidy([arrays.npy_tensor(source, name="array")])
+            return tidy([arrays.npy_tensor(source, name="array")])
+        if head.startswith(_PICKLE_STARTS) and torch_files.LEGACY_MAGIC in head:
+            return tidy(torch_files.legacy_tensors(source))
         if safetensors.matches(head):
-            return _tidy(safetensors.tensors(source))
+            return tidy(safetensors.tensors(source))
+    return []
+
+
+def plain_members(read: ReadAt, size: int, least: int) -> list[Tensor]:
+    """Return a zip's uncompressed members of `least` bytes or more, such as a .keras file's HDF5."""
+    source = Source(read, size).rationed()
+    with suppress(Unreadable), contained():
+        if source.head(len(zips.MAGIC)) == zips.MAGIC:
+            return tidy(
+                Tensor(name, DType.BYTES, zips.data_offset(source, member), member.size)
+                for name, member in zips.only_archive(source).members.items()
+                if member.plain and member.size >= least
+            )
     return []
 
 
@@ -98,11 +113,13 @@ def _archive_tensors(source: Source, archive: zips.Archive) -> list[Tensor]:
     return list(torch_files.zip_tensors(source, opened) if opened else arrays.npz_tensors(source, archive))
 
 
-def _tidy(found: Iterable[Tensor]) -> list[Tensor]:
+def tidy(found: Iterable[Tensor]) -> list[Tensor]:
+    """Sort a reader's tensors, give each a name of its own, and refuse them if they overlap."""
     tensors: list[Tensor] = []
     uses: Counter[str] = Counter()
     end = 0
-    for name, dtype, offset, size in sorted((one for one in found if one.size), key=lambda one: one.offset):
+    for tensor in sorted((one for one in found if one.size), key=lambda one: one.offset):
+        name, dtype, offset, size, _ = tensor
         if offset < end or len(tensors) >= MAX_ENTRIES:
             raise Unreadable("its tensors overlap or are too many")
         end = offset + size
@@ -110,7 +127,9 @@ def _tidy(found: Iterable[Tensor]) -> list[Tensor]:
         name = name.encode(errors="replace").decode().replace("\0", "?").replace("#", "?")
         uses[name] += 1
         name += f"#{uses[name]}" if uses[name] > 1 else ""
-        tensors.append(Tensor(name, DType.BYTES if size % dtype.width else dtype, offset, size))
+        tensors.append(
+            tensor._replace(name=name, dtype=DType.BYTES if tensor.content % dtype.width else dtype)
+        )
     return tensors
 
 

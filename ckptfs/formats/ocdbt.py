@@ -1,10 +1,12 @@
-"""Which files a TensorStore OCDBT database, as Orbax writes, needs for its newest version.
+"""Which files a TensorStore OCDBT database, as Orbax writes, needs for its newest version, and why.
 
-The data files have random names, so only its B-tree can tell that one is missing. The format is at
-https://google.github.io/tensorstore/kvstore/ocdbt/index.html; each table is stored column by column.
+The data files have random names, so only its B-tree can tell what is in one, or that one is missing.
+The format is at https://google.github.io/tensorstore/kvstore/ocdbt/index.html.
+Each table is stored column by column.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import zstandard
@@ -29,6 +31,14 @@ class _Range(NamedTuple):
     file: _File
     offset: int
     length: int
+
+
+class Value(NamedTuple):
+    path: str
+    offset: int
+    length: int
+    inline: bytes | None
+    """A small value is inside a node, which is in that file."""
 
 
 class _Cursor:
@@ -76,6 +86,14 @@ class _Cursor:
             found.append(_File(base + text, base + text[:base_length]))
         return found
 
+    def keys(self, prefix: bytes, shared: list[int], lengths: list[int]) -> list[bytes]:
+        found, key = [], b""
+        for keep, more in zip(shared, lengths, strict=False):
+            key = key[:keep] + self.take(more)
+            self._spend((len(prefix) + len(key)) // 8)
+            found.append(prefix + key)
+        return found
+
     def ranges(self, files: list[_File], count: int, lengths: list[int] | None = None) -> list[_Range]:
         ids, offsets = self.column(count), self.column(count)
         if any(one >= len(files) for one in ids):
@@ -86,23 +104,49 @@ class _Cursor:
 @contained()
 def needed_sizes(open_file: Callable[[str], Source]) -> dict[str, int]:
     """Return the least size of each file that holds values. `open_file` takes a path in the database."""
+    sizes: dict[str, int] = {}
+    for _, value in _walk(open_file, named=False):
+        sizes[value.path] = max(sizes.get(value.path, 0), value.offset + value.length)
+        if len(sizes) > MAX_ENTRIES:
+            raise Unreadable("its tree is too large")
+    return sizes
+
+
+@contained()
+def values(open_file: Callable[[str], Source]) -> list[tuple[str, Value]]:
+    """Return every key, with where its value is."""
+    found = list(islice(_walk(open_file, named=True), MAX_ENTRIES + 1))
+    if len(found) > MAX_ENTRIES:
+        raise Unreadable("its tree is too large")
+    return found
+
+
+def _walk(open_file: Callable[[str], Source], *, named: bool) -> Iterator[tuple[str, Value]]:
+    """Unless `named`, the keys are empty and inline values are left out."""
     open_file = callers_errors()(open_file)
     manifest = open_file(MANIFEST)
     node = _Cursor(_body(manifest.take(0, manifest.size), _MANIFEST_MAGIC), _MAX_CELLS)
-    pending = _root(node)
-    sizes: dict[str, int] = {}
+    pending = [(b"", root) for root in _root(node)]
     budget = 4 * MAX_INDEX
     while pending:
-        file, offset, length = pending.pop()
+        prefix, (file, offset, length) = pending.pop()
         node = _Cursor(_body(open_file(file.path).take(offset, length), _NODE_MAGIC), node.cells)
         budget -= len(node.data) + 4096  # also ends a cycle
-        if budget < 0 or len(pending) + len(sizes) > MAX_ENTRIES:
+        if budget < 0 or len(pending) > MAX_ENTRIES:
             raise Unreadable("its tree is too large")
-        children, values = _entries(node, file.base)
-        pending += children
-        for value in values:
-            sizes[value.file.path] = max(sizes.get(value.file.path, 0), value.offset + value.length)
-    return sizes
+        height, files, count = node.take(1)[0], node.files(file.base), node.number()
+        shared, lengths = [0, *node.column(count - 1)], node.column(count)
+        common = node.column(count) if height else []  # how much of a key all those below it begin with
+        if named:
+            keys = node.keys(prefix, shared, lengths)
+        else:
+            node.take(sum(lengths))
+            keys = [b""] * count
+        if height:
+            prefixes = (key[: len(prefix) + more] for key, more in zip(keys, common, strict=True))
+            pending += zip(prefixes, node.ranges(files, count), strict=True)
+        else:
+            yield from _leaf(node, file, files, keys, named)
 
 
 def _body(data: bytes, magic: bytes) -> bytes:
@@ -142,17 +186,15 @@ def _root(manifest: _Cursor) -> list[_Range]:
     return [root for root in manifest.ranges(files, count)[-1:] if root.length not in (0, _NO_ROOT)]
 
 
-def _entries(node: _Cursor, base: str) -> tuple[list[_Range], list[_Range]]:
-    """Return a node's children and the values that it keeps in other places."""
-    height = node.take(1)[0]
-    files = node.files(base)
-    count = node.number()
-    node.column(count - 1)  # lengths of shared key prefixes
-    key_bytes = sum(node.column(count))
-    if height:
-        node.column(count)  # lengths of the subtrees' common prefixes
-    node.take(key_bytes)
-    if height:
-        return node.ranges(files, count), []
-    lengths = [length for length, apart in zip(node.column(count), node.take(count), strict=True) if apart]
-    return [], node.ranges(files, len(lengths), lengths)
+def _leaf(
+    node: _Cursor, own: _File, files: list[_File], keys: list[bytes], inline: bool
+) -> Iterator[tuple[str, Value]]:
+    entries = list(zip(keys, node.column(len(keys)), node.take(len(keys)), strict=True))
+    lengths = [length for _, length, apart in entries if apart]
+    places = iter(node.ranges(files, len(lengths), lengths))
+    for key, length, apart in entries:
+        if apart:
+            place = next(places)
+            yield key.decode(errors="replace"), Value(place.file.path, place.offset, length, None)
+        elif inline:
+            yield key.decode(errors="replace"), Value(own.path, 0, length, node.take(length))

@@ -142,14 +142,38 @@ def _children(path: str, value: object) -> Iterator[tuple[str, object]]:
 
 
 def check_legacy(source: Source) -> None:
-    """Check the length of a legacy file: five pickles, then each storage after its 8-byte length."""
-    end = 0
-    storages: dict[str, Storage] = {}
+    _open_legacy(source)
+
+
+def _open_legacy(source: Source) -> tuple[list[pickles.Pickle], dict[str, Storage]]:
+    """Read a legacy file's five pickles, and check that it has each storage, after its 8-byte length."""
+    found: list[pickles.Pickle] = []
     for _ in range(5):
-        _, persistent, end = pickles.walk(source, end)
-        storages |= {storage.key: storage for storage in map(storage_of, persistent) if storage}
-    widths = ((storage, _STORAGES.get(storage.kind, DType.I8).width) for storage in storages.values())
-    source.require(end + sum(8 + storage.elements * width for storage, width in widths))
+        found.append(pickles.walk(source, found[-1].end if found else 0))
+    references = (reference for pickle in found for reference in pickle.persistent)
+    storages = {storage.key: storage for storage in map(storage_of, references) if storage}
+    source.require(found[-1].end + sum(8 + _bytes_of(storage) for storage in storages.values()))
+    return found, storages
+
+
+def _bytes_of(storage: Storage) -> int:
+    return storage.elements * _STORAGES.get(storage.kind, DType.I8).width
+
+
+def legacy_tensors(source: Source) -> Iterator[Tensor]:
+    """Yield each storage once, as `zip_tensors` does. The last pickle lists them in the file's order."""
+    (*_, saved, order), storages = _open_legacy(source)
+    if not isinstance(order.value, list):
+        raise Unreadable("it does not list its storages")
+    offsets, end = {}, order.end
+    for storage in map(storages.__getitem__, order.value):
+        if int.from_bytes(source.take(end, 8), "little") != storage.elements or storage.key in offsets:
+            raise Unreadable("a storage is not of the size that its pickle says")
+        offsets[storage.key], end = end + 8, end + 8 + _bytes_of(storage)
+    source.require(end)
+    for name, storage, dtype in _named_storages(saved.value):
+        if offset := offsets.pop(storage.key, None):
+            yield Tensor(name, dtype, offset, _bytes_of(storages[storage.key]))
 
 
 @contained()

@@ -15,7 +15,7 @@ from ckptfs.errors import Damaged, UsageError
 from ckptfs.repository import schema
 
 FORMAT = 2
-WRITTEN = frozenset({"index", "settings", "verdicts"})
+WRITTEN = frozenset({"containers", "index", "settings", "verdicts"})
 """The features that this ckptfs uses in every volume that it writes to."""
 ENCRYPTION = "encryption"
 KNOWN = WRITTEN | {ENCRYPTION}

@@ -13,6 +13,8 @@ INTEGERS = {DType.BYTES, DType.I8, DType.I16, DType.I32, DType.I64}
 
 def decode(codec, payload, size, base):
     stream = io.BytesIO(payload)
+    if codec == Codec.DELTA and payload[0] & 0x40:
+        return read_grouped(stream, base)
     first, lead = stream.read(2)
     dtype = DType(first & 0x7F)
     count, tail = divmod(size - lead, dtype.width)
@@ -37,6 +39,35 @@ def decode(codec, payload, size, base):
         b = np.frombuffer(bytes(base)[lead : size - tail], unsigned)
         elements = b + unzigzag(r) if dtype in INTEGERS else ordered(ordered(b) + unzigzag(r))
     return before + elements.astype(unsigned).tobytes() + after
+
+
+def read_grouped(stream, base):
+    shift = 10 if stream.read(1)[0] & 0x3F == DType.F16 else 7
+    elements = np.frombuffer(base, "<u2").copy()
+    for first in range(0, len(elements), 1 << 19):
+        segment = elements[first : first + (1 << 19)]
+        groups = segment >> shift & 15
+        for group in range(16):
+            members, rank = np.flatnonzero(groups == group), -1
+            for gap, step, flipped in read_changes(stream):
+                rank += gap + 1
+                old = int(segment[members[rank]])
+                segment[members[rank]] = (old & 0x7FFF) + step | (old ^ flipped << 15) & 0x8000
+    assert not stream.read()
+    return elements.tobytes()
+
+
+def read_changes(stream):
+    while count := int.from_bytes(stream.read(2), "little"):
+        bits, at = stream.read(int.from_bytes(stream.read(4), "little")), 0
+        for gap_length, symbol in zip(*(read_plane(stream, count).tolist() for _ in range(2)), strict=True):
+            word, low = int.from_bytes(bits[at // 8 :][:6], "little") >> at % 8, max(gap_length - 1, 0)
+            flipped, length = divmod(symbol, 16)
+            size, negative = divmod(1 << length | (word >> low) % (1 << length), 2)
+            yield (1 << gap_length >> 1) + word % (1 << low), -size if negative else size, flipped
+            at += low + length
+        if count < 16384:
+            return
 
 
 def unzigzag(z):

@@ -70,7 +70,7 @@ def test_a_master_and_its_copy_share_a_key(n):
 
 def test_some_chunks_can_have_no_twin():
     for args in [
-        (bytes(128), DType.F16),
+        (bytes(128), DType.I16),
         (b"", DType.F32),
         (bytes(7), DType.F32),
         (bytes(8), DType.F32, 400),

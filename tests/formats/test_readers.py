@@ -82,6 +82,14 @@ def samples():
     }
 
 
+def test_a_legacy_file_has_the_tensors_of_a_zip():
+    flat = torch.arange(10.0)
+    state = {str(dtype): torch.arange(24.0).to(dtype) for dtype in DTYPES}
+    state |= {"views": [flat[:4], flat[4:]], "empty": torch.ones(0), "module": torch.nn.Linear(3, 2)}
+    found = contents(torch_bytes(state, _use_new_zipfile_serialization=False))
+    assert found == contents(torch_bytes(state)) and len(found) == len(DTYPES) + 3
+
+
 @pytest.mark.parametrize("save", [torch_bytes, safetensors.torch.save])
 def test_every_dtype(save):
     tensors = {str(dtype): torch.arange(24.0).to(dtype) for dtype in DTYPES}

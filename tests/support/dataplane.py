@@ -41,7 +41,7 @@ def safetensors(**tensors):
     header, position = {}, 0
     for name, tensor in tensors.items():
         offsets = [position, position := position + tensor.nbytes]
-        dtype = {"float32": "F32", "uint16": "BF16"}[tensor.dtype.name]
+        dtype = {"float32": "F32", "uint16": "BF16", "float16": "F16"}[tensor.dtype.name]
         header[name] = {"dtype": dtype, "shape": [len(tensor)], "data_offsets": offsets}
     text = json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + b"".join(tensor.tobytes() for tensor in tensors.values())

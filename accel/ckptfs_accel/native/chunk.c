@@ -9,7 +9,7 @@ enum { PREDICTED_AT = 4 * BLOCK, PLANE_SCRATCH_AT = MAX_WIDTH * BLOCK, GRID_AT =
 static size_t factor_count(const Chunk *c, size_t period) { return grid_groups(chunk_elements(c)) + period; }
 
 static bool grid_fits(const Chunk *c, size_t period) {
-    return (c->dtype == F32 || c->dtype == BF16) && !c->lead && chunk_elements(c) <= MAX_GRID && period >= 1 &&
+    return takes_grid(c->dtype) && !c->lead && chunk_elements(c) <= MAX_GRID && period >= 1 &&
            period <= MAX_PERIOD;
 }
 
@@ -135,6 +135,10 @@ size_t chunk_encode(const Kernels *k, const Chunk *c, const u8 *data, const Prep
 const char *chunk_decode(const Kernels *k, Chunk c, Input in, u8 *scratch, u8 *out) {
     const u8 *header = take(&in, HEADER);
     if (!header) return "it is cut short";
+    if (c.codec == DELTA && header[0] & IS_GROUPED) {
+        c.dtype = header[0] & ~IS_GROUPED;
+        return grouped_decode(k, &c, (Input){header + 1, in.end}, scratch, out);
+    }
     c.dtype = header[0] & ~HAS_GRID;
     c.lead = header[1];
     const char *fault = c.codec == GRID ? "its codec is unknown" : chunk_fault(&c);

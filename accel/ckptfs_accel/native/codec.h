@@ -48,7 +48,20 @@ typedef struct {
     const u8 *rows, *columns;
 } Grid;
 
-/* kernels.c: the inner loops, compiled once for each instruction set. Counts are at most BLOCK. */
+enum { GROUP_BITS = 4, BATCH = 1 << 14 };
+
+/* Of 64 elements in a grouped delta: each bit of their groups' numbers, and which have changed. */
+typedef struct {
+    u64 group[GROUP_BITS], changed;
+} Marks;
+
+/* How far a pass over one group has got: the word of marks, and the group's members before that word. */
+typedef struct {
+    u32 group, before;
+    size_t word;
+} Walk;
+
+/* kernels.c: the inner loops, compiled once for each instruction set. A plane has at most BLOCK bytes. */
 typedef struct {
     const char *name;
     bool (*supported)(void);
@@ -63,6 +76,9 @@ typedef struct {
     void (*compare_lags)(int dtype, const u8 *data, size_t step, size_t lags, u32 *mismatch);
     void (*sum_grid)(int dtype, const u8 *data, size_t groups, size_t period, int *means, int *column_sums);
     void (*predict)(int dtype, const Grid *grid, size_t first, size_t n, u8 *base);
+    void (*mark_groups)(const u8 *data, const u8 *base, size_t n, int shift, Marks *marks);
+    size_t (*list_changes)(const Marks *marks, size_t words, Walk *walk, u32 *places, u32 *ranks);
+    bool (*place_changes)(const Marks *marks, size_t words, Walk *walk, size_t count, u32 *ranks);
 } Kernels;
 
 extern const Kernels KERNELS[]; /* slowest first; ends with a null name */
@@ -82,6 +98,7 @@ u8 *plane_encode(const Kernels *k, const u8 *plane, size_t n, const u32 *counts,
 const u8 *plane_decode(const Kernels *k, Input *in, size_t n, u8 *scratch, u8 *out);
 
 /* grid.c. Fitting needs data that suits, CHUNK_SCRATCH bytes of scratch and GRID_BOUND for the result. */
+INLINE bool takes_grid(int dtype) { return dtype == F32 || dtype == BF16 || dtype == WORD32 || dtype == WORD16; }
 bool grid_suits(int dtype, const u8 *data, size_t size);
 size_t grid_fit(const Kernels *k, int dtype, const u8 *data, size_t size, u8 *scratch, u8 *grid);
 
@@ -111,6 +128,19 @@ size_t chunk_encode(const Kernels *k, const Chunk *c, const u8 *data, const Prep
                     u8 *out, size_t *nans);
 /* Takes dtype and lead from the payload. Returns NULL, or what is wrong. */
 const char *chunk_decode(const Kernels *k, Chunk c, Input in, u8 *scratch, u8 *out);
+
+/* grouped.c. The data must suit, and the base be of its size. Scratch is CHUNK_SCRATCH bytes. */
+enum { IS_GROUPED = 0x40 /* in a delta's first byte */ };
+bool grouped_suits(int dtype, size_t size);
+size_t grouped_bound(size_t size);
+size_t grouped_estimate(int dtype, const u8 *data, const u8 *base, size_t size, double *changed);
+/* Returns 0 if the result would be no shorter than the data. */
+size_t grouped_encode(const Kernels *k, int dtype, const u8 *data, const u8 *base, size_t size, u8 *scratch, u8 *out);
+const char *grouped_decode(const Kernels *k, const Chunk *c, Input in, u8 *scratch, u8 *out);
+
+/* precision.c. Narrowing to F16 or BF16 rounds to nearest, and ties to even. */
+void narrow(int dtype, const u8 *masters, size_t n, u8 *out);
+void widen_f16(const u8 *halves, size_t n, u8 *out);
 
 /* scan.c */
 void scan_init(void);

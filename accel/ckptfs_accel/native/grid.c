@@ -48,7 +48,7 @@ static u8 to_factor(int offset) {
 
 bool grid_suits(int dtype, const u8 *data, size_t size) {
     size_t n = size / dtype_width(dtype);
-    return (dtype == F32 || dtype == BF16) && n >= MIN_ELEMENTS && n <= MAX_GRID &&
+    return takes_grid(dtype) && n >= MIN_ELEMENTS && n <= MAX_GRID &&
            looks_non_negative(data, dtype_width(dtype), n);
 }
 

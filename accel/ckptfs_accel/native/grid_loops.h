@@ -23,7 +23,7 @@ INLINE void compare_lags_of(size_t width, const u8 *data, size_t step, size_t la
 
 /* mismatch[lag] says how unlike its start the data is, lag * step elements on. */
 INLINE void compare_lags(int dtype, const u8 *data, size_t step, size_t lags, u32 *mismatch) {
-    if (dtype == F32) compare_lags_of(4, data, step, lags, mismatch);
+    if (dtype_width(dtype) == 4) compare_lags_of(4, data, step, lags, mismatch);
     else compare_lags_of(2, data, step, lags, mismatch);
 }
 
@@ -41,12 +41,12 @@ INLINE void sum_grid_of(size_t width, const u8 *restrict data, size_t groups, si
 
 /* Each group's mean, and each column's sum without those. Sums run over the period by up to GROUP columns. */
 INLINE void sum_grid(int dtype, const u8 *data, size_t groups, size_t period, int *means, int *column_sums) {
-    if (dtype == F32) sum_grid_of(4, data, groups, period, means, column_sums);
+    if (dtype_width(dtype) == 4) sum_grid_of(4, data, groups, period, means, column_sums);
     else sum_grid_of(2, data, groups, period, means, column_sums);
 }
 
 INLINE void predict_run(int dtype, u16 level, u8 row, const u8 *restrict columns, size_t n, u8 *restrict base) {
-    if (dtype == F32)
+    if (dtype_width(dtype) == 4)
         for (size_t i = 0; i < n; i++) store_u32(base + 4 * i, (u32)grid_prediction(level, row, columns[i]) << 16);
     else
         for (size_t i = 0; i < n; i++) store_u16(base + 2 * i, grid_prediction(level, row, columns[i]));

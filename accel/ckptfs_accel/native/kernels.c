@@ -2,6 +2,8 @@
 #include "grid_loops.h"
 #include "loops.h"
 
+#include "grouped_loops.h"
+
 #define DEFINE(NAME, TARGET, SUPPORTED)                                                                       \
     static bool NAME##_supported(void) { return SUPPORTED; }                                                  \
     TARGET static u32 NAME##_split(int dtype, int map, const u8 *data, const u8 *base, size_t n, u8 *planes) { \
@@ -31,6 +33,17 @@
     TARGET static void NAME##_predict(int dtype, const Grid *grid, size_t first, size_t n, u8 *base) {        \
         predict(dtype, grid, first, n, base);                                                                 \
     }                                                                                                         \
+    TARGET static void NAME##_mark_groups(const u8 *data, const u8 *base, size_t n, int shift, Marks *marks) {\
+        mark_groups(data, base, n, shift, marks);                                                             \
+    }                                                                                                         \
+    TARGET static size_t NAME##_list_changes(const Marks *marks, size_t words, Walk *walk, u32 *places,       \
+                                             u32 *ranks) {                                                    \
+        return list_changes(marks, words, walk, places, ranks);                                               \
+    }                                                                                                         \
+    TARGET static bool NAME##_place_changes(const Marks *marks, size_t words, Walk *walk, size_t count,       \
+                                            u32 *ranks) {                                                     \
+        return place_changes(marks, words, walk, count, ranks);                                               \
+    }                                                                                                         \
     TARGET static size_t NAME##_count_bits(const u8 *mask, size_t size) { return count_bits(mask, size); }    \
     TARGET static void NAME##_expand(const u8 *mask, const u8 *others, u8 common, size_t n, u8 *plane) {      \
         expand(mask, others, common, n, plane);                                                               \
@@ -38,7 +51,8 @@
 
 #define ENTRY(NAME)                                                                                           \
     {#NAME, NAME##_supported, NAME##_split, NAME##_merge, NAME##_write_lane, NAME##_read_lanes,               \
-     NAME##_compact, NAME##_count_bits, NAME##_expand, NAME##_compare_lags, NAME##_sum_grid, NAME##_predict}
+     NAME##_compact, NAME##_count_bits, NAME##_expand, NAME##_compare_lags, NAME##_sum_grid, NAME##_predict,  \
+     NAME##_mark_groups, NAME##_list_changes, NAME##_place_changes}
 
 DEFINE(baseline, , true) /* SSE2 on x86-64, Neon on Arm */
 

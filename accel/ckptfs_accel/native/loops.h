@@ -155,6 +155,18 @@ INLINE u64 differing(const u8 *bytes, u8 common) {
     return mask;
 }
 
+/* Bit i is that bit of byte i of 64. */
+INLINE u64 bit_of_each(const u8 *bytes, int bit) {
+    u64 mask = 0;
+#ifdef __SSE2__
+    for (size_t j = 0; j < 64; j += 16)
+        mask |= (u64)(u16)_mm_movemask_epi8(_mm_slli_epi16(_mm_loadu_si128((const __m128i *)(bytes + j)), 7 - bit)) << j;
+#else
+    for (size_t j = 0; j < 64; j += 8) mask |= (load_u64(bytes + j) >> bit & 0x0101010101010101ull) * 0x0102040810204080ull >> 56 << j;
+#endif
+    return mask;
+}
+
 /* Marks the bytes that differ from `common` and moves them together. Returns how many there are. */
 INLINE size_t compact(const u8 *plane, size_t n, u8 common, u8 *mask, u8 *others) {
     size_t count = 0, i = 0;

@@ -1,7 +1,7 @@
 /* The Python face of the codec: checks arguments, then works without the GIL. _native.pyi has the signatures. */
 #include "pool.h"
 
-#include "codec.h"
+#include "frames.h"
 
 static const Kernels *kernels;
 
@@ -10,9 +10,9 @@ enum { BRIEF = 16 << 10 };
 
 #define WITHOUT_GIL(size, statement)                                                                          \
     do {                                                                                                      \
-        PyThreadState *state = (size) >= BRIEF ? PyEval_SaveThread() : NULL;                                  \
+        PyThreadState *thread = (size) >= BRIEF ? PyEval_SaveThread() : NULL;                                 \
         statement;                                                                                            \
-        if (state) PyEval_RestoreThread(state);                                                               \
+        if (thread) PyEval_RestoreThread(thread);                                                             \
     } while (0)
 
 static bool describe(Chunk *c, const Py_buffer *data, Py_ssize_t lead, const Py_buffer *base) {
@@ -131,6 +131,121 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static bool suits_grouping(const Py_buffer *data, int dtype, const Py_buffer *base) {
+    return data->len == base->len && grouped_suits(dtype, (size_t)data->len);
+}
+
+static PyObject *estimate_grouped(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data, base;
+    int dtype;
+    if (!PyArg_ParseTuple(args, "y*iy*", &data, &dtype, &base)) return NULL;
+    double changed = 1;
+    size_t size = (size_t)data.len;
+    if (suits_grouping(&data, dtype, &base)) size = grouped_estimate(dtype, data.buf, base.buf, size, &changed);
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&base);
+    return Py_BuildValue("nd", (Py_ssize_t)size, changed);
+}
+
+static PyObject *encode_grouped(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data, base;
+    int dtype;
+    if (!PyArg_ParseTuple(args, "y*iy*", &data, &dtype, &base)) return NULL;
+    const Kernels *k = kernels;
+    Lease *scratch = lease_new(CHUNK_SCRATCH), *out = scratch ? lease_new(grouped_bound((size_t)data.len)) : NULL;
+    size_t size = 0;
+    if (out && suits_grouping(&data, dtype, &base))
+        WITHOUT_GIL(data.len, size = grouped_encode(k, dtype, data.buf, base.buf, (size_t)data.len, scratch->bytes, out->bytes));
+    PyObject *payload = !out ? NULL : size ? lease_result(out, size) : Py_NewRef(Py_None);
+    Py_XDECREF(out);
+    Py_XDECREF(scratch);
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&base);
+    return payload;
+}
+
+static PyObject *to_narrow(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data;
+    int dtype;
+    if (!PyArg_ParseTuple(args, "y*i", &data, &dtype)) return NULL;
+    size_t n = (size_t)data.len / 4;
+    Lease *out = lease_new(2 * n);
+    if (out) WITHOUT_GIL(data.len, narrow(dtype, data.buf, n, out->bytes));
+    PyObject *result = out ? lease_result(out, 2 * n) : NULL;
+    Py_XDECREF(out);
+    PyBuffer_Release(&data);
+    return result;
+}
+
+static PyObject *to_wide(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer data;
+    if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
+    size_t n = (size_t)data.len / 2;
+    Lease *out = lease_new(4 * n);
+    if (out) WITHOUT_GIL(data.len, widen_f16(data.buf, n, out->bytes));
+    PyObject *result = out ? lease_result(out, 4 * n) : NULL;
+    Py_XDECREF(out);
+    PyBuffer_Release(&data);
+    return result;
+}
+
+static Input input_of(const Py_buffer *buffer) { return (Input){buffer->buf, (const u8 *)buffer->buf + buffer->len}; }
+
+static PyObject *scan_run(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer blocks, state;
+    Py_ssize_t wanted, most;
+    Scanned found;
+    if (!PyArg_ParseTuple(args, "y*y*nn", &blocks, &state, &wanted, &most)) return NULL;
+    WITHOUT_GIL(blocks.len, run_scan(input_of(&state), input_of(&blocks), (size_t)wanted, (size_t)most, &found));
+    PyBuffer_Release(&blocks);
+    PyBuffer_Release(&state);
+    return Py_BuildValue("nny#", (Py_ssize_t)found.used, (Py_ssize_t)found.content, found.state, (Py_ssize_t)found.state_size);
+}
+
+static PyObject *expand_run(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer blocks, state;
+    unsigned zeros, most;
+    if (!PyArg_ParseTuple(args, "y*y*II", &blocks, &state, &zeros, &most)) return NULL;
+    Lease *scratch = lease_new(MAX_BLOCK), *bare = scratch ? lease_new((size_t)blocks.len) : NULL;
+    Lease *out = bare ? lease_new((size_t)zeros + most) : NULL;
+    PyObject *result = NULL;
+    if (out) {
+        Output content = {out->bytes + zeros, out->bytes + out->size}, skeleton = {bare->bytes, bare->bytes + bare->size};
+        bool sound;
+        memset(out->bytes, 0, zeros);
+        WITHOUT_GIL(most, sound = run_expand(input_of(&state), input_of(&blocks), scratch->bytes, &content, &skeleton));
+        if (!sound) PyErr_SetString(PyExc_ValueError, "its zstd blocks are malformed or cut short");
+        else result = Py_BuildValue("Ny#", lease_result(out, (size_t)(content.at - out->bytes)), bare->bytes, (Py_ssize_t)(skeleton.at - bare->bytes));
+    }
+    Py_XDECREF(out);
+    Py_XDECREF(bare);
+    Py_XDECREF(scratch);
+    PyBuffer_Release(&blocks);
+    PyBuffer_Release(&state);
+    return result;
+}
+
+static PyObject *rebuild_run(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer skeleton, state, content;
+    unsigned size;
+    if (!PyArg_ParseTuple(args, "y*y*y*I", &skeleton, &state, &content, &size)) return NULL;
+    Lease *scratch = lease_new(MAX_BLOCK), *out = scratch ? lease_new((size_t)size + RUN_SLACK) : NULL;
+    PyObject *result = NULL;
+    if (out) {
+        Output blocks = {out->bytes, out->bytes + size};
+        bool sound;
+        WITHOUT_GIL(content.len, sound = run_rebuild(input_of(&state), input_of(&skeleton), input_of(&content), scratch->bytes, &blocks));
+        if (!sound || blocks.at != blocks.end) PyErr_SetString(PyExc_ValueError, "its content does not fit its zstd blocks");
+        else result = lease_result(out, size);
+    }
+    Py_XDECREF(out);
+    Py_XDECREF(scratch);
+    PyBuffer_Release(&skeleton);
+    PyBuffer_Release(&state);
+    PyBuffer_Release(&content);
+    return result;
+}
+
 static PyObject *nans(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer data;
     int dtype;
@@ -197,6 +312,13 @@ static PyMethodDef methods[] = {
     {"encode", encode, METH_VARARGS, NULL},
     {"encode_prepared", encode_prepared, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
+    {"estimate_grouped", estimate_grouped, METH_VARARGS, "A grouped delta's size, and the share of elements that changed."},
+    {"encode_grouped", encode_grouped, METH_VARARGS, "A grouped delta, or None if the data does not suit one."},
+    {"narrow", to_narrow, METH_VARARGS, "Round fp32 elements to the nearest bf16 or fp16, ties to even."},
+    {"widen", to_wide, METH_VARARGS, "Convert fp16 elements to fp32."},
+    {"scan_run", scan_run, METH_VARARGS, NULL},
+    {"expand_run", expand_run, METH_VARARGS, NULL},
+    {"rebuild_run", rebuild_run, METH_VARARGS, NULL},
     {"count_nans", nans, METH_VARARGS, NULL},
     {"is_zero", is_zero, METH_VARARGS, "Whether every byte is zero."},
     {"same", same, METH_VARARGS, "Whether two buffers are equal; far faster than == on a memoryview."},

@@ -10,7 +10,11 @@ size_t count_nans(int dtype, const u8 *data, size_t size) {
     u64 above = dtype_nan_above(dtype);
 #define COUNT(T)                                                                                              \
     if (dtype_width(dtype) == sizeof(T))                                                                      \
-        for (size_t i = 0; i < size / sizeof(T); i++) nans += is_nan_##T(load_##T(data + i * sizeof(T)), (T)above);
+        for (size_t i = 0, n = size / sizeof(T); i < n;) {                                                    \
+            T some = 0; /* as narrow as an element, so that vectors hold many */                              \
+            for (size_t end = MIN(n, i + 128); i < end; i++) some += (T)is_nan_##T(load_##T(data + i * sizeof(T)), (T)above); \
+            nans += some;                                                                                     \
+        }
     COUNT(u8)
     COUNT(u16)
     COUNT(u32)

@@ -10,7 +10,9 @@ from ckptfs.data.write.sketches import SKETCH_BYTES, delta_limit, nearest
 from ckptfs.data.write.sources import Item
 from ckptfs.errors import Cancelled, CkptfsError
 from ckptfs.repository.chunks import Chunk, Copy
-from ckptfs.repository.codecs import may_use_base
+from ckptfs.repository.codecs import DELTAS, may_use_base
+from ckptfs.repository.codecs.frames import FRAMES_DELTA
+from ckptfs.repository.codecs.parts import PAIR_PART, ROUNDED_PART
 from ckptfs.repository.codecs.rounded import ROUNDED
 from ckptfs_accel import Buffer, Codec, DType
 
@@ -25,11 +27,16 @@ class Base(NamedTuple):
     codec: int  # of the chunk that would rest on it
     copies: list[Copy]
     limit: float = 1.0  # a delta pays under this share of the standalone size
+    otherwise: "Base | None" = None  # the keyframe of a copy, in case this is not exactly its master
 
     @property
     def is_cold(self) -> bool:
         """Whether it is worth reading, and only the remote has it."""
-        return bool(self.limit) and not self.copies
+        return any(base.limit and not base.copies for base in self.choices)
+
+    @property
+    def choices(self) -> list["Base"]:
+        return [self, self.otherwise] if self.otherwise else [self]
 
 
 class Bases:
@@ -53,7 +60,9 @@ class Bases:
             for hash in self._index.known_among(tensors):
                 del tensors[hash]  # A chunk that is stored again stands alone, since others may rest on it.
             bases = self._twins(list(tensors.values()))
-            bases |= self._keyframes([item for hash, item in tensors.items() if hash not in bases])
+            paired = {hash for hash, base in bases.items() if base.codec in (Codec.PAIR, PAIR_PART)}
+            for hash, base in self._keyframes([tensors[h] for h in tensors if h not in paired]).items():
+                bases[hash] = bases[hash]._replace(otherwise=base) if hash in bases else base
         return [(item, bases.get(item.hash)) for item in new]
 
     def _new(self, items: Sequence[Item]) -> list[Item]:
@@ -80,10 +89,9 @@ class Bases:
     def _twins(self, items: Sequence[Item]) -> dict[bytes, Base]:
         wanted = {}
         for item in items:
-            master = item.piece.dtype == DType.F32
-            codec, size = (Codec.PAIR, item.piece.size // 2) if master else (ROUNDED, item.piece.size * 2)
-            if item.twin is not None:
-                wanted[item.hash] = codec, (item.twin, size)
+            codecs = (Codec.PAIR, PAIR_PART) if item.piece.dtype == DType.F32 else (ROUNDED, ROUNDED_PART)
+            if key := item.wanted_twin:
+                wanted[item.hash] = codecs[item.partner is not None], key
         stored, found = self._index.twins([key for _, key in wanted.values()]), {}
         for hash, (codec, (twin, size)) in wanted.items():
             for chunk in (*self._fresh_by_key.get(twin, ()), *stored[twin, size]):
@@ -98,9 +106,10 @@ class Bases:
         by_slot = {item.slot: item for item in items if item.slot is not None}  # A batch has a slot once.
         for slot, stored in self._index.sketches(list(by_slot), CANDIDATES).items():
             item, fresh = by_slot[slot], [(c.hash, c.sketch) for c in self._fresh_by_key.get(slot, ())]
-            known = [(hash, each) for hash, each in (*fresh, *stored) if each and len(each) == SKETCH_BYTES]
+            known = [(hash, each) for hash, each in (*fresh, *stored) if each and len(each) >= SKETCH_BYTES]
             if known and item.sketch:
-                chosen, bits = nearest(item.sketch, [sketch for _, sketch in known], item.piece.dtype)
+                samples = [sketch[:SKETCH_BYTES] for _, sketch in known]
+                chosen, bits = nearest(item.sketch[:SKETCH_BYTES], samples, item.piece.sampled_as)
                 yield item, known[chosen][0], bits
 
     def _keyframes(self, items: Sequence[Item]) -> dict[bytes, Base]:
@@ -110,15 +119,16 @@ class Bases:
         dependants, all_copies = self._index.dependants(hashes), self._copies(hashes)
         for item, hash, bits in chosen:
             chunk = self._fresh.get(hash) or stored.get(hash)
-            if chunk is None or chunk.size != item.piece.size or not may_use_base(Codec.DELTA, chunk):
+            piece, codec = item.piece, FRAMES_DELTA if item.piece.run else Codec.DELTA
+            if chunk is None or not (piece.run or chunk.size == piece.size) or not may_use_base(codec, chunk):
                 continue
-            fresh = [each.length for each in self._fresh_by_key.get(hash, ()) if each.codec == Codec.DELTA]
+            fresh = [each.length for each in self._fresh_by_key.get(hash, ()) if each.codec in DELTAS]
             limit = delta_limit(chunk.length, dependants[hash] + fresh)
-            expected = bits / 8 * chunk.size / item.piece.dtype.width / max(chunk.length, 1)
+            expected = bits / 8 * piece.content / piece.sampled_as.width / max(chunk.length, 1)
             copies = all_copies[hash] if expected < limit + LOCAL_SLACK else []
             # Not worth reading is a limit of nothing. The keyframe is still named, so that it gets retired.
             worth = copies or expected < limit + REMOTE_SLACK
-            found[item.hash] = Base(chunk, Codec.DELTA, copies, limit if worth else 0)
+            found[item.hash] = Base(chunk, codec, copies, limit if worth else 0)
         return found
 
     def _copies(self, hashes: Collection[bytes]) -> dict[bytes, list[Copy]]:

@@ -21,7 +21,9 @@ from ckptfs.data.read.local_copies import IMPORTED
 from ckptfs.data.read.reader import RECHECK_PAUSES, ChunkReader
 from ckptfs.data.write import stages
 from ckptfs.data.write.bases import Bases
-from ckptfs.data.write.sources import Batch, Item, Source, Task, batches, sha256_of
+from ckptfs.data.write.batches import batches
+from ckptfs.data.write.neighbours import Neighbours
+from ckptfs.data.write.sources import Batch, Item, Source, Task, sha256_of
 from ckptfs.data.write.uploads import Uploads
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
@@ -72,8 +74,12 @@ class Packer:
         sources, cancel = list(sources), cancel or threading.Event()
         self._load_index(sum(source.size for source in sources), cancel)
         with self.index.db.lock(Lock.PACKING, shared=True):
-            started = time.time()
-            failures = _Run(self, progress, cancel).run(sources)
+            started, neighbours = time.time(), Neighbours(self.index)
+            early = {source.version: source for source in sources if neighbours.is_early(source)}
+            failures = _Run(self, progress, cancel).run(s for s in sources if s.version not in early)
+            if early:
+                neighbours.wait_for(early.values(), cancel)
+                failures |= _Run(self, progress, cancel).run(early.values())
             if self._condemn_vanished(sources, started):
                 failures |= _Run(self, None, cancel).run(s for s in sources if s.version not in failures)
             return failures
@@ -148,7 +154,7 @@ class _Run:
         sources = list(sources)
         self._left = sum(source.size for source in sources)
         try:
-            for batch in batches(self._tasks(sources), self._packer.backend, self._batch_bytes):
+            for batch in batches(self._tasks(sources), self._index, self._batch_bytes):
                 self._reading.append(self._submit(self._pool, stages.read, batch, self._packer.backend))
                 self._advance(self._has_room)
             self._advance(lambda: not self._reading and not self._encoding)
@@ -209,14 +215,14 @@ class _Run:
     def _must_wait(self, batch: Batch) -> bool:
         """Say whether a batch's keyframes or twins may be among the chunks that are being encoded."""
         items = batch.items
-        wanted = {(item.slot, 0) for item in items} | {(item.twin, item.piece.size // 2) for item in items}
+        wanted = {(item.slot, 0) for item in items} | {item.wanted_twin for item in items}
         return any(not wanted.isdisjoint(encoding.keys) for encoding in self._encoding)
 
     def _plan(self) -> None:
         batch = self._reading.popleft().result()
         work = self._bases.plan([item for item in batch.items if self._accept(item)])
         for item in set(batch.items) - {item for item, _ in work}:
-            item.data = b""
+            item.release()
         keys = {
             key
             for item, _ in work
@@ -236,7 +242,7 @@ class _Run:
         if task.repairs is None:
             if item.hash:
                 task.extents.append(extent)
-                if task.source.hot is None and item.piece.tensor is None:
+                if task.source.hot is None and (item.piece.tensor is None or item.piece.guessed):
                     IMPORTED.note(item.hash, (task.source.file, extent.offset))
             return bool(item.hash) and not task.error
         if task.repairs[extent.offset] != extent:

@@ -22,15 +22,21 @@ CODING_BITS = 2.0  # What a difference costs besides its magnitude: its sign and
 
 def slot_of(piece: Piece) -> int | None:
     """A number that the same part of the same tensor has in every checkpoint."""
-    if piece.tensor is None or piece.size % piece.dtype.width:
+    if piece.tensor is None or piece.content % piece.sampled_as.width:
         return None
     name = piece.tensor.encode(errors="backslashreplace")
-    return _number(struct.pack("<BQQ", piece.dtype, piece.size, piece.index) + name)
+    kind = piece.sampled_as | 0x80 * bool(piece.run)
+    return _number(struct.pack("<BQQ", kind, piece.content, piece.index) + name)
 
 
 def sketch_of(data: Buffer, dtype: DType) -> bytes:
     elements = np.frombuffer(data, f"<u{dtype.width}")
     return elements[_positions(len(elements))[: SKETCH_BYTES // dtype.width]].tobytes()
+
+
+def sampled_elements(count: int, taken: int) -> list[int]:
+    """Return the elements of a chunk with which its sketch begins."""
+    return [int(position) for position in _positions(count)[:taken]]
 
 
 def twin_of(sketch: bytes, dtype: DType, size: int) -> int | None:

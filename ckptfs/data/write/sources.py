@@ -1,25 +1,23 @@
-"""The files being packed, and their pieces in batches."""
+"""The files being packed, and their pieces on the way through the pipeline."""
 
 import errno
 import hashlib
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptfs.data.write.sketches import slot_of
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
-from ckptfs.formats import Piece, Tensor, pieces
-from ckptfs.formats.chunker import SMALL_TENSOR, tensors_in
+from ckptfs.formats import Piece
 from ckptfs.repository.chunks import Extent
-from ckptfs_accel import Backend, DType, Job
+from ckptfs_accel import DType
+from ckptfs_accel.frames import Expanded
 
-BATCH_ITEMS = 256
 READ_BYTES = 1 << 20
 
 
@@ -74,6 +72,15 @@ class Task:
         self.error = self.error or (Damaged if lost else CkptfsError)(cause)
 
 
+class Partner(NamedTuple):
+    """The chunk that holds a piece's master or copy, among other elements or with the copy in fp16."""
+
+    twin: int
+    size: int
+    dtype: DType  # of the copy
+    first: int  # the element of that chunk with which the piece begins
+
+
 @dataclass(eq=False, slots=True)
 class Item:
     """One piece of a source. Each stage fills in more of it."""
@@ -81,10 +88,24 @@ class Item:
     task: Task
     piece: Piece
     slot: int | None
+    partner: Partner | None = None
     data: bytes = b""
     hash: bytes = b""  # stays empty for zeros
     sketch: bytes | None = None
     twin: int | None = None
+    expanded: Expanded | None = None  # of zstd blocks
+
+    @property
+    def wanted_twin(self) -> tuple[int, int] | None:
+        """The key and size of the chunk that would be its master or copy."""
+        if self.partner:
+            return self.partner.twin, self.partner.size
+        if self.twin is None or self.piece.dtype == DType.F16:
+            return None
+        return self.twin, self.piece.size // 2 if self.piece.dtype == DType.F32 else self.piece.size * 2
+
+    def release(self) -> None:
+        self.data, self.expanded = b"", None
 
 
 @dataclass
@@ -101,81 +122,6 @@ def read_exactly(fd: int, size: int, offset: int) -> bytes:
             raise _Gone(0, "it was cut short")
         data += more
     return data
-
-
-def batches(tasks: Iterable[Task], backend: Backend, limit: int) -> Iterator[Batch]:
-    """Every piece, fp32 tensors last so that each finds its bf16 copy. No piece has its base in its batch."""
-    deferred: list[tuple[Task, list[Piece]]] = []
-
-    def first_pass() -> Iterator[tuple[Task, Piece | None]]:
-        for task in tasks:
-            later: list[Piece] = []
-            for piece in _pieces(task, backend):
-                # What lies between fp32 tensors stays with them, so that one GET reads it all back.
-                if piece.dtype == DType.F32 or (later and piece.dtype != DType.BF16):
-                    later.append(piece)
-                else:
-                    yield task, piece
-            if later:
-                deferred.append((task, later))
-            else:
-                yield task, None
-
-    def second_pass() -> Iterator[tuple[Task, Piece | None]]:
-        for task, later in deferred:
-            yield from ((task, piece) for piece in later)
-            yield task, None
-
-    yield from _gather(first_pass(), limit)
-    yield from _gather(second_pass(), limit)
-
-
-def _gather(steps: Iterable[tuple[Task, Piece | None]], limit: int) -> Iterator[Batch]:
-    batch, slots = Batch(), set[int]()
-    for task, piece in steps:
-        slot = slot_of(piece) if piece else None
-        if slot in slots or batch.size >= limit or len(batch.items) + len(batch.ends) >= BATCH_ITEMS:
-            yield batch
-            batch, slots = Batch(), set()
-        if piece is None:
-            batch.ends.append(task)
-            continue
-        batch.items.append(Item(task, piece, slot))
-        batch.size += piece.size
-        if slot is not None:
-            slots.add(slot)
-    yield batch
-
-
-def _pieces(task: Task, backend: Backend) -> Iterator[Piece]:
-    if task.repairs == {}:
-        return
-    try:
-        with task.opened() as fd:
-            if task.repairs:
-                # A stored version keeps its extents, however the file would be cut today.
-                known = {(piece.offset, piece.size): piece for piece in pieces(fd, task.source.size)}
-                for offset, size, _ in task.repairs.values():
-                    yield known.get((offset, size)) or Piece(offset, size, DType.BYTES, None, 0)
-            else:
-                tensors = tensors_in(fd, task.source.size)
-                yield from pieces(fd, task.source.size, tensors)
-                task.nans = _small_nans(fd, tensors, backend)
-    except OSError as error:
-        task.fail(error)
-
-
-def _small_nans(fd: int, tensors: Iterable[Tensor], backend: Backend) -> int:
-    """A lone number is left out: it is a step or a metric, and a metric may well be NaN."""
-    nans = 0
-    gathered: dict[DType, bytearray] = {}
-    for tensor in tensors:
-        dtype = tensor.dtype
-        if dtype.is_float and dtype.width < tensor.size < SMALL_TENSOR and not tensor.size % dtype.width:
-            gathered.setdefault(dtype, bytearray()).extend(read_exactly(fd, tensor.size, tensor.offset))
-            if len(gathered[dtype]) >= READ_BYTES:
-                nans += backend.encode([Job(gathered.pop(dtype), dtype)])[0].nans
-    return nans + sum(backend.encode([Job(data, dtype)])[0].nans for dtype, data in gathered.items())
 
 
 def sha256_of(task: Task, *stops: threading.Event) -> bytes | None:

@@ -8,23 +8,11 @@ from typing import NamedTuple
 
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.write.bases import Base, load
-from ckptfs.data.write.sketches import sketch_of, twin_of
+from ckptfs.data.write.recipes import choose, describe, form_of, job_for
 from ckptfs.data.write.sources import Batch, Item, read_exactly
 from ckptfs.repository.chunks import Chunk
-from ckptfs.repository.codecs import decode_chunk
-from ckptfs.repository.codecs.rounded import ROUNDED, round_to_bf16
-from ckptfs_accel import (
-    DELTA_THRESHOLD,
-    Backend,
-    Buffer,
-    Codec,
-    DecodeError,
-    Encoded,
-    Job,
-    delta_ratio,
-    is_zero,
-    same,
-)
+from ckptfs.repository.codecs import DELTAS, decode_chunk
+from ckptfs_accel import Backend, Buffer, Codec, DecodeError, Encoded, is_zero, same
 
 log = logging.getLogger(__name__)
 
@@ -49,40 +37,24 @@ def read(batch: Batch, backend: Backend) -> Batch:
     filled = [item for item in batch.items if item.data]
     for item, hash in zip(filled, backend.hash([item.data for item in filled]), strict=True):
         item.hash = hash
-        if item.slot is not None:
-            item.sketch = sketch_of(item.data, item.piece.dtype)
-            item.twin = twin_of(item.sketch, item.piece.dtype, item.piece.size)
+        describe(item)
     return batch
 
 
 def encode(work: Sequence[tuple[Item, Base | None]], backend: Backend, reader: ChunkReader) -> list[Result]:
-    loaded = load((base for _, base in work if base), reader)
-    inputs = [(item, base, loaded.get(base.chunk.hash) if base else None) for item, base in work]
+    loaded = load((each for _, base in work if base for each in base.choices), reader)
     with reader.cpu:
-        encodings = backend.encode([_job(*each) for each in inputs])
+        inputs = [(item, *choose(item, base, loaded)) for item, base in work]
+        encodings = backend.encode([job_for(*each) for each in inputs])
         results = [_proven(*each, encoded) for each, encoded in zip(inputs, encodings, strict=True)]
     for item, _ in work:
-        item.data = b""
+        item.release()
     return results
-
-
-def _job(item: Item, base: Base | None, reference: Buffer | None) -> Job:
-    data, dtype = item.data, item.piece.dtype
-    if base is None or reference is None or base.codec == ROUNDED:
-        return Job(data, dtype)
-    if base.codec == Codec.PAIR:
-        return Job(data, dtype, twin=reference)
-    # The back end applies the common threshold itself.
-    pays = base.limit >= DELTA_THRESHOLD or delta_ratio(data, reference, dtype) < base.limit
-    return Job(data, dtype, base=reference if pays else None)
 
 
 def _proven(item: Item, base: Base | None, reference: Buffer | None, encoded: Encoded) -> Result:
     """Decode what was encoded. The hot file may be the only other copy, and it will go."""
-    codec: int = encoded.codec
-    payload = encoded.payload
-    if base and base.codec == ROUNDED and reference and same(round_to_bf16(reference), item.data):
-        codec, payload = ROUNDED, b""
+    codec, payload, standalone = form_of(item, base, encoded)
     rests_on = base.chunk.hash if base and codec == base.codec else None
     chunk = Chunk(
         item.hash,
@@ -91,7 +63,7 @@ def _proven(item: Item, base: Base | None, reference: Buffer | None, encoded: En
         size=len(item.data),
         codec=codec,
         base=rests_on,
-        standalone=encoded.standalone,
+        standalone=standalone,
         nans=encoded.nans,
         born=time.time_ns() // 1000,
         twin=item.twin,
@@ -105,7 +77,7 @@ def _proven(item: Item, base: Base | None, reference: Buffer | None, encoded: En
         chunk = chunk._replace(codec=Codec.RAW, base=None, length=chunk.size, standalone=chunk.size)
     if chunk.base:
         return Result(chunk, payload, None)
-    retires = base.chunk.hash if base and base.codec == Codec.DELTA else None
+    retires = base.chunk.hash if base and base.codec in DELTAS else None
     return Result(chunk._replace(slot=item.slot, sketch=item.sketch), payload, retires)
 
 

@@ -2,12 +2,12 @@
 
 To add one, write a module here with a `ChunkCodec` that has an unused number, and list it below. Reading,
 verify, gc and the count of savings need nothing else. To write chunks with it, choose it in
-ckptfs_accel/plan.py if it is native, or else in data/write/stages.py. An older ckptfs takes a chunk of an
+ckptfs_accel/plan.py if it is native, or else in data/write/recipes.py. An older ckptfs takes a chunk of an
 unknown codec for damage, so a new codec also needs a new feature (marker.WRITTEN).
 """
 
 from ckptfs.repository.chunks import Chunk
-from ckptfs.repository.codecs import native, rounded
+from ckptfs.repository.codecs import frames, native, parts, rounded
 from ckptfs.repository.codecs.base import ChunkCodec
 from ckptfs_accel import Buffer, DecodeError, digest
 
@@ -20,8 +20,14 @@ CODECS: dict[int, ChunkCodec] = {
         native.DELTA,
         native.PAIR,
         rounded.CODEC,
+        parts.ROUNDED_CODEC,
+        parts.PAIR_CODEC,
+        frames.CODEC,
+        frames.DELTA_CODEC,
     )
 }
+DELTAS = (native.DELTA.number, frames.FRAMES_DELTA)
+"""The codecs whose base is a keyframe."""
 
 
 def decode_chunk(chunk: Chunk, payload: Buffer, base: Buffer | None) -> Buffer:
