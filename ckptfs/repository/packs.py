@@ -20,6 +20,7 @@ VERSION = 1
 MAGIC = b"ckptpak"
 HEADER = MAGIC + bytes([VERSION])
 FOOTER_BYTES = 4 + 32 + len(HEADER)
+_AS_STORED, _AS_USED = attrgetter(*schema.Chunk.__struct_fields__), attrgetter(*Chunk._fields)
 
 
 class PackRecord(NamedTuple):
@@ -91,13 +92,14 @@ def read_index(name: str, pack: bytes | bytearray, key: ObjectKey | None = None)
         raise damaged
     try:
         plain = index if key is None else key.unseal(start, index) or b""
-        return _chunks(msgpack.decode(plain, type=list[schema.IndexedChunk]), start)
+        _check_ends(indexed := msgpack.decode(plain, type=list[schema.IndexedChunk]), start)
+        return [Chunk(**asdict(chunk)) for chunk in indexed]
     except ValueError as error:
         raise damaged from error
 
 
 def encode_record(record: PackRecord) -> bytes:
-    chunks = [schema.Chunk(**chunk._asdict()) for chunk in record.chunks]
+    chunks = [schema.Chunk(*fields) for fields in map(_AS_STORED, record.chunks)]
     return msgpack.encode(
         schema.Pack(format=VERSION, size=record.size, created_at=record.created_at, chunks=chunks)
     )
@@ -109,7 +111,8 @@ def decode_record(name: str, data: bytes) -> PackRecord:
         stored = msgpack.decode(data, type=schema.Pack)
         if not isinstance(stored.created_at, float):
             raise ValueError("not a time")
-        return PackRecord(stored.size, stored.created_at, _chunks(stored.chunks, stored.size))
+        _check_ends(stored.chunks, stored.size)
+        return PackRecord(stored.size, stored.created_at, [*map(Chunk._make, map(_AS_USED, stored.chunks))])
     except ValueError as error:
         raise Damaged(f"The record of the pack {name} is damaged. Run `ckptfs verify`.") from error
 
@@ -121,8 +124,6 @@ def _check_version(name: str, version: int) -> None:
         )
 
 
-def _chunks(stored: Sequence[schema.IndexedChunk], limit: int) -> list[Chunk]:
-    """Convert stored chunks, whose payloads must all end by the offset `limit`."""
+def _check_ends(stored: Sequence[schema.IndexedChunk], limit: int) -> None:
     if any(chunk.start + chunk.length > limit for chunk in stored):
         raise ValueError("a chunk is outside its pack")
-    return [Chunk(**asdict(chunk)) for chunk in stored]

@@ -14,6 +14,7 @@ from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.model import Version, show
 from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rules import Hooks, NotReady
+from ckptfs.repository.chunks import Extent
 from ckptfs.store.hot_files import HotFiles
 from ckptfs.store.hot_repair import downloading, repair_in_place, stamp
 
@@ -202,10 +203,11 @@ class Filler:
         catalog = self._hot_files.catalog
         with self._lock:
             reader = self._reader()
-        if wanted.hot is None or catalog.chunks.unloaded_among([wanted.id]):
-            needed = sum(extent.size for extent in reader.extents(wanted.id))
-            if wanted.hot is None:
-                self._hooks.make_room(needed)
+        extents = (
+            None if wanted.hot in self._fetches else reader.extents(wanted.id)
+        )  # It may take a download.
+        if wanted.hot is None:
+            self._hooks.make_room(sum(extent.size for extent in extents or ()))
         with self._lock:
             with catalog.write():
                 version = self._versions.find(wanted.id)
@@ -216,7 +218,7 @@ class Filler:
                     self._versions.update(version.id, hot=hot)
             version, fetch = version._replace(hot=hot), self._fetches.get(hot)
             if not fetch or fetch.download.failed:
-                earlier, fetch = fetch, self._new_fetch(version, hot)
+                earlier, fetch = fetch, self._new_fetch(version, hot, extents or reader.extents(version.id))
                 if earlier:
                     earlier.download.cancel()
                     fetch.download.go_on_from(earlier.download)
@@ -230,7 +232,7 @@ class Filler:
             fetch.download.want(0, version.size if fetch.whole else 1)
         return fetch
 
-    def _new_fetch(self, version: Version, hot: int) -> _Fetch:
+    def _new_fetch(self, version: Version, hot: int, extents: list[Extent]) -> _Fetch:
         from ckptfs.data.read.download import Download
 
         def finish(download: Download) -> None:
@@ -239,7 +241,7 @@ class Filler:
             except (CkptfsError, OSError) as error:
                 log.info("The hot copy of a file could not be recorded: %s", error)
 
-        reader, extents = self._reader(), self._hot_files.catalog.chunks.extents(version.id)
+        reader = self._reader()
         fd = os.open(self._hot_files.path(hot), os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             os.ftruncate(fd, version.size)
