@@ -21,7 +21,8 @@ def test_a_header_and_a_tensor_cost_little_and_the_rest_costs_no_more_than_itsel
             assert os.pread(fd, 100, 0) == data[:100]
             assert fetched() < 9 * MIB
             assert os.pread(fd, 16 * MIB, 33 * MIB) == data[33 * MIB : 49 * MIB]
-        eventually(lambda: fetched() > 50 * MIB and all(request.status for request in proxy.requests))
+            eventually(lambda: fetched() > 50 * MIB)  # Closing would stop the read-ahead that has not begun.
+        eventually(lambda: all(request.status for request in proxy.requests))
         assert fetched() < 80e6 and not mount.version(file).complete
         assert file.read_bytes() == data
         eventually(lambda: mount.version(file).complete)

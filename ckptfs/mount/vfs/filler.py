@@ -203,9 +203,8 @@ class Filler:
         catalog = self._hot_files.catalog
         with self._lock:
             reader = self._reader()
-        extents = (
-            None if wanted.hot in self._fetches else reader.extents(wanted.id)
-        )  # It may take a download.
+        # They may have to be downloaded, so they are read before the lock is taken.
+        extents = None if wanted.hot in self._fetches else reader.extents(wanted.id)
         if wanted.hot is None:
             self._hooks.make_room(sum(extent.size for extent in extents or ()))
         with self._lock:
