@@ -33,6 +33,11 @@ class EventLog:
             texts = tx.column(query, *self._range(), count or self._limit)
         return [json.loads(text) for text in reversed(texts)]
 
+    def starting_at(self, number: int) -> list[Any]:
+        with self._db.read() as tx:
+            query = "SELECT value FROM facts WHERE key BETWEEN ? AND ? ORDER BY key"
+            return [json.loads(text) for text in tx.column(query, self._key(number), self._range()[1])]
+
     def put(self, number: int, record: object) -> None:
         self._db.set(Key[Any](self._key(number), None), record)
 

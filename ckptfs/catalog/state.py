@@ -100,6 +100,8 @@ SWEPT_AT = Key[float | None]("swept_at", None, topic=Topic.REPLICAS_DUE)
 DELETES_DENIED = Key[bool]("deletes_denied", False)
 WANTED_SAVE = Key[int]("wanted_save", 0)
 """A generation to upload although its job has deleted it, because a policy would keep it."""
+ANSWERED = Key[list[str]]("answered", [])
+"""The keys of the requests for pins that this epoch's writer has carried out."""
 
 # Checkpoints and their history.
 SOUND = Key[tuple[object, list[int]]]("sound", (None, []))

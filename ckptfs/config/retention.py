@@ -34,6 +34,8 @@ class Policy:
     mode: str | None = None
     max_size: int | None = None
     weights_only_after: float | None = None
+    archive: bool = False
+    """The `keep_` rules also keep, in the remote, what a job deletes."""
     preset: str | None = None
     """The preset that `make_policy` has already expanded into the rules above."""
 
@@ -81,6 +83,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "mode": units.one_of("min", "max"),
     "max_size": _budget,
     "weights_only_after": _age,
+    "archive": units.parse_switch,
     "preset": units.one_of(*PRESETS),
 }
 
@@ -99,6 +102,8 @@ def make_policy(given: Mapping[str, object]) -> Policy:
         raise UsageError("keep_best needs to know what is best. Give a metric, and a mode of min or max.")
     if (policy.metric or policy.mode) and not policy.keep_best:
         raise UsageError("A metric or a mode keeps nothing by itself. Give keep_best too.")
+    if policy.archive and not policy.selects:
+        raise UsageError("archive needs a rule that says what to keep. Give one, such as keep_every = 1000.")
     if not policy.selects and policy.max_size is None and policy.weights_only_after is None:
         raise UsageError(
             "The policy has no rule that keeps anything, so nothing was deleted. "

@@ -25,7 +25,7 @@ class State(StrEnum):
     DELETED = "deleted"
     """Since deleted or overwritten. It is whole, unless it still awaits its job's confirmation."""
     QUARANTINED = "quarantined"
-    """Set aside by healing."""
+    """Set aside by healing or by a rollback."""
 
 
 @dataclass
@@ -52,6 +52,12 @@ class CheckpointInfo:
     """It was deleted on purpose, so healing does not bring it back."""
     pointers: dict[str, list[str]] = field(default_factory=dict)
     """The pointers that named it until healing redirected them: their kind and content, by name."""
+    archived: bool = False
+    """A policy with `archive` has selected it, so once it is deleted it has no grace time to run out."""
+    rolled_back: int = 0
+    """An id from when a rollback left it behind. If it is quarantined, that rollback set it aside."""
+    brought_by: int = 0
+    """The id of the rollback that took it out of quarantine. Undoing that one sets it aside again."""
 
 
 @dataclass
@@ -79,6 +85,15 @@ class Generation:
     def whole(self) -> bool:
         """Whether a job may resume from it, if its data is sound."""
         return self.state in (State.CURRENT, State.DELETED) and not self.info.fault
+
+    @property
+    def is_archived(self) -> bool:
+        return self.state is State.DELETED and self.whole and self.info.archived
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it must be uploaded and never be dropped, even if it was deleted."""
+        return self.info.pinned or self.is_archived
 
     @property
     def is_settled(self) -> bool:
@@ -116,7 +131,7 @@ class Generation:
         files = msgpack.encode(
             [(name, schema.Entry(**entry._asdict())) for name, entry in self.files.items()]
         )
-        info = schema.to_json(schema.CheckpointInfo(**vars(self.info)))
+        info = schema.CheckpointInfo(**vars(self.info)).to_json()
         return self.path, files, self.state.value, self.state_at, info
 
     def evidence_bytes(self) -> bytes | None:

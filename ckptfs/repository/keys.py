@@ -13,6 +13,7 @@ import secrets
 MARKER = "ckptfs.json"
 EPOCHS = "epochs/"
 PACKS = "packs/"
+REQUESTS = "requests/"
 SEGMENTS = "meta/"
 SETTINGS = "settings/"
 SNAPSHOTS = "snapshots/"
@@ -25,6 +26,7 @@ COPY = ".copy"
 _EXACT = {
     EPOCHS: re.compile(r"epochs/(\d{8})"),
     PACKS: re.compile(r"packs/(\d{8})-[0-9a-f]{24}"),
+    REQUESTS: re.compile(r"requests/(\d{8})-[0-9a-f]{24}(?:\.answer)?"),
     SEGMENTS: re.compile(r"meta/(\d{8})-[0-9a-f]{24}(?:\.copy)?"),
     SNAPSHOTS: re.compile(r"snapshots/(\d{8})-\d{12}(?:\.copy)?"),
 }
@@ -56,6 +58,18 @@ def new_pack_key(epoch: int) -> str:
 
 def new_part_key(epoch: int) -> str:
     return f"{SEGMENTS}{epoch:08d}-{secrets.token_hex(12)}"
+
+
+def new_request_key(epoch: int) -> str:
+    return f"{REQUESTS}{epoch:08d}-{secrets.token_hex(12)}"
+
+
+def answer_key(request: str) -> str:
+    return f"{request}.answer"
+
+
+def is_request(key: str) -> bool:
+    return key.startswith(REQUESTS) and not key.endswith(answer_key(""))
 
 
 def slot_key(volume: str, holder: str) -> str:

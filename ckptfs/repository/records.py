@@ -78,6 +78,11 @@ def evidence_key(generation: int) -> bytes:
     return EVIDENCE + generation.to_bytes(8)
 
 
+def saves_key(first: int) -> bytes:
+    """Return the key of the page of history that begins with this generation's save."""
+    return b"s" + first.to_bytes(8)
+
+
 def number_of(key: bytes) -> int:
     return int.from_bytes(key[1:])
 

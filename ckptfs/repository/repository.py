@@ -277,6 +277,25 @@ class Repository:
         with suppress(Denied):
             self._remote.delete(key)
 
+    # Requests to the writer, and its answers. Each lasts for seconds, and has no copy.
+
+    def write_request(self, key: str, request: schema.PinRequest) -> None:
+        self._remote.put(key, self._sealed(key, snapshots.encode_object(key, request)))
+
+    def read_request(self, key: str) -> schema.PinRequest:
+        with suppress(ValueError):
+            return self._read_metadata(key, schema.PinRequest, or_copy=False)
+        raise Damaged(f"{self.url}/{key} is malformed.")
+
+    def write_answer(self, request: str, answer: schema.PinAnswer) -> None:
+        key = keys.answer_key(request)
+        self._remote.put(key, self._sealed(key, snapshots.encode_object(key, answer)))
+
+    def read_answer(self, request: str) -> schema.PinAnswer | None:
+        with suppress(NotFound, ValueError):
+            return self._read_metadata(keys.answer_key(request), schema.PinAnswer, or_copy=False)
+        return None
+
     # Packs.
 
     def new_pack(self, epoch: int) -> PackBuilder:

@@ -15,6 +15,7 @@ from ckptfs.repository.chunks import MAX_CHUNK
 
 Hash = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Natural = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Moment = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Number = int | float
 """Plain `float` would turn an integer into a float, and so hide it from the checks."""
 
@@ -145,6 +146,45 @@ class Settings(_Array):
     """A JSON object with the keys of ckptfs/config/volume.py."""
 
 
+class Save(_Array):
+    """A save in the volume's history. checkpoints/history.py describes the fields."""
+
+    generation: Natural
+    run: bytes
+    path: bytes
+    step: int | None
+    size: Natural
+    started_at: Moment | None
+    whole_at: Moment
+    durable_at: Moment | None
+    durable: bool
+    mtime: int
+    metrics: list[tuple[bytes, float]]
+
+
+class SavePage(_Array):
+    """The record of some consecutive saves."""
+
+    epoch: Natural
+    own_from: Natural
+    """The saves from this id on are of that epoch's writer, which may yet correct them."""
+    saves: list[Save]
+
+
+class PinRequest(_Array):
+    path: bytes
+    pin: bool
+    """False to unpin."""
+    host: str
+
+
+class PinAnswer(_Array):
+    path: bytes
+    generations: list[Natural]
+    error: str | None = None
+    exit_code: int = 0
+
+
 class Segment(_Array):
     parts: list[str]
     size: int
@@ -237,6 +277,9 @@ class ReplicaRole(Struct, kw_only=True):
     replica_of: str
 
 
+_SINCE_FORMAT_2 = ("archived", "rolled_back", "brought_by")
+
+
 class CheckpointInfo(Struct):
     """generation.py describes the fields."""
 
@@ -255,3 +298,10 @@ class CheckpointInfo(Struct):
     accepted: bool = False
     pruned: bool = False
     pointers: dict[str, list[str]] = field(default_factory=dict)
+    archived: bool = False
+    rolled_back: int = 0
+    brought_by: int = 0
+
+    def to_json(self) -> str:
+        """Leave out the unset fields that format 1 lacks, so that an upgrade changes no record."""
+        return json.dumps({k: v for k, v in asdict(self).items() if v or k not in _SINCE_FORMAT_2})

@@ -3,10 +3,11 @@
 import io
 import logging
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,12 +18,16 @@ from ckptfs.linux import mounttable
 from ckptfs.model import join
 from ckptfs.store.store import Store
 from ckptfs.text.escaping import escaped
-from ckptfs.text.units import parse_duration, parse_named
+from ckptfs.text.units import parse_count, parse_duration, parse_named
+from ckptfs_api._overview import PastSave, past_saves
 from ckptfs_lifecycle.checkpoints import reports
+from ckptfs_lifecycle.checkpoints.best import best
 from ckptfs_lifecycle.checkpoints.tensors import TensorInfo, tensors_of
 from ckptfs_lifecycle.heal import healer
-from ckptfs_lifecycle.retention import pins
+from ckptfs_lifecycle.heal.rollback import rollback
+from ckptfs_lifecycle.heal.rollback.rollback import Rollback
 from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session.pinning import set_pin
 from ckptfs_lifecycle.session.watch import Watch
 from ckptfs_lifecycle.session.writer import Writer, writer
 from ckptfs_lifecycle.transfer import restorer, streaming
@@ -32,6 +37,9 @@ from ckptfs_lifecycle.transfer.selection import ANY_SAVE, Selection
 StrPath = str | os.PathLike[str]
 _BUFFER_BYTES = 512
 """Small, or reading a header would fetch the tensor after it."""
+
+
+_OUT_OF_TREE = {"quarantined": "was set aside", "archived": "is archived"}
 
 
 def _tell(message: str) -> None:
@@ -45,15 +53,18 @@ class Checkpoint:
     path: str
     """From the volume's root."""
     mounted_path: Path | None
-    """Where a job on this node can read it; None if the volume is not mounted or it is set aside."""
+    """Where a job on this node can read it; None if the volume is not mounted or it is out of the tree."""
     run: str
     step: int | None
     size: int
     state: str
-    """writing, local, durable, damaged or quarantined."""
+    """writing, local, durable, damaged, quarantined or archived."""
     saved_at: datetime
     metrics: Mapping[str, float]
     pinned: bool
+    main_metric: str | None = None
+    """The name of the metric that says most about its run."""
+    rolled_back: bool = False
     verdict: str = "finished"
     """finished, unconfirmed or broken."""
     reason: str = ""
@@ -78,9 +89,9 @@ class Volume:
         with self._reading() as store:
             inside = _inside(store, run)
             listed = _listed(store, inside)
-            if all(found.state == "quarantined" for found in listed):
+            if all(found.state in _OUT_OF_TREE for found in listed):
                 for found in listed:
-                    _tell(f"{found.path} was set aside, and its run has no other checkpoint.")
+                    _tell(f"{found.path} {_OUT_OF_TREE[found.state]}, and its run has no other checkpoint.")
                 return None
             try:
                 return _public(store, reports.latest(store, inside))
@@ -148,17 +159,51 @@ class Volume:
             synced = writing.sync(seconds)
         return sorted(map(os.fsdecode, {*synced.writing, *synced.held_back}))
 
-    def pin(self, checkpoint: Checkpoint | StrPath) -> None:
-        """Keep a checkpoint from every policy and from gc, even if the job deletes it."""
-        with self._writing() as writing:
-            pins.pin(writing.store, _inside(writing.store, checkpoint))
-            writing.publish_soon()
+    def best(self, run: StrPath = ".", *, metric: str, mode: str, archived: bool = False) -> Checkpoint:
+        """Return the good checkpoint with the `min` or `max` value of a metric."""
+        with self._reading() as store:
+            return _public(store, best(store, _inside(store, run), metric, mode, _tell, archived=archived))
 
-    def unpin(self, checkpoint: Checkpoint | StrPath) -> None:
-        """Remove a pin, so that retention may delete the checkpoint again."""
+    def history(self, run: StrPath = ".") -> list[PastSave]:
+        """List the saves at or below `run`, oldest first, with those that were deleted and other nodes'."""
+        with self._reading() as store:
+            _listed(store, inside := _inside(store, run))
+            return past_saves(store, inside)
+
+    def rollback(self, run: StrPath, *, to: int, dry_run: bool = False, force: bool = False) -> Rollback:
+        """Set a run's later checkpoints aside and turn its pointers, so that a job resumes from step `to`."""
+        change = partial(rollback.roll_back, step=parse_named("to", parse_count, to))
+        return self._roll(run, partial(change, dry_run=dry_run, force=force), dry_run=dry_run)
+
+    def undo_rollback(self, run: StrPath, *, dry_run: bool = False, force: bool = False) -> Rollback:
+        """Bring back what the last rollback set aside, and set aside what was saved since."""
+        return self._roll(run, partial(rollback.undo, dry_run=dry_run, force=force), dry_run=dry_run)
+
+    def _roll(self, run: StrPath, change: Callable[[Store, bytes], Rollback], *, dry_run: bool) -> Rollback:
+        if dry_run:
+            with self._reading() as store:
+                return change(store, _inside(store, run))
         with self._writing() as writing:
-            pins.unpin(writing.store, _inside(writing.store, checkpoint))
+            done = change(writing.store, _inside(writing.store, run))
             writing.publish_soon()
+        return done
+
+    def pin(self, checkpoint: Checkpoint | StrPath, *, timeout: float | None = None) -> None:
+        """Keep a checkpoint from every policy and from gc, even if the job deletes it.
+
+        If another node is writing, ask it and wait `timeout` seconds for the pin to reach the remote.
+        Without a `timeout`, raise Held.
+        """
+        self._set_pin(checkpoint, timeout, pinned=True)
+
+    def unpin(self, checkpoint: Checkpoint | StrPath, *, timeout: float | None = None) -> None:
+        """Remove a pin, so that retention may delete the checkpoint again."""
+        self._set_pin(checkpoint, timeout, pinned=False)
+
+    def _set_pin(self, checkpoint: Checkpoint | StrPath, timeout: float | None, *, pinned: bool) -> None:
+        seconds = None if timeout is None else parse_named("timeout", parse_duration, timeout)
+        with stores.opened(self._store, self._flags) as store:
+            set_pin(store, _inside(store, checkpoint), _tell, pinned=pinned, timeout=seconds)
 
     def restore(
         self,
@@ -169,11 +214,12 @@ class Volume:
         exclude: str | Sequence[str] = (),
         weights_only: bool = False,
         deleted: bool = False,
+        step: int | None = None,
     ) -> Path:
         """Make `destination`, which must be new or empty, the copy of `source`. Return its full path."""
         check_path("destination", destination)
         target = Path(destination).absolute()
-        selection = _selection(source, deleted, include, exclude, weights_only)
+        selection = replace(_selection(source, deleted, include, exclude, weights_only), step=step)
         with self._reading() as store:
             restorer.restore(store, _inside(store, source), target, _tell, selection=selection)
         return target
@@ -277,7 +323,7 @@ def _listed(store: Store, run: bytes) -> list[reports.Checkpoint]:
 
 
 def _public(store: Store, found: reports.Checkpoint) -> Checkpoint:
-    top = _mount_point(store) if found.state != "quarantined" else None
+    top = _mount_point(store) if found.state not in _OUT_OF_TREE else None
     return Checkpoint(
         path=found.path,
         mounted_path=top and top / found.path,
@@ -288,6 +334,9 @@ def _public(store: Store, found: reports.Checkpoint) -> Checkpoint:
         saved_at=datetime.fromisoformat(found.saved_at),
         metrics=found.metrics,
         pinned=found.pinned,
+        main_metric=found.main_metric,
+        rolled_back=found.rolled_back,
+        _save=found.save if found.state == "archived" else ANY_SAVE,
         verdict=found.verdict,
         reason=found.reason,
     )

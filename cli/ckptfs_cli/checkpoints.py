@@ -1,21 +1,24 @@
 """The ls, latest, show, heal and undelete commands."""
 
 from dataclasses import asdict
-from datetime import datetime
 
 import click
 
-from ckptfs.errors import CkptfsError
+from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.model import show as shown
 from ckptfs.store.deadlines import for_drain
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
-from ckptfs_cli.output import print_checkpoint_path, print_for_scripts, print_json, print_table, say, tell
-
-
-def _local(time: str) -> str:
-    return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M:%S")
+from ckptfs_cli.output import (
+    local_time,
+    print_checkpoint_path,
+    print_for_scripts,
+    print_json,
+    print_table,
+    say,
+    tell,
+)
 
 
 @click.command()
@@ -28,6 +31,7 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
 
     Example: ckptfs ls /mnt/ckpt/run7
     """
+    from ckptfs_lifecycle.checkpoints.metrics import format_metric
     from ckptfs_lifecycle.checkpoints.reports import list_checkpoints
 
     with target.reading(path) as (store, inside):
@@ -35,28 +39,41 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
     if as_json:
         print_json([asdict(checkpoint) for checkpoint in found])
         return
-    rows = []
+    rows, has_metric = [], any(c.main_metric for c in found)
     for c in found:
-        notes = ["pinned"] * c.pinned + [f"{c.nans} NaNs"] * bool(c.nans)
+        notes = ["pinned"] * c.pinned + ["rolled back"] * c.rolled_back + [f"{c.nans} NaNs"] * bool(c.nans)
         notes += [c.fault] if c.fault and c.fault != c.reason else []
         notes.append(f"{c.verdict}: {c.reason}")
-        rows.append((c.path, c.step, format_size(c.size), _local(c.saved_at), c.state, "; ".join(notes)))
-    print_table(("PATH", "STEP", "SIZE", "SAVED", "STATE", "NOTES"), rows)
+        metric = [format_metric(c.main_metric, c.metrics)] * has_metric
+        cells = c.path, c.step, format_size(c.size), local_time(c.saved_at), c.state
+        rows.append((*cells, *metric, "; ".join(notes)))
+    print_table(("PATH", "STEP", "SIZE", "SAVED", "STATE", *["METRIC"] * has_metric, "NOTES"), rows)
 
 
 @click.command()
 @click.argument("run", required=False)
+@click.option("--best", "metric", metavar="METRIC", help="Print the best by this metric, such as eval_loss.")
+@click.option("--mode", type=click.Choice(["min", "max"]), help="Which end of the metric is best.")
+@click.option("--archived", is_flag=True, help="With --best, also count those that only `restore` can fetch.")
 @options.as_json
 @options.with_target()
-def latest(target: Target, run: str | None, as_json: bool) -> None:
+def latest(
+    target: Target, run: str | None, metric: str | None, mode: str | None, archived: bool, as_json: bool
+) -> None:
     """Print the checkpoint to resume from: its path from the volume's root, or in full if RUN is given so.
 
     Example: python train.py --resume "$(ckptfs latest /mnt/ckpt/run7)"
     """
     from ckptfs_lifecycle.checkpoints import reports
+    from ckptfs_lifecycle.checkpoints.best import best
 
+    if metric is None and (mode or archived):
+        raise UsageError("--mode and --archived have no use by themselves. Give --best METRIC too.")
     with target.reading(run) as (store, inside):
-        found = reports.latest(store, inside)
+        if metric is None:
+            found = reports.latest(store, inside)
+        else:
+            found = best(store, inside, metric, mode, tell, archived=archived)
     if as_json:
         print_json(asdict(found))
     else:
@@ -96,7 +113,7 @@ def show(target: Target, path: str, tensors: bool, as_json: bool) -> None:
             name = file.path.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
             print_for_scripts("\\" * (name != file.path) + f"{file.sha256}  {name}")
     else:
-        facts = asdict(found) | {"size": format_size(found.size), "saved_at": _local(found.saved_at)}
+        facts = asdict(found) | {"size": format_size(found.size), "saved_at": local_time(found.saved_at)}
         facts["metrics"] = ", ".join(f"{name} {value:g}" for name, value in found.metrics.items())
         print_table(
             (), [(name, value) for name, value in facts.items() if value or (name == "step" and value == 0)]

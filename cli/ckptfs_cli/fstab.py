@@ -39,12 +39,12 @@ def flags_from(options: str, *, sloppy: bool = False) -> dict[str, object]:
             if sloppy:
                 continue
             raise unknown_key(key, _KNOWN)
-        if not value and (has_value or name not in _SWITCHES):
+        if not value and (has_value or name not in {*_SWITCHES, "archive"}):
             raise UsageError(f"The mount option {key} has no value. Write {key}=VALUE.")
         if name == "remote":
             remotes.append(value)
         elif name in _RULES:
-            rules[name] = value
+            rules[name] = value or "true"
         else:
             flags[name] = value or True
     return flags | ({"remote": remotes} if remotes else {}) | ({"retention": rules} if rules else {})

@@ -20,10 +20,12 @@ from ckptfs_cli import (
     plan,
     report,
     retention,
+    rollback,
     shell,
     status,
     transfer,
     verify,
+    volumes,
     wait,
 )
 from ckptfs_cli.interrupts import handle_ctrl_c
@@ -59,6 +61,8 @@ for module in (
     transfer,
     checkpoints,
     wait,
+    rollback,
+    volumes,
     verify,
     retention,
     status,

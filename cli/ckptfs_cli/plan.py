@@ -66,7 +66,8 @@ def plan(target: Target, path: str | None, no_history: bool, as_json: bool, **te
     asked = make_policy(texts) if any(text is not None for text in texts.values()) else None
     if not no_history and _has_store(target, path):
         with target.reading_or_cached(path) as (store, top):
-            settings, (run, known, configured) = store.settings, measurements.from_store(store, top)
+            settings = store.settings
+            run, known, configured = measurements.from_store(store, top, given.get("nodes"))
     else:
         settings = load_settings(Path(os.devnull), target.flags)
         run, known, configured = None, measurements.from_settings(settings), None
@@ -107,6 +108,8 @@ def _describe(rules: dict[str, Any]) -> str:
     return (
         ", ".join(
             f"{flag(name)[2:]} {'all' if value == -1 else format_value(value, units.get(name, 'count'))}"
+            if name != "archive"
+            else name
             for name, value in rules.items()
         )
         or "keep all"

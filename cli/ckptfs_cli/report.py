@@ -29,7 +29,7 @@ def report(target: Target, path: str | None, output: str, as_json: bool) -> None
 
     Example: ckptfs report /mnt/ckpt/run7 --output run7.html
     """
-    from ckptfs_lifecycle.tools.report import data, page
+    from ckptfs_lifecycle.tools.report import data
 
     if output == "-" and as_json:
         raise UsageError("The page and the JSON cannot both go to standard output. Give --output a file.")
@@ -37,6 +37,8 @@ def report(target: Target, path: str | None, output: str, as_json: bool) -> None
         raise UsageError(f"{output} is not a file in a directory that exists. Give another --output.")
     with target.reading_or_cached(path) as (store, top):
         found = data.gather(store, top)
+    from ckptfs_lifecycle.tools.report import page  # Last: pygal's import hook warns of later imports.
+
     if output == "-":
         print_document(page.render(found))
         return
@@ -48,6 +50,12 @@ def report(target: Target, path: str | None, output: str, as_json: bool) -> None
                 "saves": len(run.rows),
                 "worst_recovery_point": run.worst_recovery_point,
                 "misses": [miss._asdict() for miss in found.missed_in(run)],
+                "metric": run.metric,
+                "values": [
+                    {"at": row.at, "step": row.step, "value": row.metrics[run.metric]}
+                    for row in run.rows
+                    if run.metric and run.metric in row.metrics
+                ],
             }
             for run in found.runs
         ]

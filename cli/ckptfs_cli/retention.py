@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -20,6 +21,7 @@ from ckptfs_cli.output import outcome_json, print_json, print_table, say, tell
 if TYPE_CHECKING:
     from ckptfs_lifecycle.retention.gc.collector import Collected
     from ckptfs_lifecycle.retention.pruner import Pruned
+    from ckptfs_lifecycle.session.pinning import Pinned
 
 _RULES = {
     "keep-last": ("N", "Keep the newest N."),
@@ -39,6 +41,8 @@ _RULES = {
 
 
 def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    archive = "Also keep, in the remote only, what the rules select and the job deletes."
+    command = click.option("--archive", is_flag=True, default=None, help=archive)(command)
     for name, (metavar, help) in reversed(_RULES.items()):
         command = click.option(f"--{name}", metavar=metavar, help=help)(command)
     return command
@@ -47,7 +51,8 @@ def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.command()
 @click.argument("run", required=False)
 @rule_options
-@click.option("--quarantined", is_flag=True, help="Delete the broken checkpoints that `heal` set aside.")
+@click.option("--quarantined", is_flag=True, help="Delete what `heal` and `rollback` have set aside.")
+@click.option("--drop-archived", is_flag=True, help="Delete the archived checkpoints at or below RUN.")
 @options.dry_run
 @options.as_json
 @options.verbose
@@ -56,6 +61,7 @@ def prune(
     target: Target,
     run: str | None,
     quarantined: bool,
+    drop_archived: bool,
     dry_run: bool,
     as_json: bool,
     verbose: bool,
@@ -71,16 +77,18 @@ def prune(
     from ckptfs_lifecycle.session.writer import writer
 
     given = (make_policy(rules),) if any(value is not None for value in rules.values()) else ()
+    if drop_archived and run is None:
+        raise UsageError("--drop-archived needs the path of a run or of a checkpoint. For all, give `.`.")
+    apply = partial(pruner.prune, quarantined=quarantined, drop_archived=drop_archived)
+    is_told = given or quarantined or drop_archived
     speak = dry_run or verbose or sys.stdout.isatty()
     with (target.reading if dry_run else target.opened)(run) as (store, top):
         config = store.config_path
         if dry_run:
-            policies = given if given or quarantined else _configured(store)
-            done = pruner.prune(store, top, policies, quarantined=quarantined, dry_run=True, measure=True)
+            done = apply(store, top, given if is_told else _configured(store), dry_run=True, measure=True)
         else:
             with writer(store, tell) as writing:
-                policies = given if given or quarantined else _configured(store)
-                done = pruner.prune(store, top, policies, quarantined=quarantined, measure=speak or as_json)
+                done = apply(store, top, given if is_told else _configured(store), measure=speak or as_json)
                 writing.publish_soon()
             if done.changed:
                 let_kernel_forget(store)
@@ -151,37 +159,42 @@ def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
 
 @click.command()
 @click.argument("path")
+@options.timeout
+@options.as_json
 @options.with_target(**options.LEASE)
-def pin(target: Target, path: str) -> None:
+def pin(target: Target, path: str, timeout: float | None, as_json: bool) -> None:
     """Keep a checkpoint from every policy and from gc, even if the job deletes it.
 
+    If another node is writing, this asks it, and waits until the pin is in the remote.
     Example: ckptfs pin /mnt/ckpt/run7/checkpoint-900
     """
-    from ckptfs_lifecycle.retention import pins
-    from ckptfs_lifecycle.session.writer import writer
-
-    with target.opened(path) as (store, inside), writer(store, tell) as writing:
-        pinned = pins.pin(store, inside)
-        writing.publish_soon()
-    if not pinned.visible:
+    if not (pinned := _set_pin(target, path, timeout, as_json, pinned=True)).in_tree:
         tell(f"{show(pinned.path)} is pinned, but not in the tree. `ckptfs undelete` brings it back.")
 
 
 @click.command()
 @click.argument("path")
+@options.timeout
+@options.as_json
 @options.with_target(**options.LEASE)
-def unpin(target: Target, path: str) -> None:
+def unpin(target: Target, path: str, timeout: float | None, as_json: bool) -> None:
     """Remove a pin, so that retention may delete the checkpoint again.
 
     Example: ckptfs unpin /mnt/ckpt/run7/checkpoint-900
     """
-    from ckptfs_lifecycle.retention import pins
-    from ckptfs_lifecycle.session.writer import writer
+    if not (done := _set_pin(target, path, timeout, as_json, pinned=False)).was_pinned:
+        tell(f"{show(done.path)} was not pinned.")
 
-    with target.opened(path) as (store, inside), writer(store, tell) as writing:
-        if not pins.unpin(store, inside):
-            tell(f"{show(inside)} was not pinned.")
-        writing.publish_soon()
+
+def _set_pin(target: Target, path: str, timeout: float | None, as_json: bool, *, pinned: bool) -> "Pinned":
+    from ckptfs_lifecycle.session.pinning import set_pin
+
+    with target.opened(path) as (store, inside):
+        seconds = store.settings.drain_timeout if timeout is None else timeout
+        done = set_pin(store, inside, tell, pinned=pinned, timeout=seconds or None)
+    if as_json:
+        print_json({"path": os.fsdecode(done.path), "pinned": pinned, "by": done.by})
+    return done
 
 
 @click.command()

@@ -57,6 +57,7 @@ def import_(target: Target, source: Path, path: str | None, as_json: bool) -> No
 @click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable.")
 @click.option("--weights-only", is_flag=True, help="Leave out optimizer, scheduler and RNG state.")
 @click.option("--deleted", is_flag=True, help="Take what was last deleted, overwritten or set aside at PATH.")
+@click.option("--step", type=int, metavar="N", help="Take the save of this step, even if it is archived.")
 @options.as_json
 @options.with_target()
 def restore(target: Target, path: str, destination: str, as_json: bool, **chosen: Any) -> None:

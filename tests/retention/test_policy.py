@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ckptfs.config.retention import Policy, make_policy
 from ckptfs.errors import UsageError
-from ckptfs_lifecycle.retention.policy import Candidate, plan_prune, plan_run, policy_for
+from ckptfs_lifecycle.checkpoints.policy import Candidate, plan_prune, plan_run, policy_for
 
 HOUR, DAY = 3600, 86400
 NOW = datetime(2025, 6, 15, 12, tzinfo=UTC).timestamp()

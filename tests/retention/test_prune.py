@@ -11,9 +11,9 @@ from ckptfs.repository.generation import State
 from ckptfs.repository.judgement import Verdict
 from ckptfs_lifecycle.checkpoints import moving, reports
 from ckptfs_lifecycle.checkpoints.pointing import reached_by
+from ckptfs_lifecycle.checkpoints.policy import Candidate, plan_run
 from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.retention import pins, pruner
-from ckptfs_lifecycle.retention.policy import Candidate, plan_run
 from ckptfs_lifecycle.transfer.importer import import_tree
 
 pytestmark = pytest.mark.slow(on="postgres")

@@ -1,12 +1,12 @@
 """What a store remembers of saves, starts and drills, after the checkpoints themselves are pruned.
 
 Times are seconds since the epoch. The history is the catalog's own: a store that was filled from a remote
-knows the checkpoints that are there, but not how long they took to save or upload.
+knows the checkpoints that are there, but not how long they took to save or upload. past_saves.py has that.
 """
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ckptfs.linux.locks import is_locked
 from ckptfs.model import within
 from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints import metrics, ranking
 
 MAX_SAVES = 5000
 MAX_STARTS = 500
@@ -26,6 +26,7 @@ _ONE_START_SECONDS = 60
 _RECENT = 200
 """How far back to look for the save that a new one continues or overwrites."""
 _BATCH = 200
+_METRICS = 3
 
 
 class Save(NamedTuple):
@@ -44,6 +45,13 @@ class Save(NamedTuple):
     """False for good if it was deleted or overwritten before its turn to be uploaded."""
     mtime: int
     """Of its newest file, in nanoseconds. A rename keeps it."""
+    metrics: Mapping[str, float] = {}
+    """The few that tell most."""
+
+    @property
+    def identity(self) -> tuple[str, int, int]:
+        """What it has in common with the same save under another name, or as another store knows it."""
+        return self.run, self.mtime, self.size
 
     @property
     def save_seconds(self) -> float | None:
@@ -77,13 +85,20 @@ def saves(store: Store, under: bytes = b"") -> list[Save]:
     with store.catalog.read():
         known = [Save(*row) for row in _saves(store).last()]
         known += [_sketch(store, g) for g in _unrecorded(store, {save.generation for save in known}, 0)]
+    return each_once(save for save in known if within(os.fsencode(save.path), under))
+
+
+def each_once(known: Iterable[Save]) -> list[Save]:
     first: dict[tuple[object, ...], Save] = {}
     for save in sorted(known, key=lambda save: (save.whole_at, save.generation)):
-        if within(os.fsencode(save.path), under):
-            twin = first.setdefault(key := (save.run, save.mtime, save.size), save)
-            if save.durable and not twin.durable:
-                first[key] = twin._replace(durable=True, durable_at=save.durable_at)
+        twin = first.setdefault(save.identity, save)
+        if save.durable and not twin.durable:
+            first[save.identity] = twin._replace(durable=True, durable_at=save.durable_at)
     return list(first.values())
+
+
+def recorded_from(store: Store, generation: int) -> list[Save]:
+    return [Save(*row) for row in _saves(store).starting_at(generation)]
 
 
 def _unrecorded(store: Store, recorded: set[int], after: int) -> list[Generation]:
@@ -101,9 +116,10 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
         if inode and inode.version == version and not inode.work and (inode.work_at or 0) > since:
             opened.append(inode.work_at or 0)
     changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
+    run, recorded = os.fsdecode(generation.run) or ".", generation.info.metrics
     return Save(
         generation.id,
-        os.fsdecode(generation.run) or ".",
+        run,
         os.fsdecode(generation.path),
         generation.info.step,
         generation.info.size,
@@ -112,6 +128,7 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
         None,
         ranking.is_durable(store.catalog, generation),
         generation.mtime,
+        {name: recorded[name] for name in metrics.ranked(recorded, run, store.settings.retention)[:_METRICS]},
     )
 
 

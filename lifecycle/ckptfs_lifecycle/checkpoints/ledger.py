@@ -197,6 +197,7 @@ class Ledger:
     def _write(self) -> None:
         every = self._stored | self._now
         changed = [g for id, g in every.items() if self._now.get(id) != self._stored.get(id)]
+        self._view.with_deletions |= {g.run for g in changed if not g.visible}
         changed.sort(key=lambda g: (g.path, g.id))
         while changed:
             with self._catalog.write():  # Short, so as not to stall a save, but never within one path.

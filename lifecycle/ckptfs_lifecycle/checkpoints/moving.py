@@ -15,6 +15,8 @@ from ckptfs.store.hot_repair import stamp
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 
+NO_POINTER = "none"
+
 
 class Changed(CkptfsError):
     """A checkpoint is no longer what the survey saw."""
@@ -137,9 +139,9 @@ def put_back(store: Store, generation: Generation, copies: dict[int, int | None]
                 directories[name] = inode
         if path == generation.path:
             catalog.generations.remove(generation.id)
-        info = replace(
-            generation.info, pruned=False, pointers={}, accepted=generation.state is State.QUARANTINED
-        )
+        was = generation.info
+        accepted = was.accepted if was.rolled_back else generation.state is State.QUARANTINED
+        info = replace(was, pruned=False, pointers={}, accepted=accepted, rolled_back=0)
         info.fault = None if code_of(info.fault) is FaultCode.UNPROVEN else info.fault
         state, number = State.PARTIAL if info.fault else State.CURRENT, catalog.tick()
         seen = number if generation.evidence.seen else 0
@@ -150,14 +152,17 @@ def put_back(store: Store, generation: Generation, copies: dict[int, int | None]
 
 
 def restore_pointers(store: Store, generation: Generation) -> None:
-    """Make the pointers that healing turned away from a generation name it again."""
+    """Make the pointers that were turned away from a generation name it again."""
     for name, (kind, content) in generation.info.pointers.items():
         write_pointer(store, join(generation.run, os.fsencode(name)), kind, os.fsencode(content))
 
 
 def write_pointer(store: Store, path: bytes, kind: str, content: bytes) -> None:
-    """Make `path` a link to `content`, or a file that holds it."""
+    """Make `path` a link to `content`, or a file that holds it. The kind `NO_POINTER` removes it."""
     catalog, (run, name) = store.catalog, split(path)
+    if kind == NO_POINTER:
+        catalog.tree.remove(directory_at(store, run), name, time.time_ns())
+        return
     hot = store.hot_files.new() if kind == "text" else None
     if hot:
         store.hot_files.path(hot).write_bytes(content)

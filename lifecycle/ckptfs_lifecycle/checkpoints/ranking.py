@@ -80,8 +80,12 @@ def is_thinned(generation: Generation) -> bool:
 
 
 def in_history(generations: Iterable[Generation]) -> list[Generation]:
-    """Return them oldest first, without those of a run that was removed. Another may have its name now."""
-    return sorted((g for g in generations if not g.evidence.run_removed), key=lambda g: g.order)
+    """Return them oldest first, without those that a rollback left behind or whose run was removed.
+
+    Another run may have that name now.
+    """
+    current = (g for g in generations if not (g.evidence.run_removed or g.info.rolled_back))
+    return sorted(current, key=lambda g: g.order)
 
 
 def by_step(generation: Generation) -> tuple[int, int, int]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,8 +16,9 @@ from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.judgement import Verdict
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints import metrics, ranking
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
+from ckptfs_lifecycle.checkpoints.finished import save_of
 from ckptfs_lifecycle.checkpoints.losses import is_in_a_remote, is_lost
 from ckptfs_lifecycle.checkpoints.resume import resume_point
 from ckptfs_lifecycle.checkpoints.survey import survey
@@ -31,7 +33,7 @@ class Checkpoint:
     step: int | None
     size: int
     state: str
-    """writing, local, durable, damaged, quarantined; or deleted, where those were asked for."""
+    """writing, local, durable, damaged, quarantined, archived; or deleted, where those were asked for."""
     layout: str
     saved_at: str
     metrics: dict[str, float]
@@ -42,6 +44,11 @@ class Checkpoint:
     """finished, unconfirmed or broken."""
     reason: str = ""
     """Why it has that verdict, in plain words."""
+    main_metric: str | None = None
+    """The name of the metric that says most about its run."""
+    rolled_back: bool = False
+    save: int = 0
+    """Tells apart the saves that were at one path."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ def describe_all(store: Store, generations: Sequence[Generation]) -> dict[int, C
 def describe(store: Store, generation: Generation, known: ranking.Health | None = None) -> Checkpoint:
     info, found = generation.info, known or ranking.health(store.catalog, generation)
     if not generation.visible:
-        state = generation.state.value
+        state = "archived" if generation.is_archived else generation.state.value
     elif found.damaged or code_of(info.fault) is FaultCode.UNREADABLE:
         state = "damaged"
     elif generation.state is State.PARTIAL:
@@ -74,6 +81,8 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
         state = "durable" if _is_durable(store, generation, found) else "local"
     saved = datetime.fromtimestamp(generation.saved_at / 1e9, UTC).isoformat(timespec="seconds")
     fault = info.fault or (FaultCode.DAMAGED.value if found.damaged else None)
+    if generation.is_archived and not (fault or ranking.is_durable(store.catalog, generation, found)):
+        fault = "it is not yet uploaded"
     path, run = os.fsdecode(generation.path), os.fsdecode(generation.run) or "."
     return Checkpoint(
         path,
@@ -88,6 +97,9 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
         info.pinned,
         fault,
         *_verdict(generation, is_damaged=found.damaged),
+        metrics.main_metric([info.metrics], run, store.settings.retention),
+        bool(info.rolled_back),
+        save_of(generation),
     )
 
 
@@ -130,7 +142,7 @@ def _may_be_in_progress(store: Store, partial: Generation) -> bool:
     return partial.info.writing or partial.info.staging or (is_fresh and not is_over)
 
 
-def _under(store: Store, path: bytes) -> list[Generation]:
+def generations_under(store: Store, path: bytes) -> list[Generation]:
     """The checkpoints at or below `path`, or the one around it."""
     with suppress(Unreachable):  # Then say what is known.
         survey(store)
@@ -142,8 +154,11 @@ def _under(store: Store, path: bytes) -> list[Generation]:
 
 
 def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) -> list[Checkpoint]:
-    wanted = [g for g in _under(store, path) if (g.state is State.DELETED) == deleted]
-    found = describe_all(store, wanted)
+    """Those that are archived are in both lists."""
+    wanted = [
+        g for g in generations_under(store, path) if (g.state is State.DELETED) == deleted or g.is_archived
+    ]
+    found = _with_main_metrics(store, describe_all(store, wanted))
     has_bad_chunks, lost = store.catalog.get(HAD_BAD_CHUNKS), FaultCode.DAMAGED.value
     for g in wanted:
         state = found[g.id].state
@@ -154,6 +169,15 @@ def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) 
     return list(found.values())
 
 
+def _with_main_metrics(store: Store, found: dict[int, Checkpoint]) -> dict[int, Checkpoint]:
+    """Choose one metric for each run, so that its checkpoints can be compared."""
+    recorded = defaultdict[str, list[dict[str, float]]](list)
+    for checkpoint in found.values():
+        recorded[checkpoint.run].append(checkpoint.metrics)
+    main = {run: metrics.main_metric(each, run, store.settings.retention) for run, each in recorded.items()}
+    return {id: replace(checkpoint, main_metric=main[checkpoint.run]) for id, checkpoint in found.items()}
+
+
 def _is_only_here(store: Store, generation: Generation) -> bool:
     marked = store.catalog.chunks.with_bad_extents(set(generation.versions().values()))
     return any(
@@ -161,9 +185,17 @@ def _is_only_here(store: Store, generation: Generation) -> bool:
     )
 
 
-def latest(store: Store, run: bytes = b"") -> Checkpoint:
-    """Return the good checkpoint that a job would resume from. Of several runs, the one saved last counts."""
-    shown = [g for g in _under(store, run) if g.visible and (not ranking.is_thinned(g) or within(run, g.run))]
+def latest(store: Store, run: bytes = b"", *, nested: bool = True) -> Checkpoint:
+    """Return the good checkpoint that a job would resume from.
+
+    Of several runs, the one saved last counts, unless those that are `nested` in this one are left out.
+    """
+    shown = [
+        g
+        for g in generations_under(store, run)
+        if g.visible and (not ranking.is_thinned(g) or within(run, g.run))
+    ]
+    shown = [g for g in shown if nested or g.run == run]
 
     def good(generation: Generation) -> bool:
         return ranking.is_good(store.catalog, generation) and not is_lost(store, generation)
@@ -175,10 +207,10 @@ def latest(store: Store, run: bytes = b"") -> Checkpoint:
 
 def generation_at(store: Store, path: bytes) -> Generation:
     """Return the visible checkpoint at or around `path`, else the last that was there."""
-    history = [g for g in _under(store, path) if g.path in lineage(path)]
+    history = [g for g in generations_under(store, path) if g.path in lineage(path)]
     if not history:
         raise UsageError(f"{show(path)} is not a checkpoint. `ckptfs ls` lists them.")
-    return max(history, key=lambda g: (g.visible, g.state_at))
+    return max(history, key=lambda g: (g.visible, g.is_archived, g.state_at))
 
 
 def details(store: Store, path: bytes) -> tuple[Checkpoint, list[File]]:

@@ -14,7 +14,7 @@ from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in
 from ckptfs_lifecycle.layouts import contents, names
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 
-_BEST = names.words("best")
+BEST = names.words("best")
 _SAME_MOMENT_NS = 10**9
 
 
@@ -31,8 +31,8 @@ def resume_point(
     fitness = {g.id: _fitness(g, training_jobs) for g in heads}
     best = max(fitness.values())
     heads = [g for g in heads if fitness[g.id] == best]
-    furthest = max((g.info.step or 0 for g in heads if not _has_time_of_copy(g)), default=-1)
-    heads = [g for g in heads if not _has_time_of_copy(g) or (g.info.step or 0) > furthest]
+    furthest = max((g.info.step or 0 for g in heads if not has_time_of_copy(g)), default=-1)
+    heads = [g for g in heads if not has_time_of_copy(g) or (g.info.step or 0) > furthest]
     newest = max(heads, key=ranking.by_time)
     in_run = [g for each in series for g in each if g.run == newest.run]
     if (pointed := _pointed_to(store, in_run)) and fits(pointed):
@@ -51,10 +51,10 @@ def _name(generation: Generation) -> str:
 def _head(series: Sequence[Generation], fits: Callable[[Generation], bool]) -> Generation | None:
     """Return the one that was saved last, so that after going back to an earlier step that branch wins."""
     found = ranking.newest_that(fits, series)
-    return found[0 if _has_time_of_copy(found[-1]) else -1] if found else None
+    return found[0 if has_time_of_copy(found[-1]) else -1] if found else None
 
 
-def _has_time_of_copy(generation: Generation) -> bool:
+def has_time_of_copy(generation: Generation) -> bool:
     """Whether a program such as `cp -r` gave it its time, which then says nothing of when it was saved."""
     files = generation.evidence.files
     copied = (generation.files[n] for n in files.keys() & generation.files if files[n].marks & Mark.COPIED)
@@ -67,7 +67,7 @@ def _fitness(head: Generation, training_jobs: set[int]) -> tuple[bool, ...]:
     goes_on = "*" in head.info.series or head.info.step is not None or follows_newest(name.encode())
     is_part = contents.is_optimizer(name)
     is_export = not (head.evidence.has_optimizer or is_part) and bool(training_jobs & _jobs(head))
-    return not is_part, not _BEST.search(name), not is_export, goes_on or head.evidence.has_optimizer
+    return not is_part, not BEST.search(name), not is_export, goes_on or head.evidence.has_optimizer
 
 
 def _jobs(generation: Generation) -> set[int]:

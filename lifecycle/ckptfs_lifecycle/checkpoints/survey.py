@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ckptfs.catalog.locks import Lock
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import run_moves
+from ckptfs_lifecycle.checkpoints import archive, run_moves
 from ckptfs_lifecycle.checkpoints.ledger import Ledger
 from ckptfs_lifecycle.checkpoints.view import View, look
 from ckptfs_lifecycle.layouts import Layouts
@@ -36,6 +36,7 @@ def surveyed(store: Store, also: Callable[[View], Iterable[int]] | None = None) 
                 catalog.versions.add_refs(CHANGE_SET_HOLDER, seen)
             with Contents(store) as contents:
                 view.unjudged = Ledger(store, layouts, contents, view).update()
+            archive.update(store, view.with_deletions)
         finally:
             catalog.versions.release(_HOLDER)
         yield view

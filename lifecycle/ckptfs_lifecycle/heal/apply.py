@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -27,8 +27,8 @@ def apply(store: Store, contents: Contents, run: Run, plan: HealPlan) -> None:
         return
     catalog = store.catalog
     copies = [moving.spare_copies(store, g, every=g.path != path) for path, g in plan.bring_back.items()]
-    olds = [_content(store, contents, join(run.path, each.name)) for each in plan.repoint]
-    news = [_new_content(store, contents, each, old) for each, old in zip(plan.repoint, olds, strict=True)]
+    olds = [content_of(store, contents, join(run.path, each.name)) for each in plan.repoint]
+    news = [new_content(store, contents, each, old) for each, old in zip(plan.repoint, olds, strict=True)]
     with catalog.write():
         for bad in plan.set_aside:
             pointers = {
@@ -38,22 +38,31 @@ def apply(store: Store, contents: Contents, run: Run, plan: HealPlan) -> None:
             }
             fault = bad.info.fault if bad.id in run.unfit else plan.reasons[bad.id]
             moving.take_out(store, bad, State.QUARANTINED, pointers=pointers, fault=fault)
-        for (path, good), spare in zip(plan.bring_back.items(), copies, strict=True):
-            moving.put_back(store, good if good.path == path else _as_copy(good, path), spare, path)
-        for each, new in zip(plan.repoint, news, strict=True):
-            if new is None:
-                catalog.tree.remove(moving.directory_at(store, run.path), each.name, time.time_ns())
-            else:
-                moving.write_pointer(store, join(run.path, each.name), each.kind, new)
+        put_all_back(store, plan.bring_back, copies)
+        turn(store, run.path, plan.repoint, news)
     catalog.sync()
 
 
+def put_all_back(
+    store: Store, by_path: Mapping[bytes, Generation], copies: Sequence[dict[int, int | None]]
+) -> None:
+    for (path, good), spare in zip(by_path.items(), copies, strict=True):
+        moving.put_back(store, good if good.path == path else _as_copy(good, path), spare, path)
+
+
+def turn(store: Store, run: bytes, changes: Sequence[Repoint], news: Sequence[bytes | None]) -> None:
+    for each, new in zip(changes, news, strict=True):
+        kind = moving.NO_POINTER if new is None else each.kind
+        moving.write_pointer(store, join(run, each.name), kind, new or b"")
+
+
 def _as_copy(source: Generation, path: bytes) -> Generation:
-    info = replace(source.info, series=names.parse(os.fsdecode(split(path)[1])).series, pinned=False)
+    series = names.parse(os.fsdecode(split(path)[1])).series
+    info = replace(source.info, series=series, pinned=False, archived=False)
     return replace(source, info=info, evidence=structs.replace(source.evidence, save=0, companions={}))
 
 
-def _content(store: Store, contents: Contents, pointer: bytes) -> bytes:
+def content_of(store: Store, contents: Contents, pointer: bytes) -> bytes:
     inode = store.catalog.tree.resolve(pointer)
     with suppress(Damaged):
         if inode and inode.version:
@@ -61,12 +70,14 @@ def _content(store: Store, contents: Contents, pointer: bytes) -> bytes:
     return (inode and inode.target) or b""
 
 
-def _new_content(store: Store, contents: Contents, change: Repoint, old: bytes) -> bytes | None:
+def new_content(store: Store, contents: Contents, change: Repoint, old: bytes) -> bytes | None:
     if isinstance(change.content, int):
         return contents.read(change.content, 0, store.catalog.versions[change.content].size)
     if change.to is None or change.content is not None:
         return change.content
-    name = split(change.to.path)[1]
+    name, parts = split(change.to.path)[1], old.rstrip(b"/\n").split(b"/")
+    if change.was and change.was in parts[:-1] and change.was != parts[-1]:  # It leads into the checkpoint.
+        return (name + b"/").join(old.rsplit(change.was + b"/", 1))
     return (
         Layouts.pointer_text(os.fsdecode(change.name), os.fsdecode(name), old)
         if change.kind == "text"

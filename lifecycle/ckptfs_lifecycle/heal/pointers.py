@@ -52,9 +52,21 @@ def repoint(
         is_broken = is_ours and was not in there and (was in moved or run.crashed)
         if is_broken and ((to := successor(name, was)) or set_aside):
             changes.append(Repoint(name, pointer.kind, was, to))
+    return completed(run, left, set_aside, there, changes)
+
+
+def completed(
+    run: Run,
+    left: Sequence[Generation],
+    set_aside: Sequence[Generation],
+    there: Collection[bytes],
+    turned: Sequence[Repoint],
+) -> list[Repoint]:
+    """Add to the pointers that are `turned` those that are missing, and the small files that follow them."""
+    changes = list(turned)
     for name, kind in dict(missing(run, left)).items():
-        if name not in there and kind != "copy" and (to := successor(name, b"")):
-            changes.append(Repoint(name, kind, b"", to))
+        if name not in there and kind != "copy" and (options := alike(name, left)):
+            changes.append(Repoint(name, kind, b"", max(options, key=ranking.by_time)))
     return [*changes, *_copies(run, left, changes), *_companions(run, left, set_aside)]
 
 

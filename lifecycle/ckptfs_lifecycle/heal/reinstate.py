@@ -80,7 +80,8 @@ def _candidates(store: Store) -> list[Generation]:
 
     with catalog.read():
         set_aside = ranking.checkpoints(catalog.generations.in_state(State.QUARANTINED))
-        whole = (g for g in set_aside if not (g.info.fault or g.info.pruned) and is_complete(g))
+        healed = (g for g in set_aside if not g.info.rolled_back)
+        whole = (g for g in healed if not (g.info.fault or g.info.pruned) and is_complete(g))
         return [g for g in whole if (run := catalog.tree.resolve(g.run)) and run.is_dir]
 
 
@@ -114,7 +115,9 @@ def _clear_chunks(store: Store) -> None:
 def _is_untouched(store: Store, run: bytes) -> bool:
     """Whether no name in a run's directory has come or gone since healing last set something aside there."""
     directory, generations = store.catalog.tree.resolve(run), store.catalog.generations.in_run(run)
-    healed_at = max(g.state_at for g in generations if g.state is State.QUARANTINED)
+    healed_at = max(
+        g.state_at for g in generations if g.state is State.QUARANTINED and not g.info.rolled_back
+    )
     return directory is not None and directory.mtime / 1e9 <= healed_at + _SAME_HEALING_SECONDS
 
 

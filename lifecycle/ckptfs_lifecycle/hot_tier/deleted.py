@@ -96,7 +96,7 @@ def drop_never_uploaded(catalog: Catalog, size: int) -> None:
         return sum(taken for version, taken in unnamed.items() if not catalog.generations.keeps(version))
 
     for generation in catalog.generations.in_state(State.DELETED) if unnamed else ():
-        if generation.info.pinned or unnamed.keys().isdisjoint(generation.versions().values()):
+        if generation.is_kept or unnamed.keys().isdisjoint(generation.versions().values()):
             continue
         if being_freed() >= size:
             break

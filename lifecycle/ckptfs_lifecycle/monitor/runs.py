@@ -76,7 +76,9 @@ def runs(
         writing = [g for g in members if g.visible and g.info.writing and store.is_mounted]
         active = bool(waiting or writing) or name in worked_on
         saved_at, own = point.saved_at / 1e9 if point else None, saves_of[name]
-        first = min([*_unsaved(point, newer, own), *(g.state_at for g in writing), now])
+        rolled_back_at = max((g.state_at for g in members if g.info.rolled_back), default=0)
+        unsaved = _unsaved(point, newer, [save for save in own if save.whole_at > rolled_back_at])
+        first = min([*unsaved, *(g.state_at for g in writing), now])
         recent = own[-RECENT:]
         found.append(
             Run(

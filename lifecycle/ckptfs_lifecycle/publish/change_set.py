@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from ckptfs.catalog.changes import GENERATION, Change
+from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import WANTED_SAVE
 from ckptfs.model import Entry, Inode, join, lineage, split, within
 from ckptfs.repository import records
@@ -126,6 +127,7 @@ class _Builder:
         change_set.unjudged = view.unjudged
         if newest_first and not catalog.shared:  # Each node uploads in its own order.
             change_set.postponed |= self._backlog([g for history in histories.values() for g in history])
+            change_set.postponed |= self._archived_behind(histories)
         unsettled = self._hold_back(histories)
         for path, entry in self._entries.items():
             self._add(records.path_key(path), entry and records.encode_entry(entry))
@@ -243,6 +245,24 @@ class _Builder:
                 postponed |= older[run] - {join(run, os.fsencode(p.target)) for p in found}
         return postponed
 
+    def _archived_behind(self, histories: dict[bytes, list[Generation]]) -> set[bytes]:
+        """Return the archived checkpoints that let a newer save go first.
+
+        Each does so for one snapshot only, or on a busy link the archive would never leave the node.
+        """
+        catalog = self._catalog
+        last = last_snapshot(catalog)
+        unstored = [
+            g
+            for history in histories.values()
+            for g in history
+            if (g.is_archived or g.state is State.CURRENT) and not ranking.health(catalog, g).stored
+        ]
+        if not any(g.visible for g in unstored):
+            return set()
+        new = {g.path for g in unstored if g.state_at > (last.time if last else 0)}
+        return {path for path in new if not any(g.visible for g in histories[path])}
+
     def _add_generations(self) -> None:
         catalog, change_set = self._catalog, self._change_set
         last_good = cache(partial(ranking.last_good, catalog))
@@ -257,7 +277,7 @@ class _Builder:
             if generation is None or generation.state is State.FROZEN or b"" not in generation.files:
                 self._remove_generation(key)
                 continue
-            wanted = generation.state is not State.DELETED or generation.info.pinned
+            wanted = generation.state is not State.DELETED or generation.is_kept
             if (
                 wanted
                 or generation.id == catalog.get(WANTED_SAVE)

@@ -16,7 +16,7 @@ from ckptfs.repository.lease import Lease
 from ckptfs.store.disposal import version_names
 from ckptfs.store.store import Store
 from ckptfs.store.unreadable import hold_back, unreadable
-from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.checkpoints import history, past_saves
 from ckptfs_lifecycle.heal.healer import set_aside_lost
 from ckptfs_lifecycle.publish.change_set import ChangeSet, take_change_set
 from ckptfs_lifecycle.publish.commit import commit
@@ -97,6 +97,9 @@ class Publisher:
                     ):
                         continue
                     self._requeue(change_set)
+                    change_set.records |= past_saves.changed_pages(
+                        store, self.lease.epoch, change_set.records
+                    )
                     commit(self._catalog, self.lease, change_set, compact=compact)
                     history.observe(store)
                 if judged or not change_set.unjudged:

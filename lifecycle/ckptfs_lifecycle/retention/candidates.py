@@ -14,10 +14,10 @@ from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import found_of, listing
+from ckptfs_lifecycle.checkpoints.policy import Candidate
 from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.layouts import Layouts, names
 from ckptfs_lifecycle.retention import steps
-from ckptfs_lifecycle.retention.policy import Candidate
 
 
 def as_configured(layouts: Layouts, generation: Generation) -> Generation:

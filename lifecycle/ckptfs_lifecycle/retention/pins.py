@@ -11,9 +11,9 @@ from ckptfs_lifecycle.checkpoints.survey import surveyed
 
 
 def pin(store: Store, path: bytes) -> Generation:
-    """Pin the checkpoint at or around `path`; if it is gone, the one that was there last."""
+    """Pin the checkpoint at or around `path`; if it is gone, the one in the archive, or else the last."""
     with surveyed(store):
-        generation = max(_history(store, path), key=lambda g: (g.visible, g.state_at, g.id))
+        generation = max(_history(store, path), key=lambda g: (g.visible, g.is_archived, g.state_at, g.id))
         if generation.visible and not generation.whole:
             fault = str(generation.info.fault).rstrip(".")
             raise CkptfsError(f"{show(generation.path)} is not whole: {fault}. Pin it when the save is over.")

@@ -4,6 +4,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -14,13 +15,13 @@ from ckptfs.model import join, lineage, show, split, within
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import moving, ranking
+from ckptfs_lifecycle.checkpoints import archive, moving, ranking
 from ckptfs_lifecycle.checkpoints.pointing import Links
+from ckptfs_lifecycle.checkpoints.policy import UNSURE, plan_run, policy_for
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.retention import candidates, protection, steps, weights_only
 from ckptfs_lifecycle.retention.gc.expiry import expired, versions_freed
-from ckptfs_lifecycle.retention.policy import UNSURE, plan_run, policy_for
 
 Action = Literal["keep", "delete", "thin"]
 
@@ -74,6 +75,7 @@ def prune(
     policies: Sequence[Policy],
     *,
     quarantined: bool = False,
+    drop_archived: bool = False,
     dry_run: bool = False,
     measure: bool = False,
 ) -> Pruned:
@@ -104,12 +106,20 @@ def prune(
             except (UsageError, Damaged) as error:
                 result.problems.append(error)
         discarded = [
-            _delete_quarantined(g) for g in everything if quarantined and g.state is State.QUARANTINED
+            _delete_unless_pinned(g) for g in everything if quarantined and g.state is State.QUARANTINED
         ]
-        result.decisions = [decision for _, plan in plans for decision in plan] + discarded
+        failed = matched.keys() - {run for run, _ in plans}
+        deleted = [g for g in everything if g.state is State.DELETED]
+        archived = _plan_archive(
+            store, {g.run for g in deleted if within(g.run, top)} - failed, policies, result
+        )
+        if drop_archived:
+            archived = [_delete_unless_pinned(g) for g in deleted if g.is_archived]
+        result.decisions = archived + [decision for _, plan in plans for decision in plan] + discarded
         if measure:
             result.freed_bytes = _freed_bytes(store, result.decisions)
         if not dry_run:
+            _apply_to_archive(store, archived)
             for run, plan in plans:
                 for save in _saves([each for each in plan if each.action != "keep"]):
                     _apply(store, save, run, signs[run])
@@ -182,7 +192,37 @@ def _saves(decisions: list[Decision]) -> list[list[Decision]]:
     return list(saves.values())
 
 
-def _delete_quarantined(generation: Generation) -> Decision:
+def _plan_archive(
+    store: Store, runs: set[bytes], policies: Sequence[Policy], result: Pruned
+) -> list[Decision]:
+    """Decide on what is archived or should be. A policy without `archive` has no say in that."""
+    decisions = []
+    for run in sorted(runs):
+        if (policy := policy_for(os.fsdecode(run), policies)) and policy.archive:
+            generations = sorted(store.catalog.generations.in_run(run), key=ranking.by_step)
+            try:
+                kept = archive.selected(store.catalog, generations, policy, strict=True)
+            except UsageError as error:
+                result.problems.append(error)
+                continue
+            decisions += [
+                Decision(g, "keep", ("archived", *kept[g.id])) if g.id in kept else _delete_unless_pinned(g)
+                for g in generations
+                if g.is_archived or g.id in kept
+            ]
+    return decisions
+
+
+def _apply_to_archive(store: Store, decisions: list[Decision]) -> None:
+    with store.catalog.write() if decisions else nullcontext():
+        for decision in decisions:
+            if decision.action == "delete":
+                archive.release(store.catalog, decision.generation)
+            elif not (g := decision.generation).info.archived:
+                store.catalog.generations.save(replace(g, info=replace(g.info, archived=True)))
+
+
+def _delete_unless_pinned(generation: Generation) -> Decision:
     return (
         Decision(generation, "keep", ("pinned",))
         if generation.info.pinned

@@ -20,10 +20,10 @@ from ckptfs.repository.records import generation_key
 from ckptfs.store.store import Store
 from ckptfs.text.units import MINUTE
 from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints.policy import Candidate, plan_prune, policy_for
 from ckptfs_lifecycle.hot_tier.deleted import classified
 from ckptfs_lifecycle.publish.sync import backlog
 from ckptfs_lifecycle.retention.gc.expiry import expired
-from ckptfs_lifecycle.retention.policy import Candidate, plan_prune, policy_for
 
 log = logging.getLogger(__name__)
 UNDO_SECONDS = MINUTE

@@ -53,7 +53,9 @@ def thin(store: Store, generation: Generation, dropped: list[bytes]) -> None:
             raise moving.Changed(f"{show(path)} is in the way.")
         now, info = time.time(), generation.info
         catalog.generations.save(
-            replace(generation, state=State.DELETED, state_at=now, info=replace(info, pruned=True))
+            replace(
+                generation, state=State.DELETED, state_at=now, info=replace(info, pruned=True, archived=False)
+            )
         )
         for directory, name in map(split, dropped):
             tree.remove(inodes[directory].id, name, None)
@@ -69,7 +71,7 @@ def thin(store: Store, generation: Generation, dropped: list[bytes]) -> None:
                 files,
                 State.CURRENT,
                 now,
-                replace(info, size=size),
+                replace(info, size=size, archived=False),
                 generation.evidence,
             )
         )

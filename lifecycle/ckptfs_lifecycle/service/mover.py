@@ -36,6 +36,7 @@ from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.replication.replicator import Replicator
 from ckptfs_lifecycle.retention import rotated
 from ckptfs_lifecycle.retention.maintenance import maintain
+from ckptfs_lifecycle.retention.pin_requests import PinRequests
 from ckptfs_lifecycle.service import process
 from ckptfs_lifecycle.service.config import ConfigWatcher, VolumeWatcher
 from ckptfs_lifecycle.session import index_loading
@@ -92,6 +93,7 @@ class Mover:
             for spec in store.remote_specs()[1:]:
                 self._as_leader(0, partial(self._replicate, Replicator(store, spec)))
             self._as_leader(store.settings.follow_interval, VolumeWatcher(store).look)
+            self._as_leader(store.settings.follow_interval, PinRequests(store).answer)
             self._as_leader(0.5, self._maintain)
             self._as_leader(_TRIM_SECONDS, self._catalog.jobs.trim)
             self._every(lambda: self._store.settings.lease_time / 3, self._renew)

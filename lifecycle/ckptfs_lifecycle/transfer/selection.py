@@ -18,7 +18,7 @@ from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints import archive, ranking
 from ckptfs_lifecycle.checkpoints.finding import found_of, listing
 from ckptfs_lifecycle.checkpoints.finished import fullest, is_finished, save_of
 from ckptfs_lifecycle.checkpoints.survey import survey
@@ -39,6 +39,8 @@ class Selection:
     """Take what `undelete` would bring back."""
     save: int | None = None
     """Take this save of a checkpoint, even if it has been deleted. ANY_SAVE is the path's last one."""
+    step: int | None = None
+    """Take the checkpoints of this step, wherever they are."""
 
     @property
     def is_partial(self) -> bool:
@@ -113,7 +115,12 @@ def _take(
     known = ranking.checkpoints([*above, *catalog.generations.under(path)])
     top = catalog.tree.resolve(path)
     intact = _before_deletion_began([g for g in known if g.path == path])
-    if intact and selection.save == ANY_SAVE:
+    kept = archive.to_restore(known, selection.step)
+    if selection.step is not None or (top is None and not (selection.deleted or selection.save) and kept):
+        chosen = kept
+        step = "" if selection.step is None else f" of step {selection.step}"
+        absent = f"No checkpoint{step} has {show(path)}. `ckptfs ls` lists them."
+    elif intact and selection.save == ANY_SAVE:
         chosen, absent = [intact], ""
     elif selection.deleted or (selection.save == ANY_SAVE and top is None):
         chosen = _last_deleted(known)

@@ -7,14 +7,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import ckptfs_api
 from ckptfs.config.retention import make_policy
 from ckptfs.config.settings import Settings
 from ckptfs.errors import UsageError
 from ckptfs.text.units import DAY, HOUR
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.checkpoints.history import Save, Start
+from ckptfs_lifecycle.checkpoints.policy import Candidate, plan_prune
 from ckptfs_lifecycle.monitor.objectives import Objectives
-from ckptfs_lifecycle.retention.policy import Candidate, plan_prune
 from ckptfs_lifecycle.tools.plan import measurements
 from ckptfs_lifecycle.tools.plan.inputs import INPUTS, combine, parse_given
 from ckptfs_lifecycle.tools.plan.plan import make_plan, summary
@@ -46,7 +47,9 @@ def test_dalys_interval_minimises_the_exact_expected_time(figures, save, mtbf):
     assert figures(f"--save-time {3 * mtbf} --mtbf {mtbf}")["daly"] == mtbf
 
 
-@pytest.mark.parametrize("more", ["--bandwidth 2GB/s --ratio 0.6 --keep-last 3", "--interval 20min"])
+@pytest.mark.parametrize(
+    "more", ["--bandwidth 2GB/s --ratio 0.6 --keep-last 3", "--interval 20min", "--nodes 4 --bandwidth 1GB/s"]
+)
 def test_each_formula_that_is_shown_gives_the_figure_beside_it(command, more):
     plan = command("plan", "--json", *JOB.split(), *more.split())
     names = {name: each["value"] for name, each in (plan["inputs"] | plan["figures"]).items()}
@@ -74,6 +77,22 @@ def test_uploads_outages_storage_and_tiers(command, figures):
     assert "No interval meets the RPO" in said
     said = command("plan", *base.split(), "--bandwidth", "500MB/s", "--rpo", "5min").stdout
     assert "save at least every 3 min." in said and "That meets --tier gold (lose at most 15 min" in said
+
+
+def test_nodes_each_move_a_share(command, figures):
+    base = "--size 800GB --disk-speed 2GB/s --bandwidth 1GB/s --interval 20min --restart 1min"
+    one, eight = figures(base), figures(f"{base} --nodes 8")
+    for name in ("save_time", "upload_time", "restore_time", "bandwidth_needed"):
+        assert eight[name] == pytest.approx(one[name] / 8)
+    assert (eight["shard"], eight["total_bandwidth"], eight["outage_disk"]) == (100e9, 8e9, 14 * 100e9)
+    assert (eight["stored"], eight["warm_per_month"]) == (one["stored"], 8 * one["warm_per_month"])
+    assert figures(f"{base} --nodes 1").items() >= one.items()
+    assert "--nodes" not in command("plan", *base.split()).stdout
+    assert "above zero" in command("plan", *base.split(), "--nodes", "0", code=2).stderr
+    words = base.replace("--", "").replace("-", "_").split()
+    assert ckptfs_api.plan(nodes=8, **dict(zip(words[::2], words[1::2], strict=True))) == eight
+    with pytest.raises(UsageError, match="Did you mean nodes"):
+        ckptfs_api.plan(node=8)
 
 
 def test_what_cannot_be_known_is_asked_for(command):

@@ -37,7 +37,7 @@ def expired(catalog: Catalog, now: float, grace: float) -> list[Generation]:
         return [
             g
             for g in (*catalog.generations.in_state(State.DELETED), *discarded, *abandoned(catalog, now))
-            if (not grace or g.state_at <= now - grace) and not g.info.pinned and g.id not in last_good(g.run)
+            if (not grace or g.state_at <= now - grace) and not g.is_kept and g.id not in last_good(g.run)
         ]
 
 

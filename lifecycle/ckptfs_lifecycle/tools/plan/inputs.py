@@ -30,6 +30,7 @@ class Input(NamedTuple):
 
 INPUTS = {
     "gpus": Input("count", "How many GPUs the job uses."),
+    "nodes": Input("count", "The nodes that each save a share. --disk-speed and --bandwidth are then one's."),
     "gpu_price": Input("dollars", "The price of one GPU for an hour.", may_be_zero=True),
     "mtbf": Input("seconds", "The mean time between failures of the whole job."),
     "restart": Input("seconds", "From a failure until a node can begin to restore.", may_be_zero=True),
@@ -115,6 +116,7 @@ def combine(given: Mapping[str, Value], known: Mapping[str, Value]) -> dict[str,
     outdated = {
         "size": {"save_time", "restore_time"},
         "parameters": {"size", "save_time", "restore_time"},
+        "nodes": {"save_time", "restore_time"},
         "disk_speed": {"save_time"},
         "bandwidth": {"restore_time"},
         "ratio": {"restore_time"},

@@ -11,8 +11,8 @@ from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.checkpoints.history import Save, Start
+from ckptfs_lifecycle.checkpoints.policy import policy_for
 from ckptfs_lifecycle.checkpoints.reports import list_checkpoints
-from ckptfs_lifecycle.retention.policy import policy_for
 from ckptfs_lifecycle.tools.plan.inputs import ASSUMED, CONFIG, HISTORY, Value
 
 _RECENT = 50
@@ -27,8 +27,13 @@ def from_settings(settings: Settings) -> dict[str, Value]:
     }
 
 
-def from_store(store: Store, top: bytes) -> tuple[str | None, dict[str, Value], Policy | None]:
-    """Return the name, inputs and policy of the run at or below `top` that saved last."""
+def from_store(
+    store: Store, top: bytes, nodes: Value | None = None
+) -> tuple[str | None, dict[str, Value], Policy | None]:
+    """Return the name, inputs and policy of the run at or below `top` that saved last.
+
+    For a plan with `nodes`, the rates that a cluster reached together are shared out among its nodes.
+    """
     list_checkpoints(store, top)  # This validates what has changed, and refuses a missing path.
     everything = history.saves(store, top)
     run = everything[-1].run if everything else None
@@ -40,6 +45,11 @@ def from_store(store: Store, top: bytes) -> tuple[str | None, dict[str, Value], 
     if savings.raw and savings.stored:
         known["ratio"] = Value(savings.stored / savings.raw, HISTORY, "all that the volume stores")
     known |= from_saves(saves, known["ratio"].number if "ratio" in known else 1)
+    if nodes and store.catalog.shared:
+        count = sum(node.is_live and node.mounted for node in store.catalog.nodes.all()) or nodes.number
+        for name in ("disk_speed", "bandwidth"):
+            if (rate := known.get(name)) and rate.source == HISTORY:
+                known[name] = Value(rate.number / count, HISTORY, f"{rate.detail}, over {count:g} nodes")
     alive_at = time.time() if store.is_mounted else everything[-1].whole_at if everything else 0
     known |= from_starts(history.starts(store), alive_at)
     drill = history.last_drill(store)

@@ -15,6 +15,8 @@ from ckptfs_lifecycle.tools.plan.inputs import ASSUMED, GIVEN, INPUTS, Value, fl
 _FORMULAS = [formula for section in SECTIONS.values() for formula in section]
 UNITS = {name: each.unit for name, each in INPUTS.items()} | {"grace": "seconds", "lease_time": "seconds"}
 UNITS |= {formula.name: formula.unit for formula in _FORMULAS}
+_OF_A_CLUSTER = {"nodes", "shard"}
+"""One node needs neither, so they are not asked for."""
 _MAX_WASTE = 0.5
 _SUMMARY = (
     "The best interval is {best_interval}.",
@@ -49,6 +51,8 @@ def make_plan(inputs: Mapping[str, Value], policy: Policy, objectives: Objective
     plan, used = Plan(), set[str]()
     for section, formulas in SECTIONS.items():
         for formula in (each for each in formulas if each.name not in values):
+            if "nodes" not in values and not _OF_A_CLUSTER.isdisjoint(formula.needs):
+                continue
             if lacking := [name for name in formula.needs if name not in values]:
                 flags = {each for name in lacking for each in plan.missing.get(name, [flag(name)])}
                 plan.missing[formula.name] = [flag(formula.name)] if _is_basic(formula) else sorted(flags)
@@ -113,6 +117,11 @@ def _notes(values: Mapping[str, Any], plan: Plan, policy: Policy, objectives: Ob
             "Uploads do not keep up, so some checkpoints reach the remote late or never. "
             f"Save no more often than every {format_duration(values['upload_time'])}, or get "
             f"{format_value(values['bandwidth_needed'], 'rate')}."
+        )
+    if values.get("nodes", 1) > 1:
+        notes.append(
+            "Each node saves and loads an equal share, and the rates and the disk are one node's. "
+            "If one rank saves it all, or each loads it all, leave --nodes out."
         )
     if values.get("waste", 0) > _MAX_WASTE:
         notes.append(

@@ -67,6 +67,14 @@ def duration_axis(most: float) -> Axis:
     return _from_zero(most, _clock_step(max(most / 4, 0.01)), format_duration)
 
 
+def value_axis(least: float, most: float) -> Axis:
+    """Unlike the others it need not start at zero, since a loss moves within a small part of its size."""
+    step = _round_step(max(most / 4 - least / 4, abs(most) / 1e3, 1e-12))
+    first = math.floor(least / step)
+    last = max(math.ceil(most / step), first + 1)
+    return Axis(first * step, last * step, {n * step: f"{n * step:.4g}" for n in range(first, last + 1)})
+
+
 def time_axis(first: float, last: float) -> Axis:
     margin = max((last - first) * 0.03, 1)
     low, high = first - margin, last + margin

@@ -3,6 +3,7 @@
 import os
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,14 +14,15 @@ from ckptfs.repository.chunks import Savings
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import history, ranking, reports
+from ckptfs_lifecycle.checkpoints import history, past_saves, ranking, reports
 from ckptfs_lifecycle.checkpoints.history import Drill, Save
+from ckptfs_lifecycle.checkpoints.metrics import main_metric
+from ckptfs_lifecycle.checkpoints.policy import policy_for
 from ckptfs_lifecycle.monitor.objectives import Objectives, objectives_of
 from ckptfs_lifecycle.retention import pruner
-from ckptfs_lifecycle.retention.policy import policy_for
 from ckptfs_lifecycle.tools.report.recovery import Curve, Miss, misses, recovery_point
 
-GONE = "gone"
+GONE, ROLLED_BACK = "gone", "rolled back"
 
 
 @dataclass
@@ -33,13 +35,14 @@ class Row:
     at: float
     size: int
     state: str
-    """As in `ls`, or gone."""
+    """As in `ls`, or gone, or rolled back."""
     save: Save | None = None
     stored: int | None = None
     """What it added to the remote. None if it is not there."""
     action: str | None = None
     """What `prune` would do: keep, thin or delete. None without a policy."""
     kept_by: tuple[str, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -47,6 +50,8 @@ class Run:
     name: str
     rows: list[Row]
     curves: list[Curve]
+    metric: str | None = None
+    """The name of its main metric."""
 
     @property
     def worst_recovery_point(self) -> float | None:
@@ -90,21 +95,26 @@ def gather(store: Store, top: bytes) -> Report:
         found = {g.id: _row(store, g, added) for g in generations}
     rows = defaultdict[str, list[Row]](list)
     # A save that was renamed is a deleted generation and a visible one, with the same files.
-    present = {_identity(g): found[g.id] for g in sorted(generations, key=lambda g: g.visible)}
-    for save in saves:
-        past = Row(show(os.fsencode(save.path)), save.step, save.whole_at, save.size, GONE)
-        row = present.setdefault((save.run, save.mtime, save.size), past)
+    present = {
+        _identity(g): found[g.id] for g in sorted(generations, key=lambda g: (g.visible, g.is_archived))
+    }
+    for save in (*saves, *past_saves.of_other_stores(store, top)):
+        past = Row(
+            show(os.fsencode(save.path)), save.step, save.whole_at, save.size, GONE, metrics=save.metrics
+        )
+        row = present.setdefault(save.identity, past)
         row.save, row.at = save, save.whole_at
     for (run, _, _), row in present.items():
         rows[run].append(row)
     _apply_policies(store, generations, found, report.problems)
     live = history.live_jobs(store)
     starts = [each._replace(ended_at=report.now) if each in live else each for each in history.starts(store)]
-    waiting = {row.save.generation for row in present.values() if row.save and row.state == "local"}
+    waiting = {save.generation for save in saves if present[save.identity].state == "local"}
     curves = recovery_point(saves, waiting, starts, report.now)
     for run, members in rows.items():
         members.sort(key=lambda row: row.at)
-        report.runs.append(Run(show(os.fsencode(run)), members, curves.get(run, [])))
+        metric = main_metric((row.metrics for row in members), run, store.settings.retention)
+        report.runs.append(Run(show(os.fsencode(run)), members, curves.get(run, []), metric))
     report.runs.sort(key=lambda run: -run.rows[-1].at)
     return report
 
@@ -115,9 +125,10 @@ def _identity(generation: Generation) -> tuple[str, int, int]:
 
 def _row(store: Store, generation: Generation, added: dict[int, int]) -> Row:
     found = reports.describe(store, generation)
-    state = GONE if generation.state is State.DELETED else found.state
+    is_set_aside = found.rolled_back and generation.state is State.QUARANTINED
+    state = GONE if found.state == State.DELETED else ROLLED_BACK if is_set_aside else found.state
     changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
-    row = Row(show(generation.path), found.step, changed, found.size, state)
+    row = Row(show(generation.path), found.step, changed, found.size, state, metrics=found.metrics)
     if ranking.health(store.catalog, generation).stored:
         row.stored = sum(added.get(version, 0) for version in set(generation.versions().values()))
     return row

@@ -1,18 +1,23 @@
-"""The four plots of a run. They share one time axis."""
+"""The plots of a run. They share one time axis."""
 
+import math
 from itertools import pairwise
 from statistics import median
 
+from ckptfs.model import show
 from ckptfs.text.units import format_duration, format_size
 from ckptfs_lifecycle.tools.report import charts
 from ckptfs_lifecycle.tools.report.charts import Axis, BarChart, Figure, XYChart
-from ckptfs_lifecycle.tools.report.data import GONE, Row, Run
+from ckptfs_lifecycle.tools.report.data import GONE, ROLLED_BACK, Row, Run
 from ckptfs_lifecycle.tools.report.recovery import Miss
 
+_MAX_VALUE = 1e100
 _STATUS_LABELS = {
     "gone": "deleted",
     "delete": "to be pruned",
     "thin": "to be thinned",
+    "archived": "archived",
+    "behind": "rolled back",
     "present": "present",
     "keep": "kept",
     "pending": "not yet durable",
@@ -28,6 +33,7 @@ def plots(run: Run, rpo: float | None, missed: list[Miss]) -> list[Figure]:
         _recovery(run, x, rpo, missed),
         _bytes(run.rows, x),
         _times(run.rows, x),
+        *([_metric(run.rows, run.metric, x)] if run.metric else []),
     ]
 
 
@@ -36,6 +42,10 @@ def _status(row: Row) -> str:
         return "bad"
     if row.state in ("local", "writing"):
         return "pending"
+    if row.state == ROLLED_BACK:
+        return "behind"
+    if row.state == "archived" and row.action != "delete":
+        return "archived"
     return "gone" if row.state == GONE else row.action or "present"
 
 
@@ -50,6 +60,18 @@ def _checkpoints(rows: list[Row], x: Axis) -> Figure:
     for style, label in _STATUS_LABELS.items():
         points = [(row.at, height, _tooltip(row, style)) for row, height in places if _status(row) == style]
         chart.dots(style, label, points, 2.5 if style == "gone" else 4.0, join=False)
+    return chart.figure()
+
+
+def _metric(rows: list[Row], name: str, x: Axis) -> Figure:
+    """Plot the main metric. A rollback shows as a return to an earlier value."""
+    shown = show(name.encode(errors="replace"))
+    known = [(row, row.metrics[name]) for row in rows if abs(row.metrics.get(name, math.inf)) < _MAX_VALUE]
+    if not (values := [value for _, value in known]):
+        return Figure(shown, {}, None)
+    chart = XYChart(shown, x, charts.value_axis(min(values), max(values)))
+    points = [(row.at, value, f"{row.path}: {shown} {value:.4g}") for row, value in known]
+    chart.dots("metric", "at each save", points, 2.5, join=True)
     return chart.figure()
 
 

@@ -37,13 +37,13 @@ def recovery_point(
     """
     seen = [save for save in saves if save.started_at or save.durable_at or not save.durable]
     times, breaks = [save.whole_at for save in seen], sorted(start.at for start in starts)
-    resumed, worked_until = dict[Save, float](), dict[Save, float]()
+    resumed, worked_until = dict[int, float](), dict[int, float]()
     for job in (start for start in starts if start.kind == "job"):
         if own := seen[bisect_left(times, job.at) : bisect_right(times, job.ended_at or now)]:
-            resumed[own[0]], worked_until[own[-1]] = job.at, job.ended_at or 0
+            resumed[own[0].generation], worked_until[own[-1].generation] = job.at, job.ended_at or 0
 
     def end_of(stretch: list[Save]) -> float:
-        return max(_settled_at(stretch, waiting, now), worked_until.get(stretch[-1], 0))
+        return max(_settled_at(stretch, waiting, now), worked_until.get(stretch[-1].generation, 0))
 
     runs = defaultdict[str, list[list[Save]]](list)
     by_run = sorted(seen, key=lambda save: save.run)
@@ -55,7 +55,7 @@ def recovery_point(
             runs[run].append(stretch)
     return {
         run: [
-            _curve(each, resumed.get(each[0], now) if number else now, end_of(each))
+            _curve(each, resumed.get(each[0].generation, now) if number else now, end_of(each))
             for number, each in enumerate(stretches)
             if any(save.started_at or save.generation in waiting for save in each)  # Else it is an import.
         ]

@@ -7,6 +7,7 @@ rollback, keep-last also counts along the branch that was saved last.
 
 import math
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, tzinfo
@@ -71,7 +72,7 @@ def plan_run(
 
     A series that lacks the policy's metric or steps, as `last.pt` may, is kept whole.
     """
-    _check_applies([each for series in run for each in series], policy)
+    check_applies([each for series in run for each in series], policy)
     rules = replace(policy, max_size=None)
     verdicts = [verdict for series in run for verdict in _plan_or_keep(series, rules, now, tz)]
     verdicts = _with_whole_saves(verdicts)
@@ -87,6 +88,34 @@ def plan_run(
         _save(v.candidate) for v in plan_prune(kept, Policy(max_size=policy.max_size), now, tz) if v.kept_by
     }
     return [v if _save(v.candidate) in fits else Verdict(v.candidate, (), False) for v in verdicts]
+
+
+def plan_archive(
+    run: Sequence[Sequence[Candidate]], policy: Policy, now: float, tz: tzinfo | None = None
+) -> dict[str, tuple[str, ...]]:
+    """Return the `keep_` rules that select each checkpoint of a run, for those that any selects.
+
+    What a job has deleted stays only by such a rule, so one that cannot match keeps nothing and hinders no
+    other. `max_size` then drops the oldest saves that are not protected.
+    """
+    reasons = defaultdict[str, dict[str, None]](dict)
+    for series in run:
+        good_readings = _orderings([each for each in series if each.good])
+        selections = [("keep-last", _branch(good_readings[0], policy.keep_last))]
+        for reading, good in zip(_orderings(series), good_readings, strict=True):
+            selections += _rules(reading, good, policy, now, tz)
+        for rule, kept in selections:
+            for each in kept if rule.startswith("keep-") else ():
+                reasons[each.path][rule] = None
+    every = [each for series in run for each in series]
+    saves = {_save(each) for each in every if each.path in reasons}
+    kept = [each for each in every if _save(each) in saves]
+    if policy.max_size is not None:
+        safe = {each.path for each in every if each.protected}
+        readings = _orderings([each for each in every if each.protected or _save(each) in saves])
+        over = set.intersection(*(_over_budget(reading, safe, policy.max_size) for reading in readings))
+        saves = {_save(each) for each in kept if each.path not in over}
+    return {c.path: tuple(reasons[c.path]) or ("part of a kept save",) for c in kept if _save(c) in saves}
 
 
 def _plan_or_keep(
@@ -116,7 +145,7 @@ def plan_prune(
     candidates: Sequence[Candidate], policy: Policy, now: float, tz: tzinfo | None = None
 ) -> list[Verdict]:
     """Say for each checkpoint, in the order given, which rules keep it. `tz` None is local time."""
-    _check_applies(candidates, policy)
+    check_applies(candidates, policy)
     readings = _orderings(candidates)
     good_readings = _orderings([each for each in candidates if each.good])
     reasons = {each.path: dict.fromkeys(each.protected) for each in candidates}
@@ -154,7 +183,7 @@ def plan_prune(
     return [Verdict(each, tuple(reasons[each.path]), thin(each)) for each in candidates]
 
 
-def _check_applies(candidates: Sequence[Candidate], policy: Policy) -> None:
+def check_applies(candidates: Sequence[Candidate], policy: Policy) -> None:
     """Refuse a rule that cannot match anything, because it would delete what it was meant to keep."""
     good = [each for each in candidates if each.good]
     if good and policy.keep_best and not _best(good, policy):
