@@ -56,6 +56,12 @@ class ChunkIndex:
             known: bytes | None = tx.value("SELECT digest FROM unloaded WHERE version = ?", version)
             return known or digest_of(size, self.loaded_extents([version])[version])
 
+    def covered(self, version: int) -> int:
+        """Return the bytes in a version's extents, whether or not they are loaded."""
+        with self.db.read() as tx:
+            known = tx.value("SELECT covered FROM unloaded WHERE version = ?", version)
+            return int(known or tx.value("SELECT SUM(size) FROM extents WHERE version = ?", version) or 0)
+
     def set_extents(self, version: int, extents: Iterable[Extent]) -> None:
         with self.db.write() as tx:
             self.drop_extents(version)

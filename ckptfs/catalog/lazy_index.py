@@ -7,20 +7,22 @@ unless its answer is already loaded.
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from ckptfs.catalog.chunks import ChunkIndex
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.index_parts import IndexParts
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.published import Published
-from ckptfs.catalog.state import ATTEMPTED, VOLUME, WROTE
-from ckptfs.errors import Cancelled, CkptfsError, Damaged
+from ckptfs.catalog.state import ATTEMPTED, MISSED_A_PART, VOLUME, WROTE
+from ckptfs.errors import Cancelled, CkptfsError, Damaged, Unreachable
 from ckptfs.repository.chunks import MAX_CHAIN, Extent, Place
 from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import IndexPart, Record
@@ -37,6 +39,18 @@ _SETTLED_SECONDS = 30
 """For this long a damaged part is not asked for again."""
 
 
+class _Replaced(CkptfsError):
+    """A version was deleted while its part was loading. Having no extents, it would read as zeros."""
+
+
+class _Outage(NamedTuple):
+    """A load to which these remotes gave no answer."""
+
+    sources: Sources
+    started: float
+    message: str
+
+
 class LazyIndex(ChunkIndex):
     def __init__(self, db: Database) -> None:
         super().__init__(db)
@@ -45,6 +59,7 @@ class LazyIndex(ChunkIndex):
         """Gives the remotes for a caller that names none."""
         self._loading = threading.Lock()
         self._damage: dict[str, tuple[float, str]] = {}
+        self._outage: _Outage | None = None
 
     def extents(self, version: int, sources: Sources = ()) -> list[Extent]:
         return self.extents_of([version], sources)[version]
@@ -58,19 +73,24 @@ class LazyIndex(ChunkIndex):
     def _load_extents(self, versions: set[int], sources: Sources) -> dict[int, list[Extent]]:
         numbers = set(self.unloaded_among(versions).values())
         self._load_while(lambda: self.parts.unloaded(numbers), sources)
-        if len(found := self.loaded_extents(versions)) < len(versions):
-            raise Damaged("The volume's index lacks the list of a file's chunks. Run `ckptfs verify`.")
+        with self.db.read() as tx:
+            if len([*tx.rows_among("SELECT id FROM versions WHERE id IN ({})", versions)]) < len(versions):
+                raise _Replaced("A file was replaced while it was read. Open it again.")
+            if len(found := self.loaded_extents(versions)) < len(versions):
+                raise Damaged("The volume's index lacks the list of a file's chunks. Run `ckptfs verify`.")
         return found
 
-    def locate(self, hashes: Iterable[bytes], sources: Sources = ()) -> dict[bytes, Place]:
+    def locate(
+        self, hashes: Iterable[bytes], sources: Sources = (), queued_at: float = math.inf
+    ) -> dict[bytes, Place]:
         """Return where these chunks and their bases are, bad or not. Unknown chunks are left out."""
         with self.db.read():
             places = self.loaded_places(wanted := set(hashes))
             if not _unplaced(wanted, places) or self.parts.is_whole():
                 return places
-        return self.db.outside(partial(self._load_places, wanted, sources))
+        return self.db.outside(partial(self._load_places, wanted, sources, queued_at))
 
-    def _load_places(self, hashes: set[bytes], sources: Sources) -> dict[bytes, Place]:
+    def _load_places(self, hashes: set[bytes], sources: Sources, queued_at: float) -> dict[bytes, Place]:
         counts = (1 << n for n in itertools.count())  # The start of a huge file needs only its first part.
 
         def due() -> list[IndexPart]:
@@ -80,7 +100,7 @@ class LazyIndex(ChunkIndex):
             return hinted[: next(counts)] or self._next(_BATCH)
 
         with suppress(Damaged):  # The caller finds out which chunks that has cost.
-            self._load_while(due, sources)
+            self._load_while(due, sources, queued_at)
         return self.loaded_places(hashes)
 
     def _hints(self, hashes: Collection[bytes]) -> list[int]:
@@ -92,6 +112,12 @@ class LazyIndex(ChunkIndex):
         with self.db.read() as tx:
             found = map(Published(self.db).version, {version for (version,) in tx.rows_among(query, hashes)})
             return [*dict.fromkeys(number for record in found if record for number in record.parts)]
+
+    def load_versions(self, versions: Collection[int], sources: Sources = ()) -> None:
+        """Load the parts that these versions need, as far as they have a good copy."""
+        for version in () if self.parts.is_whole() else set(versions) - self.sound_among(versions):
+            with suppress(Damaged, _Replaced):
+                self.locate((extent.hash for extent in self.extents(version, sources)), sources)
 
     def load_all(self, sources: Sources = (), cancel: threading.Event | None = None) -> None:
         """Load the whole index, a few parts at a time. Raise Damaged if a part has no good copy."""
@@ -113,11 +139,22 @@ class LazyIndex(ChunkIndex):
         found = self.parts.next_unloaded(count + len(self._damage))
         return [part for part in found if not self._fault(part)][:count]
 
-    def _load_while(self, due: Callable[[], list[IndexPart]], sources: Sources) -> None:
+    def _load_while(
+        self, due: Callable[[], list[IndexPart]], sources: Sources, queued_at: float = math.inf
+    ) -> None:
+        """A caller that waited its turn while another gave up on the same remotes does not wait again."""
+        queued_at = min(queued_at, time.monotonic())
         with self._loading:
             while parts := due():
                 self._require_intact(parts)
-                self._load(parts[: 4 * _BATCH], sources := sources or self.open_sources())
+                if (outage := self._outage) and outage.sources is sources and queued_at < outage.started:
+                    raise Unreachable(outage.message)
+                started, self._outage = time.monotonic(), None
+                try:
+                    self._load(parts[: 4 * _BATCH], sources := sources or self.open_sources())
+                except Unreachable as error:
+                    self._outage = _Outage(sources, started, str(error))
+                    raise
 
     def _fault(self, part: IndexPart) -> str | None:
         until, message = self._damage.get(part.key, (0, ""))
@@ -141,6 +178,7 @@ class LazyIndex(ChunkIndex):
             ]
             if not parts:
                 return
+        self.db.set(MISSED_A_PART, True)
         for part in parts:
             log.error("%s", faults[part.key])
             self._damage[part.key] = time.monotonic() + _SETTLED_SECONDS, str(faults[part.key])

@@ -46,6 +46,8 @@ SETTINGS = Key[Row | None]("settings", None)
 """What is known of the volume's settings."""
 HAD_BAD_CHUNKS = Key[bool]("had_bad_chunks", False)
 """A chunk has been marked as bad at some time. Until then, nobody need search for one."""
+MISSED_A_PART = Key[bool]("missed_a_part", False)
+"""A part of the index had no good copy, so a version may be marked as damaged for that alone."""
 
 # The writer.
 EPOCH = Key[int | None]("epoch", None)

@@ -39,9 +39,6 @@ def load_for_damage(store: Store) -> None:
 
 def _load_for_hot_files(catalog: Catalog) -> None:
     """Load the parts of the index with the hot files' chunks. Until then, those files cannot be evicted."""
-    if catalog.chunks.parts.is_whole():
-        return
-    hot = {version for file in Inventory(catalog).files() if file.complete for version in file.versions}
-    for version in hot - catalog.chunks.sound_among(hot):
-        with suppress(Damaged):
-            catalog.chunks.locate(extent.hash for extent in catalog.chunks.extents(version))
+    if not catalog.chunks.parts.is_whole():
+        whole = (file for file in Inventory(catalog).files() if file.complete)
+        catalog.chunks.load_versions({version for file in whole for version in file.versions})

@@ -42,7 +42,11 @@ class Fetcher:
     def fetch(self, version: Version, path: bytes, fd: int, then: Callable[[], None]) -> None:
         """Start to fill the empty file `fd`, which the caller may close. Call `then` once it is whole."""
         os.ftruncate(fd, version.size)
-        extents = self._reader.extents(version.id)
+        try:
+            extents = self._reader.extents(version.id)
+        except Damaged as error:
+            self.damaged.append((path, error))
+            return
         if version.size <= _SMALL_BYTES:
             self._small.append(_Small(path, version.size, extents, os.dup(fd), then))
             if len(self._small) >= self._most_files or sum(each.size for each in self._small) >= GROUP_BYTES:

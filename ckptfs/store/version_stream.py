@@ -40,7 +40,7 @@ class VersionStream:
                 f"{show(path)} was lost before it reached the remote. Run `ckptfs heal`, or delete it."
             )
         self.size = found.size
-        self.extents = store.catalog.chunks.extents(version) if found.stored else None
+        self.extents = reader.extents(version) if found.stored else None
         """None if it has not been uploaded yet, and so has no chunks."""
 
     def _version(self) -> Version:

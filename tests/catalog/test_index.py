@@ -2,7 +2,9 @@
 
 import random
 import shutil
-from contextlib import contextmanager
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -15,8 +17,10 @@ from ckptfs.catalog.garbage import Garbage
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.published import Published
 from ckptfs.data.write import packer
-from ckptfs.errors import CkptfsError, Damaged
+from ckptfs.errors import CkptfsError, Damaged, Unreachable
 from ckptfs.store.contents import Contents
+from ckptfs.store.remotes import open_reader
+from ckptfs_lifecycle.hot_tier import prefetcher
 from ckptfs_lifecycle.publish.index import IndexUpdate
 from ckptfs_lifecycle.retention.gc import collector
 from ckptfs_lifecycle.retention.gc.collector import collect
@@ -283,6 +287,65 @@ def test_records_of_segments_move_to_the_index_with_the_next_commit(tmp_path, pr
         snapshot = last_snapshot(writing.store.catalog)
     assert sum(s.size for s in snapshot.segments) < sum(part.size for part in snapshot.parts)
     assert objects(primary, "packs") == packs and restored(primary) == old.files
+
+
+def test_a_version_that_goes_while_its_part_loads_is_not_read_as_zeros(volume, monkeypatch):
+    with successor(volume).writing() as writing:
+        versions, usual = writing.store.catalog.versions, lazy_index._read
+        doomed = versions.clone(version_of(writing.store, "ax"), None)
+
+        def reaping_first(*arguments):
+            versions.add_refs(b"test", [doomed])
+            versions.release(b"test")
+            versions.reap()
+            return usual(*arguments)
+
+        monkeypatch.setattr(lazy_index, "_read", reaping_first)
+        with Contents(writing.store) as contents, pytest.raises(CkptfsError, match="replaced"):
+            contents.read(doomed, 0, 100)
+
+
+def test_what_a_killed_restore_held_does_not_stop_gc(volume, primary):
+    with reader(volume, "second") as store:
+        store.catalog.versions.add_refs(b"restore-1", [version_of(store, "cz")])
+    with volume.writing() as writing:
+        volume.remove_and_collect("cz", writing)
+    second = successor(volume)
+    with second.writing() as writing:
+        second.remove_and_collect("bz", writing)
+    assert restored(primary) == volume.files
+
+
+def test_a_lost_part_does_not_keep_other_files_from_being_prefetched(volume, primary):
+    with volume.store() as store:
+        number = store.catalog.published.version(version_of(store, "az")).part
+        (key,) = (part.key for part in store.catalog.chunks.parts.all() if part.number == number)
+    for copy in (key, f"{key}.copy"):
+        (primary / copy).unlink()
+    with reader(volume) as store:
+        with pytest.raises(Damaged, match=f"a[xyz] .*could not be fetched. {key}"):
+            prefetcher.prefetch(store, b"")
+        assert store.catalog.versions[version_of(store, "cz")].complete
+
+
+def test_reads_that_queue_for_the_index_do_not_each_wait_out_an_outage(volume, monkeypatch):
+    asked = []
+
+    def silent(_, part):
+        asked.append(part)
+        time.sleep(0.3)
+        raise Unreachable("It does not answer.")
+
+    with reader(volume) as store, closing(open_reader(store)) as chunks, ThreadPoolExecutor(18) as pool:
+        versions = [version_of(store, name) for name in volume.files]
+        with monkeypatch.context() as patch:
+            patch.setattr(lazy_index, "_read", silent)
+            patch.setattr(lazy_index, "_BATCH", 1)
+            reads = [pool.submit(chunks.extents, version) for version in versions]
+            reads += [pool.submit(list, chunks.fetch([bytes([n]) * 32])) for n in range(9)]
+            assert all(isinstance(each.exception(), Unreachable) for each in reads)
+        assert len(asked) <= 4
+        assert all(map(chunks.extents, versions))
 
 
 class Crash(Exception):

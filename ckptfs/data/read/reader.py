@@ -146,7 +146,7 @@ class ChunkReader:
         holds is not downloaded, so success says nothing about the remotes. A caller that has waited
         its turn since `queued_at`, while another fetch gave up on them, does not wait for them again.
         """
-        places = self._locate(hashes)
+        places = self._locate(hashes, queued_at)
         known, needed = self._find_locally(hashes, places) if local else ({}, places)
         unanswered = self._outage.sat_through(queued_at)
         started, asks = time.monotonic(), not unanswered
@@ -167,9 +167,10 @@ class ChunkReader:
                         data = error.with_traceback(None)  # which would keep the payloads alive
             yield hash, data
 
-    def _locate(self, hashes: Sequence[bytes]) -> dict[bytes, Place]:
+    def _locate(self, hashes: Sequence[bytes], queued_at: float = math.inf) -> dict[bytes, Place]:
+        queued_at = min(queued_at, time.monotonic())
         with self._lookups:
-            return self.index.locate(hashes, self.repositories)
+            return self.index.locate(hashes, self.repositories, queued_at)
 
     def _find_locally(
         self, hashes: Sequence[bytes], places: dict[bytes, Place]

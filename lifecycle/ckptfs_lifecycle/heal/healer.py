@@ -12,6 +12,7 @@ from ckptfs.model import show, split, within
 from ckptfs.mount.vfs.rules import let_kernel_forget
 from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation, State
+from ckptfs.store.confirm import load_for_damage
 from ckptfs.store.endings import await_endings
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
@@ -49,6 +50,8 @@ def heal(
         await_heartbeats(store, tell)
         await_uploads(store, tell, of_ended_jobs=starting)
     await_endings(store)
+    with suppress(Unreachable):
+        load_for_damage(store)
     found = Finder(store, Layouts(store.settings.layouts)).locate(top, store.catalog.tree.resolve(top))
     top = os.fsencode(found.run) if found else top
     for version in () if dry_run else retrying(lambda: missing_versions(store)):

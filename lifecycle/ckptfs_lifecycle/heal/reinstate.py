@@ -10,7 +10,8 @@ from dataclasses import replace
 from functools import partial
 
 from ckptfs.catalog.repairs import Repairs
-from ckptfs.errors import CkptfsError
+from ckptfs.catalog.state import MISSED_A_PART
+from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.model import show, within
 from ckptfs.mount.vfs.rules import let_kernel_forget
 from ckptfs.progress import Notify
@@ -88,15 +89,23 @@ def _candidates(store: Store) -> list[Generation]:
 def _read_again(store: Store, versions: set[int], *, record: bool) -> set[int]:
     """Read the chunks that are marked as bad, and withdraw the wrong marks. Return the sound versions."""
     catalog = store.catalog
-    marked = catalog.chunks.with_bad_extents(versions)
+    with suppress(Unreachable):
+        if not catalog.chunks.parts.is_whole():
+            catalog.chunks.load_versions(versions, store.sources(SHORT_RETRY_TIMEOUT))
+    marked, sound = catalog.chunks.with_bad_extents(versions), catalog.chunks.sound_among(versions)
     cleared = set(filter(partial(is_in_a_remote, store), marked))
     if cleared and record:
         for version in cleared:
             catalog.versions.update(version, damaged=0)
         _clear_chunks(store)
-    return cleared | {
-        version.id for version in catalog.versions.among(versions - marked) if not version.damaged
-    }
+    if not catalog.get(MISSED_A_PART):
+        return cleared | {version.id for version in catalog.versions.among(sound) if not version.damaged}
+    if record:
+        with catalog.write() as tx:
+            for version in sound:
+                catalog.versions.update(version, damaged=0)
+            tx.set(MISSED_A_PART, not catalog.chunks.parts.is_whole())
+    return cleared | sound
 
 
 def _clear_chunks(store: Store) -> None:

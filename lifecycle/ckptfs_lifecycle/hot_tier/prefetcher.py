@@ -9,7 +9,6 @@ from ckptfs.catalog.catalog import Catalog
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
 from ckptfs.model import Version, show, within
 from ckptfs.progress import Progress, counting
-from ckptfs.repository.chunks import Extent
 from ckptfs.store.confirm import confirm_packs
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
@@ -46,8 +45,7 @@ def evict(store: Store, path: bytes) -> tuple[int, list[bytes]]:
 
 def footprint(catalog: Catalog, versions: Iterable[Version]) -> int:
     """Return the disk space that these versions take when hot. Holes take none."""
-    extents = catalog.chunks.extents
-    return sum(sum(extent.size for extent in extents(v.id)) if v.stored else v.size for v in versions)
+    return sum(catalog.chunks.covered(v.id) if v.stored else v.size for v in versions)
 
 
 def cold(versions: Mapping[Version, bytes]) -> dict[Version, bytes]:
@@ -79,7 +77,8 @@ def fetch(store: Store, versions: Mapping[Version, bytes], progress: Progress | 
         with Fetcher(store, counting(progress, sum(version.size for version in versions))) as fetcher:
             for version, name in versions.items():
                 hots.append(store.hot_files.new(complete=False))
-                attach = partial(_attach, catalog, version, catalog.chunks.extents(version.id), hots[-1])
+                digest = catalog.chunks.digest(version.id, version.size)
+                attach = partial(_attach, catalog, version, digest, hots[-1])
                 fd = os.open(store.hot_files.path(hots[-1]), os.O_WRONLY)
                 try:
                     fetcher.fetch(version, name, fd, attach)
@@ -93,11 +92,11 @@ def fetch(store: Store, versions: Mapping[Version, bytes], progress: Progress | 
         store.collect_garbage()
 
 
-def _attach(catalog: Catalog, version: Version, extents: list[Extent], hot: int) -> None:
+def _attach(catalog: Catalog, version: Version, digest: bytes, hot: int) -> None:
     versions = catalog.versions
     with catalog.write():
         now = versions.find(version.id)
-        if not now or now.complete or (now.size, catalog.chunks.extents(now.id)) != (version.size, extents):
+        if not now or now.complete or catalog.chunks.digest(now.id, now.size) != digest:
             return
         if (now.hot is None or versions.evict(now.hot)) and versions.use_hot(hot, complete=True):
             versions.update(version.id, hot=hot)

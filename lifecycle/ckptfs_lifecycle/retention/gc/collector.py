@@ -59,7 +59,6 @@ def collect(store: Store, publisher: Publisher, cancel: threading.Event | None =
         fetch_settings(store, publisher.lease.repository)
         store.require_settings()
         store.catalog.chunks.load_all(cancel=cancel)
-        Garbage(store.catalog).require_whole_index()
         return _Collector(store, publisher, cancel).run()
 
 
@@ -87,6 +86,7 @@ class _Collector:
         self._expire(now)
         self._publish()
         self._store.collect_garbage()
+        self._garbage.require_whole_index()  # Only now, since a stale hold may name what no part has.
         kept = catalog.versions.count(up_to=(last_id := catalog.last_id()))
         self._drop_dead(horizon)
         self._repack(horizon)
