@@ -202,15 +202,19 @@ class LazyIndex(ChunkIndex):
         That leaves the files as they are: chunks and lists of extents are found by their hashes. A store
         loads a snapshot again before it writes with such parts.
         """
-        for source in () if self.db.get(WROTE) else sources:
+        known, newest = self.db.get(ATTEMPTED), None
+        for source in sources:
             with suppress(CkptfsError, ValueError):
-                known = self.db.get(ATTEMPTED)
-                if key := source.newest_snapshot(known):
-                    snapshot = source.read_snapshot(key)
-                    with self.db.write() as tx:
-                        if (tx.get(ATTEMPTED), tx.get(VOLUME)) == (known, snapshot.volume):
-                            self.parts.follow(snapshot.parts)
-                    return
+                if newest is None and (key := source.newest_snapshot(known)):
+                    newest = source.read_snapshot(key)
+        with self.db.write() as tx:
+            if newest is None or (tx.get(ATTEMPTED), tx.get(VOLUME)) != (known, newest.volume):
+                return
+            if tx.get(WROTE):
+                raise CkptfsError(
+                    "Another node has written since this store did. Mount it again to catch up."
+                )
+            self.parts.follow(newest.parts)
 
 
 def _read(sources: Sources, part: IndexPart) -> list[Record]:

@@ -218,6 +218,16 @@ def test_a_reader_goes_on_after_gc_has_replaced_the_parts_of_its_snapshot(volume
         assert loaded(store) <= 2  # The hints have followed the chunk.
 
 
+def test_a_writer_that_was_overtaken_takes_a_replaced_part_for_no_damage(volume):
+    (second := successor(volume)).sync()
+    with successor(volume, "third").writing() as writing:
+        remove(volume, writing, "cx", "cy", "cz")
+        collect(writing.store, writing.publisher())
+    with second.store() as store, pytest.raises(CkptfsError, match="Another node has written") as caught:
+        read(store, "cz")
+    assert not isinstance(caught.value, Damaged)
+
+
 def test_gc_leaves_no_part_in_an_emptied_volume(volume, primary):
     second = successor(volume)
     with second.writing() as writing:
