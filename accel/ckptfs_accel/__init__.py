@@ -5,7 +5,7 @@ from ckptfs_accel.backends import open_backend
 from ckptfs_accel.cpu import decode, digest
 from ckptfs_accel.hints import guess_dtype, looks_numeric, twin_key
 from ckptfs_accel.plan import DELTA_THRESHOLD, delta_ratio
-from ckptfs_accel.types import AccelError, Backend, Buffer, Codec, DecodeError, DType, Encoded, Job
+from ckptfs_accel.types import AccelError, Backend, Buffer, Codec, Coder, DecodeError, DType, Encoded, Job
 
 __all__ = [
     "DELTA_THRESHOLD",
@@ -13,6 +13,7 @@ __all__ = [
     "Backend",
     "Buffer",
     "Codec",
+    "Coder",
     "DType",
     "DecodeError",
     "Encoded",

@@ -1,17 +1,22 @@
 """Chooses a back end, and falls back to the CPU when the GPU fails."""
 
-import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from ckptfs_accel.cpu import CpuBackend, digest
-from ckptfs_accel.types import AccelError, Backend, Buffer, DeviceError, Encoded, Job
+from ckptfs_accel.cpu import CpuBackend
+from ckptfs_accel.types import AccelError, Backend, Buffer, Coder, DeviceError, Encoded, Job
+
+if TYPE_CHECKING:
+    from ckptfs_accel.cuda.backend import CudaBackend
 
 log = logging.getLogger(__name__)
 
 R = TypeVar("R")
+
+SMALL_BATCH = 64 << 10  # The CPU is done with less before a device has been asked.
+_CPU = CpuBackend()
 
 
 def open_backend(accel: str = "cpu", device: int = 0, memory: int = 256 << 20) -> Backend:
@@ -29,58 +34,70 @@ def open_backend(accel: str = "cpu", device: int = 0, memory: int = 256 << 20) -
             raise AccelError(
                 f'CUDA device {device} cannot be used: {error}. Set accel to "cpu" or "auto" instead.'
             ) from error
-        _log_fallback(device, error)
+        _log_fallback(device, str(error))
         return CpuBackend()
     return FallingBack(gpu, device)
 
 
 class FallingBack:
-    """Uses the GPU until its first fault, then repeats that call on the CPU and stays there."""
+    """Uses the GPU until its first fault, and the CPU from then on, as it does while no lane is free."""
 
-    def __init__(self, gpu: Backend, device: int) -> None:
-        self._current, self._device = gpu, device
-        self._cpu = CpuBackend()
-        self._lock = threading.Lock()
-        self._calls = itertools.count()
+    def __init__(self, gpu: "CudaBackend", device: int) -> None:
+        self.gpu: CudaBackend | None = gpu
+        self._device, self._lock = device, threading.Lock()
 
     @property
     def name(self) -> str:
-        return self._current.name
+        return "cuda" if self.gpu else _CPU.name
 
     @property
     def batch_bytes(self) -> int:
-        return self._current.batch_bytes
+        return gpu.arena.batch_bytes if (gpu := self.gpu) else _CPU.batch_bytes
+
+    @property
+    def most_batches(self) -> int:
+        return gpu.lanes if (gpu := self.gpu) else _CPU.most_batches
+
+    def begin(self, size: int) -> Coder:
+        trip = gpu.trip() if size >= SMALL_BATCH and (gpu := self.gpu) else None
+        return _Guarded(trip, self) if trip else _CPU
+
+    def distrust(self, reason: str) -> None:
+        with self._lock:
+            gpu, self.gpu = self.gpu, None  # The device's memory goes with the last reference.
+        if gpu:
+            _log_fallback(self._device, reason)
+
+
+class _Guarded:
+    """Repeats on the CPU a call that failed on the device, whose inputs are still in host memory."""
+
+    def __init__(self, trip: Coder, backend: FallingBack) -> None:
+        self._trip, self._backend = trip, backend
+
+    def reserve(self, size: int) -> memoryview | None:
+        return self._trip.reserve(size) if self._backend.gpu else None
 
     def hash(self, chunks: Sequence[Buffer]) -> list[bytes]:
-        """Hash chunks, and check one hash of each call on the CPU.
+        return self._call(lambda coder: coder.hash(chunks))
 
-        A wrong hash makes a chunk unreadable, and no decoding would show it.
-        """
-
-        def checked(backend: Backend) -> list[bytes]:
-            hashes = backend.hash(chunks)
-            if chunks and backend is not self._cpu:
-                sample = next(self._calls) % len(chunks)
-                if hashes[sample] != digest(chunks[sample]):
-                    raise DeviceError("it gave a wrong hash")
-            return hashes
-
-        return self._call(checked)
+    def confirms(self, chunk: Buffer) -> bool:
+        if not (confirmed := self._trip.confirms(chunk)):
+            self._backend.distrust("its copy of a chunk was wrong")
+        return confirmed
 
     def encode(self, jobs: Sequence[Job]) -> list[Encoded]:
-        return self._call(lambda backend: backend.encode(jobs))
+        return self._call(lambda coder: coder.encode(jobs))
 
-    def _call(self, work: Callable[[Backend], R]) -> R:
-        try:
-            return work(self._current)
-        except DeviceError as error:
-            with self._lock:
-                if self._current is not self._cpu:
-                    self._current = self._cpu  # the device's memory goes with the last reference
-                    _log_fallback(self._device, error)
-        return work(self._cpu)
+    def _call(self, work: Callable[[Coder], R]) -> R:
+        if self._backend.gpu:
+            try:
+                return work(self._trip)
+            except DeviceError as error:
+                self._backend.distrust(str(error))
+        return work(_CPU)
 
 
-def _log_fallback(device: int, error: DeviceError) -> None:
+def _log_fallback(device: int, reason: str) -> None:
     # As text: a log record that held the error would hold the device's memory through its traceback.
-    log.warning("Using the CPU, because CUDA device %d cannot be used: %s.", device, str(error))
+    log.warning("Using the CPU, because CUDA device %d cannot be used: %s.", device, reason)

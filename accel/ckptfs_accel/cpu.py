@@ -1,5 +1,6 @@
 """The CPU back end, and the one decoder."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,11 +12,26 @@ from ckptfs_accel.types import MAX_CHUNK, Buffer, Codec, DecodeError, Encoded, J
 
 
 class CpuBackend:
+    """It keeps nothing from one call to the next, so it is its own coder."""
+
     name = "cpu"
     batch_bytes = 16 << 20  # Several chunks share each lookup, and each hand-over between threads.
+    most_batches = sys.maxsize
+
+    def begin(self, size: int) -> "CpuBackend":
+        return self
+
+    def distrust(self, reason: str) -> None:
+        pass
+
+    def reserve(self, size: int) -> None:
+        return None
 
     def hash(self, chunks: Sequence[Buffer]) -> list[bytes]:
         return [digest(chunk) for chunk in chunks]
+
+    def confirms(self, chunk: Buffer) -> bool:
+        return True
 
     def encode(self, jobs: Sequence[Job]) -> list[Encoded]:
         return [carry_out(job, plan_encoding(job)) for job in jobs]

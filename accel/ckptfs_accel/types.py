@@ -1,7 +1,7 @@
 """The values that cross this package's boundary."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol, TypeAlias
 
@@ -81,21 +81,48 @@ class Job:
 @dataclass(frozen=True, slots=True)
 class Encoded:
     codec: Codec
-    payload: Buffer  # never longer than the data; for RAW, the job's own buffer
+    payload: Buffer  # never longer than the data; for RAW, perhaps the job's own buffer
     nans: int
     standalone: int  # the size with no base or twin; an estimate for DELTA and PAIR
+    crc32: int | None = field(default=None, compare=False)  # of the payload, if a device made it
+
+
+class Coder(Protocol):
+    """Hashes and then encodes one batch, in one thread at a time. Every coder returns the same bytes.
+
+    A buffer must not change once it has been handed over.
+    """
+
+    def reserve(self, size: int) -> memoryview | None:
+        """Return memory to read a chunk or a base into, which saves a copy, or None if any will do."""
+
+    def hash(self, chunks: Sequence[Buffer]) -> list[bytes]: ...
+
+    def confirms(self, chunk: Buffer) -> bool:
+        """Say whether the hash of this buffer came from a true copy of it.
+
+        A device's payload that decodes shows the same, for its chunk and for its base.
+        """
+
+    def encode(self, jobs: Sequence[Job]) -> list[Encoded]: ...
 
 
 class Backend(Protocol):
-    """Hashes and encodes chunks, from any number of threads. Every back end returns the same bytes."""
+    """Makes coders, for any number of threads."""
 
     @property
     def name(self) -> str: ...
 
     @property
     def batch_bytes(self) -> int:
-        """How much to hand over in one call."""
+        """The most that a batch should hold."""
 
-    def hash(self, chunks: Sequence[Buffer]) -> list[bytes]: ...
+    @property
+    def most_batches(self) -> int:
+        """How many coders it pays to have at once."""
 
-    def encode(self, jobs: Sequence[Job]) -> list[Encoded]: ...
+    def begin(self, size: int) -> Coder:
+        """Return a coder for a batch of this many bytes. It never waits."""
+
+    def distrust(self, reason: str) -> None:
+        """Stop using the device, if there is one."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from zlib_ng import zlib_ng
+
 from ckptfs.errors import CkptfsError, Damaged, Unreachable, UsageError
 from ckptfs.remote.storage import Storage
 
@@ -19,7 +21,9 @@ when two threads enter them by different modules, as those of two replicas would
 class Parts:
     """An object's bytes in several buffers, which are sent one after another and never joined."""
 
-    def __init__(self, buffers: Iterable[Buffer]) -> None:
+    def __init__(self, buffers: Iterable[Buffer], crcs: dict[int, int] | None = None) -> None:
+        """`crcs` has the CRC-32 of some of the buffers, by position."""
+        self._crcs = crcs or {}
         self.views = [memoryview(buffer).cast("B") for buffer in buffers]
         self._size = sum(map(len, self.views))
 
@@ -35,6 +39,13 @@ class Parts:
 
     def __bytes__(self) -> bytes:
         return b"".join(self.views)
+
+    def crc32(self) -> int:
+        """Sum the bytes. The sums that were given count only once, so that a wrong one costs one attempt."""
+        known, self._crcs, crc = self._crcs, {}, 0
+        for i, view in enumerate(self.views):
+            crc = zlib_ng.crc32_combine(crc, known[i], len(view)) if i in known else zlib_ng.crc32(view, crc)
+        return crc
 
 
 Body = Buffer | Parts

@@ -42,14 +42,14 @@ class PackBuilder:
         self._key = key.for_pack(self.name) if key else None
         self.chunks: list[Chunk] = []
         self.size = len(HEADER)
-        self._payloads: deque[tuple[int, Buffer]] = deque()
+        self._payloads: deque[tuple[int, Buffer, int | None]] = deque()
         self._end = b""
 
-    def add(self, chunk: Chunk, payload: Buffer) -> None:
-        """Append a payload. Its chunk, with the place filled in, joins `chunks`."""
+    def add(self, chunk: Chunk, payload: Buffer, crc32: int | None = None) -> None:
+        """Append a payload, perhaps with its CRC. Its chunk, with the place filled in, joins `chunks`."""
         self.chunks.append(chunk._replace(start=self.size, length=len(payload)))
         if len(payload):
-            self._payloads.append((self.size, payload))
+            self._payloads.append((self.size, payload, crc32))
             self.size += len(payload) + TAG_BYTES * self.is_encrypted
 
     def seal(self) -> None:
@@ -61,10 +61,13 @@ class PackBuilder:
 
     def take(self) -> Parts:
         parts: list[Buffer] = [HEADER]
+        crcs = {}
         while self._payloads:  # One at a time, so that the pack is never in memory twice.
-            start, payload = self._payloads.popleft()
+            start, payload, crc32 = self._payloads.popleft()
+            if crc32 is not None and not self._key:
+                crcs[len(parts)] = crc32
             parts.append(self._key.seal(start, payload) if self._key else payload)
-        return Parts([*parts, self._end])
+        return Parts([*parts, self._end], crcs)
 
 
 def stored_end(chunk: Chunk, *, encrypted: bool) -> int:

@@ -1,62 +1,44 @@
-// Enough of CUDA to run the kernels on the host. Each thread of a block is a coroutine that yields at
-// __syncthreads. The order in which they resume alternates, so a missing barrier gives wrong results.
-#include <ucontext.h>
+// The part of CUDA C++ that the kernels use, for the host. host_device.cpp runs them.
+#include <stddef.h>
 
 #define __CUDACC__
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __shared__ static
+#define __noinline__ __attribute__((noinline))
+#define __launch_bounds__(threads)
+#define __shared__ static __attribute__((section("block_shared")))
 #define __align__(n) alignas(n)
 
+#pragma GCC visibility push(hidden)
 struct Index { unsigned x, y; };
-static Index threadIdx, blockIdx, gridDim;
+extern Index threadIdx, blockIdx;
 
-static unsigned atomicAdd(unsigned *at, unsigned value) { return (*at += value) - value; }
+// Returns how many threads voted yes.
+int barrier(int line, bool vote);
+void note_atomic(void *at, size_t size);
+#pragma GCC visibility pop
 
-namespace host {
-enum { MAX_THREADS = 1024, STACK = 32 << 10 };
-using Kernel = void (*)(void *, void *);
-static ucontext_t scheduler, threads[MAX_THREADS];
-static char stacks[MAX_THREADS][STACK];
-static Kernel kernel;
-static void *arguments[2];
-static unsigned finished;
+#define __syncthreads() ((void)barrier(__LINE__, false))
+#define __syncthreads_count(vote) barrier(__LINE__, vote)
+#define __syncthreads_or(vote) (barrier(__LINE__, vote) > 0)
 
-static void run_thread() {
-    kernel(arguments[0], arguments[1]);
-    finished++;
-}
-
-// False if some threads left while others waited at a barrier.
-static bool run_block(unsigned size) {
-    for (unsigned t = 0; t < size; t++) {
-        if (!threads[t].uc_link) getcontext(&threads[t]);
-        threads[t].uc_stack = {stacks[t], 0, STACK};
-        threads[t].uc_link = &scheduler;
-        makecontext(&threads[t], run_thread, 0);
+#define ATOMIC(NAME, T, RESULT)                                                                               \
+    __attribute__((no_sanitize("thread"))) static inline void NAME(T *at, T value) {                          \
+        if (CHECKED) note_atomic(at, sizeof(T));                                                              \
+        *at = RESULT;                                                                                         \
     }
-    finished = 0;
-    for (unsigned phase = blockIdx.x; !finished; phase++) {
-        for (unsigned t = 0; t < size; t++) {
-            threadIdx.x = phase % 3 ? size - 1 - t : t;
-            swapcontext(&scheduler, &threads[threadIdx.x]);
-        }
-    }
-    return finished == size;
-}
-}  // namespace host
+ATOMIC(atomicAdd, unsigned, *at + value)
+ATOMIC(atomicAdd, unsigned long long, *at + value)
+ATOMIC(atomicXor, unsigned, *at ^ value)
+ATOMIC(atomicMin, unsigned, value < *at ? value : *at)
+ATOMIC(atomicMax, unsigned, value > *at ? value : *at)
 
-static void __syncthreads() { swapcontext(&host::threads[threadIdx.x], &host::scheduler); }
+static inline int __popc(unsigned x) { return __builtin_popcount(x); }
+static inline int __ffs(int x) { return __builtin_ffs(x); }
 
-extern "C" bool launch(host::Kernel kernel, unsigned x, unsigned y, unsigned threads, void *first, void *second) {
-    if (threads > host::MAX_THREADS) return false;
-    host::kernel = kernel;
-    host::arguments[0] = first;
-    host::arguments[1] = second;
-    gridDim = {x, y};
-    for (blockIdx.x = x; blockIdx.x--;)
-        for (blockIdx.y = 0; blockIdx.y < y; blockIdx.y++)
-            if (!host::run_block(threads)) return false;
-    return true;
+static inline unsigned __brev(unsigned x) {
+    unsigned reversed = 0;
+    for (int i = 0; i < 32; i++) reversed |= (x >> i & 1) << (31 - i);
+    return reversed;
 }

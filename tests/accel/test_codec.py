@@ -156,15 +156,6 @@ def test_each_kind_of_data_gets_its_codec(job, codec, most):
     assert share(job) <= most
 
 
-def test_wrong_counts_from_a_device_cannot_overrun_the_output():
-    planes = np.random.default_rng(0).integers(1, 100, 65536, "u1").tobytes()
-    for counts in ([65536 - 255, *[1] * 255], [65536, *[0] * 255], [0] * 256, [2**32 - 1] * 256):
-        payload = _native.encode_prepared(
-            planes, DType.I8, Codec.PLANES, 0, None, planes, np.array(counts, "u4").data
-        )
-        assert decode(Codec.PLANES, payload, len(planes), None) == planes
-
-
 def test_a_chunk_past_the_limit_is_refused():
     with pytest.raises(AccelError, match="over the limit of 64 MiB"):
         CPU.encode([Job(bytes(MAX_CHUNK + 1), DType.F32)])

@@ -1,6 +1,7 @@
 """The kernels compile for real GPUs, with the compiler and options that CuPy uses. This needs no device."""
 
 import ctypes
+import re
 from importlib.metadata import files
 
 import pytest
@@ -28,19 +29,24 @@ def compile_for(nvrtc, source, architecture):
         assert getattr(nvrtc, f"nvrtcGet{what}")(program, result) == 0
         return result.raw
 
-    options = [option.encode() for option in (*OPTIONS, "-ftz=true", f"-arch={architecture}")]
+    by_cupy = "-ftz=true", f"-arch={architecture}", "--device-as-default-execution-space"
+    options = [option.encode() for option in (*OPTIONS, *by_cupy, "--ptxas-options=-v")]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     result = None if failed else fetch("CUBIN"), fetch("ProgramLog").rstrip(b"\0").decode()
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     return result
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.slow(on="sm_8")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100"])
 def test_the_kernels_compile(nvrtc, architecture):
     cubin, messages = compile_for(nvrtc, kernel_source(), architecture)
     assert cubin, messages
     assert "warning" not in messages
     assert [name for name in KERNELS if f".text.{name}\0".encode() not in cubin] == []
+    # The driver would set aside a longer stack for every thread that the GPU can hold, outside gpu_memory.
+    assert sum(map(int, re.findall(r"(\d+) bytes stack frame", messages))) < 1024, messages
+    assert len(re.findall(r"Used \d+ registers", messages)) == len(KERNELS)
 
 
 def test_a_mistake_does_not_compile(nvrtc):

@@ -4,6 +4,7 @@ import math
 import random
 import threading
 import traceback
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ from support.proxy import CUT_BODY, DROP, FLIP_UPLOAD, LOSE_REPLY, Gate
 
 from ckptfs.errors import Cancelled, Unreachable, UsageError
 from ckptfs.remote import AlreadyExists, Denied, RemoteSpec, open_remote, refuses_overwrites
+from ckptfs.remote.base import Parts
 
 DATA = random.Random(0).randbytes(1_500_000)
 CRC32 = "x-amz-checksum-crc32"
@@ -125,6 +127,13 @@ def test_bytes_changed_on_the_way_up_are_sent_again(remote, proxy, minio):
     remote.put("k", DATA, exclusive=True)
     assert [each.status for each in proxy.requests] == [400, 200]
     assert proxy.bucket.read("k") == DATA
+
+
+@pytest.mark.parametrize(("error", "statuses"), [(0, [200]), (1, [400, 200])])
+def test_a_known_checksum_is_used_and_a_wrong_one_costs_one_attempt(remote, proxy, minio, error, statuses):
+    remote.put("k", Parts([b"head", DATA, b"end"], {1: zlib.crc32(DATA) ^ error}), exclusive=True)
+    assert [each.status for each in proxy.requests] == statuses
+    assert proxy.bucket.read("k") == b"head" + DATA + b"end"
 
 
 @pytest.mark.parametrize("refusal", [501, (400, "InvalidArgument")])

@@ -8,7 +8,6 @@ import numpy as np
 
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.lazy_index import LazyIndex
-from ckptfs.catalog.postgres import Postgres
 from ckptfs.data.read.download import Download
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.write import Packer, Source
@@ -74,6 +73,8 @@ def directory(path):
 
 class Node:
     def __init__(self, root, remote, url=None):
+        if url:
+            from ckptfs.catalog.postgres import Postgres  # scripts/gpu-check runs where there is no psycopg.
         (root / "hot").mkdir(parents=True)
         self.root, self.remote = root, remote
         self.db = Database(root, url and Postgres(url, root.name, lease=600, retry_timeout=5))

@@ -4,11 +4,16 @@
 
 enum { LEAF = 1024, CHUNK_START = 1, CHUNK_END = 2, PARENT = 4, ROOT = 8 };
 
-/* Offsets are from the arena's start. batches.py packs these. */
-struct Tile { u32 data, size, first_leaf, whole_message, out; };
-struct Tree { u32 nodes, count, out; };
+enum { TILE = THREADS * LEAF };
 
 struct Node { u32 word[8]; };
+
+/* Offsets are from the arena's start. tables.py packs these, and reads the answers. */
+struct Message { u32 data, size, nodes, answer; };
+
+/* The sum is of the 64-bit words that were hashed, so that the host can tell that they were its own. */
+struct Digest { Node hash; u64 sum; };
+
 struct __align__(16) Quad { u32 word[4]; };
 
 INLINE Node initial_value() {
@@ -16,7 +21,6 @@ INLINE Node initial_value() {
     return iv;
 }
 
-INLINE u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
 INLINE u32 rotate_right(u32 x, int by) { return x >> by | x << (32 - by); }
 
 INLINE void mix(u32 &a, u32 &b, u32 &c, u32 &d, u32 x, u32 y) {
@@ -70,19 +74,21 @@ INLINE void load_block(const u8 *data, u32 size, u32 m[16]) {
     }
 }
 
-INLINE Node hash_leaf(const u8 *data, u32 size, u32 index, bool root) {
+INLINE Node hash_leaf(const u8 *data, u32 size, u32 index, bool root, u64 &sum) {
     Node chain = initial_value();
     for (u32 at = 0; at == 0 || at < size; at += 64) {
         u32 m[16], length = smaller(size - at, 64);
         u32 flags = (at == 0 ? CHUNK_START : 0) | (at + length == size ? CHUNK_END | (root ? ROOT : 0) : 0);
         load_block(data + at, length, m);
+#pragma unroll
+        for (int i = 0; i < 16; i += 2) sum += (u64)m[i + 1] << 32 | m[i];
         chain = compress(chain, m, index, length, flags);
     }
     return chain;
 }
 
 /* Joins the nodes of the first `count` threads. Every thread calls this, and the first gets the result. */
-INLINE Node join(Node mine, u32 count, bool root) {
+SHARED_WORK Node join(Node mine, u32 count, bool root) {
     __shared__ Node level[THREADS];
     const u32 t = threadIdx.x;
     for (; count > 1; count = (count + 1) / 2) {
@@ -101,21 +107,29 @@ INLINE Node join(Node mine, u32 count, bool root) {
     return mine;
 }
 
-extern "C" __global__ void hash_tiles(u8 *arena, const Tile *tiles) {
-    const Tile tile = tiles[blockIdx.x];
-    const u32 t = threadIdx.x, leaves = tile.size ? (tile.size + LEAF - 1) / LEAF : 1;
+/* The grid's y picks a message, and its x a tile. A message is not empty. */
+KERNEL hash_tiles(u8 *arena, const Message *messages) {
+    const Message message = messages[blockIdx.y];
+    const u32 t = threadIdx.x, start = blockIdx.x * TILE;
+    if (start >= message.size) return;
+    const u32 size = smaller(message.size - start, TILE);
     Node node = initial_value();
-    if (t < leaves)
-        node = hash_leaf(arena + tile.data + t * LEAF, smaller(tile.size - t * LEAF, LEAF), tile.first_leaf + t,
-                         tile.whole_message && leaves == 1);
-    node = join(node, leaves, tile.whole_message);
-    if (t == 0) *(Node *)(arena + tile.out) = node;
+    if (t * LEAF < size) {
+        u64 sum = 0;
+        node = hash_leaf(arena + message.data + start + t * LEAF, smaller(size - t * LEAF, LEAF), start / LEAF + t,
+                         message.size <= LEAF, sum);
+        atomicAdd(&((Digest *)(arena + message.answer))->sum, sum);
+    }
+    node = join(node, pieces_of(size, LEAF), message.size <= TILE);
+    if (t == 0) ((Node *)(arena + message.nodes))[blockIdx.x] = node;
 }
 
-extern "C" __global__ void hash_trees(u8 *arena, const Tree *trees) {
-    const Tree tree = trees[blockIdx.x];
+/* A message has at most THREADS tiles. */
+KERNEL hash_trees(u8 *arena, const Message *messages) {
+    const Message message = messages[blockIdx.y];
+    const u32 tiles = pieces_of(message.size, TILE);
     Node node = initial_value();
-    if (threadIdx.x < tree.count) node = ((const Node *)(arena + tree.nodes))[threadIdx.x];
-    node = join(node, tree.count, true);
-    if (threadIdx.x == 0) *(Node *)(arena + tree.out) = node;
+    if (threadIdx.x < tiles) node = ((const Node *)(arena + message.nodes))[threadIdx.x];
+    node = join(node, tiles, true);
+    if (threadIdx.x == 0) ((Digest *)(arena + message.answer))->hash = node;
 }

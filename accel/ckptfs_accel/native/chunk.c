@@ -71,21 +71,11 @@ size_t chunk_estimate(const Kernels *k, const Chunk *c, const u8 *data) {
     return fixed + (size_t)(bits * (double)total / 8);
 }
 
-/* Counts from outside must never steer a write out of bounds, so they have to be those of some n bytes. */
-static bool plausible(const u32 counts[256], size_t n) {
-    u64 sum = 0;
-    for (size_t s = 0; s < 256; s++) {
-        if (counts[s] >= n) return false;
-        sum += counts[s];
-    }
-    return sum == n;
-}
-
 static u8 *write_grid(const Kernels *k, const Chunk *c, u8 *scratch, u8 *out) {
     Grid grid = open_grid(c);
     memcpy(out, c->base, GRID_HEADER);
-    out = plane_encode(k, grid.rows, (size_t)(grid.columns - grid.rows), NULL, scratch + PLANE_SCRATCH_AT, out + GRID_HEADER);
-    return plane_encode(k, grid.columns, grid.period, NULL, scratch + PLANE_SCRATCH_AT, out);
+    out = plane_encode(k, grid.rows, (size_t)(grid.columns - grid.rows), scratch + PLANE_SCRATCH_AT, out + GRID_HEADER);
+    return plane_encode(k, grid.columns, grid.period, scratch + PLANE_SCRATCH_AT, out);
 }
 
 /* Makes the grid the chunk's base. */
@@ -106,8 +96,7 @@ static bool read_grid(const Kernels *k, Chunk *c, Input *in, u8 *scratch) {
     return true;
 }
 
-size_t chunk_encode(const Kernels *k, const Chunk *c, const u8 *data, const Prepared *prepared, u8 *scratch,
-                    u8 *out, size_t *nans) {
+size_t chunk_encode(const Kernels *k, const Chunk *c, const u8 *data, u8 *scratch, u8 *out, size_t *nans) {
     size_t width = dtype_width(c->dtype), total = chunk_elements(c), tail = tail_size(c);
     u8 *at = out;
     *at++ = (u8)(c->dtype | (c->codec == GRID ? HAS_GRID : 0));
@@ -118,16 +107,9 @@ size_t chunk_encode(const Kernels *k, const Chunk *c, const u8 *data, const Prep
     if (c->codec == GRID) at = write_grid(k, c, scratch, at);
     for (size_t first = 0; first < total; first += BLOCK) {
         size_t n = MIN(BLOCK, total - first);
-        const u8 *planes = prepared ? prepared->planes + first * width : scratch;
-        if (!prepared)
-            *nans += k->split(c->dtype, element_map(c->dtype, c->codec), data + c->lead + first * width,
-                              base_at(k, c, first, n, scratch + PREDICTED_AT), n, scratch);
-        for (size_t p = 0; p < width; p++) {
-            u32 counts[256];
-            if (prepared) memcpy(counts, prepared->counts + (first / BLOCK * width + p) * sizeof counts, sizeof counts);
-            at = plane_encode(k, planes + p * n, n, prepared && plausible(counts, n) ? counts : NULL,
-                              scratch + PLANE_SCRATCH_AT, at);
-        }
+        *nans += k->split(c->dtype, element_map(c->dtype, c->codec), data + c->lead + first * width,
+                          base_at(k, c, first, n, scratch + PREDICTED_AT), n, scratch);
+        for (size_t p = 0; p < width; p++) at = plane_encode(k, scratch + p * n, n, scratch + PLANE_SCRATCH_AT, at);
     }
     return (size_t)(at - out);
 }

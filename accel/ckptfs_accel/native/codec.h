@@ -7,19 +7,13 @@
 #include <string.h>
 
 #include "element.h"
+#include "forms.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "ckptfs needs a little-endian machine"
 #endif
 
-enum {
-    MAX_WIDTH = 8,
-    LANES = 8,     /* bit streams in a Huffman-coded plane */
-    MAX_CODE = 11, /* bits: five codes and seven spare bits fit a 64-bit word */
-    SAMPLE = 2048, /* symbols that an estimate looks at */
-};
-
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
+enum { MAX_WIDTH = 8 };
 
 #define UNALIGNED(T)                                                                                          \
     INLINE T load_##T(const u8 *p) { T v; memcpy(&v, p, sizeof v); return v; }                                \
@@ -93,7 +87,7 @@ bool huffman_decode(const Kernels *k, Input *in, size_t n, u8 *out);
 enum { PLANE_SLACK = BLOCK / 2, PLANE_SCRATCH = 2 * BLOCK };
 void plane_init(void);
 double sample_entropy(const u8 *symbols, size_t n);
-u8 *plane_encode(const Kernels *k, const u8 *plane, size_t n, const u32 *counts, u8 *scratch, u8 *out);
+u8 *plane_encode(const Kernels *k, const u8 *plane, size_t n, u8 *scratch, u8 *out);
 /* Returns where the n bytes are, in `out` or in the input, or NULL if the input is malformed. */
 const u8 *plane_decode(const Kernels *k, Input *in, size_t n, u8 *scratch, u8 *out);
 
@@ -112,11 +106,6 @@ typedef struct {
     size_t base_size;
 } Chunk;
 
-/* Planes and byte counts that a GPU already made: block by block, and within a block plane by plane. */
-typedef struct {
-    const u8 *planes, *counts;
-} Prepared;
-
 INLINE size_t chunk_elements(const Chunk *c) { return (c->size - c->lead) / dtype_width(c->dtype); }
 INLINE size_t chunk_planes(const Chunk *c) { return (chunk_elements(c) + BLOCK - 1) / BLOCK * dtype_width(c->dtype); }
 
@@ -124,8 +113,7 @@ INLINE size_t chunk_planes(const Chunk *c) { return (chunk_elements(c) + BLOCK -
 const char *chunk_fault(const Chunk *c);
 size_t chunk_bound(const Chunk *c);
 size_t chunk_estimate(const Kernels *k, const Chunk *c, const u8 *data);
-size_t chunk_encode(const Kernels *k, const Chunk *c, const u8 *data, const Prepared *prepared, u8 *scratch,
-                    u8 *out, size_t *nans);
+size_t chunk_encode(const Kernels *k, const Chunk *c, const u8 *data, u8 *scratch, u8 *out, size_t *nans);
 /* Takes dtype and lead from the payload. Returns NULL, or what is wrong. */
 const char *chunk_decode(const Kernels *k, Chunk c, Input in, u8 *scratch, u8 *out);
 

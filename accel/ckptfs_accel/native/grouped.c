@@ -82,7 +82,7 @@ static u8 *write_batch(const Kernels *k, Scratch *s, size_t count, u32 *next, co
     bits += used > 0;
     *next = expected;
     store_u32(out + 2, (u32)(bits - out - 6));
-    return plane_encode(k, s->step_lengths, count, NULL, s->planes, plane_encode(k, s->gap_lengths, count, NULL, s->planes, bits));
+    return plane_encode(k, s->step_lengths, count, s->planes, plane_encode(k, s->gap_lengths, count, s->planes, bits));
 }
 
 size_t grouped_encode(const Kernels *k, int dtype, const u8 *data, const u8 *base, size_t size, u8 *scratch, u8 *out) {

@@ -1,8 +1,6 @@
 /* Canonical Huffman codes of at most MAX_CODE bits, in LANES interleaved bit streams. */
 #include "codec.h"
 
-enum { SPACE = 1 << MAX_CODE }; /* a code of length l takes SPACE >> l of it */
-
 typedef struct {
     u32 bits[256], length[256];
 } Code;
@@ -36,52 +34,13 @@ static size_t sort_symbols(const u32 counts[256], u8 order[256]) {
     return n;
 }
 
-/* How many leaves of the Huffman tree over ascending weights lie at each depth, cut off at MAX_CODE. */
-static void count_depths(u32 weight[511], size_t n, size_t at_length[MAX_CODE + 1]) {
-    u16 parent[511], depth[511];
-    size_t leaf = 0, inner = n, root = 2 * n - 2;
-    for (size_t node = n; node <= root; node++) {
-        weight[node] = 0;
-        for (int side = 0; side < 2; side++) {
-            size_t child = leaf < n && (inner == node || weight[leaf] <= weight[inner]) ? leaf++ : inner++;
-            weight[node] += weight[child];
-            parent[child] = (u16)node;
-        }
-    }
-    depth[root] = 0;
-    for (size_t node = root; node--;) depth[node] = depth[parent[node]] + 1;
-    for (size_t i = 0; i < n; i++) at_length[MIN(depth[i], MAX_CODE)]++;
-}
-
-/* Cutting off deep leaves overfills the code space. Lengthen the codes that cost least for the space that they
-   free until all fit, then hand back any surplus to those that gain most. */
-static void fit_space(const u32 *weight, size_t at_length[MAX_CODE + 1]) {
-    long excess = -SPACE;
-    for (int l = 1; l <= MAX_CODE; l++) excess += (long)at_length[l] * (SPACE >> l);
-    while (excess) {
-        bool lengthen = excess > 0;
-        int best = 0;
-        u32 best_price = 0;
-        size_t rarest = 0;
-        for (int l = MAX_CODE; l >= 1; rarest += at_length[l--]) {
-            if (!at_length[l] || (lengthen ? l == MAX_CODE : SPACE >> l > -excess)) continue;
-            u32 price = weight[lengthen ? rarest : rarest + at_length[l] - 1] << l;
-            if (!best || (lengthen ? price < best_price : price > best_price)) best = l, best_price = price;
-        }
-        int next = lengthen ? best + 1 : best - 1;
-        at_length[best]--;
-        at_length[next]++;
-        excess += (SPACE >> next) - (SPACE >> best);
-    }
-}
-
 static void choose_lengths(const u32 counts[256], u32 length[256]) {
     u8 order[256];
-    u32 weight[511];
+    HuffmanTree tree;
     size_t at_length[MAX_CODE + 1] = {0}, n = sort_symbols(counts, order), next = 0;
-    for (size_t i = 0; i < n; i++) weight[i] = counts[order[i]];
-    count_depths(weight, n, at_length);
-    fit_space(weight, at_length);
+    for (size_t i = 0; i < n; i++) tree.weight[i] = counts[order[i]];
+    count_depths(&tree, n, at_length);
+    fit_space(tree.weight, at_length);
     memset(length, 0, 256 * sizeof *length);
     for (u32 l = MAX_CODE; l >= 1; l--)
         for (size_t i = 0; i < at_length[l]; i++) length[order[next++]] = l;
@@ -120,7 +79,7 @@ u8 *huffman_encode(const Kernels *k, const u8 *symbols, size_t n, const u32 coun
     while (!counts[first]) first++;
     while (!counts[last]) last--;
     for (size_t s = first; s <= last; s++) bits += (size_t)counts[s] * code.length[s];
-    if (2 + (last - first + 2) / 2 + 3 * LANES + bits / 8 > limit) return NULL;
+    if (huffman_bound(first, last, bits) > limit) return NULL;
 
     *out++ = (u8)first;
     *out++ = (u8)last;

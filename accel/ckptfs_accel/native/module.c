@@ -62,13 +62,13 @@ static PyObject *fit_grid(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
-static PyObject *run_encoder(const Chunk *c, const u8 *data, const Prepared *prepared, size_t *nans) {
+static PyObject *run_encoder(const Chunk *c, const u8 *data, size_t *nans) {
     const Kernels *k = kernels;
     Lease *scratch = lease_new(CHUNK_SCRATCH), *out = scratch ? lease_new(chunk_bound(c)) : NULL;
     PyObject *payload = NULL;
     if (out) {
         size_t size;
-        WITHOUT_GIL(c->size, size = chunk_encode(k, c, data, prepared, scratch->bytes, out->bytes, nans));
+        WITHOUT_GIL(c->size, size = chunk_encode(k, c, data, scratch->bytes, out->bytes, nans));
         payload = lease_result(out, size);
     }
     Py_XDECREF(out);
@@ -82,30 +82,10 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
     Chunk c;
     size_t nans = 0;
     if (!PyArg_ParseTuple(args, "y*iinz*", &data, &c.dtype, &c.codec, &lead, &base)) return NULL;
-    PyObject *payload = describe(&c, &data, lead, &base) ? run_encoder(&c, data.buf, NULL, &nans) : NULL;
+    PyObject *payload = describe(&c, &data, lead, &base) ? run_encoder(&c, data.buf, &nans) : NULL;
     PyBuffer_Release(&data);
     PyBuffer_Release(&base);
     return payload ? Py_BuildValue("Nn", payload, (Py_ssize_t)nans) : NULL;
-}
-
-static PyObject *encode_prepared(PyObject *Py_UNUSED(module), PyObject *args) {
-    Py_buffer data, base, planes, counts;
-    Py_ssize_t lead;
-    Chunk c;
-    PyObject *payload = NULL;
-    if (!PyArg_ParseTuple(args, "y*iinz*y*y*", &data, &c.dtype, &c.codec, &lead, &base, &planes, &counts)) return NULL;
-    if (describe(&c, &data, lead, &base)) {
-        if ((size_t)planes.len == chunk_elements(&c) * dtype_width(c.dtype) &&
-            (size_t)counts.len == chunk_planes(&c) * sizeof(u32[256]))
-            payload = run_encoder(&c, data.buf, &(Prepared){planes.buf, counts.buf}, NULL);
-        else
-            PyErr_SetString(PyExc_ValueError, "its planes or counts are of another size");
-    }
-    PyBuffer_Release(&data);
-    PyBuffer_Release(&base);
-    PyBuffer_Release(&planes);
-    PyBuffer_Release(&counts);
-    return payload;
 }
 
 static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -310,7 +290,6 @@ static PyMethodDef methods[] = {
     {"estimate", estimate, METH_VARARGS, NULL},
     {"fit_grid", fit_grid, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
-    {"encode_prepared", encode_prepared, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"estimate_grouped", estimate_grouped, METH_VARARGS, "A grouped delta's size, and the share of elements that changed."},
     {"encode_grouped", encode_grouped, METH_VARARGS, "A grouped delta, or None if the data does not suit one."},

@@ -6,15 +6,6 @@
 
 #include "codec.h"
 
-enum { RAW, CONSTANT, HUFFMAN, SPARSE };
-
-enum {
-    MAX_NESTING = 3,  /* a sparse plane's mask may be sparse in turn, this deep */
-    MIN_SPARSE = 64,  /* bytes */
-    SPARSE_SHARE = 24 /* sparse when one 8-byte word in this many is all the commonest byte */
-};
-static const double NOISE = 7.88; /* bits a byte from which coding is not worth its time */
-
 static float n_log_n[SAMPLE + 1];
 
 void plane_init(void) {
@@ -28,8 +19,7 @@ static double entropy(const u32 counts[256], size_t n) {
         sum += n_log_n[counts[s]];
         seen += counts[s] > 0;
     }
-    /* The last term is Miller and Madow's: a sample looks more orderly than its source. */
-    return (n_log_n[n] - sum + 0.7213 * (seen - 1)) / (double)n;
+    return entropy_from(n_log_n[n], sum, seen, n);
 }
 
 /* Bits a byte in the source of these 1 to SAMPLE bytes. */
@@ -45,7 +35,7 @@ static int choose_form(const u8 *plane, size_t n, u8 *common) {
     const u8 *sample = plane;
     size_t size = MIN(n, SAMPLE), words = size / 8, uniform = 0;
     if (n > SAMPLE) {
-        for (size_t i = 0; i < words; i++) memcpy(spread + 8 * i, plane + i * (n - 8) / (SAMPLE / 8 - 1), 8);
+        for (size_t i = 0; i < words; i++) memcpy(spread + 8 * i, plane + sampled_word(i, n), 8);
         sample = spread;
     }
     u32 counts[256], most = 0;
@@ -54,11 +44,11 @@ static int choose_form(const u8 *plane, size_t n, u8 *common) {
         if (counts[s] > most) most = counts[s], *common = (u8)s;
     if (most == size && all_equal(plane, n, *common)) return CONSTANT;
     for (size_t i = 0; i < words; i++) uniform += load_u64(sample + 8 * i) == *common * 0x0101010101010101ull;
-    if (n >= MIN_SPARSE && uniform * SPARSE_SHARE >= words) return SPARSE;
-    return entropy(counts, size) < NOISE ? HUFFMAN : RAW;
+    if (suits_sparse(n, uniform, words)) return SPARSE;
+    return is_noise(entropy(counts, size)) ? RAW : HUFFMAN;
 }
 
-static u8 *encode(const Kernels *k, const u8 *plane, size_t n, const u32 *counts, int nesting, u8 *scratch, u8 *out) {
+static u8 *encode(const Kernels *k, const u8 *plane, size_t n, int nesting, u8 *scratch, u8 *out) {
     u8 common = 0, *end = NULL;
     int form = n ? choose_form(plane, n, &common) : RAW;
     if (form == SPARSE && nesting == MAX_NESTING) form = HUFFMAN;
@@ -70,12 +60,12 @@ static u8 *encode(const Kernels *k, const u8 *plane, size_t n, const u32 *counts
         u8 *mask = scratch, *others = mask + mask_size;
         size_t count = k->compact(plane, n, common, mask, others);
         out[1] = common;
-        end = encode(k, mask, mask_size, NULL, nesting + 1, others + n, out + 2);
-        end = encode(k, others, count, NULL, MAX_NESTING, NULL, end);
+        end = encode(k, mask, mask_size, nesting + 1, others + n, out + 2);
+        end = encode(k, others, count, MAX_NESTING, NULL, end);
     } else if (form == HUFFMAN) {
-        u32 own[256];
-        if (!counts) count_symbols(plane, n, own);
-        end = huffman_encode(k, plane, n, counts ? counts : own, n, out + 1);
+        u32 counts[256];
+        count_symbols(plane, n, counts);
+        end = huffman_encode(k, plane, n, counts, n, out + 1);
     }
     if (!end || end > out + 1 + n) {
         form = RAW;
@@ -86,8 +76,8 @@ static u8 *encode(const Kernels *k, const u8 *plane, size_t n, const u32 *counts
     return end;
 }
 
-u8 *plane_encode(const Kernels *k, const u8 *plane, size_t n, const u32 *counts, u8 *scratch, u8 *out) {
-    return encode(k, plane, n, counts, 0, scratch, out);
+u8 *plane_encode(const Kernels *k, const u8 *plane, size_t n, u8 *scratch, u8 *out) {
+    return encode(k, plane, n, 0, scratch, out);
 }
 
 static const u8 *decode(const Kernels *k, Input *in, size_t n, int nesting, u8 *scratch, u8 *out) {

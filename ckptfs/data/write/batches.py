@@ -23,8 +23,11 @@ _Step = tuple[Task, Paired | None]
 """A task's next piece, or None after its last."""
 
 
-def batches(tasks: Iterable[Task], index: PackingIndex, limit: int) -> Iterator[Batch]:
-    """Every piece, fp32 tensors last so that each finds its copy. No piece has its base in its batch."""
+def batches(tasks: Iterable[Task], index: PackingIndex, enough: int, most: int) -> Iterator[Batch]:
+    """Every piece, fp32 tensors last so that each finds its copy. No piece has its base in its batch.
+
+    A batch ends once it holds `enough` bytes, or before it would hold over `most`.
+    """
     neighbours, partners = Neighbours(index), Partners(index.db.directory)
     deferred: list[tuple[Task, list[Tensor], list[Piece]]] = []
 
@@ -48,17 +51,19 @@ def batches(tasks: Iterable[Task], index: PackingIndex, limit: int) -> Iterator[
             yield from ((task, paired) for paired in partners.with_copies(task.source, masters, later))
             yield task, None
 
-    yield from _gather(first_pass(), limit)
-    yield from _gather(second_pass(), limit)
+    yield from _gather(first_pass(), enough, most)
+    yield from _gather(second_pass(), enough, most)
 
 
-def _gather(steps: Iterable[_Step], limit: int) -> Iterator[Batch]:
+def _gather(steps: Iterable[_Step], enough: int, most: int) -> Iterator[Batch]:
     batch, slots, held = Batch(), set[int](), 0
     for task, paired in steps:
         item = paired and Item(task, paired[0], slot_of(paired[0]), paired[1])
+        size = item.piece.size + (item.piece.content if item.piece.run else 0) if item else 0
         if (
             (item and item.slot in slots)
-            or held >= limit
+            or held >= enough
+            or (held and held + size > most)
             or len(batch.items) + len(batch.ends) >= BATCH_ITEMS
         ):
             yield batch
@@ -68,7 +73,7 @@ def _gather(steps: Iterable[_Step], limit: int) -> Iterator[Batch]:
             continue
         batch.items.append(item)
         batch.size += item.piece.size
-        held += item.piece.size + (item.piece.content if item.piece.run else 0)
+        held += size
         if item.slot is not None:
             slots.add(item.slot)
     yield batch

@@ -76,11 +76,12 @@ class Packer:
         with self.index.db.lock(Lock.PACKING, shared=True):
             started, neighbours = time.time(), Neighbours(self.index)
             early = {source.version: source for source in sources if neighbours.is_early(source)}
+            backend = self.backend.name  # It changes after a device's fault, which may leave some unstored.
             failures = _Run(self, progress, cancel).run(s for s in sources if s.version not in early)
             if early:
                 neighbours.wait_for(early.values(), cancel)
                 failures |= _Run(self, progress, cancel).run(early.values())
-            if self._condemn_vanished(sources, started):
+            if self._condemn_vanished(sources, started) or self.backend.name != backend:
                 failures |= _Run(self, None, cancel).run(s for s in sources if s.version not in failures)
             return failures
 
@@ -154,7 +155,8 @@ class _Run:
         sources = list(sources)
         self._left = sum(source.size for source in sources)
         try:
-            for batch in batches(self._tasks(sources), self._index, self._batch_bytes):
+            most = self._packer.backend.batch_bytes
+            for batch in batches(self._tasks(sources), self._index, self._batch_bytes, most):
                 self._reading.append(self._submit(self._pool, stages.read, batch, self._packer.backend))
                 self._advance(self._has_room)
             self._advance(lambda: not self._reading and not self._encoding)
@@ -190,7 +192,8 @@ class _Run:
     def _has_room(self) -> bool:
         """Say whether to read another batch. Those that wait for their bases keep no CPU busy."""
         waiting = min(self._downloading, self._packer.repository.downloads.limit)
-        most = min(3 * self._packer.threads + waiting, self._most_batches)
+        working = min(3 * self._packer.threads, self._packer.backend.most_batches)
+        most = min(working + waiting, self._most_batches)
         return len(self._reading) + len(self._encoding) < most
 
     def _advance(self, until: Callable[[], bool]) -> None:
@@ -221,8 +224,6 @@ class _Run:
     def _plan(self) -> None:
         batch = self._reading.popleft().result()
         work = self._bases.plan([item for item in batch.items if self._accept(item)])
-        for item in set(batch.items) - {item for item, _ in work}:
-            item.release()
         keys = {
             key
             for item, _ in work
@@ -231,7 +232,7 @@ class _Run:
         }
         downloads = any(base and base.is_cold for _, base in work)
         pool = self._downloaders if downloads else self._pool
-        future = self._submit(pool, stages.encode, work, self._packer.backend, self._reader)
+        future = self._submit(pool, stages.encode, batch, work, self._packer.backend, self._reader)
         self._encoding.append(_Encoding(batch, keys, downloads, future))
         self._downloading += downloads
 
@@ -279,7 +280,9 @@ class _Run:
 
     def _conclude(self, task: Task, sha256: bytes | None) -> None:
         version, hot = task.source.version, task.source.hot
-        if error := task.error or task.mismatch:
+        if task.doubted:
+            pass
+        elif error := task.error or task.mismatch:
             if self._index.has_hot(version, hot):  # Otherwise the file was a writer's to change.
                 self._failures[version] = error
         elif task.repairs is None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.formats import Piece
 from ckptfs.repository.chunks import Extent
-from ckptfs_accel import DType
+from ckptfs_accel import Buffer, Coder, DType
 from ckptfs_accel.frames import Expanded
 
 READ_BYTES = 1 << 20
@@ -45,6 +45,7 @@ class Task:
     reported: int = 0
     error: CkptfsError | None = None
     mismatch: CkptfsError | None = None  # a repair found other bytes here; the rest of it goes on
+    doubted: bool = False  # a device got one of its hashes wrong, so it must be packed again
     _identity: tuple[int, int] | None = None
 
     @contextmanager
@@ -89,7 +90,7 @@ class Item:
     piece: Piece
     slot: int | None
     partner: Partner | None = None
-    data: bytes = b""
+    data: Buffer = b""
     hash: bytes = b""  # stays empty for zeros
     sketch: bytes | None = None
     twin: int | None = None
@@ -113,6 +114,7 @@ class Batch:
     items: list[Item] = field(default_factory=list)
     size: int = 0
     ends: list[Task] = field(default_factory=list)  # these have no piece in a later batch
+    coder: Coder | None = None  # from reading until encoding, since a device keeps the chunks in between
 
 
 def read_exactly(fd: int, size: int, offset: int) -> bytes:
@@ -122,6 +124,18 @@ def read_exactly(fd: int, size: int, offset: int) -> bytes:
             raise _Gone(0, "it was cut short")
         data += more
     return data
+
+
+def read_for(coder: Coder, fd: int, size: int, offset: int) -> Buffer:
+    """Read straight into the coder's own memory, if it has any."""
+    if (view := coder.reserve(size)) is None:
+        return read_exactly(fd, size, offset)
+    done = 0
+    while done < size:
+        if not (more := os.preadv(fd, [view[done:]], offset + done)):
+            raise _Gone(0, "it was cut short")
+        done += more
+    return view
 
 
 def sha256_of(task: Task, *stops: threading.Event) -> bytes | None:

@@ -76,7 +76,7 @@ class Uploads:
     def add(self, result: Result, left: int) -> None:
         """Put a chunk in a pack. About `left` more bytes are to come."""
         upload, pack = self._filling, self._filling.pack
-        pack.add(result.chunk, result.payload)
+        pack.add(result.chunk, result.payload, result.crc32)
         self._homes[result.chunk.hash] = upload.number
         if (home := self._homes.get(result.chunk.base or b"", upload.number)) != upload.number:
             upload.needs.add(home)

@@ -13,13 +13,12 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from functools import partial, reduce
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.exceptions import ClientError
-from zlib_ng import zlib_ng
 
 from ckptfs.errors import Unreachable
 from ckptfs.remote import rotation
@@ -213,9 +212,7 @@ class S3Remote:
     def _send(self, key: str, data: Parts, crc32: bool, exclusive: bool, conditions: bool) -> bool:
         request = self._options(key)
         if crc32:
-            request["ChecksumCRC32"] = _base64(
-                reduce(lambda crc, view: zlib_ng.crc32(view, crc), data.views, 0).to_bytes(4)
-            )
+            request["ChecksumCRC32"] = _base64(data.crc32().to_bytes(4))
         else:
             md5 = hashlib.md5(usedforsecurity=False)
             for view in data.views:

@@ -16,7 +16,7 @@ from ckptfs.progress import Notify
 from ckptfs.repository.chunks import overlapping
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
-from ckptfs_accel import Job, open_backend
+from ckptfs_accel import count_nans
 from ckptfs_lifecycle.checkpoints import reports
 from ckptfs_lifecycle.layouts.contents import holds_tensors, may_be_state
 
@@ -93,14 +93,14 @@ class _Counts:
 
     def _count_storages(self, version: Version) -> Iterator[tuple[int, int]]:
         """Yield the offset and the NaNs of each tensor's bytes. Small ones share chunks, and are read."""
-        read, backend = partial(self._contents.read, version.id), open_backend()
+        read = partial(self._contents.read, version.id)
         extents = self._chunks.extents(version.id)
 
         def count(tensor: Tensor) -> int:
             if not tensor.dtype.is_float:
                 return 0
             if tensor.size < SMALL_TENSOR:
-                return backend.encode([Job(read(tensor.offset, tensor.size), tensor.dtype)])[0].nans
+                return count_nans(read(tensor.offset, tensor.size), tensor.dtype)
             hashes = [extents[position].hash for position in overlapping(extents, tensor.offset, tensor.size)]
             places = self._chunks.locate(hashes)
             return sum(places[hash].chunk.nans for hash in hashes if hash in places)
