@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from ckptfs.linux.calls import append
 from ckptfs.mount.relay import protocol as fuse
 from ckptfs.repository.evidence import Origin
 
@@ -204,8 +205,9 @@ class DataPath:
             raise OSError(file.loss, "An earlier write failed")
         # In a cluster the kernel's offset for an append may not include other nodes' appends.
         cached, flags = fuse.WRITE_IN.unpack_from(request, _BODY)
-        appends = self._shared and flags & os.O_APPEND and not cached & fuse.WRITE_CACHE
-        return os.pwritev(file.fd, [request[_DATA + done :]], offset + done, os.RWF_APPEND if appends else 0)
+        if self._shared and flags & os.O_APPEND and not cached & fuse.WRITE_CACHE:
+            return append(file.fd, bytes(request[_DATA + done :]))
+        return os.pwritev(file.fd, [request[_DATA + done :]], offset + done)
 
     def serve(self, opcode: int, request: memoryview, scratch: memoryview) -> bytes | memoryview:
         """Carry out a READ, WRITE, FALLOCATE or LSEEK, and return the body of its reply."""

@@ -7,6 +7,7 @@ import mmap
 import os
 from struct import Struct
 
+from ckptfs.linux.calls import memory_file
 from ckptfs.repository.evidence import Origin
 
 _SLOT = Struct("=QQII")  # the request's number, job, pid, marks
@@ -16,7 +17,7 @@ _SLOTS = 1 << 14
 class Origins:
     def __init__(self, fd: int | None = None) -> None:
         """Make the memory, or map the one that the relay has made."""
-        self.fd = os.memfd_create("origins") if fd is None else fd
+        self.fd = memory_file("origins") if fd is None else fd
         os.ftruncate(self.fd, _SLOTS * _SLOT.size)
         self._memory = mmap.mmap(self.fd, 0)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from ckptfs.config import key_source
 from ckptfs.errors import CkptfsError
+from ckptfs.linux.calls import memory_file
 from ckptfs.remote.rotation import expect_rotation
 from ckptfs.store.store import MOUNTED_CONFIG, Store
 from ckptfs.text.escaping import escaped
@@ -42,7 +43,7 @@ def key_fds(store: Store) -> list[int]:
 
 @cache
 def _in_memory(secret: bytes) -> int:
-    os.write(fd := os.memfd_create("ckptfs-key"), secret)
+    os.write(fd := memory_file("ckptfs-key"), secret)
     return fd
 
 
