@@ -13,6 +13,10 @@ from support.live import need_fuse
 TOP = Path(__file__).parents[2]
 WHEELS = TOP / "dist/wheels"
 PROGRAMS = "bash cat dirname env fusermount3 grep ls mktemp rm sh tail tee"
+MANYLINUX = (
+    "libdl.so.2 libgcc_s.so.1 libm.so.6 libpthread.so.0 libresolv.so.2 librt.so.1 libstdc++.so.6 libutil.so.1"
+)
+"""What a manylinux wheel may expect beside libc."""
 NOBODY = 65534
 
 # Root's part. The namespaces have no network, and take every mount with them.
@@ -29,7 +33,8 @@ USER = """
 if command -v cc gcc c++ clang pkg-config; then exit 1; fi
 /wheels/install /tmp/ckptfs
 export PATH=/tmp/ckptfs/bin:$PATH
-python -c 'import ckptfs.remote.clouds.gcs, ckptfs.remote.clouds.azure, azure.identity, psycopg, pyfuse3
+python -W error::RuntimeWarning -c 'import ckptfs.remote.clouds.gcs, ckptfs.remote.clouds.azure
+import azure.identity, psycopg, pyfuse3
 print(open("/proc/self/maps").read())' | grep libfuse
 CKPTFS_DEMO_READY=1 /scripts/demo
 """
@@ -57,14 +62,7 @@ def make_root(root):
         for library in re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", program], text=True)):
             copy_in(root, library)
     (libc,) = root.rglob("libc.so.6")
-    for name in (
-        "libdl.so.2",
-        "libm.so.6",
-        "libpthread.so.0",
-        "libresolv.so.2",
-        "librt.so.1",
-        "libutil.so.1",
-    ):
+    for name in MANYLINUX.split():
         copy_in(root, Path("/", libc.relative_to(root)).with_name(name))
     shutil.copytree(TOP / "examples", root / "examples")
     shutil.copytree(TOP / "scripts", root / "scripts")
