@@ -21,7 +21,7 @@ def check_path(name: str, given: str | os.PathLike[str]) -> None:
         )
     if _URL.match(text):
         raise UsageError(
-            f"{name} must be a path, and is a URL. Only a remote can be a URL, as in --remote s3://a/b. "
+            f"{name} must be a path, and is a URL. Only a remote, or what is imported or exported, is one. "
             "Give a path, with ./ before it if its first name ends in a colon."
         )
 

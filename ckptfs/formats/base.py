@@ -1,8 +1,9 @@
 """What all readers share. A reader raises only `Unreadable` on content; errors of `read` pass through."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ckptfs_accel import DType
 
@@ -13,8 +14,27 @@ MAX_INDEX = 64 << 20
 """The most bytes read of a safetensors header, a zip directory or a pickle."""
 MAX_ENTRIES = 250_000
 """The most tensors, zip members or concatenated archives in a file."""
+_NO_DESCRIPTOR = -1
 _MAX_READ = 3 * MAX_INDEX
 _NOT_OURS = "It was not the reader that failed."
+
+
+class Streamed(int):
+    """Stands in for the descriptor of a file that is not on this machine. `pread` can read it.
+
+    As a number it is no descriptor, so a system call on it fails, and never passes for a read of zeros.
+    """
+
+    read: ReadAt
+
+    def __new__(cls, read: ReadAt) -> Self:
+        made = super().__new__(cls, _NO_DESCRIPTOR)
+        made.read = read
+        return made
+
+
+def pread(fd: int, size: int, offset: int) -> bytes:
+    return fd.read(offset, size) if isinstance(fd, Streamed) else os.pread(fd, size, offset)
 
 
 class Tensor(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import ckptfs_accel
-from ckptfs.formats.base import ReadAt, Tensor
+from ckptfs.formats.base import ReadAt, Tensor, pread
 from ckptfs.formats.detect import find_tensors, plain_members
 from ckptfs_accel import DType, frames
 
@@ -53,7 +53,7 @@ class Piece(NamedTuple):
 
 
 def tensors_in(fd: int, size: int) -> list[Tensor]:
-    return find_tensors(lambda offset, length: os.pread(fd, length, offset), size)
+    return find_tensors(lambda offset, length: pread(fd, length, offset), size)
 
 
 def pieces(fd: int, size: int, tensors: Sequence[Tensor] | None = None) -> Iterator[Piece]:
@@ -66,7 +66,7 @@ def pieces(fd: int, size: int, tensors: Sequence[Tensor] | None = None) -> Itera
     holes = _Holes(fd, size)
     position, last = 0, ""
     if not tensors and size > FIXED_STRIDE:
-        for member in plain_members(lambda at, length: os.pread(fd, length, at), size, FIXED_STRIDE):
+        for member in plain_members(lambda at, length: pread(fd, length, at), size, FIXED_STRIDE):
             yield from _between(fd, holes, position, member.offset, last, parsed=False)
             position, last = member.offset + member.size, f"{member.name}#end"
             yield from _between(fd, holes, member.offset, position, member.name, parsed=False)
@@ -79,7 +79,7 @@ def pieces(fd: int, size: int, tensors: Sequence[Tensor] | None = None) -> Itera
             yield from _by_elements(holes, tensor)
             position += tensor.size
             continue
-        for offset, length, index, run in runs(lambda at, length: os.pread(fd, length, at), tensor):
+        for offset, length, index, run in runs(lambda at, length: pread(fd, length, at), tensor):
             yield Piece(offset, length, tensor.dtype, tensor.name, index, run)
             position += length
     yield from _between(fd, holes, position, size, last, parsed=bool(tensors))
@@ -139,13 +139,13 @@ def _between(fd: int, holes: _Holes, start: int, end: int, last: str, parsed: bo
         return
     for piece in _by_elements(holes, Tensor(f"{last}#rest", DType.WORD16, start, end - start)):
         middle = piece.offset + max(0, piece.size - _PROBE_BYTES) // 2
-        dtype = ckptfs_accel.guess_dtype(os.pread(fd, min(_PROBE_BYTES, piece.size), middle))
+        dtype = ckptfs_accel.guess_dtype(pread(fd, min(_PROBE_BYTES, piece.size), middle))
         yield piece._replace(dtype=dtype, guessed=True)
 
 
 def _is_numeric(fd: int, start: int, end: int) -> bool:
     step = (end - start - _PROBE_BYTES) // (2 * _PROBES)
-    probes = [os.pread(fd, _PROBE_BYTES, start + step * (2 * i + 1)) for i in range(_PROBES)]
+    probes = [pread(fd, _PROBE_BYTES, start + step * (2 * i + 1)) for i in range(_PROBES)]
     votes = [ckptfs_accel.looks_numeric(probe) for probe in probes if not ckptfs_accel.is_zero(probe)]
     return 2 * sum(votes) >= len(votes) > 0
 
@@ -166,7 +166,7 @@ def _cut_run(fd: int, position: int, end: int, guess: bool) -> Iterator[Piece]:
     window = memoryview(b"")
     while position < end:
         if len(window) < min(_MAX_CUT, end - position):
-            window = memoryview(os.pread(fd, min(4 * _MAX_CUT, end - position), position))
+            window = memoryview(pread(fd, min(4 * _MAX_CUT, end - position), position))
         size, dtype = min(_MAX_CUT, end - position), DType.BYTES
         if window:
             size = ckptfs_accel.cut_point(window[:_MAX_CUT])

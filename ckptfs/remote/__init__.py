@@ -35,7 +35,7 @@ def open_remote(
     once `cancel` is set. `create` makes a directory remote's root. A bucket is never created.
     """
     cancel = cancel or threading.Event()
-    remote = spec.scheme.open(spec, retry_timeout=retry_timeout, create=create, cancel=cancel)
+    remote: Remote = spec.scheme.open(spec, retry_timeout=retry_timeout, create=create, cancel=cancel)
     if spec.bandwidth:
         remote = Throttled(remote, spec.bandwidth, cancel)
     return Retrying(remote, retry_timeout, cancel)

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -114,6 +114,30 @@ class Remote(Protocol):
         """Remove an object. A missing key is fine."""
 
 
+class Upload(Protocol):
+    """One object on its way, in parts. Each call makes one attempt, and may be repeated."""
+
+    in_order: bool
+    """A part may be sent only once the one before it has arrived."""
+
+    def send(self, number: int, offset: int, data: Buffer) -> None:
+        """Store a part. They are numbered from 0, and all but the last have the same size."""
+
+    def finish(self) -> None:
+        """Make the object appear. This or the last `send` raises AlreadyExists if the key is taken."""
+
+    def abandon(self) -> None: ...
+
+
+class Bucket(Remote, Protocol):
+    """A remote as a scheme opens it. It also takes objects that do not fit in memory, for exports."""
+
+    def begin(self, key: str, size: int) -> Upload: ...
+
+    def drop_unfinished(self, keys: Collection[str]) -> None:
+        """Remove what is left of uploads to these keys that were neither finished nor abandoned."""
+
+
 @dataclass(frozen=True)
 class RemoteOptions:
     """A remote's URL and options, as a scheme sees them. Make a `RemoteSpec`, which checks them."""
@@ -163,12 +187,16 @@ class Scheme(ABC):
     @abstractmethod
     def open(
         self, spec: RemoteOptions, *, retry_timeout: float, create: bool, cancel: threading.Event
-    ) -> Remote:
+    ) -> Bucket:
         """Open a remote without sending a request. Each of its verbs makes one attempt."""
 
     def check_options(self, spec: RemoteOptions) -> dict[str, str]:
         """Raise UsageError for a bad option, and return the normal spelling of those that have several."""
         return {}
+
+    def keeps_name(self, key: str) -> bool:
+        """Say whether an object can have exactly this printable name."""
+        return True
 
     def drop_old_versions(self, spec: RemoteOptions, prefix: str) -> None:
         """Remove whatever the service still keeps of the deleted objects under `prefix`."""

@@ -5,17 +5,20 @@ it with link(2), which NFS makes atomic. What a crash leaves in tmp/ is listed l
 """
 
 import errno
+import hashlib
 import os
 import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.remote.base import (
     Body,
+    Buffer,
     Denied,
     NoSuchRoot,
     ObjectInfo,
@@ -28,6 +31,7 @@ from ckptfs.remote.base import (
     not_found,
 )
 
+_DRAFT = ".ckptfs-part-"
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 _FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
 _IN_THE_WAY = (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -115,6 +119,19 @@ class DirectoryRemote:
                 path.unlink()
                 _sync_directory(path.parent)
 
+    def begin(self, key: str, size: int) -> "_FileUpload":
+        check_key(key)
+        with self._translated(f"write {key}"):
+            self._check_root()
+            self._make_directory((self._root / key).parent)
+            (draft := self._root / f"{_draft_prefix(key)}{uuid.uuid4().hex[:8]}").touch(exist_ok=False)
+        return _FileUpload(draft, self._root / key, partial(self._translated, f"write {key}"))
+
+    def drop_unfinished(self, keys: Collection[str]) -> None:
+        prefixes = set(map(_draft_prefix, keys))
+        for draft in [each.key for each in self.list(_DRAFT) if each.key[:-8] in prefixes]:
+            self.delete(draft)
+
     def _walk(self, directory: str, prefix: str, start_after: str) -> Iterator[ObjectInfo]:
         try:
             with os.scandir(self._root / directory) as entries:
@@ -188,6 +205,39 @@ class DirectoryRemote:
             if error.errno in _IN_THE_WAY:
                 raise UsageError(f"{what} Give the remote a directory of its own.") from error
             raise Unreachable(f"{what} Check that its disk is mounted and has room.") from error
+
+
+def _draft_prefix(key: str) -> str:
+    return f"{_DRAFT}{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}-"
+
+
+class _FileUpload:
+    """Its draft is a hidden file in the root, so that an export leaves no tmp/ among the user's files."""
+
+    in_order = False
+
+    def __init__(
+        self, draft: Path, target: Path, translated: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._draft, self._target, self._translated = draft, target, translated
+
+    def send(self, number: int, offset: int, data: Buffer) -> None:
+        with self._translated(), self._draft.open("r+b") as file:
+            file.seek(offset)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # A failure is reported once, so it must fail the part that it hit.
+
+    def finish(self) -> None:
+        with self._translated():
+            if not _claim(self._draft, self._target):
+                raise already_exists(str(self._target))
+            _sync_directory(self._target.parent)
+        self.abandon()
+
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._draft.unlink()
 
 
 def _claim(temporary: Path, target: Path) -> bool:

@@ -27,13 +27,13 @@ class Retrying:
         self._cancel = cancel
 
     def put(self, key: str, data: Body, *, exclusive: bool = False) -> None:
-        self._retry(lambda: self._inner.put(key, data, exclusive=exclusive))
+        self.call(lambda: self._inner.put(key, data, exclusive=exclusive))
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        return self._retry(lambda: self._inner.get(key, offset, length))
+        return self.call(lambda: self._inner.get(key, offset, length))
 
     def delete(self, key: str) -> None:
-        self._retry(lambda: self._inner.delete(key))
+        self.call(lambda: self._inner.delete(key))
 
     def list(self, prefix: str = "", start_after: str = "") -> Iterator[ObjectInfo]:
         listing: Iterator[ObjectInfo] | None = None
@@ -45,11 +45,12 @@ class Retrying:
             listing = current
             return found
 
-        while info := self._retry(advance):
+        while info := self.call(advance):
             start_after = info.key
             yield info
 
-    def _retry(self, call: Callable[[], T]) -> T:
+    def call(self, call: Callable[[], T]) -> T:
+        """Repeat any request to this remote that is safe to repeat."""
         deadline = None  # counted from the first fault, so that a long upload gets its retries too
         pause = FIRST_PAUSE
         while True:

@@ -1,6 +1,6 @@
 """The kinds of remote, by the scheme of their URLs.
 
-To add one, write a module (or a subpackage, like s3/) with a class that has the four verbs of `Remote` and a
+To add one, write a module (or a subpackage, like s3/) with a class that has the verbs of `Bucket` and a
 subclass of `Scheme` that checks its URLs and opens it, and list that subclass below. Both interfaces are in
 base.py. Import a cloud's client inside `Scheme.open` and under `IMPORTING`, so that other commands do not
 wait for it. A store whose library sends through `requests` needs only a `Service`, as in clouds/.

@@ -41,6 +41,11 @@ class RemoteSpec(RemoteOptions):
         return SCHEMES["file" if self.is_directory else self.url.partition(":")[0]]
 
 
+def is_url(text: str) -> bool:
+    """Say whether this starts as the URL of some kind of remote does."""
+    return bool((found := _URL.fullmatch(text)) and found[1].lower() in SCHEMES)
+
+
 def normal_url(url: str, base: str = "") -> str:
     """Return a URL in its one spelling, or a directory's absolute path. A relative path starts at `base`."""
     url = url.strip()

@@ -16,6 +16,7 @@ from ckptfs.config.paths import check_path, given_remote
 from ckptfs.errors import CkptfsError, Damaged, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.model import join
+from ckptfs.remote.spec import is_url
 from ckptfs.store.store import Store
 from ckptfs.text.escaping import escaped
 from ckptfs.text.units import parse_count, parse_duration, parse_named
@@ -30,8 +31,9 @@ from ckptfs_lifecycle.session import stores
 from ckptfs_lifecycle.session.pinning import set_pin
 from ckptfs_lifecycle.session.watch import Watch
 from ckptfs_lifecycle.session.writer import Writer, writer
-from ckptfs_lifecycle.transfer import restorer, streaming
+from ckptfs_lifecycle.transfer import exporter, restorer, streaming
 from ckptfs_lifecycle.transfer.following import Follow
+from ckptfs_lifecycle.transfer.object_import import Import
 from ckptfs_lifecycle.transfer.selection import ANY_SAVE, Selection
 
 StrPath = str | os.PathLike[str]
@@ -223,6 +225,37 @@ class Volume:
         with self._reading() as store:
             restorer.restore(store, _inside(store, source), target, _tell, selection=selection)
         return target
+
+    def export(
+        self,
+        source: Checkpoint | StrPath,
+        url: str,
+        *,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        weights_only: bool = False,
+        deleted: bool = False,
+        step: int | None = None,
+        plaintext: bool = False,
+        encryption: str | None = None,
+        kms_key: str | None = None,
+    ) -> int:
+        """Like `restore`, to plain objects at a URL. Return how many objects the copy has."""
+        if not is_url(str(url)):
+            raise UsageError("export needs a URL, such as s3://bucket/prefix. For a path, use restore.")
+        destination = exporter.Destination(url, plaintext, encryption, kms_key)
+        selection = replace(_selection(source, deleted, include, exclude, weights_only), step=step)
+        with self._reading() as store:
+            return exporter.export(store, _inside(store, source), destination, _tell, None, selection).files
+
+    def import_from(self, source: StrPath, path: StrPath | None = None) -> int:
+        """Make `path` the copy of a file, a directory or a URL's objects. Return how many files it has."""
+        if not is_url(text := os.fspath(source)):
+            check_path("source", text)
+        with self._writing() as writing:
+            importing = Import(writing.store, text)
+            inside = os.fsencode(importing.name) if path is None else _inside(writing.store, path)
+            return importing.run(writing, inside)[0]
 
     def _watch(self) -> Watch:
         return Watch(self._store, self._flags, _tell)

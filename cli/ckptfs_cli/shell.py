@@ -8,6 +8,7 @@ from click.core import ParameterSource
 from click.shell_completion import CompletionItem, get_completion_class
 
 from ckptfs.config.paths import check_path
+from ckptfs.remote.spec import is_url
 from ckptfs_cli.output import print_document
 
 _PATHS = {
@@ -46,7 +47,8 @@ class _AnyPath(click.types.StringParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         is_stream = param and param.name in ("output", "destination") and value == "-"
-        if param and ctx and param.name != "remote" and not is_stream:
+        is_objects = param and param.name in ("source", "destination") and is_url(str(value))
+        if param and ctx and param.name != "remote" and not (is_stream or is_objects):
             check_path(_name_of(param, ctx), value)
         return self._inner.convert(value, param, ctx)
 

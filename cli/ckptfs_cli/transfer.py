@@ -1,5 +1,6 @@
 """The import, restore, prefetch and evict commands."""
 
+import os
 import threading
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,7 @@ import click
 
 from ckptfs.errors import UsageError
 from ckptfs.model import show
+from ckptfs.remote.spec import is_url
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
@@ -19,29 +21,30 @@ if TYPE_CHECKING:
 
 
 @click.command("import")
-@click.argument("source", metavar="SRC", type=Path)
+@click.argument("source", metavar="SRC")
 @click.argument("path", required=False)
 @options.as_json
 @options.with_target(**options.LEASE)
-def import_(target: Target, source: Path, path: str | None, as_json: bool) -> None:
+def import_(target: Target, source: str, path: str | None, as_json: bool) -> None:
     """Copy SRC in, without FUSE. PATH becomes its copy; the default is its own name.
 
+    SRC may be a URL such as s3://bucket/prefix, of plain objects.
     Example: ckptfs import old/checkpoints run6 --remote s3://team/run7
     """
     from ckptfs_lifecycle.session.writer import writer
-    from ckptfs_lifecycle.transfer.importer import check_source, import_tree
+    from ckptfs_lifecycle.transfer.object_import import Import
 
     with target.opened(path, create=True) as (store, inside):
-        check_source(store.path, source)
+        importing = Import(store, source)
         # The packer is slow to load, and attaching mostly waits for the remote.
         threading.Thread(target=import_module, args=["ckptfs.data.write"]).start()
-        inside = inside if path else bytes(Path(source.resolve().name))
+        inside = inside if path else os.fsencode(importing.name)
         with (
             writer(store, tell, create=not store.settings.must_exist) as writing,
             progress_bar("Importing") as progress,
         ):
             before = store.catalog.chunks.savings()
-            files, size = import_tree(writing, source, inside, progress)
+            files, size = importing.run(writing, inside, progress)
             after = store.catalog.chunks.savings()
     savings = {name: value - getattr(before, name) for name, value in after._asdict().items()}
     if as_json:
@@ -58,29 +61,42 @@ def import_(target: Target, source: Path, path: str | None, as_json: bool) -> No
 @click.option("--weights-only", is_flag=True, help="Leave out optimizer, scheduler and RNG state.")
 @click.option("--deleted", is_flag=True, help="Take what was last deleted, overwritten or set aside at PATH.")
 @click.option("--step", type=int, metavar="N", help="Take the save of this step, even if it is archived.")
+@click.option("--plaintext", is_flag=True, help="Allow plain objects to be made from an encrypted volume.")
+@click.option("--encryption", metavar="KIND", help="For a URL: server-side encryption, AES256 or aws:kms.")
+@click.option("--kms-key", metavar="KEY", help="For a URL: the key for server-side encryption.")
 @options.as_json
 @options.with_target()
 def restore(target: Target, path: str, destination: str, as_json: bool, **chosen: Any) -> None:
     """Copy PATH out, without FUSE. DEST becomes its copy; `.` is the whole tree.
 
-    DEST may be `-`, to send one file to standard output.
+    DEST may be a URL such as s3://bucket/prefix, for plain objects, or `-`, for standard output.
     Example: ckptfs restore run6/checkpoint-900 ./best --remote s3://team/run7
     """
-    from ckptfs_lifecycle.transfer import restorer
+    from ckptfs_lifecycle.transfer import exporter, restorer
     from ckptfs_lifecycle.transfer.selection import Selection
 
-    selection = Selection(**chosen)
+    objects = exporter.Destination(destination, *map(chosen.pop, ("plaintext", "encryption", "kms_key")))
+    selection, counts = Selection(**chosen), dict[str, int]()
+    if (objects.encryption or objects.kms_key) and not is_url(destination):
+        raise UsageError("--encryption and --kms-key apply only to objects. Give a URL, or leave them out.")
     if destination == "-":
         if as_json:
             raise UsageError("The file and the JSON cannot share standard output. Leave --json out.")
         _send_to_output(target, path, selection)
         return
     with target.reading(path) as (store, inside), progress_bar("Restoring") as progress:
-        files, size = restorer.restore(store, inside, Path(destination).absolute(), tell, progress, selection)
+        if is_url(destination):
+            counts = exporter.export(store, inside, objects, tell, progress, selection)._asdict()
+        else:
+            place = Path(destination).absolute()
+            counts["files"], counts["size"] = restorer.restore(
+                store, inside, place, tell, progress, selection
+            )
     if as_json:
-        print_json({"files": files, "size": size})
+        print_json(counts)
     else:
-        say(f"Restored {files} files, {format_size(size)}.")
+        there = f" {counts['skipped']} were there already." if counts.get("skipped") else ""
+        say(f"Restored {counts['files']} files, {format_size(counts['size'])}.{there}")
 
 
 def _send_to_output(target: Target, path: str, selection: "Selection") -> None:

@@ -26,7 +26,7 @@ def in_an_empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("wrong", ["s3://bucket/out"])
+@pytest.mark.parametrize("wrong", ["s3:/bucket/out", "https://host/out"])
 def test_restore_refuses_a_destination_that_is_no_path(remote, wrong):
     assert "DEST must be a path" in ckptfs("restore", "file", wrong, "--remote", remote, code=2).stderr
     assert os.listdir() == []
@@ -37,7 +37,6 @@ def test_restore_refuses_a_destination_that_is_no_path(remote, wrong):
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("SRC", "import {} --store new"),
         ("PATH", f"import {__file__} {{}}"),
         ("PATH", "ls {}"),
         ("PATH", "verify --read-data {}"),
@@ -54,6 +53,18 @@ def test_no_argument_takes_one_for_a_path(remote, name, line, wrong):
     error = CliRunner().invoke(cli, [*line.format(wrong).split(), "--remote", str(remote)]).exception
     assert isinstance(error, UsageError) and str(error).startswith(f"{name} must be a path")
     assert "secret" not in str(error) and os.listdir() == [] and tree_of(remote) == before
+
+
+@pytest.mark.parametrize(
+    "wrong", ["s3://user:secret@bucket/out", "https://user:secret@host", "s3:/bucket", "-"]
+)
+def test_import_takes_only_a_sound_url(remote, tmp_path_factory, wrong):
+    before, store = tree_of(remote), tmp_path_factory.mktemp("store")
+    error = (
+        CliRunner().invoke(cli, ["import", wrong, "--store", str(store), "--remote", str(remote)]).exception
+    )
+    assert isinstance(error, UsageError) and "secret" not in str(error)
+    assert os.listdir() == [] and tree_of(remote) == before
 
 
 def test_nor_does_a_variable_a_report_or_fstab(remote):

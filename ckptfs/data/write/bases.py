@@ -7,14 +7,14 @@ from ckptfs.catalog.packing import PackingIndex
 from ckptfs.data.read.local_copies import read_copy
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.write.sketches import SKETCH_BYTES, delta_limit, nearest
-from ckptfs.data.write.sources import Item
+from ckptfs.data.write.sources import Item, StreamedPath
 from ckptfs.errors import Cancelled, CkptfsError
 from ckptfs.repository.chunks import Chunk, Copy
 from ckptfs.repository.codecs import DELTAS, may_use_base
 from ckptfs.repository.codecs.frames import FRAMES_DELTA
 from ckptfs.repository.codecs.parts import PAIR_PART, ROUNDED_PART
 from ckptfs.repository.codecs.rounded import ROUNDED
-from ckptfs_accel import Buffer, Codec, DType
+from ckptfs_accel import Buffer, Codec, DType, digest
 
 CANDIDATES = 256  # keyframes of one slot, from every rank and run
 # A sketch's estimate is rough. By this much it may miss the limit and the keyframe still be tried.
@@ -143,7 +143,7 @@ def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:
     for chunk, copies in {
         base.chunk.hash: (base.chunk, base.copies) for base in bases if base.limit
     }.values():
-        if data := read_copy(chunk, copies):
+        if data := read_copy(chunk, copies) or _read_streamed(chunk, copies):
             found[chunk.hash] = data
         else:
             cold.append(chunk.hash)
@@ -153,6 +153,12 @@ def load(bases: Iterable[Base], reader: ChunkReader) -> dict[bytes, Buffer]:
         elif isinstance(fetched, Cancelled):
             raise fetched
     return found
+
+
+def _read_streamed(chunk: Chunk, copies: Iterable[Copy]) -> bytes | None:
+    """Read a base from the object that is being imported, since its pack may not be uploaded yet."""
+    found = (file.read(offset, chunk.size) for file, offset in copies if isinstance(file, StreamedPath))
+    return next((data for data in found if digest(data) == chunk.hash), None)
 
 
 def _keys(chunk: Chunk) -> set[int | bytes]:

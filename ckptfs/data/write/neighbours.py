@@ -93,6 +93,11 @@ class Neighbours:
             parts = name.split("/")
             if {"", ".", ".."} & set(parts) or "\0" in name:
                 raise Unreadable("it names a file outside its directory")
+            if source.streams:
+                path = b"/".join([*source.path.split(b"/")[:-levels], os.fsencode(name)])
+                if path not in source.streams:
+                    raise Unreadable("a file that describes it is not being imported")
+                return source.streams[path]
             if source.hot is None:
                 return _local(Path(os.path.normpath(source.file.joinpath(*[".."] * levels, *parts))))
             with self._db.read():

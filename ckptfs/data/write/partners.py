@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ckptfs.data.write.matches import Array, Stretch, find_matches
 from ckptfs.data.write.sketches import sampled_elements, twin_of
-from ckptfs.data.write.sources import Partner, Source
+from ckptfs.data.write.sources import Partner, Source, StreamedPath
 from ckptfs.formats import Piece, Tensor
 from ckptfs.formats.chunker import ELEMENTS, SMALL_TENSOR
 from ckptfs_accel import DType
@@ -182,6 +182,8 @@ class _Files:
         self._open: dict[Path, int] = {}
 
     def read(self, file: Path, offset: int, length: int) -> bytes:
+        if isinstance(file, StreamedPath):
+            return file.read(offset, length)
         with suppress(OSError):
             if (fd := self._open.get(file)) is None:
                 if len(self._open) >= 4:

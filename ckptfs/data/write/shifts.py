@@ -4,7 +4,6 @@ A header or a history of losses that grows moves all that follows it, and frozen
 again with every save. The sketch of the earlier chunk in the same slot shows where its bytes are now.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -13,6 +12,7 @@ import numpy as np
 from ckptfs.catalog.packing import PackingIndex
 from ckptfs.data.write.sketches import SKETCH_BYTES, sampled_elements, slot_of
 from ckptfs.formats import Piece
+from ckptfs.formats.base import pread
 from ckptfs.formats.chunker import FIXED_STRIDE
 
 MAX_SHIFT = FIXED_STRIDE // 4
@@ -39,7 +39,7 @@ def _shifted(index: PackingIndex, fd: int, pieces: Sequence[Piece]) -> Iterator[
         if number % EVERY == 0 and stop < end:
             following = pieces[0]._replace(index=number + 1)
             if sketches := _sketches(index, following):
-                window = os.pread(fd, FIXED_STRIDE + 2 * MAX_SHIFT, stop - MAX_SHIFT)
+                window = pread(fd, FIXED_STRIDE + 2 * MAX_SHIFT, stop - MAX_SHIFT)
                 stop += find_shift(window, sketches)
         yield pieces[min(number, len(pieces) - 1)]._replace(
             offset=start, size=min(stop, end) - start, index=number

@@ -5,15 +5,16 @@ import hashlib
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import NamedTuple
 
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
-from ckptfs.formats import Piece
+from ckptfs.formats import Piece, base
+from ckptfs.formats.base import Streamed, pread
 from ckptfs.repository.chunks import Extent
 from ckptfs_accel import Buffer, Coder, DType
 from ckptfs_accel.frames import Expanded
@@ -25,12 +26,25 @@ class _Gone(OSError):
     """The bytes are not there, which is no passing fault."""
 
 
+class StreamedPath(PosixPath):
+    """Names a file that is not on this machine. Opening it fails, so it must be read through `read`."""
+
+    read: base.ReadAt
+
+
 class Source(NamedTuple):
     version: int
     hot: int | None  # None for a file outside the store
     file: Path
     size: int
     path: bytes  # its name in the tree
+    streams: Mapping[bytes, base.Source] | None = None  # if it is not on this machine: its import's files
+
+    @classmethod
+    def streamed(cls, version: int, path: bytes, streams: Mapping[bytes, base.Source]) -> "Source":
+        file = StreamedPath(os.devnull, os.fsdecode(path))
+        file.read = streams[path].read
+        return cls(version, None, file, streams[path].size, path, streams)
 
 
 @dataclass(eq=False)
@@ -51,6 +65,9 @@ class Task:
     @contextmanager
     def opened(self) -> Iterator[int]:
         """Open the file. Any number of tasks may be under way, so none holds a descriptor."""
+        if self.source.streams:
+            yield Streamed(self.source.streams[self.source.path].read)
+            return
         fd = os.open(self.source.file, os.O_RDONLY | os.O_NONBLOCK)
         try:
             status = os.fstat(fd)
@@ -118,9 +135,9 @@ class Batch:
 
 
 def read_exactly(fd: int, size: int, offset: int) -> bytes:
-    data = os.pread(fd, size, offset)
+    data = pread(fd, size, offset)
     while len(data) < size:
-        if not (more := os.pread(fd, size - len(data), offset + len(data))):
+        if not (more := pread(fd, size - len(data), offset + len(data))):
             raise _Gone(0, "it was cut short")
         data += more
     return data
@@ -128,7 +145,7 @@ def read_exactly(fd: int, size: int, offset: int) -> bytes:
 
 def read_for(coder: Coder, fd: int, size: int, offset: int) -> Buffer:
     """Read straight into the coder's own memory, if it has any."""
-    if (view := coder.reserve(size)) is None:
+    if isinstance(fd, Streamed) or (view := coder.reserve(size)) is None:
         return read_exactly(fd, size, offset)
     done = 0
     while done < size:

@@ -1,19 +1,21 @@
-"""A container in Azure Blob Storage, through azure-storage-blob. Each object is a block blob, in one PUT."""
+"""A container in Azure Blob Storage, through azure-storage-blob. Each object is a block blob."""
 
 import base64
 import hashlib
 import os
+import uuid
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from azure.core import MatchConditions
 from azure.core.exceptions import ClientAuthenticationError, HttpResponseError
 from azure.core.pipeline import PipelineRequest
 from azure.core.pipeline.transport import RequestsTransport
-from azure.storage.blob import StandardBlobTier
+from azure.storage.blob import BlobBlock, BlobClient, StandardBlobTier
 from requests import Session
 
-from ckptfs.remote.base import ObjectInfo, Parts, RemoteOptions
+from ckptfs.remote.base import Buffer, ObjectInfo, Parts, RemoteOptions
 from ckptfs.remote.clouds.azure_account import SET_ACCOUNT, Identity, NoToken, open_container
 from ckptfs.remote.clouds.service import Fault, Kind, NotThat, fault_by_status, word_for
 from ckptfs.remote.clouds.transport import Transport
@@ -79,6 +81,9 @@ class Azure:
             name, b"", overwrite=not exclusive, standard_blob_tier=tier, raw_request_hook=add_body
         )
 
+    def begin(self, name: str, size: int, storage: Storage) -> "_Blocks":
+        return _Blocks(self._container.get_blob_client(name))
+
     def download(self, name: str, offset: int, length: int | None) -> bytes:
         pieces: list[bytes] = []
 
@@ -131,6 +136,27 @@ class Azure:
 
     def forget_credentials(self) -> None:
         """Do nothing, since the library asks for a new token when one is refused."""
+
+
+class _Blocks:
+    """A large blob. The service checks each block against its MD5, and drops those that are not committed."""
+
+    in_order = False
+
+    def __init__(self, blob: BlobClient) -> None:
+        self._blob, self._token = blob, uuid.uuid4().hex  # So that two uploads of one name never mix.
+        self._ids: set[str] = set()
+
+    def send(self, number: int, offset: int, data: Buffer) -> None:
+        self._blob.stage_block(block := f"{self._token}{number:05}", bytes(data), validate_content=True)
+        self._ids.add(block)
+
+    def finish(self) -> None:
+        blocks = [BlobBlock(block) for block in sorted(self._ids)]
+        self._blob.commit_block_list(blocks, match_condition=MatchConditions.IfMissing)
+
+    def abandon(self) -> None:
+        """Do nothing, since there is no call for it."""
 
 
 def _is_directory(metadata: Mapping[str, str] | None) -> bool:

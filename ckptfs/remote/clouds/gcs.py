@@ -26,6 +26,7 @@ from google.auth.transport.requests import AuthorizedSession
 from google.cloud.storage import Client
 
 from ckptfs.remote.base import ObjectInfo, Parts, RemoteOptions
+from ckptfs.remote.clouds.gcs_resumable import Resumable
 from ckptfs.remote.clouds.service import Fault, Kind, NotThat, fault_by_status, word_for
 from ckptfs.remote.clouds.transport import Transport
 from ckptfs.remote.http.listing import Page
@@ -84,6 +85,20 @@ class Gcs:
             raise NotThat from None
         if blob.crc32c != crc:
             raise NotThat
+
+    def begin(self, name: str, size: int, storage: Storage) -> Resumable:
+        blob = self._bucket().blob(name, kms_key_name=storage.kms_key)
+        session = blob.create_resumable_upload_session(
+            "application/octet-stream", size, checksum=None, if_generation_match=0, **self._once
+        )
+
+        def request(method: str, **options: Any) -> Any:
+            http = self._bucket().client._http
+            return http.request(
+                method, session, timeout=self._once["timeout"], allow_redirects=False, **options
+            )
+
+        return Resumable(f"gs://{self._name}/{name}", size, request, lambda: self._lists(name))
 
     def download(self, name: str, offset: int, length: int | None) -> bytes:
         blob, pieces = self._bucket().blob(name), list[bytes]()

@@ -1,18 +1,21 @@
 """The four verbs over a cloud's library. Each is one attempt; retry.py repeats it, body and all."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.remote import rotation
 from ckptfs.remote.base import (
     Body,
+    Buffer,
     NotFound,
     ObjectInfo,
     Parts,
     RemoteOptions,
+    Upload,
     already_exists,
     check_key,
     check_range,
@@ -74,6 +77,20 @@ class CloudRemote:
         with suppress(NotFound), self._translated("delete", key):
             self._sender.send(partial(self._service.delete, self._prefix + key))
 
+    def begin(self, key: str, size: int) -> Upload:
+        check_key(key)
+        request = partial(self._write, key)
+        start = partial(self._service.begin, self._prefix + key, size, self._spec.storage_for(key))
+        return _Watched(request(start), request)
+
+    def drop_unfinished(self, keys: Collection[str]) -> None:
+        """Do nothing, since the services drop such parts themselves."""
+
+    def _write(self, key: str, request: Callable[[], Any]) -> Any:
+        with self._translated("write", key, expecting=Kind.TAKEN):
+            return self._sender.send(request)
+        raise already_exists(f"{self.url}/{key}")
+
     def _page(self, prefix: str, start_after: str, token: str) -> Page:
         start = self._prefix
         with self._translated("list", prefix):
@@ -102,3 +119,19 @@ class CloudRemote:
                 self._service.forget_credentials()
             raise explain_fault(fault, what, where, rotating=rotation.may_be_rotating(self._spec)) from None
         rotation.note_accepted(self._spec)
+
+
+class _Watched:
+    """A service's upload, each of whose calls goes through `request`."""
+
+    def __init__(self, inner: Upload, request: Callable[[Callable[[], None]], None]) -> None:
+        self._inner, self._request, self.in_order = inner, request, inner.in_order
+
+    def send(self, number: int, offset: int, data: Buffer) -> None:
+        self._request(partial(self._inner.send, number, offset, data))
+
+    def finish(self) -> None:
+        self._request(self._inner.finish)
+
+    def abandon(self) -> None:
+        self._request(self._inner.abandon)

@@ -5,7 +5,7 @@ import threading
 from abc import abstractmethod
 
 from ckptfs.errors import UsageError
-from ckptfs.remote.base import IMPORTING, Remote, RemoteOptions, Scheme
+from ckptfs.remote.base import IMPORTING, Bucket, RemoteOptions, Scheme
 from ckptfs.remote.clouds.service import Service
 from ckptfs.remote.http.urls import UrlRules
 from ckptfs.remote.storage import AZURE_CLASSES, GCS_CLASSES
@@ -40,7 +40,7 @@ class _CloudScheme(Scheme):
 
     def open(
         self, spec: RemoteOptions, *, retry_timeout: float, create: bool, cancel: threading.Event
-    ) -> Remote:
+    ) -> Bucket:
         try:
             with IMPORTING:
                 from ckptfs.remote.clouds.remote import CloudRemote
@@ -102,12 +102,15 @@ class AzureScheme(_CloudScheme):
 
     def normal_url(self, rest: str) -> str:
         url = super().normal_url(rest)
-        if "\\" in url or any(part.endswith(".") for part in url.split("/")):
+        if not self.keeps_name(url):
             raise UsageError(
                 "An az:// remote has a backslash, or a name that ends in a dot. Azure would change those, "
                 "so choose another prefix."
             )
         return url
+
+    def keeps_name(self, key: str) -> bool:
+        return "\\" not in key and not any(part.endswith(".") for part in key.split("/"))
 
     def service(self, spec: RemoteOptions, timeout: float) -> Service:
         from ckptfs.remote.clouds.azure import Azure

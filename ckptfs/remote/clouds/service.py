@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from ckptfs.remote.base import Parts
+from ckptfs.remote.base import Parts, Upload
 from ckptfs.remote.http.listing import Page
 from ckptfs.remote.storage import Storage
 
@@ -42,6 +42,9 @@ class Service(Protocol):
 
     def upload(self, name: str, data: Parts, storage: Storage, *, exclusive: bool) -> None:
         """Store an object, with a checksum that the service checks."""
+
+    def begin(self, name: str, size: int, storage: Storage) -> Upload:
+        """Start an object that comes in parts, and that must not exist. Its errors are the library's."""
 
     def download(self, name: str, offset: int, length: int | None) -> bytes:
         """Return as much of a range as there is. It is not an empty one."""

@@ -11,7 +11,7 @@ import io
 import re
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import accumulate
@@ -40,6 +40,7 @@ from ckptfs.remote.http.urls import bucket_and_prefix
 from ckptfs.remote.s3.client import connect, new_session
 from ckptfs.remote.s3.credentials import Renewable
 from ckptfs.remote.s3.errors import FAULTS, blames_credentials, code_of, explain, status_of
+from ckptfs.remote.s3.multipart import Multipart, abort_all
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -136,6 +137,33 @@ class S3Remote:
             self._sender.send(
                 partial(self._client.delete_object, Bucket=self._bucket, Key=self._prefix + key)
             )
+
+    def begin(self, key: str, size: int) -> Multipart:
+        check_key(key)
+        return Multipart(
+            f"{self.url}/{key}",
+            partial(self._ask, key),
+            self._options(key),
+            lambda data: _Body(Parts.of(data)),
+        )
+
+    def drop_unfinished(self, keys: Collection[str]) -> None:
+        for key in keys:
+            abort_all(partial(self._ask, key), self._prefix + key)
+
+    def _ask(self, key: str, operation: str, *expected: str, **arguments: Any) -> Mapping[str, Any] | str:
+        """The `Request` of multipart.py. An argument that is None is left out."""
+        given = {"Bucket": self._bucket, "Key": self._prefix + key, **arguments}
+        with self._translated("write", key):
+            call = partial(
+                getattr(self._client, operation), **{k: v for k, v in given.items() if v is not None}
+            )
+            try:
+                return dict(self._sender.send(call))
+            except ClientError as error:
+                for word in {code_of(error), str(status_of(error))}.intersection(expected):
+                    return word
+                raise
 
     def drop_versions(self, prefix: str) -> None:
         """Remove for good what a versioned bucket keeps of a few keys, if we may list versions."""

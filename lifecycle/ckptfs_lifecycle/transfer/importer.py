@@ -4,9 +4,10 @@ import os
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptfs.catalog.changes import ATTRIBUTES
 from ckptfs.catalog.graft import Graft
@@ -15,6 +16,7 @@ from ckptfs.catalog.limits import MAX_SHARED_DIRECTORY_BYTES
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.versions import IMPORT_HOLDER
 from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.formats import ReadAt, base
 from ckptfs.linux import mounttable
 from ckptfs.model import Entry, Inode, is_valid_name, join, show, split
 from ckptfs.mount.vfs.rules import NotReady, let_kernel_forget
@@ -26,15 +28,25 @@ from ckptfs_lifecycle.checkpoints.moving import directory_at
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.session.writer import Writer
 
+if TYPE_CHECKING:
+    from ckptfs.data.write import Source
 
-class _Item(NamedTuple):
+
+class Item(NamedTuple):
     path: bytes
-    source: Path
+    source: str
+    """Its path or its URL."""
     status: os.stat_result
+    read: ReadAt | None = None
+    """How to read it, if it is no local file."""
 
     @property
     def identity(self) -> tuple[int, int]:
         return self.status.st_dev, self.status.st_ino
+
+
+Changed = Callable[[Iterable[Item]], Iterable[str]]
+"""Names the sources that are no longer as they were."""
 
 
 def check_source(store: Path, source: Path) -> None:
@@ -45,32 +57,46 @@ def check_source(store: Path, source: Path) -> None:
         raise UsageError(f"{source} overlaps the store {store} or its mount. Import from somewhere else.")
 
 
-def _scan(source: Path, path: bytes) -> Iterator[_Item]:
-    stack = [_Item(path, source, source.stat())]
+def _scan(source: Path, path: bytes) -> Iterator[Item]:
+    stack = [Item(path, str(source), source.stat())]
     while stack:
         item = stack.pop()
         if item.path and not is_valid_name(split(item.path)[1]):
             raise UsageError(f"{show(item.path)} is not a name that a volume can hold. Choose another.")
         yield item
         if stat.S_ISDIR(item.status.st_mode):
-            children = sorted(item.source.iterdir(), reverse=True)
-            stack += [_Item(join(item.path, os.fsencode(c.name)), c, c.lstat()) for c in children]
+            children = sorted(Path(item.source).iterdir(), reverse=True)
+            stack += [Item(join(item.path, os.fsencode(c.name)), str(c), c.lstat()) for c in children]
 
 
 def import_tree(
     writer: Writer, source: Path, path: bytes, progress: Progress | None = None
 ) -> tuple[int, int]:
     """Make `path` a copy of `source`, merging directories and replacing files. Return its files and bytes."""
-    store, catalog = writer.store, writer.store.catalog
-    if not source.is_dir() and (there := catalog.tree.resolve(path)) and there.is_dir:
+    if not source.is_dir() and (there := writer.store.catalog.tree.resolve(path)) and there.is_dir:
         path = join(path, os.fsencode(source.name))
-    items = list(_scan(source, path))
+    return import_items(writer, list(_scan(source, path)), _changed_files, progress)
+
+
+def _changed_files(items: Iterable[Item]) -> Iterator[str]:
+    for item in items:
+        now = os.stat(item.source)
+        if (now.st_size, now.st_mtime_ns) != (item.status.st_size, item.status.st_mtime_ns):
+            yield item.source
+
+
+def import_items(
+    writer: Writer, items: list[Item], changed: Changed, progress: Progress | None
+) -> tuple[int, int]:
+    """Store these items and put them in place. The first is the top, and each follows its parent."""
+    store, catalog, path = writer.store, writer.store.catalog, items[0].path
     _check_places(store, items)
     files = {item.identity: item for item in items if stat.S_ISREG(item.status.st_mode)}
     with store.catalog.lock(Lock.IMPORT):
         origin, started = Origin(new_id(), os.getpid(), Mark.COPIED.value), catalog.tick()
         try:
             versions = _store_files(writer, files, origin, progress)
+            _require_stored(store, files, versions, changed)
             entries = [_entry(item, versions.get(item.identity)) for item in items]
             with catalog.write():  # All at once, so that no snapshot has a marker without its files.
                 _place(store, items, entries, origin)
@@ -84,7 +110,7 @@ def import_tree(
     return len(files), sum(item.status.st_size for item in files.values())
 
 
-def _existing(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
+def _existing(store: Store, items: list[Item]) -> dict[bytes, Inode]:
     """Look up the items' paths in the volume. The first item is the top, and each follows its parent."""
     tree, names = store.catalog.tree, defaultdict(list)
     for directory, name in (split(item.path) for item in items[1:]):
@@ -96,7 +122,7 @@ def _existing(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
     return found
 
 
-def _check_places(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
+def _check_places(store: Store, items: list[Item]) -> dict[bytes, Inode]:
     with store.catalog.read():
         existing = _existing(store, items)
         for item in items:
@@ -117,10 +143,8 @@ def _check_places(store: Store, items: list[_Item]) -> dict[bytes, Inode]:
 
 
 def _store_files(
-    writer: Writer, files: dict[tuple[int, int], _Item], origin: Origin, progress: Progress | None
+    writer: Writer, files: dict[tuple[int, int], Item], origin: Origin, progress: Progress | None
 ) -> dict[tuple[int, int], int]:
-    from ckptfs.data.write import Source
-
     catalog, versions = writer.store.catalog, {}
     order = sorted(files.values(), key=lambda item: item.status.st_mtime_ns)  # As they were saved.
     for item in order:
@@ -128,28 +152,42 @@ def _store_files(
             versions[item.identity] = catalog.versions.add(item.status.st_size, None, None, origin, synced=1)
             catalog.versions.add_refs(IMPORT_HOLDER, [versions[item.identity]])
     packer, step = writer.publisher().packer(), counting(progress, sum(i.status.st_size for i in order))
+    streams = {item.path: base.Source(item.read, item.status.st_size) for item in order if item.read}
     for _ in range(3):  # gc may take a chunk that nothing refers to yet.
         order = [item for item in order if not catalog.versions[versions[item.identity]].stored]
-        sources = [Source(versions[i.identity], None, i.source, i.status.st_size, i.path) for i in order]
+        sources = [_source(item, versions[item.identity], streams) for item in order]
         for error in packer.pack(sources, step).values() if sources else ():
             raise CkptfsError(f"Nothing was imported. {error}")
-    for item in files.values():
-        now = item.source.stat()
-        same = (now.st_size, now.st_mtime_ns) == (item.status.st_size, item.status.st_mtime_ns)
-        if not same or not catalog.versions[versions[item.identity]].stored:
-            raise CkptfsError(f"{item.source} changed while it was read, so nothing was imported. Try again.")
     return versions
 
 
-def _entry(item: _Item, version: int | None) -> Entry:
+def _source(item: Item, version: int, streams: dict[bytes, base.Source]) -> "Source":
+    from ckptfs.data.write import Source
+
+    if item.read:
+        return Source.streamed(version, item.path, streams)
+    return Source(version, None, Path(item.source), item.status.st_size, item.path)
+
+
+def _require_stored(
+    store: Store, files: dict[tuple[int, int], Item], versions: dict[tuple[int, int], int], changed: Changed
+) -> None:
+    unstored = (
+        item.source for key, item in files.items() if not store.catalog.versions[versions[key]].stored
+    )
+    for source in chain(changed(files.values()), unstored):
+        raise CkptfsError(f"{source} changed while it was read, so nothing was imported. Try again.")
+
+
+def _entry(item: Item, version: int | None) -> Entry:
     status = item.status
-    target = os.readlink(bytes(item.source)) if stat.S_ISLNK(status.st_mode) else None
+    target = os.readlink(os.fsencode(item.source)) if stat.S_ISLNK(status.st_mode) else None
     owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
     times = status.st_atime_ns, status.st_mtime_ns, time.time_ns()
     return Entry(status.st_mode, *owner, status.st_rdev, *times, target, version)
 
 
-def _place(store: Store, items: list[_Item], entries: list[Entry], origin: Origin) -> None:
+def _place(store: Store, items: list[Item], entries: list[Entry], origin: Origin) -> None:
     """Put the items into the tree. Every save waits for this, so new entries are inserted in bulk."""
     catalog, layouts = store.catalog, Layouts(store.settings.layouts)
     existing, graft = _check_places(store, items), Graft(catalog, origin)
