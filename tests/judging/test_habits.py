@@ -44,6 +44,18 @@ CASES = {
         [again("last", (1, 2), *RANKS) + torn("last/rank3.pt"), again("last", (5, 6), *RANKS[:2])],
         {"last/rank0.pt": "6", "last/rank1.pt": "6"},
     ),
+    "a-sync-after-the-first-small-file": (
+        [
+            [
+                *again("last", (1, 2), "config.json", *PAIR),
+                *save("last", 3, "config.json"),
+                (0, "pause"),
+                *save("last", 3, PAIR[0]),
+                DIE,
+            ]
+        ],
+        {"last/config.json": "2", "last/model.pt": "2"},
+    ),
     "unrelated-models": (
         [save(".", "old", "resnet.pt", "vit.pt"), save(".", "new", "resnet.pt") + torn("vit.pt")],
         {"resnet.pt": "new", "vit.pt": "old"},

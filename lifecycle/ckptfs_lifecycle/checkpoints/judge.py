@@ -7,7 +7,7 @@ a save was finished.
 import os
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice, zip_longest
+from itertools import islice, takewhile, zip_longest
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -154,6 +154,7 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
     is_slimmed = all(map(is_training_state, gone)) and not (trains and timeline.is_last_whole(base))
     rewritten = [name for name in fresh if name in base.files]
     begins_save = trains and not save.has_step_name and not (ending.is_good or went_on)
+    begins_save |= _opens_next_save(save, base, rewritten, editors)
     doubts = [
         *(f"{name} was written again" for name in rewritten if begins_save and name != _marker([base])),
         *(
@@ -173,6 +174,13 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
         return _Ruling(Verdict.FINISHED, f"it was finished, but {lost[0]} was deleted", ending, is_over, True)
     reason = "it was finished, and has been edited since" if editors else "it was finished"
     return _Ruling(Verdict.FINISHED, reason, ending, is_over or went_on)
+
+
+def _opens_next_save(save: Save, base: Save, rewritten: Sequence[str], editors: set[int]) -> bool:
+    """Whether a file that saves begin with was written again, and its job then overwrote the tensors."""
+    stage = None if save.has_step_name else next_stage(save, editors)
+    first = takewhile(lambda name: not (name in base.files and base.files[name].tensors), base.wrote)
+    return stage is not None and any(save.files[n].serial in stage.content for n in first if n in rewritten)
 
 
 def _models(earlier: Sequence[Save]) -> list[Save]:
