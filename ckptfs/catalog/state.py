@@ -28,6 +28,8 @@ class MountInfo(TypedDict, total=False):
     whole_only: bool
     no_passthrough: str | None
     """Why file data takes the slower path, if it does."""
+    plain: bool
+    """It is no mount, but the watcher of a plain directory."""
 
 
 Row = Sequence[Any]
@@ -85,6 +87,10 @@ DRAIN_TIMEOUT = Key[float | None]("drain_timeout", None, per_node=True)
 """How long the command that is unmounting allows for the last uploads."""
 FULL = Key[str | None]("full", None, per_node=True)
 """Why new files are waiting for room."""
+PLAIN = Key[Row | None]("plain", None)
+"""The directory that was last served without FUSE."""
+UNCOPIED = Key[list[str]]("uncopied", [])
+"""Some of its files that have no version yet, since they are open or their save is not whole."""
 TO_SET_ASIDE = Key[list[tuple[str, int]]]("stranded", [], per_node=True)
 """The name and the id of each hot file that the catalog has given up, and that is the only copy."""
 

@@ -89,6 +89,8 @@ class Settings:
     catalog: str | None = field(default=None, repr=False, metadata={"parse": check_url})
     hot_size: int | None = _setting(None, _limit)
     passthrough: bool = _setting(True, units.parse_switch)
+    fuse: bool = _setting(True, units.parse_switch)
+    fetch: str = _setting("needed", units.one_of("needed", "all"))
     allow_other: bool = _setting(False, units.parse_switch)
     read_only: bool = _setting(False, units.parse_switch)
     whole_only: bool = _setting(False, units.parse_switch)

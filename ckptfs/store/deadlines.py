@@ -60,6 +60,9 @@ class WhileMoving(Deadline):
     def __str__(self) -> str:
         return f"{super().__str__()} without progress"
 
+    def renew(self) -> None:
+        self._since = time.monotonic()
+
     def note(self, done: int, total: int) -> None:
         if total - done < self._least_left:
             self._least_left, self._since = total - done, time.monotonic()

@@ -5,7 +5,9 @@ use holds its bytes, or the user has deleted or overwritten them. Any other file
 for is moved to set-aside/. So a catalog that is lost, rolled back or replaced can cost names, but no bytes.
 """
 
+import errno
 import os
+import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -134,6 +136,20 @@ class SetAside:
     def move(self, source: Path, name: bytes) -> None:
         """Take a file out of hot/. That needs no room on the disk."""
         source.rename(self._place(name, source))
+
+    def take(self, source: Path, name: bytes) -> None:
+        """Move a file or a link here from any disk. It goes from there only once it is safe here."""
+        target = self._place(name, source)
+        try:
+            source.rename(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            shutil.copy2(source, target, follow_symlinks=False)
+            if not target.is_symlink():
+                sync_path(target)
+            self.sync()
+            source.unlink()
 
     def keep(self, source: Path, name: bytes, *, link: bool = False) -> None:
         """Keep a copy of a hot file. With `link`, which needs no room, the file must never change again."""

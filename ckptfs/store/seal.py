@@ -1,6 +1,5 @@
 """Turns a file that is being written into a version."""
 
-import fcntl
 import os
 import time
 from contextlib import suppress
@@ -8,6 +7,7 @@ from contextlib import suppress
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.changes import ATTRIBUTES, GROWTH
 from ckptfs.catalog.jobs import origin_fields, origin_of
+from ckptfs.linux import leases
 from ckptfs.linux.sparse import ends_in_hole
 from ckptfs.model import Inode
 from ckptfs.repository.evidence import Mark, Origin
@@ -17,22 +17,10 @@ from ckptfs.store.hot_files import HotFiles
 def has_writer(hot_files: HotFiles, hot: int) -> bool:
     """Say whether any process can still write to a hot file.
 
-    Under passthrough a shared mapping outlives the last RELEASE. The kernel refuses a read lease while such a
-    mapping exists. The caller must ignore SIGIO, which a lease can raise.
+    Under passthrough a shared mapping outlives the last RELEASE. A file system that cannot tell has no
+    passthrough either.
     """
-    try:
-        fd = os.open(hot_files.path(hot), os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass  # This file system has no leases, and so no passthrough either.
-    finally:
-        os.close(fd)
-    return False
+    return bool(leases.has_writer(hot_files.path(hot)))
 
 
 def changed_since_close(inode: Inode, now: os.stat_result) -> bool:

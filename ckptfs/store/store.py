@@ -49,10 +49,14 @@ def is_store(path: Path) -> bool:
     return (path / "catalog.db").exists() or (path / membership.FILE).exists()
 
 
+def is_on_shared_disk(path: Path) -> bool:
+    mount = mounttable.containing(path)
+    return bool(mount and (mount.type in _SHARED_FILE_SYSTEMS or mount.type.split(".")[0] == "fuse"))
+
+
 def check_place(path: Path) -> None:
     """Refuse a directory in which a store would not be safe."""
-    mount = mounttable.containing(path)
-    if mount and (mount.type in _SHARED_FILE_SYSTEMS or mount.type.split(".")[0] == "fuse"):
+    if is_on_shared_disk(path) and (mount := mounttable.containing(path)):
         raise UsageError(
             f"The store {path} is on {mount.type}, where its catalog would not be safe. "
             "Pass --store with a directory on a local disk."

@@ -17,6 +17,7 @@ from ckptfs.errors import CkptfsError, Damaged, TimedOut, Unreachable, UsageErro
 from ckptfs.linux import mounttable
 from ckptfs.model import join
 from ckptfs.remote.spec import is_url
+from ckptfs.store import plain
 from ckptfs.store.store import Store
 from ckptfs.text.escaping import escaped
 from ckptfs.text.units import parse_count, parse_duration, parse_named
@@ -306,10 +307,8 @@ def unchecked_volume(
         raise UsageError("open_volume needs a mount point, or else store=, remote= or both.")
     check_path("mount", mount or "")
     check_path("store", store or "")
-    if mount is not None:
-        if (found := mounttable.ckptfs_at(stores.absolute(os.fspath(mount)))) is None:
-            raise UsageError(f"{os.fspath(mount)} is not a ckptfs mount point. Mount it, or pass remote=.")
-        store = found.source
+    if mount is not None and (store := stores.store_serving(stores.absolute(os.fspath(mount)))) is None:
+        raise UsageError(f"{os.fspath(mount)} is not a ckptfs mount point. Mount it, or pass remote=.")
     source = given_source({name: value for name, value in keys.items() if value is not None})
     return Volume(None if store is None else stores.absolute(os.fspath(store)), remotes, source)
 
@@ -330,7 +329,7 @@ def _selection(
 def _mount_point(store: Store) -> Path | None:
     mounts = (each for each in mounttable.mounts() if each.type == mounttable.FS_TYPE)
     ours = (each.directory for each in mounts if each.source == str(store.path))
-    return next(ours, None) if store.is_mounted else None
+    return next(ours, plain.directory_of(store.path)) if store.is_mounted else None
 
 
 def _inside(store: Store | None, given: Checkpoint | StrPath) -> bytes:

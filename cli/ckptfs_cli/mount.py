@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from ckptfs.config.settings import load_settings
 from ckptfs.errors import UsageError
 from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
@@ -48,6 +49,8 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
 
     place = stores.absolute(directory)
     store_path = stores.store_for_mount(place, given_store)
+    if not load_settings(store_path / "config.toml", flags).fuse:
+        raise UsageError("A mount needs FUSE. Use `ckptfs run DIR --no-fuse -- CMD`, or pass --fuse.")
     with startup.turn(store_path, place, flags, tell):
         control.prepare_directory(place, store_path, tell)
         with Store(store_path, flags, create=True, mounting=True) as store:
@@ -60,6 +63,8 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
 @retention.rule_options
 @options.with_target(
     **_MOUNT_OPTIONS,
+    fuse="With --no-fuse, give the job a plain directory and copy its saves from there.",
+    fetch="With --no-fuse: needed, for the checkpoints that a resume needs, or all.",
     drain_timeout="How long the last sync may take. By default, until it has stalled for 10min.",
 )
 def run(target: Target, directory: str, command: tuple[str, ...], **rules: str | None) -> None:

@@ -205,6 +205,20 @@ def test_the_sidecar_has_its_config_and_a_policy():
     )
 
 
+def test_the_unprivileged_job_needs_no_fuse():
+    pod = yaml.safe_load((DEPLOY / "kubernetes-job-unprivileged.yaml").read_text())["spec"]["template"][
+        "spec"
+    ]
+    (trainer,) = pod["containers"]
+    given = cli.commands["run"].make_context("run", trainer["command"][2:] + trainer["args"]).params
+    assert given["fuse"] is False and given["command"][0] == "torchrun"
+    assert (
+        pod["securityContext"]["runAsNonRoot"] and not trainer["securityContext"]["allowPrivilegeEscalation"]
+    )
+    writable = {mount["mountPath"] for mount in trainer["volumeMounts"]}
+    assert {os.path.dirname(given[name]) for name in ("directory", "store")} <= writable
+
+
 def test_containers_have_shared_memory_for_data_loaders():
     pod = yaml.safe_load((DEPLOY / "kubernetes-job.yaml").read_text())["spec"]["template"]["spec"]
     names = {mount["mountPath"]: mount["name"] for mount in pod["containers"][0]["volumeMounts"]}

@@ -9,35 +9,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.mounts import CKPTFS, Node
+from support.mounts import Node
+from support.nobody import NOBODY, as_nobody
 
 TESTS = Path(__file__).parents[1]
-NOBODY = 65534
-
-# Root's part: a world-usable /dev/fuse, and a way through any private directory above Python or the code.
-ENTER = """
-import os, stat, subprocess, sys
-scratch, *needed = sys.argv[1].split(os.pathsep)
-def mount(*arguments): subprocess.run(["mount", *arguments], check=True)
-os.mkdir(f"{scratch}/dev")
-mount("-t", "tmpfs", "tmpfs", f"{scratch}/dev")
-os.mknod(f"{scratch}/dev/fuse", stat.S_IFCHR, os.stat("/dev/fuse").st_rdev)
-os.chmod(f"{scratch}/dev/fuse", 0o666)
-mount("--bind", f"{scratch}/dev/fuse", "/dev/fuse")
-opened = {path: os.open(path, os.O_PATH) for path in needed}
-covered = []
-for path in needed:
-    above = [path[:i] for i in range(1, len(path)) if path[i] == "/"]
-    for closed in (p for p in above if os.path.exists(p) and not os.stat(p).st_mode & stat.S_IXOTH):
-        mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", closed)
-        covered.append(closed + "/")
-for path, fd in opened.items():
-    if path.startswith(tuple(covered)):
-        os.makedirs(path, exist_ok=True)
-        mount("--bind", "--no-canonicalize", f"/proc/{os.getpid()}/fd/{fd}", path)
-os.setgroups([]); os.setgid(65534); os.setuid(65534)
-os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
-"""
 
 JOB = """
 import json, os, subprocess, sys
@@ -77,12 +52,10 @@ def test_a_user_without_root_resumes_on_a_new_node(s3):
         scratch.chmod(0o755)
         home.mkdir()
         os.chown(home, NOBODY, NOBODY)
-        needed = sorted({sys.base_prefix, str(Path(CKPTFS).parents[1]), str(TESTS.parent)})
-        enter = [sys.executable, "-c", ENTER, os.pathsep.join([str(scratch), *needed])]
         environment = {"HOME": home, "PYTHONPATH": TESTS, "WORKLOADS": TESTS / "workloads", "USER": "nobody"}
         environment |= {"LOGNAME": "nobody", "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
         done = subprocess.run(
-            ["unshare", "--mount", "--propagation", "private", *enter, "-c", JOB, home, s3.url, *programs],
+            [*as_nobody(scratch), sys.executable, "-c", JOB, home, s3.url, *programs],
             env=os.environ | environment,
             cwd=home,
             capture_output=True,

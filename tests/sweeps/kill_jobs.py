@@ -149,9 +149,11 @@ def job(name):
     return own_loop(program, variant) if own else workload(program, variant)
 
 
-def save(name, directory, log, pattern, count, tear):
+def save(name, directory, log, pattern, count, tear, pause):
     os.mkdir(directory)
     ctypes.CDLL(None).killer_arm(*map(os.fsencode, (directory, log, pattern)), count, ctypes.c_bool(tear))
+    if pause:
+        ctypes.CDLL(None).killer_pause(*map(os.fsencode, pause[:2]), pause[2])
     job(name)[0](Path(directory))
 
 

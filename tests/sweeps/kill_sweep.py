@@ -84,10 +84,14 @@ def read_log(path):
     return [re.sub(random_part, "*", line) for line in path.read_text().splitlines()]
 
 
+def start_of_last_save(job, events):
+    starts = [index for index, event in enumerate(events) if fnmatchcase(event, job.start)]
+    return starts[0] if job.start.startswith("remove") else starts[-1]
+
+
 def kills(job, events):
     """After each event of the last save, and inside the first, the middle and the last write to each file."""
-    starts = [index for index, event in enumerate(events) if fnmatchcase(event, job.start)]
-    start = starts[0] if job.start.startswith("remove") else starts[-1]
+    start = start_of_last_save(job, events)
     seen, found, writes = Counter(events[:start]), [], defaultdict(list)
     for event in events[start:]:
         seen[event] += 1
@@ -108,7 +112,7 @@ def right_steps(job, all_events, events):
 
 
 class Sweep:
-    def __init__(self, scratch):
+    def __init__(self, scratch, env=None):
         self._scratch = scratch
         killer = scratch / "killer.so"
         compiler = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-O1", "-U_FORTIFY_SOURCE", "-o", killer]
@@ -117,7 +121,9 @@ class Sweep:
         with self._output.open("a") as output:
             self._server = subprocess.Popen(
                 [sys.executable, "-P", TESTS / "sweeps/kill_jobs.py"],
-                env=os.environ | {"LD_PRELOAD": str(killer), "PYTHONPATH": str(TESTS / "workloads")},
+                env=os.environ
+                | {"LD_PRELOAD": str(killer), "PYTHONPATH": str(TESTS / "workloads")}
+                | (env or {}),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -133,11 +139,11 @@ class Sweep:
         assert code in codes, f"{request} ended with {code}: {self._output.read_text()[-3000:]}"
         return result
 
-    def _save(self, job, directory, kill=None):
+    def _save(self, job, directory, kill=None, pause=None):
         log = self._scratch / "events"
         log.unlink(missing_ok=True)
         code = -signal.SIGKILL if kill else 0
-        self._ask("save", job.name, directory, log, *(kill or ("", 0, False)), codes=[code])
+        self._ask("save", job.name, directory, log, *(kill or ("", 0, False)), pause, codes=[code])
         return read_log(log)
 
     @contextmanager

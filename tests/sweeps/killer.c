@@ -15,14 +15,18 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 static struct {
     pthread_mutex_t lock;
     char root[PATH_MAX], pattern[PATH_MAX], line[2 * PATH_MAX];
-    int log, left;
+    char pause_at[PATH_MAX];
+    struct sockaddr_un watcher;
+    int log, left, until_pause;
     bool tear, matches;
 } *job;
 
@@ -39,6 +43,27 @@ void killer_arm(const char *root, const char *log, const char *pattern, int coun
     snprintf(new->pattern, PATH_MAX, "%s", pattern);
     new->log = fd, new->left = count, new->tear = tear;
     job = new;
+}
+
+/* Before the `count`th event that matches `pattern`, let the watcher of a plain directory copy all so far. */
+void killer_pause(const char *socket, const char *pattern, int count)
+{
+    job->watcher.sun_family = AF_UNIX, job->until_pause = count;
+    snprintf(job->watcher.sun_path, sizeof job->watcher.sun_path, "%s", socket);
+    snprintf(job->pause_at, PATH_MAX, "%s", pattern);
+}
+
+static void await_copies(void)
+{
+    char answer[4096] = "";
+    int link = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    ssize_t size = connect(link, &job->watcher, sizeof job->watcher) ? -1 : send(link, "settle\n", 7, 0);
+    while (size > 0 && !strstr(answer, "done"))
+        if ((size = recv(link, answer, sizeof answer - 1, 0)) > 0)
+            answer[size] = 0;
+    if (size <= 0)
+        _exit(3);
+    shutdown(link, SHUT_RDWR);
 }
 
 /* Whether this is an event. If so, it holds the lock until `end`. */
@@ -58,6 +83,8 @@ static bool begin(const char *event, int fd, const char *name)
     pthread_mutex_lock(&job->lock);
     snprintf(job->line, sizeof job->line, "%s %s", event, path + strlen(job->root));
     job->matches = !fnmatch(job->pattern, job->line, 0);
+    if (job->until_pause && !fnmatch(job->pause_at, job->line, 0) && --job->until_pause == 0)
+        await_copies();
     return true;
 }
 

@@ -7,6 +7,7 @@ import pytest
 from support.saved import PROGRAMS
 
 from sweeps.kill_sweep import JOBS, Kill, Outcome, Sweep
+from sweeps.plain_kill_sweep import PlainSweep
 
 pytestmark = pytest.mark.timeout(900)
 REPORTED = {
@@ -56,3 +57,14 @@ def test_a_killed_job_resumes_from_the_newest_whole_checkpoint(outcomes, name):
 @pytest.mark.parametrize("name", REPORTED)
 def test_a_reported_kill_resumes_from_the_checkpoint_before(outcomes, name):
     assert outcomes[name, REPORTED[name]] == Outcome(steps=[6], failures=[])
+
+
+@pytest.mark.slow
+def test_without_fuse_too(tmp_path_factory):
+    sweep = PlainSweep(tmp_path_factory.mktemp("plain"))
+    try:
+        outcomes = sweep.sweep([job for job in JOBS if job.name in QUICK], sample)
+    finally:
+        sweep.close()
+    assert len(outcomes) >= len(QUICK)
+    assert not {(job, str(kill)): each.failures for (job, kill), each in outcomes.items() if each.failures}

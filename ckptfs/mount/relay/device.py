@@ -22,6 +22,7 @@ _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_NOATIME = 1, 2, 4, 1024
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 _DENIED = "Permission denied"
 """What AppArmor answers. A missing capability is "Operation not permitted"."""
+_WITHOUT = "`ckptfs run DIR --no-fuse -- CMD`, `import` and `restore` work without it."
 _IF_CONFINED = (
     "AppArmor may confine fusermount3, as it does from Ubuntu 25.04. Use a directory below /mnt, /media, "
     "/tmp or your home, allow this one in /etc/apparmor.d/local/fusermount3, or run ckptfs as root."
@@ -45,7 +46,7 @@ def _is_privileged() -> bool:
 def _fusermount() -> str:
     program = shutil.which("fusermount3")
     if program is None:
-        raise UsageError("fusermount3 is not installed. Install the fuse3 package.")
+        raise UsageError(f"fusermount3 is not installed. Install the fuse3 package. {_WITHOUT}")
     return program
 
 
@@ -58,11 +59,13 @@ def _call(function: str, *arguments: object) -> str | None:
 def check_fuse() -> None:
     if not os.path.exists(_DEVICE):
         raise UsageError(
-            f"{_DEVICE} does not exist. Load the fuse module, or give the container `--device /dev/fuse`; "
-            "`ckptfs import` and `ckptfs restore` work without it."
+            f"{_DEVICE} does not exist. Load the fuse module, or give the container `--device /dev/fuse`. "
+            + _WITHOUT
         )
     if not os.access(_DEVICE, os.R_OK | os.W_OK):
-        raise UsageError(f"This user may not open {_DEVICE}. Ask an administrator to make it mode 0666.")
+        raise UsageError(
+            f"This user may not open {_DEVICE}. Ask an administrator to make it mode 0666. {_WITHOUT}"
+        )
     if not _is_privileged():
         _fusermount()
 
@@ -79,7 +82,7 @@ def _mount_as_root(directory: Path, store: Path, options: list[str], read_only: 
     except OSError as error:
         raise UsageError(
             f"{_DEVICE} cannot be opened: {error.strerror}. "
-            "Load the fuse module, or give the container `--device /dev/fuse`."
+            f"Load the fuse module, or give the container `--device /dev/fuse`. {_WITHOUT}"
         ) from None
     data = [f"fd={fd}", f"rootmode={stat.S_IFDIR:o}", f"user_id={os.getuid()}", f"group_id={os.getgid()}"]
     flags = ctypes.c_ulong(_MS_NOSUID | _MS_NODEV | _MS_NOATIME | _MS_RDONLY * read_only)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from ckptfs.model import Inode
 from ckptfs.repository.evidence import Mark, Origin
+from ckptfs.store import plain
 from ckptfs.store.store import Store
 
 CACHE_SECONDS = 1.0
@@ -13,8 +14,13 @@ CACHE_SECONDS = 1.0
 
 
 def let_kernel_forget(store: Store) -> None:
-    """Wait for the kernel's cache to expire, so that a live mount shows a change made in the catalog."""
-    if store.is_mounted and not store.catalog.shared:
+    """Wait for the kernel's cache to expire, so that a live mount shows a change made in the catalog.
+
+    Without FUSE, wait for the watcher to make that change in the directory.
+    """
+    if plain.is_plain(store):
+        plain.ask(store, plain.Request.FOLLOW)
+    elif store.is_mounted and not store.catalog.shared:
         time.sleep(CACHE_SECONDS + 0.05)
 
 

@@ -10,8 +10,9 @@ from ckptfs.catalog.db import retrying
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.model import show, split, within
 from ckptfs.mount.vfs.rules import let_kernel_forget
-from ckptfs.progress import Notify
+from ckptfs.progress import Notify, Progress
 from ckptfs.repository.generation import Generation, State
+from ckptfs.store import plain
 from ckptfs.store.confirm import load_for_damage
 from ckptfs.store.endings import await_endings
 from ckptfs.store.store import Store
@@ -39,12 +40,15 @@ def heal(
     dry_run: bool = False,
     nans: bool = False,
     starting: bool = False,
+    fetching: Progress | None = None,
 ) -> bool:
     """Heal the runs at or below `top`, or the one around it, and return whether anything was wrong.
 
     With `nans`, a checkpoint in which NaNs have been counted is treated like a damaged one. A mount or a job
     that is `starting` leaves alone what a living job has written. Otherwise a user has asked, and such a job
     counts as over once its run is quiet.
+
+    Without FUSE, the directory then gets what a resume needs. If that proves damaged, healing goes on.
     """
     if store.catalog.shared and not dry_run:
         await_heartbeats(store, tell)
@@ -52,12 +56,18 @@ def heal(
     await_endings(store)
     with suppress(Unreachable):
         load_for_damage(store)
+    plain.ask(store, plain.Request.SETTLE)
     found = Finder(store, Layouts(store.settings.layouts)).locate(top, store.catalog.tree.resolve(top))
     top = os.fsencode(found.run) if found else top
+    if not (starting or dry_run):
+        plain.ask(store, plain.Request.ABANDON, tell, path=top)
     for version in () if dry_run else retrying(lambda: missing_versions(store)):
         retrying(partial(store.catalog.versions.update, version, damaged=1))
     brought = retrying(lambda: reinstate(store, tell, top, dry_run=dry_run, starting=starting))
-    return retrying(lambda: _heal(store, tell, top, dry_run=dry_run, nans=nans, starting=starting)) or brought
+    healed = retrying(lambda: _heal(store, tell, top, dry_run=dry_run, nans=nans, starting=starting))
+    while not dry_run and plain.ask(store, plain.Request.FOLLOW, tell, fetching).found_damage:
+        healed |= _heal(store, tell, top, dry_run=False, nans=nans, starting=starting)
+    return healed or brought
 
 
 def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, starting: bool) -> bool:
@@ -99,7 +109,7 @@ def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, 
         time.sleep(min(settle, max(unsettled.values())))
     for path in unsettled:
         tell(f"{show(path)} keeps changing, so it was left alone.")
-    if healed and not dry_run:
+    if healed and not (dry_run or plain.is_plain(store)):
         let_kernel_forget(store)
     return healed
 

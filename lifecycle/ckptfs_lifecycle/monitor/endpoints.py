@@ -9,6 +9,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
+from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.catalog.state import FENCED, FULL, MOUNT
 from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
@@ -28,7 +29,12 @@ def why_unready(store: Store) -> str | None:
     """Say why a save that started now would fail or wait."""
     if reason := why_unhealthy(store):
         return reason
-    if not mounttable.ckptfs_at(Path(store.catalog.get(MOUNT)["directory"])):
+    mount = store.catalog.get(MOUNT)
+    if (
+        is_held(store.path, Lock.ENDING)
+        if mount.get("plain")
+        else not mounttable.ckptfs_at(Path(mount["directory"]))
+    ):
         return "The mount has left its directory, and is draining."
     refusal: str | None = store.catalog.get(FENCED) or store.catalog.get(FULL)
     return refusal

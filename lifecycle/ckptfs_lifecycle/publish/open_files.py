@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
+from ckptfs.catalog.state import UNCOPIED
 from ckptfs.errors import Cancelled
 from ckptfs.model import Inode, split
 from ckptfs.store import seal
@@ -93,7 +94,8 @@ def _is_due(store: Store, finder: Finder, inode: Inode, *, logs: bool) -> bool:
 
 def still_open(store: Store) -> list[bytes]:
     catalog = store.catalog
-    with catalog.read():
-        return sorted(
+    with catalog.read() as tx:
+        paths = [
             path for inode in catalog.tree.at_work(anywhere=True) for path in catalog.tree.paths(inode.id)
-        )
+        ]
+        return sorted([*paths, *map(os.fsencode, () if catalog.shared else tx.get(UNCOPIED))])

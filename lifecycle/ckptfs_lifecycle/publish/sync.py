@@ -21,8 +21,8 @@ from ckptfs.errors import CkptfsError, Damaged, Fenced, TimedOut, Unreachable
 from ckptfs.model import show
 from ckptfs.progress import Notify, Progress
 from ckptfs.repository.generation import State
-from ckptfs.store import unreadable
-from ckptfs.store.deadlines import Deadline, Timeout, as_deadline, how_to_finish
+from ckptfs.store import plain, unreadable
+from ckptfs.store.deadlines import Deadline, Timeout, WhileMoving, as_deadline, how_to_finish
 from ckptfs.store.endings import await_endings
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
@@ -89,7 +89,14 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
             tx.set(SYNC_WANTED, ticket := tx.next_id())
         return ticket
 
+    def copying() -> None:
+        if isinstance(deadline, WhileMoving):  # A file may take long, and shows no progress meanwhile.
+            deadline.renew()
+        elif deadline.passed():
+            raise TimedOut(f"The directory is not yet copied to the store after {deadline}. Try again.")
+
     await_endings(store)
+    plain.ask(store, plain.Request.SETTLE, waiting=copying)
     ticket = retrying(ask)
     with catalog.events.subscribe(Topic.SYNC_DONE, Topic.FENCED) as wait:
         while catalog.get(SYNC_DONE) < ticket:

@@ -6,6 +6,7 @@ import threading
 from ckptfs.catalog.state import MAINTENANCE_ERROR
 from ckptfs.errors import Cancelled, CkptfsError, Held
 from ckptfs.model import show
+from ckptfs.store import plain
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import require_current_policy
 from ckptfs.text.units import format_size
@@ -48,6 +49,8 @@ def maintain(
 def _prune(store: Store) -> list[str]:
     require_current_policy(store)
     pruned = pruner.prune(store, b"", store.settings.retention)
+    if pruned.changed:
+        plain.ask(store, plain.Request.TIDY, log.warning)
     for decision in pruned.decisions:
         if decision.action != "keep":
             verb = "Thinned" if decision.action == "thin" else "Pruned"

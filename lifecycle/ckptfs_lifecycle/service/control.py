@@ -25,7 +25,7 @@ from ckptfs_lifecycle.publish.sync import Synced
 from ckptfs_lifecycle.replication.promotion import IsReplica
 from ckptfs_lifecycle.service import notices, process
 from ckptfs_lifecycle.service.config import accept_config
-from ckptfs_lifecycle.service.daemon import READY
+from ckptfs_lifecycle.service.resident import READY
 from ckptfs_lifecycle.session import attach
 from ckptfs_lifecycle.session.node import node_of
 from ckptfs_lifecycle.session.writer import Writer, exclusive_use, warn_of_inner_remotes, writer
@@ -49,10 +49,18 @@ def is_live(directory: Path) -> bool:
     return True
 
 
-def check_directory(directory: Path, store: Path) -> None:
-    """Refuse a mount point that is unfit for this store. Another command may be mounting it meanwhile."""
+class InUse(UsageError):
+    """The store serves a directory already."""
+
+
+def check_apart(directory: Path, store: Path) -> None:
     if store.is_relative_to(directory) or directory.is_relative_to(store):
         raise UsageError(f"The store {store} and the mount point {directory} overlap. Keep them apart.")
+
+
+def check_directory(directory: Path, store: Path) -> None:
+    """Refuse a mount point that is unfit for this store. Another command may be mounting it meanwhile."""
+    check_apart(directory, store)
     try:
         if not mounttable.ckptfs_at(directory):
             device.check_empty(directory)
@@ -87,7 +95,7 @@ def _attach(store: Store, session: WriterSession, tell: Notify) -> None:
             try:
                 return session.claim(tell, create=not settings.must_exist, wait=True)
             except IsReplica as error:
-                if catalog.shared:
+                if catalog.shared or not settings.fuse:
                     raise
                 tell(f"{error} Mounting it read-only.")
                 store.flags["read_only"] = True
@@ -113,6 +121,7 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
     """Mount the store, and return when the mount is ready. In the foreground, become the relay instead.
 
     An `owned` mount outlasts SIGTERM for as long as this process lives, because this process will unmount it.
+    Without FUSE, a watcher takes the place of the mount.
     """
     for spec in store.remote_specs():
         if Path(spec.url).is_relative_to(directory):
@@ -127,20 +136,21 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
     with exclusive_use(store, tell) as lock:
         if lock is None:
             where = store.catalog.get(MOUNT)["directory"]
-            raise UsageError(
-                f"The store {store.path} is in use by the mount on {where}. Pass another --store."
-            )
+            raise InUse(f"The store {store.path} is in use by the mount on {where}. Pass another --store.")
         store.catalog.set(DRAIN_TIMEOUT, None)
         node = node_of(store)
         with node.attached(tell, lambda: _attach(store, node.session, tell), staying=True):
             for notice in notices.about_settings(store):
                 tell(notice)
-            heal(store, tell, starting=True)
+            if store.settings.fuse:  # A plain directory may have more to judge, so that comes later.
+                heal(store, tell, starting=True)
         store.settings = accept_config(store)
         history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned
         details = {"directory": str(directory), "lock": lock, "owner": os.getpid() if owned else None}
-        command = process.command("daemon", store, foreground=foreground, **details)
+        command = process.command(
+            "daemon" if store.settings.fuse else "watcher", store, foreground=foreground, **details
+        )
         fds = [lock, *process.key_fds(store)]
         if foreground:
             for fd in fds:
@@ -194,12 +204,21 @@ def detach(store: Store, directory: Path, drain_timeout: float | None, *, force:
             raise
         device.unmount(directory, lazy=True)
         return
+    await_end(
+        store,
+        drain_timeout,
+        f"{directory} is unmounted here, but is still in use in another mount namespace.",
+    )
+
+
+def await_end(store: Store, drain_timeout: float | None, otherwise: str) -> None:
+    """Wait until the store's processes have drained and ended."""
     deadline = for_drain(store, drain_timeout)
     deadline.seconds += _EXIT_SECONDS
     ended = when_unlocked(Lock.MOUNT.path_in(store.path))
     while not ended.wait(deadline.next_check()):
         if deadline.passed():
-            raise TimedOut(f"{directory} is unmounted here, but is still in use in another mount namespace.")
+            raise TimedOut(otherwise)
 
 
 def unmount(

@@ -4,23 +4,25 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock, store_lock
 from ckptfs.catalog.state import MOUNT, OWN_LOSS
 from ckptfs.config.key_source import VARIABLES
+from ckptfs.config.settings import load_settings
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable, processes
+from ckptfs.mount.relay import device
 from ckptfs.progress import Notify, Progress
 from ckptfs.store.deadlines import for_drain
 from ckptfs.store.endings import leading_a_job
 from ckptfs.store.store import Store, is_store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.heal.healer import heal
-from ckptfs_lifecycle.service import control, startup
+from ckptfs_lifecycle.service import control, plain_job, startup
 from ckptfs_lifecycle.service.process import JOB_SIGNALS
 from ckptfs_lifecycle.session.stores import open_store
 from ckptfs_lifecycle.session.writer import Writer
@@ -34,7 +36,9 @@ def run_job(
     tell: Notify,
     progress: Progress | None,
 ) -> int:
-    """Run a job on a mount. Return its exit code, or 1 if that was 0 and the sync failed.
+    """Run a job on a mount, or without FUSE on a plain directory.
+
+    Return its exit code, or 1 if that was 0 and the sync failed.
 
     Jobs start one at a time. The first mounts, the others share its mount, and the first unmounts when all
     have ended.
@@ -43,9 +47,14 @@ def run_job(
         turn.enter_context(startup.turn(store_path, directory, flags, tell))
         if was_store := is_store(store_path):  # From here on, no other `run` is unmounting it.
             sharing.enter_context(store_lock(store_path, Lock.JOBS, shared=True))
-        live = mounttable.ckptfs_at(directory) if control.is_live(directory) else None
-        if ours := live is None or live.source != str(store_path):
-            control.prepare_directory(directory, store_path, tell)
+        is_shared = plain_job.is_served(store_path, directory)
+        if is_plain := is_shared or not load_settings(store_path / "config.toml", flags).fuse:
+            device.make_directory(directory)
+            ours, flags = not is_shared, {**flags, "fuse": False}
+        else:
+            live = mounttable.ckptfs_at(directory) if control.is_live(directory) else None
+            if ours := live is None or live.source != str(store_path):
+                control.prepare_directory(directory, store_path, tell)
         store = opened.enter_context(
             Store(store_path, flags, create=True, mounting=True) if ours else open_store(store_path, flags)
         )
@@ -63,11 +72,22 @@ def run_job(
             _mark_saves_ended(store)
             if store.catalog.get(OWN_LOSS):  # It was an earlier job's.
                 store.catalog.set(OWN_LOSS, None)
-            heal(store, tell, starting=True)
+            if not is_plain:
+                heal(store, tell, starting=True)
+        if is_plain:
+            try:
+                plain_job.lay_out(store, tell, progress)
+            except BaseException:
+                if ours:
+                    plain_job.stop(store, directory, 0)
+                raise
 
         def job() -> int:
             turn.close()  # Only now, so that the next finds this job among the live ones.
-            return _run_command(store, command, tell)
+            if not is_plain:
+                return _run_command(store, command, tell, _leading_on_a_mount(store))
+            os.environ["CKPTFS_STORE"] = str(store_path)  # No mount leads the job's own commands to it.
+            return _run_command(store, command, tell, plain_job.leading_a_job(store, directory, tell))
 
         code = history.record_job(store, job)
         _mark_saves_ended(store)
@@ -76,8 +96,17 @@ def run_job(
         if ours:
             with store_lock(store_path, Lock.JOBS):  # Another `run` may have come to share the mount.
                 timeout = control.explicit_drain_timeout(store) if synced else 0
-                control.detach(store, directory, timeout, force=True)
+                if is_plain:
+                    plain_job.stop(store, directory, timeout)
+                else:
+                    control.detach(store, directory, timeout, force=True)
     return code or int(not synced)
+
+
+@contextmanager
+def _leading_on_a_mount(store: Store) -> Iterator[Callable[[bool, int], None]]:
+    with leading_a_job(store) as report:
+        yield lambda succeeded, _code: report(succeeded)
 
 
 def _mark_saves_ended(store: Store) -> None:
@@ -99,7 +128,12 @@ def _sync(store: Store, tell: Notify, progress: Progress | None) -> bool:
     return True
 
 
-def _run_command(store: Store, command: Sequence[str], tell: Notify) -> int:
+def _run_command(
+    store: Store,
+    command: Sequence[str],
+    tell: Notify,
+    leading: AbstractContextManager[Callable[[bool, int], None]],
+) -> int:
     """Run the command, forward signals to it, and return its exit code.
 
     The signal handlers stay afterwards, so that a late signal does not cut the final sync short. A job that
@@ -123,7 +157,7 @@ def _run_command(store: Store, command: Sequence[str], tell: Notify) -> int:
     for number in JOB_SIGNALS:
         signal.signal(number, forward)
     processes.adopt_orphans()  # The mount knows the job's processes by their descent from this one.
-    with leading_a_job(store) as report:
+    with leading as report:
         try:
             # Trackers log a job's environment. The job's own ckptfs commands borrow the key from the mount.
             env = {name: value for name, value in os.environ.items() if name != VARIABLES["key"]}
@@ -134,7 +168,7 @@ def _run_command(store: Store, command: Sequence[str], tell: Notify) -> int:
         for each in early:
             job.send_signal(each)
         code = _wait_and_reap(job)
-        report(not (code or early or passed))
+        report(not (code or early or passed), code)
     return code if code >= 0 else 128 - code
 
 

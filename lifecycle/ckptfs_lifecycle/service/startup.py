@@ -13,7 +13,7 @@ from ckptfs.linux import mounttable
 from ckptfs.mount.relay import device
 from ckptfs.progress import Notify
 from ckptfs.store.store import check_place
-from ckptfs_lifecycle.service import control
+from ckptfs_lifecycle.service import control, plain_job
 
 _QUIET_SECONDS = 2.0
 _NOTICE_SECONDS = 2.0
@@ -27,11 +27,14 @@ def turn(store: Path, directory: Path, flags: Mapping[str, object], tell: Notify
     The lock is on the store's directory, since a new store has no files yet. Whatever can be checked is
     checked before that directory is made, so that a mistake leaves nothing behind.
     """
-    load_settings(store / "config.toml", flags)
+    settings = load_settings(store / "config.toml", flags)
     check_place(store)
+    if not settings.fuse:
+        plain_job.check(store, directory, settings)
     if not store.exists():
-        device.check_fuse()
-        control.check_directory(directory, store)
+        if settings.fuse:
+            device.check_fuse()
+            control.check_directory(directory, store)
         store.mkdir(0o700, parents=True, exist_ok=True)
     fd = os.open(store, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -62,7 +65,11 @@ def _await_mounted_or_unused(store: Path, directory: Path, tell: Notify) -> None
         if (
             is_held(store, Lock.MOUNT)
             and not is_held(store, Lock.ENDING)
-            and (mounttable.ckptfs_at(directory) or waited > _NOTICE_SECONDS)
+            and (
+                mounttable.ckptfs_at(directory)
+                or plain_job.is_served(store, directory)
+                or waited > _NOTICE_SECONDS
+            )
         ):
             return
         if not told and waited > _QUIET_SECONDS:

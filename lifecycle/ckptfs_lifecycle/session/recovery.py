@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckptfs.catalog.inventory import Inventory
-from ckptfs.catalog.state import BOOT, ERROR, FENCED, FULL, HURRY, OWN_LOSS, PROGRESS, Key
+from ckptfs.catalog.state import BOOT, ERROR, FENCED, FULL, HURRY, OWN_LOSS, PROGRESS, UNCOPIED, Key
 from ckptfs.data.read.check import bad_ranges
 from ckptfs.linux.processes import boot_id
 from ckptfs.linux.sparse import data_ranges, sync_path
@@ -47,7 +47,7 @@ def recover(store: Store, tell: Notify) -> None:
             FULL,
             HURRY,
             OWN_LOSS,
-            *(() if catalog.shared else (FENCED, PROGRESS)),
+            *(() if catalog.shared else (FENCED, PROGRESS, UNCOPIED)),
         ]
         for key in cleared:
             tx.set(key, None)

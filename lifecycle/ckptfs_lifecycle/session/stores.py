@@ -14,6 +14,7 @@ from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.model import ROOT
 from ckptfs.progress import Notify
+from ckptfs.store import plain
 from ckptfs.store.store import MOUNTED_CONFIG, Store, is_store
 from ckptfs.text.units import format_size
 
@@ -71,6 +72,23 @@ def store_mounted_on(url: str) -> str | None:
     return None
 
 
+def store_serving(directory: Path) -> Path | None:
+    """Return the store of a mount point, or of the directory of a `run --no-fuse`."""
+    if found := mounttable.ckptfs_at(directory):
+        return Path(found.source)
+    given = os.environ.get("CKPTFS_STORE")
+    known = [*([absolute(given)] if given else []), default_store(directory)]
+    return next((store for store in known if plain.directory_of(store) == directory), None)
+
+
+def _plain_at(place: Path, given: Path | None) -> tuple[Path, Path] | None:
+    """Return the store that has served `place` without FUSE, and the directory that it served."""
+    for store in [given] if given else map(default_store, (place, *place.parents)):
+        if (directory := plain.directory_of(store)) and place.is_relative_to(directory):
+            return store, directory
+    return None
+
+
 def other_store_at(path: str, store: str) -> Path | None:
     """Return the store of the mount that contains `path`, unless it is `store` or is not visible here."""
     if (mount := _mount_of(absolute(path))) and os.path.exists(mount.source):
@@ -88,6 +106,8 @@ def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Pa
         return Path(mount.source), os.fsencode(
             "/".join(place.relative_to(mount.directory).parts) if path else ""
         )
+    if (os.path.isabs(path or "") or store or not has_remote) and (served := _plain_at(place, store)):
+        return served[0], os.fsencode("/".join(place.relative_to(served[1]).parts) if path else "")
     if store is None and not has_remote:
         live = _mounted_stores()
         store = live[0] if len(live) == 1 else default_store()

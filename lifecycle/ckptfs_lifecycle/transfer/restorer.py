@@ -43,9 +43,9 @@ def restore(
         total = sum(version.size for version in versions.values())
         try:
             _build(store, path, entries, versions, draft, tell, counting(progress, total))
-            _set_attributes({name: entry for name, entry in entries.items() if name.count(b"/")}, draft)
+            set_attributes({name: entry for name, entry in entries.items() if name.count(b"/")}, draft)
             _rename(draft, destination, in_place=in_place)
-            _set_attributes(
+            set_attributes(
                 {name: entry for name, entry in entries.items() if not name.count(b"/")}, destination
             )
         finally:
@@ -88,7 +88,7 @@ def _build(
             elif entry.version:
                 fd = os.open(target, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW, 0o600)
                 try:
-                    _fill(store, fetcher, versions[entry.version], join(top, name), fd, step)
+                    fill(store, fetcher, versions[entry.version], join(top, name), fd, step)
                 finally:
                     os.close(fd)
             else:
@@ -101,7 +101,7 @@ def _build(
         fetcher.raise_if_damaged()
 
 
-def _fill(
+def fill(
     store: Store, fetcher: Fetcher, version: Version, path: bytes, fd: int, step: Callable[[int], None]
 ) -> None:
     """Write one file, from the hot file if that is intact, and otherwise from the remote."""
@@ -140,7 +140,7 @@ def _rename(draft: Path, destination: Path, *, in_place: bool) -> None:
         draft.rmdir()
 
 
-def _set_attributes(entries: dict[bytes, Entry], top: Path) -> None:
+def set_attributes(entries: dict[bytes, Entry], top: Path) -> None:
     """Set modes and times, on a directory's contents first, because it may become read-only."""
     for name, entry in reversed(entries.items()):
         target = top / os.fsdecode(name)

@@ -1,0 +1,88 @@
+"""How long a save takes under `ckptfs run --no-fuse`, beside the same save with no ckptfs.
+
+    python benchmarks/without_fuse.py [--size MB] [--rounds N] [--scratch DIR]
+
+The two directories are on one disk, and take turns at going first. Each save is durable before the next is
+timed, as when training comes between saves. A ratio is the median of the rounds' own ratios. It exits 1 if
+one is above 1.05.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import rig
+import torch
+from safetensors.torch import save_file
+
+BOUND = 1.05
+CKPTFS = str(Path(sys.executable).with_name("ckptfs"))
+
+
+def ways(size: int) -> dict[str, Callable[[Path], object]]:
+    state = {f"layer{n}": torch.randn(size // 256) for n in range(64)}
+    piece = os.urandom(16 << 10)
+
+    def small_writes(top: Path) -> None:
+        with (top / "model.bin").open("wb", buffering=0) as file:
+            for _ in range(size // len(piece)):
+                file.write(piece)
+
+    def shards(top: Path) -> None:
+        for name, tensor in state.items():
+            torch.save(tensor, top / f"model-{name}.pt")
+
+    return {
+        "`torch.save`": lambda top: torch.save(state, top / "model.pt"),
+        "safetensors": lambda top: save_file(state, top / "model.safetensors"),
+        "64 files": shards,
+        "16 KiB writes": small_writes,
+    }
+
+
+def timed(save: Callable[[Path], object], directory: Path, size: int) -> float:
+    os.sync()
+    rig.touch_memory(directory.parent.parent, size)
+    started = time.perf_counter()
+    directory.mkdir()
+    save(directory)
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = rig.parser(__doc__)
+    parser.add_argument("--size", type=int, default=200, metavar="MB", help="of a save (default 200)")
+    parser.add_argument("--rounds", type=int, default=7, metavar="N", help="default 7")
+    options, rows = parser.parse_args(), []
+    size = options.size * 10**6
+    with rig.scratch(options.scratch) as top:
+        (top / "bare").mkdir()
+        store = ["--store", str(top / "store")]
+        command = [CKPTFS, "run", str(top / "watched"), "--no-fuse", *store, "--remote", str(top / "remote")]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([*command, "--", "sh", "-c", "echo; cat"], **pipes) as run:
+            assert run.stdout and run.stdout.readline()
+            for number, (name, save) in enumerate(ways(size).items()):
+                times: dict[str, list[float]] = {"bare": [], "watched": []}
+                for turn in range(options.rounds):
+                    step = f"step_{number * options.rounds + turn}"
+                    for place in list(times)[:: -1 if turn % 2 else 1]:
+                        times[place].append(timed(save, top / place / step, size))
+                        if place == "watched":
+                            rig.run([CKPTFS, "sync", *store], {})
+                    shutil.rmtree(top / "bare" / step)
+                ratio = median(ours / bare for bare, ours in zip(*times.values(), strict=True))
+                rows.append(
+                    (name, *(f"{1000 * median(each):.0f} ms" for each in times.values()), f"{ratio:.2f}")
+                )
+    rig.print_table(f"Saving {options.size} MB", ["Save", "No ckptfs", "`--no-fuse`", "Ratio"], rows)
+    sys.exit(any(float(row[-1]) > BOUND for row in rows))
+
+
+if __name__ == "__main__":
+    main()

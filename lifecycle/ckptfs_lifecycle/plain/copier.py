@@ -1,0 +1,99 @@
+"""Take the store's own copy of each file that a plan lets in."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptfs.linux.sparse import copy_bytes
+from ckptfs.mount.vfs.rules import NotReady
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.hot_tier.tier import HotTier
+from ckptfs_lifecycle.plain.directory import Directory, Stamp
+from ckptfs_lifecycle.plain.planner import Item
+from ckptfs_lifecycle.plain.record import Record
+
+
+class Content(NamedTuple):
+    """Where the catalog is to get a file's bytes."""
+
+    hot: int | None = None
+    same_as: bytes | None = None
+    """The path under which the catalog already has them, as `inode`."""
+    inode: int | None = None
+
+
+class Copier:
+    def __init__(
+        self, store: Store, directory: Directory, record: Record, is_untouched: Callable[[Item], bool]
+    ) -> None:
+        """`is_untouched` says whether no event has concerned an item since it was planned."""
+        self._store, self._directory, self._record = store, directory, record
+        self._is_untouched = is_untouched
+        self._tier = HotTier(store)
+        self.copied = 0
+        """The bytes so far."""
+
+    def content(self, item: Item) -> Content | None:
+        """Return None if the file has changed since it was planned, or does while it is read."""
+        assert item.stamp is not None
+        try:
+            with self._directory.opened(item.path) as fd:
+                if not self._is_as_planned(item, fd):
+                    return None
+                if same := self._known_content(item, item.stamp):
+                    return same if self._is_as_planned(item, fd) else None
+                return self._copy(item, fd, item.stamp.size)
+        except OSError:
+            if self._directory.stamp(item.path) == item.stamp:
+                raise
+            return None
+
+    def _is_as_planned(self, item: Item, fd: int) -> bool:
+
+        assert item.stamp is not None
+        now, was = Stamp.of(os.fstat(fd)), item.stamp
+        if item.may_grow:
+            return now.inode == was.inode and now.size >= was.size
+        if now == was and self._is_untouched(item):
+            return item.is_open or not self._directory.has_writer(item.path)
+        return False
+
+    def _known_content(self, item: Item, stamp: Stamp) -> Content | None:
+        """Find the file in the catalog, if it was only renamed, linked or touched."""
+        record, tree = self._record, self._store.catalog.tree
+        for path in sorted(record.names_of(stamp), key=lambda path: path != item.path):
+            known, inode = record.known[path], tree.resolve(path)
+            if not (inode and known.is_in(inode) and known.stamp.size == stamp.size):
+                continue
+            if known.stamp.mtime != stamp.mtime and (item.change.is_written or item.change.scanned):
+                continue
+            is_sure = known.stamp == stamp and not (item.change.is_written and path == item.path)
+            if is_sure or self._directory.holds(item.path, self._store, known.version):
+                return Content(None, path, inode.id)
+        return None
+
+    def _copy(self, item: Item, fd: int, size: int) -> Content | None:
+        try:
+            self._tier.admit()
+        except NotReady as waiting:
+            waiting.work()
+            self._tier.admit()
+        self._tier.make_room(size)
+        content, is_whole = Content(self._store.hot_files.new()), False
+        assert content.hot is not None
+        try:
+            with self._store.hot_files.path(content.hot).open("r+b") as target:
+                copy_bytes(fd, target.fileno(), size)
+            self.copied += size
+            is_whole = self._is_as_planned(item, fd)
+        finally:
+            if not is_whole:
+                self.drop(content)
+        return content if is_whole else None
+
+    def drop(self, content: Content) -> None:
+        if content.hot:
+            with suppress(OSError):  # First, since the catalog may need the room.
+                os.truncate(self._store.hot_files.path(content.hot), 0)
+            self._store.catalog.versions.drop_hot_if_unused(content.hot)

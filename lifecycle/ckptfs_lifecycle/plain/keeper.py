@@ -1,0 +1,227 @@
+"""Keeps one directory and the catalog alike for as long as jobs use it, and records how those jobs end.
+
+Nothing tells which process wrote a file. So all the commands that run at one time are one job, which ends
+with the last of them, and ends well only if all of them do.
+"""
+
+import logging
+import os
+import time
+from pathlib import Path
+
+from ckptfs.catalog.jobs import new_id
+from ckptfs.catalog.state import ERROR, UNCOPIED
+from ckptfs.errors import CkptfsError
+from ckptfs.model import within
+from ckptfs.progress import Notify, Progress
+from ckptfs.repository.evidence import Ending, Mark, Origin
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.plain.directory import Directory
+from ckptfs_lifecycle.plain.intake import Intake
+from ckptfs_lifecycle.plain.outlay import Outlay
+from ckptfs_lifecycle.plain.planner import Hold, Item, Plan, Urgency
+from ckptfs_lifecycle.plain.record import Record
+from ckptfs_lifecycle.plain.start import sort_out
+
+log = logging.getLogger(__name__)
+_STEP_SECONDS = 0.03
+_SCAN_SECONDS = 10.0
+_DEAF_SCAN_SECONDS = 0.5
+_DUTY = 20
+"""Scanning takes at most one part in this many of the time."""
+_PATIENCE_SECONDS = 70.0
+"""How long a sync waits for changes that were to settle in a moment, and do not."""
+_MAX_LISTED = 100
+
+
+class Keeper:
+    """All its methods but `listen` are for one thread."""
+
+    def __init__(self, store: Store, path: Path) -> None:
+        self._store, self._catalog = store, store.catalog
+        self._directory = Directory(path)
+        self._job: Origin | None = None
+        self._uncopied: list[str] | None = None
+        self._is_behind = False
+        """Some of a checkpoint is not copied."""
+        self._open()
+
+    def _open(self) -> None:
+        path = self._directory.path
+        self._root = os.open(path, os.O_PATH | os.O_DIRECTORY)  # So no other directory gets its inode.
+        self._record = Record(self._catalog, path)
+        self._intake = Intake(self._store, self._directory, self._record, self._is_there)
+        self._outlay = Outlay(self._store, self._directory, self._record, self._intake)
+        self._scan_due = 0.0
+
+    def close(self) -> None:
+        with self._intake.journal.lock:
+            self._intake.watch.close()
+        os.close(self._root)
+
+    def listen(self) -> float:
+        return self._intake.watch.listen()
+
+    def catch_up(self) -> None:
+        self._intake.watch.catch_up()
+
+    def _is_there(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._root), os.stat(self._directory.path))
+        except OSError:
+            return False
+
+    def _find_directory(self) -> bool:
+        """If the directory has vanished nothing is deleted, and one that takes its place starts empty."""
+        if self._is_there():
+            return True
+        if self._record.known:
+            log.warning("%s has vanished. The volume keeps what it had.", self._directory.path)
+            self._record.clear()
+        if self._directory.path.is_dir():
+            self.close()
+            self._open()
+        return self._is_there()
+
+    def start(self, tell: Notify) -> None:
+        """Take in what the directory has that is newer than the volume, and set aside what is in doubt."""
+        earlier, found = self._record.earlier, sort_out(self._store, self._directory, self._record)
+        cause = "the volume has something else, and this store cannot tell that they are newer and whole"
+        self._outlay.set_aside(found.in_doubt, tell, cause)
+        crashed = earlier is not None and not earlier.was_closed
+        self._outlay.found = set() if crashed else found.newer
+        self._scan()
+        self._record.note_session()
+        if found.newer:
+            self._begin(0 if crashed else Mark.COPIED.value)
+        try:
+            self._settle(Urgency(True, time.monotonic(), ended_well=True, was_killed=crashed))
+        finally:
+            self._record_end(Ending.LOST if crashed else Ending.IMPORTED)
+
+    def resume(self) -> None:
+        """Go on beside a living job, after the last keeper died. Nothing may be moved."""
+        self._scan(unseen_for=_SCAN_SECONDS)
+
+    def _begin(self, marks: int = 0) -> Origin:
+        if self._job is None:
+            job = Origin(new_id(), 1, marks)
+            self._catalog.jobs.record(job.job, Ending.RUNNING, is_new=True)
+            self._job = job
+        return self._job
+
+    def _record_end(self, ending: Ending) -> None:
+        if self._job:
+            self._catalog.jobs.record(self._job.job, ending)
+        self._job = None
+        journal = self._intake.journal
+        with journal.lock:  # The next job begins with a new save.
+            for path in journal.writes.keys() - journal.changes.keys():
+                del journal.writes[path]
+
+    def _scan(self, unseen_for: float = 0) -> None:
+        started = time.monotonic()
+        self._intake.watch.scan(unseen_for)
+        pause = _DEAF_SCAN_SECONDS if self._intake.watch.is_deaf else _SCAN_SECONDS
+        self._scan_due = time.monotonic() + max(pause, _DUTY * (time.monotonic() - started))
+
+    def step(self) -> float:
+        """Take in what is due, and return how long to pause."""
+        self.catch_up()
+        if not self._find_directory():
+            return _DEAF_SCAN_SECONDS
+        if time.monotonic() > self._scan_due:
+            self._scan()
+        started = time.monotonic()
+        plan = self._take(Urgency())
+        return _STEP_SECONDS if plan.items else max(_STEP_SECONDS, 5 * (time.monotonic() - started))
+
+    def _take(self, urgency: Urgency) -> Plan:
+        self._is_behind = True
+        plan = self._intake.step(urgency, self._begin)
+        left = [*plan.items, *(item for item, hold in plan.held if hold is not Hold.ALONE)]
+        self._is_behind = any(item.group and item.stamp and not item.is_side for item in left)
+        waiting = (item for item, hold in plan.held if item.is_open or hold in (Hold.OPEN, Hold.LONG))
+        paths = sorted(os.fsdecode(item.path) for item in waiting if item.stamp and item.stamp.is_file)
+        if paths[:_MAX_LISTED] != self._uncopied:
+            self._catalog.set(UNCOPIED, paths[:_MAX_LISTED] or None)
+            self._uncopied = paths[:_MAX_LISTED]
+        if (failure := self._failure()) and not self._catalog.get(ERROR):
+            self._catalog.set(ERROR, failure)
+        return plan
+
+    def _failure(self) -> str | None:
+        failed = [message for message, _ in self._intake.failures.values()]
+        return next(iter([*failed, *self._directory.unreadable.values()]), None)
+
+    def _settle(self, urgency: Urgency) -> Plan:
+        """Take in all that has happened so far, and return the last plan, with what had to be left."""
+        if not self._find_directory():
+            return Plan()
+        self._scan()
+        journal, intake = self._intake.journal, self._intake
+        intake.failures.clear()
+        with journal.lock:
+            last = max((change.order for change in journal.changes.values()), default=0)
+        logs, moved_at = set[bytes](), time.monotonic()
+        while True:
+            left = len(journal.changes)
+            plan = self._take(urgency)
+            due = {item.path for item in plan.items if item.order <= last} - logs
+            logs |= {item.path for item in plan.items if item.may_grow and item.stamp}
+            is_soon = any(hold is Hold.SOON and item.order <= last for item, hold in plan.held)
+            moved_at = time.monotonic() if len(journal.changes) < left else moved_at
+            if not (due or is_soon or plan.to_retract):
+                return plan
+            if time.monotonic() - moved_at > _PATIENCE_SECONDS:
+                raise CkptfsError(f"{self._directory.path} keeps changing, so not all of it could be copied.")
+            if len(journal.changes) >= left:
+                time.sleep(_STEP_SECONDS)
+
+    def settle(self) -> None:
+        """Take in every file that has been closed so far, or raise."""
+        self._settle(Urgency(hurry=True))
+        if failure := self._failure():
+            raise CkptfsError(f"{failure} Mend that, and try again.")
+
+    def end(self, tell: Notify, *, well: bool, killed: bool, at: float, tidy: bool = True) -> None:
+        """Take in what a job has left, and record its ending. With `tidy`, nothing in doubt stays behind."""
+        is_whole = False  # Otherwise the catalog may lack the end of its last save.
+        try:
+            plan = self._settle(urgency := Urgency(True, at, ended_well=well, was_killed=killed))
+            if tidy and not well and (held := self._given_up(plan)):
+                self._set_aside(held, tell)
+                self._settle(urgency)
+            is_whole = not self._is_behind
+        finally:
+            self._record_end(Ending.WELL if well and is_whole else Ending.FAILED)
+
+    def abandon(self, tell: Notify, top: bytes) -> None:
+        """Take the user's word that a job is over, and set aside what may be a mix of its saves at `top`."""
+        if held := self._given_up(self._settle(Urgency(hurry=True)), top):
+            last = max(item.change.at for item in held)
+            time.sleep(max(0, last + self._store.settings.settle_time - time.monotonic()))
+            held = self._given_up(self._settle(Urgency(hurry=True)), top)
+            if all(item.change.at <= last for item in held):
+                self._set_aside(held, tell)
+
+    def _given_up(self, plan: Plan, top: bytes = b"") -> list[Item]:
+        """Return what waits for a save to be finished, unless something else may be the cause."""
+        held = [item for item, hold in plan.held if hold is Hold.LONG and within(item.path, top)]
+        return [] if self._intake.failures or any(item.is_open for item in held) else held
+
+    def _set_aside(self, items: list[Item], tell: Notify) -> None:
+        cause = "the job destroyed a save before it was copied, so they may not be of one save"
+        self._outlay.set_aside({item.path for item in items}, tell, cause)
+
+    def follow(self, tell: Notify, progress: Progress | None, *, fetch: bool) -> bool:
+        if not self._find_directory():
+            return False
+        self._settle(Urgency(hurry=fetch))
+        return self._outlay.follow(tell, progress, fetch=fetch)
+
+    def finish(self) -> None:
+        """Record that the directory is left, and whether anything of a save is not copied."""
+        if self._is_there():
+            self._record.note_session(closed=not self._is_behind)
+        self._catalog.set(UNCOPIED, None)

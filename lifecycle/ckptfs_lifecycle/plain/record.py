@@ -1,0 +1,116 @@
+"""What the directory and the catalog had at each path when they were last alike.
+
+By this a difference is known to be the job's change or the volume's, and a file that was deleted is told from
+one that was never fetched. It is kept in the catalog, and changes in the same transactions as the tree.
+"""
+
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptfs.catalog.catalog import Catalog
+from ckptfs.catalog.event_log import EventLog
+from ckptfs.catalog.state import PLAIN
+from ckptfs.linux.processes import boot_id
+from ckptfs.model import Inode
+from ckptfs_accel import digest
+from ckptfs_lifecycle.plain.directory import Stamp
+from ckptfs_lifecycle.plain.path_map import PathMap
+
+
+class Known(NamedTuple):
+    stamp: Stamp
+    version: int | None = None
+    target: str | None = None
+
+    @classmethod
+    def of(cls, stamp: Stamp, inode: Inode) -> "Known":
+        return cls(stamp, inode.version, os.fsdecode(inode.target) if inode.target else None)
+
+    def is_in(self, inode: Inode | None) -> bool:
+        """Whether the catalog still has this content."""
+        if inode is None or stat.S_IFMT(inode.mode) != stat.S_IFMT(self.stamp.mode):
+            return False
+        return self == Known.of(self.stamp, inode) and (not inode.is_file or inode.size == self.stamp.size)
+
+
+class Session(NamedTuple):
+    """The `run` that last kept the record."""
+
+    directory: str
+    inode: int
+    boot: str
+    last_id: int
+    """Versions past this id were made by something else."""
+    was_closed: bool
+    """It ended with nothing left to copy."""
+
+
+class Record:
+    def __init__(self, catalog: Catalog, directory: Path) -> None:
+        self._catalog, self._directory, self._inode = catalog, directory, directory.stat().st_ino
+        self._rows = EventLog(catalog, "plain", 1 << 62)
+        self._load()
+        row = catalog.get(PLAIN)
+        self.earlier = Session(*row) if row else None
+        """None if the store knows nothing of this directory."""
+        if self.earlier and self.earlier[:2] != (str(directory), self._inode):
+            self.earlier = None
+            self.clear()
+
+    def _load(self) -> None:
+        self.known = PathMap[Known]()
+        self._by_inode = defaultdict[int, set[bytes]](set)
+        for path, stamp, *rest in self._rows.last():
+            self.known[os.fsencode(path)] = known = Known(Stamp(*stamp), *rest)
+            self._by_inode[known.stamp.inode].add(os.fsencode(path))
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Make one transaction of the changes to the record and to the tree."""
+        try:
+            with self._catalog.write():
+                yield
+        except BaseException:
+            self._load()
+            raise
+
+    def put(self, path: bytes, known: Known) -> None:
+        self._unindex(path)
+        self._rows.put(_number(path), [os.fsdecode(path), *known])
+        self.known[path] = known
+        self._by_inode[known.stamp.inode].add(path)
+
+    def forget(self, path: bytes) -> None:
+        """From now on the path counts as never fetched."""
+        if path in self.known:
+            self._unindex(path)
+            self._rows.remove(_number(path))
+            del self.known[path]
+
+    def _unindex(self, path: bytes) -> None:
+        if old := self.known.get(path):
+            (paths := self._by_inode[old.stamp.inode]).discard(path)
+            if not paths:
+                del self._by_inode[old.stamp.inode]
+
+    def clear(self) -> None:
+        with self.changing():
+            for path in list(self.known):
+                self.forget(path)
+
+    def names_of(self, stamp: Stamp) -> list[bytes]:
+        """Return the paths that had this inode. A file system may since have given its number to another."""
+        return sorted(self._by_inode.get(stamp.inode, ()))
+
+    def note_session(self, *, closed: bool = False) -> None:
+        with self._catalog.write() as tx:
+            tx.set(PLAIN, Session(str(self._directory), self._inode, boot_id(), tx.last_id(), closed))
+
+
+def _number(path: bytes) -> int:
+    return int.from_bytes(digest(path)[:8])

@@ -1,0 +1,126 @@
+"""The steps of `ckptfs run` that differ without FUSE."""
+
+import select
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ckptfs.catalog.locks import Lock, is_held
+from ckptfs.catalog.state import DRAIN_TIMEOUT
+from ckptfs.config.settings import Settings
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.linux import mounttable
+from ckptfs.progress import Notify, Progress
+from ckptfs.store import plain
+from ckptfs.store.membership import Membership
+from ckptfs.store.plain import Request
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.heal.healer import heal
+from ckptfs_lifecycle.service import control
+
+_RETRY_SECONDS = 5.0
+
+
+def check(store: Path, directory: Path, settings: Settings) -> None:
+    """Refuse what needs a mount, and a directory that is unfit."""
+    if settings.catalog or Membership.read(store):
+        raise UsageError("Nodes can share a directory only through FUSE. Leave out --catalog or --no-fuse.")
+    if settings.read_only:
+        raise UsageError(
+            "A plain directory cannot be read-only. Use `ckptfs restore`, or leave out --no-fuse."
+        )
+    if settings.durability == "remote":
+        raise UsageError(
+            "Without FUSE nothing can make a save wait for its upload. "
+            "Pass --durability local, and call `ckptfs sync` after each save."
+        )
+    control.check_apart(directory, store)
+    if (mount := mounttable.containing(directory)) and mount.type == mounttable.FS_TYPE:
+        raise UsageError(f"{directory} is in a ckptfs mount. Unmount it, or leave out --no-fuse.")
+    if directory.exists() and not directory.is_dir():
+        raise UsageError(f"{directory} is not a directory. Choose another.")
+
+
+def is_served(store: Path, directory: Path) -> bool:
+    return is_held(store, Lock.MOUNT) and plain.directory_of(store) == directory
+
+
+def lay_out(store: Store, tell: Notify, progress: Progress | None) -> None:
+    """Sort out what the directory has, and give it what a resume needs."""
+    plain.ask(store, Request.START, tell)
+    heal(store, tell, starting=True, fetching=progress)
+
+
+@contextmanager
+def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Callable[[bool, int], None]]:
+    """Yield a function that says whether the command succeeded, and its exit code.
+
+    A job notices when a mount dies, but not when the watcher does. So until then this starts another.
+    """
+    is_over, connections = threading.Event(), ExitStack()
+    watcher: plain.Connection
+
+    def connect() -> plain.Connection:
+        connections.close()
+        watcher = connections.enter_context(plain.connected(store))
+        watcher.ask(Request.RESUME)
+        watcher.ask(Request.RUN)
+        return watcher
+
+    def revive() -> bool:
+        nonlocal watcher
+        store.flags.pop("takeover", None)  # Whoever has taken over since is to stay the writer.
+        store.settings = replace(store.settings, takeover=False)
+        try:
+            with suppress(control.InUse):  # Another `run` was quicker.
+                control.mount(store, directory, tell, owned=True)
+            watcher = connect()
+        except (OSError, CkptfsError) as error:
+            tell(f"Saves in {directory} are not being copied. {error}")
+            return False
+        return True
+
+    def has_died(seconds: float) -> bool:
+        if watcher.socket.fileno() < 0:
+            return True
+        poller = select.poll()
+        poller.register(watcher.socket, select.POLLIN)
+        return bool(poller.poll(1000 * seconds))
+
+    def keep_alive() -> None:
+        """It looks once more after the job's end. This thread holds no lock, so it may take the store's."""
+        is_last = False
+        while not is_last:
+            is_last = is_over.is_set()
+            if has_died(0 if is_last else 0.05):
+                tell(f"The process that watches {directory} has died. Starting another.")
+                if not revive():
+                    is_over.wait(_RETRY_SECONDS)
+
+    def report(succeeded: bool, code: int) -> None:
+        is_over.set()
+        keeper.join()
+        try:
+            watcher.ask(
+                Request.SUCCEEDED if succeeded else Request.FAILED if code else Request.SIGNALLED, tell
+            )
+        except CkptfsError as error:  # The sync that follows fails too.
+            tell(str(error))
+
+    with connections:
+        watcher = connect()
+        (keeper := threading.Thread(target=keep_alive, daemon=True)).start()
+        try:
+            yield report
+        finally:
+            is_over.set()
+            keeper.join()
+
+
+def stop(store: Store, directory: Path, drain_timeout: float | None) -> None:
+    store.catalog.set(DRAIN_TIMEOUT, drain_timeout)
+    with suppress(plain.Gone):
+        plain.ask(store, Request.STOP)
+    control.await_end(store, drain_timeout, f"The process that watches {directory} has not ended.")

@@ -1,0 +1,148 @@
+"""`ckptfs run --no-fuse` itself."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import pytest
+from support.mounts import CKPTFS, ckptfs, eventually, tree_of
+from support.plain import PAIR, PlainNode, pair, save, steps, tags
+from support.volumes import restored
+
+from ckptfs.errors import UsageError
+from ckptfs.mount.relay import device
+from ckptfs_api import open_volume
+
+
+@pytest.fixture
+def node(tmp_path):
+    made = PlainNode(tmp_path / "dir", tmp_path / "store", tmp_path / "remote")
+    yield made
+    made.clear()
+    assert "Traceback" not in made.log, made.log
+
+
+@contextmanager
+def running(node, *flags, job="echo; cat"):
+    """The test saves in the place of the job, which ends with its input."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        [*node.command(*flags), "sh", "-c", job], env=os.environ | node.env, **pipes
+    ) as run:
+        try:
+            assert run.stdout.readline(), run.stderr.read()
+            yield run
+        finally:
+            run.kill()
+
+
+def answer(url):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=30) as response:
+        return response.read()
+
+
+def test_a_job_has_its_saves_uploaded_pruned_and_measured_and_pyfuse3_is_never_imported(
+    node, tmp_path, monkeypatch
+):
+    (tmp_path / "pyfuse3.py").write_text("raise ImportError('there is no libfuse here')")
+    node.env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = ["--keep-last", "2", "--maintenance-interval", "0.5s", "--metrics-address", address]
+    with running(node, *flags, job="trap 'exit 0' TERM; echo; while :; do sleep 0.1; done") as run:
+        steps(10, 20, 30)(node.dir)
+        eventually(lambda: sorted(os.listdir(node / "run")) == ["step_20", "step_30"])
+        monkeypatch.setenv("CKPTFS_STORE", str(node.store))
+        assert open_volume(node.dir).latest(node / "run").path == "run/step_30"
+        assert eventually(lambda: answer(f"http://{address}/readyz")) == b"ok\n"
+        steps(40)(node.dir)
+        run.send_signal(signal.SIGTERM)
+        assert run.wait(100) == 0
+    assert tags(restored(node.remote)).items() >= pair("run/step_40", 40).items()
+    assert not node.pids()
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--read-only"], "cannot be read-only"),
+        (["--durability", "remote"], "call `ckptfs sync` after each save"),
+        pytest.param(
+            ["--catalog", "postgresql://127.0.0.1:1/none"], "only through FUSE", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_what_needs_a_mount_is_refused(node, flags, complaint):
+    assert complaint in node.run("true", flags=flags, code=2).stderr
+    assert not node.store.exists() and not node.dir.exists()
+
+
+def test_the_error_for_a_missing_device_suggests_the_flag(monkeypatch, tmp_path):
+    monkeypatch.setattr(device, "_DEVICE", str(tmp_path / "fuse"))
+    with pytest.raises(UsageError, match="--no-fuse"):
+        device.check_fuse()
+
+
+@pytest.mark.slow
+def test_a_watcher_that_is_killed_is_replaced(node):
+    with running(node) as run:
+        first = node.pids()["watcher"]
+        os.kill(first, signal.SIGKILL)
+        steps(1)(node.dir)
+        eventually(lambda: node.pids().get("watcher") not in (None, first) and "mover" in node.pids())
+        eventually(lambda: tags(restored(node.remote)) == pair("run/step_1", 1))
+        os.kill(node.pids()["watcher"], signal.SIGKILL)
+        steps(2)(node.dir)
+        assert b"has died" in run.communicate(timeout=100)[1] and run.returncode == 0
+    assert tags(restored(node.remote)) == pair("run/step_1", 1) | pair("run/step_2", 2)
+
+
+@pytest.mark.slow
+def test_when_run_is_killed_the_watcher_uploads_the_rest_and_ends(node):
+    with running(node) as run:
+        steps(1)(node.dir)
+        run.kill()
+    eventually(lambda: not node.pids(), 100)
+    assert tags(restored(node.remote)) == pair("run/step_1", 1)
+
+
+@pytest.mark.slow
+def test_jobs_share_a_directory_and_commands_change_it(node):
+    with running(node, "--settle-time", "0.2s") as first:
+        steps(1, 2)(node.dir)
+        latest = node.run(CKPTFS, "latest", node / "run").stdout
+        assert latest == f"{node.dir}/run/step_2\n"
+        save(node / "run/step_3", 3, PAIR[0])
+        assert "Set aside run/step_3" in node("heal", node.dir).stdout
+        assert tags(node.dir) == pair("run/step_1", 1) | pair("run/step_2", 2)
+        node("undelete", node / "run/step_3")
+        assert tags(node / "run/step_3") == {PAIR[0]: "3"}
+        assert json.loads(node("status", "--json").stdout)["mount"] == str(node.dir)
+        first.communicate(timeout=100)
+        assert first.returncode == 0
+
+
+@pytest.mark.slow
+def test_an_encrypted_volume_is_used_with_and_without_fuse_in_turn(node, tmp_path):
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        pytest.skip("needs /dev/fuse")
+    node.env = {"CKPTFS_KEY": ckptfs("key", "generate").stdout.strip()}
+    mounted = PlainNode(tmp_path / "mnt", node.store, node.remote, node.env)
+    with running(node) as run:
+        steps(1)(node.dir)
+        run.communicate(timeout=100)
+    try:
+        mounted.mount()
+        assert tree_of(mounted.dir) == tree_of(node.dir)
+        steps(2)(mounted.dir)
+        saved = tree_of(mounted.dir)
+        mounted.umount()
+    finally:
+        mounted.clear()
+    node.run(sys.executable, "-c", f"import os; os.system('{CKPTFS} sync') and exit(1)")
+    assert tree_of(node.dir) == saved and not node.set_aside()

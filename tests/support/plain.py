@@ -1,0 +1,152 @@
+"""A plain directory that is kept in this process, on a clock that tests move, and `run --no-fuse` itself."""
+
+import re
+import shutil
+import signal
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+from ckptfs_lifecycle.heal.healer import heal
+from ckptfs_lifecycle.plain import intake, journal, keeper, planner, watch
+from ckptfs_lifecycle.plain.keeper import Keeper
+from support.judging.stand_ins import contents
+from support.mounts import CKPTFS, Node, ckptfs
+from support.volumes import Volume
+
+
+class Clock:
+    """Sleeping takes no time."""
+
+    def __init__(self):
+        self._ahead = 1.0
+
+    def sleep(self, seconds):
+        self._ahead += seconds
+
+    def monotonic(self):
+        return time.monotonic() + self._ahead
+
+    def time(self):
+        return time.time() + self._ahead
+
+
+@contextmanager
+def fast_clock():
+    clock = Clock()
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
+        for module in (intake, journal, keeper, planner, watch):
+            stack.enter_context(mock.patch.object(module, "time", clock))
+        yield clock
+
+
+class Session:
+    """What the watcher does during one `run`. It sees and copies only when it is told to."""
+
+    def __init__(self, machine, writing):
+        self.dir, self.writing, self.store = machine.dir, writing, writing.store
+        self._clock, self._tell = machine.clock, machine.said.append
+        self.keeper = Keeper(self.store, self.dir)
+
+    def start(self):
+        self.keeper.start(self._tell)
+        heal(self.store, self._tell, starting=True)
+        while self.keeper.follow(self._tell, None, fetch=True):
+            heal(self.store, self._tell, starting=True)
+
+    def hear(self):
+        self.keeper.catch_up()
+
+    def work(self, seconds=1.0):
+        """Let the job be idle for this long."""
+        for pause in (0, *[seconds / 2] * 2, 0):
+            self._clock.sleep(pause)
+            self.keeper.step()
+
+    def publish(self):
+        self.writing.sync()
+
+    def end(self, *, well):
+        self.keeper.end(self._tell, well=well, killed=not well, at=self._clock.monotonic())
+        self.keeper.finish()
+        self.publish()
+
+
+class Machine:
+    """A store and a plain directory."""
+
+    def __init__(self, top, remote, clock, **flags):
+        self.top, self.dir, self.remote, self.clock = Path(top), Path(top, "dir"), remote, clock
+        self.volume = Volume(self.top / "store", remote, **flags)
+        self.said = self.volume.said
+
+    @contextmanager
+    def session(self, **flags):
+        """Without a call of `end`, it is as if ckptfs had been killed."""
+        self.dir.mkdir(parents=True, exist_ok=True)
+        with self.volume.writing(**flags) as writing:
+            session = Session(self, writing)
+            try:
+                session.start()
+                yield session
+            finally:
+                session.keeper.close()
+
+    def run(self, job=lambda directory: None, *, well=True, **flags):
+        with self.session(**flags) as session:
+            job(self.dir)
+            session.end(well=well)
+        return self.dir
+
+    def twin(self, name, **flags):
+        """Return a new machine with a copy of the remote as it is now."""
+        shutil.copytree(self.remote, copy := self.top / name / "remote")
+        return Machine(self.top / name, copy, self.clock, takeover=True, **flags)
+
+    def set_aside(self):
+        return Node(self.dir, self.volume.path, self.remote).set_aside()
+
+
+class PlainNode(Node):
+    """One machine's store and plain directory, driven through the `ckptfs` command."""
+
+    def command(self, *flags):
+        """Return the start of a command line, to which the job's is added."""
+        words = ["run", self.dir, "--no-fuse", "--store", self.store, "--remote", self.remote, *flags, "--"]
+        return [CKPTFS, *map(str, words)]
+
+    def run(self, *job, flags=(), **options):
+        return ckptfs(*self.command(*flags)[1:], *job, env=self.env, **options)
+
+    def destroy(self):
+        super().destroy()
+        shutil.rmtree(self.dir)
+
+
+PAIR = ("model.pt", "optimizer.pt")
+
+
+def save(directory, tag, *names):
+    for name in names or PAIR:
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_bytes(contents(name, f"t:{tag}", 2000))
+
+
+def steps(*numbers, run="run"):
+    """Return a job that saves these steps."""
+    return lambda top: [save(top / run / f"step_{number}", number) for number in numbers]
+
+
+def tags(files):
+    """Return what each file was saved with. `files` is a directory, or the bytes by name."""
+    if isinstance(files, Path):
+        files = {str(p.relative_to(files)): p.read_bytes() for p in files.rglob("*") if p.is_file()}
+    return {
+        name: found[1].decode() for name, data in files.items() if (found := re.search(rb"<t:(\w+)>", data))
+    }
+
+
+def pair(directory, tag):
+    return {f"{directory}/{name}": str(tag) for name in PAIR}
