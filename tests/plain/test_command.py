@@ -131,7 +131,8 @@ def test_jobs_share_a_directory_and_commands_change_it(node):
 def test_an_encrypted_volume_is_used_with_and_without_fuse_in_turn(node, tmp_path):
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("needs /dev/fuse")
-    node.env = {"CKPTFS_KEY": ckptfs("key", "generate").stdout.strip()}
+    ckptfs("key", "generate", tmp_path / "key")
+    node.env = {"CKPTFS_KEY": (tmp_path / "key").read_text().strip()}
     mounted = PlainNode(tmp_path / "mnt", node.store, node.remote, node.env)
     with running(node) as run:
         steps(1)(node.dir)

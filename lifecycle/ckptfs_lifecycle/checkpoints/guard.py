@@ -33,10 +33,17 @@ _MAX_LOOKS = 64
 
 
 def freeze_before_losing(
-    store: Store, layouts: Layouts, inode: Inode, path: bytes | None, to: bytes | None = None
+    store: Store,
+    layouts: Layouts,
+    inode: Inode,
+    path: bytes | None,
+    to: bytes | None = None,
+    *,
+    thorough: bool = False,
 ) -> None:
     """`inode` is about to be overwritten, or to lose the name `path`, perhaps for the name `to`.
 
+    With `thorough`, the checkpoint is looked at even if the file is kept, in case its save has grown.
     Raises NotReady while another node has closed a file of that checkpoint and made no version of it.
     """
     catalog = store.catalog
@@ -50,7 +57,7 @@ def freeze_before_losing(
     for each in [path] if path else catalog.tree.paths(inode.id):
         kept_as = catalog.generations.kept_as(inode.version) if inode.version else ()
         name = next((name for name in kept_as if _ends_with(each, name)), None)
-        if name is not None and not _is_first_tensors_lost(store, each, name, inode):
+        if name is not None and not (thorough or _is_first_tensors_lost(store, each, name, inode)):
             continue  # The usual case, which needs no search for the checkpoint.
         found = finder.locate(each, inode)
         if found is None and not to:

@@ -6,6 +6,7 @@ Whatever destroys something first calls the guard, as the calls on a mount do.
 import os
 import stat
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ckptfs.catalog.changes import ATTRIBUTES
@@ -25,6 +26,9 @@ from ckptfs_lifecycle.plain.planner import Item
 from ckptfs_lifecycle.plain.record import Known, Record
 from ckptfs_lifecycle.plain.rounds import Written
 
+_MAX_LOOKS = 16
+"""At all of a checkpoint, for the small files of one directory in one batch."""
+
 
 class Replay:
     """It is good for one transaction, which the caller holds."""
@@ -37,6 +41,7 @@ class Replay:
         self._touched: set[bytes] = set()
         self._unlinked: list[int] = []
         self._made: dict[Stamp, int] = {}
+        self._looks = Counter[bytes]()
         self._cleared: set[bytes] = set()
         self.versions: dict[bytes, tuple[int, Entry | None]] = {}
         """Each new version by its path, with what it replaced."""
@@ -120,7 +125,11 @@ class Replay:
         directory, name = split(path)
         parent = self._tree.resolve(directory)
         assert parent is not None
-        freeze_before_losing(self._store, self._layouts, inode, path, to)
+        # A small file may begin the next save, and no survey comes between the changes of one batch.
+        thorough = replacing and self._looks[directory] < _MAX_LOOKS
+        thorough &= not contents.holds_tensors(os.fsdecode(name), inode.size)
+        self._looks[directory] += thorough
+        freeze_before_losing(self._store, self._layouts, inode, path, to, thorough=thorough)
         leaves = not replacing and not (to and split(to)[0] == directory)
         self._tree.unlink(parent.id, name, inode.id, None, self._origin if leaves else None)
         self._unlinked.append(inode.id)
