@@ -60,6 +60,15 @@ def test_the_next_whole_save_follows_one_that_was_lost(machine, session):
     assert durable(machine, session) == pair("run/last", 3)
 
 
+@pytest.mark.parametrize(("names", "expected"), [(PAIR, pair("new/last", 2)), (PAIR[:1], {})], ids=len)
+def test_a_first_save_that_came_before_its_directory_was_watched(machine, session, names, expected):
+    save(machine.dir / "new/last", 1)
+    session.hear()
+    heard(session, machine.dir / "new/last", 2, *names)
+    session.work(30)
+    assert durable(machine, session) == expected
+
+
 def test_a_first_save_that_is_partly_overwritten_is_set_aside(machine):
     with machine.session() as session:
         (last := machine.dir / "run/last").mkdir(parents=True)

@@ -66,7 +66,7 @@ class PlainSweep(Sweep):
                 machine = Machine(top, remote, clock)
                 if not any((machine.run() / "case").iterdir()):  # A user may have meant that.
                     last_good = f"case/step_{job.steps[0]}"
-                    assert f"{last_good}, can be undeleted" in machine.said[-1], machine.said
+                    assert f"{last_good}, can be undeleted" in "".join(machine.said), (kill, machine.said)
                     node("undelete", last_good)
                     machine.run()
                 if why := self._ask("check", job.name, [(node / "case", outcome.steps)])[0]:

@@ -105,8 +105,8 @@ class Journal:
         change.is_open, change.was_just_closed = None, True
         self.last_made = max(self.last_made, change.order * (not is_side_file(path)))
         if (writes := self.writes.get(path)) and writes[-1].is_live and not writes[-1].is_copied:
+            is_new = writes[-1].is_new
             self.forget_writes([(path, writes[-1])])  # It may only have grown.
-            is_new = False
         self._add_write(path, change.order, unseen_for, is_new=is_new)
         return change
 

@@ -73,7 +73,8 @@ def review(writes: Sequence[Written], *, is_fixed: bool) -> Review:
     """`writes` are those to one checkpoint, in order. Under a step's name they are all one save."""
     rounds = in_rounds(writes) if is_fixed else [list(writes)]
     if is_fixed and (unseen_for := _unseen_for(writes, rounds[0])):
-        if any(write.is_overwritten and not write.is_copied for _, write in writes):
+        has_lost = any(write.is_overwritten and not write.is_copied for _, write in writes)
+        if has_lost and any(write.is_live for each in rounds[-2:-1] for _, write in each):
             return Review([], may_be_mixed=True)
         # A job that fitted a save and more into that time makes no longer pause within a save.
         return Review([], wait=min(_MAX_PAUSE, max(MIN_PAUSE, 2 * unseen_for)))
