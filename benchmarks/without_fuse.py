@@ -13,12 +13,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from itertools import tee
 from pathlib import Path
 from statistics import median
 
 import rig
 import torch
 from safetensors.torch import save_file
+
+from ckptfs_lifecycle.session.stores import open_store
+from ckptfs_lifecycle.session.writer import Writer
 
 BOUND = 1.05
 CKPTFS = str(Path(sys.executable).with_name("ckptfs"))
@@ -54,33 +58,42 @@ def timed(save: Callable[[Path], object], directory: Path, size: int) -> float:
     return time.perf_counter() - started
 
 
+def compare(top: Path, name: str, save: Callable[[Path], object], size: int, rounds: int) -> tuple[str, ...]:
+    times: dict[str, list[float]] = {"bare": [], "watched": []}
+    for turn in range(rounds):
+        step = f"step_{time.time_ns()}"
+        for place in list(times)[:: -1 if turn % 2 else 1]:
+            times[place].append(timed(save, top / place / step, size))
+            with open_store(top / "store", {}) as store:
+                Writer(store, None).sync()
+        shutil.rmtree(top / "bare" / step)
+    ratio = median(ours / bare for bare, ours in zip(*times.values(), strict=True))
+    return name, *(f"{1000 * median(each):.0f} ms" for each in times.values()), f"{ratio:.2f}"
+
+
 def main() -> None:
     parser = rig.parser(__doc__)
     parser.add_argument("--size", type=int, default=200, metavar="MB", help="of a save (default 200)")
     parser.add_argument("--rounds", type=int, default=7, metavar="N", help="default 7")
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
     size = options.size * 10**6
     with rig.scratch(options.scratch) as top:
         (top / "bare").mkdir()
-        store = ["--store", str(top / "store")]
-        command = [CKPTFS, "run", str(top / "watched"), "--no-fuse", *store, "--remote", str(top / "remote")]
+        command = [
+            CKPTFS,
+            "run",
+            top / "watched",
+            "--no-fuse",
+            "--store",
+            top / "store",
+            "--remote",
+            top / "remote",
+        ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([*command, "--", "sh", "-c", "echo; cat"], **pipes) as run:
             assert run.stdout and run.stdout.readline()
-            for number, (name, save) in enumerate(ways(size).items()):
-                times: dict[str, list[float]] = {"bare": [], "watched": []}
-                for turn in range(options.rounds):
-                    step = f"step_{number * options.rounds + turn}"
-                    for place in list(times)[:: -1 if turn % 2 else 1]:
-                        times[place].append(timed(save, top / place / step, size))
-                        if place == "watched":
-                            rig.run([CKPTFS, "sync", *store], {})
-                    shutil.rmtree(top / "bare" / step)
-                ratio = median(ours / bare for bare, ours in zip(*times.values(), strict=True))
-                rows.append(
-                    (name, *(f"{1000 * median(each):.0f} ms" for each in times.values()), f"{ratio:.2f}")
-                )
-    rig.print_table(f"Saving {options.size} MB", ["Save", "No ckptfs", "`--no-fuse`", "Ratio"], rows)
+            shown, rows = tee(compare(top, *way, size, options.rounds) for way in ways(size).items())
+            rig.print_table(f"Saving {options.size} MB", ["Save", "No ckptfs", "`--no-fuse`", "Ratio"], shown)
     sys.exit(any(float(row[-1]) > BOUND for row in rows))
 
 
