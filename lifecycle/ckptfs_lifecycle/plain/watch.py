@@ -110,7 +110,11 @@ class Watch:
 
     def _note(self, path: bytes, mask: int, source: bytes | None) -> None:
         journal, is_dir = self._journal, bool(mask & flags.ISDIR)
-        if mask & flags.MODIFY and not is_dir:
+        scanned = change.scanned if (change := journal.changes.get(path)) else None
+        if change and scanned and change.is_open is False and self._directory.stamp(path) == scanned:
+            if source:  # The scan has seen what this event tells, which must not count as a second write.
+                journal.missing(source).is_unexplained = False
+        elif mask & flags.MODIFY and not is_dir:
             journal.opened(path, is_sure=True)
         elif mask & flags.CLOSE_WRITE:
             journal.closed(path)
@@ -196,6 +200,8 @@ class Watch:
             else:
                 written.append((path, change := journal.found(path, unseen_for, is_new=path not in known)))
                 change.scanned = stamp
+                if self._directory.has_writer(path) is False:  # Then a later event is of another write.
+                    change.is_open, change.scanned = False, self._directory.stamp(path)
         for path, change in written[:-1]:  # Of the small files, only the last can have been open at a kill.
             change.was_just_closed = contents.holds_tensors(fsdecode(split(path)[1]), found[path].size)
         for path in sorted({*known.under(top), *journal.writes.under(top)} - found.keys(), reverse=True):
