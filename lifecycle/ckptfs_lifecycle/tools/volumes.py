@@ -102,8 +102,8 @@ def markers_in(remote: Remote, depth: int) -> Iterator[str]:
 
 def _summary(spec: RemoteSpec, flags: Mapping[str, object]) -> VolumeSummary:
     try:
-        marker = roles.describe(Repository.open(spec, retry_timeout=RETRY_TIMEOUT), lambda _: None)
         with stores.opened(None, {**flags, "remote": [spec]}) as store:
+            marker = roles.describe(primary(store), lambda _: None)
             if not (marker and marker.encrypted):  # The key is for the volumes that need one.
                 store.keyring.source = None
             attach.catch_up(store, attach.open_volume(store, lambda _: None), lambda _: None)
