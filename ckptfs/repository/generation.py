@@ -58,6 +58,8 @@ class CheckpointInfo:
     """An id from when a rollback left it behind. If it is quarantined, that rollback set it aside."""
     brought_by: int = 0
     """The id of the rollback that took it out of quarantine. Undoing that one sets it aside again."""
+    stands_in: bool = False
+    """A rollback put it, a copy or a deleted save, in another's place. Undoing that may delete it."""
 
 
 @dataclass

@@ -277,7 +277,7 @@ class ReplicaRole(Struct, kw_only=True):
     replica_of: str
 
 
-_SINCE_FORMAT_2 = ("archived", "rolled_back", "brought_by")
+_SINCE_FORMAT_2 = ("archived", "rolled_back", "brought_by", "stands_in")
 
 
 class CheckpointInfo(Struct):
@@ -301,6 +301,7 @@ class CheckpointInfo(Struct):
     archived: bool = False
     rolled_back: int = 0
     brought_by: int = 0
+    stands_in: bool = False
 
     def to_json(self) -> str:
         """Leave out the unset fields that format 1 lacks, so that an upgrade changes no record."""

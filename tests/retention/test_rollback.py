@@ -93,6 +93,41 @@ def test_undoing_after_new_saves_swaps_the_branches(volume):
         assert shown(volume) == expected and resumes_from(volume) == f"step-{step}"
 
 
+def move(volume, old, new):
+    tree = volume.store.catalog.tree
+    with volume.store.catalog.write():
+        run, inode = tree.resolve(b"run").id, tree.resolve(f"run/{old}".encode()).id
+        tree.link(run, new.encode(), inode, 0)
+        tree.unlink(run, old.encode(), inode, 0)
+
+
+@on_sqlite
+def test_undoing_keeps_an_older_checkpoint_that_was_moved_into_the_way(volume):
+    save(volume, 100, 200, 300)
+    before = shown(volume)
+    roll_back(volume.store, b"run", 200)
+    move(volume, "step-100", "step-300")
+    moved = shown(volume)
+    assert undo(volume.store, b"run").set_aside == ["run/step-300"]
+    assert shown(volume) == {path: data for path, data in before.items() if "100" not in path}
+    volume.gc()
+    undo(volume.store, b"run")
+    assert shown(volume) == moved
+
+
+@on_sqlite
+@pytest.mark.parametrize("name", ["best/notes.txt", "best"])
+def test_no_pointer_comes_back_over_what_has_taken_its_name(volume, name):
+    save(volume, 100, 200)
+    volume.link("run/best", "step-200")
+    roll_back(volume.store, b"run", 100)
+    volume.save("run", {name: b"mine"})
+    with pytest.raises(UsageError, match="run/best is where a pointer belongs"):
+        undo(volume.store, b"run")
+    volume.undelete("run/step-200")
+    assert shown(volume)[name] == b"mine" and resumes_from(volume) == "step-200"
+
+
 @on_sqlite
 def test_a_deleted_step_comes_back_and_so_does_one_that_was_set_aside(volume):
     save(volume, 100, 200, 300, 400)

@@ -152,6 +152,7 @@ def test_refusals(encrypted, s3, run, tmp_path, monkeypatch):
         ),
         (["restore", "step-1", tmp_path / "out", "--kms-key", "k"], "apply only to objects"),
         (["import", f"{s3.url}/volume"], "holds a ckptfs volume"),
+        (["import", s3.url], "volume holds a ckptfs volume"),
         (["import", f"{s3.url}/o"], "no objects"),
     ]:
         with pytest.raises(UsageError, match=fault):
@@ -177,6 +178,16 @@ def test_refusals(encrypted, s3, run, tmp_path, monkeypatch):
         with pytest.raises(UsageError, match="no file can be called"):
             lab.open().import_from(f"{s3.url}/clash")
     assert not any(lab.open().checkpoints(name) for name in ("ok", "clash"))
+
+
+def test_a_prefix_above_a_volume_is_no_way_into_it(lab, new_lab, tmp_path):
+    other = new_lab(tmp_path / "other", tmp_path / "theirs")
+    other.put("kept", {"a": b"a"})
+    for name, fault in ("remote", "inside the volume's remote"), ("theirs", "theirs holds a ckptfs volume"):
+        lab.put(f"runs/{name}", {"model.safetensors": weights(1)})
+        with pytest.raises(UsageError, match=fault):
+            lab.open().export("runs", f"file://{tmp_path}", include=name)
+        assert not (tmp_path / name / "model.safetensors").exists()
 
 
 def test_a_destination_gets_the_options_that_are_meant_for_it(lab, tmp_path):

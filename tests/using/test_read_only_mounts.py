@@ -75,6 +75,23 @@ def test_a_fixed_name_shows_the_last_finished_save(mounts, job):
     eventually(lambda: files_of(mounts.whole.dir / job.name) == job.files())
 
 
+def test_a_rotation_in_the_background_never_passes_for_a_finished_save(mounts, job):
+    for step in (1, 2, 3):
+        for name in ("rank0.safetensors", "rank1.safetensors", "spare.safetensors"):
+            job.write(f"step-{step}/{name}", weights(f"background {step} {name}"))
+    mounts.publish()
+    saved = files_of(job / "step-1")
+    (job / "step-1/rank1.safetensors").unlink()
+    (job / "step-2/spare.safetensors").unlink()
+    job.write("step-4/rank0.safetensors", weights("background"))
+    mounts.publish()
+    top = mounts.whole.dir / job.name
+    eventually(lambda: sorted(os.listdir(top)) == ["step-2", "step-3"])
+    assert files_of(top / "step-1") == saved and files_of(top / "step-2") == files_of(job / "step-2")
+    volume = open_volume(mounts.whole.dir)
+    assert [volume.wait(job.name, after=step).state for step in (0, 1)] == ["deleted", "durable"]
+
+
 @pytest.mark.parametrize("kind", ["plain", "whole"])
 def test_rotated_checkpoints_can_be_finished(mounts, job, kind, run):
     for step in (1, 2, 3):

@@ -1,10 +1,14 @@
 """Which generations a reader may load while their run goes on. These functions are pure."""
 
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation
 from ckptfs.repository.judgement import Verdict
+from ckptfs_lifecycle.layouts.contents import is_training_state
 
 
 def is_finished(generation: Generation) -> bool:
@@ -36,3 +40,30 @@ def fullest(history: Iterable[Generation], save: int) -> Generation | None:
     """
     stages = (g for g in history if g.whole and save_of(g) == save)
     return max(stages, key=lambda g: (is_finished(g), len(g.versions()), g.order), default=None)
+
+
+def for_readers(history: Sequence[Generation]) -> list[Generation]:
+    """Return a path's generations, with a fault in the visible one if it is what a rotation has left.
+
+    A job that deletes in the background goes on saving, which makes its deletion pass for an edit.
+    """
+    shown = next((g for g in history if g.visible), None)
+    before = shown and fullest(history, save_of(shown))
+    if not (shown and before and _has_lost_weights(shown, before)):
+        return list(history)
+    remnant = replace(shown, info=replace(shown.info, fault="Some of its weights were deleted."))
+    return [remnant if g is shown else g for g in history]
+
+
+def _has_lost_weights(now: Generation, before: Generation) -> bool:
+    """Whether it lacks all the weights, or some of their shards. A second format of them may well go."""
+    if not now.versions().items() < before.versions().items():
+        return False
+    tensors = (name for name, file in before.evidence.files.items() if file.tensors)
+    weights = {name for name in tensors if not is_training_state(os.fsdecode(name))}
+    left = weights & now.files.keys()
+    return bool(weights) and not (left and _shapes(left).isdisjoint(_shapes(weights - left)))
+
+
+def _shapes(names: Iterable[bytes]) -> set[bytes]:
+    return {re.sub(rb"\d+", b"*", name) for name in names}

@@ -152,9 +152,17 @@ def put_back(store: Store, generation: Generation, copies: dict[int, int | None]
 
 
 def restore_pointers(store: Store, generation: Generation) -> None:
-    """Make the pointers that were turned away from a generation name it again."""
+    """Make the pointers that were turned away from a generation name it again, unless their names are taken."""
     for name, (kind, content) in generation.info.pointers.items():
-        write_pointer(store, join(generation.run, os.fsencode(name)), kind, os.fsencode(content))
+        if not is_taken(store, path := join(generation.run, os.fsencode(name)), kind):
+            write_pointer(store, path, kind, os.fsencode(content))
+
+
+def is_taken(store: Store, path: bytes, kind: str) -> bool:
+    """Whether writing a pointer of this kind at `path` would destroy something that is no such pointer."""
+    if (there := store.catalog.tree.resolve(path)) is None or there.target is not None:
+        return False
+    return there.is_dir or kind == "link" or any(g.visible for g in store.catalog.generations.at(path))
 
 
 def write_pointer(store: Store, path: bytes, kind: str, content: bytes) -> None:

@@ -14,7 +14,7 @@ from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Finder
-from ckptfs_lifecycle.checkpoints.finished import fullest, has_fixed_name, is_finished, save_of
+from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, has_fixed_name, is_finished, save_of
 from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.layouts import Layouts, names
 
@@ -56,7 +56,7 @@ class Showing:
         return [found for place in lineage(path) if (found := self._cached_history(place, moment))]
 
     def _read_history(self, path: bytes, _moment: object) -> list[Generation]:
-        return ranking.checkpoints(self._catalog.generations.at(path))
+        return for_readers(ranking.checkpoints(self._catalog.generations.at(path)))
 
     def _hides(self, path: bytes, inode: Inode) -> bool:
         if not self._whole_only or not path:

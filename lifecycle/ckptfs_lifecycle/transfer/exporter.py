@@ -22,12 +22,13 @@ from ckptfs.progress import Notify, Progress, counting
 from ckptfs.remote import AlreadyExists, RemoteSpec
 from ckptfs.remote.plain import PART_BYTES, NewObject, Plain, part_size
 from ckptfs.repository.chunks import MAX_CHUNK, Extent
+from ckptfs.repository.keys import MARKER
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 from ckptfs.store.version_stream import VersionStream
 from ckptfs_accel import digest
 from ckptfs_lifecycle.layouts import Layouts, contents
-from ckptfs_lifecycle.transfer.places import above, plain_spec, refuse_volume
+from ckptfs_lifecycle.transfer.places import above, plain_spec, refuse_volumes, require_outside
 from ckptfs_lifecycle.transfer.selection import (
     EVERYTHING,
     Entries,
@@ -102,6 +103,7 @@ def export(
             _key(spec, name): VersionStream(store, reader, version, path if is_file else join(path, name))
             for name, version in versions.items()
         }
+        require_outside(store, (f"{spec.url.rstrip('/')}/{key}" for key in files))
         if spec.is_directory:
             os.makedirs(spec.url, exist_ok=True)
         total = sum(file.size for file in files.values())
@@ -166,7 +168,9 @@ class _Export:
 
     def run(self, markers: Sequence[str]) -> int:
         """Write what is missing, and return how many objects were there."""
-        refuse_volume(self._plain, "Export to another prefix.")
+        tops = {"", *(f"{key.partition('/')[0]}/" for key in self._files if "/" in key)}
+        markers_there = filter(self._plain.find, (top + MARKER for top in sorted(tops)))
+        refuse_volumes(self._plain.url, markers_there, "Export to another prefix.")
         there = self._existing()
         self._require_same(there)
         self._step(sum(there.values()))

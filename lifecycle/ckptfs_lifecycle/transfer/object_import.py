@@ -18,7 +18,7 @@ from ckptfs.remote.spec import is_url
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.session.writer import Writer
 from ckptfs_lifecycle.transfer.importer import Item, check_source, import_items, import_tree
-from ckptfs_lifecycle.transfer.places import above, plain_spec, refuse_volume
+from ckptfs_lifecycle.transfer.places import above, plain_spec, refuse_volumes
 
 
 class Import:
@@ -46,12 +46,13 @@ class Objects:
     def __init__(self, store: Store, url: str) -> None:
         spec = plain_spec(store, url)
         self._plain, self._name = Plain(spec, store.settings.read_timeout), ""
-        refuse_volume(self._plain, "Export from it with `ckptfs restore --remote`, and import that.")
         if not (found := self._list()) and (place := above(spec)):
             self._plain, self._name = Plain(place[0], store.settings.read_timeout), place[1]
             found = self._list()
         if not found:
             raise UsageError(f"There are no objects at {spec.url}. Check the bucket and the prefix.")
+        advice = "Export from it with `ckptfs restore --remote`, and import that."
+        refuse_volumes(self._plain.url, (each.key for each in found), advice)
         self._found = sorted(found, key=lambda each: each.modified)
         self._directories = {above for each in found for above in lineage(os.fsencode(each.key))[:-1]}
         for key in (os.fsencode(each.key) for each in found):

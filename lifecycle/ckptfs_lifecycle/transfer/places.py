@@ -1,12 +1,12 @@
 """Where plain objects are read and written: their URLs, and the options with which those are reached."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ckptfs.config.settings import load_settings
 from ckptfs.errors import UsageError
 from ckptfs.remote import RemoteSpec
-from ckptfs.remote.plain import Plain
 from ckptfs.repository.keys import MARKER
 from ckptfs.store.store import Store
 
@@ -27,6 +27,13 @@ def above(spec: RemoteSpec) -> tuple[RemoteSpec, str] | None:
     return replace(spec, url=parent or "/"), name
 
 
+def require_outside(store: Store, urls: Iterable[str]) -> None:
+    own = store.remote_specs()
+    for url in urls:
+        if remote := next((each for each in own if _is_within(url, each.url)), None):
+            raise UsageError(f"{url} is inside the volume's remote {remote.url}. Give a place outside it.")
+
+
 def plain_spec(
     store: Store, url: str, encryption: str | None = None, kms_key: str | None = None
 ) -> RemoteSpec:
@@ -37,11 +44,7 @@ def plain_spec(
     in another the bucket's default, since whoever reads there may not be allowed the volume's key.
     """
     spec, own = RemoteSpec(url), store.remote_specs()
-    for remote in own:
-        if _is_within(spec.url, remote.url):
-            raise UsageError(
-                f"{spec.url} is inside the volume's remote {remote.url}. Give a place outside it."
-            )
+    require_outside(store, [spec.url])
     tables = [t for t in load_settings(store.config_path, {}, {}).remotes if _is_within(spec.url, t.url)]
     alike = [remote for remote in own if remote.scheme is spec.scheme]
     if tables:
@@ -55,6 +58,8 @@ def plain_spec(
     return replace(spec, encryption=encryption, kms_key=kms_key) if encryption or kms_key else spec
 
 
-def refuse_volume(plain: Plain, advice: str) -> None:
-    if plain.find(MARKER):
-        raise UsageError(f"{plain.url} holds a ckptfs volume, and not plain objects. {advice}")
+def refuse_volumes(url: str, keys: Iterable[str], advice: str) -> None:
+    """Raise UsageError if one of the keys below `url` is a volume's marker."""
+    for place, _, name in (f"{url}/{key}".rpartition("/") for key in keys):
+        if name == MARKER:
+            raise UsageError(f"{place} holds a ckptfs volume, and not plain objects. {advice}")

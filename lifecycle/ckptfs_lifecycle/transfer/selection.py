@@ -20,7 +20,7 @@ from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import archive, ranking
 from ckptfs_lifecycle.checkpoints.finding import found_of, listing
-from ckptfs_lifecycle.checkpoints.finished import fullest, is_finished, save_of
+from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, is_finished, save_of
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.layouts.contents import is_optimizer, is_training_state, may_be_state
@@ -114,7 +114,7 @@ def _take(
     above = (g for place in lineage(path)[:-1] for g in catalog.generations.at(place))
     known = ranking.checkpoints([*above, *catalog.generations.under(path)])
     top = catalog.tree.resolve(path)
-    intact = _before_deletion_began([g for g in known if g.path == path])
+    intact = _before_deletion_began(for_readers([g for g in known if g.path == path]))
     kept = archive.to_restore(known, selection.step)
     if selection.step is not None or (top is None and not (selection.deleted or selection.save) and kept):
         chosen = kept

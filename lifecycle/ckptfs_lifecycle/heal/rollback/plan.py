@@ -107,7 +107,9 @@ def plan_undo(facts: Facts) -> RollbackPlan:
     whole = [g for g in back if not g.info.fault]
     plan = RollbackPlan(whole[-1].info.step if whole else None, bring_back={g.path: g for g in back})
     in_the_way = [g for g in facts.shown if g.path in plan.bring_back]
-    if since := [g for g in facts.shown if g.evidence.save > number or g.info.brought_by == number]:
+    since = [g for g in facts.shown if g.evidence.save > number or g.info.brought_by == number]
+    since += [g for g in in_the_way if not g.info.stands_in]  # One that was moved there is an older save.
+    if since:
         plan.set_aside = [g for g in facts.shown if g in since or g in in_the_way]
     else:
         plan.stand_ins = in_the_way

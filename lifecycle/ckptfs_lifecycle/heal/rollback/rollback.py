@@ -61,6 +61,7 @@ def _change(
                 f"If it will save no more in {show(run)}, add --force."
             )
         plan = decide(facts)
+        _check_pointer_places(store, run, plan)
         warnings = [*plan.notes, *_still_named(store, contents, run, plan)]
         warnings += [f"{busy}. Stop the job before you do this."] if busy else []
         if plan.acts and not dry_run:
@@ -123,6 +124,15 @@ def _is_of_run(path: bytes, facts: Facts) -> bool:
     return split(path)[0] == facts.run.path or any(within(path, g.path) for g in facts.shown)
 
 
+def _check_pointer_places(store: Store, run: bytes, plan: RollbackPlan) -> None:
+    leaving = {g.path for g in (*plan.set_aside, *plan.stand_ins)}
+    for change in plan.repoint:
+        if (path := join(run, change.name)) not in leaving and moving.is_taken(store, path, change.kind):
+            raise UsageError(
+                f"{show(path)} is where a pointer belongs, so nothing was changed. Move it, and try again."
+            )
+
+
 def _still_named(store: Store, contents: Contents, run: bytes, plan: RollbackPlan) -> Iterator[str]:
     name = ray.SNAPSHOT.encode()
     inode = store.catalog.tree.resolve(join(run, name))
@@ -157,13 +167,18 @@ def _apply(
         for generations, mark in ((plan.leave_behind, number), (plan.rejoin, 0)):
             for g in generations:
                 catalog.generations.save(replace(g, info=replace(g.info, rolled_back=mark)))
-        back = {
-            path: replace(g, info=replace(g.info, brought_by=number * (g.state is State.QUARANTINED)))
-            for path, g in plan.bring_back.items()
-        }
+        vacated = {g.path for g in plan.set_aside}
+        back = {path: _brought(g, number, replaces=path in vacated) for path, g in plan.bring_back.items()}
         apply.put_all_back(store, back, copies)
         apply.turn(store, run, plan.repoint, news)
     catalog.sync()
+
+
+def _brought(g: Generation, number: int, *, replaces: bool) -> Generation:
+    """Note in a generation what undoing the rollback `number` must do with it."""
+    if g.state is State.QUARANTINED:
+        return replace(g, info=replace(g.info, brought_by=number))
+    return replace(g, info=replace(g.info, brought_by=0, stands_in=replaces))
 
 
 def _pointer_records(
