@@ -54,7 +54,7 @@ def test_an_encrypted_volume_outlives_its_cloud(order, request, new_node, tmp_pa
     first.mount(*remotes)
     (first / "run").mkdir()
     save(first, 1)
-    first.sync()
+    first.umount()  # Unlike `sync`, it waits for the replicas.
     first("gc")
     first("verify", "--read-data")
     first.destroy()
