@@ -99,7 +99,7 @@ class Coder(Protocol):
     def hash(self, chunks: Sequence[Buffer]) -> list[bytes]: ...
 
     def confirms(self, chunk: Buffer) -> bool:
-        """Say whether the hash of this buffer came from a true copy of it.
+        """Say whether the hash of this buffer came from a true copy of it. If not, the device is dropped.
 
         A device's payload that decodes shows the same, for its chunk and for its base.
         """

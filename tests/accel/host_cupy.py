@@ -87,6 +87,7 @@ class HostCupy:
 
     memcpyHostToDevice, memcpyDeviceToHost, streamNonBlocking, hostAllocDefault = 1, 2, 1, 0
     CUDARuntimeError = CUDARuntimeError
+    __version__ = "14.0.1"
 
     def __init__(self, devices=1, memory=1 << 30, edit=lambda code: code, checked=False):
         self.devices, self.memory, self.edit, self.checked = devices, memory, edit, checked

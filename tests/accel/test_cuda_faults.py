@@ -39,6 +39,12 @@ def test_the_start_up_check_reaches_every_method_even_with_the_least_memory(star
     assert all(check(started[1].begin(BATCH), sample_jobs()))
 
 
+def test_an_old_cupy_is_named(install):
+    install().__version__ = "13.6.0"
+    with pytest.raises(AccelError, match=r"CuPy 13\.6\.0 is too old \(upgrade it to 14"):
+        open_backend("cuda")
+
+
 BREAKS = [
     (
         "    code.length[t] = (u8)length;\n    __syncthreads();",
@@ -163,7 +169,7 @@ def test_nothing_is_lost_when_the_device_fails_or_hangs(started, monkeypatch, ca
 @pytest.mark.parametrize(
     ("size", "byte", "reason"),
     [
-        (4 * tables.DIGEST.size, tables.DIGEST.size, "wrong hash"),
+        (5 * tables.DIGEST.size, tables.DIGEST.size, "wrong hash"),
         (2 * tables.ANSWER.size, 0, "wrong length"),
         (2 * tables.ANSWER.size, 7, "wrong length"),
         (2 * tables.ANSWER.size, 8, "wrong count of NaNs"),

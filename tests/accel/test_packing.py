@@ -2,6 +2,7 @@
 
 import zlib
 from contextlib import closing
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from ckptfs.repository.encryption import VolumeKey
 from ckptfs.repository.packs import PackBuilder
 from ckptfs_accel import Codec, open_backend
 from ckptfs_accel.cuda.backend import MIN_MEMORY, CudaBackend
+from ckptfs_accel.cuda.tables import DIGEST
+from ckptfs_accel.cuda.trip import PROBE_BYTES
 
 
 @pytest.fixture
@@ -113,13 +116,29 @@ def test_a_wrong_copy_loses_nothing(started, node, caplog, way, nth):
 
 def test_a_stale_copy_does_not_pass_for_the_chunk_that_was_there(started, node, caplog):
     cupy, backend = started
-    first, second = (safetensors(w=bf16(weights(seed))) for seed in (0, 1))
+    probed = np.ones(PROBE_BYTES // 2, "<f4")
+    first, second = (safetensors(w=bf16(np.append(probed, weights(seed)))) for seed in (0, 1))
     for _ in range(backend.most_batches + 1):  # Encoding writes over the first lane's copy.
         pack(node, backend, first)
     copy_up = cupy.copy_up
     cupy.copy_up = lambda arena, offset, host: offset and copy_up(arena, offset, host)
     pack(node, backend, second)
     assert "its copy of a chunk was wrong" in caplog.text
+
+
+@pytest.mark.parametrize("caught_by", ["the probe", "a later spot check"])
+def test_a_wrong_hash_that_is_given_twice_loses_nothing(started, node, caplog, caught_by):
+    cupy, backend = started
+    spares_probe = caught_by != "the probe"
+    backend.gpu._spot_checks = chain([False, False], repeat(spares_probe))  # One of two batches gets by.
+
+    def spoil_hashes(way, copied):
+        if way == "down" and len(copied) in (3 * DIGEST.size, 5 * DIGEST.size):
+            copied[: len(copied) - spares_probe * DIGEST.size : DIGEST.size] ^= 1
+
+    cupy.tamper = spoil_hashes
+    pack(node, backend, safetensors(first=bf16(weights(0, 40_000)), later=weights(1, 40_000)))
+    assert "it gave a wrong hash" in caplog.text
 
 
 @pytest.mark.parametrize("copies", range(0, 12, 2))

@@ -18,6 +18,7 @@ import numpy as np
 from ckptfs_accel.cuda.source import KERNELS, OPTIONS, THREADS, kernel_source
 from ckptfs_accel.types import DeviceError
 
+OLDEST_CUPY = 14
 DEADLINE = 30.0  # seconds, for work that takes about a millisecond
 FIRST_PAUSE, LONGEST_PAUSE = 200e-6, 10e-3
 _NOT_READY = 600  # cudaErrorNotReady
@@ -40,6 +41,10 @@ class Device:
                 f"{error.name} is not installed (in ckptfs's source, run `pip install '.[cuda12]'` or "
                 "`pip install '.[cuda13]'`, for the CUDA version that nvidia-smi shows)"
             ) from error
+        if int(self.cupy.__version__.partition(".")[0]) < OLDEST_CUPY:
+            raise DeviceError(
+                f"CuPy {self.cupy.__version__} is too old (upgrade it to {OLDEST_CUPY} or later)"
+            )
         self.number, self.runtime = number, self.cupy.cuda.runtime
         present = self.runtime.getDeviceCount()
         if not 0 <= number < present:

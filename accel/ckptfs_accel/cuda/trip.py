@@ -1,8 +1,9 @@
 """One batch's trip through the device: its chunks go up once, and hashes and payloads come back.
 
 A wrong payload is caught when the caller decodes it. A wrong hash would leave a chunk unreadable, or pass it
-off as another. So the device hashes each chunk twice, the CPU hashes one now and then, and the device's copy
-is shown to be right: by the payload that was made from it, or else by `confirms`.
+off as another. So the device hashes each chunk twice, both hash a probe with every batch, and the CPU hashes
+a whole chunk now and then. The device's copy is shown to be right by the payload that was made from it, or
+else by `confirms`.
 """
 
 import weakref
@@ -18,6 +19,8 @@ from ckptfs_accel.cuda.device import Lane, device_faults
 from ckptfs_accel.cuda.tables import ANSWER, DIGEST, MOST_CHUNKS, Arena, Pass, Placed, aligned
 from ckptfs_accel.plan import Plan, plan_encoding, settle
 from ckptfs_accel.types import Buffer, Codec, DeviceError, Encoded, Job
+
+PROBE_BYTES = 32 << 10  # from the start of a batch's longest chunk
 
 
 class Trip:
@@ -54,12 +57,16 @@ class Trip:
         if not places:
             return [digest(chunk) for chunk in chunks]
         messages = [(at, len(chunks[i])) for i, at in places.items()]
-        work = tables.hash_pass(self._arena, 2 * messages)
+        probe_at, longest = max(messages, key=lambda message: message[1])
+        probe = self._host[probe_at : probe_at + min(longest, PROBE_BYTES)]
+        work = tables.hash_pass(self._arena, [*messages, *messages, (probe_at, len(probe))])
         self._start(messages, work)
         known = {
             i: digest(chunk) for i, chunk in enumerate(chunks) if i not in places or next(self._spot_checks)
         }
         answers = list(DIGEST.iter_unpack(self._answers(work)))
+        if answers.pop()[0] != digest(probe):
+            raise DeviceError("it gave a wrong hash")
         for i, first, second in zip(places, answers, answers[len(places) :], strict=False):
             if first != second or first[0] != known.setdefault(i, first[0]):
                 raise DeviceError("it gave a wrong hash")

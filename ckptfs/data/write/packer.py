@@ -176,10 +176,12 @@ class _Run:
 
     def _tasks(self, sources: Iterable[Source]) -> Iterator[Task]:
         for source in sources:
+            backend = self._packer.backend.name
             if self._index.is_stored(source.version):
-                yield Task(source, {each.offset: each for each in self._index.bad_extents(source.version)})
+                bad = {each.offset: each for each in self._index.bad_extents(source.version)}
+                yield Task(source, bad, backend)
                 continue
-            task = Task(source, None)
+            task = Task(source, None, backend)
             if self._packer.sha256:
                 task.sha256 = self._summers.submit(sha256_of, task, self._cancel, self._over)
             yield task
@@ -280,8 +282,8 @@ class _Run:
 
     def _conclude(self, task: Task, sha256: bytes | None) -> None:
         version, hot = task.source.version, task.source.hot
-        if task.doubted:
-            pass
+        if task.backend != self._packer.backend.name:
+            pass  # The device has failed, so any hash that it gave may be wrong. `pack` does this file again.
         elif error := task.error or task.mismatch:
             if self._index.has_hot(version, hot):  # Otherwise the file was a writer's to change.
                 self._failures[version] = error

@@ -53,13 +53,13 @@ class Task:
 
     source: Source
     repairs: dict[int, Extent] | None  # of a version that is already stored: its bad extents, by offset
+    backend: str  # the name of the back end when it began
     extents: list[Extent] = field(default_factory=list)
     nans: int = 0  # in tensors too small to have chunks of their own
     sha256: Future[bytes | None] | None = None
     reported: int = 0
     error: CkptfsError | None = None
     mismatch: CkptfsError | None = None  # a repair found other bytes here; the rest of it goes on
-    doubted: bool = False  # a device got one of its hashes wrong, so it must be packed again
     _identity: tuple[int, int] | None = None
 
     @contextmanager

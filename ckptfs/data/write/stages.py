@@ -70,17 +70,14 @@ def encode(
 
 
 def _doubted(batch: Batch, inputs: Sequence[_Input], results: Sequence[Result], coder: Coder) -> set[Item]:
-    """Return the items of which, or of whose bases, a device hashed a wrong copy. Mark their tasks."""
+    """Return the items of which, or of whose bases, a device hashed a wrong copy."""
     unshown: dict[Item, list[Buffer]] = {item: [item.data] for item in batch.items}
     for (item, _, reference), result in zip(inputs, results, strict=True):
         if result.crc32 is not None:
             del unshown[item]
         elif reference and result.chunk.base:
             unshown[item].append(reference)
-    doubted = {item for item, buffers in unshown.items() if not all(map(coder.confirms, buffers))}
-    for item in doubted:
-        item.task.doubted = True
-    return doubted
+    return {item for item, buffers in unshown.items() if not all(map(coder.confirms, buffers))}
 
 
 def _load_for(coder: Coder, bases: Sequence[Base]) -> dict[bytes, Buffer]:
