@@ -40,11 +40,14 @@ def capture(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
     catalog = hot_files.catalog
     with catalog.write():
         found = os.stat(path := hot_files.path(inode.work))
-        marks = Mark.LEFT_OPEN.value * changed_since_close(inode, found)
+        changed = changed_since_close(inode, found)
+        marks = Mark.LEFT_OPEN.value * changed
         marks |= Mark.UNFILLED.value * ends_in_hole(path, found.st_size)
         before = catalog.versions.find(inode.version) if inode.version else None
         if hot_files.has_failed(inode.work) and not fields.get("synced"):
             fields = {"stored": 0, "damaged": 1}
+        elif not fields and inode.closed_at and not changed and inode.fsynced_size == found.st_size:
+            fields = {"synced": 1}  # It was closed as it was fsynced.
         grew = before is not None and before.hot == inode.work and before.size < found.st_size
         catalog.tree.update(
             inode.id,

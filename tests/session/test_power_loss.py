@@ -202,6 +202,31 @@ def test_a_checkpoint_is_kept_if_it_was_closed_as_it_was_fsynced(node):
     }
 
 
+@pytest.mark.parametrize("names", [["model.safetensors"], ["model.safetensors", "optimizer.safetensors"]])
+@pytest.mark.parametrize("released", [False, True])
+def test_an_fsynced_save_outlives_an_overwrite_that_began_while_a_child_held_it(node, names, released):
+    node.pause("mover")
+    (last := node / "run/last").mkdir(parents=True)
+    held = []
+    for seed, name in enumerate(names):
+        with open(last / name, "wb", buffering=0) as file:
+            file.write(weights(seed))
+            os.fsync(file.fileno())
+            held.append(os.dup(file.fileno()))
+    (last / names[0]).write_bytes(weights(8))
+    while released and held:
+        os.close(held.pop())
+    for name in names[1:]:
+        (last / name).write_bytes(weights(9))
+    node.kill()
+    for fd in held:
+        with contextlib.suppress(OSError):
+            os.close(fd)
+    lose_power(node, [weights(8), weights(9)])
+    node.mount()
+    assert [(last / name).read_bytes() for name in names] == [weights(seed) for seed in range(len(names))]
+
+
 def test_commands_that_only_read_do_not_offer_what_is_in_doubt(node, tmp_path):
     (node / "model-1.safetensors").write_bytes(weights(1))
     node.sync()

@@ -152,7 +152,7 @@ def put_back(store: Store, generation: Generation, copies: dict[int, int | None]
 
 
 def restore_pointers(store: Store, generation: Generation) -> None:
-    """Make the pointers that were turned away from a generation name it again, unless their names are taken."""
+    """Make the pointers that were turned away from a generation name it again, if their names are free."""
     for name, (kind, content) in generation.info.pointers.items():
         if not is_taken(store, path := join(generation.run, os.fsencode(name)), kind):
             write_pointer(store, path, kind, os.fsencode(content))
