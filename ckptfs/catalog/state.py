@@ -89,8 +89,10 @@ FULL = Key[str | None]("full", None, per_node=True)
 """Why new files are waiting for room."""
 PLAIN = Key[Row | None]("plain", None)
 """The directory that was last served without FUSE."""
+COMMON_ID = Key[int | None]("common_id", None)
+"""Since then another writer's snapshot was adopted, in which the ids above this may stand for other files."""
 UNCOPIED = Key[list[str]]("uncopied", [])
-"""Some of its files that have no version yet, since they are open or their save is not whole."""
+"""Some of that directory's files that have no version yet, since they are open or their save is not whole."""
 TO_SET_ASIDE = Key[list[tuple[str, int]]]("stranded", [], per_node=True)
 """The name and the id of each hot file that the catalog has given up, and that is the only copy."""
 

@@ -145,9 +145,13 @@ class SetAside:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            shutil.copy2(source, target, follow_symlinks=False)
-            if not target.is_symlink():
-                sync_path(target)
+            try:
+                shutil.copy2(source, target, follow_symlinks=False)
+                if not target.is_symlink():
+                    sync_path(target)
+            except OSError:
+                target.unlink(missing_ok=True)
+                raise
             self.sync()
             source.unlink()
 

@@ -54,6 +54,10 @@ class Answer(Struct, omit_defaults=True):
     found_damage: bool = False
 
 
+class Failed(CkptfsError):
+    """The watcher could not do all that was asked."""
+
+
 class Gone(Unreachable):
     """The watcher has ended."""
 
@@ -99,7 +103,7 @@ class Connection:
             if answer.progress and progress:
                 progress(*answer.progress)
         if answer.error:
-            raise CkptfsError(os.fsdecode(answer.error))
+            raise Failed(os.fsdecode(answer.error))
         return answer
 
     def _receive(self) -> None:

@@ -28,6 +28,7 @@ from ckptfs_lifecycle.checkpoints.tensors import TensorInfo, tensors_of
 from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.heal.rollback import rollback
 from ckptfs_lifecycle.heal.rollback.rollback import Rollback
+from ckptfs_lifecycle.plain.unwatched import require_copied
 from ckptfs_lifecycle.session import stores
 from ckptfs_lifecycle.session.pinning import set_pin
 from ckptfs_lifecycle.session.watch import Watch
@@ -160,6 +161,7 @@ class Volume:
         seconds = None if timeout is None else parse_named("timeout", parse_duration, timeout)
         with self._writing() as writing:
             synced = writing.sync(seconds)
+            require_copied(writing.store)
         return sorted(map(os.fsdecode, {*synced.writing, *synced.held_back}))
 
     def best(self, run: StrPath = ".", *, metric: str, mode: str, archived: bool = False) -> Checkpoint:

@@ -108,13 +108,12 @@ def sync(target: Target, path: str | None, timeout: float | None) -> None:
 
     PATH only says which mount is meant. Example: ckptfs sync /mnt/ckpt --timeout 10min
     """
+    from ckptfs_lifecycle.plain.unwatched import require_copied
     from ckptfs_lifecycle.session.writer import writer
 
     if target.locate(path)[0] is None:
         raise UsageError("A remote alone has nothing to sync. Pass --store, or a path inside the mount.")
-    with (
-        target.opened(path) as (store, _),
-        writer(store, tell) as writing,
-        progress_bar("Syncing") as progress,
-    ):
-        writing.sync(timeout, progress).report(tell)
+    with target.opened(path) as (store, _):
+        with writer(store, tell) as writing, progress_bar("Syncing") as progress:
+            writing.sync(timeout, progress).report(tell)
+        require_copied(store)

@@ -88,6 +88,38 @@ def test_the_error_for_a_missing_device_suggests_the_flag(monkeypatch, tmp_path)
         device.check_fuse()
 
 
+def test_what_cannot_be_copied_fails_the_sync_but_not_the_upload_of_the_rest(node):
+    """A path that is too long stands for a file that cannot be read, which root has none of."""
+    deep = "/".join(["d" * 250] * 10)
+    with running(node, job=f"echo; cat; cd {node.dir}; mkdir -p {deep}; cd {deep}; mkdir -p {deep}") as run:
+        steps(1)(node.dir)
+        said = run.communicate(timeout=100)[1]
+    assert run.returncode == 1 and b"What could be copied is durable" in said, said
+    subprocess.run(["rm", "-r", node / deep[:250]], check=True)
+    assert "Checkpoints      1 durable" in node("status").stdout
+    steps(2)(node.dir)
+    assert "and 1 more files are only in" in node("sync", code=1).stderr
+
+
+@pytest.mark.slow
+def test_a_run_that_is_interrupted_while_it_fetches_ends_at_once(node, tmp_path):
+    with running(node) as run:
+        (node / "data.bin").write_bytes(os.urandom(20_000_000))
+        run.communicate(timeout=100)
+    other = PlainNode(tmp_path / "other", tmp_path / "other-store", node.remote)
+    command = [*other.command("--bandwidth", "100kB/s"), "touch", tmp_path / "started"]
+    try:
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run:
+            eventually((other / ".ckptfs-fetching").exists, 60)
+            run.terminate()
+        eventually(lambda: not other.pids(), 60)
+    finally:
+        other.clear()
+    assert not (other / "data.bin").exists() and not (tmp_path / "started").exists()
+    other.run("true")
+    assert tree_of(other.dir) == tree_of(node.dir)
+
+
 @pytest.mark.slow
 def test_a_watcher_that_is_killed_is_replaced(node):
     with running(node) as run:

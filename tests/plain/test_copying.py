@@ -215,3 +215,31 @@ def test_a_full_store_fails_the_sync_and_catches_up_later(machine, session, monk
             session.keeper.settle()
     session.work(30)
     assert durable(machine, session) == pair("run/step_1", 1)
+
+
+@pytest.mark.parametrize("how", [shutil.rmtree, lambda top: top.rename(top.with_name("moved"))])
+def test_a_save_that_vanished_with_the_directory_half_copied_is_not_finished(machine, session, how):
+    heard(session, machine.dir / "run/last", 1)
+    session.work()
+    heard(session, machine.dir / "run/last", 2, PAIR[0])
+    session.work()
+    save(machine.dir / "run/last", 2, PAIR[1])
+    how(machine.dir)
+    session.end(well=True)
+    assert tags(machine.twin("other").run()) == pair("run/last", 1)
+
+
+def test_a_sync_fails_while_the_directory_is_renamed(machine, session):
+    steps(1)(machine.dir.rename(machine.top / "moved"))
+    with pytest.raises(CkptfsError, match="has been moved"):
+        session.keeper.settle()
+
+
+def test_tidying_leaves_a_file_that_is_only_to_be_replaced(machine, session):
+    steps(1)(machine.dir)
+    session.work()
+    machine.volume.save("run/step_1/model.pt", contents("model.pt", "t:new"), session.writing)
+    session.keeper.follow(print, None, fetch=False)
+    assert tags(machine.dir) == pair("run/step_1", 1)
+    session.keeper.follow(print, None, fetch=True)
+    assert tags(machine.dir)["run/step_1/model.pt"] == "new"

@@ -1,5 +1,6 @@
 """What a job finds in a plain directory, and what becomes of the files that were there."""
 
+import errno
 import json
 import os
 import shutil
@@ -9,7 +10,8 @@ from support.mounts import tree_of
 from support.plain import PAIR, pair, save, steps, tags
 from support.volumes import restored
 
-from ckptfs_lifecycle.plain import start
+from ckptfs.errors import CkptfsError
+from ckptfs_lifecycle.plain import copier, start
 
 
 def test_a_new_node_gets_the_ordinary_files_and_what_a_resume_may_ask_for(machine):
@@ -106,3 +108,95 @@ def test_a_checkpoint_that_proves_damaged_gives_way_to_the_one_before(machine):
     other = machine.twin("other")
     assert tags(other.run()) == pair("run/step_1", 1)
     assert any(line.startswith("Set aside run/step_2") for line in other.said)
+
+
+def test_a_returning_node_takes_no_save_of_another_for_its_own_unpublished_one(machine):
+    """Both nodes go on from one snapshot, so they give the same ids to different files."""
+    machine.run(lambda top: save(top / "run/last", 1))
+    other = machine.twin("other")
+    for each, tag in ((machine, "a"), (other, "b")):
+        with each.session() as session:
+            session.store.catalog.skip_ids(1000)
+            save(each.dir / "run/last", tag)
+            session.work()
+            if each is other:
+                session.end(well=True)
+            else:
+                save(each.dir / "run/step_7", tag)
+                session.work()
+    shutil.rmtree(machine.remote)
+    shutil.copytree(other.remote, machine.remote)
+    assert tags(machine.run(takeover=True)) == pair("run/last", "b")
+    assert tags(restored(machine.remote)) == pair("run/last", "b")
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+def test_what_a_power_cut_has_emptied_replaces_nothing(machine, monkeypatch, crashed):
+    def job(top):
+        save(top / "run/last", 1)
+        (top / "run/notes.txt").write_text("lr 3e-4")
+        (top / "run/train.log").write_text("one")
+
+    with machine.session() as session:
+        job(machine.dir)
+        session.end(well=True)
+        before, record = restored(machine.remote), session.keeper._record
+        for name in ("run/notes.txt", "run/last/model.pt"):
+            (path := machine.dir / name).write_bytes(bytes(path.stat().st_size))
+            if not crashed:  # The disk has the file's times, and not its bytes.
+                stamp = session.keeper._directory.stamp(name.encode())
+                record.put(name.encode(), record.known[name.encode()]._replace(stamp=stamp))
+        if crashed:
+            session.keeper.begin()
+        (machine.dir / "run/train.log").write_text("one two")
+    monkeypatch.setattr(start, "boot_id", lambda: "another")
+    assert tags(machine.run()) == pair("run/last", 1)
+    assert restored(machine.remote) == before | {"run/train.log": b"one two"}
+
+
+@pytest.mark.parametrize("fits", [0, 1, 3])
+def test_a_first_start_that_fails_casts_no_doubt_on_the_files(machine, monkeypatch, fits):
+    def filling(*arguments):
+        if len(list(session_store.iterdir())) > fits:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        copy(*arguments)
+
+    save(machine.dir / "fixed/last", 1)
+    steps(1, 2)(machine.dir)
+    before, copy, session_store = tree_of(machine.dir), copier.copy_bytes, machine.volume.path / "hot"
+    with monkeypatch.context() as patch:
+        patch.setattr(copier, "copy_bytes", filling)
+        with pytest.raises(CkptfsError, match="No space"):
+            machine.run()
+    assert tree_of(machine.run()) == before
+    assert len(restored(machine.remote)) == 6 and not machine.set_aside()
+
+
+def test_a_job_that_outlives_its_run_leaves_no_mix(machine):
+    with machine.session() as session:
+        for tag in (1, 2):
+            save(machine.dir / "run/last", tag)
+            session.work(30)
+        session.keeper.end(print, well=False, killed=True, at=machine.clock.monotonic(), is_orphan=True)
+        session.keeper.finish()
+    save(machine.dir / "run/last", 3)
+    save(machine.dir / "run/last", 4, PAIR[0])
+    assert tags(machine.run()) == pair("run/last", 2)
+
+
+def test_a_file_that_cannot_be_set_aside_stays_where_it_is(machine, monkeypatch):
+    def half(source, target, **_):
+        target.write_bytes(b"ou")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def other_disk(*_):
+        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+
+    machine.run(lambda top: (top / "notes.txt").write_text("theirs"))
+    (other := machine.twin("other")).dir.mkdir()
+    (other.dir / "notes.txt").write_text("ours")
+    monkeypatch.setattr(shutil, "copy2", half)
+    monkeypatch.setattr(type(other.dir), "rename", other_disk)
+    with pytest.raises(OSError, match="No space"):
+        other.run()
+    assert (other.dir / "notes.txt").read_text() == "ours" and not other.set_aside()

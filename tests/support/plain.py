@@ -52,9 +52,11 @@ class Session:
 
     def start(self):
         self.keeper.start(self._tell)
+        self.keeper.settle()
         heal(self.store, self._tell, starting=True)
         while self.keeper.follow(self._tell, None, fetch=True):
             heal(self.store, self._tell, starting=True)
+        self.keeper.begin()
 
     def hear(self):
         self.keeper.catch_up()

@@ -44,12 +44,12 @@ class Keeper:
         self._uncopied: list[str] | None = None
         self._is_behind = False
         """Some of a checkpoint is not copied."""
-        self._open()
+        self._has_orphan = False
+        """A command may have outlived its `run`."""
+        self._open(Record(self._catalog, path), _hold(path))
 
-    def _open(self) -> None:
-        path = self._directory.path
-        self._root = os.open(path, os.O_PATH | os.O_DIRECTORY)  # So no other directory gets its inode.
-        self._record = Record(self._catalog, path)
+    def _open(self, record: Record, root: int) -> None:
+        self._record, self._root = record, root
         self._intake = Intake(self._store, self._directory, self._record, self._is_there)
         self._outlay = Outlay(self._store, self._directory, self._record, self._intake)
         self._scan_due = 0.0
@@ -78,22 +78,28 @@ class Keeper:
         if self._record.known:
             log.warning("%s has vanished. The volume keeps what it had.", self._directory.path)
             self._record.clear()
-        if self._directory.path.is_dir():
+        with (journal := self._intake.journal).lock:
+            self.catch_up()
+            is_cut_short = any(not writes[-1].is_copied for writes in journal.writes.values())
+        if is_cut_short:  # The catalog may have half a save, which the job's good ending would confirm.
+            self._record_end(Ending.FAILED)
+        if (path := self._directory.path).is_dir():
+            record, root = Record(self._catalog, path), _hold(path)
             self.close()
-            self._open()
+            self._open(record, root)
+            self.begin()
         return self._is_there()
 
     def start(self, tell: Notify) -> None:
         """Take in what the directory has that is newer than the volume, and set aside what is in doubt."""
-        earlier, found = self._record.earlier, sort_out(self._store, self._directory, self._record)
+        crashed, found = not self._record.is_closed, sort_out(self._store, self._directory, self._record)
         cause = "the volume has something else, and this store cannot tell that they are newer and whole"
         self._outlay.set_aside(found.in_doubt, tell, cause)
-        crashed = earlier is not None and not earlier.was_closed
         self._outlay.found = set() if crashed else found.newer
         self._scan()
         self._record.note_session()
         if found.newer:
-            self._begin(0 if crashed else Mark.COPIED.value)
+            self._origin(0 if crashed else Mark.COPIED.value)
         try:
             self._settle(Urgency(True, time.monotonic(), ended_well=True, was_killed=crashed))
         finally:
@@ -101,9 +107,14 @@ class Keeper:
 
     def resume(self) -> None:
         """Go on beside a living job, after the last keeper died. Nothing may be moved."""
+        self.begin()
         self._scan(unseen_for=_SCAN_SECONDS)
 
-    def _begin(self, marks: int = 0) -> Origin:
+    def begin(self) -> None:
+        """Record that a job may write from now on, so that after a crash what is not copied is in doubt."""
+        self._record.note_session(closed=False)
+
+    def _origin(self, marks: int = 0) -> Origin:
         if self._job is None:
             job = Origin(new_id(), 1, marks)
             self._catalog.jobs.record(job.job, Ending.RUNNING, is_new=True)
@@ -138,7 +149,7 @@ class Keeper:
 
     def _take(self, urgency: Urgency) -> Plan:
         self._is_behind = True
-        plan = self._intake.step(urgency, self._begin)
+        plan = self._intake.step(urgency, self._origin)
         left = [*plan.items, *(item for item, hold in plan.held if hold is not Hold.ALONE)]
         self._is_behind = any(item.group and item.stamp and not item.is_side for item in left)
         waiting = (item for item, hold in plan.held if item.is_open or hold in (Hold.OPEN, Hold.LONG))
@@ -183,13 +194,22 @@ class Keeper:
         self._settle(Urgency(hurry=True))
         if failure := self._failure():
             raise CkptfsError(f"{failure} Mend that, and try again.")
+        if not self._is_there() and os.fstat(self._root).st_nlink:
+            raise CkptfsError(
+                f"{self._directory.path} has been moved, so what is saved in it is no longer copied. "
+                "Move it back."
+            )
 
-    def end(self, tell: Notify, *, well: bool, killed: bool, at: float, tidy: bool = True) -> None:
-        """Take in what a job has left, and record its ending. With `tidy`, nothing in doubt stays behind."""
+    def end(self, tell: Notify, *, well: bool, killed: bool, at: float, is_orphan: bool = False) -> None:
+        """Take in what a job has left, and record its ending.
+
+        Unless the job `is_orphan`, and so may live on, nothing in doubt stays behind.
+        """
+        self._has_orphan |= is_orphan
         is_whole = False  # Otherwise the catalog may lack the end of its last save.
         try:
             plan = self._settle(urgency := Urgency(True, at, ended_well=well, was_killed=killed))
-            if tidy and not well and (held := self._given_up(plan)):
+            if not (well or is_orphan) and (held := self._given_up(plan)):
                 self._set_aside(held, tell)
                 self._settle(urgency)
             is_whole = not self._is_behind
@@ -221,7 +241,12 @@ class Keeper:
         return self._outlay.follow(tell, progress, fetch=fetch)
 
     def finish(self) -> None:
-        """Record that the directory is left, and whether anything of a save is not copied."""
-        if self._is_there():
-            self._record.note_session(closed=not self._is_behind)
+        """Record that the directory is left in order, if all of each save is copied."""
+        if self._is_there() and not (self._is_behind or self._has_orphan):
+            self._record.note_session(closed=True)
         self._catalog.set(UNCOPIED, None)
+
+
+def _hold(path: Path) -> int:
+    """Open the directory, so that no other gets its inode."""
+    return os.open(path, os.O_PATH | os.O_DIRECTORY)

@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -79,7 +79,7 @@ class Outlay:
                     new = (i for p, i in tree.items() if fetch and not (p in known and known[p].is_in(i)))
                     catalog.versions.add_refs(holder, (inode.version for inode in new if inode.version))
                 missing = self._missing(tree) if fetch else {}
-                self._remove(tree, tell, but=missing.keys())
+                self._remove(tree, tell, fetch=fetch)
                 is_damaged = self._fetch(missing, tell, progress)
                 self._match_attributes(tree)
                 return is_damaged
@@ -116,10 +116,10 @@ class Outlay:
             and lineage(path)[0] not in IGNORED
         }
 
-    def _remove(self, tree: dict[bytes, Inode], tell: Notify, *, but: Collection[bytes]) -> None:
+    def _remove(self, tree: dict[bytes, Inode], tell: Notify, *, fetch: bool) -> None:
         """A file that is about to be replaced stays until then."""
         known, unsure = self._record.known, []
-        stale = [p for p in known if not known[p].is_in(tree.get(p))]
+        stale = [p for p in known if not known[p].is_in(tree.get(p)) and (fetch or p not in tree)]
         with self._changing():
             for path in sorted(stale, reverse=True):
                 old = known[path]
@@ -127,7 +127,7 @@ class Outlay:
                     continue
                 if old.version and (path in self.found or not self._is_recoverable(old.version)):
                     unsure.append(path)
-                elif not (path in but and old.stamp.is_file and tree[path].is_file):
+                elif not (path in tree and old.stamp.is_file and tree[path].is_file):
                     unsure += [path] * (not self._delete(path, is_dir=old.stamp.is_dir))
         self.set_aside(unsure, tell, "the volume no longer shows that")
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.event_log import EventLog
-from ckptfs.catalog.state import PLAIN
+from ckptfs.catalog.state import COMMON_ID, PLAIN
 from ckptfs.linux.processes import boot_id
 from ckptfs.model import Inode
 from ckptfs_accel import digest
@@ -47,13 +47,13 @@ class Session(NamedTuple):
     last_id: int
     """Versions past this id were made by something else."""
     was_closed: bool
-    """It ended with nothing left to copy."""
+    """No job has run since the directory last had nothing left to copy."""
 
 
 class Record:
     def __init__(self, catalog: Catalog, directory: Path) -> None:
         self._catalog, self._directory, self._inode = catalog, directory, directory.stat().st_ino
-        self._rows = EventLog(catalog, "plain", 1 << 62)
+        self._rows = _rows(catalog)
         self._load()
         row = catalog.get(PLAIN)
         self.earlier = Session(*row) if row else None
@@ -61,13 +61,28 @@ class Record:
         if self.earlier and self.earlier[:2] != (str(directory), self._inode):
             self.earlier = None
             self.clear()
+        self.is_closed = self.earlier is None or self.earlier.was_closed
+        if (common := catalog.get(COMMON_ID)) is not None:
+            self._forget_after(common)
+
+    def _forget_after(self, last_id: int) -> None:
+        """Count as never copied what this store had not published when another became the writer."""
+        with self.changing():
+            for path in [path for path, known in self.known.items() if (known.version or 0) > last_id]:
+                self.forget(path)
+                self.is_closed = False
+            if earlier := self.earlier:
+                self.earlier = earlier._replace(
+                    last_id=min(earlier.last_id, last_id), was_closed=self.is_closed
+                )
+                self._catalog.set(PLAIN, self.earlier)
+            self._catalog.set(COMMON_ID, None)
 
     def _load(self) -> None:
-        self.known = PathMap[Known]()
+        self.known = load_known(self._catalog)
         self._by_inode = defaultdict[int, set[bytes]](set)
-        for path, stamp, *rest in self._rows.last():
-            self.known[os.fsencode(path)] = known = Known(Stamp(*stamp), *rest)
-            self._by_inode[known.stamp.inode].add(os.fsencode(path))
+        for path, known in self.known.items():
+            self._by_inode[known.stamp.inode].add(path)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -107,9 +122,21 @@ class Record:
         """Return the paths that had this inode. A file system may since have given its number to another."""
         return sorted(self._by_inode.get(stamp.inode, ()))
 
-    def note_session(self, *, closed: bool = False) -> None:
+    def note_session(self, *, closed: bool | None = None) -> None:
+        self.is_closed = closed = self.is_closed if closed is None else closed
         with self._catalog.write() as tx:
             tx.set(PLAIN, Session(str(self._directory), self._inode, boot_id(), tx.last_id(), closed))
+
+
+def load_known(catalog: Catalog) -> PathMap[Known]:
+    known = PathMap[Known]()
+    for path, stamp, *rest in _rows(catalog).last():
+        known[os.fsencode(path)] = Known(Stamp(*stamp), *rest)
+    return known
+
+
+def _rows(catalog: Catalog) -> EventLog:
+    return EventLog(catalog, "plain", 1 << 62)
 
 
 def _number(path: bytes) -> int:

@@ -11,6 +11,7 @@ from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.layouts import Layouts, contents
 from ckptfs_lifecycle.plain.directory import Directory, Stamp
+from ckptfs_lifecycle.plain.journal import is_side_file
 from ckptfs_lifecycle.plain.planner import Group
 from ckptfs_lifecycle.plain.record import Known, Record
 
@@ -28,7 +29,7 @@ def sort_out(store: Store, directory: Directory, record: Record) -> Sorted:
     assert root is not None
     tree, local, before = dict(store.catalog.tree.walk(root)), dict(directory.walk()), dict(record.known)
     earlier = record.earlier
-    rebooted = earlier is not None and earlier.boot != boot_id()
+    crashed, rebooted = not record.is_closed, earlier is not None and earlier.boot != boot_id()
     alike = {
         path: known
         for path, stamp in local.items()
@@ -51,8 +52,10 @@ def sort_out(store: Store, directory: Directory, record: Record) -> Sorted:
     result, groups, pointers = Sorted(), defaultdict[Group, list[bytes]](list), []
     for path in local.keys() - alike.keys():
         stamp, was, there, text = local[path], before.get(path), tree.get(path), os.fsdecode(path)
-        is_newer = there is None or bool(was and was.is_in(there) and stamp.mtime >= was.stamp.mtime)
+        is_newer = there is None or bool(was and was.is_in(there) and _is_later(stamp, was.stamp))
         is_newer &= not (there and there.is_dir)
+        if there and crashed and rebooted:  # Its new bytes may not have reached the disk.
+            is_newer &= is_side_file(path) and stamp.size > there.size
         (result.newer if is_newer else result.in_doubt).add(path)
         is_link = not (stamp.is_dir or stamp.is_file)
         if found := locate(split(path)[0], True) if is_link else locate(path, stamp.is_dir):
@@ -61,7 +64,7 @@ def sort_out(store: Store, directory: Directory, record: Record) -> Sorted:
                 groups[Group.of(found, is_loose=is_loose)].append(path)
         elif is_link or Layouts.is_pointer_name(os.fsdecode(split(path)[1])):
             pointers.append(path)
-    crashed, doubted_runs = earlier is not None and not earlier.was_closed, set()
+    doubted_runs = set[bytes]()
     for group, paths in groups.items():
         # After a crash, nobody saw whether one save had been overwritten in part by the next.
         may_be_mixed = group.is_fixed and (isinstance(group.key, bytes) or len(paths) > 1)
@@ -73,6 +76,11 @@ def sort_out(store: Store, directory: Directory, record: Record) -> Sorted:
     result.in_doubt.update([path for path in result.newer if not result.in_doubt.isdisjoint(lineage(path))])
     result.newer -= result.in_doubt
     return result
+
+
+def _is_later(now: Stamp, was: Stamp) -> bool:
+    """Say whether a file was changed since. One that only lost bytes to a power cut has no later ctime."""
+    return now.mtime >= was.mtime and now.ctime > was.ctime
 
 
 def _alike(

@@ -96,7 +96,11 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
             raise TimedOut(f"The directory is not yet copied to the store after {deadline}. Try again.")
 
     await_endings(store)
-    plain.ask(store, plain.Request.SETTLE, waiting=copying)
+    uncopied = None
+    try:
+        plain.ask(store, plain.Request.SETTLE, waiting=copying)
+    except plain.Failed as error:  # What has been copied is uploaded first.
+        uncopied = error
     ticket = retrying(ask)
     with catalog.events.subscribe(Topic.SYNC_DONE, Topic.FENCED) as wait:
         while catalog.get(SYNC_DONE) < ticket:
@@ -113,6 +117,8 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
                 raise timed_out(store, deadline)
             wait(deadline.next_check())
     check_losses(store, ticket)
+    if uncopied:
+        raise CkptfsError(f"{uncopied} What could be copied is durable.")
 
 
 def outcome(store: Store) -> Synced:

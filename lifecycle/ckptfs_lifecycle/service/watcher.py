@@ -47,6 +47,7 @@ class Watcher(Resident):
         self._tasks = queue.SimpleQueue[_Task]()
         self._config = ConfigWatcher(store, local_only=True)
         self._is_started = False
+        self._has_run = False
         self._runs = 0
         self._endings: list[_Task] = []
         self._pause = 0.0
@@ -86,10 +87,19 @@ class Watcher(Resident):
             if self._owner != os.getppid() and not self._runs:  # The `run` that started it was killed.
                 self._mark_ending()
                 if not self._runs:
-                    self._tasks.put(_Task(Request.STOP))
+                    self._submit(_Task(Request.STOP))
                     self._stopping.wait()
         self._mark_ending()
         return self._stop_mover(drained=self._drain())
+
+    def _submit(self, task: _Task) -> None:
+        """Before the first job, a STOP does not wait for a fetch or an import, which may take hours."""
+        if task.request is Request.STOP and not self._has_run:
+            self._stopping.set()
+        if self._stopping.is_set() and task.request in (Request.STOP, Request.SETTLE):
+            task.answers.put(Answer(done=True))
+        else:
+            self._tasks.put(task)
 
     def _accept(self) -> None:
         while True:
@@ -100,7 +110,7 @@ class Watcher(Resident):
         with link, suppress(OSError, ValueError), link.makefile("rb") as lines:
             for line in lines:
                 word, _, path = line.decode().strip().partition(" ")
-                self._tasks.put(task := _Task(Request(word), bytes.fromhex(path)))
+                self._submit(task := _Task(Request(word), bytes.fromhex(path)))
                 is_running = task.request is Request.RUN or (is_running and task.request not in _ENDINGS)
                 answer = Answer()
                 while not answer.done:
@@ -164,7 +174,8 @@ class Watcher(Resident):
             keeper.start(tell) if request is Request.START else keeper.resume()
             self._is_started = True
         elif request is Request.RUN:
-            self._runs += 1
+            self._has_run, self._runs = True, self._runs + 1
+            keeper.begin()
         elif request in _ENDINGS:
             self._end(task, tell)
         elif not self._is_started:
@@ -187,7 +198,7 @@ class Watcher(Resident):
                     well=all(each.request is Request.SUCCEEDED for each in endings),
                     killed=any(each.request is Request.FAILED for each in endings),
                     at=task.at,
-                    tidy=not any(each.is_orphan for each in endings),
+                    is_orphan=any(each.is_orphan for each in endings),
                 )
         finally:
             self._runs -= 1

@@ -3,7 +3,7 @@
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.inventory import Inventory
 from ckptfs.catalog.load import loader
-from ckptfs.catalog.state import CONFIRMED, VOLUME, WROTE
+from ckptfs.catalog.state import COMMON_ID, CONFIRMED, VOLUME, WROTE
 from ckptfs.errors import Damaged
 from ckptfs.progress import Notify
 from ckptfs.repository import lineage
@@ -38,6 +38,9 @@ def adopt(
             return
         # A writer's catalog holds more than its last snapshot, so it starts afresh, unless files are open.
         afresh = bool(wrote) and not store.is_mounted
+        if tx.get(COMMON_ID) is None or not descends:
+            last = loader.last_snapshot(catalog)
+            tx.set(COMMON_ID, last.last_id if last and descends else 0)
         _load(catalog, snapshot, found, shared, descends=descends, afresh=afresh)
         tx.set(CONFIRMED, None)
     catalog.sync()
