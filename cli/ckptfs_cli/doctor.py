@@ -16,6 +16,7 @@ from ckptfs_cli.output import print_json, say
 @options.with_target(
     read_only="Write nothing to the remotes.",
     allow_other="Try a mount that lets other users in.",
+    fuse="With --no-fuse, try no mount.",
     accel="cuda, to try the GPU.",
 )
 def doctor(target: Target, path: str | None, as_json: bool) -> None:

@@ -110,6 +110,11 @@ def test_a_damaged_catalog_fails(tmp_path, start):
     assert examine(tmp_path / "store")["catalog"].state == "fail"
 
 
+def test_no_mount_is_tried_for_a_job_without_fuse(tmp_path):
+    found = examine(tmp_path / "store", fuse=False)
+    assert found["fuse"].state == "skip" and not {"passthrough", "exit codes"} & found.keys()
+
+
 def test_no_fusermount_an_unfit_store_no_remote_and_no_gpu(new_node, tmp_path):
     (tmp_path / "notes.txt").touch()
     flags = ("--store", tmp_path, "--accel", "cuda", "--gpu-device", "99")

@@ -47,8 +47,12 @@ def choose_store(path: str | None, given: str | None, flags: Mapping[str, object
 def examine(path: Path, flags: Mapping[str, object], mount_point: str | None = None) -> Iterator[Finding]:
     """Check the store at `path`, or the place where it is to be."""
     known = _read_store(path, flags)
-    yield from machine.check_fuse(path, known.settings, stores.absolute(mount_point) if mount_point else None)
-    yield machine.check_exit_codes()
+    if known.settings.fuse:
+        place = stores.absolute(mount_point) if mount_point else None
+        yield from machine.check_fuse(path, known.settings, place)
+        yield machine.check_exit_codes()
+    else:
+        yield Finding("fuse", "skip", "`ckptfs run --no-fuse` does not need it.")
     yield from machine.check_disk(path, known.largest_checkpoint)
     yield known.catalog
     yield from _check_remotes(path, known)
