@@ -44,15 +44,22 @@ def ends_in_hole(path: Path, size: int) -> bool:
         return error.errno == errno.ENXIO
 
 
+def reflink(source: int, target: int) -> bool:
+    """Make `target` share the blocks of `source`, and say whether the file system could."""
+    with suppress(OSError):
+        fcntl.ioctl(target, _FICLONE, source)
+        return True
+    return False
+
+
 def copy_bytes(source: int, target: int, size: int) -> None:
     """Make the empty file `target` a copy of the first `size` bytes of `source`, by reflink if possible."""
     if os.fstat(source).st_size < size:
         raise OSError(errno.EIO, "The file is shorter than it should be")
-    with suppress(OSError):
-        fcntl.ioctl(target, _FICLONE, source)
-        os.ftruncate(target, size)
-        return
+    is_shared = reflink(source, target)
     os.ftruncate(target, size)
+    if is_shared:
+        return
     for start, stop in data_ranges(source, size):
         os.lseek(target, start, os.SEEK_SET)
         while start < stop:

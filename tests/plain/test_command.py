@@ -10,8 +10,10 @@ import urllib.request
 from contextlib import contextmanager, suppress
 
 import pytest
+from support.judging.stand_ins import contents
 from support.mounts import CKPTFS, ckptfs, eventually, tree_of
 from support.plain import PAIR, PlainNode, pair, save, steps, tags
+from support.proxy import Gate
 from support.volumes import restored
 
 from ckptfs.errors import UsageError
@@ -101,23 +103,43 @@ def test_what_cannot_be_copied_fails_the_sync_but_not_the_upload_of_the_rest(nod
     assert "and 1 more files are only in" in node("sync", code=1).stderr
 
 
-@pytest.mark.slow
-def test_a_run_that_is_interrupted_while_it_fetches_ends_at_once(node, tmp_path):
-    with running(node) as run:
-        (node / "data.bin").write_bytes(os.urandom(20_000_000))
-        run.communicate(timeout=100)
-    other = PlainNode(tmp_path / "other", tmp_path / "other-store", node.remote)
-    command = [*other.command("--bandwidth", "100kB/s"), "touch", tmp_path / "started"]
+@pytest.mark.parametrize("staged", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_store_that_is_smaller_than_the_backlog_passes_it_on_in_turns(tmp_path, staged):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "small", disk], timeout=30).returncode:
+        pytest.skip("cannot mount a tmpfs")
+    node = PlainNode(tmp_path / "dir", disk / "store", tmp_path / "remote")
     try:
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run:
-            eventually((other / ".ckptfs-fetching").exists, 60)
-            run.terminate()
-        eventually(lambda: not other.pids(), 60)
+        for step in range(1, 7):
+            (place := tmp_path / f"run/step_{step}").mkdir(parents=True)
+            for name in PAIR:
+                (place / name).write_bytes(contents(name, f"t:{step}", 4_000_000))
+        move = "mkdir $1/run; mv $0/* $1/run" if staged else "cp -r $0 $1"
+        saved = tags(tmp_path / "run")
+        node.run("sh", "-c", move, tmp_path / "run", node.dir)
+        assert tags(restored(node.remote, path=b"run")) == saved
+        assert "No space" not in node.log
     finally:
-        other.clear()
-    assert not (other / "data.bin").exists() and not (tmp_path / "started").exists()
-    other.run("true")
-    assert tree_of(other.dir) == tree_of(node.dir)
+        node.clear()
+        subprocess.run(["umount", "--lazy", disk], check=True, timeout=30)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_interrupted_while_it_fetches_ends_at_once(tmp_path, s3, proxy):
+    first, second = (PlainNode(tmp_path / name, tmp_path / f"{name}-store", s3.url) for name in "ab")
+    first.run("sh", "-c", f"head -c 1000000 /dev/urandom >{first.dir}/data.bin")
+    gate = proxy.inject(Gate(), times=99, method="GET", key="packs/")
+    try:
+        with subprocess.Popen([*second.command(), "touch", tmp_path / "started"]) as run:
+            assert gate.reached.wait(60)
+            run.terminate()
+        eventually(lambda: not second.pids(), 30)
+    finally:
+        gate.opened.set()
+        second.clear()
+    assert not (second / "data.bin").exists() and not (tmp_path / "started").exists()
+    assert "lease" not in second.run("true").stderr
+    assert tree_of(second.dir) == tree_of(first.dir)
 
 
 @pytest.mark.slow

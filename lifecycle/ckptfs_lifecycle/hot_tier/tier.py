@@ -85,6 +85,20 @@ class HotTier:
                 )
         return not self._room(exact=True).short(size)
 
+    def await_room_for(self, size: int, timeout: float) -> None:
+        """Wait for uploads until a copy of `size` bytes may be made, or raise ENOSPC before the disk does."""
+        deadline = time.monotonic() + timeout
+        while self._room().short(size):
+            uploading = self._uploading()  # First, so that what stops being counted here is then evicted.
+            self.make_room(size)
+            cause = reason_to_wait(room := self._room(), size, uploading)
+            if not cause and room.free >= FLOOR + size:
+                return
+            if not uploading or time.monotonic() >= deadline:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._report(cause)
+            time.sleep(_POLL_SECONDS)
+
     def capacity(self) -> int:
         """Return the most that the hot files could take."""
         used = self._meter.exactly()

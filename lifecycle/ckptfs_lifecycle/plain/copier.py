@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ckptfs.linux.sparse import copy_bytes
-from ckptfs.mount.vfs.rules import NotReady
+from ckptfs.catalog.state import FULL
+from ckptfs.linux.sparse import copy_bytes, reflink
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.hot_tier.tier import HotTier
 from ckptfs_lifecycle.plain.directory import Directory, Stamp
@@ -31,11 +31,16 @@ class Copier:
         self._store, self._directory, self._record = store, directory, record
         self._is_untouched = is_untouched
         self._tier = HotTier(store)
+        self._has_waited_in_vain = False
+        """Then no other file waits, for as long as the store is full."""
         self.copied = 0
         """The bytes so far."""
 
-    def content(self, item: Item) -> Content | None:
-        """Return None if the file has changed since it was planned, or does while it is read."""
+    def content(self, item: Item, *, may_wait: bool) -> Content | None:
+        """Return None if the file has changed since it was planned, or does while it is read.
+
+        Do so too if there is no room, unless it `may_wait` for uploads to make some.
+        """
         assert item.stamp is not None
         try:
             with self._directory.opened(item.path) as fd:
@@ -43,14 +48,13 @@ class Copier:
                     return None
                 if same := self._known_content(item, item.stamp):
                     return same if self._is_as_planned(item, fd) else None
-                return self._copy(item, fd, item.stamp.size)
+                return self._copy(item, fd, item.stamp.size, may_wait=may_wait)
         except OSError:
             if self._directory.stamp(item.path) == item.stamp:
                 raise
             return None
 
     def _is_as_planned(self, item: Item, fd: int) -> bool:
-
         assert item.stamp is not None
         now, was = Stamp.of(os.fstat(fd)), item.stamp
         if item.may_grow:
@@ -73,17 +77,14 @@ class Copier:
                 return Content(None, path, inode.id)
         return None
 
-    def _copy(self, item: Item, fd: int, size: int) -> Content | None:
-        try:
-            self._tier.admit()
-        except NotReady as waiting:
-            waiting.work()
-            self._tier.admit()
-        self._tier.make_room(size)
+    def _copy(self, item: Item, fd: int, size: int, *, may_wait: bool) -> Content | None:
         content, is_whole = Content(self._store.hot_files.new()), False
         assert content.hot is not None
         try:
             with self._store.hot_files.path(content.hot).open("r+b") as target:
+                needed = 0 if reflink(fd, target.fileno()) else min(size, os.fstat(fd).st_blocks * 512)
+                if not self._find_room(needed, may_wait=may_wait):
+                    return None
                 copy_bytes(fd, target.fileno(), size)
             self.copied += size
             is_whole = self._is_as_planned(item, fd)
@@ -91,6 +92,19 @@ class Copier:
             if not is_whole:
                 self.drop(content)
         return content if is_whole else None
+
+    def _find_room(self, size: int, *, may_wait: bool) -> bool:
+        """A copy must not fill the disk, on which the catalog and perhaps the job's saves depend."""
+        patient = may_wait and not self._has_waited_in_vain
+        try:
+            self._tier.await_room_for(size, self._store.settings.space_wait if patient else 0)
+        except OSError:
+            if not may_wait:
+                return False
+            self._has_waited_in_vain = True
+            raise
+        self._has_waited_in_vain &= self._store.catalog.get(FULL) is not None
+        return True
 
     def drop(self, content: Content) -> None:
         if content.hot:

@@ -94,25 +94,30 @@ class Intake:
     def _copy(self, items: list[Item], contents: dict[bytes, Content]) -> list[Item]:
         """Fill `contents`, and return the items that are then ready."""
         ready, blocks, start = list[Item](), Blocks(), self.copier.copied
-        begun, renamed = set[Group | None](), in_one_piece(items)
+        begun, copied, renamed = set[Group | None](), set[Group | None](), in_one_piece(items)
         for item in items:
             is_full = self.copier.copied - start > _BATCH_BYTES or len(ready) > _BATCH_ITEMS
             fits = not is_full or (item.group and item.group in begun)
-            if fits and not blocks.on(item) and self._take(item, contents):
+            # Uploads can make room only of what has been committed.
+            may_wait = not copied - ({item.group} & renamed)
+            if fits and not blocks.on(item) and self._take(item, contents, may_wait=may_wait):
                 ready.append(item)
+                if item.path in contents and not item.may_grow:
+                    copied.add(item.group)
                 begun.add(item.group)
                 continue
             blocks.add(item, Hold.SOON)
             if item.group in renamed & begun and not item.is_side:
                 ready = [each for each in ready if each.group != item.group]
                 begun.remove(item.group)
+                copied.discard(item.group)
         return ready
 
-    def _take(self, item: Item, contents: dict[bytes, Content]) -> bool:
+    def _take(self, item: Item, contents: dict[bytes, Content], *, may_wait: bool) -> bool:
         if not (item.stamp and item.stamp.is_file):
             return True
         try:
-            content = self.copier.content(item)
+            content = self.copier.content(item, may_wait=may_wait)
         except OSError as error:
             message = f"{show(item.path)} cannot be copied to the store: {error.strerror}."
             if self.failures.get(item.path, [None])[0] != message:
