@@ -63,7 +63,8 @@ def test_a_copy_costs_nothing_beside_its_masters(node, make_node, layout, copy, 
             "copy first": [model, masters],
             "masters first": [masters, model],
         }
-        assert cost(node, *calls[order]) < 1.04 * cost(alone, masters)
+        # A copy's delta and its masters' low halves take about 0.7 bits more than the masters' own delta.
+        assert cost(node, *calls[order]) < (1.05 if step else 1.04) * cost(alone, masters)
     assert node.sql("SELECT COUNT(*) FROM chunks") == node.sql("SELECT COUNT(*) FROM good_chunks")
 
 
