@@ -51,7 +51,12 @@ def test_a_put_that_fails_in_a_large_commit_leaves_no_transaction_open(tmp_path,
 
 def test_no_generator_yields_inside_a_transaction():
     def offenders(path):
-        for block in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.With)):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        managers = (
+            n for n in nodes if "contextmanager" in map(ast.unparse, getattr(n, "decorator_list", ()))
+        )
+        resumed = {node for manager in managers for node in ast.walk(manager)}  # `with` never drops these.
+        for block in (node for node in nodes if isinstance(node, ast.With) and node not in resumed):
             opens = any(
                 ast.unparse(item.context_expr).endswith((".read()", ".write()")) for item in block.items
             )

@@ -49,6 +49,8 @@ def _make_reachable(needed):
 
 
 if __name__ == "__main__":
+    # This namespace's copies of other tests' mounts would keep those alive.
+    subprocess.run(["umount", "--all", "--lazy", "--no-canonicalize", "--types", "fuse.ckptfs"], check=False)
     _devices(Path(sys.argv[1], "dev"), sys.argv[2] == "fuse")
     _make_reachable(sorted({sys.base_prefix, sys.prefix, str(Path(__file__).resolve().parents[2])}))
     os.setgroups([])

@@ -47,5 +47,6 @@ class Model:
 def write(directory, files):
     directory.mkdir(parents=True)
     for name, data in files.items():
+        (directory / name).parent.mkdir(exist_ok=True)
         (directory / name).write_bytes(data)
     return files

@@ -141,7 +141,8 @@ def observe(store: Store) -> None:
             new = _unrecorded(store, set(diary.numbers()), tx.get(SAVES_FORGOTTEN))
             waiting = {g.id: g for g in map(catalog.generations.find, before) if g}
             arrived = [id for id, g in waiting.items() if ranking.is_durable(catalog, g)]
-        recent = {save.path: save for save in map(Save._make, diary.last(_RECENT) if new else ())}
+        last = [Save(*row) for row in diary.last(_RECENT)] if new else []  # Rows of 0.1.0 lack the metrics.
+        recent = {save.path: save for save in last}
         for start in range(0, len(new), _BATCH):
             _record(store, new[start : start + _BATCH], recent)
         if new or arrived or len(waiting) < len(before):

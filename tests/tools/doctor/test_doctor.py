@@ -125,7 +125,7 @@ def test_no_fusermount_an_unfit_store_no_remote_and_no_gpu(new_node, tmp_path):
     states = {line[6:24].strip(): line[:4] for line in lines if line[:4].strip()}
     del states["exit codes"]
     assert states == {"fuse": "fail", "disk": "fail", "catalog": "skip", "remote": "warn", "gpu": "fail"}
-    assert lines[1].strip() == "Install the fuse3 package."
+    assert lines[0].endswith("Install the fuse3 package.") and "--no-fuse" in lines[1]
 
 
 def test_an_old_kernel_is_told_to_use_run(tmp_path):
