@@ -228,6 +228,16 @@ class ChunkIndex:
             for each in {name, *(move.pack for move in moves)}:
                 tx.changed("pack", each.encode())
 
+    def commit_detached(self, name: str, moves: Sequence[Place]) -> None:
+        """Like `commit_moves`, for chunks that were encoded again without their bases."""
+        with self.db.write() as tx:
+            self.commit_moves(name, moves)
+            tx.run_many(
+                "UPDATE chunks SET codec = ?, length = ?, standalone = ?, base = NULL "
+                "WHERE hash = ? AND pack = (SELECT id FROM packs WHERE name = ?)",
+                [(int(c.codec), c.length, c.length, c.hash, name) for _, c in moves],
+            )
+
     def in_pack(self, name: str) -> list[Chunk]:
         with self.db.read() as tx:
             query = (

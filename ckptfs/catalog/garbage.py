@@ -4,16 +4,25 @@ A pack is `pending`, then `stored`. Once it has no chunks it is `condemned`, and
 lacks it, `forgotten`. Its row is deleted after its object.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 from ckptfs.catalog.db import Database
 from ckptfs.errors import Damaged
+from ckptfs.repository.codecs.parts import ROUNDED_PART
+from ckptfs.repository.codecs.rounded import ROUNDED
+from ckptfs_accel import Codec
 
 _LIVE = (
     "WITH RECURSIVE live (hash) AS (SELECT hash FROM extents WHERE version NOT IN ({}) "
     "UNION SELECT c.base FROM live l JOIN chunks c ON c.hash = l.hash WHERE c.base IS NOT NULL) "
 )
+
+
+_WORTH_DETACHING = 0.1
+"""Deltas are stored again only if that frees this share of the bytes that it writes."""
+_KEYFRAMES_A_TRANSACTION = 256
 
 
 class PackUse(NamedTuple):
@@ -53,6 +62,50 @@ class Garbage:
                 "FROM live l JOIN chunks c ON c.hash = l.hash GROUP BY pack) u ON u.pack = p.id ORDER BY p.id"
             )
         return [PackUse(*row) for row in rows]
+
+    def withdraw_keyframes(self, hashes: Collection[bytes]) -> None:
+        """Offer these chunks to no new delta, because they are meant to go."""
+        ordered = sorted(hashes)
+        for start in range(0, len(ordered), _KEYFRAMES_A_TRANSACTION):
+            batch = ordered[start : start + _KEYFRAMES_A_TRANSACTION]
+            with self._db.write() as tx:
+                query = "SELECT name FROM chunks JOIN packs ON id = pack WHERE slot + 0 >= 0 AND hash IN ({})"
+                for (name,) in set(tx.rows_among(query, batch)):
+                    tx.changed("pack", name.encode())
+                query = "UPDATE chunks SET slot = NULL, sketch = NULL, serving = 0 WHERE hash IN ({})"
+                tx.run_among(query, batch)
+
+    def on_withdrawn_keyframes(self) -> list[bytes]:
+        """Return the deltas that alone keep a withdrawn keyframe, and that take less room without it."""
+        with self._db.read() as tx:
+            rows = tx.rows(
+                "SELECT k.hash, k.length, d.hash, d.length, d.standalone FROM chunks d "
+                "JOIN chunks k ON k.hash = d.base WHERE d.codec + 0 = ? AND k.slot IS NULL "
+                "AND NOT EXISTS (SELECT 1 FROM extents WHERE hash = k.hash) ORDER BY d.pack, d.start",
+                int(Codec.DELTA),
+            )
+        gains = {keyframe: float(length) for keyframe, length, *_ in rows}
+        for keyframe, _, _, length, standalone in rows:
+            gains[keyframe] += length - standalone * (1 + _WORTH_DETACHING)
+        return [delta for keyframe, _, delta, *_ in rows if gains[keyframe] > 0]
+
+    def derived_from(self, masters: Collection[bytes]) -> list[bytes]:
+        """Return the chunks that are stored as one of these, rounded."""
+        with self._db.read() as tx:
+            query = "SELECT hash FROM chunks WHERE codec + 0 IN (?, ?) AND base IN ({})"
+            return [hash for (hash,) in tx.rows_among(query, masters, ROUNDED, ROUNDED_PART)]
+
+    def freed_by_replacing(self, hashes: Collection[bytes], versions: Collection[int]) -> int:
+        """Estimate what is freed once these versions stop using these chunks, and their dependants too."""
+        with self._db.read() as tx:
+            users = tx.rows_among("SELECT hash, version FROM extents WHERE hash IN ({})", hashes)
+            going = set(hashes) - {hash for hash, version in users if version not in versions}
+            lengths = dict(tx.rows_among("SELECT hash, length FROM chunks WHERE hash IN ({})", going))
+            growth = defaultdict[bytes, int](int)
+            query = "SELECT hash, base, standalone - length FROM chunks WHERE base IN ({})"
+            for hash, base, more in tx.rows_among(query, going):
+                growth[base] += more * (hash not in going)
+        return sum(max(0, length - growth[hash]) for hash, length in lengths.items())
 
     def pack_names(self, state: str | None = None) -> set[str]:
         with self._db.read() as tx:

@@ -12,6 +12,9 @@ from ckptfs.text import units
 ALL = -1
 """As a count: no limit."""
 
+ROUND_BITS = 3
+_MAX_ROUND_BITS = 22
+
 PRESETS: dict[str, dict[str, Any]] = {
     "standard": {"keep_within": units.DAY, "keep_daily": 7, "keep_weekly": ALL},
 }
@@ -34,6 +37,10 @@ class Policy:
     mode: str | None = None
     max_size: int | None = None
     weights_only_after: float | None = None
+    round_optimizer_after: float | None = None
+    round_bits: int | None = None
+    """None means ROUND_BITS."""
+    round_masters: bool = False
     archive: bool = False
     """The `keep_` rules also keep, in the remote, what a job deletes."""
     preset: str | None = None
@@ -65,6 +72,13 @@ def _budget(value: object) -> int:
     return size
 
 
+def _bits(value: object) -> int:
+    bits = units.parse_count(value)
+    if not 1 <= bits <= _MAX_ROUND_BITS:
+        raise UsageError(f"A mantissa cannot be rounded to {bits} bits. Give 1 to {_MAX_ROUND_BITS}.")
+    return bits
+
+
 def _pattern(value: object) -> str:
     return posixpath.normpath(units.parse_text(value).strip("/"))
 
@@ -83,6 +97,9 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "mode": units.one_of("min", "max"),
     "max_size": _budget,
     "weights_only_after": _age,
+    "round_optimizer_after": _age,
+    "round_bits": _bits,
+    "round_masters": units.parse_switch,
     "archive": units.parse_switch,
     "preset": units.one_of(*PRESETS),
 }
@@ -104,7 +121,10 @@ def make_policy(given: Mapping[str, object]) -> Policy:
         raise UsageError("A metric or a mode keeps nothing by itself. Give keep_best too.")
     if policy.archive and not policy.selects:
         raise UsageError("archive needs a rule that says what to keep. Give one, such as keep_every = 1000.")
-    if not policy.selects and policy.max_size is None and policy.weights_only_after is None:
+    if (policy.round_bits or policy.round_masters) and policy.round_optimizer_after is None:
+        raise UsageError("round_bits and round_masters do nothing alone. Give round_optimizer_after too.")
+    others = policy.max_size, policy.weights_only_after, policy.round_optimizer_after
+    if not policy.selects and all(rule is None for rule in others):
         raise UsageError(
             "The policy has no rule that keeps anything, so nothing was deleted. "
             "Give one, such as --keep-last 3 or --preset standard."

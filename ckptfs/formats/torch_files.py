@@ -160,20 +160,26 @@ def _bytes_of(storage: Storage) -> int:
     return storage.elements * _STORAGES.get(storage.kind, DType.I8).width
 
 
-def legacy_tensors(source: Source) -> Iterator[Tensor]:
-    """Yield each storage once, as `zip_tensors` does. The last pickle lists them in the file's order."""
+def legacy_storages(source: Source) -> tuple[object, dict[str, tuple[int, int]]]:
+    """Return the inert value, and each storage's offset and size. The last pickle gives their order."""
     (*_, saved, order), storages = _open_legacy(source)
     if not isinstance(order.value, list):
         raise Unreadable("it does not list its storages")
-    offsets, end = {}, order.end
+    places, end = {}, order.end
     for storage in map(storages.__getitem__, order.value):
-        if int.from_bytes(source.take(end, 8), "little") != storage.elements or storage.key in offsets:
+        if int.from_bytes(source.take(end, 8), "little") != storage.elements or storage.key in places:
             raise Unreadable("a storage is not of the size that its pickle says")
-        offsets[storage.key], end = end + 8, end + 8 + _bytes_of(storage)
+        places[storage.key], end = (end + 8, _bytes_of(storage)), end + 8 + _bytes_of(storage)
     source.require(end)
-    for name, storage, dtype in _named_storages(saved.value):
-        if offset := offsets.pop(storage.key, None):
-            yield Tensor(name, dtype, offset, _bytes_of(storages[storage.key]))
+    return saved.value, places
+
+
+def legacy_tensors(source: Source) -> Iterator[Tensor]:
+    """Yield each storage once, as `zip_tensors` does."""
+    value, places = legacy_storages(source)
+    for name, storage, dtype in _named_storages(value):
+        if place := places.pop(storage.key, None):
+            yield Tensor(name, dtype, *place)
 
 
 @contained()

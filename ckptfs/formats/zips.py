@@ -15,6 +15,7 @@ _END = struct.Struct("<4s6xHIIH")
 _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR_SIZE = 20
 _MAX_EXTRA = 128
+_HAS_DESCRIPTOR = 8
 _ENTRY = struct.Struct("<4s6xH8xIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 _NO_DIRECTORY = "is cut short: its zip directory is missing"
@@ -25,6 +26,7 @@ class Member(NamedTuple):
     header: int  # offset in the file
     size: int  # as stored
     plain: bool  # not compressed
+    entry: int  # the offset of its entry in the directory
 
 
 class Archive(NamedTuple):
@@ -39,6 +41,14 @@ def data_offset(source: Source, member: Member) -> int:
     offset: int = member.header + _LOCAL.size + name + extra
     source.require(offset + member.size)
     return offset
+
+
+def crc_offsets(source: Source, member: Member) -> tuple[int, ...]:
+    """Return where a member's CRC is: in the directory, and in its header or in a descriptor after it."""
+    if not source.take(member.header + 6, 1)[0] & _HAS_DESCRIPTOR:
+        return member.entry + 16, member.header + 14
+    end = data_offset(source, member) + member.size
+    return member.entry + 16, end + 4 * (source.take(end, 4) == b"PK\7\10")
 
 
 def only_archive(source: Source) -> Archive:
@@ -82,7 +92,7 @@ def archive_ending_at(source: Source, end: int) -> Archive:
     if count > MAX_ENTRIES:
         raise Unreadable("it has too many members")
     try:
-        members = dict(_members(source.take(start + offset, size), count, start))
+        members = dict(_members(source.take(start + offset, size), count, start, offset))
     except struct.error as error:
         raise Torn(_GARBLED) from error
     if any(member.header + member.size > start + offset for member in members.values()):
@@ -90,16 +100,17 @@ def archive_ending_at(source: Source, end: int) -> Archive:
     return Archive(start, members)
 
 
-def _members(directory: bytes, count: int, start: int) -> Iterator[tuple[str, Member]]:
+def _members(directory: bytes, count: int, start: int, offset: int) -> Iterator[tuple[str, Member]]:
     at = 0
     for _ in range(count):
         magic, method, stored, raw, name, extra, comment, header = _ENTRY.unpack_from(directory, at)
         if magic != b"PK\1\2":
             raise Torn(_GARBLED)
-        at += _ENTRY.size + name
+        entry, at = start + offset + at, at + _ENTRY.size + name
         if 0xFFFFFFFF in (raw, stored, header):
             _, stored, header = _widen([raw, stored, header], directory[at : at + extra])
-        yield directory[at - name : at].decode(errors="replace"), Member(start + header, stored, method == 0)
+        member = Member(start + header, stored, method == 0, entry)
+        yield directory[at - name : at].decode(errors="replace"), member
         at += extra + comment
 
 

@@ -3,13 +3,14 @@
 import json
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import reduce
 
 from msgspec import msgpack
 from msgspec.structs import asdict
 
 from ckptfs.model import Entry, split
 from ckptfs.repository import schema
-from ckptfs.repository.judgement import Evidence
+from ckptfs.repository.judgement import Evidence, Rounding
 
 _FILES = msgpack.Decoder(schema.Files)
 _EVIDENCE = msgpack.Decoder(Evidence)
@@ -113,6 +114,12 @@ class Generation:
     def is_final(self) -> bool:
         """Whether no job's ending can change its verdict."""
         return self.evidence.final or not self.evidence.seen
+
+    @property
+    def rounding(self) -> Rounding | None:
+        """What retention has rounded in it, if anything."""
+        found = [each for name, each in self.evidence.rounded.items() if name in self.files]
+        return reduce(Rounding.with_also, found) if found else None
 
     @property
     def saved_at(self) -> int:

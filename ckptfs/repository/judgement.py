@@ -26,6 +26,25 @@ class File(Struct, frozen=True, array_like=True):
     """Its `Mark`s, without those that its format has shown to be harmless."""
 
 
+class Rounding(Struct, frozen=True, array_like=True):
+    """What retention has rounded, or is asked to."""
+
+    bits: int = 0
+    """The bits of mantissa that Adam's moments keep, or 0 if they are exact."""
+    masters: bool = False
+    """The fp32 masters equal their bf16 copy."""
+
+    def with_also(self, other: "Rounding") -> "Rounding":
+        return Rounding(min(filter(None, (self.bits, other.bits)), default=0), self.masters or other.masters)
+
+    def covers(self, other: "Rounding") -> bool:
+        return self.with_also(other) == self
+
+    def __str__(self) -> str:
+        moments = f"moments rounded to {self.bits} bit{'s' * (self.bits > 1)}"
+        return ", ".join([moments] * bool(self.bits) + ["masters rounded to bf16"] * self.masters)
+
+
 class Evidence(Struct, omit_defaults=True):
     """Snapshots store this by field name, so a field may be added but not renamed."""
 
@@ -59,6 +78,10 @@ class Evidence(Struct, omit_defaults=True):
     """The job that took it out of its run, if it was seen to be gone."""
     run_removed: int = 0
     """An id from when its run's directory was removed, which ended that run's history."""
+    rounded: dict[bytes, Rounding] = field(default_factory=dict)
+    """The files that retention has rounded."""
+    rounding_tried: Rounding = Rounding()
+    """The last rule that was applied, even if it found nothing to round."""
 
     # What was concluded.
     verdict: Verdict = Verdict.UNCONFIRMED

@@ -73,6 +73,10 @@ class Checkpoint:
     """finished, unconfirmed or broken."""
     reason: str = ""
     """Why it has that verdict, in plain words."""
+    rounded_bits: int | None = None
+    """The bits of mantissa that retention has left in Adam's moments. None if they are exact."""
+    rounded_masters: bool = False
+    """Retention has made its fp32 masters equal to their bf16 copy."""
     _save: int = field(default=ANY_SAVE, repr=False, compare=False)
 
 
@@ -370,6 +374,8 @@ def _public(store: Store, found: reports.Checkpoint) -> Checkpoint:
         pinned=found.pinned,
         main_metric=found.main_metric,
         rolled_back=found.rolled_back,
+        rounded_bits=found.rounded_bits,
+        rounded_masters=found.rounded_masters,
         _save=found.save if found.state == "archived" else ANY_SAVE,
         verdict=found.verdict,
         reason=found.reason,

@@ -42,6 +42,7 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
     rows, has_metric = [], any(c.main_metric for c in found)
     for c in found:
         notes = ["pinned"] * c.pinned + ["rolled back"] * c.rolled_back + [f"{c.nans} NaNs"] * bool(c.nans)
+        notes += [c.rounding] if c.rounding else []
         notes += [c.fault] if c.fault and c.fault != c.reason else []
         notes.append(f"{c.verdict}: {c.reason}")
         metric = [format_metric(c.main_metric, c.metrics)] * has_metric
@@ -114,6 +115,7 @@ def show(target: Target, path: str, tensors: bool, as_json: bool) -> None:
             print_for_scripts("\\" * (name != file.path) + f"{file.sha256}  {name}")
     else:
         facts = asdict(found) | {"size": format_size(found.size), "saved_at": local_time(found.saved_at)}
+        facts |= {"rounded_bits": None, "rounded_masters": None, "rounded": found.rounding}
         facts["metrics"] = ", ".join(f"{name} {value:g}" for name, value in found.metrics.items())
         print_table(
             (), [(name, value) for name, value in facts.items() if value or (name == "step" and value == 0)]

@@ -39,7 +39,7 @@ def flags_from(options: str, *, sloppy: bool = False) -> dict[str, object]:
             if sloppy:
                 continue
             raise unknown_key(key, _KNOWN)
-        if not value and (has_value or name not in {*_SWITCHES, "archive"}):
+        if not value and (has_value or name not in {*_SWITCHES, "archive", "round_masters"}):
             raise UsageError(f"The mount option {key} has no value. Write {key}=VALUE.")
         if name == "remote":
             remotes.append(value)

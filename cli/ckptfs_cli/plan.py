@@ -74,7 +74,9 @@ def plan(target: Target, path: str | None, no_history: bool, as_json: bool, **te
     policy = asked or configured or Policy()
     made = make_plan(combine(given, known), policy, objectives_of(settings))
     rules = {
-        name: value for name, value in asdict(policy).items() if value and name not in ("path", "preset")
+        name: value
+        for name, value in asdict(policy).items()
+        if (value or (name == "round_optimizer_after" and value == 0)) and name not in ("path", "preset")
     }
     source = "given" if asked else "config" if configured else "assumed"
     if as_json:
@@ -104,12 +106,13 @@ def _as_json(made: "Plan") -> dict[str, object]:
 
 
 def _describe(rules: dict[str, Any]) -> str:
-    units = {"keep_within": "seconds", "weights_only_after": "seconds", "max_size": "bytes"}
+    units = dict.fromkeys(("keep_within", "weights_only_after", "round_optimizer_after"), "seconds")
+    units["max_size"] = "bytes"
     return (
         ", ".join(
             f"{flag(name)[2:]} {'all' if value == -1 else format_value(value, units.get(name, 'count'))}"
-            if name != "archive"
-            else name
+            if value is not True
+            else flag(name)[2:]
             for name, value in rules.items()
         )
         or "keep all"

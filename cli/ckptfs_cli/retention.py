@@ -36,6 +36,8 @@ _RULES = {
     "mode": ("min|max", "Which end of the metric is best."),
     "max-size": ("SIZE", "Then drop the oldest until the run is no larger than this."),
     "weights-only-after": ("T", "Drop optimizer state from checkpoints older than this."),
+    "round-optimizer-after": ("T", "Round Adam's moments in checkpoints older than this. It loses bits."),
+    "round-bits": ("N", "The bits of mantissa that rounded moments keep (3)."),
     "preset": ("standard", "Keep all for 24 hours, one a day for a week, then one a week."),
 }
 
@@ -43,6 +45,8 @@ _RULES = {
 def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
     archive = "Also keep, in the remote only, what the rules select and the job deletes."
     command = click.option("--archive", is_flag=True, default=None, help=archive)(command)
+    masters = "When rounding, also make fp32 master weights equal to their bf16 copy."
+    command = click.option("--round-masters", is_flag=True, default=None, help=masters)(command)
     for name, (metavar, help) in reversed(_RULES.items()):
         command = click.option(f"--{name}", metavar=metavar, help=help)(command)
     return command
@@ -88,7 +92,8 @@ def prune(
             done = apply(store, top, given if is_told else _configured(store), dry_run=True, measure=True)
         else:
             with writer(store, tell) as writing:
-                done = apply(store, top, given if is_told else _configured(store), measure=speak or as_json)
+                policies = given if is_told else _configured(store)
+                done = apply(store, top, policies, measure=speak or as_json, publisher=writing.publisher)
                 writing.publish_soon()
             if done.changed:
                 let_kernel_forget(store)
@@ -149,12 +154,14 @@ def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
     ]
     print_table(("PATH", "STEP", "SIZE", "ACTION", "KEPT BY"), rows)
     actions = [each.action for each in done.decisions]
-    delete, thin, frees = (
-        ("Would delete", "thin", "would free") if dry_run else ("Deleted", "thinned", "frees")
+    delete, frees = ("Would delete", "would free") if dry_run else ("Deleted", "frees")
+    shrunk = "".join(
+        f" and {action if dry_run else past} {actions.count(action)}"
+        for action, past in (("thin", "thinned"), ("round", "rounded"))
+        if action in actions
     )
-    thinned = f" and {thin} {actions.count('thin')}" if "thin" in actions else ""
     freed = f" gc {frees} {format_size(done.freed_bytes)} after the grace time." if done.freed_bytes else ""
-    say(f"{delete} {actions.count('delete')}{thinned} of {len(actions)} checkpoints.{freed}")
+    say(f"{delete} {actions.count('delete')}{shrunk} of {len(actions)} checkpoints.{freed}")
 
 
 @click.command()

@@ -9,6 +9,7 @@ import click
 from ckptfs.config.paths import check_path
 from ckptfs.errors import UsageError
 from ckptfs.model import show
+from ckptfs.repository.judgement import Rounding
 from ckptfs.text.units import format_size, parse_named, parse_percent
 from ckptfs_cli import options
 from ckptfs_cli.options import Target
@@ -39,6 +40,8 @@ def _print(report: dict[str, Any]) -> None:
                 for each in report[kind]
             ]
         )
+    rounded = {each["path"]: Rounding(each["bits"] or 0, each["masters"]) for each in report["rounded"]}
+    lines.append([f"Checkpoint {show(os.fsencode(path))}: {how}." for path, how in rounded.items()])
     for group in lines:
         for line in group[:_MAX_LINES]:
             say(line)

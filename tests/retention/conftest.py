@@ -86,9 +86,8 @@ class Volume:
 
     def prune(self, top="", *, dry_run=False, quarantined=False, **rules):
         policies = [make_policy(rules)] if rules else []
-        return pruner.prune(
-            self.store, top.encode(), policies, quarantined=quarantined, dry_run=dry_run, measure=True
-        )
+        options = {"quarantined": quarantined, "dry_run": dry_run, "publisher": lambda: self.publisher}
+        return pruner.prune(self.store, top.encode(), policies, measure=True, **options)
 
     def gc(self, grace=0, max_unused=0):
         self.set(grace=grace, max_unused=max_unused)

@@ -9,12 +9,12 @@ from ckptfs.data.write.neighbours import Neighbours
 from ckptfs.data.write.partners import COPIES, Paired, Partners
 from ckptfs.data.write.shifts import realigned
 from ckptfs.data.write.sketches import slot_of
-from ckptfs.data.write.sources import Batch, Item, Task, read_exactly
+from ckptfs.data.write.sources import Batch, Item, Rewrite, Task, read_exactly
 from ckptfs.formats import Piece, Tensor, pieces
-from ckptfs.formats.chunker import tensors_in
+from ckptfs.formats.chunker import SMALL_TENSOR, tensors_in
 from ckptfs.formats.nans import inline_nans, small_nans
 from ckptfs.formats.zarr import DataFile
-from ckptfs.repository.chunks import Extent
+from ckptfs.repository.chunks import Extent, overlapping
 from ckptfs_accel import DType
 
 BATCH_ITEMS = 256
@@ -58,7 +58,8 @@ def batches(tasks: Iterable[Task], index: PackingIndex, enough: int, most: int) 
 def _gather(steps: Iterable[_Step], enough: int, most: int) -> Iterator[Batch]:
     batch, slots, held = Batch(), set[int](), 0
     for task, paired in steps:
-        item = paired and Item(task, paired[0], slot_of(paired[0]), paired[1])
+        family = task.source.rewrite.family if task.source.rewrite else b""
+        item = paired and Item(task, paired[0], slot_of(paired[0], family), paired[1])
         size = item.piece.size + (item.piece.content if item.piece.run else 0) if item else 0
         if (
             (item and item.slot in slots)
@@ -94,10 +95,26 @@ def _pieces(
                 yield from ((piece, None) for piece in _stored(task.repairs.values(), cut, found.tensors))
                 return
             masters += [tensor for tensor in found.tensors if tensor.dtype == DType.F32]
-            yield from partners.with_masters(source, found.tensors, realigned(index, fd, cut))
+            if source.rewrite:
+                same = _unchanged(source.rewrite, found.tensors)
+                task.extents += (extent for extents in same.values() for extent in extents)
+                yield from ((piece, None) for piece in cut if piece.tensor not in same)
+            else:
+                yield from partners.with_masters(source, found.tensors, realigned(index, fd, cut))
             task.nans = small_nans(partial(_read, fd), found.tensors) + inline_nans(found.inline)
     except OSError as error:
         task.fail(error)
+
+
+def _unchanged(rewrite: Rewrite, tensors: Iterable[Tensor]) -> dict[str | None, list[Extent]]:
+    """Return the stored extents of each tensor that is as it was. Cut afresh, it might be stored again."""
+    found: dict[str | None, list[Extent]] = {}
+    for name, _, offset, size, _ in tensors:
+        if size >= SMALL_TENSOR and not overlapping(rewrite.changes, offset, size):
+            extents = [rewrite.extents[at] for at in overlapping(rewrite.extents, offset, size)]
+            if all(offset <= extent.offset and extent.end <= offset + size for extent in extents):
+                found[name] = extents
+    return found
 
 
 def _read(fd: int, offset: int, size: int) -> bytes:

@@ -14,7 +14,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptfs.data.write.matches import Array, Stretch, find_matches
+from ckptfs.data.write.matches import Array, Match, Stretch, find_matches
 from ckptfs.data.write.sketches import sampled_elements, twin_of
 from ckptfs.data.write.sources import Partner, Source, StreamedPath
 from ckptfs.formats import Piece, Tensor
@@ -90,14 +90,15 @@ class Partners:
         self, source: Source, tensors: Sequence[Tensor], cut: Iterable[Piece]
     ) -> Iterator[Paired]:
         """Fit a file's masters to the copies that have been packed."""
-        masters, fits = _arrays(source, tensors, [DType.F32]), defaultdict[Array, list[_Fit]](list)
+        if source.rewrite:
+            return _fitted(cut, _fits_of_masters(source.rewrite.matches))
+        masters = _arrays(source, tensors, [DType.F32])
         place = self._places.pop(source.version, 0)
         near = range(max(0, place - NEAR_FILES), min(place + NEAR_FILES, len(self._copies)) if masters else 0)
         ordered = (self._copies[at] for at in sorted(near, key=lambda at: abs(at - place + 0.75)))
         copies = [copy for file in ordered if is_one_save(file.path, source.path) for copy in file.arrays]
         with closing(_Files()) as files:
-            for master, copy, elements in find_matches(files.read, [masters], copies):
-                fits[master.array].append(_Fit(master.first, elements, copy))
+            fits = _fits_of_masters(find_matches(files.read, [masters], copies))
         self._remember(source, True, [master for master in masters if master not in fits])
         return _fitted(cut, fits)
 
@@ -123,6 +124,13 @@ def _arrays(source: Source, tensors: Iterable[Tensor], dtypes: Sequence[DType]) 
         for tensor in tensors
         if tensor.dtype in dtypes and tensor.size >= SMALL_TENSOR and not tensor.unpacked
     ]
+
+
+def _fits_of_masters(matches: Iterable[Match]) -> dict[Array, list[_Fit]]:
+    fits = defaultdict[Array, list[_Fit]](list)
+    for master, copy, elements in matches:
+        fits[master.array].append(_Fit(master.first, elements, copy))
+    return fits
 
 
 def _fitted(cut: Iterable[Piece], fits: dict[Array, list[_Fit]]) -> Iterator[Paired]:

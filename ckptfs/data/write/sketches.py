@@ -20,13 +20,13 @@ TIE_BITS = 0.4  # Within this of the nearest, a newer keyframe is as likely to b
 CODING_BITS = 2.0  # What a difference costs besides its magnitude: its sign and its length.
 
 
-def slot_of(piece: Piece) -> int | None:
+def slot_of(piece: Piece, family: bytes = b"") -> int | None:
     """A number that the same part of the same tensor has in every checkpoint."""
     if piece.tensor is None or piece.content % piece.sampled_as.width:
         return None
     name = piece.tensor.encode(errors="backslashreplace")
     kind = piece.sampled_as | 0x80 * bool(piece.run)
-    return _number(struct.pack("<BQQ", kind, piece.content, piece.index) + name)
+    return _number(struct.pack("<BQQ", kind, piece.content, piece.index) + name + family)
 
 
 def sketch_of(data: Buffer, dtype: DType) -> bytes:

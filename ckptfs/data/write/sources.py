@@ -5,13 +5,14 @@ import hashlib
 import os
 import stat
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PosixPath
 from typing import NamedTuple
 
+from ckptfs.data.write.matches import Match
 from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.formats import Piece, base
 from ckptfs.formats.base import Streamed, pread
@@ -32,6 +33,15 @@ class StreamedPath(PosixPath):
     read: base.ReadAt
 
 
+class Rewrite(NamedTuple):
+    """Says how a source was made from a stored version, whose layout it has."""
+
+    extents: Sequence[Extent]  # of that version
+    changes: Sequence[Extent]  # the ranges that may differ from it, with no hashes
+    matches: Sequence[Match]  # its masters, with their stored copies
+    family: bytes  # Its deltas rest only on keyframes of this family, so that it keeps no others alive.
+
+
 class Source(NamedTuple):
     version: int
     hot: int | None  # None for a file outside the store
@@ -39,6 +49,7 @@ class Source(NamedTuple):
     size: int
     path: bytes  # its name in the tree
     streams: Mapping[bytes, base.Source] | None = None  # if it is not on this machine: its import's files
+    rewrite: Rewrite | None = None
 
     @classmethod
     def streamed(cls, version: int, path: bytes, streams: Mapping[bytes, base.Source]) -> "Source":

@@ -11,7 +11,7 @@ from ckptfs.formats import structure_fault
 from ckptfs.linux.processes import is_alive
 from ckptfs.repository.evidence import UNWATCHED, Ending, Job, Mark
 from ckptfs.repository.generation import Generation
-from ckptfs.repository.judgement import File
+from ckptfs.repository.judgement import File, Rounding
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import drafts
@@ -29,11 +29,13 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
     versions, evidence = new.versions(), structs.replace(new.evidence)
     sizes = {version.id: version.size for version in store.catalog.versions.among(versions.values())}
     known: dict[int, File] = {}
+    rounded: dict[int, Rounding] = {}
     for old in relatives:
         was = old.versions()
         for name, file in files_of(old).items():
             is_same = old.path == new.path and is_resealed(store, versions.get(name), was[name])
             known[versions[name] if is_same else was[name]] = file
+        rounded |= {was[name]: each for name, each in old.evidence.rounded.items() if name in was}
         evidence.jobs = evidence.jobs | old.evidence.jobs
         if old.path == new.path and old.visible:
             evidence.removers = old.evidence.removers | new.evidence.removers
@@ -54,6 +56,7 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
         for name, version in versions.items()
         if name in counted
     }
+    evidence.rounded = {name: rounded[version] for name, version in versions.items() if version in rounded}
     size = sum(sizes[version] for version in versions.values())
     return replace(new, info=replace(new.info, size=size), evidence=evidence)
 

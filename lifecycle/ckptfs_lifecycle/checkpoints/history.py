@@ -126,7 +126,7 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
         min(opened, default=None),
         max([min(changed, generation.state_at), *opened]),  # The kernel's clock for ctime runs a tick late.
         None,
-        ranking.is_durable(store.catalog, generation),
+        bool(generation.rounding) or ranking.is_durable(store.catalog, generation),  # The exact one was.
         generation.mtime,
         {name: recorded[name] for name in metrics.ranked(recorded, run, store.settings.retention)[:_METRICS]},
     )

@@ -172,7 +172,8 @@ class Ledger:
                 if count > COMPARED and all(len(saves) > COMPARED + 1 for saves in series.values()):
                     break
                 self._read([g])
-                if g.whole and g.is_final and (saves := series.get(series_of(g))) is not None:
+                saves = series.get(series_of(g)) if g.whole and g.is_final else None
+                if saves or (saves is not None and not g.rounding):  # Rounding gives an old save a new id.
                     saves.add(g.evidence.save or g.id)
 
     def _update_endings(self) -> None:

@@ -57,6 +57,8 @@ class Verdict:
     """Empty if the checkpoint may be deleted."""
     thin: bool
     """It is kept, and may lose its optimizer state."""
+    round: bool = False
+    """It is kept, and its optimizer state may be rounded."""
 
 
 def policy_for(run: str, policies: Iterable[Policy]) -> Policy | None:
@@ -132,7 +134,9 @@ def _save(candidate: Candidate) -> Hashable:
 
 
 def _with_whole_saves(verdicts: list[Verdict]) -> list[Verdict]:
-    """Keep every file of a save of which one file is kept."""
+    """Keep every file of a save of which one file is kept, and round a save only if all of it may be."""
+    exact = {_save(v.candidate) for v in verdicts if not v.round}
+    verdicts = [replace(v, round=False) if _save(v.candidate) in exact else v for v in verdicts]
     kept = {_save(v.candidate): v.candidate.path for v in verdicts if v.kept_by}
     return [
         replace(v, kept_by=(f"saved with {kept[save]}",)) if not v.kept_by and save in kept else v
@@ -174,13 +178,13 @@ def plan_prune(
     resumable = [[each for each in good if not each.weights_only] for good in good_readings]
     thinnable = set.intersection(*({each.path for each in good[NEVER_THINNED:]} for good in resumable))
     thinnable -= {each.path for each in _branch(resumable[0], NEVER_THINNED)}
-    age = policy.weights_only_after
 
-    def thin(each: Candidate) -> bool:
+    def may_shrink(each: Candidate, age: float | None) -> bool:
         old = age is not None and now - each.time > age
         return old and each.path in thinnable and bool(reasons[each.path]) and not each.protected
 
-    return [Verdict(each, tuple(reasons[each.path]), thin(each)) for each in candidates]
+    ages = policy.weights_only_after, policy.round_optimizer_after
+    return [Verdict(c, tuple(reasons[c.path]), *(may_shrink(c, age) for age in ages)) for c in candidates]
 
 
 def check_applies(candidates: Sequence[Candidate], policy: Policy) -> None:

@@ -14,7 +14,7 @@ from ckptfs.model import Entry, join, lineage, show, within
 from ckptfs.repository import records
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
-from ckptfs.repository.judgement import Verdict
+from ckptfs.repository.judgement import Rounding, Verdict
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import metrics, ranking
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
@@ -49,6 +49,15 @@ class Checkpoint:
     rolled_back: bool = False
     save: int = 0
     """Tells apart the saves that were at one path."""
+    rounded_bits: int | None = None
+    """The bits of mantissa that retention has left in Adam's moments. None if they are exact."""
+    rounded_masters: bool = False
+    """Retention has made its fp32 masters equal to their bf16 copy."""
+
+    @property
+    def rounding(self) -> str:
+        """What was rounded, in words. It is empty for an exact checkpoint."""
+        return str(Rounding(self.rounded_bits or 0, self.rounded_masters))
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,7 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
     if generation.is_archived and not (fault or ranking.is_durable(store.catalog, generation, found)):
         fault = "it is not yet uploaded"
     path, run = os.fsdecode(generation.path), os.fsdecode(generation.run) or "."
+    rounding = generation.rounding or Rounding()
     return Checkpoint(
         path,
         run,
@@ -100,6 +110,8 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
         metrics.main_metric([info.metrics], run, store.settings.retention),
         bool(info.rolled_back),
         save_of(generation),
+        rounding.bits or None,
+        rounding.masters,
     )
 
 

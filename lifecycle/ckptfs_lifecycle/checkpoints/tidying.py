@@ -59,10 +59,13 @@ def _is_needless(
 
 
 def _contains(catalog: Catalog, new: Generation, old: Generation) -> bool:
-    """Whether `new` has all the files of `old`, with perhaps more bytes at their ends."""
+    """Whether `new` has all the files of `old`, with perhaps more bytes at their ends.
+
+    A rounded file has the serial of the exact one, and not its content.
+    """
     now, serials = new.versions(), {file.serial for file in files_of(new).values()}
     counted, share_a_file = files_of(old), catalog.versions.share_a_file
-    return all(
+    return new.rounding == old.rounding and all(
         now.get(name) == was
         or (name in counted and counted[name].serial in serials and old.evidence.save == new.evidence.save)
         or (now.get(name, 0) > was and share_a_file(now[name], was))

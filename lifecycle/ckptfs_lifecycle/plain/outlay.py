@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ckptfs.catalog.locks import Lock
 from ckptfs.errors import Damaged
-from ckptfs.model import Inode, lineage, show, split
+from ckptfs.model import Inode, join, lineage, show, split
 from ckptfs.progress import Notify, Progress, counting
 from ckptfs.store.disposal import SetAside
 from ckptfs.store.fetcher import Fetcher
@@ -76,9 +76,11 @@ class Outlay:
                         root = catalog.tree.resolve(b"")
                         assert root is not None
                         tree = dict(catalog.tree.walk(root))
-                    new = (i for p, i in tree.items() if fetch and not (p in known and known[p].is_in(i)))
+                    rounded = self._rounded(tree)
+                    wanted = tree if fetch else rounded
+                    new = (i for p, i in wanted.items() if not (p in known and known[p].is_in(i)))
                     catalog.versions.add_refs(holder, (inode.version for inode in new if inode.version))
-                missing = self._missing(tree) if fetch else {}
+                missing = self._missing(tree) if fetch else rounded
                 self._remove(tree, tell, fetch=fetch)
                 is_damaged = self._fetch(missing, tell, progress)
                 self._match_attributes(tree)
@@ -97,6 +99,14 @@ class Outlay:
             return self._directory.holds(path, self._store, known.version)  # Another name of it came or went.
         return now == (known and known.stamp)
 
+    def _rounded(self, tree: dict[bytes, Inode]) -> dict[bytes, Inode]:
+        """Return the files of the directory that retention has rounded. A job gets them at once."""
+        known = self._record.known
+        stale = {p: i for p in known if (i := tree.get(p)) and i.version and not known[p].is_in(i)}
+        having = self._catalog.generations.having([inode.version or 0 for inode in stale.values()])
+        paths = (join(g.path, name) for g in having if g.visible for name in g.evidence.rounded)
+        return {path: stale[path] for path in paths if path in stale}
+
     def _missing(self, tree: dict[bytes, Inode]) -> dict[bytes, Inode]:
         """Return what the directory is to have and has not, each directory before its contents."""
         known, started = self._record.known, self._catalog.last_id()
@@ -104,7 +114,9 @@ class Outlay:
         left_out: set[bytes] = set()
         if self._store.settings.fetch != "all":
             left_out = {g.path for g in shown} - for_resuming(self._store, shown)
-            left_out -= {g.path for g in shown if g.path in known or g.id > (self._laid_out_at or started)}
+            since = self._laid_out_at or started
+            new = (g for g in shown if (g.order[0] if g.rounding else g.id) > since)
+            left_out -= {*known, *(g.path for g in new)}
         self._laid_out_at = started
         return {
             path: inode

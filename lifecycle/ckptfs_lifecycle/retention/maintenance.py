@@ -15,6 +15,7 @@ from ckptfs_lifecycle.retention import pruner
 from ckptfs_lifecycle.retention.gc import collector, forecast
 
 log = logging.getLogger(__name__)
+_DONE = {"delete": "Pruned", "thin": "Thinned", "round": "Rounded"}
 
 
 def maintain(
@@ -27,7 +28,7 @@ def maintain(
     problems: list[str] = []
     try:
         if prune and store.settings.retention:
-            problems += _prune(store)
+            problems += _prune(store, publisher, cancel)
         if forecast.is_worthwhile(store):
             found = collector.collect(store, publisher, cancel)
             problems += found.problems
@@ -46,15 +47,14 @@ def maintain(
             log.warning("%s", problem)
 
 
-def _prune(store: Store) -> list[str]:
+def _prune(store: Store, publisher: Publisher, cancel: threading.Event | None) -> list[str]:
     require_current_policy(store)
-    pruned = pruner.prune(store, b"", store.settings.retention)
+    pruned = pruner.prune(store, b"", store.settings.retention, publisher=lambda: publisher, cancel=cancel)
     if pruned.changed:
         plain.ask(store, plain.Request.TIDY, log.warning)
     for decision in pruned.decisions:
         if decision.action != "keep":
-            verb = "Thinned" if decision.action == "thin" else "Pruned"
-            log.info("%s %s.", verb, show(decision.generation.path))
+            log.info("%s %s.", _DONE[decision.action], show(decision.generation.path))
     for unsure in pruned.unsure:
         log.info("%s `ckptfs prune --dry-run` says how to settle that.", unsure)
     return [str(problem) for problem in pruned.problems]

@@ -1,18 +1,20 @@
 """Remove from the tree the checkpoints that no rule keeps. gc frees them after the grace time."""
 
 import os
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ckptfs.catalog.garbage import Garbage
-from ckptfs.config.retention import Policy
-from ckptfs.errors import CkptfsError, Damaged, UsageError
+from ckptfs.config.retention import ROUND_BITS, Policy
+from ckptfs.errors import Cancelled, CkptfsError, Damaged, Held, Unreachable, UsageError
 from ckptfs.model import join, lineage, show, split, within
 from ckptfs.repository.generation import Generation, State
+from ckptfs.repository.judgement import Rounding
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import archive, moving, ranking
@@ -20,10 +22,11 @@ from ckptfs_lifecycle.checkpoints.pointing import Links
 from ckptfs_lifecycle.checkpoints.policy import UNSURE, plan_run, policy_for
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.retention import candidates, protection, steps, weights_only
 from ckptfs_lifecycle.retention.gc.expiry import expired, versions_freed
 
-Action = Literal["keep", "delete", "thin"]
+Action = Literal["keep", "delete", "thin", "round"]
 
 
 @dataclass
@@ -78,8 +81,10 @@ def prune(
     drop_archived: bool = False,
     dry_run: bool = False,
     measure: bool = False,
+    publisher: Callable[[], Publisher] | None = None,
+    cancel: threading.Event | None = None,
 ) -> Pruned:
-    """Apply to each run at or below `top` the first policy that matches it."""
+    """Apply to each run at or below `top` the first policy that matches it. Rounding needs a `publisher`."""
     result, plans = Pruned(), []
     if policies:  # Even rules that were just given count by the volume's layouts.
         store.require_settings()
@@ -121,7 +126,7 @@ def prune(
         if not dry_run:
             _apply_to_archive(store, archived)
             for run, plan in plans:
-                for save in _saves([each for each in plan if each.action != "keep"]):
+                for save in _saves([each for each in plan if each.action in ("delete", "thin")]):
                     _apply(store, save, run, signs[run])
             for g in (
                 d.generation for d in discarded if d.action == "delete" and not d.generation.info.pruned
@@ -129,7 +134,78 @@ def prune(
                 store.catalog.generations.save(
                     replace(g, state_at=time.time(), info=replace(g.info, pruned=True))
                 )
+    due = [(run, save) for run, plan in plans for save in _saves([d for d in plan if d.action == "round"])]
+    if due and (measure or not dry_run):
+        assert dry_run or publisher
+        _round(store, due, matched, result, None if dry_run else publisher, cancel)
     return result
+
+
+def _round(
+    store: Store,
+    due: list[tuple[bytes, list[Decision]]],
+    policies: dict[bytes, Policy],
+    result: Pruned,
+    publisher: Callable[[], Publisher] | None,
+    cancel: threading.Event | None,
+) -> None:
+    """Round each save in turn, or without a `publisher` only measure it. Saves and snapshots go on."""
+    from ckptfs_lifecycle.retention.rounding.rounder import rounder_of
+    from ckptfs_lifecycle.retention.rounding.saving import Saving
+
+    saving, rounded = Saving(store.catalog), set[int]()
+    for run, save in due:
+        generations, rule = [decision.generation for decision in save], _rule(policies[run])
+        try:
+            with rounder_of(store, generations, rule, cancel, dry_run=not publisher) as rounder:
+                if publisher:
+                    rounder.upload(publisher, cancel)
+                    _swap_if_still_due(store, run, policies[run], generations, rounder.swap)
+                rounded |= {file.generation.id for file in rounder.files}
+                saving.add(rounder.files if result.freed_bytes is not None else ())
+        except moving.Changed:
+            for decision in save:
+                decision.kept_by += ("changed meanwhile",)
+        except Cancelled:
+            break
+        except Held:
+            raise
+        except Unreachable as error:
+            result.problems.append(error)
+            break
+        except CkptfsError as error:
+            result.problems.append(CkptfsError(f"{show(generations[0].path)} was not rounded. {error}"))
+    for decision in (d for _, save in due for d in save if d.generation.id not in rounded):
+        decision.action = "keep"
+    if result.freed_bytes is not None:
+        result.freed_bytes += saving.total()
+
+
+def _rule(policy: Policy) -> Rounding:
+    return Rounding(policy.round_bits or ROUND_BITS, policy.round_masters)
+
+
+def _swap_if_still_due(
+    store: Store, run: bytes, policy: Policy, save: list[Generation], swap: Callable[[list[Generation]], None]
+) -> None:
+    """Decide again, since during the upload it may have been pinned, or have become one of the newest."""
+    catalog = store.catalog
+    with surveyed(store), Contents(store) as contents:
+        signs = protection.pointer_candidates(store, run)
+        shown = _runs(store, run, ranking.checkpoints(catalog.generations.under(run))).get(run, [])
+        decisions, _ = _plan(store, contents, run, shown, policy, protection.links_in(store))
+        due = {decision.generation.id for decision in decisions if decision.action == "round"}
+        with catalog.write():
+            _require_same_pointers(store, run, signs)
+            current = [found for g in save if g.id in due and (found := catalog.generations.find(g.id))]
+            if len(current) < len(save):
+                raise moving.Changed("It is no longer to be rounded.")
+            swap(current)
+
+
+def _require_same_pointers(store: Store, run: bytes, pointer_candidates: object) -> None:
+    if protection.pointer_candidates(store, run) != pointer_candidates:
+        raise moving.Changed("A pointer has just changed.")
 
 
 def _runs(store: Store, top: bytes, generations: list[Generation]) -> dict[bytes, list[Generation]]:
@@ -156,7 +232,9 @@ def _plan(
     series = candidates.series_of(store, run, shown, protected)
     verdicts = {v.candidate.path: v for v in plan_run(series, policy, now)}
     unsure = candidates.unsure(store, contents, run, shown)
-    reached = {g.path for g in unsure if (v := verdicts[os.fsdecode(g.path)]).thin or not v.kept_by}
+    reached = {
+        g.path for g in unsure if (v := verdicts[os.fsdecode(g.path)]).thin or v.round or not v.kept_by
+    }
     if reached:
         spared = {os.fsdecode(g.path) for g in unsure}
         series = [
@@ -170,7 +248,21 @@ def _plan(
         dropped = weights_only.optimizer_files(store, contents, g) if verdict.thin else []
         action: Action = "thin" if dropped else "keep" if verdict.kept_by else "delete"
         decisions.append(Decision(g, action, verdict.kept_by, dropped, verdict.candidate.save))
+    for save in _saves([d for d in decisions if verdicts[os.fsdecode(d.generation.path)].round]):
+        if _is_to_be_rounded(store, save, _rule(policy)):
+            for decision in save:
+                decision.action = "round"
     return decisions, _by_shape(run, unsure, reached)
+
+
+def _is_to_be_rounded(store: Store, save: list[Decision], rule: Rounding) -> bool:
+    """A save waits until its verdict is final and the remote has it, so that the exact one can come back."""
+    generations = [decision.generation for decision in save]
+    return (
+        not all(g.evidence.rounding_tried.covers(rule) for g in generations)
+        and all(decision.action == "keep" for decision in save)
+        and all(g.is_final and ranking.is_durable(store.catalog, g) for g in generations)
+    )
 
 
 def _by_shape(run: bytes, unsure: list[Generation], reached: set[bytes]) -> list[Unsure]:
@@ -234,8 +326,7 @@ def _apply(store: Store, save: list[Decision], run: bytes, pointer_candidates: o
     """Delete or thin each save in one transaction, so that no snapshot or crash sees half of it."""
     try:
         with store.catalog.write():
-            if protection.pointer_candidates(store, run) != pointer_candidates:
-                raise moving.Changed("A pointer has just changed.")
+            _require_same_pointers(store, run, pointer_candidates)
             for decision in save:
                 generation = decision.generation
                 if decision.action == "thin":
@@ -251,7 +342,7 @@ def _apply(store: Store, save: list[Decision], run: bytes, pointer_candidates: o
 def _freed_bytes(store: Store, decisions: list[Decision]) -> int:
     """Estimate what gc will free. Checkpoints deleted earlier are left out: they expire no later."""
     catalog, garbage = store.catalog, Garbage(store.catalog)
-    going = [d for d in decisions if d.action != "keep"]
+    going = [d for d in decisions if d.action in ("delete", "thin")]
     if not going:
         return 0
     weights = {

@@ -48,7 +48,13 @@ def test_dalys_interval_minimises_the_exact_expected_time(figures, save, mtbf):
 
 
 @pytest.mark.parametrize(
-    "more", ["--bandwidth 2GB/s --ratio 0.6 --keep-last 3", "--interval 20min", "--nodes 4 --bandwidth 1GB/s"]
+    "more",
+    [
+        "--round-optimizer-after 2d",
+        "--bandwidth 2GB/s --ratio 0.6 --keep-last 3",
+        "--interval 20min",
+        "--nodes 4 --bandwidth 1GB/s",
+    ],
 )
 def test_each_formula_that_is_shown_gives_the_figure_beside_it(command, more):
     plan = command("plan", "--json", *JOB.split(), *more.split())
@@ -195,3 +201,17 @@ def test_extreme_figures_give_a_plan_or_a_sentence(texts):
 )
 def test_bad_input_gets_a_sentence(command, line, words):
     assert words in command("plan", *line.split(), code=2).stderr
+
+
+def test_rounding_makes_the_old_checkpoints_smaller(command, figures):
+    base = "--size 100GB --ratio 0.7 --interval 1h --keep-last 30 --grace 0"
+    assert "rounded" not in figures(base)
+    moments = figures(f"{base} --round-optimizer-after 9h")
+    assert (moments["kept"], moments["rounded"]) == (30, 20)
+    assert moments["stored"] == pytest.approx((10 + 20 * 0.491) * 70e9)
+    assert figures(f"{base} --round-optimizer-after 0 --round-masters")["stored"] < 11 * 70e9
+    assert figures(f"{base} --round-optimizer-after 0 --rounded-share 0.5")["stored"] == pytest.approx(
+        16 * 70e9
+    )
+    said = command("plan", *base.split(), "--round-optimizer-after", "9h", "--round-masters").stdout
+    assert "round-optimizer-after 9 h, round-masters" in said

@@ -225,6 +225,7 @@ def _warnings(plan: RollbackPlan, targets: Sequence[Generation]) -> Iterator[str
     later = [g for g in plan.set_aside if g.whole]
     if any(g.evidence.has_optimizer for g in later) and not any(g.evidence.has_optimizer for g in targets):
         yield f"{show(targets[0].path)} has no optimizer state, which the later checkpoints have."
+    yield from (f"{show(g.path)} is not exact: it has {g.rounding}." for g in targets if g.rounding)
     series = {g.info.series for g in targets}
     lacking = {g.info.series: g for g in later if "*" in g.info.series and g.info.series not in series}
     for g in lacking.values():

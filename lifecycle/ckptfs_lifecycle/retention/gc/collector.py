@@ -32,8 +32,6 @@ from ckptfs_lifecycle.retention.gc import expiry, plan
 
 UPLOAD_SECONDS = HOUR
 """While a packer runs, an unfinished upload counts as abandoned only once it is this old."""
-READER_SECONDS = HOUR
-"""A pack that was rewritten stays this long, or for the grace time if less, for readers on other nodes."""
 CHUNKS_A_COMMIT = 200_000
 _COMMIT_ATTEMPTS = 4
 _DELETERS = 8
@@ -89,6 +87,7 @@ class _Collector:
         self._garbage.require_whole_index()  # Only now, since a stale hold may name what no part has.
         kept = catalog.versions.count(up_to=(last_id := catalog.last_id()))
         self._drop_dead(horizon)
+        self._detach(horizon)
         self._repack(horizon)
         key, metadata = self._commit()
         if catalog.versions.count(up_to=last_id) < kept:  # An upload still held them, and has since let go.
@@ -175,7 +174,7 @@ class _Collector:
             chunks += pack.chunks if pack.live else 0
         yield step
 
-    def _drop_dead(self, horizon: int) -> None:
+    def _drop_dead(self, horizon: int, due: float = 0) -> None:
         packs = [p for p in self._garbage.usage() if p.id < horizon and p.state in ("pending", "stored")]
         dying = [pack for pack in reversed(packs) if pack.live < pack.chunks]
         for _ in range(MAX_CHAIN):  # A base can go only after all the chunks that depend on it.
@@ -183,7 +182,18 @@ class _Collector:
                 break
         for pack in packs:
             if not pack.live:
-                self._garbage.condemn(pack.name, 0)
+                self._garbage.condemn(pack.name, due)
+
+    def _detach(self, horizon: int) -> None:
+        """Free the keyframes of rounded checkpoints that later, exact ones are deltas against."""
+        deltas = self._garbage.on_withdrawn_keyframes()
+        if deltas and not self._catalog.get(DELETES_DENIED):
+            from ckptfs_lifecycle.retention.gc.repack import Repacker
+
+            repacker = Repacker(self._store, self._lease)
+            repacker.detach(deltas)
+            self._result.rewritten_bytes += repacker.written
+            self._drop_dead(horizon, plan.due_after_move(time.time(), self._grace))
 
     def _repack(self, horizon: int) -> None:
         usage = self._garbage.usage()
@@ -198,9 +208,9 @@ class _Collector:
             repacker = Repacker(self._store, self._lease)
             for step in self._in_steps(chosen):
                 repacker.repack(step)
-            due = time.time() + min(self._grace, READER_SECONDS) if self._grace else 0
+            due = plan.due_after_move(time.time(), self._grace)
             emptied = {pack for pack in chosen if self._garbage.condemn(pack.name, due)}
-            self._result.rewritten_bytes = repacker.written
+            self._result.rewritten_bytes += repacker.written
             self._result.problems += [
                 f"{self._repository.url}/{name} is damaged. Run `ckptfs verify --read-data --repair`."
                 for name in repacker.damaged

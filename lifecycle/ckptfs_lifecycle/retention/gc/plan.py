@@ -8,7 +8,9 @@ from ckptfs.remote import ObjectInfo
 from ckptfs.repository import keys, packs
 from ckptfs.repository.encryption import TAG_BYTES
 from ckptfs.repository.snapshots import Snapshot
+from ckptfs.text.units import HOUR
 
+READER_SECONDS = HOUR
 _INDEX_BYTES = 96 + TAG_BYTES  # The most that one chunk adds to a pack, besides its payload.
 _FRAME_BYTES = len(packs.HEADER) + packs.FOOTER_BYTES + 5 + TAG_BYTES
 
@@ -28,6 +30,11 @@ def choose_repacks(usage: Iterable[PackUse], max_unused: float, horizon: int) ->
             chosen.append(pack)
             total, waste = total - unused(pack), waste - unused(pack)
     return sorted(chosen)
+
+
+def due_after_move(now: float, grace: float) -> float:
+    """Return when a pack may be deleted whose chunks have moved. Readers on other nodes may still use it."""
+    return now + min(grace, READER_SECONDS) if grace else 0
 
 
 def wants_compacting(snapshot: Snapshot, live_bytes: int, max_unused: float) -> bool:

@@ -4,11 +4,13 @@ Each chunk is decoded and hashed on the way. Copying a corrupt one would spread 
 delete their good copies of the old pack.
 """
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
-from ckptfs.catalog.garbage import PackUse
+from ckptfs.catalog.garbage import Garbage, PackUse
+from ckptfs.catalog.locks import Lock
 from ckptfs.data.read.reader import ChunkReader
 from ckptfs.data.read.spans import coalesce
 from ckptfs.errors import CkptfsError, Damaged
@@ -19,6 +21,8 @@ from ckptfs.repository.lease import Lease
 from ckptfs.repository.packs import PackBuilder
 from ckptfs.store.remotes import open_reader, pack_streams
 from ckptfs.store.store import Store
+from ckptfs_accel import Job, guess_dtype, open_backend
+from ckptfs_lifecycle.retention.gc import plan
 
 PACK_BYTES = 16 << 20
 PACK_CHUNKS = 512  # Bounds the transaction that commits a pack.
@@ -44,6 +48,22 @@ class Repacker:
             read = repository.downloads.map(partial(self._read_pack, reader), sources, streams, held=streams)
             for pack, moves in repository.uploads.map(self._upload, self._packs(read), streams):
                 self._catalog.chunks.commit_moves(pack.name, moves)
+                self.written += pack.size
+
+    def detach(self, hashes: Sequence[bytes]) -> None:
+        """Store these chunks again so that they need no base. One that cannot be read stays as it is."""
+        if not hashes:
+            return
+        places, garbage = self._catalog.chunks.loaded_places(hashes), Garbage(self._catalog)
+        with self._catalog.lock(Lock.PACKING, shared=True), closing(open_reader(self._store)) as reader:
+            groups = _groups([places[hash].chunk for hash in hashes if hash in places])
+            alone = (each for group in groups for each in _without_bases(reader, group))
+            new = self._packs((places[chunk.hash].pack, [(chunk, payload)]) for chunk, payload in alone)
+            for pack, moves in map(self._upload, new):
+                with self._catalog.write():
+                    self._catalog.chunks.commit_detached(pack.name, moves)
+                    for source in {move.pack for move in moves}:
+                        garbage.condemn(source, plan.due_after_move(time.time(), self._store.settings.grace))
                 self.written += pack.size
 
     def _read_pack(
@@ -84,6 +104,19 @@ class Repacker:
     def _upload(self, new: _NewPack) -> _NewPack:
         self._repository.write_pack(new[0])
         return new
+
+
+def _without_bases(reader: ChunkReader, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Buffer]]:
+    found = dict(reader.fetch([chunk.hash for chunk in chunks], local=True))
+    for old in chunks:
+        if isinstance(data := found[old.hash], Damaged):
+            continue
+        if isinstance(data, CkptfsError):
+            raise data
+        (encoded,) = open_backend("cpu").begin(0).encode([Job(data, guess_dtype(data))])
+        chunk = old._replace(codec=encoded.codec, base=None, length=len(encoded.payload))
+        if verified(chunk, encoded.payload, None) is not None:
+            yield chunk, encoded.payload
 
 
 def _check(reader: ChunkReader, chunks: list[Chunk], payloads: dict[bytes, Buffer]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ckptfs.text.units import DAY, HOUR
 from ckptfs_lifecycle.monitor.objectives import tier_reached
-from ckptfs_lifecycle.tools.plan.retained import retained
+from ckptfs_lifecycle.tools.plan.retained import retained, rounded, rounded_share
 
 MONTH = 730 * HOUR
 
@@ -132,6 +132,17 @@ SECTIONS: dict[str, list[Formula]] = {
         Formula("kept", "count", "what policy keeps of saves",
                 lambda policy, saves, interval, size, steps_per_save:
                 retained(policy, saves, interval, size, int(steps_per_save))),
+        Formula("rounded", "count", "what policy rounds of kept",
+                lambda policy, saves, interval, size, steps_per_save:
+                rounded(policy, saves, interval, size, int(steps_per_save))),
+        Formula("rounded_share", "number", "what policy leaves of a checkpoint in mixed precision",
+                rounded_share),
+        Formula("stored", "bytes",
+                "(min(saves, kept + ⌈grace / interval⌉) - rounded + rounded × rounded_share "
+                "+ min(rounded, ⌈grace / interval⌉)) × size × ratio",
+                lambda saves, kept, grace, interval, rounded, rounded_share, size, ratio:
+                (min(saves, kept + ceil(grace / interval)) - rounded + rounded * rounded_share
+                 + min(rounded, ceil(grace / interval))) * size * ratio),
         Formula("stored", "bytes", "min(saves, kept + ⌈grace / interval⌉) × size × ratio",
                 lambda saves, kept, grace, interval, size, ratio:
                 min(saves, kept + ceil(grace / interval)) * size * ratio),

@@ -42,6 +42,7 @@ INPUTS = {
     "disk_speed": Input("rate", "Instead of --save-time: how fast a save is written.", 1e9),
     "bandwidth": Input("rate", "The speed of the link to the remote."),
     "ratio": Input("number", "Stored bytes for each raw byte.", 1),
+    "rounded_share": Input("number", "A rounded checkpoint's stored size, over an exact one's."),
     "restore_time": Input("seconds", "How long a new node takes to fetch and load one.", may_be_zero=True),
     "outage": Input("seconds", "The outage of the remote to survive.", 4 * HOUR, may_be_zero=True),
     "storage_price": Input("dollars", "The price of one GB for a month.", 0.023, may_be_zero=True),

@@ -17,6 +17,7 @@ UNITS = {name: each.unit for name, each in INPUTS.items()} | {"grace": "seconds"
 UNITS |= {formula.name: formula.unit for formula in _FORMULAS}
 _OF_A_CLUSTER = {"nodes", "shard"}
 """One node needs neither, so they are not asked for."""
+_OF_ROUNDING = {"rounded", "rounded_share"}
 _MAX_WASTE = 0.5
 _SUMMARY = (
     "The best interval is {best_interval}.",
@@ -52,6 +53,8 @@ def make_plan(inputs: Mapping[str, Value], policy: Policy, objectives: Objective
     for section, formulas in SECTIONS.items():
         for formula in (each for each in formulas if each.name not in values):
             if "nodes" not in values and not _OF_A_CLUSTER.isdisjoint(formula.needs):
+                continue
+            if policy.round_optimizer_after is None and _OF_ROUNDING & {formula.name, *formula.needs}:
                 continue
             if lacking := [name for name in formula.needs if name not in values]:
                 flags = {each for name in lacking for each in plan.missing.get(name, [flag(name)])}
@@ -148,6 +151,11 @@ def _notes(values: Mapping[str, Any], plan: Plan, policy: Policy, objectives: Ob
         )
     if "kept" in values and policy.weights_only_after is not None:
         notes.append("Storage counts whole checkpoints. Dropping optimizer state will make it less.")
+    if values.get("rounded") and "rounded_share" in plan.figures:
+        notes.append(
+            "The saving from rounding is that of Adam in mixed precision. For your own checkpoints, see "
+            "`ckptfs prune --dry-run`, and give --rounded-share."
+        )
     if "size" in plan.figures and plan.inputs["bytes_per_parameter"].source == ASSUMED:
         least = format_value(8 * values["parameters"], "bytes")
         notes.append(f"At 8 bytes a parameter instead of 14, a checkpoint would be {least}.")

@@ -2,8 +2,9 @@
 
 import math
 
-from ckptfs.config.retention import ALL, Policy
+from ckptfs.config.retention import ALL, ROUND_BITS, Policy
 from ckptfs.text.units import DAY, HOUR
+from ckptfs_lifecycle.checkpoints.policy import NEVER_THINNED
 
 _PERIODS = {"keep_hourly": HOUR, "keep_daily": DAY, "keep_weekly": 7 * DAY, "keep_monthly": 30 * DAY}
 
@@ -18,6 +19,21 @@ def retained(policy: Policy, saves: int, interval: float, size: float, steps_per
     if policy.max_size is not None:
         count = min(count, int(policy.max_size // size))
     return max(1, count)
+
+
+def rounded(policy: Policy, saves: int, interval: float, size: float, steps_per_save: int = 1) -> int:
+    """Count those of the kept saves that are old enough to be rounded."""
+    young = min(saves, int((policy.round_optimizer_after or 0) // interval) + 1)
+    kept, exact = (retained(policy, count, interval, size, steps_per_save) for count in (saves, young))
+    return max(0, kept - max(NEVER_THINNED, exact))
+
+
+def rounded_share(policy: Policy) -> float:
+    """Return a rounded checkpoint's stored size over an exact one's, as benchmarks/rounding.py measures it.
+
+    That is for Adam in mixed precision. Each bit that the two moments keep costs the same.
+    """
+    return min(1.0, 0.41 + 0.027 * (policy.round_bits or ROUND_BITS)) - 0.21 * policy.round_masters
 
 
 def _selected(policy: Policy, saves: int, interval: float, steps_per_save: int) -> int:

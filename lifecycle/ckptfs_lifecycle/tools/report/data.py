@@ -40,7 +40,7 @@ class Row:
     stored: int | None = None
     """What it added to the remote. None if it is not there."""
     action: str | None = None
-    """What `prune` would do: keep, thin or delete. None without a policy."""
+    """What `prune` would do: keep, thin, round or delete. None without a policy."""
     kept_by: tuple[str, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
 

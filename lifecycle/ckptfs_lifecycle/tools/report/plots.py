@@ -16,6 +16,7 @@ _STATUS_LABELS = {
     "gone": "deleted",
     "delete": "to be pruned",
     "thin": "to be thinned",
+    "round": "to be rounded",
     "archived": "archived",
     "behind": "rolled back",
     "present": "present",

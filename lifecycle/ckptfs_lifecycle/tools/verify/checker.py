@@ -64,6 +64,9 @@ def check(
     rotation.save()
     found.counts["files"], found.is_writer = len(versions), remotes.is_writer
     found.name_the_affected(catalog)
+    kept = (g for g in catalog.generations.under() if g.visible or g.is_archived)
+    near = (g for g in kept if within(g.path, path) or within(path, g.path))
+    found.rounded = {g.path: g.rounding for g in near if g.rounding}
     return found
 
 

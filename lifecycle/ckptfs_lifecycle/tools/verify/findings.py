@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.model import join
+from ckptfs.repository.judgement import Rounding
 
 Kind = Literal["marker", "key", "metadata", "pack", "hot", "file"]
 
@@ -39,6 +40,8 @@ class Findings:
     files: dict[bytes, bool] = field(default_factory=dict)
     checkpoints: dict[bytes, bool] = field(default_factory=dict)
     """By path, whether each affected checkpoint is lost. `files` says the same of files."""
+    rounded: dict[bytes, Rounding] = field(default_factory=dict)
+    """The checkpoints that retention has rounded. They are checked as they are now."""
 
     def name_the_affected(self, catalog: Catalog) -> None:
         """Fill in `files` and `checkpoints`.

@@ -47,6 +47,10 @@ class Report(NamedTuple):
             ],
             "checkpoints": states(found.checkpoints, left.checkpoints),
             "files": states(found.files, left.files),
+            "rounded": [
+                {"path": os.fsdecode(path), "bits": each.bits or None, "masters": each.masters}
+                for path, each in sorted(found.rounded.items())
+            ],
         }
 
 
