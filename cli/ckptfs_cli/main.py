@@ -32,8 +32,38 @@ from ckptfs_cli.interrupts import handle_ctrl_c
 from ckptfs_cli.output import tell
 from ckptfs_lifecycle.service.logs import TextFormatter
 
+_TASKS = {
+    "Save": [mount.run, mount.mount, mount.umount, mount.sync, transfer.import_],
+    "Find and use checkpoints": [
+        checkpoints.ls,
+        checkpoints.show,
+        checkpoints.latest,
+        wait.wait,
+        transfer.restore,
+        volumes.volumes,
+    ],
+    "Go back": [rollback.rollback, checkpoints.undelete, checkpoints.heal],
+    "Manage space": [
+        retention.prune,
+        retention.pin,
+        retention.unpin,
+        retention.gc,
+        transfer.evict,
+        transfer.prefetch,
+    ],
+    "Check": [status.status, verify.verify, drill.drill, report.report],
+    "Set up": [doctor.doctor, config.group, key.key, plan.plan, shell.completion],
+}
+"""Every command, under its heading in `--help`."""
+
 
 class _Group(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for task, commands in _TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl([(f"{c.name:{width}}", c.get_short_help_str(200)) for c in commands])
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -54,30 +84,10 @@ def cli() -> None:
     """
 
 
-for module in (
-    doctor,
-    shell,
-    mount,
-    transfer,
-    checkpoints,
-    wait,
-    rollback,
-    volumes,
-    verify,
-    retention,
-    status,
-    drill,
-    plan,
-    report,
-):
-    for command in vars(module).values():
-        if isinstance(command, click.Command):
-            shell.fit_for_shell(command)
-            cli.add_command(command)
-for group in (config.group, key.key):
-    for command in (group, *group.commands.values()):
-        shell.fit_for_shell(command)
-    cli.add_command(group)
+for command in itertools.chain(*_TASKS.values()):
+    for each in (command, *getattr(command, "commands", {}).values()):
+        shell.fit_for_shell(each)
+    cli.add_command(command)
 
 
 def _hide_catalog() -> None:

@@ -29,8 +29,8 @@ _MOUNT_OPTIONS = {
 
 @click.command()
 @click.argument("directory", metavar="DIR")
-@retention.rule_options
 @options.with_target(**_MOUNT_OPTIONS, foreground="Stay in the foreground and log to standard error.")
+@retention.rule_options
 def mount(target: Target, directory: str, **rules: str | None) -> None:
     """Mount a volume, creating it if it is new.
 
@@ -60,13 +60,13 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
 @click.command()
 @click.argument("directory", metavar="DIR")
 @click.argument("command", metavar="-- CMD...", nargs=-1, required=True)
-@retention.rule_options
 @options.with_target(
     **_MOUNT_OPTIONS,
     fuse="With --no-fuse, give the job a plain directory and copy its saves from there.",
     fetch="With --no-fuse: needed, for the checkpoints that a resume needs, or all.",
     drain_timeout="How long the last sync may take. By default, until it has stalled for 10min.",
 )
+@retention.rule_options
 def run(target: Target, directory: str, command: tuple[str, ...], **rules: str | None) -> None:
     """Mount, set broken checkpoints aside, run a job, wait for uploads and unmount.
 

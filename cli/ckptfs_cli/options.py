@@ -118,12 +118,11 @@ def _setting(name: str, help: str | None) -> Decorator:
     )
 
 
-def with_target(**shown: str) -> Decorator:
+def with_target(key_file: str = KEY_FILE, **shown: str) -> Decorator:
     """Give a command `--store`, `--remote`, `--config` and every setting, as one first argument.
 
     Only `--key-file` and the settings named here, with their help, appear in `--help`.
     """
-    shown.setdefault("key_file", KEY_FILE)
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
@@ -143,6 +142,7 @@ def with_target(**shown: str) -> Decorator:
             return command(Target(store, flags, default, source is ParameterSource.ENVIRONMENT), **given)
 
         decorators = [
+            *(_setting(name, help) for name, help in shown.items()),
             click.option(
                 "--store", metavar="DIR", envvar="CKPTFS_STORE", help="This node's store, on a local disk."
             ),
@@ -150,7 +150,8 @@ def with_target(**shown: str) -> Decorator:
                 "--remote", metavar="URL", multiple=True, help="An s3://, gs:// or az:// URL, or a directory."
             ),
             click.option("--config", metavar="FILE", help="Settings, in place of the store's config.toml."),
-            *(_setting(name, shown.get(name)) for name in {**shown, **_SETTINGS}),
+            _setting("key_file", key_file),
+            *(_setting(name, None) for name in _SETTINGS if name not in (*shown, "key_file")),
         ]
         decorated: Callable[..., Any] = wrapper
         for decorator in reversed(decorators):

@@ -38,6 +38,18 @@ def test_the_program_has_an_example_and_a_version():
     assert ckptfs("--version").stdout.split()[-1] == metadata.version("ckptfs")
 
 
+def test_commands_are_grouped_by_task():
+    shown = CliRunner().invoke(cli, ["--help"], terminal_width=80).output.partition("\nSave:\n")[2]
+    assert sorted(re.findall(r"^  (\w+) ", shown, re.MULTILINE)) == sorted(cli.commands)
+    assert "..." not in shown and re.search(r"Go back:\n  rollback ", shown)
+
+
+@pytest.mark.parametrize(("name", "own"), [("run", "--no-fuse"), ("prune", "--takeover"), ("ls", "--json")])
+def test_own_options_come_before_the_general_ones(name, own):
+    shown = CliRunner().invoke(cli, [name, "--help"]).output.partition("Options:")[2]
+    assert shown.index(own) < shown.index("--store") < shown.index("--key-file")
+
+
 def test_the_manual_names_every_command_and_setting():
     def named_in(page):
         lines = (Path(__file__).parents[2] / "docs/reference" / page).read_text().splitlines()
