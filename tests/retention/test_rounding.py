@@ -159,6 +159,34 @@ def test_a_rounded_checkpoint_that_its_job_deletes_is_archived(volume):
     require_rounded(volume.restored("run/step-1"), saves[1])
 
 
+def test_the_archive_is_rounded_but_for_its_pins_and_the_runs_two_newest(volume):
+    saves, rules = save_steps(volume, 5), {"keep_every": 1, "archive": True}
+    volume.set(retention=(make_policy(rules),))
+    pins.pin(volume.store, b"run/step-1")
+    for step in (1, 2, 3, 4):
+        volume.remove(f"run/step-{step}")
+    assert round_steps(volume, **rules, round_masters=True) == [2, 3] and not round_steps(volume, **rules)
+    volume.undelete("run/step-3")
+    assert volume.restored("run/step-3") == saves[3]
+    volume.prune(**rules)
+    volume.remove("run/step-3")
+    volume.gc()
+    states = [(each.state, each.rounded_bits) for each in listed(volume)]
+    assert states == [("archived", bits) for bits in (None, 3, None, None)] + [("durable", None)]
+    require_rounded(volume.restored("run/step-2"), saves[2], masters=True)
+    assert volume.restored("run/step-3") == saves[3]
+
+
+def test_archived_saves_of_one_name_are_rounded_each_by_itself(volume):
+    training, rules = Training(), {"keep_last": 9, "archive": True}
+    volume.set(retention=(make_policy(rules),))
+    for number in range(4):
+        volume.save("run", {"last.pt": dumps(dict(enumerate(training.step())))}, 9 * DAY - number)
+    assert len(round_steps(volume, **rules)) == 2
+    volume.gc()
+    assert [each.rounded_bits for each in listed(volume)] == [3, 3, None, None]
+
+
 def test_what_version_0_1_0_saved_keeps_its_place(volume):
     save_steps(volume, 3)
     generations = volume.store.catalog.generations

@@ -14,14 +14,15 @@ from dataclasses import replace
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.state import WROTE
 from ckptfs.config.retention import Policy
-from ckptfs.model import lineage
+from ckptfs.model import lineage, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.records import generation_key
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finished import save_of
-from ckptfs_lifecycle.checkpoints.policy import Candidate, check_applies, plan_archive, policy_for
+from ckptfs_lifecycle.checkpoints.policy import Candidate, check_applies, plan_archive, plan_run, policy_for
 from ckptfs_lifecycle.checkpoints.saves import files_of, is_loose
+from ckptfs_lifecycle.layouts import names
 
 
 def update(store: Store, runs: Iterable[bytes]) -> None:
@@ -78,13 +79,33 @@ def selected(
     return found
 
 
+def old_enough_to_round(catalog: Catalog, run: Sequence[Generation], age: float) -> set[int]:
+    """Return the archived generations that may be rounded. The run's two newest count wherever they are."""
+    histories, found = defaultdict[int, list[Generation]](list), set[int]()
+    for g in ranking.checkpoints(run):
+        if (g.is_archived or (g.visible and g.whole)) and not (g.info.rolled_back or g.info.staging):
+            histories[g.evidence.run_removed].append(g)
+    for history in histories.values():
+        saves = {_name(g): g for g in _one_for_each_save(history) if not _may_be_shard(g)}
+        series = [[_candidate(catalog, g, run) for g in each] for each in ranking.in_series(saves.values())]
+        verdicts = plan_run(series, Policy(round_optimizer_after=age), time.time())
+        found |= {saves[verdict.candidate.path].id for verdict in verdicts if verdict.round}
+    return found
+
+
+def _may_be_shard(g: Generation) -> bool:
+    is_numbered = is_loose(g) and "*" in g.info.series
+    return is_numbered and not names.has_step_word(os.fsdecode(split(g.path)[1]))
+
+
 def _one_for_each_save(history: Iterable[Generation]) -> Iterator[Generation]:
     """Of a save's stages, edits and names, yield the fullest. It may have been seen half deleted."""
     forms = defaultdict[Hashable, list[Generation]](list)
     for g in history:
         forms[files_of(g)[b""].serial if is_loose(g) else save_of(g), is_loose(g)].append(g)
     for same in forms.values():
-        is_pruned = any(g.info.pruned for g in same)
+        last = max(same, key=lambda g: g.order)  # The exact form may have come back after a rounded one.
+        is_pruned = any(g.info.pruned for g in same if g.rounding == last.rounding)
         if left := [g for g in same if g.visible or g.info.archived or not is_pruned]:
             yield max(left, key=lambda g: (len(g.files), g.visible, g.info.archived, g.order))
 

@@ -18,8 +18,10 @@ from ckptfs.repository.judgement import Rounding
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import archive, moving, ranking
+from ckptfs_lifecycle.checkpoints.finished import save_of
 from ckptfs_lifecycle.checkpoints.pointing import Links
 from ckptfs_lifecycle.checkpoints.policy import UNSURE, plan_run, policy_for
+from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.publish.publisher import Publisher
@@ -134,17 +136,17 @@ def prune(
                 store.catalog.generations.save(
                     replace(g, state_at=time.time(), info=replace(g.info, pruned=True))
                 )
-    due = [(run, save) for run, plan in plans for save in _saves([d for d in plan if d.action == "round"])]
+    due = [save for plan in (archived, *(plan for _, plan in plans)) for save in _saves_to_round(plan)]
     if due and (measure or not dry_run):
         assert dry_run or publisher
-        _round(store, due, matched, result, None if dry_run else publisher, cancel)
+        _round(store, due, policies, result, None if dry_run else publisher, cancel)
     return result
 
 
 def _round(
     store: Store,
-    due: list[tuple[bytes, list[Decision]]],
-    policies: dict[bytes, Policy],
+    due: list[list[Decision]],
+    policies: Sequence[Policy],
     result: Pruned,
     publisher: Callable[[], Publisher] | None,
     cancel: threading.Event | None,
@@ -154,13 +156,15 @@ def _round(
     from ckptfs_lifecycle.retention.rounding.saving import Saving
 
     saving, rounded = Saving(store.catalog), set[int]()
-    for run, save in due:
-        generations, rule = [decision.generation for decision in save], _rule(policies[run])
+    for save in due:
+        generations = [decision.generation for decision in save]
+        policy = policy_for(os.fsdecode(generations[0].run), policies)
+        assert policy is not None
         try:
-            with rounder_of(store, generations, rule, cancel, dry_run=not publisher) as rounder:
+            with rounder_of(store, generations, _rule(policy), cancel, dry_run=not publisher) as rounder:
                 if publisher:
                     rounder.upload(publisher, cancel)
-                    _swap_if_still_due(store, run, policies[run], generations, rounder.swap)
+                    _swap_if_still_due(store, policy, generations, rounder.swap)
                 rounded |= {file.generation.id for file in rounder.files}
                 saving.add(rounder.files if result.freed_bytes is not None else ())
         except moving.Changed:
@@ -175,10 +179,14 @@ def _round(
             break
         except CkptfsError as error:
             result.problems.append(CkptfsError(f"{show(generations[0].path)} was not rounded. {error}"))
-    for decision in (d for _, save in due for d in save if d.generation.id not in rounded):
+    for decision in (d for save in due for d in save if d.generation.id not in rounded):
         decision.action = "keep"
     if result.freed_bytes is not None:
         result.freed_bytes += saving.total()
+
+
+def _saves_to_round(decisions: list[Decision]) -> list[list[Decision]]:
+    return _saves([decision for decision in decisions if decision.action == "round"])
 
 
 def _rule(policy: Policy) -> Rounding:
@@ -186,14 +194,17 @@ def _rule(policy: Policy) -> Rounding:
 
 
 def _swap_if_still_due(
-    store: Store, run: bytes, policy: Policy, save: list[Generation], swap: Callable[[list[Generation]], None]
+    store: Store, policy: Policy, save: list[Generation], swap: Callable[[list[Generation]], None]
 ) -> None:
     """Decide again, since during the upload it may have been pinned, or have become one of the newest."""
-    catalog = store.catalog
+    catalog, run = store.catalog, save[0].run
     with surveyed(store), Contents(store) as contents:
         signs = protection.pointer_candidates(store, run)
-        shown = _runs(store, run, ranking.checkpoints(catalog.generations.under(run))).get(run, [])
-        decisions, _ = _plan(store, contents, run, shown, policy, protection.links_in(store))
+        if save[0].visible:
+            shown = _runs(store, run, ranking.checkpoints(catalog.generations.under(run))).get(run, [])
+            decisions, _ = _plan(store, contents, run, shown, policy, protection.links_in(store))
+        else:
+            decisions = _plan_archive(store, {run}, [policy], Pruned())
         due = {decision.generation.id for decision in decisions if decision.action == "round"}
         with catalog.write():
             _require_same_pointers(store, run, signs)
@@ -248,21 +259,21 @@ def _plan(
         dropped = weights_only.optimizer_files(store, contents, g) if verdict.thin else []
         action: Action = "thin" if dropped else "keep" if verdict.kept_by else "delete"
         decisions.append(Decision(g, action, verdict.kept_by, dropped, verdict.candidate.save))
-    for save in _saves([d for d in decisions if verdicts[os.fsdecode(d.generation.path)].round]):
-        if _is_to_be_rounded(store, save, _rule(policy)):
-            for decision in save:
-                decision.action = "round"
+    _choose_rounding(store, [d for d in decisions if verdicts[os.fsdecode(d.generation.path)].round], policy)
     return decisions, _by_shape(run, unsure, reached)
 
 
-def _is_to_be_rounded(store: Store, save: list[Decision], rule: Rounding) -> bool:
+def _choose_rounding(store: Store, old: list[Decision], policy: Policy) -> None:
     """A save waits until its verdict is final and the remote has it, so that the exact one can come back."""
-    generations = [decision.generation for decision in save]
-    return (
-        not all(g.evidence.rounding_tried.covers(rule) for g in generations)
-        and all(decision.action == "keep" for decision in save)
-        and all(g.is_final and ranking.is_durable(store.catalog, g) for g in generations)
-    )
+    for save in _saves(old):
+        generations = [decision.generation for decision in save]
+        if (
+            not all(g.evidence.rounding_tried.covers(_rule(policy)) for g in generations)
+            and all(decision.action == "keep" for decision in save)
+            and all(g.is_final and ranking.is_durable(store.catalog, g) for g in generations)
+        ):
+            for decision in save:
+                decision.action = "round"
 
 
 def _by_shape(run: bytes, unsure: list[Generation], reached: set[bytes]) -> list[Unsure]:
@@ -297,11 +308,18 @@ def _plan_archive(
             except UsageError as error:
                 result.problems.append(error)
                 continue
-            decisions += [
+            own = [
                 Decision(g, "keep", ("archived", *kept[g.id])) if g.id in kept else _delete_unless_pinned(g)
                 for g in generations
                 if g.is_archived or g.id in kept
             ]
+            if (age := policy.round_optimizer_after) is not None:
+                old = archive.old_enough_to_round(store.catalog, generations, age)
+                for decision in own:  # Many saves may have had one path.
+                    g = decision.generation
+                    decision.save = run, g.evidence.run_removed, save_of(g) if is_loose(g) else -g.id
+                _choose_rounding(store, [d for d in own if d.generation.id in old], policy)
+            decisions += own
     return decisions
 
 

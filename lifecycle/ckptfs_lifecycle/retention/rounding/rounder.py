@@ -21,7 +21,7 @@ from ckptfs.data.write.matches import Match
 from ckptfs.data.write.sources import Rewrite
 from ckptfs.errors import CkptfsError
 from ckptfs.formats import base
-from ckptfs.model import join, split
+from ckptfs.model import Entry, join, split
 from ckptfs.repository.chunks import Extent, overlapping
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.judgement import Rounding, Verdict
@@ -92,13 +92,12 @@ class Rounder:
         matches = copied_masters(sources, state) if self._rule.masters else {}
         for label, parts in state.items():
             (g, name), own = places[label], matches.get(label, [])
-            done, inode = (
-                g.evidence.rounded.get(name, Rounding()),
-                self._catalog.tree.resolve(join(g.path, name)),
-            )
+            done = g.evidence.rounded.get(name, Rounding())
             bits = None if done.covers(Rounding(self._rule.bits)) else self._rule.bits
             edits = _edits(parts, bits, [] if done.masters else own)
-            if edits and inode and inode.nlink == 1:  # Another name may be in a checkpoint that stays exact.
+            inode = self._catalog.tree.resolve(join(g.path, name)) if g.visible else None
+            # Another name of the file may be in a checkpoint that stays exact.
+            if edits and not (inode.entry() if inode else g.files[name]).link:
                 extents = self._catalog.chunks.extents(g.versions()[name])
                 yield File(g, name, sources[label], extents, edits, own)
 
@@ -136,28 +135,31 @@ class Rounder:
         return Source.streamed(file.new_version, file.path, streams)._replace(rewrite=rewrite)
 
     def swap(self, current: Sequence[Generation]) -> None:
-        """Put the uploaded files in the tree. The caller is inside `surveyed`, and passes what that saw."""
-        catalog, tree = self._catalog, self._catalog.tree
+        """Put the uploaded files in place. The caller is inside `surveyed`, and passes what that saw."""
+        catalog = self._catalog
         with catalog.write():
             for exact in current:
-                inodes = moving.unchanged(self._store, exact)
+                entries = _entries(self._store, exact)
                 tried = exact.evidence.rounding_tried.with_also(self._rule)
                 new = replace(exact, evidence=structs.replace(exact.evidence, rounding_tried=tried))
                 if not (files := [file for file in self.files if file.generation.id == exact.id]):
                     catalog.generations.save(new)
                     continue
-                entries = {name: inode.entry() for name, inode in inodes.items()}
                 for file in files:
-                    if inodes[file.name].nlink > 1:
+                    if entries[file.name].link:
                         raise moving.Changed("It has just been linked.")
                     entries[file.name] = entries[file.name]._replace(version=file.new_version)
-                    directory, name = split(file.path)
-                    parent = moving.directory_at(self._store, directory)
-                    tree.remove(parent, name, None)  # Whoever has it open goes on reading the exact file.
-                    tree.link(parent, name, tree.make(entries[file.name]), None)
+                    if exact.visible:
+                        self._replace(file.path, entries[file.name])
                 info = replace(exact.info, archived=False)
                 catalog.generations.save(replace(exact, state=State.DELETED, state_at=time.time(), info=info))
                 catalog.generations.save(replace(self._rounded(new, files), id=catalog.tick(), files=entries))
+
+    def _replace(self, path: bytes, entry: Entry) -> None:
+        """Give the name a new inode, so that whoever has the file open goes on reading the exact one."""
+        tree, (directory, name) = self._catalog.tree, split(path)
+        tree.remove(parent := moving.directory_at(self._store, directory), name, None)
+        tree.link(parent, name, tree.make(entry), None)
 
     def _rounded(self, exact: Generation, files: Sequence[File]) -> Generation:
         """Return it with the evidence of the same save, so that its verdict and its place stay."""
@@ -170,6 +172,15 @@ class Rounder:
             now = Rounding(self._rule.bits * bool(file.edits(Role.MOMENT)), bool(file.edits(Role.MASTER)))
             evidence.rounded[file.name] = now.with_also(evidence.rounded.get(file.name, Rounding()))
         return replace(exact, evidence=evidence)
+
+
+def _entries(store: Store, generation: Generation) -> dict[bytes, Entry]:
+    """Return its files as they are now. Raises `moving.Changed` unless they have the same content."""
+    if generation.visible:
+        return {name: inode.entry() for name, inode in moving.unchanged(store, generation).items()}
+    if not ((now := store.catalog.generations.find(generation.id)) and now.is_archived):
+        raise moving.Changed("It has left the archive.")
+    return now.files
 
 
 def _edits(
@@ -200,7 +211,7 @@ def rounder_of(
             try:
                 with catalog.write():
                     for g in save:
-                        moving.unchanged(store, g)
+                        _entries(store, g)
                         catalog.versions.add_refs(IMPORT_HOLDER, g.versions().values())
                 yield Rounder(store, save, rule, exact)
             finally:
