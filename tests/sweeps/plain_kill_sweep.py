@@ -49,7 +49,8 @@ class PlainSweep(Sweep):
                     job, node / "case", kill, (node.store / "watcher.socket", job.start, count)
                 )
                 said = run.communicate(timeout=600)[1]
-                assert run.returncode == 137 and "Traceback" not in node.log, (said, node.log)
+                is_clean = not any(word in node.log for word in ("Traceback", " ERROR "))
+                assert run.returncode == 137 and is_clean, (kill, said, node.log)
             finally:
                 run.kill()
                 node.kill()
