@@ -7,6 +7,7 @@ long a newcomer waits; safety depends on the epochs alone.
 
 import math
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -53,6 +54,7 @@ class Lease:
     def __init__(self, repository: Repository, store: str, epoch: int, seconds: float) -> None:
         self.repository, self.store, self.epoch, self.seconds = repository, store, epoch, seconds
         self._fresh_until = 0.0
+        self._turn, self._is_released = threading.Lock(), False
 
     def _write(self, *, released: bool = False, exclusive: bool = False) -> None:
         body = schema.Lease(
@@ -78,12 +80,16 @@ class Lease:
 
     def renew(self) -> None:
         self.check()
-        self._write()
+        with self._turn:  # A renewal that arrived after the release would undo it.
+            if not self._is_released:
+                self._write()
 
     def release(self) -> None:
         if monotonic() > self._fresh_until:  # Else the last check is no older than a check takes.
             self.check()
-        self._write(released=True)
+        with self._turn:
+            self._write(released=True)
+            self._is_released = True
 
 
 @contextmanager

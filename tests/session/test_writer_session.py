@@ -34,3 +34,15 @@ def test_fencing_one_session_fences_every_session_of_the_store(tmp_path, primary
         beside.release()
         assert session.state is beside.state is SessionState.FENCED
         assert not current_holder(remote).released
+
+
+def test_a_renewal_that_the_release_overtakes_does_not_undo_it(tmp_path, primary, monkeypatch):
+    def overtaken():
+        monkeypatch.undo()
+        session.release()
+
+    with Volume(tmp_path / "a", primary).store() as store:
+        (session := WriterSession(store)).claim(print, create=True)
+        monkeypatch.setattr(lease := session.lease(), "check", overtaken)
+        lease.renew()
+        assert current_holder(lease.repository).released
