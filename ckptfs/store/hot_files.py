@@ -3,12 +3,13 @@
 import errno
 import logging
 import os
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.linux.sparse import copy_bytes, has_data, sync_path
-from ckptfs.model import show
+from ckptfs.model import Version, show
 
 log = logging.getLogger(__name__)
 _WRITE_ERRORS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
@@ -78,6 +79,15 @@ class HotFiles:
                 self._record_failure(hot, error)
             raise
         sync_path(self.dir)
+
+    def sync_version(self, version: Version) -> bool:
+        """Sync a version's hot file, and record that. Return False if it has changed or cannot be synced."""
+        with suppress(OSError):  # The file has gone, or `sync` has recorded that the disk failed.
+            if version.hot and self.catalog.versions.find(version.id) == version:
+                self.sync(version.hot)
+                self.catalog.versions.update(version.id, synced=1)
+                return True
+        return False
 
     def _record_failure(self, hot: int, error: OSError) -> None:
         """Mark as damaged the versions in a hot file that were not yet safe. seal.py marks later ones."""

@@ -227,6 +227,29 @@ def test_an_fsynced_save_outlives_an_overwrite_that_began_while_a_child_held_it(
     assert [(last / name).read_bytes() for name in names] == [weights(seed) for seed in range(len(names))]
 
 
+@pytest.mark.parametrize("change", ["sealed", "added to"])
+def test_a_durable_save_outlives_what_it_has_just_grown_into(node, change):
+    (last := node / "run/last").mkdir(parents=True)
+    with open(last / "model.safetensors", "wb", buffering=0) as file:
+        file.write(weights(1))
+        held = os.dup(file.fileno())
+    if change == "added to":
+        os.close(held)
+    node.sync()
+    node.pause("mover")
+    if change == "sealed":
+        os.close(held)
+    else:
+        (last / "ema.safetensors").write_bytes(weights(2))
+    with Store(node.store) as store:
+        eventually(lambda: not store.catalog.tree.at_work())
+        survey(store)
+        store.catalog.sync()
+    lose_power(node, [])
+    node.mount()
+    assert (last / "model.safetensors").read_bytes() == weights(1)
+
+
 def test_commands_that_only_read_do_not_offer_what_is_in_doubt(node, tmp_path):
     (node / "model-1.safetensors").write_bytes(weights(1))
     node.sync()

@@ -56,7 +56,7 @@ class Ledger:
         self._put(run_evidence.with_pointers(self._store, view, self._now.values()))
         self._update_endings()
         self._judge()
-        tidy(self._catalog, self._now, self._stored)
+        tidy(self._store, self._now, self._stored)
         self._put(list(run_evidence.with_run_jobs(self._store, view, self._now.values(), self._stored)))
         self._update_endings()
         self._write()

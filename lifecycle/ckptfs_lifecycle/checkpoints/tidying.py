@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ckptfs.catalog.catalog import Catalog
+from ckptfs.model import Version
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
+from ckptfs.store.boot import has_rebooted
+from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.faults import is_judged
 from ckptfs_lifecycle.checkpoints.saves import files_of
 
@@ -16,7 +19,7 @@ NEAR = 8
 ById = Mapping[int, Generation]
 
 
-def tidy(catalog: Catalog, now: dict[int, Generation], stored: ById) -> None:
+def tidy(store: Store, now: dict[int, Generation], stored: ById) -> None:
     """Change `now`, at the paths where it differs from what the catalog has `stored`."""
     paths = {g.path for id, g in now.items() if g != stored.get(id)}
     histories = defaultdict[bytes, list[Generation]](list)
@@ -30,7 +33,7 @@ def tidy(catalog: Catalog, now: dict[int, Generation], stored: ById) -> None:
             if (
                 g.state is State.DELETED
                 and is_news
-                and _is_needless(catalog, g, stored.get(g.id), before, after)
+                and _is_needless(store, g, stored.get(g.id), before, after)
             ):
                 del now[g.id]
     for g in [g for g in now.values() if g.path in paths and _is_no_save(g, now.values())]:
@@ -39,7 +42,7 @@ def tidy(catalog: Catalog, now: dict[int, Generation], stored: ById) -> None:
 
 
 def _is_needless(
-    catalog: Catalog,
+    store: Store,
     g: Generation,
     stored: Generation | None,
     before: list[Generation],
@@ -48,7 +51,12 @@ def _is_needless(
     """Whether one that has left the tree is only a stage of another, or a save that came to nothing."""
     if not is_judged(g):
         return True
-    grew = any(_contains(catalog, new, g) for new in after if new.whole or (not g.whole and is_judged(new)))
+    catalog = store.catalog
+    heirs = (new for new in after if new.whole or (not g.whole and is_judged(new)))
+    heir = next((new for new in heirs if _contains(catalog, new, g)), None)
+    if heir and (g.whole or (stored and stored.whole)) and not _make_as_safe(store, heir, g):
+        return False
+    grew = heir is not None
     if not g.whole:  # While what replaced it is not whole, it may show that to be a mix.
         grew |= any(new.whole and new.is_final and new.evidence.save == g.evidence.save for new in after)
         return grew or (g.evidence.final and not any(new.state is State.PARTIAL for new in after))
@@ -71,6 +79,17 @@ def _contains(catalog: Catalog, new: Generation, old: Generation) -> bool:
         or (now.get(name, 0) > was and share_a_file(now[name], was))
         for name, was in old.versions().items()
     )
+
+
+def _make_as_safe(store: Store, new: Generation, old: Generation) -> bool:
+    """Sync `new` to the disk if `old` would survive power loss. Return False if that fails."""
+
+    def at_risk(g: Generation) -> list[Version]:
+        return [v for v in store.catalog.versions.among(g.versions().values()) if not (v.synced or v.stored)]
+
+    if not (risked := at_risk(new)) or at_risk(old):
+        return True
+    return not has_rebooted(store.catalog) and all(map(store.hot_files.sync_version, risked))
 
 
 def _is_no_save(g: Generation, generations: Iterable[Generation]) -> bool:

@@ -181,10 +181,7 @@ class Mover:
         """
         waiting = self._catalog.versions.unsynced(time.time() - 1)
         for version in waiting:
-            with suppress(OSError):  # The file has gone, or the store has recorded that the disk failed.
-                if version.hot and self._catalog.versions.find(version.id) == version:
-                    self._store.hot_files.sync(version.hot)
-                    self._catalog.versions.update(version.id, synced=1)
+            self._store.hot_files.sync_version(version)
         if waiting:
             self._catalog.sync()
 
