@@ -6,9 +6,11 @@ from functools import partial
 
 from ckptfs.errors import Cancelled
 from ckptfs.formats.base import Source
+from ckptfs.model import show
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
 from ckptfs.store.version_stream import VersionFile, VersionStream
+from ckptfs_lifecycle.checkpoints.moving import Changed
 
 _OPEN_FILES = 3
 """Each keeps what it has read ahead."""
@@ -23,7 +25,9 @@ class ExactFiles:
         self._lock = threading.Lock()
 
     def source(self, version: int, path: bytes) -> Source:
-        return Source(partial(self._read, version, path), self._store.catalog.versions[version].size)
+        if (found := self._store.catalog.versions.find(version)) is None:  # A dry run keeps nothing from gc.
+            raise Changed(f"{show(path)} has just been deleted.")
+        return Source(partial(self._read, version, path), found.size)
 
     def rewind(self) -> None:
         """Begin another pass. A file reads ahead only of what it has not yet seen."""
