@@ -121,6 +121,7 @@ def test_checkpoints_with_nans_do_not_count_as_the_two_newest_good_ones(volume):
     assert round_steps(volume) == [1]
 
 
+@pytest.mark.slow
 def test_a_stronger_rule_rounds_again_and_a_weaker_one_does_not(volume):
     saves = save_steps(volume, 3)
     assert round_steps(volume, round_bits=7) == [1] and round_steps(volume, round_bits=9) == []
@@ -177,6 +178,7 @@ def test_the_archive_is_rounded_but_for_its_pins_and_the_runs_two_newest(volume)
     assert volume.restored("run/step-3") == saves[3]
 
 
+@pytest.mark.slow
 def test_archived_saves_of_one_name_are_rounded_each_by_itself(volume):
     training, rules = Training(), {"keep_last": 9, "archive": True}
     volume.set(retention=(make_policy(rules),))

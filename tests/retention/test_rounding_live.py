@@ -18,6 +18,7 @@ from support.stress_models import write
 from ckptfs_api import open_volume
 from ckptfs_lifecycle.tools import holders
 
+pytestmark = pytest.mark.slow
 RULE = ("--round-optimizer-after", "0")
 
 
@@ -54,7 +55,6 @@ def test_beside_a_mount_a_reader_keeps_the_exact_file_and_no_time_changes(node):
     assert [each.rounded_bits for each in open_volume(node.dir).checkpoints()] == [5, None, None]
 
 
-@pytest.mark.slow
 def test_a_cluster_follows_the_volumes_rule(tmp_path, postgres):
     with Cluster(tmp_path, postgres.catalog(), maintenance_interval="0.5s") as cluster:
         first, second = cluster.mount(1) + cluster.mount(1)
@@ -71,7 +71,6 @@ def test_a_cluster_follows_the_volumes_rule(tmp_path, postgres):
         assert files_of(first / "run/step-1") == saves[1]
 
 
-@pytest.mark.slow
 def test_without_fuse_the_directory_gets_the_rounded_file_and_nothing_is_fetched_in_vain(tmp_path):
     node, training = PlainNode(tmp_path / "dir", tmp_path / "store", tmp_path / "remote"), Training()
     saves = {step: write(tmp_path / f"old/step-{step}", training.files()) for step in (1, 2)}
@@ -93,7 +92,6 @@ def test_without_fuse_the_directory_gets_the_rounded_file_and_nothing_is_fetched
     require_rounded(restored(node.remote, tmp_path / "back"), saves[1])
 
 
-@pytest.mark.slow
 def test_an_encrypted_replica_gets_the_rounded_checkpoint_and_shrinks(tmp_path, primary, replica):
     holders.generate(tmp_path / "key")
     training, key = Training(pace=0.02), ("--key-file", tmp_path / "key")
@@ -130,7 +128,6 @@ MOMENTS = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("after", MOMENTS)
 def test_a_kill_leaves_the_exact_checkpoint_or_the_rounded_one(tmp_path, after):
     saves, remote = save_steps(tmp_path), tmp_path / "remote"
