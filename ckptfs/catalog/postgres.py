@@ -65,13 +65,21 @@ def _translate(sql: str, node: int) -> bytes:
 
 class Postgres:
     def __init__(
-        self, url: str, name: str, *, lease: float, retry_timeout: float, patient: bool = False
+        self,
+        url: str,
+        name: str,
+        *,
+        lease: float,
+        retry_timeout: float,
+        patient: bool = False,
+        advice: str | None = None,
     ) -> None:
         """Connect as the node `name`.
 
         A server that is lost later is waited for. One that is unreachable now is waited for only if
-        `patient`.
+        `patient`. `advice` says what to do about one that stays away.
         """
+        self._advice = advice
         parameters, self.address = parse_address(url)
         self._parameters: dict[str, Any] = _TCP | {"tcp_user_timeout": "25000"} | parameters
         self._parameters["application_name"] = APPLICATION
@@ -148,7 +156,7 @@ class Postgres:
         """Pause before a retry, or raise. Calls queue behind one another, so they share one timeout."""
         since = self._away_since = self._away_since or time.monotonic()
         if time.monotonic() - since >= self._retry_timeout:
-            raise unreachable(self.address, error) from None
+            raise unreachable(self.address, error, self._advice) from None
         time.sleep(0.2)
 
     def _spares(self) -> list[Connection]:

@@ -11,13 +11,13 @@ APPLICATION = "ckptfs"
 """A session's application name. Once it has found the catalog current, its node's name is added."""
 _EXISTS = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema AND tablename = 'ckptfs_format'"
 _FORMAT = "SELECT version, 'ckptfs_format'::regclass::oid::int FROM ckptfs_format"
-_USERS = (
-    "SELECT DISTINCT host FROM nodes WHERE "
+IN_USE = (
     f"'{APPLICATION} ' || name IN (SELECT application_name FROM pg_stat_activity) "
     "OR (state IN ('joining', 'joined') AND EXTRACT(EPOCH FROM clock_timestamp()) "
-    "< lease + GREATEST(seen_at, EXTRACT(EPOCH FROM pg_postmaster_start_time()))) ORDER BY host"
+    "< lease + GREATEST(seen_at, EXTRACT(EPOCH FROM pg_postmaster_start_time())))"
 )
-"""The hosts that use the catalog. One with no session may reconnect until the server has been up a lease."""
+"""The nodes that use the catalog. One with no session may reconnect until the server has been up a lease."""
+_USERS = f"SELECT DISTINCT host FROM nodes WHERE {IN_USE} ORDER BY host"
 
 
 def upgrade(connection: psycopg.Connection[Any], address: str) -> int:

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from ckptfs.catalog.address import check_url
-from ckptfs.config import monitor_values, retention
+from ckptfs.catalog.address import parse_catalog
+from ckptfs.config import catalog_address, monitor_values, retention
 from ckptfs.config.key_source import KeySource, choose_source, parse_key_command, parse_key_file
 from ckptfs.config.paths import named_config
 from ckptfs.config.retention import Policy, make_policy
@@ -86,7 +86,9 @@ class Settings:
     origins: tuple[Origin, ...] = field(default=(), compare=False, repr=False)
     """Of several with one name, the first has precedence."""
 
-    catalog: str | None = field(default=None, repr=False, metadata={"parse": check_url})
+    catalog: str | None = field(default=None, repr=False, metadata={"parse": parse_catalog})
+    catalog_address: str | None = _setting(None, catalog_address.parse)
+    catalog_port: int = _setting(0, _between(units.parse_count, 0, 65535, "a port, or 0 for any"))
     hot_size: int | None = _setting(None, _limit)
     passthrough: bool = _setting(True, units.parse_switch)
     fuse: bool = _setting(True, units.parse_switch)

@@ -1,4 +1,4 @@
-"""The keys of an encrypted volume, and all use of `cryptography`. See docs/internals/format.md#encryption.
+"""The keys of an encrypted volume, and sealing with them. See docs/internals/format.md#encryption.
 
 Everything is sealed with AES-256-GCM. One key must not seal more than about 2**32 messages under random
 nonces, which a large volume would reach. So HKDF-SHA256 derives a key for each object, and a nonce is the

@@ -15,6 +15,7 @@ EPOCHS = "epochs/"
 PACKS = "packs/"
 REQUESTS = "requests/"
 SEGMENTS = "meta/"
+SERVERS = "servers/"
 SETTINGS = "settings/"
 SNAPSHOTS = "snapshots/"
 SLOTS = "keys/"
@@ -28,6 +29,7 @@ _EXACT = {
     PACKS: re.compile(r"packs/(\d{8})-[0-9a-f]{24}"),
     REQUESTS: re.compile(r"requests/(\d{8})-[0-9a-f]{24}(?:\.answer)?"),
     SEGMENTS: re.compile(r"meta/(\d{8})-[0-9a-f]{24}(?:\.copy)?"),
+    SERVERS: re.compile(r"servers/(\d{8})(?:-node_[0-9a-f]{24})?"),
     SNAPSHOTS: re.compile(r"snapshots/(\d{8})-\d{12}(?:\.copy)?"),
 }
 _TEMPORARY = re.compile(r"tmp/(?:probe-[0-9a-f]{32}|[0-9a-f]{32}\.part)")
@@ -70,6 +72,19 @@ def answer_key(request: str) -> str:
 
 def is_request(key: str) -> bool:
     return key.startswith(REQUESTS) and not key.endswith(answer_key(""))
+
+
+def server_key(number: int) -> str:
+    return f"{SERVERS}{number:08d}"
+
+
+def server_number(key: str) -> int:
+    """Return the number of the server that has this key, and 0 for any other key."""
+    return int(found[1]) if (found := re.fullmatch(r"servers/([0-9]{8})", key)) else 0
+
+
+def join_key(server: int, user: str) -> str:
+    return f"{server_key(server)}-{user}"
 
 
 def slot_key(volume: str, holder: str) -> str:

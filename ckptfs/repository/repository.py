@@ -296,6 +296,18 @@ class Repository:
             return self._read_metadata(keys.answer_key(request), schema.PinAnswer, or_copy=False)
         return None
 
+    # A private catalog's server, and requests to join it. servers.py knows their meaning.
+
+    def write_note(
+        self, key: str, note: schema.Server | schema.JoinRequest, *, exclusive: bool = False
+    ) -> None:
+        self._remote.put(key, self._sealed(key, snapshots.encode_object(key, note)), exclusive=exclusive)
+
+    def read_note(self, key: str, kind: type[T]) -> T:
+        with suppress(ValueError):
+            return self._read_metadata(key, kind, or_copy=False)
+        raise Damaged(f"{self.url}/{key} is malformed.")
+
     # Packs.
 
     def new_pack(self, epoch: int) -> PackBuilder:

@@ -185,6 +185,27 @@ class PinAnswer(_Array):
     exit_code: int = 0
 
 
+class Server(_Array):
+    """Where a private catalog is. It has no secret."""
+
+    database: str
+    """Random. It stays the same when a host starts the same database again."""
+    host: str
+    address: str
+    port: Annotated[int, Meta(ge=0, le=65535)]
+    """It is 0 while the server is starting."""
+    certificate: str
+    renewed_at: Moment
+    seconds: Annotated[float, Meta(gt=0, le=1e9)]
+    stopped: bool
+
+
+class JoinRequest(_Array):
+    user: str
+    verifier: str
+    host: str
+
+
 class Segment(_Array):
     parts: list[str]
     size: int

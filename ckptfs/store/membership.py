@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from ckptfs.catalog.postgres import Postgres
 
 FILE = "catalog.json"
+CERTIFICATE = "catalog.crt"
+_PRIVATE_TIMEOUT = 30.0
+"""The default `catalog_timeout` of a private catalog. A host that is away for longer is lost."""
+_PRIVATE_ADVICE = "If its node is lost, unmount and start the job again: it resumes from what is durable."
 
 
 class Membership(NamedTuple):
@@ -21,6 +25,11 @@ class Membership(NamedTuple):
     name: str
     catalog: str | None = None
     """The id of the catalog that knows what this store's hot files are."""
+    database: str | None = None
+    """The id of a private catalog's database. It and the rest are set only with `--catalog auto`."""
+    remotes: list[str] | None = None
+    config: str | None = None
+    """The file that `--config` named."""
 
     @classmethod
     def read(cls, store: Path) -> Self | None:
@@ -34,19 +43,29 @@ class Membership(NamedTuple):
     def write(self, store: Path) -> None:
         draft = store / "catalog.draft"
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            json.dump(self._asdict(), file)
+            json.dump(dict(zip(self._fields, self if self.database else self[:3], strict=False)), file)
         sync_path(draft)
         draft.replace(store / FILE)
         sync_path(store)
 
-    def connect(self, settings: Settings, *, patient: bool) -> "Postgres":
+    def url_in(self, store: Path) -> str:
+        """Return the URL to connect with. That of a private catalog pins the certificate in the store."""
+        if not self.database:
+            return self.url
+        from ckptfs.catalog.private_access import pinned
+
+        return pinned(self.url, store / CERTIFICATE)
+
+    def connect(self, store: Path, settings: Settings, *, patient: bool) -> "Postgres":
         parse_address(self.url)  # It says so if psycopg is missing.
         from ckptfs.catalog.postgres import Postgres
 
+        is_default = self.database and "catalog_timeout" not in settings.given
         return Postgres(
-            self.url,
+            self.url_in(store),
             self.name,
             lease=settings.lease_time,
-            retry_timeout=settings.catalog_timeout,
+            retry_timeout=_PRIVATE_TIMEOUT if is_default else settings.catalog_timeout,
             patient=patient,
+            advice=_PRIVATE_ADVICE if self.database else None,
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from ckptfs.catalog import volume_settings
+from ckptfs.catalog.address import AUTO
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.locks import Lock, is_held, store_lock
 from ckptfs.catalog.state import REMOTES, STORE_ID
@@ -71,6 +72,20 @@ def check_place(path: Path) -> None:
         raise UsageError(f"The store {path} belongs to another user. Run ckptfs as its owner.")
 
 
+def has_own_catalog(path: Path) -> UsageError:
+    return UsageError(
+        f"The store {path} has a catalog of its own. To join a cluster, "
+        "unmount it and pass --store with an empty directory."
+    )
+
+
+def has_another_catalog(path: Path) -> UsageError:
+    return UsageError(
+        f"The store {path} belongs to another catalog. Check --catalog and CKPTFS_CATALOG. "
+        "To move it to this one, mount it."
+    )
+
+
 class Store:
     def __init__(
         self,
@@ -103,7 +118,7 @@ class Store:
         self._membership = None if scratch else self._find_membership(served=config is not None)
         if self._membership:
             patient = config is not None or self.is_mounted
-            self.catalog = Catalog(path, self._membership.connect(self.settings, patient=patient))
+            self.catalog = Catalog(path, self._membership.connect(path, self.settings, patient=patient))
         else:
             self.catalog = Catalog(path)
         if not self.catalog.get(STORE_ID):
@@ -117,10 +132,7 @@ class Store:
             self.adopt_catalog()
         elif self._membership and not mounting:
             self.catalog.close()
-            raise UsageError(
-                f"The store {path} belongs to another catalog. Check --catalog and CKPTFS_CATALOG. "
-                "To move it to this one, mount it."
-            )
+            raise has_another_catalog(path)
         self.hot_files = HotFiles(path, self.catalog)
         self.keyring = Keyring(path, self.catalog, self.settings.key, self.remote_specs)
         self.catalog.chunks.open_sources = self.sources
@@ -163,17 +175,22 @@ class Store:
         if url is None or served or (is_store(self.path) and self.is_mounted):
             return known
         if (self.path / "catalog.db").exists():
-            raise UsageError(
-                f"The store {self.path} has a catalog of its own. To join a cluster, "
-                "unmount it and pass --store with an empty directory."
-            )
+            raise has_own_catalog(self.path)
+        if url == AUTO:
+            if known and known.database:
+                return known
+            raise UsageError(f"The store {self.path} has no private catalog yet. Mount it first.")
         if known:
-            return known._replace(url=url)
+            return Membership(url, known.name, known.catalog)
         with self.lock(Lock.CATALOG), (self.path / "catalog.name").open("a+") as file:
             if not file.tell():  # Two commands that make one store must agree on its name.
                 file.write(uuid.uuid4().hex)
             file.seek(0)
             return Membership(url, file.read())
+
+    @property
+    def has_private_catalog(self) -> bool:
+        return bool(self._membership and self._membership.database)
 
     @property
     def knows_hot_files(self) -> bool:

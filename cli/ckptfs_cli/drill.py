@@ -5,7 +5,7 @@ import signal
 import sys
 from contextlib import nullcontext
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import click
 
@@ -66,7 +66,9 @@ def drill(
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     store_path, top = target.locate(path)
-    flags = {name: value for name, value in target.flags.items() if name != "remote"}
+    if standing_in := stores.remote_alone(store_path, target.flags):
+        store_path, urls = None, urls or cast(list[str], standing_in["remote"])
+    flags = {name: value for name, value in (standing_in or target.flags).items() if name != "remote"}
     with (
         stores.open_store(store_path, flags) if store_path else nullcontext() as home,
         progress_bar("Restoring") as progress,

@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from ckptfs.catalog.address import AUTO
 from ckptfs.errors import CkptfsError
 from ckptfs.text.escaping import escaped
 from ckptfs_cli import (
@@ -96,7 +97,7 @@ def _hide_catalog() -> None:
     for index, word in enumerate(itertools.takewhile(lambda word: word != "--", arguments)):
         option, equals, url = word.partition("=")
         url = url if equals else "".join(arguments[index + 1 : index + 2])
-        if option == "--catalog" and url:
+        if option == "--catalog" and url not in ("", AUTO):
             del arguments[index : index + 2 - len(equals)]
             interpreter = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
             os.execve(sys.executable, [*interpreter, *arguments], os.environ | {"CKPTFS_CATALOG": url})

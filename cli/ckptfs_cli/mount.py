@@ -11,10 +11,11 @@ from ckptfs.store.store import Store
 from ckptfs_cli import options, retention
 from ckptfs_cli.options import Target
 from ckptfs_cli.output import progress_bar, tell
-from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session import auto_catalog, stores
 
 _MOUNT_OPTIONS = {
-    "catalog": "postgresql://user@host/database, to share the directory between nodes.",
+    "catalog": "auto, or postgresql://user@host/database, to share the directory between nodes.",
+    "catalog_address": "With --catalog auto, the interface, network or address to serve the catalog on.",
     "hot_size": "Keep at most this much on the local disk, such as 500GB.",
     "read_only": "Write nothing, and show new checkpoints as another node uploads them.",
     "whole_only": "With --read-only, show a checkpoint only once its save is finished.",
@@ -53,7 +54,10 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
         raise UsageError("A mount needs FUSE. Use `ckptfs run DIR --no-fuse -- CMD`, or pass --fuse.")
     with startup.turn(store_path, place, flags, tell):
         control.prepare_directory(place, store_path, tell)
-        with Store(store_path, flags, create=True, mounting=True) as store:
+        with (
+            auto_catalog.catalog_for(store_path, flags, tell, mounting=True) as found,
+            Store(store_path, found.flags, create=True, mounting=True) as store,
+        ):
             control.mount(store, place, tell)
 
 
@@ -94,8 +98,14 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
     place = stores.absolute(directory)
     if mounttable.ckptfs_at(place) is None:
         raise UsageError(f"{place} is not a ckptfs mount. Check the path.")
-    store = stores.open_store(stores.store_for_mount(place, None), target.flags)
-    with store, progress_bar("Syncing") as progress:
+    path = stores.store_for_mount(place, None)
+    with (
+        control.ending_without_catalog(path, place),
+        auto_catalog.opened(path, target.flags, tell, outlast=False)
+        if stores.needs_private_catalog(path, target.flags)
+        else stores.open_store(path, target.flags) as store,
+        progress_bar("Syncing") as progress,
+    ):
         control.unmount(store, place, timeout, tell, progress).report(tell)
 
 
@@ -113,7 +123,7 @@ def sync(target: Target, path: str | None, timeout: float | None) -> None:
 
     if target.locate(path)[0] is None:
         raise UsageError("A remote alone has nothing to sync. Pass --store, or a path inside the mount.")
-    with target.opened(path) as (store, _):
+    with target.with_own_files(path) as (store, _):
         with writer(store, tell) as writing, progress_bar("Syncing") as progress:
             writing.sync(timeout, progress).report(tell)
         require_copied(store)

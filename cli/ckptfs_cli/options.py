@@ -19,7 +19,7 @@ from ckptfs.remote.spec import normal_url
 from ckptfs.store.store import Store
 from ckptfs.text.units import parse_duration, parse_named
 from ckptfs_cli.output import tell
-from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session import auto_catalog, stores
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SETTINGS = {field.name: field for field in fields(Settings) if field.metadata}
@@ -85,6 +85,12 @@ class Target:
     @contextmanager
     def caught_up(self, path: str | None = None) -> Iterator[tuple[Store, bytes]]:
         store_path, inside = self.locate(path)
+        if store_path and stores.remote_alone(store_path, self.flags):
+            from ckptfs_lifecycle.session.writer import writer
+
+            with self.with_own_files(path) as (store, inside), writer(store, tell):
+                yield store, inside
+            return
         with stores.caught_up(store_path, self.flags, tell) as store:
             yield store, inside
 
@@ -106,6 +112,17 @@ class Target:
         store_path, inside = self.locate(path)
         with stores.opened(store_path, self.flags, create=create or self._has_remote) as store:
             yield store, inside
+
+    @contextmanager
+    def with_own_files(self, path: str | None, *, create: bool = False) -> Iterator[tuple[Store, bytes]]:
+        """Like `opened`, for a writer that needs the store itself. A private catalog is started for it."""
+        store_path, inside = self.locate(path)
+        if store_path and stores.remote_alone(store_path, self.flags):
+            with auto_catalog.opened(store_path, self.flags, tell, create=create) as store:
+                yield store, inside
+        else:
+            with self.opened(path, create=create) as found:
+                yield found
 
 
 def _setting(name: str, help: str | None) -> Decorator:

@@ -34,7 +34,7 @@ def import_(target: Target, source: str, path: str | None, as_json: bool) -> Non
     from ckptfs_lifecycle.session.writer import writer
     from ckptfs_lifecycle.transfer.object_import import Import
 
-    with target.opened(path, create=True) as (store, inside):
+    with target.with_own_files(path, create=True) as (store, inside):
         importing = Import(store, source)
         # The packer is slow to load, and attaching mostly waits for the remote.
         threading.Thread(target=import_module, args=["ckptfs.data.write"]).start()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptfs.catalog.db import retrying
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.cluster import hosting
 from ckptfs_lifecycle.publish import sync
 from support.mounts import Node, eventually
 
@@ -33,6 +34,21 @@ class ClusterNode(Node):
     def await_burial(self, other):
         eventually(lambda: self.state_of(other) == "dead", 60)
 
+    def postgres_pids(self):
+        """The processes of this store's private catalog. The first is the parent of the others."""
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.readlink(process / "cwd").startswith(f"{self.store}/catalog.server"):
+                    is_child = not (process / "cmdline").read_text().startswith("/")
+                    found.append((is_child, int(process.name)))
+        return [pid for _, pid in sorted(found)]
+
+    @property
+    def log(self):
+        private = self.store / "catalog.log"
+        return super().log + (private.read_text(errors="replace") if private.exists() else "")
+
     def signal(self, number, *roles):
         for role, pid in self.pids().items():
             with suppress(ProcessLookupError):
@@ -52,6 +68,11 @@ class ClusterNode(Node):
             self._opened.catalog.close()
             self._opened = None
 
+    def kill(self):
+        """A private catalog's server is not signalled, and must end by itself."""
+        super().kill()
+        eventually(lambda: not hosting.is_serving(self.store))
+
     def clear(self):
         self.close()
         super().clear()
@@ -61,6 +82,8 @@ class Cluster:
     def __init__(self, top, catalog, remote=None, env=None, **settings):
         self.top, self.catalog, self.remote = Path(top), catalog, remote or Path(top) / "remote"
         self.env = (env or {}) | {f"CKPTFS_{name.upper()}": str(value) for name, value in settings.items()}
+        if catalog == "auto":
+            self.env.setdefault("CKPTFS_CATALOG_ADDRESS", "127.0.0.1")
         self.nodes = []
 
     def new(self, env=None):
@@ -76,11 +99,17 @@ class Cluster:
             list(pool.map(lambda node: node.mount(*flags), nodes))
         return nodes
 
+    def servers(self):
+        """The nodes that have any process of a private catalog."""
+        return [node for node in self.nodes if "host" in node.pids() or node.postgres_pids()]
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         for node in self.nodes:
             node.clear()
+        if self.catalog == "auto":
+            eventually(lambda: not self.servers())
         for node in self.nodes:
             assert "Traceback" not in node.log, node.log

@@ -24,10 +24,14 @@ def require_namespaces():
 
 
 class IsolatedNode(ClusterNode):
+    more_namespaces = ()
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self._holder = subprocess.Popen(
-            [*_UNSHARE, "sh", "-c", _HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            [*_UNSHARE, *self.more_namespaces, "sh", "-c", _HOLD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
         )
         assert self._holder.stdout.readline() == b"ready\n"
 
@@ -38,7 +42,8 @@ class IsolatedNode(ClusterNode):
 
     def inside(self, *command):
         """The command line that runs `command` on this node."""
-        return ["nsenter", "--mount", "--uts", f"--target={self._holder.pid}", *map(str, command)]
+        namespaces = "--mount", "--uts", *self.more_namespaces
+        return ["nsenter", *namespaces, f"--target={self._holder.pid}", *map(str, command)]
 
     def __call__(self, command, *arguments):
         line = self.inside(CKPTFS, command, "--store", self.store, *arguments)

@@ -2,6 +2,8 @@
 
 Each round saves, with one fault at a random point. Then both the mounts and the remote alone must give a
 resuming job one whole save, no older than the last that a sync called durable.
+
+With `--catalog auto` the database is on one of the nodes, and a fourth kind of fault takes it with that node.
 """
 
 import argparse
@@ -15,10 +17,12 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from support.cluster import Cluster
+from support.mounts import eventually
 from support.postgres import postgres_server
 from support.runs import files_of, weights
 from support.s3 import forget_own_settings, s3_server
@@ -39,9 +43,12 @@ def quiet(_):
 
 
 class Faults:
+    kinds = FAULTS
+
     def __init__(self, top, postgres, bucket, seed, *, nodes=3, lease=5):
         self.top, self.postgres, self.remote = Path(top), postgres, bucket.url
-        self.cluster = Cluster(top, postgres.catalog(), bucket.url, bucket.env, lease_time=lease, **SETTINGS)
+        catalog = postgres.catalog() if postgres else "auto"
+        self.cluster = Cluster(top, catalog, bucket.url, bucket.env, lease_time=lease, **SETTINGS)
         self.chance, self.counts, self.size = random.Random(seed), Counter(), nodes
         self.parts = {*(f"optim-{rank}.safetensors" for rank in range(nodes)), "DONE"}
         self.origin, self.attempt, self.durable, self.step = {}, 0, 0, 0
@@ -106,7 +113,7 @@ class Faults:
 
     def round(self, fault=None):
         chance, self.said = self.chance, []
-        fault, victim = fault or chance.choice(FAULTS), chance.choice(self.nodes)
+        fault, victim = fault or chance.choice(self.kinds), chance.choice(self.nodes)
         witness = chance.choice([node for node in self.nodes if node is not victim])
         moment, delay = chance.randrange(6 * self.size + 16), chance.choice([0, 0, 0.01, 0.1, 0.4])
         options = chance.random(), chance.random(), chance.random()
@@ -183,18 +190,22 @@ class Faults:
 
     def check_remote(self, node=None):
         def attempt():
-            copy = self.top / "copy"
-            with catalog.lock(Lock.GC), stores.reading(None, {"remote": [self.remote]}, quiet) as store:
-                for resuming in (False, True):
-                    shutil.rmtree(copy, ignore_errors=True)
-                    if resuming:
-                        healer.heal(store, quiet)
-                    restore(store, b"run", copy, quiet)
-                    self._check(copy, durable, resuming=resuming)
+            with catalog.lock(Lock.GC):
+                self._check_copy(durable)
 
         durable = self.durable  # A sync may return after the snapshot has been read.
         catalog = (node or self.nodes[0]).opened.catalog
         retrying(attempt)
+
+    def _check_copy(self, durable):
+        copy = self.top / "copy"
+        with stores.reading(None, {"remote": [self.remote]}, quiet) as store:
+            for resuming in (False, True):
+                shutil.rmtree(copy, ignore_errors=True)
+                if resuming:
+                    healer.heal(store, quiet)
+                restore(store, b"run", copy, quiet)
+                self._check(copy, durable, resuming=resuming)
 
     def _check(self, run, durable, *, resuming):
         """No directory mixes saves; and what a job would resume from is whole. Return that step."""
@@ -216,21 +227,80 @@ class Faults:
         return step
 
 
+class AutoFaults(Faults):
+    """The same under `--catalog auto`."""
+
+    kinds = (*FAULTS, "host")
+
+    def __init__(self, top, bucket, seed, **options):
+        super().__init__(top, None, bucket, seed, **options)
+        self._ended = None
+
+    def _server(self):
+        (host,) = eventually(lambda: [node for node in self.nodes if node.postgres_pids()], 60)
+        return host
+
+    def _kill(self, victim, witness, lose_disk, wait):
+        if victim is not self._server():
+            return super()._kill(victim, witness, lose_disk, wait)
+        self.counts["hosts back while the others waited"] += 1
+        return self._restart(victim, new_disk=False)
+
+    def _postgres(self, victim, witness, how, whom):
+        """End the server as a crash, the OOM killer or a scheduler would."""
+        host = self._server()
+        if whom < 0.3:
+            return host.signal(signal.SIGKILL, "host")
+        number = (signal.SIGKILL, signal.SIGQUIT, signal.SIGINT, signal.SIGTERM)[int(4 * how)]
+        for pid in host.postgres_pids()[: None if number == signal.SIGTERM and whom < 0.7 else 1]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return None
+
+    def _host(self, victim, witness, lose_disk, linger):
+        """Kill the node with the database. The job ends too, and all its nodes start again afterwards."""
+        host = self._server()
+        host.kill()
+        time.sleep(2 * linger**2)
+        for node in self.nodes:
+            node.kill()
+        self._ended = host if lose_disk < 0.7 else True
+
+    def _replace_the_dead(self):
+        if not (ended := self._ended):
+            return super()._replace_the_dead()
+        self._ended = None
+        for node in self.nodes:
+            node.clear()
+        eventually(lambda: not self.cluster.servers())
+        self._check_copy(self.durable)
+        self.counts["jobs restarted" if ended is True else "databases lost"] += 1
+        for index, node in enumerate(self.nodes):
+            if node is ended or (ended is not True and self.chance.random() < 0.3):
+                self.nodes[index] = self.cluster.new()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda node: node.mount("--must-exist"), self.nodes))
+        assert len(self.cluster.servers()) == 1
+        return []
+
+
 def main():
     parser = argparse.ArgumentParser(prog="scripts/cluster-faults", description=__doc__)
     for name, default in {"rounds": 100, "seed": 1, "nodes": 3, "lease": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--catalog", choices=("server", "auto"), default="server")
     given, started = parser.parse_args(), time.monotonic()
     forget_own_settings()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         tempfile.TemporaryDirectory(prefix="ckptfs-cluster-") as scratch,
-        postgres_server() as postgres,
+        postgres_server() if given.catalog == "server" else nullcontext() as postgres,
         s3_server(Path(scratch, "s3")) as server,
         server.bucket() as bucket,
     ):
         os.environ.update(bucket.env)
-        with Faults(scratch, postgres, bucket, given.seed, nodes=given.nodes, lease=given.lease) as faults:
+        kind = partial(Faults, scratch, postgres) if postgres else partial(AutoFaults, scratch)
+        with kind(bucket, given.seed, nodes=given.nodes, lease=given.lease) as faults:
             for number in range(1, given.rounds + 1):
                 try:
                     faults.round()

@@ -3,19 +3,22 @@
 import errno
 import os
 import subprocess
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ckptfs.catalog.load import loader
 from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.catalog.state import DRAIN_TIMEOUT, EPOCH, HURRY, MOUNT, REMOTES, WROTE
-from ckptfs.errors import CkptfsError, TimedOut, Unreachable, UsageError
+from ckptfs.errors import CkptfsError, Held, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.linux.locks import when_unlocked
 from ckptfs.mount.relay import device
 from ckptfs.progress import Notify, Progress
+from ckptfs.remote import RemoteSpec
 from ckptfs.store.deadlines import WhileMoving, for_drain, how_to_finish
+from ckptfs.store.membership import Membership
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.heal.healer import heal
@@ -56,6 +59,12 @@ class InUse(UsageError):
 def check_apart(directory: Path, store: Path) -> None:
     if store.is_relative_to(directory) or directory.is_relative_to(store):
         raise UsageError(f"The store {store} and the mount point {directory} overlap. Keep them apart.")
+
+
+def check_outside(directory: Path, remotes: Iterable[RemoteSpec]) -> None:
+    for spec in remotes:
+        if Path(spec.url).is_relative_to(directory):
+            raise UsageError(f"The remote {spec.url} is inside the mount point. Keep them apart.")
 
 
 def check_directory(directory: Path, store: Path) -> None:
@@ -123,9 +132,7 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
     An `owned` mount outlasts SIGTERM for as long as this process lives, because this process will unmount it.
     Without FUSE, a watcher takes the place of the mount.
     """
-    for spec in store.remote_specs():
-        if Path(spec.url).is_relative_to(directory):
-            raise UsageError(f"The remote {spec.url} is inside the mount point. Keep them apart.")
+    check_outside(directory, store.remote_specs())
     if store.settings.whole_only and not store.settings.read_only:
         raise UsageError(
             "--whole-only would hide a job's own saves from it. Add --read-only, or leave it out."
@@ -219,6 +226,19 @@ def await_end(store: Store, drain_timeout: float | None, otherwise: str) -> None
     while not ended.wait(deadline.next_check()):
         if deadline.passed():
             raise TimedOut(otherwise)
+
+
+@contextmanager
+def ending_without_catalog(store: Path, directory: Path) -> Iterator[None]:
+    """Unmount even if the block finds a private catalog gone. No other will ever serve that mount."""
+    try:
+        yield
+    except (Unreachable, Held):
+        known, there = Membership.read(store), mounttable.ckptfs_at(directory)
+        if known and known.database and there and there.source == str(store):
+            device.unmount(directory, lazy=True)
+            when_unlocked(Lock.MOUNT.path_in(store)).wait(3 * _EXIT_SECONDS)
+        raise
 
 
 def unmount(

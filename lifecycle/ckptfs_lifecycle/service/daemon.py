@@ -9,6 +9,7 @@ from contextlib import suppress
 from ckptfs.catalog.state import HURRY
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
+from ckptfs.linux.supervisor import Supervisor
 from ckptfs.mount.jobs.tracker import Tracker
 from ckptfs.mount.relay import device
 from ckptfs.mount.relay.server import Relay
@@ -43,6 +44,13 @@ class Daemon(Resident):
         device.widen_readahead(self._directory)
         self._record({"no_passthrough": self._relay.data.why_no_passthrough})
         self._keep_mover()
+        if store.has_private_catalog:
+            Supervisor("host", retry_seconds=5).repeat(self._keep_host)
+
+    def _keep_host(self) -> float | None:
+        from ckptfs_lifecycle.cluster import hosting
+
+        return None if self._ending else hosting.restart_if_ended(self._store)
 
     def _spawn_worker(self, socket: int, origins: int) -> subprocess.Popen[bytes]:
         return process.spawn(

@@ -1,5 +1,6 @@
 """`ckptfs run`, which mounts, runs a job, syncs and unmounts."""
 
+import math
 import os
 import signal
 import subprocess
@@ -24,8 +25,12 @@ from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.service import control, plain_job, startup
 from ckptfs_lifecycle.service.process import JOB_SIGNALS
+from ckptfs_lifecycle.session import auto_catalog
 from ckptfs_lifecycle.session.stores import open_store
 from ckptfs_lifecycle.session.writer import Writer
+
+_AFTER_FAILURE_SECONDS = 30.0
+"""How long a catalog's host waits for the others once its job has failed. Theirs may hang until it exits."""
 
 
 def run_job(
@@ -55,6 +60,11 @@ def run_job(
             live = mounttable.ckptfs_at(directory) if control.is_live(directory) else None
             if ours := live is None or live.source != str(store_path):
                 control.prepare_directory(directory, store_path, tell)
+        is_host = False
+        if ours:
+            found = auto_catalog.catalog_for(store_path, flags, tell, mounting=True)
+            flags, is_host = opened.enter_context(found)
+            opened.enter_context(control.ending_without_catalog(store_path, directory))
         store = opened.enter_context(
             Store(store_path, flags, create=True, mounting=True) if ours else open_store(store_path, flags)
         )
@@ -100,7 +110,16 @@ def run_job(
                     plain_job.stop(store, directory, timeout)
                 else:
                     control.detach(store, directory, timeout, force=True)
+    if is_host:
+        _outlast_others(store_path, tell, failed=bool(code or not synced))
     return code or int(not synced)
+
+
+def _outlast_others(store: Path, tell: Notify, *, failed: bool) -> None:
+    from ckptfs_lifecycle.cluster import hosting
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The others got it too, and need the catalog to finish.
+    hosting.outlast_others(store, tell, mounts=True, seconds=_AFTER_FAILURE_SECONDS if failed else math.inf)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptfs.catalog.address import AUTO
 from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.config.settings import load_settings
 from ckptfs.linux import mounttable
@@ -31,6 +32,8 @@ def turn(store: Path, directory: Path, flags: Mapping[str, object], tell: Notify
     check_place(store)
     if not settings.fuse:
         plain_job.check(store, directory, settings)
+    if settings.catalog == AUTO:  # It writes to the remote before the store is opened.
+        control.check_outside(directory, settings.remotes)
     if not store.exists():
         if settings.fuse:
             device.check_fuse()

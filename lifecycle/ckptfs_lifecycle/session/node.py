@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from ckptfs.catalog.db import retrying
+from ckptfs.catalog.state import OWN_LOSS
 from ckptfs.errors import CkptfsError
+from ckptfs.linux.supervisor import Supervisor
 from ckptfs.progress import Notify
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.cluster import hot_record
 from ckptfs_lifecycle.cluster.member import Member
 from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.session import join
@@ -85,5 +89,42 @@ class ClusterNode(Node):
         join.leave(self._store)
 
 
+class PrivateClusterNode(ClusterNode):
+    """A node whose catalog may not outlast the job, so that it must itself remember its hot files."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._recorder = hot_record.Recorder(store)
+        self._loop = Supervisor("record", retry_seconds=10)
+
+    @contextmanager
+    def attached(
+        self, tell: Notify, attach: Callable[[], object], *, staying: bool = False
+    ) -> Iterator[None]:
+        store = self._store
+        with super().attached(tell, attach, staying=staying):
+            if (loss := retrying(lambda: hot_record.reclaim(store, tell))) and not staying:
+                store.catalog.set(OWN_LOSS, (store.catalog.last_id(), loss, ""))  # So that `sync` fails.
+            try:
+                yield
+            finally:
+                self._record()
+
+    def start(self) -> None:
+        super().start()
+        self._loop.repeat(self._recorder.step)
+
+    def stop(self, *, drained: bool) -> None:
+        self._loop.stop(5)
+        self._record()
+        super().stop(drained=drained)
+
+    def _record(self) -> None:
+        with suppress(CkptfsError, OSError):  # Files that the record lacks are set aside, and not lost.
+            retrying(self._recorder.record)
+
+
 def node_of(store: Store) -> Node:
+    if store.has_private_catalog:
+        return PrivateClusterNode(store)
     return ClusterNode(store) if store.catalog.shared else Node(store)

@@ -17,6 +17,7 @@ from ckptfs.store.disposal import SetAside, set_aside_unknown, version_names
 from ckptfs.store.hot_repair import stamp
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.finding import Finder
+from ckptfs_lifecycle.cluster import hot_record
 from ckptfs_lifecycle.heal.revert import revert
 from ckptfs_lifecycle.layouts import Layouts
 
@@ -27,7 +28,9 @@ _CLOCK_SLACK = 0.05
 def recover(store: Store, tell: Notify) -> None:
     """Seal the files that were left open, and set aside those that are in doubt or unknown to the catalog."""
     catalog = store.catalog
-    if not store.knows_hot_files:
+    if not store.knows_hot_files and store.has_private_catalog:
+        hot_record.hold(store)
+    elif not store.knows_hot_files:
         _disown_hot_files(store, tell)
     rebooted, aside = has_rebooted(store.catalog), SetAside(store.hot_files)
     _keep_rewritten(store, aside, tell)

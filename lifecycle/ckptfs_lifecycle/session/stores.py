@@ -7,14 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ckptfs.catalog.address import AUTO
+from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.catalog.state import MOUNT, REMOTES, WROTE
-from ckptfs.config.paths import check_path
+from ckptfs.config.paths import check_path, named_config
 from ckptfs.config.settings import load_settings
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.model import ROOT
 from ckptfs.progress import Notify
 from ckptfs.store import plain
+from ckptfs.store.membership import Membership
 from ckptfs.store.store import MOUNTED_CONFIG, Store, is_store
 from ckptfs.text.units import format_size
 
@@ -145,9 +148,45 @@ def _config_of(store: Store) -> Path:
     return store.path / MOUNTED_CONFIG if is_gone else store.config_path
 
 
+def needs_private_catalog(path: Path, flags: Mapping[str, object]) -> bool:
+    """Say whether a store has `--catalog auto` and no mount, so that its catalog may not be running."""
+    if not path.is_dir() or (path.stat().st_uid == os.geteuid() and not is_held(path, Lock.MOUNT)):
+        known = Membership.read(path) if path.is_dir() else None
+        asked = load_settings(path / "config.toml", flags).catalog
+        return asked == AUTO or bool(asked is None and known and known.database)
+    return False
+
+
+def with_remembered(path: Path, flags: Mapping[str, object], *, config: bool = True) -> dict[str, object]:
+    """Add the remotes and the `--config` that a store last had, which a new private catalog does not know."""
+    known, flags = Membership.read(path), dict(flags)
+    if config and known and known.config and os.path.exists(known.config) and not named_config(flags):
+        flags["config"] = known.config
+    if known and known.remotes and not load_settings(path / "config.toml", flags).remotes:
+        flags["remote"] = known.remotes
+    return flags
+
+
+def with_config_of(path: Path, flags: Mapping[str, object]) -> dict[str, object]:
+    """Return flags with which a scratch store has the settings of the store at `path`."""
+    is_own = not named_config(flags) and (path / "config.toml").exists()
+    return {**flags, "config": str(path / "config.toml")} if is_own else dict(flags)
+
+
+def remote_alone(path: Path | None, flags: Mapping[str, object]) -> dict[str, object] | None:
+    """Return the flags for a scratch store, if one must stand in for a store that `needs_private_catalog`."""
+    if path and not (path / "catalog.db").exists() and needs_private_catalog(path, flags):
+        found = with_config_of(path, with_remembered(path, flags))
+        if remotes := load_settings(path / "config.toml", found).remotes:
+            return found | {"remote": [spec.url for spec in remotes]}
+    return None
+
+
 @contextmanager
 def opened(path: Path | None, flags: Mapping[str, object], *, create: bool = False) -> Iterator[Store]:
     """Yield the store at `path`, or with None an empty store that lasts as long as the block."""
+    if standing_in := remote_alone(path, flags):
+        path, flags = None, standing_in
     if path is not None:
         with open_store(path, flags, create=create) as store:
             store.keyring.check()

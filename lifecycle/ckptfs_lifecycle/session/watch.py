@@ -50,6 +50,7 @@ class Watch:
             return own
         if self._scratch is None:
             flags, config = stores.same_remotes(own) if own else (dict(self._flags), None)
+            flags = stores.remote_alone(None if own else self._path, flags) or flags
             self._scratch = stores.new_scratch(flags | {"prefetch": False}, config)
         if self._follower:
             self._follower.follow()
@@ -67,6 +68,11 @@ class Watch:
     def own_store(self) -> Store | None:
         """Return the store at `path`. Where a remote was given too, it need not exist yet."""
         path, flags = self._path, self._flags
+        if (self._own is None or self._own.has_private_catalog) and stores.remote_alone(path, flags):
+            if self._own:  # Its sessions would keep the server running.
+                self._own.catalog.close()
+            self._own = None
+            return None
         if self._own is None and path and (is_store(path) or flags.get("catalog") or not flags.get("remote")):
             self._own = stores.open_store(path, flags, create=bool(flags.get("catalog")))
             self._own.keyring.check()

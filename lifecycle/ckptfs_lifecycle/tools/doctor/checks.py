@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs.catalog import integrity, sqlite
+from ckptfs.catalog.address import require_driver
+from ckptfs.catalog.private_programs import find_programs
 from ckptfs.catalog.state import FENCED, MOUNT, VOLUME
+from ckptfs.config import catalog_address
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
@@ -61,6 +64,9 @@ def examine(path: Path, flags: Mapping[str, object], mount_point: str | None = N
 
 def _read_store(path: Path, flags: Mapping[str, object]) -> _StoreInfo:
     settings = load_settings(path / "config.toml", flags)
+    if stores.needs_private_catalog(path, flags) and not (path / "catalog.db").exists():
+        settings = load_settings(path / "config.toml", stores.with_remembered(path, flags))
+        return _StoreInfo(settings, settings.remotes, _check_hosting(settings))
     if not is_store(path) and settings.catalog:
         return _StoreInfo(settings, settings.remotes, _check_server(settings.catalog))
     if not is_store(path):
@@ -91,6 +97,16 @@ def _check_library() -> Finding:
     except CkptfsError as error:
         return Finding.of_error("catalog", error)
     return Finding("catalog", "skip", "There is none yet. A mount makes it.")
+
+
+def _check_hosting(settings: Settings) -> Finding:
+    try:
+        require_driver()
+        programs, address = find_programs(), catalog_address.of_this_node(settings.catalog_address)
+    except CkptfsError as error:
+        return Finding.of_error("catalog", error)
+    found = f"This node could serve it on {address}, with PostgreSQL {programs.version}"
+    return Finding("catalog", "ok", f"{found} from {programs.directory}.")
 
 
 def _check_server(url: str) -> Finding:
