@@ -89,6 +89,30 @@ def test_a_hard_link_keeps_the_old_bytes_when_the_other_name_is_replaced(mount, 
     assert contents(top) == {"last.pth": "two", "checkpoint-0.pth": "one"}
 
 
+def test_a_write_reaches_a_file_that_was_just_replaced_in_the_catalog(mount, top):
+    write(top, file="old")
+    mount.version(top / "file")
+    tree, parent = mount.catalog.tree, mount.inode(top).id
+    with (top / "file").open() as reader:
+        with mount.catalog.write():
+            entry = mount.inode(top / "file").entry()._replace(version=mount.catalog.versions.add(0, None))
+            tree.remove(parent, b"file", None)
+            tree.link(parent, b"file", tree.make(entry), None)
+        write(top, file="newer")
+        assert mount.version(top / "file").size == 5 and reader.read() == "old"
+
+
+@pytest.mark.parametrize("by", ["the kernel", "the catalog"])
+def test_an_unlinked_file_can_be_opened_again_through_proc(mount, top, by):
+    with (top / "file").open("w+") as file:
+        if by == "the kernel":
+            (top / "file").unlink()
+        else:
+            mount.catalog.tree.remove(mount.inode(top).id, b"file", None)
+        Path(f"/proc/self/fd/{file.fileno()}").write_text("still")
+        assert file.read() == "still"
+
+
 @pytest.mark.parametrize("lock", ["flock", "lockf"])
 def test_a_lock_excludes_others_and_follows_a_rename(top, lock):
     """tensorstore#183"""

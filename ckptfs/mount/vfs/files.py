@@ -85,6 +85,7 @@ class Files:
             if not writable:
                 self._node_rules.require_sealed(found)
                 return handles.add(found.id, self._hot_file_to_read(found), False, number)
+            self._names.require_fresh_name(found)
             found = self._node_rules.claim_for_open(caller, number, found, flags, self._filler.begin)
             if truncates:
                 self._hooks.admit()

@@ -19,6 +19,7 @@ from ckptfs.store.hot_files import HotFiles
 
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
+_MAX_UNLINKED = 1024
 _RETAIN_SECONDS = 2.0
 
 
@@ -50,6 +51,8 @@ class Names:
         self._node_rules = node_rules
         self._hooks = hooks
         self._raced_until = 0.0
+        self._unlinked = deque[int](maxlen=_MAX_UNLINKED)
+        """The latest inodes that the kernel knows to have no name."""
         self._retained = deque((0.0, handle) for handle in hot_files.catalog.handles.placeholders())
 
     def once(self, caller: Caller, change: Callable[[], int | None]) -> int:
@@ -71,6 +74,16 @@ class Names:
     def to_open(self, inode: int) -> Inode:
         """Return the inode that a new handle is to be on. The caller has a write transaction."""
         return self.inode(inode)
+
+    def require_fresh_name(self, inode: Inode) -> None:
+        """Have the kernel look again, if a writer may have come by a cached name that has since been taken.
+
+        Rounding, `undelete` and healing replace files in the catalog. If a reader keeps the old inode alive,
+        what is written to it is lost. The second try passes, so that /proc/self/fd can open an unlinked file.
+        """
+        if self._node_rules.cache_seconds and not inode.nlink and inode.id not in self._unlinked:
+            self._unlinked.append(inode.id)
+            raise Refused(errno.ESTALE)
 
     def handle(self, handle: int) -> Handle:
         found = self._catalog.handles.find(handle)
@@ -191,6 +204,8 @@ class Names:
         self._before_losing(parent, name, inode)
         self._tree.unlink(parent, name, inode.id, time.time_ns(), None if replacing else caller.origin)
         self._tree.forget_if_unused(inode.id)
+        if inode.nlink == 1:
+            self._unlinked.append(inode.id)
 
     def remove(self, caller: Caller, parent: int, name: bytes) -> None:
         self.once(caller, lambda: self._remove(caller, parent, name, self._existing(parent, name)))
