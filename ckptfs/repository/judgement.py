@@ -75,7 +75,7 @@ class Evidence(Struct, omit_defaults=True):
     companions: dict[bytes, bytes] = field(default_factory=dict)
     """The run's small files that named it, as they were before they were written again."""
     deleted_by: int = 0
-    """The job that took it out of its run, if it was seen to be gone."""
+    """The job that took it out of its run, if it was seen to be gone. Or the id of its rounded form."""
     run_removed: int = 0
     """An id from when its run's directory was removed, which ended that run's history."""
     rounded: dict[bytes, Rounding] = field(default_factory=dict)

@@ -170,4 +170,5 @@ def undelete(target: Target, path: str, pinned: bool) -> None:
     with target.opened(path) as (store, inside), writer(store, tell) as writing:
         back = healer.undelete(store, inside, pinned=pinned)
         writing.publish_soon()
-    say(f"Brought back {shown(back.path)}.")
+    rounding = f", with {back.rounding}" if back.rounding else ""
+    say(f"Brought back {shown(back.path)}{rounding}.")

@@ -142,6 +142,18 @@ LEFT_ALONE = {
     "flat, with no optimizer": lambda: {"step_1.safetensors": flat("layer.0.")},
     "flat, below model": lambda: {"step_1.safetensors": flat("model.optimizer.")},
     "flat, in a model's file": lambda: {"model.safetensors": flat("optimizer.state.0.")},
+    "an optimizer's average": lambda: {
+        "optimizer.pt": dumps(adam({"ema": {"fp32_params": torch.randn(64)}}))
+    },
+    "an average that is an optimizer": lambda: {
+        "step_1.pt": dumps({"ema": adam({"master_param": torch.randn(64)})})
+    },
+    "an average among masters": lambda: {"step_1.pt": dumps({"master_weights": {"ema": torch.randn(64)}})},
+    "a teacher's masters": lambda: {"step_1.pt": dumps({"teacher": {"master_weights": torch.randn(64)}})},
+    "the ZeRO state of an average": lambda: {
+        "ema/zero_optim_states.pt": dumps({"optimizer_state_dict": {"fp32_flat_groups": [torch.randn(64)]}})
+    },
+    "flat, an average": lambda: {"optimizer.safetensors": flat("fp32_params.EMAModel.")},
     "cut short": lambda: {"optimizer.pt": dumps(adam(moments()))[:-30], "optim.safetensors": flat("")[:-1]},
 }
 

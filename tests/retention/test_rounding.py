@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from support.adam import Training, dumps, loads, require_rounded, rounded
+from support.runs import files_of
 from support.saved import saved
 from support.stress_models import write
 
@@ -29,6 +30,7 @@ from ckptfs_lifecycle.tools.verify.report import verify
 from ckptfs_lifecycle.transfer.following import finished_saves
 from ckptfs_lifecycle.transfer.importer import import_tree
 from ckptfs_lifecycle.transfer.restorer import restore
+from ckptfs_lifecycle.transfer.selection import Selection
 
 pytestmark = pytest.mark.slow(on="postgres")
 DAY = 86400
@@ -90,11 +92,44 @@ def test_undelete_brings_back_the_exact_one_until_gc_frees_it(volume):
     assert volume.gc(grace=3600).expired == []
     volume.undelete("run/step-1")
     assert volume.restored("run/step-1") == saves[1] and listed(volume)[0].rounded_bits is None
-    pins.pin(volume.store, b"run/step-1")
+    assert round_steps(volume) == []
+    volume.save("run/step-1", {"notes.json": b"{}"})
     assert round_steps(volume) == []
     assert sorted(volume.gc().expired) == ["run/step-1", "run/step-2"]
     with pytest.raises(UsageError, match="No deleted checkpoint"):
         volume.undelete("run/step-2")
+
+
+@pytest.mark.parametrize("since", ["edited", "rounded again"])
+def test_the_exact_one_is_what_comes_back_whatever_was_done_since(volume, tmp_path, since):
+    saves = save_steps(volume, 3)
+    round_steps(volume, round_bits=7)
+    if since == "edited":
+        for text in (b"{}", b"{ }"):
+            volume.save("run/step-1", {"notes.json": text})
+        volume.remove("run/step-1/notes.json")
+    else:
+        assert round_steps(volume, round_bits=2) == [1]
+    restore(volume.store, b"run/step-1", tmp_path / "back", print, selection=Selection(deleted=True))
+    volume.undelete("run/step-1")
+    assert volume.restored("run/step-1") == files_of(tmp_path / "back") == saves[1]
+
+
+def test_rounding_the_archive_does_not_hide_what_was_last_overwritten(volume):
+    training, rules = Training(), {"keep_last": 9, "archive": True}
+    volume.set(retention=(make_policy(rules),))
+    for number in range(4):
+        volume.save("run", {"last.pt": dumps(dict(enumerate(training.step())))}, 9 * DAY - number)
+    last_but_one = listed(volume)[-2].save
+    assert len(round_steps(volume, **rules)) == 2
+    assert save_of(healer.undelete(volume.store, b"run/last.pt")) == last_but_one
+
+
+def test_the_masters_in_a_directory_of_averaged_weights_stay_exact(volume):
+    training = Training()
+    saves = {n: volume.save(f"run/ema-checkpoint-{n}", training.files(), 9 * DAY - n) for n in (1, 2, 3)}
+    assert round_steps(volume, round_masters=True) == [1]
+    require_rounded(volume.restored("run/ema-checkpoint-1"), saves[1], masters=False)
 
 
 def test_what_is_young_protected_or_linked_stays_exact(volume):

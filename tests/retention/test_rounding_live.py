@@ -49,10 +49,30 @@ def test_beside_a_mount_a_reader_keeps_the_exact_file_and_no_time_changes(node):
         node("gc", "--grace", "0")
         assert reader.read() == saves[1]["optimizer.pt"]
     assert {name: found[:2] for name, found in tree_of(node.dir).items()} == times
+    (node / "run/step-1/optimizer.pt").open("ab").close()
+    node.sync()
     (node / "run/step-1").rename(node / "run/step-0")
     for command in (["ls"], ["show", "run/step-0"], ["verify"]):
         assert node(*command).stdout.count("moments rounded to 5 bits, masters rounded to bf16") == 1
     assert [each.rounded_bits for each in open_volume(node.dir).checkpoints()] == [5, None, None]
+
+
+@pytest.mark.slow
+def test_healing_does_not_bring_back_the_exact_form_of_what_the_user_deleted(node, tmp_path):
+    def run(script, code=0):
+        flags = "--store", node.store, "--remote", node.remote
+        return ckptfs("run", node.dir, *flags, "--", "sh", "-c", f"cd {node.dir}; {script}", code=code).stdout
+
+    save_steps(tmp_path)
+    run(f"mkdir run; for step in {tmp_path}/run/*; do cp -r $step run; done")
+    node.sync()
+    assert "rounded 1" in node("prune", *RULE, "-v").stdout
+    run("rm -r run/*")
+    node.sync()
+    torn = "run/step-2/optimizer.pt"
+    run(f"mkdir run/step-2; head -c 999 {tmp_path}/{torn} > {torn}; exit 1", 1)
+    assert run("ls run") == ""
+    assert "with moments rounded to 3 bits" in node("undelete", "run/step-1").stdout
 
 
 def test_a_cluster_follows_the_volumes_rule(tmp_path, postgres):

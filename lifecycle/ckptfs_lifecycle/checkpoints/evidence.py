@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import reduce
 
 from msgspec import structs
 
@@ -30,12 +31,15 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
     sizes = {version.id: version.size for version in store.catalog.versions.among(versions.values())}
     known: dict[int, File] = {}
     rounded: dict[int, Rounding] = {}
+    tried: list[tuple[set[int], Rounding]] = []
     for old in relatives:
         was = old.versions()
         for name, file in files_of(old).items():
-            is_same = old.path == new.path and is_resealed(store, versions.get(name), was[name])
-            known[versions[name] if is_same else was[name]] = file
+            if old.path == new.path and is_resealed(store, versions.get(name), was[name]):
+                was[name] = versions[name]
+            known[was[name]] = file
         rounded |= {was[name]: each for name, each in old.evidence.rounded.items() if name in was}
+        tried.append((set(was.values()), old.evidence.rounding_tried))
         evidence.jobs = evidence.jobs | old.evidence.jobs
         if old.path == new.path and old.visible:
             evidence.removers = old.evidence.removers | new.evidence.removers
@@ -57,6 +61,8 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
         if name in counted
     }
     evidence.rounded = {name: rounded[version] for name, version in versions.items() if version in rounded}
+    rules = (rule for had, rule in tried if all(versions[name] in had for name in tensors))
+    evidence.rounding_tried = reduce(Rounding.with_also, rules, Rounding())
     size = sum(sizes[version] for version in versions.values())
     return replace(new, info=replace(new.info, size=size), evidence=evidence)
 

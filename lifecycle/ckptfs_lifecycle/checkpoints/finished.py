@@ -1,12 +1,13 @@
 """Which generations a reader may load while their run goes on. These functions are pure."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ckptfs.repository.evidence import Ending
-from ckptfs.repository.generation import Generation
+from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.judgement import Verdict
 from ckptfs_lifecycle.layouts.contents import is_training_state
 
@@ -40,6 +41,22 @@ def fullest(history: Iterable[Generation], save: int) -> Generation | None:
     """
     stages = (g for g in history if g.whole and save_of(g) == save)
     return max(stages, key=lambda g: (is_finished(g), len(g.versions()), g.order), default=None)
+
+
+def last_gone(history: Sequence[Generation]) -> Generation | None:
+    """Among the generations at one path, return the one that `undelete` brings back.
+
+    The exact form of a rounded save comes just before that: first of all, if the tree shows it.
+    """
+    kept = (g for g in history if g.rounding and (g.visible or g.is_archived))
+    rounded = {save_of(g): math.inf if g.visible else g.state_at for g in kept}
+
+    def rank(g: Generation) -> tuple[bool, float, bool, float, int]:
+        is_exact = not g.rounding and save_of(g) in rounded
+        left_at = rounded[save_of(g)] if is_exact else g.state_at
+        return g.whole or g.state is State.QUARANTINED, left_at, is_exact, g.state_at, g.id
+
+    return max((g for g in history if not g.visible), key=rank, default=None)
 
 
 def for_readers(history: Sequence[Generation]) -> list[Generation]:

@@ -18,6 +18,7 @@ from ckptfs.store.endings import await_endings
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.finding import Finder
+from ckptfs_lifecycle.checkpoints.finished import last_gone
 from ckptfs_lifecycle.checkpoints.losses import missing_versions
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents
 from ckptfs_lifecycle.checkpoints.survey import surveyed
@@ -166,10 +167,7 @@ def undelete(store: Store, path: bytes, *, pinned: bool = False) -> Generation:
     catalog = store.catalog
     with surveyed(store):
         every = ranking.checkpoints(catalog.generations.in_run(split(path)[0]))
-        gone = (g for g in every if g.path == path and not g.visible and (g.info.pinned or not pinned))
-        wanted = max(
-            gone, key=lambda g: (g.whole or g.state is State.QUARANTINED, g.state_at, g.id), default=None
-        )
+        wanted = last_gone([g for g in every if g.path == path and (g.info.pinned or not pinned)])
         if wanted is None:
             which = "pinned, deleted" if pinned else "deleted"
             raise UsageError(f"No {which} checkpoint was at {show(path)}. `ckptfs ls --deleted` lists them.")

@@ -15,12 +15,12 @@ from ckptfs.catalog.locks import Lock
 from ckptfs.errors import Damaged, UsageError
 from ckptfs.model import Entry, join, lineage, show, split, within
 from ckptfs.progress import Notify
-from ckptfs.repository.generation import Generation, State
+from ckptfs.repository.generation import Generation
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import archive, ranking
 from ckptfs_lifecycle.checkpoints.finding import found_of, listing
-from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, is_finished, save_of
+from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, is_finished, last_gone, save_of
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.layouts.contents import is_optimizer, is_training_state, may_be_state
@@ -188,13 +188,13 @@ def _files_of(generations: Sequence[Generation], top: bytes) -> Entries:
 def _last_deleted(known: Sequence[Generation]) -> list[Generation]:
     """Return, for each path, the checkpoint that was last deleted, overwritten or set aside there."""
     histories = defaultdict[bytes, list[Generation]](list)
-    for generation in (g for g in known if not g.visible):
+    for generation in known:
         histories[generation.path].append(generation)
-    found = []
-    for path, history in histories.items():
-        last = max(history, key=lambda g: (g.whole or g.state is State.QUARANTINED, g.state_at, g.id))
-        if histories.keys().isdisjoint(lineage(path)[:-1]):
-            found.append((last.whole and fullest(history, save_of(last))) or last)
+    lasts, found = {path: last for path, each in histories.items() if (last := last_gone(each))}, []
+    for path, last in lasts.items():
+        if lasts.keys().isdisjoint(lineage(path)[:-1]):
+            stages = (g for g in histories[path] if not g.visible and g.rounding == last.rounding)
+            found.append((last.whole and fullest(stages, save_of(last))) or last)
     return found
 
 

@@ -30,6 +30,7 @@ _MASTERS = re.compile(
     r"|(single_partition_of_)?fp32_groups(_flat)?|fp32_flat_groups"
 )
 _MODEL = names.words("model|module|weights|state_dict|ema|adapter")
+_AVERAGED = names.words("(model)?(ema|swa)(model|params?|weights)?|averaged?|shadow|teacher")
 _FLOATS = {"float64": DType.F64, "float32": DType.F32, "float16": DType.F16, "bfloat16": DType.BF16}
 _FLOAT_STORAGES = {
     "DoubleStorage": DType.F64,
@@ -44,6 +45,8 @@ class Role(Enum):
     MASTER = auto()
     MODEL = auto()
     """It is, or may be, part of the model."""
+    AVERAGE = auto()
+    """It lies under a key for averaged weights. No later key changes that."""
     OPTIMIZER = auto()
     """It is somewhere in an optimizer's state."""
     OPTIMIZER_FILE = auto()
@@ -73,12 +76,19 @@ def optimizer_state(files: Mapping[str, Source]) -> dict[str, list[Part]]:
     return {name: parts for name, parts in ordered.items() if parts and _are_apart(parts)}
 
 
+def is_averaged(name: object) -> bool:
+    """Whether a name or a key stands for averaged weights. They are the model's, wherever they are kept."""
+    return isinstance(name, str) and _AVERAGED.search(name) is not None
+
+
 def _are_apart(parts: list[Part]) -> bool:
     return all(a.offset + a.size <= b.offset for a, b in pairwise(parts))
 
 
 def _parts(name: str, source: Source, files: Mapping[str, Source]) -> Iterator[tuple[str, Part]]:
     if name.endswith(".distcp") or not contents.may_be_state(name) or contents.is_extra(name):
+        return
+    if is_averaged(name):
         return
     head, top = source.head(32), _role_of_file(name)
     if DCP_INDEX.fullmatch(contents.base(name)):
@@ -182,7 +192,9 @@ def _children(value: object, role: Role) -> Iterator[tuple[object, Role]]:
         for key, child in value.items():
             yield key, Role.MODEL
             is_master = isinstance(key, str) and _MASTERS.fullmatch(key) and role is not Role.MODEL
-            if is_adam and key in _MOMENTS and _tensor(child):
+            if role is Role.AVERAGE or is_averaged(key):
+                yield child, Role.AVERAGE
+            elif is_adam and key in _MOMENTS and _tensor(child):
                 yield child, Role.MOMENT
             elif is_master or (is_adam and key == "param"):
                 yield child, Role.MASTER
@@ -210,6 +222,8 @@ def _flat_role(path: tuple[str, ...], shapes: Mapping[tuple[str, ...], object], 
     def has(at: int, *keys: str) -> bool:
         return all(shapes.get((*path[:at], key, *path[at + 1 :])) == shapes[path] for key in keys)
 
+    if any(map(is_averaged, path)):
+        return Role.AVERAGE
     role: Role = Role.OPTIMIZER if top is Role.OPTIMIZER_FILE else top
     for at, key in enumerate(path):
         is_last = at == len(path) - 1

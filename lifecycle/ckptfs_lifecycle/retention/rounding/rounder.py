@@ -29,14 +29,14 @@ from ckptfs.store.store import Store
 from ckptfs_accel import DType
 from ckptfs_lifecycle.checkpoints import moving
 from ckptfs_lifecycle.checkpoints.finished import save_of
-from ckptfs_lifecycle.checkpoints.saves import files_of
+from ckptfs_lifecycle.checkpoints.saves import files_of, is_loose
 from ckptfs_lifecycle.layouts import names
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.retention.gc.repack import Repacker
 from ckptfs_lifecycle.retention.rounding.edits import MANTISSA, Edit, Edited, with_crcs
 from ckptfs_lifecycle.retention.rounding.exact import ExactFiles
 from ckptfs_lifecycle.retention.rounding.masters import copied_masters
-from ckptfs_lifecycle.retention.rounding.roles import Part, Role, optimizer_state
+from ckptfs_lifecycle.retention.rounding.roles import Part, Role, is_averaged, optimizer_state
 
 _CHECKSUMS = names.words(r"integrity|checksums?|hashes|(md5|sha\d*|crc\d*)(sums?)?")
 _ATTEMPTS = 3
@@ -89,7 +89,9 @@ class Rounder:
             for label, (g, name) in places.items()
         }
         state = optimizer_state(sources)
-        matches = copied_masters(sources, state) if self._rule.masters else {}
+        folders = (os.fsdecode(split(g.path)[1]) for g in self._save if not is_loose(g))
+        has_masters = self._rule.masters and not any(map(is_averaged, folders))
+        matches = copied_masters(sources, state) if has_masters else {}
         for label, parts in state.items():
             (g, name), own = places[label], matches.get(label, [])
             done = g.evidence.rounded.get(name, Rounding())
@@ -151,9 +153,9 @@ class Rounder:
                     entries[file.name] = entries[file.name]._replace(version=file.new_version)
                     if exact.visible:
                         self._replace(file.path, entries[file.name])
-                info = replace(exact.info, archived=False)
-                catalog.generations.save(replace(exact, state=State.DELETED, state_at=time.time(), info=info))
-                catalog.generations.save(replace(self._rounded(new, files), id=catalog.tick(), files=entries))
+                rounded = replace(self._rounded(new, files), id=catalog.tick(), files=entries)
+                catalog.generations.save(_displaced(new, rounded))
+                catalog.generations.save(rounded)
 
     def _replace(self, path: bytes, entry: Entry) -> None:
         """Give the name a new inode, so that whoever has the file open goes on reading the exact one."""
@@ -172,6 +174,15 @@ class Rounder:
             now = Rounding(self._rule.bits * bool(file.edits(Role.MOMENT)), bool(file.edits(Role.MASTER)))
             evidence.rounded[file.name] = now.with_also(evidence.rounded.get(file.name, Rounding()))
         return replace(exact, evidence=evidence)
+
+
+def _displaced(exact: Generation, by: Generation) -> Generation:
+    """Return it as deleted by no job, so that healing does not bring it back for one that has crashed.
+
+    It keeps `rounding_tried`, so that it stays exact if it is undeleted.
+    """
+    info, evidence = replace(exact.info, archived=False), structs.replace(exact.evidence, deleted_by=by.id)
+    return replace(exact, state=State.DELETED, state_at=time.time(), info=info, evidence=evidence)
 
 
 def _entries(store: Store, generation: Generation) -> dict[bytes, Entry]:
