@@ -133,17 +133,24 @@ class Sweep:
     def close(self):
         self._server.communicate(timeout=60)
 
-    def _ask(self, *request, codes=(0,)):
+    def _ask(self, *request, codes=(0,), is_excused=lambda code: False):
         print(json.dumps(request, default=str), file=self._server.stdin, flush=True)
         code, result = json.loads(self._server.stdout.readline() or '["lost", null]')
-        assert code in codes, f"{request} ended with {code}: {self._output.read_text()[-3000:]}"
+        is_expected = code in codes or is_excused(code)
+        assert is_expected, f"{request} ended with {code}: {self._output.read_text()[-3000:]}"
         return result
 
     def _save(self, job, directory, kill=None, pause=None):
         log = self._scratch / "events"
         log.unlink(missing_ok=True)
         code = -signal.SIGKILL if kill else 0
-        self._ask("save", job.name, directory, log, *(kill or ("", 0, False)), pause, codes=[code])
+
+        def never_came(code):
+            """How many files Orbax writes depends on its threads. Its finished save is then checked."""
+            return code == 0 and read_log(log).count(kill.event) < kill.count
+
+        request = ("save", job.name, directory, log, *(kill or ("", 0, False)), pause)
+        self._ask(*request, codes=[code], is_excused=never_came)
         return read_log(log)
 
     @contextmanager
