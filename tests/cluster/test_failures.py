@@ -128,6 +128,32 @@ def test_a_lost_save_that_is_half_overwritten_is_not_whole(new_cluster, postgres
     assert not survivor.opened.catalog.generations.in_state(State.FROZEN)
 
 
+def test_the_rest_of_a_lost_save_never_lands_in_the_one_before(new_cluster, postgres, s3, proxy):
+    def write_shards(attempt):
+        for rank, node in enumerate((survivor, doomed)):
+            (node / f"run/last/optim-{rank}.safetensors").write_bytes(weights((rank, attempt)))
+
+    cluster = new_cluster(s3.url, s3.env)
+    (survivor,), doomed = cluster.mount(1), cluster.new(proxy.env)
+    doomed.mount()
+    (survivor / "run/last").mkdir(parents=True)
+    write_shards(1)
+    (survivor / "run/last/DONE").write_text("1")
+    survivor.quick_sync()
+    first = files_of(survivor / "run")
+
+    proxy.inject(Gate(), method="PUT", key="packs/", times=99)
+    write_shards(2)
+    doomed.kill()
+    outlive(postgres, cluster, doomed)
+    survivor.await_burial(doomed)
+    survivor.sync(code=None)
+    (survivor / "run/last/DONE").write_text("2")
+    survivor.sync(code=None)
+    eventually(lambda: files_of(survivor / "run") == first, 10)
+    survivor.quick_sync()
+
+
 def test_a_node_that_wakes_after_its_burial_can_change_nothing(new_cluster, postgres):
     cluster = new_cluster()
     sleeper, other = cluster.mount(2)

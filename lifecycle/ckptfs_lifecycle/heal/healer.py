@@ -145,6 +145,8 @@ def _set_aside(store: Store, versions: set[int], states: tuple[State, ...], tell
         affected = {g.run for g in shown if not versions.isdisjoint(g.versions().values())}
         for run in runs(store, contents, affected.__contains__):
             plan = plan_healing(run, after_read=True)
+            if State.PARTIAL in states and plan.would_meet_a_save:
+                continue
             apply(store, contents, run, plan)
             for line in describe(run, plan, dry_run=False) if plan.acts else ():
                 tell(line)

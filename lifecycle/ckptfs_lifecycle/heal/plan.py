@@ -34,6 +34,16 @@ class HealPlan:
     def acts(self) -> bool:
         return bool(self.set_aside or self.bring_back or self.repoint)
 
+    @property
+    def would_meet_a_save(self) -> bool:
+        """Whether a living job may write the rest of a save into the checkpoint that takes its place."""
+        return any(
+            not set(back.evidence.wrote) <= set(bad.evidence.wrote)
+            and any(job.ending in (Ending.RUNNING, Ending.IDLE) for job in bad.evidence.jobs.values())
+            for bad in self.set_aside
+            if (back := self.bring_back.get(bad.path))
+        )
+
 
 def plan_healing(run: Run, *, after_read: bool = False) -> HealPlan:
     """`after_read`: a read has just failed, and a job may be running. Only what is unfit goes, of any age."""
