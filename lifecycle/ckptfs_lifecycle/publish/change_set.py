@@ -65,6 +65,8 @@ class _Builder:
         """The versions that cannot be uploaded, for good or for now."""
         self._stuck: set[bytes] = set()
         """The paths that show one of those versions."""
+        self._incomplete: set[bytes] = set()
+        """The paths that stay as the last snapshot has them, for lack of one of those versions."""
         self._change_set = ChangeSet()
 
     def read_tree(self, view: View) -> list[int]:
@@ -161,6 +163,7 @@ class _Builder:
             elif before:
                 stand_ins[path] = self._own_files(before)
         incomplete |= {path for path in self._stuck if stand_ins.keys().isdisjoint(lineage(path))}
+        self._incomplete = incomplete
         untouched |= incomplete | set(self._pointing_to(incomplete))
         if held := untouched | stand_ins.keys():
             self._entries = {path: e for path, e in self._entries.items() if held.isdisjoint(lineage(path))}
@@ -271,7 +274,7 @@ class _Builder:
                 continue
             key = records.generation_key(int.from_bytes(change.name))
             generation = catalog.generations.find(records.number_of(key))
-            if generation and generation.path in change_set.postponed:
+            if (generation and generation.path in change_set.postponed) or self._is_still_shown(key):
                 continue
             change_set.changes.append(change)
             if generation is None or generation.state is State.FROZEN or b"" not in generation.files:
@@ -285,6 +288,12 @@ class _Builder:
                 or generation.id in last_good(generation.run)
             ):
                 self._add_generation(key, generation)
+
+    def _is_still_shown(self, key: bytes) -> bool:
+        """Say whether the snapshot keeps this generation's files. A new node needs it to judge them."""
+        value = self._catalog.published.get(key) if self._incomplete else None
+        was = records.decode_generation(key, value) if value else None
+        return bool(was and was.visible and was.path in self._incomplete)
 
     def _add_generation(self, key: bytes, generation: Generation) -> None:
         lost = {name for name, version in generation.versions().items() if self._is_lost(version)}
