@@ -140,17 +140,22 @@ def test_the_rest_of_a_lost_save_never_lands_in_the_one_before(new_cluster, post
     write_shards(1)
     (survivor / "run/last/DONE").write_text("1")
     survivor.quick_sync()
-    first = files_of(survivor / "run")
+    first = files_of(survivor / "run/last")
+    (survivor / "run/step_2").mkdir()
+    (survivor / "run/step_2/optim-0.safetensors").write_bytes(weights("published early"))
+    survivor.quick_sync()
 
     proxy.inject(Gate(), method="PUT", key="packs/", times=99)
+    (doomed / "run/step_2/optim-1.safetensors").write_bytes(weights("lost"))
     write_shards(2)
     doomed.kill()
     outlive(postgres, cluster, doomed)
     survivor.await_burial(doomed)
     survivor.sync(code=None)
+    assert "step_2" in ckptfs("ls", "--remote", s3.url, env=s3.env).stdout  # A new node must judge it.
     (survivor / "run/last/DONE").write_text("2")
     survivor.sync(code=None)
-    eventually(lambda: files_of(survivor / "run") == first, 10)
+    eventually(lambda: files_of(survivor / "run/last") == first)
     survivor.quick_sync()
 
 
