@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from ckptfs.catalog.address import parse_address
+from ckptfs.catalog.address import require_driver
 from ckptfs.config.settings import Settings
 from ckptfs.errors import Damaged
 from ckptfs.linux.sparse import sync_path
@@ -57,7 +57,7 @@ class Membership(NamedTuple):
         return pinned(self.url, store / CERTIFICATE)
 
     def connect(self, store: Path, settings: Settings, *, patient: bool) -> "Postgres":
-        parse_address(self.url)  # It says so if psycopg is missing.
+        require_driver()
         from ckptfs.catalog.postgres import Postgres
 
         is_default = self.database and "catalog_timeout" not in settings.given

@@ -175,12 +175,16 @@ def _overwritten_by_open_saves(history: Iterable[Generation]) -> set[int]:
     return found
 
 
+def unsafe_versions(catalog: Catalog, generation: Generation) -> list[Version]:
+    """Its versions that could not be trusted if the power failed now."""
+    return [v for v in catalog.versions.among(generation.versions().values()) if not (v.synced or v.stored)]
+
+
 def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:
     """The good generations that would be the newest of their series if the power failed now."""
 
     def is_safe(generation: Generation) -> bool:
-        versions = map(catalog.versions.__getitem__, generation.versions().values())
-        return all(version.synced or version.stored for version in versions)
+        return not unsafe_versions(catalog, generation)
 
     with catalog.read():
         every = checkpoints(catalog.generations.in_run(run))

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.model import Version
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.boot import has_rebooted
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.faults import is_judged
+from ckptfs_lifecycle.checkpoints.ranking import unsafe_versions
 from ckptfs_lifecycle.checkpoints.saves import files_of
 
 NEAR = 8
@@ -83,11 +83,7 @@ def _contains(catalog: Catalog, new: Generation, old: Generation) -> bool:
 
 def _make_as_safe(store: Store, new: Generation, old: Generation) -> bool:
     """Sync `new` to the disk if `old` would survive power loss. Return False if that fails."""
-
-    def at_risk(g: Generation) -> list[Version]:
-        return [v for v in store.catalog.versions.among(g.versions().values()) if not (v.synced or v.stored)]
-
-    if not (risked := at_risk(new)) or at_risk(old):
+    if not (risked := unsafe_versions(store.catalog, new)) or unsafe_versions(store.catalog, old):
         return True
     return not has_rebooted(store.catalog) and all(map(store.hot_files.sync_version, risked))
 

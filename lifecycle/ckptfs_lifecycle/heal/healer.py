@@ -130,22 +130,23 @@ def set_aside_lost(store: Store, tell: Notify) -> None:
     catalog = store.catalog
     lost = {v.id for v in catalog.versions.unstored() if v.is_lost and catalog.tree.inode_of_version(v.id)}
     if lost:
-        _set_aside(store, lost, (State.CURRENT, State.PARTIAL), tell)
+        _set_aside(store, lost, tell, node_died=True)
 
 
 def set_aside_damaged(store: Store, version: int, tell: Notify) -> None:
     """Heal the runs whose checkpoints need a version that a read has just found damaged."""
-    _set_aside(store, {version}, (State.CURRENT,), tell)
+    _set_aside(store, {version}, tell, node_died=False)
 
 
-def _set_aside(store: Store, versions: set[int], states: tuple[State, ...], tell: Notify) -> None:
+def _set_aside(store: Store, versions: set[int], tell: Notify, *, node_died: bool) -> None:
     catalog = store.catalog
+    states = (State.CURRENT, State.PARTIAL) if node_died else (State.CURRENT,)
     with suppress(moving.Changed, Unreachable), surveyed(store), LenientContents(store) as contents:
         shown = (g for state in states for g in catalog.generations.in_state(state))
         affected = {g.run for g in shown if not versions.isdisjoint(g.versions().values())}
         for run in runs(store, contents, affected.__contains__):
             plan = plan_healing(run, after_read=True)
-            if State.PARTIAL in states and plan.would_meet_a_save:
+            if node_died and plan.would_meet_a_save:
                 continue
             apply(store, contents, run, plan)
             for line in describe(run, plan, dry_run=False) if plan.acts else ():
