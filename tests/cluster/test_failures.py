@@ -189,6 +189,8 @@ def test_a_starting_node_spares_a_slow_save_and_heals_that_of_a_job_that_ended(n
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(script, shell=True, cwd=saver / "run", process_group=0, **pipes) as job:
         job.stdout.readline()
+        held = saver.opened.catalog  # A starting node does not wait for a living job's uploads.
+        eventually(lambda: not (held.tree.at_work() or held.versions.unstored()))
         late = cluster.new()
         assert "may be saving in run" in late.mount().stderr
         assert (late / "run/step_2").exists()
