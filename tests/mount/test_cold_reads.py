@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from support.dataplane import MIB, noise
 from support.live import live, opened
 from support.mounts import eventually
@@ -51,3 +52,31 @@ def test_the_shard_after_a_loaded_one_starts_at_full_speed_but_not_for_its_heade
     assert [read(1), read(2)] == [(window, 0), (0, size)]
     now += 2
     assert read(2) == slow_start
+
+
+def test_in_a_cluster_a_slice_reads_little_ahead_and_a_whole_file_still_gets_up_to_speed():
+    size, window, streak = 1024 * MIB, 4 * MIB, Streak(lambda: 0.0)
+    ahead = ReadAhead(size, 4 * size, streak, shared=True)
+    assert max(ahead.after(offset, window)[1] for offset in range(0, size // 4, window)) == size // 32
+    assert not streak.is_on
+    assert [ahead.after(offset, window) for offset in range(size // 4, size // 2, window)][-1] == (0, size)
+    assert streak.is_on
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_eight_nodes_that_each_read_an_eighth_fetch_little_more_than_the_file(proxy, tmp_path, catalog_url):
+    """Nodes share nothing that they fetch, so one node stands for each in turn, and is emptied in between."""
+    data, eighth = noise(384 * MIB), 48 * MIB
+    with live(tmp_path, "--catalog", catalog_url, remote=proxy.url, seconds=1700) as mount:
+        (file := mount.dir / "cold.bin").write_bytes(data)
+        eventually(lambda: mount.version(file).durable, 600)
+        for start in range(0, len(data), eighth):
+            mount.cool(file)
+            with opened(file, os.O_RDONLY) as fd:
+                assert os.pread(fd, eighth, start) == data[start : start + eighth]
+            eventually(lambda: all(request.status for request in proxy.requests), 120)
+        fetched = sum(request.downloaded for request in proxy.seen("GET", "packs/"))
+        stored = mount.catalog.chunks.savings().packed
+    print(f"{fetched} bytes were fetched, and {stored} are stored.")
+    assert stored <= fetched <= 1.5 * stored

@@ -7,6 +7,8 @@ TRIAL_BYTES = 32 << 20
 """A program that has read no more than this may want only a header and a tensor."""
 GROWTH = 8
 STREAK_SECONDS = 5.0
+SLICE, SLICE_AHEAD = 0.3, 32
+"""A rank that has read no more than this share of a file may want only its own slice. It reads 1/32 ahead."""
 
 
 class Streak:
@@ -27,8 +29,9 @@ class Streak:
 class ReadAhead:
     """For one file of `size` bytes, and at most `most` bytes ahead. A mount's files share the `streak`."""
 
-    def __init__(self, size: int, most: int, streak: Streak) -> None:
-        self._size, self._most, self._streak = size, most, streak
+    def __init__(self, size: int, most: int, streak: Streak, *, shared: bool = False) -> None:
+        """A file is `shared` if other nodes may each be reading another part of it."""
+        self._size, self._most, self._streak, self._shared = size, most, streak, shared
         self._runs: dict[int, int] = {}  # How much was read without a gap up to each offset.
         self._consumed = 0
 
@@ -37,10 +40,14 @@ class ReadAhead:
         end, run = offset + size, self._runs.get(offset, 0)
         self._consumed += size * (end not in self._runs)
         self._runs[end] = run + size
-        if self._consumed > TRIAL_BYTES and self._consumed * GROWTH >= self._size:
+        may_be_slice = self._shared and self._consumed <= SLICE * self._size
+        if self._consumed > TRIAL_BYTES and self._consumed * GROWTH >= self._size and not may_be_slice:
             self._streak.extend()
         if self._consumed > size and self._streak.is_on:  # The first read may be for the header alone.
             ahead = self._most
+        elif may_be_slice:
+            limit = self._most if self._consumed > TRIAL_BYTES else TRIAL_BYTES
+            return end, min(limit, GROWTH * run, self._size // SLICE_AHEAD)
         elif self._consumed > TRIAL_BYTES:
             ahead = min(self._most, GROWTH * self._consumed)
         else:

@@ -244,7 +244,9 @@ class Filler:
         fd = os.open(self._hot_files.path(hot), os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             os.ftruncate(fd, version.size)
-            ahead = ReadAhead(version.size, reader.memory, self._streak)
+            ahead = ReadAhead(
+                version.size, reader.memory, self._streak, shared=self._hot_files.catalog.shared
+            )
             return _Fetch(Download(reader, extents, fd, then=finish), ahead)
         finally:
             os.close(fd)
