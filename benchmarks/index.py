@@ -23,6 +23,7 @@ import rig
 from blake3 import blake3
 from scale import Bench, Cost
 
+from ckptfs.catalog.chunks import Uploaded
 from ckptfs.model import Entry
 from ckptfs.repository.chunks import Chunk, Extent
 from ckptfs.repository.keys import new_pack_key
@@ -45,7 +46,7 @@ def real_chunks(writing: Writer, count: int) -> list[bytes]:
     pack.seal()
     chunks.begin_pack(pack.name, pack.size)
     lease.repository.write_pack(pack)
-    chunks.commit_pack(pack.name, pack.chunks)
+    chunks.commit_packs([Uploaded(pack.name, pack.size, pack.chunks)])
     return [chunk.hash for chunk in pack.chunks]
 
 

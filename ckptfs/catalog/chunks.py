@@ -5,11 +5,12 @@ This has only what is loaded of the index. lazy_index.py loads the rest when it 
 
 import json
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.state import HAD_BAD_CHUNKS
-from ckptfs.catalog.transaction import Transaction
+from ckptfs.catalog.transaction import Mode, Transaction
 from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Copy, Extent, Place, Savings
 from ckptfs.repository.codecs import CODECS, DELTAS, may_use_base
 from ckptfs.repository.packs import PackRecord, encode_record
@@ -29,6 +30,14 @@ _BAD = (
     "ON b.hash = c.base LEFT JOIN chunks k ON k.hash = b.base WHERE c.hash = e.hash) > 0)"
 )
 """The condition that the extent `e` is bad. A chunk is missing only if no part is left that may have it."""
+
+
+class Uploaded(NamedTuple):
+    name: str
+    size: int
+    chunks: Sequence[Chunk]
+    retired: Sequence[bytes] = ()
+    """The keyframes that its chunks show to serve no longer as bases, so that their hot files may go."""
 
 
 class ChunkIndex:
@@ -174,42 +183,74 @@ class ChunkIndex:
                 tx.changed("pack", name.encode())
 
     def begin_pack(self, name: str, size: int) -> None:
-        """Record the intent to upload a pack, so that gc can tell what a crash left."""
-        with self.db.write() as tx:
-            now = time.time()
-            tx.run("INSERT INTO packs VALUES (?, ?, ?, 'pending', ?, ?)", tx.next_id(), name, size, now, now)
+        self.begin_packs({name: size})
 
-    def commit_pack(self, name: str, chunks: Sequence[Chunk]) -> None:
-        """Record the chunks of a pack that has been uploaded. A base must come before its dependants.
+    def begin_packs(self, sizes: Mapping[str, int]) -> None:
+        """Record the intent to upload packs, so that gc can tell what a crash left."""
 
-        Other packers and gc ran while the pack was being made. A chunk that they have made redundant or
-        unsafe is skipped, and so is the whole pack if gc has claimed it.
+        def begin() -> None:
+            with self.db.write() as tx:
+                now = time.time()
+                rows = [(tx.next_id(), name, size, "pending", now, now) for name, size in sizes.items()]
+                tx.insert("INSERT INTO packs VALUES {}", rows)
+
+        self.db.concurrently(begin, Mode.PACKS)
+
+    def commit_packs(self, packs: Sequence[Uploaded], unused: Collection[str] = ()) -> None:
+        """Record the chunks of packs that have been uploaded. A base must come before its dependants.
+
+        Other packers and gc ran while they were being made. A chunk that those have made redundant or unsafe
+        is skipped, and so is a pack that gc has claimed. The packs in `unused` were begun and never sent.
         """
+        self.db.concurrently(lambda: self._commit_packs(packs, unused), Mode.PACKS)
+
+    def _commit_packs(self, packs: Sequence[Uploaded], unused: Collection[str]) -> None:
         with self.db.write() as tx:
-            if (pack := _mark_stored(tx, name)) is None:
-                return
-            changed, known = {name}, self.known_among({chunk.hash for chunk in chunks})
-            good = _good_among(tx, known)
-            # A bad chunk may be a base. A replacement that has no base lengthens no chain and makes no cycle.
-            for chunk in (c for c in chunks if c.hash in known and not c.base and c.hash not in good):
-                changed.add(_pack_of(tx, chunk.hash) or name)
-                tx.run(_PUT_CHUNK, pack, *chunk)
-            bases, new = _good_among(tx, {chunk.base for chunk in chunks if chunk.base}), list[Chunk]()
-            for chunk in chunks:
-                base = bases.get(chunk.base or b"")
-                if chunk.hash not in known and (not chunk.base or (base and may_use_base(chunk.codec, base))):
-                    known.add(chunk.hash)
-                    bases[chunk.hash] = chunk
-                    new.append(chunk)
-            maker = (self.db.node,) * self.db.shared
-            columns = ", ".join(("pack", *Chunk._fields, *("node",) * self.db.shared))
-            tx.insert(
-                f"INSERT INTO chunks ({columns}) VALUES {{}}", [(pack, *chunk, *maker) for chunk in new]
+            query = (
+                "DELETE FROM packs WHERE name IN ({}) AND state = 'pending' RETURNING name, id, created_at"
             )
-            keyframes = {chunk.base for chunk in new if chunk.codec in DELTAS}
-            tx.run_among("UPDATE chunks SET serving = 1 WHERE hash IN ({}) AND serving + 0 = 0", keyframes)
-            for each in changed:
-                tx.changed("pack", each.encode())
+            names = [*(pack.name for pack in packs), *unused]
+            begun: dict[str, tuple[int, float]] = {row[0]: row[1:] for row in tx.rows_among(query, names)}
+            stored, now = [(pack, *begun[pack.name]) for pack in packs if pack.name in begun], time.time()
+            rows = [(number, pack.name, pack.size, "stored", at, now) for pack, number, at in stored]
+            tx.insert("INSERT INTO packs VALUES {}", rows)
+            placed = [(number, chunk) for pack, number, _ in stored for chunk in pack.chunks]
+            known = self.known_among({chunk.hash for _, chunk in placed})
+            changed = {pack.name for pack, _, _ in stored} | self._replace_bad(tx, placed, known)
+            _set_serving(tx, {keyframe for pack in packs for keyframe in pack.retired}, serving=False)
+            new = self._add_new(tx, placed, known)
+            _set_serving(tx, {chunk.base for chunk in new if chunk.codec in DELTAS}, serving=True)
+            tx.changed("pack", *(name.encode() for name in changed))
+
+    def _replace_bad(
+        self, tx: Transaction, placed: Sequence[tuple[int, Chunk]], known: set[bytes]
+    ) -> set[str]:
+        """Put good chunks in the place of bad ones, and return the packs that those were in.
+
+        A bad chunk may be a base. A replacement that has no base lengthens no chain and makes no cycle.
+        """
+        good, changed = _good_among(tx, known), set[str | None]()
+        for pack, chunk in placed:
+            if chunk.hash in known and not chunk.base and chunk.hash not in good:
+                tx.require_alone()
+                changed.add(_pack_of(tx, chunk.hash))
+                tx.run(_PUT_CHUNK, pack, *chunk)
+        return set(filter(None, changed))
+
+    def _add_new(
+        self, tx: Transaction, placed: Sequence[tuple[int, Chunk]], known: set[bytes]
+    ) -> list[Chunk]:
+        """Enter the chunks that are not known. If another node is entering one too, there is a Conflict."""
+        bases, new = _good_among(tx, {c.base for _, c in placed if c.base}), dict[bytes, tuple[int, Chunk]]()
+        for pack, chunk in placed:
+            base = bases.get(chunk.base or b"")
+            if chunk.hash not in known and (not chunk.base or (base and may_use_base(chunk.codec, base))):
+                bases[chunk.hash] = new.setdefault(chunk.hash, (pack, chunk))[1]
+        maker = (self.db.node,) * self.db.shared
+        columns = ", ".join(("pack", *Chunk._fields, *("node",) * self.db.shared))
+        rows = [(pack, *chunk, *maker) for _, (pack, chunk) in sorted(new.items())]  # So none deadlocks.
+        tx.insert(f"INSERT INTO chunks ({columns}) VALUES {{}}", rows)
+        return [chunk for _, chunk in new.values()]
 
     def commit_moves(self, name: str, moves: Sequence[Place], *, proven: Collection[bytes] = ()) -> None:
         """Record that chunks were copied to an uploaded pack, unless gc or a repair moved them first.
@@ -343,6 +384,12 @@ def _mark_stored(tx: Transaction, name: str) -> int | None:
     )
     pack: int | None = tx.value(query, time.time(), name)
     return pack
+
+
+def _set_serving(tx: Transaction, keyframes: Collection[bytes | None], *, serving: bool) -> None:
+    """This is only a hint for the hot tier, so no node waits for another to change it."""
+    which = f"SELECT hash FROM chunks WHERE hash IN ({{}}) AND serving + 0 = {not serving:d} @unless_locked"
+    tx.run_among(f"UPDATE chunks SET serving = {serving:d} WHERE hash IN ({which})", keyframes)
 
 
 def _good_among(tx: Transaction, hashes: Collection[bytes]) -> dict[bytes, Chunk]:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,7 +11,7 @@ from ckptfs.catalog.events import Events
 from ckptfs.catalog.locks import Lock, in_order
 from ckptfs.catalog.sqlite import Sqlite
 from ckptfs.catalog.state import Key
-from ckptfs.catalog.transaction import Engine, Transaction
+from ckptfs.catalog.transaction import Conflict, Engine, Mode, Transaction
 from ckptfs.errors import Interrupted
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ATTEMPTS = 10
+_CONCURRENT_ATTEMPTS = {Mode.OWN_FILES: 1, Mode.PACKS: 3}
+"""Packs conflict when nodes store the same chunk at once, and the next attempt finds it there."""
 
 
 def retrying(work: Callable[[], T]) -> T:
@@ -50,15 +52,32 @@ class Database:
         self._current = _Current()
         self._one_writer = threading.RLock()
 
-    def read(self) -> AbstractContextManager[Transaction]:
-        """Open a consistent view, which blocks no writer."""
-        return self._current.joined or self._transaction(write=False)
+    def read(self, *, exact: bool = False) -> AbstractContextManager[Transaction]:
+        """Open a consistent view, which blocks no writer. An `exact` one is as of its `last_id`."""
+        return self._current.joined or self._transaction(Mode.EXACT_READ if exact else Mode.READ)
 
     def write(self) -> AbstractContextManager[Transaction]:
         """Open a write transaction. Only one runs at a time, so keep it short: saves wait for it."""
         outer = self._current.joined
         assert not outer or self._current.writing, "a read transaction cannot become a write"
-        return outer or self._transaction(write=True)
+        return outer or self._transaction(Mode.WRITE)
+
+    def concurrently(self, work: Callable[[], T], mode: Mode = Mode.OWN_FILES) -> T:
+        """Call `work` in a write transaction for which no other node's save waits.
+
+        Each statement may see what others have committed since the last. If that causes a conflict, `work` is
+        called again, in the end under the writers' lock. docs/internals/format.md says what may run this way.
+        """
+        for _ in range(_CONCURRENT_ATTEMPTS[mode] if self.shared and not self._current.joined else 0):
+            with suppress(Conflict), self._transaction(mode):
+                return work()
+        with self.write():
+            return work()
+
+    def require_alone(self) -> None:
+        """Have the write transaction start again under the writers' lock, unless it has that."""
+        with self.write() as tx:
+            tx.require_alone()
 
     def outside(self, work: Callable[[], T]) -> T:
         """Call `work` outside this thread's read transaction, if it has one, so that `work` may write."""
@@ -69,9 +88,10 @@ class Database:
             return pool.submit(work).result()
 
     @contextmanager
-    def _transaction(self, *, write: bool) -> Iterator[Transaction]:
-        with self._one_writer if write else nullcontext(), self._engine.transaction(write=write) as tx:
-            self._current.joined, self._current.writing = nullcontext(tx), write
+    def _transaction(self, mode: Mode) -> Iterator[Transaction]:
+        in_turn = self._one_writer if mode in (Mode.WRITE, Mode.OWN_FILES) else nullcontext()
+        with in_turn, self._engine.transaction(mode) as tx:
+            self._current.joined, self._current.writing = nullcontext(tx), mode.writes
             try:
                 yield tx
                 self.events.throttle(tx.topics)

@@ -8,8 +8,7 @@ _OPEN = "EXISTS (SELECT 1 FROM handles WHERE node = hot_files.node AND hot = hot
 IDLE = f"NOT {_OPEN} AND NOT {BEING_WRITTEN}"
 
 
-def trash_if_unused(tx: Transaction, hot: int | None) -> None:
-    """List a hot file as trash if it has no version, handle or writer."""
-    query = f"DELETE FROM hot_files WHERE id = ? AND {IDLE} AND NOT {HAS_VERSION} RETURNING node"
-    if hot is not None and (row := tx.row(query, hot)):
-        tx.run("INSERT INTO trash VALUES (?, ?)", hot, row[0])
+def trash_if_unused(tx: Transaction, *hots: int | None) -> None:
+    """List as trash those of these hot files that have no version, handle or writer."""
+    query = f"DELETE FROM hot_files WHERE id IN ({{}}) AND {IDLE} AND NOT {HAS_VERSION} RETURNING id, node"
+    tx.insert("INSERT INTO trash VALUES {}", tx.rows_among(query, [hot for hot in hots if hot is not None]))

@@ -1,6 +1,6 @@
 """The queries of the packer: bases for new chunks, and the transaction that marks a version stored."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from ckptfs.catalog.chunks import CHUNK
 from ckptfs.catalog.events import Topic
@@ -13,8 +13,8 @@ ANYONES_KEYFRAMES = 32
 _KEYFRAMES = "SELECT hash, sketch, born, slot, pack, bad FROM chunks"
 _OFFERED = (
     "SELECT hash, sketch, born "
-    f"FROM (({_KEYFRAMES} WHERE slot = ? AND node = @node ORDER BY born DESC LIMIT ?) "
-    f"UNION ({_KEYFRAMES} WHERE slot <= (SELECT CAST(? AS BIGINT)) ORDER BY slot DESC, born DESC LIMIT ?)) c "
+    f"FROM (({_KEYFRAMES} WHERE slot = ? AND node = @node ORDER BY born DESC LIMIT {{}}) "
+    f"UNION ({_KEYFRAMES} WHERE slot <= ? ORDER BY slot DESC, born DESC LIMIT {{}})) c "
     "WHERE slot = ? AND bad = 0 AND (SELECT state FROM packs WHERE id = c.pack) = 'stored'"
 )
 """The `<=` makes PostgreSQL walk the index in order. With stale statistics it would sort a whole slot."""
@@ -29,7 +29,9 @@ class PackingIndex(LazyIndex):
         """
         with self.db.read() as tx:
             if self.db.shared:
-                found = tx.rows_for_each(_OFFERED, [(s, limit, s, ANYONES_KEYFRAMES, s) for s in slots])
+                found = tx.rows_for_each(
+                    _OFFERED.format(limit, ANYONES_KEYFRAMES), [(s, s, s) for s in slots]
+                )
             else:
                 query = (
                     "SELECT hash, sketch, born FROM intact_chunks WHERE slot = ? ORDER BY born DESC LIMIT ?"
@@ -57,11 +59,6 @@ class PackingIndex(LazyIndex):
             for keyframe, length in tx.rows_among(query, found, *map(int, DELTAS)):
                 found[keyframe].append(length)
         return found
-
-    def retire(self, keyframes: Iterable[bytes]) -> None:
-        """Note that these keyframes no longer serve as bases, so their hot files may be evicted."""
-        with self.db.write() as tx:
-            tx.run_among("UPDATE chunks SET serving = 0 WHERE hash IN ({})", set(keyframes))
 
     def packs_under(self, version: int, before: float) -> list[tuple[str, int]]:
         """Return the name and size of each pack that this version needs and that was made `before`."""

@@ -1,14 +1,11 @@
 """The catalog in PostgreSQL, shared by the nodes of a cluster.
 
-As in SQLite, one transaction writes at a time: each begins by taking the same advisory lock. So the catalog's
-SQL has no races between writers, and ids order events across nodes.
+postgres_transaction.py says how transactions are kept apart.
 
 A lock on the volume is an advisory lock of a session. Its holder could lose the session without noticing, and
 go on beside the next holder. So a thread that holds such a lock runs all its transactions on that session.
 """
 
-import itertools
-import re
 import select
 import socket
 import threading
@@ -16,7 +13,6 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from typing import Any, TypeVar
 
 import psycopg
@@ -26,12 +22,12 @@ from psycopg.types.numeric import Int8Dumper, IntLoader
 from ckptfs.catalog import schema
 from ckptfs.catalog.address import first_line, parse_address, unreachable
 from ckptfs.catalog.events import Receive
+from ckptfs.catalog.postgres_transaction import Connection, PostgresTransaction, translate
 from ckptfs.catalog.postgres_upgrade import APPLICATION, upgrade
-from ckptfs.catalog.transaction import Transaction
+from ckptfs.catalog.transaction import Conflict, Mode, Transaction
 from ckptfs.errors import CkptfsError, DeclaredDead, Interrupted, UsageError
 
 T = TypeVar("T")
-Connection = psycopg.Connection[Any]
 _SPARE_CONNECTIONS = 2
 _TCP = {"connect_timeout": "5", "keepalives_idle": "10", "keepalives_interval": "5", "keepalives_count": "3"}
 _SESSION = (
@@ -57,12 +53,6 @@ class _Reserved(list[Connection]):
             connection.close()
 
 
-@lru_cache(1024)
-def _translate(sql: str, node: int) -> bytes:
-    numbers = itertools.count(1)
-    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).replace("@node", str(node)).encode()
-
-
 class Postgres:
     def __init__(
         self,
@@ -83,11 +73,7 @@ class Postgres:
         parameters, self.address = parse_address(url)
         self._parameters: dict[str, Any] = _TCP | {"tcp_user_timeout": "25000"} | parameters
         self._parameters["application_name"] = APPLICATION
-        self._writing = (
-            "ISOLATION LEVEL READ COMMITTED; "
-            f"SET LOCAL idle_in_transaction_session_timeout = {int(1000 * max(2, lease / 3))}"
-        )
-        """The server ends a writer that stops in mid-transaction, since every node would wait for it."""
+        self._idle_ms = int(1000 * max(2, lease / 3))
         self._spare: list[Connection] = []
         self._held = threading.local()
         self._away_since: float | None = None
@@ -119,7 +105,10 @@ class Postgres:
     def _prepare(self, connection: Connection, name: str) -> tuple[int, int]:
         """Create or upgrade the tables. Return the volume's namespace for locks, and the node's number."""
         with connection.transaction():
-            connection.execute(f"SET TRANSACTION {self._writing}".encode(), prepare=False)
+            timeout = f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_ms}"
+            connection.execute(
+                f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {timeout}".encode(), prepare=False
+            )
             connection.execute("SELECT pg_advisory_xact_lock(0, $1::int)", [_number("create")])
             space = upgrade(connection, self.address)
             connection.execute("SELECT set_config('application_name', $1, false)", [_application(name)])
@@ -189,56 +178,34 @@ class Postgres:
                 else:
                     connection.close()
 
-    def _begin_writing(self, connection: Connection) -> tuple[int, str]:
-        """Take the writers' lock, and return the last id and this node's state.
-
-        The format is checked too: the catalog may have been upgraded while this node was cut off.
-        """
-        script = (
-            f"BEGIN {self._writing}; SELECT pg_advisory_xact_lock({self._space}, 0); "
-            f"SELECT last, (SELECT state FROM nodes WHERE id = {self.node}), "
-            "(SELECT version FROM ckptfs_format) FROM counter"
-        )
-        cursor = connection.execute(script.encode(), prepare=False)
-        while cursor.nextset():
-            pass
-        ((last, state, found),) = cursor.fetchall()
-        if found != schema.newest():
+    def _begin_transaction(self, connection: Connection, mode: Mode) -> PostgresTransaction:
+        """A writer checks the format too: the catalog may have been upgraded while this node was cut off."""
+        tx = PostgresTransaction(connection, mode, self._space, self.node)
+        if not mode.writes:
+            tx.begin_reading()
+            return tx
+        state, found = tx.begin_writing(self._idle_ms)
+        if found != schema.newest() or (self.member and state == "dead"):
             connection.pgconn.exec_(b"ROLLBACK")
-            raise schema.unknown_format(found, self.address)
-        return last, state
-
-    @staticmethod
-    def _begin_reading(connection: Connection) -> tuple[None, None]:
-        connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", prepare=False)
-        return None, None
+            raise DeclaredDead() if found == schema.newest() else schema.unknown_format(found, self.address)
+        return tx
 
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[Transaction]:
-        begin: Callable[[Connection], tuple[int | None, str | None]]
-        begin = self._begin_writing if write else self._begin_reading
-        with self._session(begin) as (connection, (last, state)):
-
-            def many(sql: str, rows: Any) -> None:
-                if rows := list(rows):
-                    connection.cursor().executemany(_translate(sql, self.node), rows)
-
+    def transaction(self, mode: Mode) -> Iterator[Transaction]:
+        with self._session(lambda connection: self._begin_transaction(connection, mode)) as (connection, tx):
             try:
-                if self.member and state == "dead":
-                    raise DeclaredDead()
-                tx = Transaction(
-                    lambda sql, args: connection.execute(_translate(sql, self.node), args),
-                    many,
-                    self.node,
-                    last,
-                )
                 yield tx
-                counting = f"UPDATE counter SET last = {tx.counted:d}; " if tx.counted else ""
-                connection.execute(f"{counting}COMMIT".encode(), prepare=False)
+                tx.commit()
                 if tx.topics:  # Inside the transaction, a full notification queue would fail the commit.
                     with suppress(psycopg.Error):
                         notify = f"NOTIFY {self._channel}, '{' '.join(tx.topics)}'"
                         connection.execute(notify.encode(), prepare=False)
+            except (psycopg.errors.UniqueViolation, psycopg.errors.DeadlockDetected) as error:
+                if mode is not Mode.WRITE:
+                    raise Conflict() from None
+                if isinstance(error, psycopg.errors.DeadlockDetected):
+                    raise Interrupted(f"The catalog {self.address} was too busy. Try again.") from None
+                raise
             finally:
                 if connection.info.transaction_status in (
                     TransactionStatus.INTRANS,
@@ -275,7 +242,7 @@ class Postgres:
 
     def aside(self, sql: str, *args: object) -> Sequence[Any]:
         """Run a statement without waiting for the writers' lock, which a stopped node may hold."""
-        statement = _translate(sql, self.node)
+        statement, _ = translate(sql, self.node)
         with self._session(lambda connection: connection.execute(statement, args).fetchall()) as (_, rows):
             return rows
 

@@ -6,6 +6,7 @@ import psycopg
 
 from ckptfs.catalog import schema
 from ckptfs.catalog.address import first_line
+from ckptfs.catalog.postgres_transaction import WRITERS_LOCK
 
 APPLICATION = "ckptfs"
 """A session's application name. Once it has found the catalog current, its node's name is added."""
@@ -32,7 +33,7 @@ def upgrade(connection: psycopg.Connection[Any], address: str) -> int:
         if hosts := [host for (host,) in connection.execute(_USERS)]:
             more = f" and {len(hosts) - 3} more" if len(hosts) > 3 else ""
             raise schema.in_use(found, address, f"on {', '.join(hosts[:3])}{more}")
-        connection.execute("SELECT pg_advisory_xact_lock($1::int, 0)", [space])
+        connection.execute("SELECT pg_advisory_xact_lock($1::int, $2::int)", [space, WRITERS_LOCK])
         try:
             _apply(connection, found, "UPDATE ckptfs_format SET version =")
         except psycopg.Error as error:

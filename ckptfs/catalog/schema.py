@@ -27,7 +27,7 @@ def _read(*names: str) -> str:
 STEPS = [
     Step(_read("tree.sql", "chunks.sql"), postgres=_read("cluster.sql")),
     Step(_read("evidence.sql")),
-    Step(_read("index.sql")),
+    Step(_read("index.sql"), postgres=_read("concurrent.sql")),
 ]
 """Only ever append. Users' catalogs have had the steps that were released, exactly as they were."""
 

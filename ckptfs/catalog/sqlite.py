@@ -16,7 +16,7 @@ from pathlib import Path
 from ckptfs.catalog import returning, schema
 from ckptfs.catalog.event_sockets import EventSockets
 from ckptfs.catalog.events import Receive
-from ckptfs.catalog.transaction import Cursor, Transaction
+from ckptfs.catalog.transaction import Cursor, Mode, Transaction
 from ckptfs.errors import BrokenCatalog, UsageError
 from ckptfs.linux.locks import locked
 
@@ -47,7 +47,7 @@ def broken(path: Path, fault: object) -> BrokenCatalog:
 
 @lru_cache(512)
 def _translate(sql: str) -> str:
-    return sql.replace("@node", "0")
+    return sql.replace("@node", "0").replace("@unless_locked", "")
 
 
 def _execute(connection: sqlite3.Connection, sql: str, args: Sequence[object]) -> Cursor:
@@ -174,7 +174,8 @@ class Sqlite:
         fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
 
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[Transaction]:
+    def transaction(self, mode: Mode) -> Iterator[Transaction]:
+        write = mode.writes
         quick = self._quick if write and self._has_write_lock else None
         connection = quick or self._take()
         try:

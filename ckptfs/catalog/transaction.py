@@ -1,14 +1,15 @@
 """The transaction that the catalog's SQL runs in, and the interface that a database must provide.
 
 SQL is written once for SQLite and PostgreSQL. `?` marks a parameter, and `@node` stands for this store's
-number, which is 0 outside a cluster. It must run on SQLite 3.24, but for the RETURNING that returning.py
-provides.
+number, which is 0 outside a cluster. `@unless_locked` ends a subquery that leaves out the rows that another
+transaction is changing. It must run on SQLite 3.24, but for the RETURNING that returning.py provides.
 """
 
 import copy
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from enum import Enum, auto
 from typing import Any, Protocol, TypeVar
 
 from ckptfs.catalog.events import Receive, Topic
@@ -17,15 +18,29 @@ from ckptfs.catalog.state import Key
 from ckptfs.errors import CkptfsError
 
 T = TypeVar("T")
-_MAX_PARAMETERS = 512
 _MAX_UNION = 8
 
 
-def _padded(values: Collection[object]) -> Iterator[list[object]]:
-    listed = list(values)
-    for start in range(0, len(listed), _MAX_PARAMETERS):
-        batch = listed[start : start + _MAX_PARAMETERS]
-        yield batch + batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
+class Mode(Enum):
+    """What a transaction may do, and so which others may run beside it. In SQLite every writer is alone."""
+
+    READ = auto()
+    EXACT_READ = auto()
+    """It sees everything with an id up to `last_id`, and nothing later. It first waits for the writers."""
+    WRITE = auto()
+    """No other transaction writes meanwhile, except to add packs."""
+    OWN_FILES = auto()
+    """It makes, seals, names or evicts this node's files, while other nodes do the same to theirs."""
+    PACKS = auto()
+    """It adds packs, and waits only for a transaction that changes those that are there."""
+
+    @property
+    def writes(self) -> bool:
+        return self not in (Mode.READ, Mode.EXACT_READ)
+
+
+class Conflict(Exception):
+    """A transaction cannot go on beside others. It has changed nothing, and is run again."""
 
 
 class Cursor(Protocol):
@@ -40,19 +55,29 @@ class Cursor(Protocol):
 class Transaction:
     """One connection, inside a transaction."""
 
+    max_parameters = 512
+
     def __init__(
         self,
         execute: Callable[[str, Sequence[object]], Cursor],
         execute_many: Callable[[str, Iterable[Sequence[object]]], object],
         node: int,
-        last_id: int | None = None,
     ) -> None:
         self._execute, self._execute_many, self._node = execute, execute_many, node
-        self._last_id = last_id
+        self._last_id: int | None = None
         self.counted: int | None = None
         """The last id, if this transaction has moved it. The engine stores it at the commit."""
         self.topics: set[Topic] = set()
         """The events that the engine sends once this transaction has committed."""
+
+    def require_alone(self) -> None:
+        """Raise Conflict if other nodes may be changing names or files meanwhile."""
+
+    def _padded(self, values: Collection[object]) -> Iterator[list[object]]:
+        listed = list(values)
+        for start in range(0, len(listed), self.max_parameters):
+            batch = listed[start : start + self.max_parameters]
+            yield batch + batch[:1] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
 
     def run(self, sql: str, *args: object) -> int:
         """Run a statement and return how many rows it changed."""
@@ -66,7 +91,7 @@ class Transaction:
 
     def rows_among(self, sql: str, values: Collection[object], *before: object) -> Iterator[Any]:
         """Yield the rows of a query with `IN ({})` in it. Lists are padded, to prepare few statements."""
-        for batch in _padded(values):
+        for batch in self._padded(values):
             yield from self.rows(sql.format(", ".join("?" * len(batch))), *before, *batch)
 
     def rows_for_each(self, sql: str, arguments: Sequence[Sequence[object]]) -> list[list[Any]]:
@@ -84,7 +109,7 @@ class Transaction:
 
     def run_among(self, sql: str, values: Collection[object], *before: object) -> None:
         """Run an UPDATE or a DELETE with `IN ({})` in it."""
-        for batch in _padded(values):
+        for batch in self._padded(values):
             self.run(sql.format(", ".join("?" * len(batch))), *before, *batch)
 
     def insert(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
@@ -92,7 +117,7 @@ class Transaction:
         listed, start = list(rows), 0
         while left := len(listed) - start:
             width = len(listed[start])
-            count = 1 << (min(left, _MAX_PARAMETERS // width).bit_length() - 1)
+            count = 1 << (min(left, self.max_parameters // width).bit_length() - 1)
             values = ", ".join([f"({', '.join('?' * width)})"] * count)
             self.run(sql.format(values), *(value for row in listed[start : start + count] for value in row))
             start += count
@@ -112,16 +137,23 @@ class Transaction:
 
     def next_id(self) -> int:
         """Return a number never handed out before. All ids come from here, so they also order events."""
-        if self.last_id() + 1 >= MAX_ID:
+        if (number := self._following_id()) >= MAX_ID:
             raise CkptfsError("This volume has used up its ids. Restore it, and import that into a new one.")
-        self.skip_ids(self.last_id() + 1)
-        return self.last_id()
+        self._last_id = self.counted = number
+        return number
+
+    def _following_id(self) -> int:
+        return self.last_id() + 1
 
     def skip_ids(self, last: int) -> None:
         """Hand out no id up to `last`."""
         self._last_id = self.counted = max(last, self.last_id())
 
     def last_id(self) -> int:
+        """Return an id up to which all changes to names and files are seen.
+
+        In a cluster, a plain read may see later ones too.
+        """
         if self._last_id is None:
             self._last_id = int(self.value("SELECT last FROM counter"))
         return self._last_id
@@ -146,22 +178,20 @@ class Transaction:
         if key.topic:
             self.topics.add(key.topic)
 
-    def changed(self, kind: str, name: bytes) -> None:
-        """Note that the next snapshot must look at this record again."""
-        self.run(
-            "INSERT INTO changes VALUES (?, ?, ?) ON CONFLICT (kind, name) DO UPDATE SET id = excluded.id",
-            kind,
-            name,
-            self.next_id(),
+    def changed(self, kind: str, *names: bytes) -> None:
+        """Note that the next snapshot must look at these records again."""
+        self.insert(
+            "INSERT INTO changes VALUES {} ON CONFLICT (kind, name) DO UPDATE SET id = excluded.id",
+            [(kind, name, self.next_id()) for name in names],
         )
 
 
 class Engine(Protocol):
-    """A database. At most one transaction writes at a time, in all processes on all nodes."""
+    """A database. It keeps transactions apart as their modes say, in all processes on all nodes."""
 
     node: int
 
-    def transaction(self, *, write: bool) -> AbstractContextManager[Transaction]: ...
+    def transaction(self, mode: Mode) -> AbstractContextManager[Transaction]: ...
 
     def lock(self, name: str, *, shared: bool, wait: bool) -> AbstractContextManager[object]: ...
 

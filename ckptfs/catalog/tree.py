@@ -28,6 +28,21 @@ _NEW_INODE = (
 _NEW_ORIGIN = "job = COALESCE(?, job), pid = COALESCE(?, pid), marks = COALESCE(?, marks)"
 
 
+def _change_directory(
+    tx: Transaction, directory: int, links: int, now: int | None, by: Origin | None = None
+) -> None:
+    """Record that a directory has gained or lost a name.
+
+    If that changes only its times, and another node is just setting them, this does not wait to set them too.
+    """
+    which = "?" if links or by else "(SELECT id FROM inodes WHERE id = ? @unless_locked)"
+    tx.run(
+        "UPDATE inodes SET nlink = nlink + ?, mtime = COALESCE(?, mtime), ctime = COALESCE(?, ctime), "
+        f"{_NEW_ORIGIN} WHERE id = {which}",
+        *(links, now, now, *(by or NO_ORIGIN), directory),
+    )
+
+
 class Tree:
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -155,10 +170,9 @@ class Tree:
         is_dir, now = stat.S_ISDIR(entry.mode), entry.ctime
         with self._db.write() as tx:
             tx.run(_NEW_INODE, inode := tx.next_id(), *entry[:9], 1 + is_dir, *(origin or NO_ORIGIN))
-            query = "UPDATE inodes SET nlink = nlink + ?, mtime = ?, ctime = ? WHERE id = ?"
-            tx.run(query, int(is_dir), now, now, parent)
             note_name(tx, SUBTREE, parent, name)
             tx.run("INSERT INTO entries VALUES (?, ?, ?, ?)", parent, name, tx.next_id(), inode)
+            _change_directory(tx, parent, int(is_dir), now)
         return inode
 
     def update(self, inode: int, note: str | None = ATTRIBUTES, **fields: float | None) -> None:
@@ -187,6 +201,7 @@ class Tree:
         """Before a file gets new content, move other nodes' handles to an unlinked copy of its inode."""
         others = "inode = ? AND hot <> 0 AND node <> (SELECT COALESCE(worker, -1) FROM inodes WHERE id = ?)"
         if tx.row(f"SELECT 1 FROM handles WHERE {others} LIMIT 1", inode, inode):
+            tx.require_alone()
             copy = self._unlinked_copy(tx, inode, "version")
             tx.run(f"UPDATE handles SET inode = ? WHERE {others}", copy, inode, inode)
 
@@ -211,7 +226,9 @@ class Tree:
         The inode stays until `forget_if_unused`, so that it can be linked again.
         """
         with self._db.write() as tx:
-            tx.run("DELETE FROM entries WHERE parent = ? AND name = ?", parent, name)
+            query = "DELETE FROM entries WHERE parent = ? AND name = ? AND inode = ?"
+            if not tx.run(query, parent, name, inode):
+                tx.require_alone()  # Another node has just renamed it.
             self._count_name(tx, parent, name, inode, -1, now, parents=by)
 
     def _count_name(
@@ -231,11 +248,7 @@ class Tree:
             *(step, now, *(own or NO_ORIGIN), inode),
         )
         is_dir = stat.S_ISDIR(mode)
-        tx.run(
-            "UPDATE inodes SET nlink = nlink + ?, mtime = COALESCE(?, mtime), ctime = COALESCE(?, ctime), "
-            f"{_NEW_ORIGIN} WHERE id = ?",
-            *(step * is_dir, now, now, *(parents or NO_ORIGIN), parent),
-        )
+        _change_directory(tx, parent, step * is_dir, now, parents)
         note_name(tx, SUBTREE, parent, name)
         if not is_dir and nlink > (step > 0):
             note_inode(tx, ATTRIBUTES, inode)

@@ -228,25 +228,22 @@ class Versions:
         with self._db.write() as tx:
             batch = tx.column("SELECT version FROM loose LIMIT ?", BATCH // 4)
             tx.run_among("DELETE FROM loose WHERE version IN ({})", batch)
-            gone = tx.rows_among(
+            query = (
                 "DELETE FROM versions WHERE id IN ({}) "
                 "AND NOT EXISTS (SELECT 1 FROM holds WHERE version = versions.id) "
-                "AND NOT EXISTS (SELECT 1 FROM inodes WHERE version = versions.id) RETURNING id, stored",
-                batch,
+                "AND NOT EXISTS (SELECT 1 FROM inodes WHERE version = versions.id) RETURNING id, stored"
             )
-            for version, stored in gone:
-                self._chunks.drop_extents(version)
-                for hot in tx.column("DELETE FROM residents WHERE version = ? RETURNING hot", version):
-                    trash_if_unused(tx, hot)
-                if stored:
-                    tx.changed(VERSION, version.to_bytes(8))
+            gone: dict[int, int] = dict(tx.rows_among(query, batch))
+            tx.run_among("DELETE FROM extents WHERE version IN ({})", gone)
+            tx.run_among("DELETE FROM unloaded WHERE version IN ({})", gone)
+            query = "DELETE FROM residents WHERE version IN ({}) RETURNING hot"
+            trash_if_unused(tx, *{hot for (hot,) in tx.rows_among(query, gone)})
+            tx.changed(VERSION, *(version.to_bytes(8) for version, stored in gone.items() if stored))
         return bool(batch)
 
-    def new_hot(self, *, complete: bool) -> int:
+    def add_hot(self, hot: int, *, complete: bool) -> None:
         with self._db.write() as tx:
-            hot = tx.next_id()
             tx.run("INSERT INTO hot_files VALUES (?, @node, ?, ?)", hot, int(complete), time.time())
-        return hot
 
     def use_hot(self, hot: int, *, complete: bool) -> bool:
         """Note that a hot file was just used. Return whether it still exists."""
@@ -270,9 +267,13 @@ class Versions:
 
     def evict(self, hot: int) -> bool:
         """List a hot file as trash, if it is not open and the remote has all of it. Return whether it was."""
+        return self._db.concurrently(lambda: self._evict(hot))
+
+    def _evict(self, hot: int) -> bool:
         with self._db.write() as tx:
-            versions = self.on_hot_file(hot)
-            if not versions or not tx.row(f"SELECT 1 FROM hot_files WHERE id = ? AND {IDLE}", hot):
+            # In this order, since a file that is being written may gain a version between two statements.
+            is_idle = tx.row(f"SELECT 1 FROM hot_files WHERE id = ? AND {IDLE}", hot)
+            if not (is_idle and (versions := self.on_hot_file(hot))):
                 return False
             if not all(self.is_safe(v) if v.complete else v.durable for v in versions):
                 return False
@@ -289,6 +290,9 @@ class Versions:
         with self._db.read() as tx:
             return tx.column("SELECT hot FROM trash WHERE node = @node")
 
-    def forget_trash(self, hots: Iterable[int]) -> None:
-        with self._db.write() as tx:
-            tx.run_many("DELETE FROM trash WHERE hot = ?", [(hot,) for hot in hots])
+    def forget_trash(self, hots: Collection[int]) -> None:
+        def forget() -> None:
+            with self._db.write() as tx:
+                tx.run_among("DELETE FROM trash WHERE hot IN ({})", hots)
+
+        self._db.concurrently(forget)

@@ -42,9 +42,9 @@ class HotFiles:
         """Make a hot file of `size` zeros, and return its id. The next mount removes it if it is unused."""
         with self.catalog.write() as tx:
             # A catalog that has lost its last commits would hand out the name of a file that it forgot.
-            while os.access(taken := self.path(tx.last_id() + 1), os.F_OK) and has_data(taken):
-                tx.next_id()
-            hot = self.catalog.versions.new_hot(complete=complete)
+            while os.access(taken := self.path(hot := tx.next_id()), os.F_OK) and has_data(taken):
+                pass
+            self.catalog.versions.add_hot(hot, complete=complete)
             fd = os.open(self.path(hot), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             try:
                 if size:
@@ -85,7 +85,7 @@ class HotFiles:
         with suppress(OSError):  # The file has gone, or `sync` has recorded that the disk failed.
             if version.hot and self.catalog.versions.find(version.id) == version:
                 self.sync(version.hot)
-                self.catalog.versions.update(version.id, synced=1)
+                self.catalog.concurrently(lambda: self.catalog.versions.update(version.id, synced=1))
                 return True
         return False
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec import msgpack
 from support.dataplane import noise
 
+from ckptfs.catalog.chunks import Uploaded
 from ckptfs.data.read.spans import coalesce
 from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.repository import packs
@@ -22,7 +23,7 @@ def chunk(hash, codec=Codec.PLANES, base=None):
 
 def commit(node, name, *chunks):
     node.index.begin_pack(name, 99)
-    node.index.commit_pack(name, chunks)
+    node.index.commit_packs([Uploaded(name, 99, chunks)])
 
 
 def test_a_pack_describes_itself_and_notices_any_change_to_its_frame(node):

@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from ckptfs.catalog import limits
@@ -38,6 +40,7 @@ T = TypeVar("T")
 ROWS_PER_TRANSACTION = 256
 COPIES = 4  # A batch in flight holds its bytes, their bases and their payloads, and may run over its size.
 POLL_SECONDS = 0.05
+SHARED_GROUP = 16  # So many batches share their lookups in a cluster's catalog, if they fit in memory.
 BYTES_PER_INDEX_BYTE = 2000  # An upload waits for one byte of the index for each this many of its own.
 
 
@@ -127,6 +130,12 @@ class _Encoding(NamedTuple):
     future: Future[list[stages.Result]]
 
 
+def _keys(items: Iterable[Item]) -> set[tuple[int | None, int]]:
+    """Return the keys by which later chunks would look for these as their bases."""
+    keys = (key for item in items for key in ((item.slot, 0), (item.twin, item.piece.size)))
+    return {key for key in keys if key[0] is not None}
+
+
 class _Run:
     def __init__(
         self, packer: Packer, progress: Callable[[int], None] | None, cancel: threading.Event
@@ -135,6 +144,9 @@ class _Run:
         share = max(2 << 20, packer.memory // (2 * COPIES * (packer.threads + 2)))  # Work for every thread.
         self._batch_bytes = min(packer.backend.batch_bytes, share, packer.memory // (4 * COPIES))
         self._most_batches = packer.memory // (2 * COPIES * self._batch_bytes)
+        group = min(SHARED_GROUP, self._most_batches - min(packer.threads, self._most_batches // 2))
+        self._group = max(1, group) if self._index.db.shared else 1
+        self._has_read_all = False
         self._pool = ThreadPoolExecutor(packer.threads, "pack")
         self._downloaders = ThreadPoolExecutor(packer.repository.downloads.most, "bases")
         self._summers = ThreadPoolExecutor(packer.threads, "sha256")
@@ -159,9 +171,11 @@ class _Run:
             for batch in batches(self._tasks(sources), self._index, self._batch_bytes, most):
                 self._reading.append(self._submit(self._pool, stages.read, batch, self._packer.backend))
                 self._advance(self._has_room)
+            self._has_read_all = True
             self._advance(lambda: not self._reading and not self._encoding)
             self._uploads.flush()
             self._advance(lambda: not self._landing)
+            self._uploads.withdraw()
         except CkptfsError:
             self._uploads.salvage(wait=not self._cancel.is_set())
             raise
@@ -194,7 +208,7 @@ class _Run:
     def _has_room(self) -> bool:
         """Say whether to read another batch. Those that wait for their bases keep no CPU busy."""
         waiting = min(self._downloading, self._packer.repository.downloads.limit)
-        working = min(3 * self._packer.threads, self._packer.backend.most_batches)
+        working = min(3 * self._packer.threads + self._group - 1, self._packer.backend.most_batches)
         most = min(working + waiting, self._most_batches)
         return len(self._reading) + len(self._encoding) < most
 
@@ -204,11 +218,13 @@ class _Run:
         while not self._cancel.is_set():
             self._news.clear()
             if uploads.has_news:
-                self._commit()
+                uploads.collect()
+            elif self._commit():
+                pass
             elif self._encoding and self._encoding[0].future.done() and not uploads.full:
                 self._collect()
-            elif self._reading and self._reading[0].done() and not self._must_wait(self._reading[0].result()):
-                self._plan()
+            elif group := self._next_group():
+                self._plan(group)
             elif self._landing and self._landing[0][0] <= uploads.committed:
                 self._finish()
             elif until():
@@ -217,26 +233,33 @@ class _Run:
                 self._news.wait(POLL_SECONDS)
         raise Cancelled("Packing was cancelled.")
 
-    def _must_wait(self, batch: Batch) -> bool:
-        """Say whether a batch's keyframes or twins may be among the chunks that are being encoded."""
-        items = batch.items
-        wanted = {(item.slot, 0) for item in items} | {item.wanted_twin for item in items}
-        return any(not wanted.isdisjoint(encoding.keys) for encoding in self._encoding)
+    def _next_group(self) -> list[Batch]:
+        """Return the batches to plan now, which end before one whose bases may be yet to be encoded."""
+        futures = list(islice(self._reading, self._group))
+        may_grow = not self._has_read_all and (self._encoding or self._has_room())
+        if (len(futures) < self._group and may_grow) or not all(future.done() for future in futures):
+            return []
+        group, coming = list[Batch](), [encoding.keys for encoding in self._encoding]
+        for batch in (future.result() for future in futures):
+            wanted = {(item.slot, 0) for item in batch.items} | {item.wanted_twin for item in batch.items}
+            if not all(map(wanted.isdisjoint, coming)):
+                break
+            group.append(batch)
+            coming.append(_keys(batch.items))
+        return group
 
-    def _plan(self) -> None:
-        batch = self._reading.popleft().result()
-        work = self._bases.plan([item for item in batch.items if self._accept(item)])
-        keys = {
-            key
-            for item, _ in work
-            for key in ((item.slot, 0), (item.twin, item.piece.size))
-            if key[0] is not None
-        }
-        downloads = any(base and base.is_cold for _, base in work)
-        pool = self._downloaders if downloads else self._pool
-        future = self._submit(pool, stages.encode, batch, work, self._packer.backend, self._reader)
-        self._encoding.append(_Encoding(batch, keys, downloads, future))
-        self._downloading += downloads
+    def _plan(self, group: list[Batch]) -> None:
+        planned = dict(
+            self._bases.plan([item for each in group for item in each.items if self._accept(item)])
+        )
+        for batch in group:
+            self._reading.popleft()
+            work = [(item, planned[item]) for item in batch.items if item in planned]
+            downloads = any(base and base.is_cold for _, base in work)
+            pool = self._downloaders if downloads else self._pool
+            future = self._submit(pool, stages.encode, batch, work, self._packer.backend, self._reader)
+            self._encoding.append(_Encoding(batch, _keys(item for item, _ in work), downloads, future))
+            self._downloading += downloads
 
     def _accept(self, item: Item) -> bool:
         """Note the item's extent, and say whether the remote must have its chunk."""
@@ -263,22 +286,30 @@ class _Run:
         skipped = sum(task.source.size - task.reported for task in batch.ends)
         self._landing.append((self._uploads.mark, batch.size + skipped, batch.ends))
 
-    def _commit(self) -> None:
-        for chunk in self._uploads.commit():
+    def _commit(self) -> bool:
+        """Commit packs if that is due, and say whether it was."""
+        chunks = self._uploads.commit(next((mark for mark, _, ended in self._landing if ended), None))
+        for chunk in chunks:
             self._bases.committed(chunk)
+        return bool(chunks)
 
     def _finish(self) -> None:
         _, size, ended = self._landing.popleft()
         tasks = deque((task, task.sha256.result() if task.sha256 else None) for task in ended)
         while tasks:
-            rows = 0
-            with self._index.db.write():
-                while tasks and rows < ROWS_PER_TRANSACTION:
-                    task, sha256 = tasks.popleft()
-                    rows += 1 + len(task.extents)
-                    self._conclude(task, sha256)
+            rows, some = 0, []
+            while tasks and rows < ROWS_PER_TRANSACTION:
+                some.append(tasks.popleft())
+                rows += 1 + len(some[-1][0].extents)
+            self._index.db.concurrently(partial(self._conclude_all, some))
+            for task, _ in some:
+                task.extents = []
         if self._progress:
             self._progress(size)
+
+    def _conclude_all(self, tasks: Iterable[tuple[Task, bytes | None]]) -> None:
+        for task, sha256 in tasks:
+            self._conclude(task, sha256)
 
     def _conclude(self, task: Task, sha256: bytes | None) -> None:
         version, hot = task.source.version, task.source.hot
@@ -289,4 +320,3 @@ class _Run:
                 self._failures[version] = error
         elif task.repairs is None:
             self._index.finish(version, hot, sorted(task.extents), task.nans, sha256)
-        task.extents = []

@@ -64,9 +64,12 @@ class Roster:
         endings = ((job, job.ending(unmounted=unmounted)) for job in self.jobs)
         if not (changed := [(job, ending) for job, ending in endings if ending is not job.recorded]):
             return
-        with self._catalog.write():
+
+        def write() -> None:
             for job, ending in changed:
                 self._catalog.jobs.record(job.id, ending, job.process_name(), is_new=job.recorded is None)
+
+        self._catalog.concurrently(write)
         for job, ending in changed:
             job.recorded = ending
             if ending.is_final and not unmounted:

@@ -40,7 +40,8 @@ class Closer:
 
     def flush(self, handle: int, exiting: bool = False, write_failed: bool = False) -> int | None:
         """Note a writer's close(), or the one that its exit makes. Return the inode, if it was written."""
-        with self._catalog.write():
+
+        def note() -> int | None:
             inode = self._names.inode_of_handle(handle)
             if inode.work is None:
                 return None
@@ -55,7 +56,9 @@ class Closer:
             self._catalog.tree.update(
                 inode.id, None, closed_at=time.time(), closing_size=size, fsynced_size=fsynced, marks=marks
             )
-        return inode.id
+            return inode.id
+
+        return self._catalog.concurrently(note)
 
     def _lacks_close(self, inode: Inode, hot: int) -> bool:
         """Say whether no close() has followed a file's last write. A writer may have several descriptors."""
@@ -76,21 +79,23 @@ class Closer:
         # The kernel never repeats a RELEASE, even one that failed on a full disk.
         self._unreleased[handle] = write_failed
         self.seal_pending()
-        with self._catalog.write():
-            tree = self._catalog.tree
-            inode = tree.inode_of_handle(handle)
-            self._catalog.handles.remove(handle)
-            if inode:
-                if write_failed and inode.work:
-                    tree.update(inode.id, None, marks=(inode.marks or 0) | Mark.WRITE_FAILED.value)
-                if not inode.nlink:
-                    tree.forget_if_unused(inode.id)
-                self._seal_if_closed(
-                    inode.id, tree.inode(inode.id) if write_failed or not inode.nlink else inode
-                )
-                self._node_rules.note_release(handle >> HOT_SHIFT)
+        inode = self._catalog.concurrently(lambda: self._release(handle, write_failed))
         del self._unreleased[handle]
         return bool(inode and inode.id in self._pending_seals)
+
+    def _release(self, handle: int, write_failed: bool) -> Inode | None:
+        tree = self._catalog.tree
+        inode = tree.inode_of_handle(handle)
+        self._catalog.handles.remove(handle)
+        if inode:
+            if write_failed and inode.work:
+                tree.update(inode.id, None, marks=(inode.marks or 0) | Mark.WRITE_FAILED.value)
+            if not inode.nlink:
+                self._catalog.require_alone()  # Else two nodes could each leave it to the other.
+                tree.forget_if_unused(inode.id)
+            self._seal_if_closed(inode.id, tree.inode(inode.id) if write_failed or not inode.nlink else inode)
+            self._node_rules.note_release(handle >> HOT_SHIFT)
+        return inode
 
     def seal_if_closed(self, inode: int) -> None:
         """Seal a file that has no writable handle, or leave its seal pending if the kernel still holds it."""
@@ -103,7 +108,7 @@ class Closer:
                 return
             fsynced = self._fsynced.pop(found.work, None)
             known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
-            seal.seal(self._hot_files, found, **known)
+            self._catalog.concurrently(lambda: seal.seal(self._hot_files, found, **known))
         self._pending_seals.discard(inode)
 
     def seal_pending(self, *, thorough: bool = False) -> None:
@@ -145,7 +150,8 @@ class Closer:
         before = self._names.inode_of_handle(handle)
         stamp = self._stamp(hot)
         self._hot_files.sync(hot)
-        with self._catalog.write():
+
+        def note() -> None:
             now = self._names.inode(before.id)
             version = self._catalog.versions.find(now.version)
             if before.work and stamp and now.work:
@@ -153,4 +159,6 @@ class Closer:
                 self._fsynced[hot] = stamp
             elif version and version.hot == hot and stamp == self._stamp(hot):
                 self._catalog.versions.update(version.id, synced=1)
+
+        self._catalog.concurrently(note)
         self._catalog.sync()

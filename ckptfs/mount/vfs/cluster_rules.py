@@ -51,9 +51,8 @@ class ClusterRules(NodeRules):
         if version.elsewhere:
             raise NotReady(lambda: await_upload(self._store, version))
 
-    def check_create(self, parent: int, name: bytes, flags: int) -> None:
-        if not flags & os.O_EXCL and self._tree.lookup(parent, name):
-            raise Refused(errno.ESTALE)
+    def open_instead(self) -> None:
+        raise Refused(errno.ESTALE)
 
     def check_mkdir(self, parent: int, name: bytes) -> None:
         self._check_depth(parent, name)

@@ -4,6 +4,7 @@ File data never comes here. The relay serves it from the hot file. If the handle
 is cold or has not yet been made writable, the relay first calls `before_read` or `before_write`.
 """
 
+import errno
 import os
 import stat
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from ckptfs.mount.vfs.filler import Filler
 from ckptfs.mount.vfs.names import Names
 from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rewrite import Rewriter
-from ckptfs.mount.vfs.rules import Caller, Hooks, marked
+from ckptfs.mount.vfs.rules import Caller, Hooks, Refused, marked
 from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.store import seal
 from ckptfs.store.hot_files import HotFiles
@@ -61,18 +62,23 @@ class Files:
     def create(self, caller: Caller, parent: int, name: bytes, mode: int, flags: int) -> tuple[Opened, Inode]:
         def change() -> int:
             self._hooks.admit()
-            self._node_rules.check_create(parent, name, flags)
-            inode = self._names.make(caller, parent, name, mode)
+            try:
+                inode = self._names.make(caller, parent, name, mode)
+            except Refused as refusal:
+                if refusal.errno == errno.EEXIST and not flags & os.O_EXCL:
+                    self._node_rules.open_instead()
+                raise
             hot = self._hot_files.new()
             seal.begin(self._catalog, inode, hot, marked(caller.origin, Mark.LEFT_OPEN), is_new=True)
             return self._catalog.handles.add(inode, hot, True)
 
-        with self._catalog.write():
+        def create() -> tuple[Opened, Inode]:
             inode = self._names.inode_of_handle(handle := self._names.once(caller, change))
             self._node_rules.note_open(inode.id)
-            return Opened(handle, False, direct=_may_skip_cache(flags, mode)), self._names.with_live_size(
-                inode
-            )
+            opened = Opened(handle, False, direct=_may_skip_cache(flags, mode))
+            return opened, self._names.with_live_size(inode)
+
+        return self._catalog.concurrently(create)
 
     def open(self, caller: Caller, number: int, flags: int) -> Opened:
         """Open the file that the kernel knows by `number`."""

@@ -176,7 +176,7 @@ class Names:
                 self._tree.update(inode, version=self._catalog.versions.add(0, None, None, caller.origin))
             return inode
 
-        return self.getattr(self.once(caller, change))
+        return self.getattr(self._catalog.concurrently(lambda: self.once(caller, change)))
 
     def link(self, caller: Caller, inode: int, parent: int, name: bytes) -> Inode:
         def change() -> None:
@@ -223,6 +223,8 @@ class Names:
                 raise Refused(errno.EINVAL)
             source = self._existing(parent, name)
             target = self._find(self.inode(new_parent).id, new_name)
+            if target or not source.is_file or source.nlink > 1 or parent != new_parent:
+                self._catalog.require_alone()
             if target and flags == RENAME_NOREPLACE:
                 raise Refused(errno.EEXIST)
             if not target and flags == RENAME_EXCHANGE:
@@ -249,7 +251,7 @@ class Names:
                 self._tree.link(parent, name, target.id, now, renamer(target))
             return source.id
 
-        return self.once(caller, change)
+        return self._catalog.concurrently(lambda: self.once(caller, change))
 
     def set_attributes(self, inode: int, changes: dict[str, int]) -> Inode:
         """Set any of mode, uid, gid, atime and mtime."""

@@ -41,8 +41,8 @@ class NodeRules:
     def require_uploaded(self, version: Version) -> None:
         """Before a version is read, wait until the node that has its only copy has uploaded it."""
 
-    def check_create(self, parent: int, name: bytes, flags: int) -> None:
-        """Have the kernel open the file instead, if another node has just created it."""
+    def open_instead(self) -> None:
+        """Have the kernel open a file that it meant to create, and that another node has just created."""
 
     def check_mkdir(self, parent: int, name: bytes) -> None:
         """Refuse a directory whose path is too long for a shared catalog."""

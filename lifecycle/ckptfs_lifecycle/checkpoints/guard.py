@@ -134,6 +134,7 @@ def _freeze(
 ) -> None:
     """With `only_for_more`, the file that is about to go is already kept."""
     catalog, root = store.catalog, os.fsencode(found.path)
+    catalog.require_alone()
     _capture_closed(store, root, but=struck.id)
     sighting = finder.sight(found)
     scaffolding = drafts.drafts_among(sighting.versions())

@@ -28,7 +28,7 @@ def surveyed(store: Store, also: Callable[[View], Iterable[int]] | None = None) 
                 view = None
                 while view is None:
                     run_moves.apply(catalog)
-                    with catalog.read():
+                    with catalog.read(exact=True):
                         view = None if run_moves.are_pending(catalog) else look(store, layouts)
                         seen = also(view) if view and also else ()
                 sighted = (v for s in view.checkpoints.values() if s for v in s.versions().values())

@@ -30,7 +30,7 @@ def await_uploads(store: Store, tell: Notify, *, of_ended_jobs: bool) -> None:
     A node that cannot upload is not waited for, and none for longer than `drain_timeout`.
     """
     catalog, started, told = store.catalog, time.monotonic(), False
-    horizon = catalog.last_id()
+    horizon = retrying(catalog.tick)
 
     def left() -> int:
         with catalog.read() as tx:

@@ -63,7 +63,16 @@ def awaits_capture(store: Store, inode: Inode) -> bool:
 def capture_open_files(store: Store, *, logs: bool) -> None:
     """Capture a version of each closed file that is pending its seal, and with `logs` of each log."""
     catalog, layouts = store.catalog, Layouts(store.settings.layouts)
-    for stale in catalog.tree.at_work():
+    with (
+        catalog.read()
+    ):  # Every node of a cluster does this, so the writers' lock is taken only for a reason.
+        finder = Finder(store, layouts)
+        due = [
+            inode
+            for inode in catalog.tree.at_work()
+            if _is_due(store, finder, inode, logs=logs) or (catalog.shared and awaits_capture(store, inode))
+        ]
+    for stale in due:
         with catalog.write():
             inode = catalog.tree.inode(stale.id)
             if inode and inode.work and _is_due(store, Finder(store, layouts), inode, logs=logs):

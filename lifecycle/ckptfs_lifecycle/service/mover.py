@@ -223,7 +223,8 @@ class Mover:
         publisher, newest_first = self.publisher(), True
         while True:
             self._cancel.clear()
-            seen = self._catalog.last_id()
+            with self._catalog.read(exact=True) as tx:
+                seen = tx.last_id()
             try:
                 whole = publisher.publish(
                     newest_first=newest_first,

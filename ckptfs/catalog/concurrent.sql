@@ -1,0 +1,7 @@
+-- What lets the nodes of a cluster save without waiting for each other. Only PostgreSQL has it.
+
+CREATE SEQUENCE ids;
+SELECT setval('ids', last) FROM counter;
+
+-- What a version's writer found when it checked the file's structure, so that no other node need read it.
+ALTER TABLE versions ADD COLUMN checked TEXT
