@@ -14,8 +14,9 @@ from typing import Any
 
 import rig
 from cluster_meter import Meter
-from cluster_node import SHARDS, Node, scale_to_miniatures
+from cluster_node import REAL_CHUNK, SHARDS, Node, scale_to_miniatures
 
+from ckptfs.formats.chunker import SMALL_TENSOR
 from ckptfs.repository.generation import State
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.session.writer import Writer
@@ -31,8 +32,10 @@ COLUMNS = {
     "statements": "Statements",
     "rows": "Rows",
     "pages": "Pages",
-    "writes": "Write transactions",
-    "trips": "Round trips in lock",
+    "writes": "Writes",
+    "trips": "Round trips",
+    "locked writes": "Writes in lock",
+    "locked trips": "Round trips in lock",
     "lock": "CPU in lock, ms",
     "server": "Server CPU, ms",
     "client": "Node CPU, ms",
@@ -45,10 +48,12 @@ IDLE_SECONDS = 10
 _SIZE = "SELECT SUM(pg_total_relation_size(relid)) FROM pg_stat_user_tables WHERE schemaname = current_schema"
 
 
-def simulate(server: Any, top: Path, count: int, chunks: int, sampled: int) -> tuple[Meter, list[object]]:
-    """Return the costs, and a row about the catalog's size."""
+def simulate(
+    server: Any, top: Path, count: int, shape: tuple[int, int], sampled: int
+) -> tuple[Meter, list[object]]:
+    """Return the costs, and a row about the catalog's size. `shape` gives a shard's chunks and their size."""
     url, meter = server.catalog(), Meter(server)
-    nodes = [Node(number, top, url, chunks) for number in range(count)]
+    nodes = [Node(number, top, url, *shape) for number in range(count)]
     leader, others, sample = nodes[-1], nodes[sampled:], nodes[:sampled]
     catalog, publisher = leader.store.catalog, Writer(leader.store, None).publisher()
 
@@ -71,7 +76,7 @@ def simulate(server: Any, top: Path, count: int, chunks: int, sampled: int) -> t
         everyone("Write", lambda node: node.begin_save(name, step))
         publish()  # The leader does not wait for the end of a save.
         everyone("Write", Node.end_save)
-        everyone("Upload", Node.upload)
+        everyone("Upload", lambda node: (node.sync_locally(), node.upload()))
         publish()
         (saved,) = catalog.generations.at(name)
         assert saved.state is State.CURRENT and ranking.is_durable(catalog, saved), saved.info.fault
@@ -94,7 +99,7 @@ def simulate(server: Any, top: Path, count: int, chunks: int, sampled: int) -> t
         phase("Resume", lambda node: node.resume(b"step-2", 2, nodes[nodes.index(node) - 1].ranks))
         phase("Rotate", lambda node: node.delete(b"step-2"), [leader])
         publish()
-    deltas = server.sql("SELECT COUNT(base) FROM chunks", url)[0][0] / (len(sample) * SHARDS * chunks)
+    deltas = server.sql("SELECT COUNT(base) FROM chunks", url)[0][0] / (len(sample) * SHARDS * shape[0])
     for node in nodes:
         node.store.catalog.close()
     return meter, [count, f"{(second - first) / 1e6:.1f}", f"{deltas:.0%}"]
@@ -133,6 +138,7 @@ def main() -> None:
         "--chunks", type=int, default=3, metavar="N", help="tensors a shard; 1 GB has about 500"
     )
     parser.add_argument("--sample", type=int, default=2, metavar="N", help="how many nodes are measured")
+    parser.add_argument("--full-size", action="store_true", help="chunks of 2 MiB, and not miniatures")
     parser.add_argument("--idle", action="store_true", help="also measure two real mounts at rest")
     parser.add_argument("--queries", type=int, default=0, metavar="N", help="list each phase's N costliest")
     options = parser.parse_args()
@@ -140,7 +146,9 @@ def main() -> None:
         parser.error("--nodes, --chunks and --sample must be at least 1.")
     rig.s3.forget_own_settings()
     signal.signal(signal.SIGIO, signal.SIG_IGN)  # See sealing.has_writer.
-    scale_to_miniatures()
+    if not options.full_size:
+        scale_to_miniatures()
+    shape = options.chunks, REAL_CHUNK if options.full_size else SMALL_TENSOR
     meters, sizes = {}, []
     with postgres.postgres_server(**SERVER, max_connections=3 * max([0, *options.nodes]) + 50) as server:
         if options.idle:
@@ -154,7 +162,7 @@ def main() -> None:
                 rig.print_table("At rest", [*header, "Connections"], idle_mounts(server, top))
         for count in options.nodes:
             with rig.scratch(options.scratch) as top:
-                meters[count], size = simulate(server, top, count, options.chunks, options.sample)
+                meters[count], size = simulate(server, top, count, shape, options.sample)
             sizes.append(size)
     for title, phases in (
         (("Each node", EACH_NODE), ("One node, for the cluster", ONE_NODE)) if meters else ()

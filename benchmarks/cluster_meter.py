@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import psycopg
+
 from ckptfs.catalog.postgres import Postgres
-from ckptfs.catalog.transaction import Transaction
+from ckptfs.catalog.transaction import Mode, Transaction
 from ckptfs.remote.directory import DirectoryRemote
 
 _STATEMENTS = (
@@ -51,9 +53,9 @@ class Meter:
         self._counts = cost = self.costs[name]
         server, client = self._server_cpu(), time.process_time()
         yield
+        self._counts = defaultdict(float)
         cost["client"] += time.process_time() - client
         cost["server"] += self._server_cpu() - server
-        self._counts = defaultdict(float)
         for calls, rows, pages, query in self._server.sql(_STATEMENTS):
             for what, count in (("statements", calls), ("rows", rows), ("pages", pages)):
                 cost[what] += count
@@ -69,35 +71,34 @@ class Meter:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        begin, transaction, held = Postgres._begin_writing, Postgres.transaction, threading.local()
+        """Count round trips and GETs, and what is spent while the writers' lock is held exclusively."""
+        wait, transaction, held = psycopg.Connection.wait, Postgres.transaction, threading.local()
 
-        def begin_writing(server: Postgres, connection: Any) -> Any:
-            result = begin(server, connection)
-            held.pid = connection.info.backend_pid
-            held.since = time.thread_time() + _cpu(held.pid)
-            return result
-
-        def many(call: Callable[..., Any]) -> Callable[..., Any]:
-            counted = self._counting("trips", call)
-            return lambda sql, rows: (listed := list(rows)) and counted(sql, listed)
+        def trip(*arguments: Any, **named: Any) -> Any:
+            with self._lock:
+                self._counts["trips"] += 1
+                self._counts["locked trips"] += getattr(held, "now", False)
+            return wait(*arguments, **named)
 
         @contextmanager
-        def timed(server: Postgres, *, write: bool) -> Iterator[Transaction]:
-            with transaction(server, write=write) as tx:
-                if write:
-                    tx._execute, tx._execute_many = (
-                        self._counting("trips", tx._execute),
-                        many(tx._execute_many),
-                    )
-                yield tx
-            if write:
-                with self._lock:
-                    self._counts["lock"] += time.thread_time() + _cpu(held.pid) - held.since
-                    self._counts["writes"] += 1
-                    self._counts["trips"] += 1  # The commit.
+        def timed(server: Postgres, mode: Mode) -> Iterator[Transaction]:
+            with transaction(server, mode) as tx:
+                held.now, pid = mode is Mode.WRITE, vars(tx)["_connection"].info.backend_pid
+                since = time.thread_time() + _cpu(pid)
+                try:
+                    yield tx
+                finally:
+                    held.now = False
+                    with self._lock:
+                        self._counts["writes"] += mode.writes
+                        if mode is Mode.WRITE:
+                            self._counts["lock"] += time.thread_time() + _cpu(pid) - since
+                            self._counts["locked writes"] += 1
+                            self._counts["locked trips"] += 1  # The commit.
 
         with (
-            patch.multiple(Postgres, _begin_writing=begin_writing, transaction=timed),
+            patch.object(psycopg.Connection, "wait", trip),
+            patch.object(Postgres, "transaction", timed),
             patch.object(DirectoryRemote, "get", self._counting("gets", DirectoryRemote.get)),
         ):
             yield

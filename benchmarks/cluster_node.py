@@ -1,13 +1,13 @@
-"""A simulated node for cluster_catalog.py: a mount's rules and a mover's steps, called one at a time.
+"""A simulated node for the cluster's benchmarks: a mount's rules and a mover's steps, called one at a time.
 
-Its shards are miniatures. Each tensor is one chunk of 16 KiB, where a real chunk has 1 or 2 MiB.
+Each tensor of its shards is one chunk, of 2 MiB as in a real shard or of 16 KiB in a miniature.
 """
 
 import itertools
 import json
+import math
 import os
 import stat
-import threading
 from collections.abc import Callable
 from concurrent.futures import wait
 from pathlib import Path
@@ -23,6 +23,7 @@ from ckptfs.model import ROOT, Inode
 from ckptfs.mount.vfs.filesystem import FileSystem
 from ckptfs.mount.vfs.rules import Caller, NotReady
 from ckptfs.store.store import Store
+from ckptfs_accel import cpu
 from ckptfs_lifecycle.cluster import uploader
 from ckptfs_lifecycle.cluster.node_failure import fail_overdue_nodes
 from ckptfs_lifecycle.heal.healer import heal
@@ -32,26 +33,30 @@ from ckptfs_lifecycle.session.writer_session import WriterSession
 
 T = TypeVar("T")
 SHARDS = 8
-CHUNKS_A_PACK = 16
-"""A pack has 19 MiB with the default `memory`, and a chunk of 2 MiB is taken to shrink to 1.2."""
+REAL_CHUNK = 2 << 20
 _LEASE = 86400
 
 
 def scale_to_miniatures() -> None:
-    """Have the uploader take one shard at a time, and fill packs with as many chunks, as at full size."""
-    uploader.BATCH_BYTES, uploads.MAX_CHUNKS = 0, CHUNKS_A_PACK
+    """Shrink batches and packs as the chunks are, so that each has as many chunks as at full size."""
+    scale = REAL_CHUNK // SMALL_TENSOR
+    for owner, names in (
+        (uploads, ("END_PACK", "MIN_PACK", "MAX_PACK")),
+        (uploader, ("SMALL_BYTES", "BATCH_BYTES")),
+        (cpu.CpuBackend, ("batch_bytes",)),
+    ):
+        for name in names:
+            setattr(owner, name, getattr(owner, name) // scale)
 
 
-def shard(rank: int, step: int, chunks: int) -> bytes:
+def shard(rank: int, step: int, chunks: int, size: int) -> bytes:
     """A safetensors file. Every rank has the same names, and each step moves the values a little."""
-    values = np.random.default_rng(rank).standard_normal(chunks * SMALL_TENSOR // 4, np.float32)
+    values = np.random.default_rng(rank).standard_normal(chunks * size // 4, np.float32)
     values = values.view(np.uint32) + np.random.default_rng([rank, step]).integers(
         256, size=len(values), dtype="u4"
     )
-    tensor = {"dtype": "F32", "shape": [SMALL_TENSOR // 4]}
-    index = {
-        f"t{n}": tensor | {"data_offsets": [n * SMALL_TENSOR, (n + 1) * SMALL_TENSOR]} for n in range(chunks)
-    }
+    tensor = {"dtype": "F32", "shape": [size // 4]}
+    index = {f"t{n}": tensor | {"data_offsets": [n * size, (n + 1) * size]} for n in range(chunks)}
     header = json.dumps({"__metadata__": {"of": f"{rank} {step}"}} | index).encode()
     return len(header).to_bytes(8, "little") + header + values.tobytes()
 
@@ -69,17 +74,17 @@ def _rule(rule: Callable[..., T], *arguments: object) -> T:
 
 
 class Node:
-    def __init__(self, number: int, top: Path, catalog: str, chunks: int) -> None:
-        flags = {"catalog": catalog, "remote": [str(top / "remote")], "lease_time": _LEASE, "threads": 1}
+    def __init__(self, number: int, top: Path, catalog: str, chunks: int, size: int = SMALL_TENSOR) -> None:
+        flags = {"catalog": catalog, "remote": [str(top / "remote")], "lease_time": _LEASE, "threads": 2}
         self.store = store = Store(top / f"store{number}", flags, create=True)
-        self.ranks, self._chunks = range(number * SHARDS, (number + 1) * SHARDS), chunks
+        self.ranks, self._shape = range(number * SHARDS, (number + 1) * SHARDS), (chunks, size)
         store.catalog.nodes.join(_LEASE, impatient=False)
         if not number:
             WriterSession(store).claim(lambda _: None, create=True)
         store.catalog.nodes.set_state(State.JOINED)
         fs = FileSystem(store, MountHooks(store))
         self._names, self._files, self._node_rules = fs.names, fs.files, fs.node_rules
-        self._uploader, self._tier = uploader.Uploader(store, threading.Event()), HotTier(store)
+        self._uploader, self._tier = uploader.Uploader(store), HotTier(store)
         self._callers = (Caller(request, 0, 0) for request in itertools.count(1))
         self._handles: list[int] = []
 
@@ -101,13 +106,17 @@ class Node:
             assert not self.store.catalog.tree.lookup(parent, _name(rank))
             place = parent, _name(rank), stat.S_IFREG | 0o644
             opened, _ = _rule(self._files.create, next(self._callers), *place, os.O_WRONLY | os.O_CREAT)
-            self.store.hot_files.path(opened.handle >> HOT_SHIFT).write_bytes(shard(rank, step, self._chunks))
+            self.store.hot_files.path(opened.handle >> HOT_SHIFT).write_bytes(shard(rank, step, *self._shape))
             self._handles.append(opened.handle)
 
     def end_save(self) -> None:
         while self._handles:
             self._files.closer.flush(handle := self._handles.pop(0))
             self._files.closer.release(handle)
+
+    def sync_locally(self) -> None:
+        for version in self.store.catalog.versions.unsynced(math.inf):
+            self.store.hot_files.sync_version(version)
 
     def upload(self) -> None:
         while self._uploader.step() != uploader.IDLE_SECONDS:
@@ -140,6 +149,6 @@ class Node:
             handle = _rule(self._files.open, next(self._callers), found.id, os.O_RDONLY).handle
             _rule(self._files.before_read, handle, 0, None)
             assert self.store.hot_files.path(handle >> HOT_SHIFT).read_bytes() == shard(
-                rank, step, self._chunks
+                rank, step, *self._shape
             )
             self._files.closer.release(handle)

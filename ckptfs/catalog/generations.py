@@ -56,6 +56,10 @@ class Generations:
             rows = tx.rows("SELECT path, state FROM generations WHERE path > ? AND path < ?", *below)
         return [path for path, state in rows if state in (State.CURRENT, State.PARTIAL)]
 
+    def runs(self) -> set[bytes]:
+        with self._db.read() as tx:
+            return set(tx.column("SELECT DISTINCT run FROM generations"))
+
     def in_run(self, run: bytes) -> list[Generation]:
         return _in_order(self._where("run = ?", run))
 

@@ -2,13 +2,15 @@
 
 import socket
 import time
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptfs.catalog.db import Database
-from ckptfs.catalog.state import LOSS
+from ckptfs.catalog.state import LOSSES
 from ckptfs.catalog.versions import IMPORT_HOLDER, TO_UPLOAD
 from ckptfs.errors import DeclaredDead
+from ckptfs.model import split
 
 if TYPE_CHECKING:
     from ckptfs.catalog.postgres import Postgres
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 _NOW = "EXTRACT(EPOCH FROM clock_timestamp())::float8"
 _LIVE = "state IN ('joining', 'joined')"
 _ANY_ID = 1 << 62
+_MAX_LOSSES = 256
 _WEEK = 7 * 24 * 3600
 _OVERDUE = (
     f"id <> @node AND ((state = 'left' AND seen_at > 0 AND seen_at < {_NOW} - {_WEEK}) OR "
@@ -68,8 +71,11 @@ class Nodes:
     def check(self) -> None:
         """Raise DeclaredDead if another node has declared this one dead."""
 
-    def note_loss(self, message: str) -> None:
-        """Fail every sync that is waiting. A cluster heals by itself, and then a sync would see no loss."""
+    def note_loss(self, message: str, paths: Iterable[bytes], node: int | None = None) -> None:
+        """Fail the syncs that wait for these files. A cluster heals by itself, and they would see no loss.
+
+        `node` wrote the files, and is by default this one.
+        """
 
     def now(self) -> float:
         """Return the time by the clock that heartbeats are measured with."""
@@ -133,9 +139,11 @@ class ClusterNodes(Nodes):
         if self._where("id = @node AND state = 'dead'"):
             raise DeclaredDead()
 
-    def note_loss(self, message: str) -> None:
+    def note_loss(self, message: str, paths: Iterable[bytes], node: int | None = None) -> None:
+        directories = sorted({split(path)[0].hex() for path in paths})
         with self._db.write() as tx:
-            tx.set(LOSS, (tx.next_id(), message))
+            loss = tx.next_id(), message, node or self._db.node, directories
+            tx.set(LOSSES, [*tx.get(LOSSES), loss][-_MAX_LOSSES:])
 
     def now(self) -> float:
         return float(self._server.aside(f"SELECT {_NOW}")[0][0])

@@ -67,6 +67,8 @@ RECORDING = Key[bool]("noting", False, topic=Topic.REPLICAS_DUE)
 # Uploads.
 SYNC_WANTED = Key[int]("sync_wanted", 0, topic=Topic.SYNC_WANTED)
 SYNC_DONE = Key[int]("sync_done", 0, topic=Topic.SYNC_DONE)
+CAUGHT_UP = Key[tuple[int, dict[str, bool]]]("caught_up", (0, {}), topic=Topic.SYNC_DONE)
+"""While a sync waits for some nodes: an id, and whether each area, in hex, is durable as it was then."""
 PROGRESS = Key[list[int] | None]("progress", None)
 """The bytes done and the bytes in all of the upload that is under way."""
 HURRY = Key[bool]("hurry", False, per_node=True)
@@ -74,10 +76,10 @@ HURRY = Key[bool]("hurry", False, per_node=True)
 ERROR = Key[str | None]("error", None, per_node=True)
 UNREADABLE = Key[list[tuple[int, str]]]("unreadable", [])
 """Each version that the disk could not read, with the cause."""
-LOSS = Key[tuple[int, str]]("loss", (0, ""))
-"""When a file was last lost in a cluster, as an id, and a message about it."""
+LOSSES = Key[list[tuple[int, str, int, list[str]]]]("losses", [])
+"""A cluster's last few losses of files: an id from then, a message, the node, and the directories in hex."""
 OWN_LOSS = Key[tuple[int, str, str] | None]("own_loss", None, per_node=True)
-"""The same, with the run, for a checkpoint of which this node saved another part."""
+"""An id, a message and the run, for a lost checkpoint of which this node saved another part."""
 
 # The mount and its disk.
 MOUNT = Key[MountInfo]("mount", {}, per_node=True)

@@ -85,17 +85,6 @@ class Versions:
             )
             return bool(tx.row(query, version))
 
-    def to_upload(self, limit: int) -> list[tuple[Version, bool]]:
-        """Return the versions that this node has to upload, each with whether a reader is waiting for it."""
-        with self._db.read() as tx:
-            rows = tx.rows(
-                f"SELECT id, wanted FROM versions v WHERE node = @node AND {TO_UPLOAD} "
-                "ORDER BY wanted DESC, id LIMIT ?",
-                *(IMPORT_HOLDER, limit),
-            )
-            wanted = dict(rows)
-            return [(version, bool(wanted[version.id])) for version in self.among(wanted)]
-
     def unstored(self) -> list[Version]:
         """Return the versions of all nodes that are not stored, including lost ones."""
         return self._where("v.stored = 0 AND v.durable = 0")

@@ -2,13 +2,14 @@
 
 from ckptfs.formats.base import ReadAt, Tensor
 from ckptfs.formats.chunker import MAX_PIECE, Piece, pieces
-from ckptfs.formats.detect import find_tensors, is_complete, structure_fault
+from ckptfs.formats.detect import checked_type, find_tensors, is_complete, structure_fault
 
 __all__ = [
     "MAX_PIECE",
     "Piece",
     "ReadAt",
     "Tensor",
+    "checked_type",
     "find_tensors",
     "is_complete",
     "pieces",

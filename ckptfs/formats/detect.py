@@ -48,6 +48,11 @@ def plain_members(read: ReadAt, size: int, least: int) -> list[Tensor]:
     return []
 
 
+def checked_type(name: str) -> str:
+    """Return as much of a name's end as `structure_fault` goes by, besides the file's bytes."""
+    return next((each for each in (*_HEADED, *_HDF5, ".distcp") if name.lower().endswith(each)), "")
+
+
 def structure_fault(name: str, read: ReadAt, size: int) -> str | None:
     """Say why the file is torn, in a sentence that starts with `name`. In doubt, it is whole."""
     try:

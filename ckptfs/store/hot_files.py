@@ -101,4 +101,4 @@ class HotFiles:
                     self.catalog.versions.update(version.id, damaged=1)
                     for path in self.catalog.tree.paths_of_version(version.id)[:1]:
                         log.error("%s is in doubt, and will not be uploaded.", show(path))
-                        self.catalog.nodes.note_loss(f"The disk failed to write {show(path)}.")
+                        self.catalog.nodes.note_loss(f"The disk failed to write {show(path)}.", [path])

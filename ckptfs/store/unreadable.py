@@ -4,7 +4,7 @@ One read error does not show that a file is lost, so it stays in the tree and is
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.state import UNREADABLE
@@ -28,7 +28,7 @@ def hold_back(catalog: Catalog, causes: Mapping[int, str]) -> None:
         log.error("%s It is held back, and tried again later.", causes[version])
 
 
-def problem(catalog: Catalog) -> str | None:
+def problem(catalog: Catalog, matters: Callable[[bytes], bool] = lambda _path: True) -> str | None:
     """Return what to tell the user while such a file is in the tree and is not durable, or None.
 
     Being stored is not enough: a node of a cluster may upload the file just after a snapshot has left it out.
@@ -36,7 +36,8 @@ def problem(catalog: Catalog) -> str | None:
     with catalog.read() as tx:
         causes: dict[int, str] = dict(tx.get(UNREADABLE))
         left_out = [v.id for v in catalog.versions.among(causes) if not (v.durable or v.damaged)]
-        shown = sorted(catalog.tree.paths_of_versions(left_out))
+        paths = catalog.tree.paths_of_versions(left_out)
+    shown = sorted(version for version in paths if any(map(matters, paths[version])))
     if not shown:
         return None
     more = f" {len(shown) - 1} more cannot be read either." if len(shown) > 1 else ""

@@ -158,13 +158,16 @@ class Volume:
             writing.publish_soon()
         return list(map(escaped, said))
 
-    def sync(self, *, timeout: float | None = None) -> list[str]:
-        """Wait until every file closed so far is durable. Return the paths that are still being written."""
+    def sync(self, *, timeout: float | None = None, own_runs: bool = False) -> list[str]:
+        """Wait until every file closed so far is durable. Return the paths that are still being written.
+
+        With `own_runs`, a node of a cluster waits only for the runs that it wrote in.
+        """
         if self._store is None:
             raise UsageError("A remote alone has nothing to sync. Open the volume by its mount or its store.")
         seconds = None if timeout is None else parse_named("timeout", parse_duration, timeout)
         with self._writing() as writing:
-            synced = writing.sync(seconds)
+            synced = writing.sync(seconds, own_runs=own_runs)
             require_copied(writing.store)
         return sorted(map(os.fsdecode, {*synced.writing, *synced.held_back}))
 

@@ -112,8 +112,11 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
 @click.command()
 @click.argument("path", required=False)
 @options.timeout
+@click.option(
+    "--own-runs", is_flag=True, help="In a cluster, wait only for the runs that this node wrote in."
+)
 @options.with_target(take_expired=options.TAKE_EXPIRED)
-def sync(target: Target, path: str | None, timeout: float | None) -> None:
+def sync(target: Target, path: str | None, timeout: float | None, *, own_runs: bool) -> None:
     """Wait until every file closed so far is durable: uploaded, and safe if the node is lost.
 
     PATH only says which mount is meant. Example: ckptfs sync /mnt/ckpt --timeout 10min
@@ -125,5 +128,5 @@ def sync(target: Target, path: str | None, timeout: float | None) -> None:
         raise UsageError("A remote alone has nothing to sync. Pass --store, or a path inside the mount.")
     with target.with_own_files(path) as (store, _):
         with writer(store, tell) as writing, progress_bar("Syncing") as progress:
-            writing.sync(timeout, progress).report(tell)
+            writing.sync(timeout, progress, own_runs=own_runs).report(tell)
         require_copied(store)

@@ -18,6 +18,7 @@ class Node:
     target: str | None = None
     mtime: int = 0
     version: int = field(default_factory=_versions.__next__)
+    intact_as: str | None = None
 
     @property
     def size(self):

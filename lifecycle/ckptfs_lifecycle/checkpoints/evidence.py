@@ -8,7 +8,6 @@ from functools import reduce
 from msgspec import structs
 
 from ckptfs.errors import Damaged, ReadFailed
-from ckptfs.formats import structure_fault
 from ckptfs.linux.processes import is_alive
 from ckptfs.repository.evidence import UNWATCHED, Ending, Job, Mark
 from ckptfs.repository.generation import Generation
@@ -16,8 +15,9 @@ from ckptfs.repository.judgement import File, Rounding
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import drafts
+from ckptfs_lifecycle.checkpoints.checks import NotUploaded, checked_listing
 from ckptfs_lifecycle.checkpoints.faults import FaultCode
-from ckptfs_lifecycle.checkpoints.finding import found_of, listing
+from ckptfs_lifecycle.checkpoints.finding import found_of
 from ckptfs_lifecycle.checkpoints.guard import is_resealed
 from ckptfs_lifecycle.checkpoints.saves import files_of
 from ckptfs_lifecycle.layouts import Layouts, Listing, contents
@@ -69,10 +69,13 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
 
 def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation) -> Generation | None:
     """Add what its layout finds in its files. Return None if it turns out to be no checkpoint."""
-    nodes = listing(store, reader, new.files)
+    nodes, known = checked_listing(store, reader, found_of(new), new.files)
     try:
-        found, files = layouts.inspect(found_of(new), nodes), _without_proven_marks(new, nodes)
+        found, files = known or layouts.inspect(found_of(new), nodes), _without_proven_marks(new, nodes)
         torn = _only_torn(layouts, new, nodes) if found.fault else []
+    except NotUploaded as error:
+        store.catalog.versions.want(error.version)
+        return replace(new, info=replace(new.info, fault=FaultCode.UPLOADING.value))
     except ReadFailed:
         return replace(new, info=replace(new.info, fault=FaultCode.UNREADABLE.value))
     except Damaged as error:
@@ -98,7 +101,7 @@ def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation)
 def _only_torn(layouts: Layouts, generation: Generation, nodes: Listing) -> list[bytes]:
     """Return the files of a directory that are cut short, if nothing else in it needs them or is at fault."""
     names = (os.fsdecode(name) for name, file in generation.evidence.files.items() if name and file.tensors)
-    torn = {name for name in names if structure_fault(name, nodes[name].read, nodes[name].size)}
+    torn = {name for name in names if contents.torn(name, nodes[name])}
     rest = {name: node for name, node in nodes.items() if name not in torn}
     return (
         sorted(map(os.fsencode, torn))

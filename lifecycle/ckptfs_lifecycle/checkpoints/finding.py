@@ -5,14 +5,16 @@ import stat
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
+from ckptfs.formats import ReadAt
 from ckptfs.model import Entry, Inode, join, split
 from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.repository.judgement import Evidence
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.layouts import Found, Layouts, Listing
+from ckptfs_lifecycle.layouts import Found, Layouts
 from ckptfs_lifecycle.layouts.contents import may_be_state
 
 
@@ -75,6 +77,10 @@ class Finder:
             return self._layouts.locate(os.fsdecode(split(path)[0]), True, self._has)
         return self._layouts.locate(os.fsdecode(path), inode.is_dir, self._has)
 
+    def locate_file(self, path: bytes) -> Found | None:
+        """The checkpoint that a regular file at `path` would be, or would be in."""
+        return self._layouts.locate(os.fsdecode(path), False, self._has)
+
     def is_in_checkpoint(self, path: bytes, inode: Inode) -> bool:
         """Not in a directory that is only named like one, such as a step's samples."""
         if (found := self.locate(path, inode)) is None:
@@ -125,32 +131,33 @@ def is_captured(store: Store, inode: Inode) -> bool:
 
 
 @dataclass(frozen=True)
-class _Node:
+class ListedFile:
     kind: str
     size: int
     mtime: int
     version: int
     target: str | None
-    contents: Contents
+    reader: ReadAt
+    intact_as: str | None = None
 
     def read(self, offset: int, length: int) -> bytes:
-        return self.contents.read(self.version, offset, length)
+        return self.reader(offset, length)
 
 
-def listing(store: Store, contents: Contents, files: dict[bytes, Entry]) -> Listing:
+def listing(store: Store, contents: Contents, files: dict[bytes, Entry]) -> dict[str, ListedFile]:
     """Files in the form that the layouts judge."""
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
     sizes = {
         v.id: v.size for v in store.catalog.versions.among(e.version for e in files.values() if e.version)
     }
     return {
-        os.fsdecode(name): _Node(
+        os.fsdecode(name): ListedFile(
             kinds.get(stat.S_IFMT(entry.mode), "other"),
             sizes.get(entry.version or 0, 0),
             entry.mtime,
             entry.version or 0,
             (entry.target and os.fsdecode(entry.target)) or None,
-            contents,
+            partial(contents.read, entry.version or 0),
         )
         for name, entry in files.items()
     }

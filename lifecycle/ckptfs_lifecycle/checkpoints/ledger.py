@@ -13,7 +13,7 @@ from ckptfs.model import split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import evidence, ranking, run_evidence
+from ckptfs_lifecycle.checkpoints import checks, evidence, ranking, run_evidence
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of, is_judged
 from ckptfs_lifecycle.checkpoints.finding import Sighting
 from ckptfs_lifecycle.checkpoints.guard import LOST_POINTER
@@ -127,7 +127,7 @@ class Ledger:
         found = self._examine(replace(new, id=self._catalog.tick()), obstacle)
         if found and not is_judged(found):
             found.info.writing, found.evidence.final = True, True
-            self._unjudged += [found] * (obstacle is FaultCode.UPLOADING)
+            self._unjudged += [found] * (code_of(found.info.fault) is FaultCode.UPLOADING)
         return found
 
     def _examine(self, new: Generation, obstacle: FaultCode | None = None) -> Generation | None:
@@ -146,12 +146,12 @@ class Ledger:
         return new if obstacle else evidence.inspected(self._store, self._layouts, self._contents, new)
 
     def _obstacle(self, new: Generation) -> FaultCode | None:
-        """Say why its files, or those of a save before it, cannot be read from this node just now."""
+        """Say why it, or a save before it, cannot be inspected from this node just now."""
         found = self._catalog.versions.among(new.versions().values()) if self._catalog.shared else []
         if any(version.is_lost for version in found):
             return FaultCode.DAMAGED
         follows = any((g.run, g.info.series) == (new.run, new.info.series) for g in self._unjudged)
-        return FaultCode.UPLOADING if follows or any(version.elsewhere for version in found) else None
+        return FaultCode.UPLOADING if follows or checks.awaited(self._store, found) else None
 
     def _show(self, path: bytes, new: Generation | None) -> None:
         """Make `new` what the tree shows at `path`, and retire what it showed."""

@@ -17,6 +17,7 @@ class Member:
         self._heartbeat_seconds = min(1.0, store.settings.lease_time / 8)
         self.lease = max(store.settings.lease_time, 0 if mounted else _HANDOVER_SECONDS)
         self._loops = Supervisor("member", retry_seconds=self._heartbeat_seconds, on_error=self._stop_if_dead)
+        self.uploader = Uploader(store)
         self._had_jobs = False
         self.rank: int | None = None
         """How many live mounts are older than this one, up to 2. The oldest leads."""
@@ -26,15 +27,17 @@ class Member:
         self._loops.repeat(self._watch_nodes_and_jobs)
 
     def start_uploading(self) -> None:
-        self._loops.repeat(Uploader(self._store, self._loops.stopping).step)
+        self._loops.repeat(self.uploader.step)
 
     def stop(self) -> None:
         self._loops.stop(5)
+        self.uploader.cancel()
 
     def _stop_if_dead(self, error: Exception) -> None:
         if isinstance(error, DeclaredDead):
             self.rank = None
             self._loops.stop(0)
+            self.uploader.cancel()
 
     def _send_heartbeat(self) -> float:
         self.rank = self._nodes.beat(self.lease, mounted=self._mounted)

@@ -57,7 +57,7 @@ def _clean_up_after(store: Store, node: int) -> str:
     if lost:
         more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
         message += f" It had not uploaded {show(min(lost))}{more}."
-        catalog.nodes.note_loss(message)
+        catalog.nodes.note_loss(message, lost, node)
         for checkpoint in filter(None, broken):
             _record_loss_for_peers(store, finder, checkpoint, message)
     return message

@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from ckptfs.formats import is_complete, json_text, pickles, structure_fault, torch_files
+from ckptfs.formats import checked_type, is_complete, json_text, pickles, structure_fault, torch_files
 from ckptfs.formats.base import Source, Torn, Unreadable
 from ckptfs_lifecycle.layouts import names
 from ckptfs_lifecycle.layouts.model import Fault, Listing, Node
@@ -62,6 +62,11 @@ def proves_whole(name: str, node: Node) -> bool:
     return node.kind == "file" and is_complete(name, node.read, node.size)
 
 
+def torn(name: str, node: Node) -> str | None:
+    """Say why the file is cut short or malformed, if it is."""
+    return None if node.intact_as == checked_type(name) else structure_fault(name, node.read, node.size)
+
+
 def is_training_state(name: str) -> bool:
     """Whether only a resume needs the file, so that people delete it to make a checkpoint smaller."""
     return is_optimizer(name) or bool(_RESUME_ONLY.search(name) and not _WEIGHTS.search(name))
@@ -103,7 +108,7 @@ def require_intact(files: Listing, wanted: Iterable[str]) -> None:
             continue
         if not node.size and _NEEDED.search(base(name)):
             raise Fault(f"{name} is empty")
-        if node.size and (fault := structure_fault(name, node.read, node.size)):
+        if node.size and (fault := torn(name, node)):
             raise Fault(fault)
 
 

@@ -37,6 +37,10 @@ class Node(Protocol):
     @property
     def target(self) -> str | None: ...
 
+    @property
+    def intact_as(self) -> str | None:
+        """The `checked_type` of a name under which its structure is known to have no fault."""
+
     def read(self, offset: int, length: int, /) -> bytes: ...
 
 

@@ -1,6 +1,6 @@
 """A checkpoint that is one file. It cannot load if it is empty or cut short."""
 
-from ckptfs.formats import structure_fault, torch_files
+from ckptfs.formats import torch_files
 from ckptfs.formats.base import Unreadable
 from ckptfs.formats.pickles import fields
 from ckptfs_lifecycle.layouts import contents, names
@@ -32,7 +32,7 @@ def describe(case: Case) -> Summary:
 def check(case: Case) -> set[str]:
     name, node = contents.base(case.found.path), case.files[""]
     if node.kind == "file":
-        fault = structure_fault(name, node.read, node.size) if node.size else f"{name} is empty"
+        fault = contents.torn(name, node) if node.size else f"{name} is empty"
         if fault:
             raise Fault(fault)
     return {""}

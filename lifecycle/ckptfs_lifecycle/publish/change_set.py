@@ -36,8 +36,10 @@ class ChangeSet:
     """Checkpoints left for later: older ones behind a backlog, and those with a file that is `closing`."""
     unjudged: list[Generation] = field(default_factory=list)
     """Checkpoints that cannot be classified until other nodes have uploaded their files."""
-    closing: bool = False
-    """A file has been closed and is not yet a version, so a marker may be ahead of it."""
+    closing: set[bytes] = field(default_factory=set)
+    """Where a file has been closed and is not yet a version, so that a marker may be ahead of it."""
+    seen: int = 0
+    """The catalog's last id at that moment."""
 
 
 @contextmanager
@@ -60,7 +62,6 @@ class _Builder:
         self._entries: dict[bytes, Entry | None] = {}
         self._shown: dict[int, list[bytes]] = {}
         self._without_content: list[bytes] = []
-        self._seen = 0
         self._lost: set[int] = set()
         """The versions that cannot be uploaded, for good or for now."""
         self._stuck: set[bytes] = set()
@@ -74,12 +75,12 @@ class _Builder:
         for above in {above for path in places for above in lineage(path)[:-1]}:
             if self._catalog.published.get(records.path_key(above)) is None:
                 places[above] = True  # No snapshot may have a name without its directory.
-        self._seen = self._catalog.last_id()
-        closing = [inode.id for inode in tree.at_work(anywhere=True) if is_closing(self._store, inode)]
-        self._change_set.postponed = {
-            top for inode in closing for path in tree.paths(inode) for top in lineage(path)
-        } & view.checkpoints.keys()
-        self._change_set.closing = bool(closing if self._catalog.shared else self._change_set.postponed)
+        self._change_set.seen = view.id
+        files = (inode for inode in tree.at_work(anywhere=True) if is_closing(self._store, inode))
+        closing = {path for inode in files for path in tree.paths(inode.id)}
+        postponed = {top for path in closing for top in lineage(path)} & view.checkpoints.keys()
+        self._change_set.postponed = postponed
+        self._change_set.closing = closing if self._catalog.shared else set(postponed)
         self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
         self._lost |= unreadable(self._catalog).keys()
         kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
@@ -127,7 +128,7 @@ class _Builder:
         catalog, change_set = self._catalog, self._change_set
         histories = {path: catalog.generations.at(path) for path in view.checkpoints}
         change_set.unjudged = view.unjudged
-        if newest_first and not catalog.shared:  # Each node uploads in its own order.
+        if newest_first:
             change_set.postponed |= self._backlog([g for history in histories.values() for g in history])
             change_set.postponed |= self._archived_behind(histories)
         unsettled = self._hold_back(histories)
@@ -241,7 +242,9 @@ class _Builder:
         with LenientContents(self._store) as contents:
             pointers = {run: pointers_in(self._store, contents, run) for run, paths in older.items() if paths}
         # These are the current pointers. If one has changed since the view, its target then is unknown.
-        later = {change.place()[1] for change in catalog.changes.since(self._seen) if change.is_name}
+        later = {
+            change.place()[1] for change in catalog.changes.since(self._change_set.seen) if change.is_name
+        }
         postponed = set()
         for run, found in pointers.items():
             if not any(map(follows_newest, later)) and later.isdisjoint(os.fsencode(p.name) for p in found):

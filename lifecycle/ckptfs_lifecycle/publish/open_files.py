@@ -1,12 +1,10 @@
 """What publishing does about files that are not yet sealed."""
 
 import os
-import threading
 import time
 from contextlib import suppress
 
 from ckptfs.catalog.state import UNCOPIED
-from ckptfs.errors import Cancelled
 from ckptfs.model import Inode, split
 from ckptfs.store import seal
 from ckptfs.store.store import Store
@@ -26,20 +24,6 @@ def await_releases(store: Store) -> None:
         if not any(time.time() - RELEASE_SECONDS < closed <= started for closed in closings):
             return
         time.sleep(0.005)
-
-
-def await_other_nodes(store: Store, cancel: threading.Event | None) -> None:
-    """Wait until each file that other nodes have closed is a version, or its node is declared dead."""
-
-    def closings() -> set[tuple[int, float | None]]:
-        files = store.catalog.tree.at_work(anywhere=True)
-        return {(i.id, i.closed_at) for i in files if i.elsewhere and i.closing_size is not None}
-
-    pending = closings()
-    while pending:
-        if (cancel or threading.Event()).wait(0.01):
-            raise Cancelled("Publishing was cancelled.")
-        pending &= closings()
 
 
 def is_closing(store: Store, inode: Inode) -> bool:

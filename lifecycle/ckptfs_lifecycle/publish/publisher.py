@@ -2,14 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from ckptfs.catalog.events import Topic
 from ckptfs.catalog.locks import Lock
-from ckptfs.errors import Cancelled, CkptfsError, Damaged, UsageError
+from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.model import Version, show, split
 from ckptfs.progress import Progress, counting
 from ckptfs.repository.lease import Lease
@@ -20,7 +19,8 @@ from ckptfs_lifecycle.checkpoints import history, past_saves
 from ckptfs_lifecycle.heal.healer import set_aside_lost
 from ckptfs_lifecycle.publish.change_set import ChangeSet, take_change_set
 from ckptfs_lifecycle.publish.commit import commit
-from ckptfs_lifecycle.publish.open_files import await_other_nodes, await_releases, capture_open_files
+from ckptfs_lifecycle.publish.leader import Leader
+from ckptfs_lifecycle.publish.open_files import await_releases, capture_open_files
 
 if TYPE_CHECKING:
     from ckptfs.data.write import Packer
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 5
-_CANCEL_SECONDS = 0.25
-"""How soon a wait for other nodes notices that it was cancelled."""
 
 
 def open_accel(store: Store) -> "Backend":
@@ -78,33 +76,52 @@ class Publisher:
 
         With `retry`, files that the disk could not read before are tried again first.
         """
-        store, retakes, judged = self._store, 0, False
-        with self._catalog.lock(Lock.PUBLISH):
-            if retry and not self._catalog.shared:  # In a cluster, the uploaders do this.
+        retakes, judged = 0, False
+        with self._catalog.lock(Lock.PUBLISH), self._leader(progress, cancel) as leader:
+            if retry and not leader:  # In a cluster, the uploaders do this.
                 self._retry_unreadable(progress, cancel)
             while True:
-                await_releases(store)
-                capture_open_files(store, logs=logs)
-                if self._catalog.shared:
-                    await_other_nodes(store, cancel)
-                    set_aside_lost(store, log.warning)
-                with take_change_set(store, newest_first=newest_first) as change_set:
-                    history.observe(store)
+                with self._taken(leader, newest_first=newest_first, logs=logs) as change_set:
                     if change_set.closing and (retakes := retakes + 1) < _ATTEMPTS:
                         continue
-                    if not (self._await_uploads if self._catalog.shared else self._pack)(
-                        change_set, progress, cancel
+                    if not (
+                        leader.await_uploads(change_set)
+                        if leader
+                        else self._pack(change_set, progress, cancel)
                     ):
                         continue
                     self._requeue(change_set)
-                    change_set.records |= past_saves.changed_pages(
-                        store, self.lease.epoch, change_set.records
-                    )
-                    commit(self._catalog, self.lease, change_set, compact=compact)
-                    history.observe(store)
+                    self._commit(change_set, compact=compact)
                 if judged or not change_set.unjudged:
                     return not change_set.postponed
                 judged = True  # Their files are stored now, so one more round classifies them.
+
+    def _leader(
+        self, progress: Progress | None, cancel: threading.Event | None
+    ) -> AbstractContextManager[Leader | None]:
+        if not self._catalog.shared:
+            return nullcontext()
+        take = partial(self._taken, None, newest_first=True, logs=False)
+        return closing(Leader(self._store, take, self._commit, progress, cancel))
+
+    @contextmanager
+    def _taken(self, leader: Leader | None, *, newest_first: bool, logs: bool) -> Iterator[ChangeSet]:
+        """Yield a change set with all that this node has closed. With a `leader`, wait for the others too."""
+        store = self._store
+        await_releases(store)
+        capture_open_files(store, logs=logs)
+        if leader:
+            leader.await_closings()
+        if self._catalog.shared:
+            set_aside_lost(store, log.warning)
+        with take_change_set(store, newest_first=newest_first) as change_set:
+            history.observe(store)
+            yield change_set
+
+    def _commit(self, change_set: ChangeSet, *, compact: bool = False) -> None:
+        change_set.records |= past_saves.changed_pages(self._store, self.lease.epoch, change_set.records)
+        commit(self._catalog, self.lease, change_set, compact=compact)
+        history.observe(self._store)
 
     def _requeue(self, change_set: ChangeSet) -> None:
         """Put the postponed and unclassified checkpoints back in the journal, for the next change set."""
@@ -115,33 +132,6 @@ class Publisher:
                 self._catalog.changes.note(parent.id, name)
         for generation in change_set.unjudged:
             self._catalog.changes.note_generation(generation.id)
-
-    def _await_uploads(
-        self, change_set: ChangeSet, progress: Progress | None, cancel: threading.Event | None
-    ) -> bool:
-        """Wait for a cluster's nodes to store the change set's versions. The result is as for `_pack`."""
-        needed = change_set.versions.keys() | {v for g in change_set.unjudged for v in g.versions().values()}
-        total = None
-        with self._catalog.events.subscribe(Topic.UPLOADED) as wait:
-            while waiting := [
-                version for version in self._catalog.versions.unstored() if version.id in needed
-            ]:
-                stuck = {version.id for version in waiting if version.is_lost} | unreadable(
-                    self._catalog
-                ).keys()
-                if not stuck.isdisjoint(change_set.versions):
-                    return False
-                if not (left := sum(version.size for version in waiting if version.id not in stuck)):
-                    break
-                total = total or left
-                if progress:
-                    progress(total - left, total)
-                # The more versions are waiting, the more the query above costs, so the less often it runs.
-                pause = min(_CANCEL_SECONDS, len(waiting) / 5000)
-                if (cancel or threading.Event()).wait(pause):
-                    raise Cancelled("Publishing was cancelled.")
-                wait(_CANCEL_SECONDS - pause)
-        return True
 
     def _pack(self, change_set: ChangeSet, progress: Progress | None, cancel: threading.Event | None) -> bool:
         """Store the change set's versions. Return False if one cannot be stored, and must be left out."""
@@ -187,7 +177,8 @@ class Publisher:
             for version in lost:
                 log.error("%s is lost: %s", show(names[version]), failures[version])
                 self._catalog.versions.update(version, damaged=1)
-                self._catalog.nodes.note_loss(f"{show(names[version])} was lost before it was uploaded.")
+                message = f"{show(names[version])} was lost before it was uploaded."
+                self._catalog.nodes.note_loss(message, [names[version]])
             if causes := {version: str(failures[version]) for version in still if version not in lost}:
                 hold_back(self._catalog, causes)
         return not still

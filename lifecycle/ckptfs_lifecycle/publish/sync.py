@@ -1,22 +1,16 @@
 """Asking a mount's mover to publish, and waiting for it."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.events import Topic
+from ckptfs.catalog.limits import MAX_ID
 from ckptfs.catalog.repairs import Repairs
-from ckptfs.catalog.state import (
-    ERROR,
-    FENCED,
-    HAD_BAD_CHUNKS,
-    LOSS,
-    OWN_LOSS,
-    PROGRESS,
-    SYNC_DONE,
-    SYNC_WANTED,
-)
+from ckptfs.catalog.state import ERROR, FENCED, HAD_BAD_CHUNKS, OWN_LOSS, PROGRESS, SYNC_WANTED
+from ckptfs.catalog.upload_queue import UploadQueue
 from ckptfs.errors import CkptfsError, Damaged, Fenced, TimedOut, Unreachable
 from ckptfs.model import show
 from ckptfs.progress import Notify, Progress
@@ -28,6 +22,9 @@ from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.publish.open_files import capture_open_files, still_open
+from ckptfs_lifecycle.publish.scope import Scope
+
+_UPLOAD_POLL_SECONDS = 0.1
 
 
 class Synced(NamedTuple):
@@ -56,20 +53,19 @@ def backlog(store: Store, *, own: bool = False) -> int:
     return retrying(lambda: store.catalog.versions.shown_bytes_waiting(own=own))
 
 
-def check_losses(store: Store, since: int) -> None:
+def check_losses(store: Store, since: int, scope: Scope) -> None:
     """Raise Damaged if a file was lost after the id `since`, even if healing has since hidden the loss.
 
     Also raise it, once, if this node saved part of a lost checkpoint and the run has no later checkpoint.
     """
     catalog = store.catalog
-    when, message = catalog.get(LOSS)
     if own := catalog.get(OWN_LOSS):
         catalog.set(OWN_LOSS, None)
         whole = (g for g in catalog.generations.in_run(os.fsencode(own[2])) if g.state is State.CURRENT)
         later = catalog.versions.among(v for g in whole for v in g.versions().values() if v > own[0])
         if not any(version.node for version in later):  # What healing brings back has no node.
             raise Damaged(f"{own[1]} All else is durable.")
-    if when > since:
+    if message := retrying(lambda: scope.last_loss(since)):
         raise Damaged(f"{message} All else is durable.")
 
 
@@ -78,8 +74,29 @@ def timed_out(store: Store, deadline: Deadline) -> TimedOut:
     return TimedOut(" ".join(filter(None, (late, store.catalog.get(ERROR), how_to_finish(store)))))
 
 
-def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = None) -> None:
-    catalog, deadline = store.catalog, as_deadline(timeout)
+def await_own_uploads(store: Store, deadline: Deadline, ticket: int = MAX_ID) -> None:
+    """In a cluster, wait for this node's deleted saves too. They go last, and it cannot leave before."""
+    catalog = store.catalog
+
+    def left() -> int:
+        catalog.nodes.check()
+        if not UploadQueue(catalog).any_left(up_to=ticket, but=unreadable.unreadable(catalog)):
+            return 0
+        return catalog.nodes.backlogs(ticket).get(catalog.node, 0)
+
+    while catalog.shared and (size := retrying(left)):
+        deadline.note(0, size)
+        if deadline.passed():
+            late = f"{format_size(size)} of deleted saves is not yet uploaded after {deadline}."
+            raise TimedOut(f"{late} All else is durable. {how_to_finish(store)}")
+        time.sleep(_UPLOAD_POLL_SECONDS)
+
+
+def wait_for_mover(
+    store: Store, timeout: Timeout, progress: Progress | None = None, *, own_runs: bool = False
+) -> None:
+    """With `own_runs`, a node of a cluster waits only for the runs that it wrote in."""
+    catalog, deadline, scope = store.catalog, as_deadline(timeout), Scope(store.catalog, own_runs=own_runs)
 
     def ask() -> int:
         catalog.nodes.check()
@@ -103,7 +120,7 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
         uncopied = error
     ticket = retrying(ask)
     with catalog.events.subscribe(Topic.SYNC_DONE, Topic.FENCED) as wait:
-        while catalog.get(SYNC_DONE) < ticket:
+        while not retrying(lambda: scope.is_durable(ticket)):
             retrying(catalog.nodes.check)
             if fenced := catalog.get(FENCED):
                 raise Fenced(fenced)
@@ -116,17 +133,18 @@ def wait_for_mover(store: Store, timeout: Timeout, progress: Progress | None = N
             if deadline.passed():
                 raise timed_out(store, deadline)
             wait(deadline.next_check())
-    check_losses(store, ticket)
+    await_own_uploads(store, deadline, ticket)
+    check_losses(store, ticket, scope)
     if uncopied:
         raise CkptfsError(f"{uncopied} What could be copied is durable.")
 
 
-def outcome(store: Store) -> Synced:
+def outcome(store: Store, *, own_runs: bool = False) -> Synced:
     """Return what a finished sync could not cover. Raises if that includes a closed file."""
-    return retrying(lambda: _outcome(store))
+    return retrying(lambda: _outcome(store, Scope(store.catalog, own_runs=own_runs)))
 
 
-def _outcome(store: Store) -> Synced:
+def _outcome(store: Store, scope: Scope) -> Synced:
     catalog = store.catalog
     with catalog.read():
         lost = [
@@ -134,13 +152,13 @@ def _outcome(store: Store) -> Synced:
         ]
         partial = catalog.generations.in_state(State.PARTIAL)
         held = [g.path for g in partial if ranking.overwritten(catalog.generations.at(g.path))]
-    if lost:
+    if lost := list(filter(scope.has, lost)):
         names = ", ".join(map(show, lost[:5]))
         raise Damaged(
             f"{names}: lost before reaching the remote. All else is durable. "
             "`ckptfs heal` sets such a checkpoint aside; delete any other file, or write it again."
         )
-    if cause := unreadable.problem(catalog):
+    if cause := unreadable.problem(catalog, scope.has):
         raise CkptfsError(cause)
     return Synced(still_open(store), held, _not_in_primary(store))
 

@@ -257,7 +257,7 @@ def unmount(
         return Synced([], [])
     writing = Writer(store, None)
     try:
-        writing.sync(for_drain(store, timeout), progress)
+        writing.sync(for_drain(store, timeout), progress, own_runs=True)
     except TimedOut as error:
         raise TimedOut(f"{error} {directory} is still mounted.") from None
     except CkptfsError:
@@ -267,4 +267,4 @@ def unmount(
     detach(store, directory, explicit_drain_timeout(store, timeout))
     if sync.backlog(store, own=True):
         raise TimedOut(f"Files written during the unmount are not yet durable. {how_to_finish(store)}")
-    return sync.outcome(store)
+    return sync.outcome(store, own_runs=True)

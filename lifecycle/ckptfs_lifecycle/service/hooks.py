@@ -90,7 +90,7 @@ class MountHooks:
                 due = any(os.fsencode(p.name) == name and p.target for p in pointers_in(store, contents, run))
         try:
             if due:
-                sync.wait_for_mover(store, for_drain(store))
+                sync.wait_for_mover(store, for_drain(store), own_runs=True)
         except Damaged:  # A node has died. That is no error here if this checkpoint is durable all the same.
             if not checkpoint or not any(
                 g.state is State.CURRENT and ranking.is_durable(catalog, g)

@@ -139,7 +139,7 @@ def _sync(store: Store, tell: Notify, progress: Progress | None) -> bool:
     try:
         if not store.catalog.get(MOUNT)["read_only"]:
             writing = Writer(store, None)
-            writing.sync(for_drain(store), progress).report(tell)
+            writing.sync(for_drain(store), progress, own_runs=True).report(tell)
             writing.replicate(tell)
     except CkptfsError as error:
         tell(str(error))

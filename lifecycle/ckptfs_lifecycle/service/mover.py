@@ -155,6 +155,7 @@ class Mover:
         if self._catalog.get(HURRY):
             self._catalog.set(HURRY, None)
             self._cancel.set()
+            self._node.hurry()
 
     def _tidy(self) -> None:
         """Keep a hot tier that has no `hot_size` from hoarding."""

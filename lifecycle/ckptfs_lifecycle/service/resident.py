@@ -98,8 +98,8 @@ class Resident(ABC):
         try:
             if not store.settings.read_only:
                 timeout = store.catalog.get(DRAIN_TIMEOUT)
-                sync.wait_for_mover(store, for_drain(store, timeout))
-                sync.outcome(store)
+                sync.wait_for_mover(store, for_drain(store, timeout), own_runs=True)
+                sync.outcome(store, own_runs=True)
                 if timeout is None:  # Else `umount` or `run` has given the replicas their time.
                     replicator.drain(store, for_drain(store), log.warning)
         except (CkptfsError, OSError) as error:

@@ -8,6 +8,7 @@ from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.nodes import State
 from ckptfs.catalog.state import FENCED, REMOTES
+from ckptfs.catalog.upload_queue import UploadQueue
 from ckptfs.errors import CkptfsError, Fenced, Unreachable, UsageError
 from ckptfs.progress import Notify
 from ckptfs.store.epoch import recorded_lease
@@ -103,7 +104,7 @@ def leave(store: Store) -> None:
 
     def attempt() -> None:
         with catalog.lock(Lock.ATTACH):
-            if catalog.versions.to_upload(1) or catalog.tree.at_work():
+            if UploadQueue(catalog).any_left() or catalog.tree.at_work():
                 return
             was_writer = any(n.id == catalog.node and n.state == State.JOINED for n in catalog.nodes.all())
             catalog.nodes.set_state(State.LEFT)

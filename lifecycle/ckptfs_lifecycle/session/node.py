@@ -46,6 +46,9 @@ class Node:
     def start(self) -> None:
         """Start what a mount's mover does for the other nodes."""
 
+    def hurry(self) -> None:
+        """Have this node's own uploads begin again, with the newest checkpoint."""
+
     def leads(self, among: int = 1) -> bool:
         """Say whether this is one of the `among` oldest mounts. The oldest publishes."""
         return True
@@ -80,6 +83,9 @@ class ClusterNode(Node):
     def start(self) -> None:
         self._member.start()
         self._member.start_uploading()
+
+    def hurry(self) -> None:
+        self._member.uploader.cancel()
 
     def leads(self, among: int = 1) -> bool:
         return self._member.rank in range(among)

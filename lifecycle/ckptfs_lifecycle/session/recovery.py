@@ -187,7 +187,7 @@ def _doubt(store: Store, aside: SetAside, version: Version, tell: Notify) -> Non
     paths = catalog.tree.paths(inode.id) if inode else []
     if inode is None or not paths:
         return
-    catalog.nodes.note_loss(f"{show(paths[0])} was not uploaded before its node went down.")
+    catalog.nodes.note_loss(f"{show(paths[0])} was not uploaded before its node went down.", paths)
     alone = len(catalog.versions.on_hot_file(version.hot or 0)) == 1  # Then nothing writes to it again.
     _keep_doubted(store, aside, inode, version.hot, tell, link=alone)
     if _is_in_checkpoint(store, inode):

@@ -15,6 +15,7 @@ from ckptfs.store.deadlines import Deadline, Timeout, alarm, as_deadline, for_dr
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.publish.publisher import Publisher
+from ckptfs_lifecycle.publish.scope import Scope
 from ckptfs_lifecycle.publish.sync import Synced
 from ckptfs_lifecycle.replication import replicator
 from ckptfs_lifecycle.session.node import node_of
@@ -75,13 +76,18 @@ class Writer:
         if self._own_session:
             self.sync()
 
-    def sync(self, timeout: Timeout = None, progress: Progress | None = None) -> Synced:
-        """Return once every file closed so far is durable, which means in the primary."""
+    def sync(
+        self, timeout: Timeout = None, progress: Progress | None = None, *, own_runs: bool = False
+    ) -> Synced:
+        """Return once every file closed so far is durable, which means in the primary.
+
+        With `own_runs`, a mounted node of a cluster waits only for the runs that it wrote in.
+        """
         deadline = as_deadline(timeout)
         self._deadline = None if timeout is None else deadline
         if self._own_session is None:
-            sync.wait_for_mover(self.store, deadline, progress)
-            return sync.outcome(self.store)
+            sync.wait_for_mover(self.store, deadline, progress, own_runs=own_runs)
+            return sync.outcome(self.store, own_runs=own_runs)
 
         def note(done: int, total: int) -> None:
             deadline.note(done, total)
@@ -96,7 +102,8 @@ class Writer:
                     retrying(publish)
         except Cancelled:
             raise sync.timed_out(self.store, deadline) from None
-        sync.check_losses(self.store, started)
+        sync.await_own_uploads(self.store, deadline)
+        sync.check_losses(self.store, started, Scope(self.store.catalog))
         return sync.outcome(self.store)
 
     def replicate(self, tell: Notify) -> None:
