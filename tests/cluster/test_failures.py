@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.cluster import outlive, save
 from support.live import refused
 from support.mounts import ckptfs, eventually, tree_of
 from support.postgres import postgres_server
@@ -18,19 +19,6 @@ from ckptfs.catalog.state import SYNC_WANTED
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import State
 from ckptfs_lifecycle.checkpoints.survey import survey
-
-
-def save(nodes, step, run="run"):
-    for rank, node in enumerate(nodes):
-        (node / run / f"step_{step}").mkdir(parents=True, exist_ok=True)
-        (node / run / f"step_{step}" / f"shard-{rank}.safetensors").write_bytes(weights((run, step, rank)))
-    (nodes[-1] / run / "latest").write_text(f"step_{step}")
-
-
-def outlive(postgres, cluster, node):
-    """As if the node had been silent for a lease, and all others heard throughout."""
-    silent = f"CASE WHEN id = {node.opened.catalog.node} THEN 1000 ELSE 0 END"
-    postgres.sql(f"UPDATE nodes SET steady_at = 0, seen_at = seen_at - {silent}", cluster.catalog)
 
 
 def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3, proxy, tmp_path):

@@ -242,13 +242,14 @@ def test_a_file_that_a_child_on_another_node_holds_past_its_save_mixes_no_saves(
 def test_a_save_is_not_judged_before_the_one_that_it_is_compared_with(nodes):
     a, b = (node / "queue" for node in nodes)
     with nodes[0].opened.catalog.lock(Lock.PACKING):  # Nothing is uploaded.
-        for path in (
-            a / "step_1/shard-0.safetensors",
-            b / "step_1/shard-1.safetensors",
-            a / "step_2/shard-0.safetensors",
+        for path, data in (
+            (a / "step_1/shard-0.safetensors", weights(0)),
+            (b / "step_1/state.json", b"{}"),
+            (a / "step_2/shard-0.safetensors", weights(1)),
         ):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(weights(path))
+            path.write_bytes(data)
+        eventually(lambda: not nodes[0].opened.catalog.tree.at_work(anywhere=True))
         assert nodes[0].states("queue") == {"queue/step_1": "writing", "queue/step_2": "writing"}
     nodes[0].quick_sync()
     assert nodes[0]("latest", "queue").stdout.strip().endswith("queue/step_1")

@@ -11,6 +11,7 @@ from ckptfs.store.store import Store
 from ckptfs_lifecycle.cluster import hosting
 from ckptfs_lifecycle.publish import sync
 from support.mounts import Node, eventually
+from support.runs import weights
 
 
 class ClusterNode(Node):
@@ -23,9 +24,9 @@ class ClusterNode(Node):
         self._opened = self._opened or Store(self.store)
         return self._opened
 
-    def quick_sync(self):
-        sync.wait_for_mover(self.opened, 100)
-        return sync.outcome(self.opened)
+    def quick_sync(self, own_runs=False):
+        sync.wait_for_mover(self.opened, 100, own_runs=own_runs)
+        return sync.outcome(self.opened, own_runs=own_runs)
 
     def state_of(self, other):
         nodes = retrying(self.opened.catalog.nodes.all)
@@ -113,3 +114,16 @@ class Cluster:
             eventually(lambda: not self.servers())
         for node in self.nodes:
             assert "Traceback" not in node.log, node.log
+
+
+def save(nodes, step, run="run"):
+    for rank, node in enumerate(nodes):
+        (node / run / f"step_{step}").mkdir(parents=True, exist_ok=True)
+        (node / run / f"step_{step}" / f"shard-{rank}.safetensors").write_bytes(weights((run, step, rank)))
+    (nodes[-1] / run / "latest").write_text(f"step_{step}")
+
+
+def outlive(postgres, cluster, node):
+    """As if the node had been silent for a lease, and all others heard throughout."""
+    silent = f"CASE WHEN id = {node.opened.catalog.node} THEN 1000 ELSE 0 END"
+    postgres.sql(f"UPDATE nodes SET steady_at = 0, seen_at = seen_at - {silent}", cluster.catalog)
