@@ -14,11 +14,13 @@ from typing import Any
 
 import rig
 from cluster_meter import Meter
-from cluster_node import REAL_CHUNK, SHARDS, Node, scale_to_miniatures
+from cluster_node import REAL_CHUNK, RUN, SHARDS, Node, scale_to_miniatures
 
 from ckptfs.formats.chunker import SMALL_TENSOR
+from ckptfs.model import join
 from ckptfs.repository.generation import State
 from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.retention.gc.collector import collect
 from ckptfs_lifecycle.session.writer import Writer
 
 postgres, cluster = (import_module(f"support.{name}") for name in ("postgres", "cluster"))
@@ -42,7 +44,7 @@ COLUMNS = {
     "gets": "GETs",
 }
 EACH_NODE = ("Write", "Upload", "Tidy", "Poll", "Start", "Resume")
-ONE_NODE = ("Publish", "Rotate", "First start")
+ONE_NODE = ("Publish", "Rotate", "Collect", "First start")
 UNMEASURED = "The rest"
 IDLE_SECONDS = 10
 _SIZE = "SELECT SUM(pg_total_relation_size(relid)) FROM pg_stat_user_tables WHERE schemaname = current_schema"
@@ -78,7 +80,7 @@ def simulate(
         everyone("Write", Node.end_save)
         everyone("Upload", lambda node: (node.sync_locally(), node.upload()))
         publish()
-        (saved,) = catalog.generations.at(name)
+        (saved,) = catalog.generations.at(join(RUN, name))
         assert saved.state is State.CURRENT and ranking.is_durable(catalog, saved), saved.info.fault
         assert len(saved.versions()) == (len(besides) + len(sample)) * SHARDS
         server.sql("VACUUM ANALYZE")
@@ -99,7 +101,11 @@ def simulate(
         phase("Resume", lambda node: node.resume(b"step-2", 2, nodes[nodes.index(node) - 1].ranks))
         phase("Rotate", lambda node: node.delete(b"step-2"), [leader])
         publish()
-    deltas = server.sql("SELECT COUNT(base) FROM chunks", url)[0][0] / (len(sample) * SHARDS * shape[0])
+        deltas = server.sql("SELECT COUNT(base) FROM chunks", url)[0][0] / (len(sample) * SHARDS * shape[0])
+        leader.remove_run()  # Otherwise gc would keep its last checkpoint.
+        publish(UNMEASURED)
+        phase("Collect", lambda _: collect(leader.store, publisher), [leader])
+        assert server.sql("SELECT COUNT(*) FROM chunks", url)[0][0] == 0
     for node in nodes:
         node.store.catalog.close()
     return meter, [count, f"{(second - first) / 1e6:.1f}", f"{deltas:.0%}"]

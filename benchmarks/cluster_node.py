@@ -32,7 +32,7 @@ from ckptfs_lifecycle.service.hooks import MountHooks
 from ckptfs_lifecycle.session.writer_session import WriterSession
 
 T = TypeVar("T")
-SHARDS = 8
+RUN, SHARDS = b"run", 8
 REAL_CHUNK = 2 << 20
 _LEASE = 86400
 
@@ -75,7 +75,8 @@ def _rule(rule: Callable[..., T], *arguments: object) -> T:
 
 class Node:
     def __init__(self, number: int, top: Path, catalog: str, chunks: int, size: int = SMALL_TENSOR) -> None:
-        flags = {"catalog": catalog, "remote": [str(top / "remote")], "lease_time": _LEASE, "threads": 2}
+        flags = {"catalog": catalog, "remote": [str(top / "remote")], "lease_time": _LEASE, "grace": 0}
+        flags["threads"] = 2
         self.store = store = Store(top / f"store{number}", flags, create=True)
         self.ranks, self._shape = range(number * SHARDS, (number + 1) * SHARDS), (chunks, size)
         store.catalog.nodes.join(_LEASE, impatient=False)
@@ -91,14 +92,16 @@ class Node:
     def _lookup(self, *path: bytes) -> Inode:
         """The kernel keeps no names in a cluster, so it asks for each part of each path."""
         parent = ROOT
-        for name in path:
+        for name in (RUN, *path):
             with self.store.catalog.read():
                 found = self._node_rules.numbered(self._names.lookup(parent, name))
             parent = found.id
         return found
 
     def make_directory(self, name: bytes) -> None:
-        _rule(self._names.mknod, next(self._callers), ROOT, name, stat.S_IFDIR | 0o755)
+        if not self.store.catalog.tree.lookup(ROOT, RUN):
+            _rule(self._names.mknod, next(self._callers), ROOT, RUN, stat.S_IFDIR | 0o755)
+        _rule(self._names.mknod, next(self._callers), self._lookup().id, name, stat.S_IFDIR | 0o755)
 
     def begin_save(self, directory: bytes, step: int) -> None:
         for rank in self.ranks:
@@ -137,7 +140,10 @@ class Node:
         for _, name, _ in self._names.readdir(parent, 2, 1 << 30):
             self._lookup(directory, name)
             _rule(self._names.remove, next(self._callers), parent, name)
-        _rule(self._names.remove, next(self._callers), ROOT, directory)
+        _rule(self._names.remove, next(self._callers), self._lookup().id, directory)
+
+    def remove_run(self) -> None:
+        _rule(self._names.remove, next(self._callers), ROOT, RUN)
 
     def look_for_damage(self) -> None:
         """What `ckptfs run` does before it starts a job."""

@@ -4,9 +4,9 @@ A pack is `pending`, then `stored`. Once it has no chunks it is `condemned`, and
 lacks it, `forgotten`. Its row is deleted after its object.
 """
 
-from collections import defaultdict
-from collections.abc import Collection
-from typing import NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from ckptfs.catalog.db import Database
 from ckptfs.errors import Damaged
@@ -14,6 +14,7 @@ from ckptfs.repository.codecs.parts import ROUNDED_PART
 from ckptfs.repository.codecs.rounded import ROUNDED
 from ckptfs_accel import Codec
 
+T = TypeVar("T")
 _LIVE = (
     "WITH RECURSIVE live (hash) AS (SELECT hash FROM extents WHERE version NOT IN ({}) "
     "UNION SELECT c.base FROM live l JOIN chunks c ON c.hash = l.hash WHERE c.base IS NOT NULL) "
@@ -22,7 +23,13 @@ _LIVE = (
 
 _WORTH_DETACHING = 0.1
 """Deltas are stored again only if that frees this share of the bytes that it writes."""
-_KEYFRAMES_A_TRANSACTION = 256
+_ROWS_A_TRANSACTION = 256
+_CHUNKS_A_TRANSACTION = 1024
+
+
+def _in_batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Saves wait for each transaction, so none has more than one of these."""
+    return (values[at : at + _ROWS_A_TRANSACTION] for at in range(0, len(values), _ROWS_A_TRANSACTION))
 
 
 class PackUse(NamedTuple):
@@ -65,9 +72,7 @@ class Garbage:
 
     def withdraw_keyframes(self, hashes: Collection[bytes]) -> None:
         """Offer these chunks to no new delta, because they are meant to go."""
-        ordered = sorted(hashes)
-        for start in range(0, len(ordered), _KEYFRAMES_A_TRANSACTION):
-            batch = ordered[start : start + _KEYFRAMES_A_TRANSACTION]
+        for batch in _in_batches(sorted(hashes)):
             with self._db.write() as tx:
                 query = "SELECT name FROM chunks JOIN packs ON id = pack WHERE slot + 0 >= 0 AND hash IN ({})"
                 for (name,) in set(tx.rows_among(query, batch)):
@@ -123,36 +128,51 @@ class Garbage:
             query = "SELECT DISTINCT holder FROM holds WHERE holder >= ? AND holder < ?"
             return tx.column(query, prefix, prefix + b"\xff")
 
-    def drop_dead_chunks(self, pack: PackUse) -> int:
-        """Delete a pack's chunks that are in no version and are no chunk's base. Return their number."""
-        with self._db.write() as tx:
-            self.require_whole_index()
-            dropped = tx.run(
-                "DELETE FROM chunks WHERE pack = ? "
-                "AND NOT EXISTS (SELECT 1 FROM extents e WHERE e.hash = chunks.hash) "
-                "AND NOT EXISTS (SELECT 1 FROM chunks d WHERE d.base = chunks.hash)",
-                pack.id,
-            )
-            if dropped:
-                tx.changed("pack", pack.name.encode())
-        return dropped
+    def drop_dead_chunks(self, packs: Sequence[PackUse]) -> int:
+        """Delete these packs' chunks that are in no version and are no chunk's base. Return their number."""
+        query = (
+            "DELETE FROM chunks WHERE pack IN ({}) "
+            "AND NOT EXISTS (SELECT 1 FROM extents e WHERE e.hash = chunks.hash) "
+            "AND NOT EXISTS (SELECT 1 FROM chunks d WHERE d.base = chunks.hash) RETURNING pack"
+        )
+        count, left = 0, deque(packs)
+        while left:
+            names, chunks = dict[int, str](), 0
+            while left and chunks < _CHUNKS_A_TRANSACTION:
+                pack = left.popleft()
+                names[pack.id], chunks = pack.name, chunks + 1 + pack.chunks
+            with self._db.write() as tx:
+                self.require_whole_index()
+                dropped = [pack for (pack,) in tx.rows_among(query, names)]
+                tx.changed("pack", *(names[pack].encode() for pack in set(dropped)))
+            count += len(dropped)
+        return count
 
-    def condemn(self, name: str, due: float) -> bool:
-        """Mark a pack for deletion if it has no chunks. Its object may be deleted from the time `due`."""
-        with self._db.write() as tx:
-            empty = tx.run(
-                "UPDATE packs SET state = 'condemned', state_at = ? WHERE name = ? "
-                "AND state IN ('pending', 'stored') "
-                "AND NOT EXISTS (SELECT 1 FROM chunks WHERE pack = packs.id)",
-                *(due, name),
-            )
-            if empty:
-                tx.changed("pack", name.encode())
-        return bool(empty)
+    def condemn(self, names: Sequence[str], due: float) -> set[str]:
+        """Mark for deletion those of these packs that have no chunks, and return them.
 
-    def forget(self, name: str) -> None:
-        with self._db.write() as tx:
-            tx.run("UPDATE packs SET state = 'forgotten' WHERE name = ? AND state = 'condemned'", name)
+        Their objects may be deleted from the time `due`.
+        """
+        query = (
+            "UPDATE packs SET state = 'condemned', state_at = ? WHERE name IN ({}) "
+            "AND state IN ('pending', 'stored') "
+            "AND NOT EXISTS (SELECT 1 FROM chunks WHERE pack = packs.id) RETURNING name"
+        )
+        condemned = set[str]()
+        for batch in _in_batches(names):
+            with self._db.write() as tx:
+                empty = [name for (name,) in tx.rows_among(query, batch, due)]
+                tx.changed("pack", *(name.encode() for name in empty))
+            condemned.update(empty)
+        return condemned
+
+    def forget(self, names: Sequence[str]) -> None:
+        self._change("UPDATE packs SET state = 'forgotten' WHERE name IN ({}) AND state = 'condemned'", names)
+
+    def _change(self, statement: str, names: Sequence[str]) -> None:
+        for batch in _in_batches(names):
+            with self._db.write() as tx:
+                tx.run_among(statement, batch)
 
     def forgotten(self) -> dict[str, tuple[int, float]]:
         """Return each forgotten pack's size, and when it is due to be deleted."""
@@ -160,9 +180,8 @@ class Garbage:
             rows = tx.rows("SELECT name, size, state_at FROM packs WHERE state = 'forgotten'")
         return {name: (size, due) for name, size, due in rows}
 
-    def remove(self, name: str) -> None:
-        with self._db.write() as tx:
-            tx.run("DELETE FROM packs WHERE name = ? AND state = 'forgotten'", name)
+    def remove(self, names: Sequence[str]) -> None:
+        self._change("DELETE FROM packs WHERE name IN ({}) AND state = 'forgotten'", names)
 
     def record_bytes(self) -> int:
         """Return the size that the last snapshot's records would have as one uncompressed segment."""

@@ -148,7 +148,7 @@ def test_gc_drops_no_base_of_a_pack_that_is_being_committed(nodes, postgres):
     a.upload("first", chunk(b"k"))
     (first,) = Garbage(b.catalog).usage()
     with before_commit(a, lambda: a.upload("delta", chunk(b"x", b"k")), 2) as pool:
-        dropping = blocked(postgres, pool, lambda: Garbage(b.catalog).drop_dead_chunks(first))
+        dropping = blocked(postgres, pool, lambda: Garbage(b.catalog).drop_dead_chunks([first]))
     assert dropping.result() == 0
 
 

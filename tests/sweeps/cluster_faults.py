@@ -1,7 +1,8 @@
 """A job of one rank a node, under kills, long pauses and restarts of PostgreSQL, with gc running all along.
 
 Each round saves, with one fault at a random point. Then both the mounts and the remote alone must give a
-resuming job one whole save, no older than the last that a sync called durable.
+resuming job one whole save, no older than the last that a sync called durable. Meanwhile a node that is spared
+saves a run of its own, which is published while the first waits, and of which the same must hold.
 
 With `--catalog auto` the database is on one of the nodes, and a fourth kind of fault takes it with that node.
 """
@@ -30,6 +31,7 @@ from support.s3 import forget_own_settings, s3_server
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock
 from ckptfs.errors import CkptfsError
+from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.session import stores
 from ckptfs_lifecycle.transfer.restorer import restore
@@ -52,6 +54,7 @@ class Faults:
         self.chance, self.counts, self.size = random.Random(seed), Counter(), nodes
         self.parts = {*(f"optim-{rank}.safetensors" for rank in range(nodes)), "DONE"}
         self.origin, self.attempt, self.durable, self.step = {}, 0, 0, 0
+        self.other_step = self.other_durable = 0
 
     def __enter__(self):
         self.nodes = self.cluster.mount(self.size)
@@ -61,6 +64,7 @@ class Faults:
         return self
 
     def __exit__(self, *problem):
+        self.counts["saves of the other run"] = self.other_step
         self.counts["gcs"] = sum(node.log.count("gc deleted") for node in self.cluster.nodes)
         self.cluster.__exit__(*problem)
 
@@ -111,6 +115,28 @@ class Faults:
             list(pool.map(work, range(self.size)))
         self.step = step
 
+    def save_other(self, node, over):
+        """Save and rotate another run on one node, until the round's fault is over."""
+        top = os.open(node.dir, os.O_PATH)
+        run = Path(f"/proc/self/fd/{top}/other/saves")
+        with suppress(OSError, CkptfsError):
+            while not over.wait(0.7):
+                for path in run.glob("step_*"):
+                    known = retrying(
+                        partial(node.opened.catalog.generations.at, b"other/saves/" + path.name.encode())
+                    )
+                    if any(
+                        g.whole and g.visible and ranking.is_durable(node.opened.catalog, g) for g in known
+                    ):
+                        self.other_durable = max(self.other_durable, int(path.name[5:]))
+                self.other_step = step = self.other_step + 1
+                (run / f"step_{step}").mkdir(parents=True)
+                (run / f"step_{step}/optim.safetensors").write_bytes(weights(("other", step)))
+                (run / "latest").write_text(f"step_{step}")
+                for path in (path for path in run.glob("step_*") if int(path.name[5:]) < step - 2):
+                    shutil.rmtree(path)
+        os.close(top)
+
     def round(self, fault=None):
         chance, self.said = self.chance, []
         fault, victim = fault or chance.choice(self.kinds), chance.choice(self.nodes)
@@ -130,10 +156,17 @@ class Faults:
             self.durable = self.attempt
 
         with ThreadPoolExecutor() as pool:
-            running = pool.submit(job)
+            running, other = (
+                pool.submit(job),
+                pool.submit(self.save_other, witness, over := threading.Event()),
+            )
             due.wait()
             time.sleep(delay)
-            getattr(self, f"_{fault}")(victim, witness, *options[1:])
+            try:
+                getattr(self, f"_{fault}")(victim, witness, *options[1:])
+            finally:
+                over.set()
+            other.result(300)
             error = running.exception(300)
         if error and not isinstance(error, OSError | CkptfsError | threading.BrokenBarrierError):
             raise error
@@ -198,7 +231,7 @@ class Faults:
         retrying(attempt)
 
     def _check_copy(self, durable):
-        copy = self.top / "copy"
+        copy, other_durable = self.top / "copy", self.other_durable
         with stores.reading(None, {"remote": [self.remote]}, quiet) as store:
             for resuming in (False, True):
                 shutil.rmtree(copy, ignore_errors=True)
@@ -206,6 +239,13 @@ class Faults:
                     healer.heal(store, quiet)
                 restore(store, b"run", copy, quiet)
                 self._check(copy, durable, resuming=resuming)
+            if other_durable:
+                shutil.rmtree(copy)
+                restore(store, b"other/saves", copy, quiet)
+                step = max(int(path.parent.name[5:]) for path in copy.glob("step_*/*"))
+                assert step >= other_durable, f"the other run is at {step}, and {other_durable} was durable"
+                assert (copy / f"step_{step}/optim.safetensors").read_bytes() == weights(("other", step))
+                assert (copy / (copy / "latest").read_text() / "optim.safetensors").exists()
 
     def _check(self, run, durable, *, resuming):
         """No directory mixes saves; and what a job would resume from is whole. Return that step."""

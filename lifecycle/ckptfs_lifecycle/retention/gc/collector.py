@@ -178,11 +178,9 @@ class _Collector:
         packs = [p for p in self._garbage.usage() if p.id < horizon and p.state in ("pending", "stored")]
         dying = [pack for pack in reversed(packs) if pack.live < pack.chunks]
         for _ in range(MAX_CHAIN):  # A base can go only after all the chunks that depend on it.
-            if not sum(sum(map(self._garbage.drop_dead_chunks, step)) for step in self._in_steps(dying)):
+            if not sum(map(self._garbage.drop_dead_chunks, self._in_steps(dying))):
                 break
-        for pack in packs:
-            if not pack.live:
-                self._garbage.condemn(pack.name, due)
+        self._garbage.condemn([pack.name for pack in packs if not pack.live], due)
 
     def _detach(self, horizon: int) -> None:
         """Free the keyframes of rounded checkpoints that later, exact ones are deltas against."""
@@ -201,7 +199,7 @@ class _Collector:
         if chosen and self._denial_for(chosen[0].name):  # The old packs would stay beside the new.
             chosen = []
             self._rerun_at.append(time.time())
-        emptied: set[PackUse] = set()
+        emptied: set[str] = set()
         if chosen:
             from ckptfs_lifecycle.retention.gc.repack import Repacker
 
@@ -209,13 +207,13 @@ class _Collector:
             for step in self._in_steps(chosen):
                 repacker.repack(step)
             due = plan.due_after_move(time.time(), self._grace)
-            emptied = {pack for pack in chosen if self._garbage.condemn(pack.name, due)}
+            emptied = self._garbage.condemn([pack.name for pack in chosen], due)
             self._result.rewritten_bytes += repacker.written
             self._result.problems += [
                 f"{self._repository.url}/{name} is damaged. Run `ckptfs verify --read-data --repair`."
                 for name in repacker.damaged
             ]
-        self._result.unused_bytes = sum(plan.unused(p) for p in usage if p.live and p not in emptied)
+        self._result.unused_bytes = sum(plan.unused(p) for p in usage if p.live and p.name not in emptied)
 
     def _commit(self) -> tuple[str, list[ObjectInfo]]:
         """Publish a snapshot without the condemned packs. Return its key, and the metadata that it replaces.
@@ -236,9 +234,8 @@ class _Collector:
                     found = list(chain(*map(self._repository.objects, (keys.SNAPSHOTS, keys.SEGMENTS))))
                     self._require_newest(found)
                     if (listed := {each.key for each in found}).issuperset(snapshot.metadata_keys()):
-                        for name in self._garbage.pack_names("condemned"):
-                            if catalog.published.pack(name) is None:
-                                self._garbage.forget(name)
+                        condemned = self._garbage.pack_names("condemned")
+                        self._garbage.forget([n for n in condemned if catalog.published.pack(n) is None])
                         catalog.sync()
                         return snapshot.key, plan.old_metadata(found, snapshot, self._lease.epoch)
                     catalog.chunks.parts.note_missing(listed)
@@ -304,9 +301,11 @@ class _Collector:
                 return None
             return each
 
-        with ThreadPoolExecutor(_DELETERS, "delete") as pool:
-            for each in filter(None, pool.map(delete, garbage)):
-                self._result.deleted_objects += 1
-                self._result.deleted_bytes += each.size
-                if each.key.startswith(keys.PACKS):
-                    self._garbage.remove(each.key)
+        deleted: list[ObjectInfo] = []
+        try:
+            with ThreadPoolExecutor(_DELETERS, "delete") as pool:
+                deleted += filter(None, pool.map(delete, garbage))
+        finally:
+            self._result.deleted_objects += len(deleted)
+            self._result.deleted_bytes += sum(each.size for each in deleted)
+            self._garbage.remove([each.key for each in deleted if each.key.startswith(keys.PACKS)])

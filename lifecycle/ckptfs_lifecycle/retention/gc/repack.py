@@ -63,7 +63,9 @@ class Repacker:
                 with self._catalog.write():
                     self._catalog.chunks.commit_detached(pack.name, moves)
                     for source in {move.pack for move in moves}:
-                        garbage.condemn(source, plan.due_after_move(time.time(), self._store.settings.grace))
+                        garbage.condemn(
+                            [source], plan.due_after_move(time.time(), self._store.settings.grace)
+                        )
                 self.written += pack.size
 
     def _read_pack(
