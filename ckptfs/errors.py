@@ -19,6 +19,14 @@ class ReadFailed(Damaged):
         self.version = version
 
 
+class NotUploaded(CkptfsError):
+    """Only another node of the cluster has a version, and the caller does not wait for it."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__("Only another node has this file.")
+        self.version = version
+
+
 class BrokenCatalog(CkptfsError):
     """The catalog's own file is broken. This is not `Damaged`, which would blame a checkpoint."""
 
@@ -48,7 +56,10 @@ class Unreachable(CkptfsError):
 
 
 class Interrupted(Unreachable):
-    """The connection to the catalog dropped. The transaction under way may or may not have happened."""
+    """The connection to the catalog dropped, or a file went while it was read, and trying again helps.
+
+    A transaction that was under way may or may not have happened.
+    """
 
 
 class Held(CkptfsError):

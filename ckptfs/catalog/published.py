@@ -61,9 +61,13 @@ class Published:
 
     def pack(self, name: str) -> bytes | None:
         """Return a pack's record, from a segment or from a loaded part of the index."""
+        return self.packs([key := records.pack_key(name.encode())]).get(key)
+
+    def packs(self, keys: Collection[bytes]) -> dict[bytes, bytes]:
+        """Like `pack`, for the keys of many. Those that have no record are left out."""
         with self._db.read() as tx:
-            key = records.pack_key(name.encode())
-            return self.get(key) or tx.value("SELECT value FROM index_records WHERE key = ?", key)
+            indexed = dict(tx.rows_among("SELECT key, value FROM index_records WHERE key IN ({})", keys))
+            return indexed | {key: value for key, value in self.among(keys).items() if value}
 
     def pack_names(self) -> list[str]:
         """Return the packs in the segments and in the loaded parts of the index."""

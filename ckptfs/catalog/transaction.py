@@ -1,8 +1,9 @@
 """The transaction that the catalog's SQL runs in, and the interface that a database must provide.
 
 SQL is written once for SQLite and PostgreSQL. `?` marks a parameter, and `@node` stands for this store's
-number, which is 0 outside a cluster. `@unless_locked` ends a subquery that leaves out the rows that another
-transaction is changing. It must run on SQLite 3.24, but for the RETURNING that returning.py provides.
+number, which is 0 outside a cluster. `@unless_locked` ends a query that locks its rows, and skips
+those that another transaction has locked. It must run on SQLite 3.24, but for the RETURNING that returning.py
+provides.
 """
 
 import copy
@@ -30,7 +31,7 @@ class Mode(Enum):
     WRITE = auto()
     """No other transaction writes meanwhile, except to add packs."""
     OWN_FILES = auto()
-    """It makes, seals, names or evicts this node's files, while other nodes do the same to theirs."""
+    """It creates, overwrites, seals, renames, deletes or evicts a file, as other nodes do meanwhile."""
     PACKS = auto()
     """It adds packs, and waits only for a transaction that changes those that are there."""
 

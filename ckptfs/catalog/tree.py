@@ -191,6 +191,15 @@ class Tree:
             if note:
                 note_inode(tx, note, inode)
 
+    def lock_if_idle(self, inode: Inode) -> bool:
+        """Keep other transactions from a file, if it is at this version, with one name and no handle."""
+        query = (
+            "SELECT 1 FROM inodes i WHERE id = ? AND version = ? AND nlink = 1 AND work IS NULL "
+            "AND NOT EXISTS (SELECT 1 FROM handles WHERE inode = i.id) @unless_locked"
+        )
+        with self._db.write() as tx:
+            return bool(tx.row(query, inode.id, inode.version))
+
     def _unlinked_copy(self, tx: Transaction, inode: int, columns: str) -> int:
         columns = f"mode, uid, gid, rdev, atime, mtime, ctime, {columns}"
         query = f"INSERT INTO inodes (id, nlink, {columns}) SELECT ?, 0, {columns} FROM inodes WHERE id = ?"
@@ -228,7 +237,7 @@ class Tree:
         with self._db.write() as tx:
             query = "DELETE FROM entries WHERE parent = ? AND name = ? AND inode = ?"
             if not tx.run(query, parent, name, inode):
-                tx.require_alone()  # Another node has just renamed it.
+                tx.require_alone()  # Another node has just renamed or deleted it.
             self._count_name(tx, parent, name, inode, -1, now, parents=by)
 
     def _count_name(

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Self
 
 from ckptfs.data.read.local_copies import IMPORTED, read_copy
-from ckptfs.errors import Damaged, ReadFailed
+from ckptfs.errors import Damaged, Interrupted, NotUploaded, ReadFailed
 from ckptfs.model import Version
 from ckptfs.repository.chunks import Extent, overlapping
 from ckptfs.store.peer_wait import await_upload
@@ -22,8 +22,9 @@ _KEPT_CHUNKS = 4
 class Contents:
     """Reads small ranges, such as headers, and checks whatever hashes exist. It connects only if it must."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, *, waits: bool = True) -> None:
+        """Without `waits`, a version that only another node has is asked for, and NotUploaded is raised."""
+        self._store, self._waits = store, waits
         self._stored: tuple[Version, list[Extent]] | None = None
         """The last stored version that was read. A parser reads one file many times."""
         self._hot_chunk = lru_cache(_KEPT_CHUNKS)(self._read_hot_chunk)
@@ -41,16 +42,25 @@ class Contents:
         return open_reader(self._store)
 
     def read(self, version_id: int, offset: int, size: int) -> bytes:
-        versions = self._store.catalog.versions
+        catalog = self._store.catalog
         while self._stored is None or self._stored[0].id != version_id:
-            if (version := versions[version_id]).elsewhere:
+            with catalog.read():  # A version that has just been deleted has no extents, like one of zeros.
+                if (version := self._version(version_id)).stored:
+                    self._stored = version, catalog.chunks.extents(version_id)
+                    break
+            if version.elsewhere and not self._waits:
+                catalog.versions.want(version_id)
+                raise NotUploaded(version_id)
+            if version.elsewhere:
                 await_upload(self._store, version)
-                version = versions[version_id]
-            if version.stored:
-                self._stored = version, self._store.catalog.chunks.extents(version_id)
             elif (data := self._read_only_copy(version, offset, size)) is not None:
                 return data
         return self._read_stored(*self._stored, offset, size)
+
+    def _version(self, version_id: int) -> Version:
+        if (version := self._store.catalog.versions.find(version_id)) is None:
+            raise Interrupted("A file was replaced while it was read. Try again.")
+        return version
 
     def _read_only_copy(self, version: Version, offset: int, size: int) -> bytes | None:
         """Read a version that has no hashes yet. Return None if its hot file was reused meanwhile."""
@@ -61,7 +71,7 @@ class Contents:
             pass
         except OSError as error:
             raise ReadFailed(version.id, f"The disk cannot read its only copy: {error.strerror}.") from None
-        if version.hot and self._store.catalog.versions[version.id].hot != version.hot:
+        if version.hot and self._version(version.id).hot != version.hot:
             return None
         if len(data) == size:
             return data

@@ -31,20 +31,28 @@ class Node:
     def __init__(self, store):
         self.catalog, self.fs = store.catalog, FileSystem(store, MountHooks(store))
 
-    def create(self, name, flags=0):
+    def call(self, operation, *arguments):
         while True:
             try:
-                caller = Caller(next(_requests), 0, 0)
-                return self.fs.files.create(caller, ROOT, name, stat.S_IFREG, os.O_WRONLY | flags)[0].handle
+                return operation(Caller(next(_requests), 0, 0), *arguments)
             except NotReady as waiting:
                 waiting.work()
+
+    def create(self, name, flags=0):
+        return self.call(self.fs.files.create, ROOT, name, stat.S_IFREG, os.O_WRONLY | flags)[0].handle
+
+    def open(self, name, flags=os.O_WRONLY | os.O_TRUNC):
+        return self.call(self.fs.files.open, self.catalog.tree.lookup(ROOT, name).id, flags).handle
 
     def save(self, name):
         self.fs.files.closer.flush(handle := self.create(name))
         self.fs.files.closer.release(handle)
 
     def rename(self, name, to):
-        self.fs.names.rename(Caller(next(_requests), 0, 0), ROOT, name, ROOT, to, 0)
+        self.call(self.fs.names.rename, ROOT, name, ROOT, to, 0)
+
+    def remove(self, name):
+        self.call(self.fs.names.remove, ROOT, name)
 
     def upload(self, name, *chunks):
         self.catalog.chunks.begin_pack(name, 99)
@@ -100,12 +108,34 @@ def chunk(letter, base=None):
     return Chunk(letter * 32, 8, 1, 4, Codec.DELTA if base else Codec.PLANES, base and base * 32)
 
 
-@pytest.mark.parametrize("nth", [1, 2, 3, 4], ids=["create", "close", "seal", "rename"])
+@pytest.mark.parametrize("nth", [1, 2, 3, 4, 5], ids=["create", "close", "seal", "rename", "unlink"])
 def test_a_save_waits_for_no_step_of_another_nodes(nodes, nth):
     a, b = nodes
-    with before_commit(a, lambda: (a.save(b"a.tmp"), a.rename(b"a.tmp", b"a")), nth) as pool:
+    with before_commit(a, lambda: (a.save(b"a.tmp"), a.rename(b"a.tmp", b"a"), a.remove(b"a")), nth) as pool:
         pool.submit(lambda: (b.save(b"b.tmp"), b.rename(b"b.tmp", b"b"), b.upload("p"))).result(30)
-    assert a.names() == {b"a", b"b"}
+    assert a.names() == {b"b"}
+
+
+@pytest.mark.parametrize("how", ["open", "rename"])
+def test_nodes_overwrite_their_own_files_at_once(nodes, how):
+    def overwrite(node, name):
+        return node.open(name) if how == "open" else node.rename(name + b".tmp", name)
+
+    a, b = nodes
+    for name in (b"a", b"a.tmp", b"b", b"b.tmp"):
+        a.save(name)
+    with before_commit(a, lambda: overwrite(a, b"a")) as pool:
+        pool.submit(overwrite, b, b"b").result(30)
+    assert len(a.catalog.tree.at_work(anywhere=True)) == 2 if how == "open" else a.names() == {b"a", b"b"}
+
+
+def test_of_two_nodes_that_overwrite_one_file_the_later_has_it(nodes, postgres):
+    a, b = nodes
+    a.save(b"f")
+    with before_commit(a, lambda: a.open(b"f")) as pool:
+        second = blocked(postgres, pool, lambda: b.open(b"f"))
+    assert b.catalog.tree.inode_of_handle(second.result()).id == b.catalog.tree.lookup(ROOT, b"f").id
+    assert [inode.nlink for inode in a.catalog.tree.at_work()] == [0]
 
 
 def test_packs_are_committed_while_another_node_has_the_writers_lock(nodes, postgres):
@@ -132,6 +162,17 @@ def test_one_of_two_nodes_renames_a_file(nodes, postgres):
     with before_commit(a, lambda: a.rename(b"f", b"one")) as pool:
         second = blocked(postgres, pool, lambda: b.rename(b"f", b"two"))
     assert second.exception().errno == errno.ENOENT and a.names() == {b"one"}
+
+
+def test_a_file_that_is_deleted_while_its_last_reader_closes_it_goes(nodes, postgres):
+    a, b = nodes
+    a.save(b"f")
+    inode = a.catalog.tree.lookup(ROOT, b"f").id
+    handle = a.open(b"f", os.O_RDONLY)
+    with before_commit(a, lambda: a.fs.files.closer.release(handle)) as pool:
+        removing = blocked(postgres, pool, lambda: b.remove(b"f"))
+    removing.result()
+    assert a.catalog.tree.inode(inode) is None
 
 
 def test_no_delta_rests_on_a_chunk_that_another_node_has_just_stored_as_a_delta(nodes, postgres):

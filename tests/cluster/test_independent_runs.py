@@ -54,7 +54,8 @@ def test_a_slow_node_holds_up_and_fails_only_its_own_runs(stalled, postgres, pro
     before = in_remote()
 
     proxy.inject(Gate(), method="PUT", key="packs/", times=99)
-    save([slow], 2, run="theirs/saves")
+    for step in (2, 3):  # The leader cannot read their pointer either.
+        save([slow], step, run="theirs/saves")
     for step in (1, 2):
         save([leader], step, run="ours/saves")
         (leader / "ours/train.log").write_text(f"step {step}")

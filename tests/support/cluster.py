@@ -24,7 +24,7 @@ class ClusterNode(Node):
         self._opened = self._opened or Store(self.store)
         return self._opened
 
-    def quick_sync(self, own_runs=False):
+    def quick_sync(self, *, own_runs=False):
         sync.wait_for_mover(self.opened, 100, own_runs=own_runs)
         return sync.outcome(self.opened, own_runs=own_runs)
 

@@ -1,8 +1,8 @@
 """A job of one rank a node, under kills, long pauses and restarts of PostgreSQL, with gc running all along.
 
 Each round saves, with one fault at a random point. Then both the mounts and the remote alone must give a
-resuming job one whole save, no older than the last that a sync called durable. Meanwhile a node that is spared
-saves a run of its own, which is published while the first waits, and of which the same must hold.
+resuming job one whole save, no older than the last that a sync called durable. Meanwhile a node that is
+spared saves a run of its own, which is published while the first waits, and of which the same must hold.
 
 With `--catalog auto` the database is on one of the nodes, and a fourth kind of fault takes it with that node.
 """

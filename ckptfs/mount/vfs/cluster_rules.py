@@ -51,6 +51,10 @@ class ClusterRules(NodeRules):
         if version.elsewhere:
             raise NotReady(lambda: await_upload(self._store, version))
 
+    def before_destroying(self, inode: Inode) -> None:
+        if not (inode.version and self._tree.lock_if_idle(inode)):
+            self._catalog.require_alone()
+
     def open_instead(self) -> None:
         raise Refused(errno.ESTALE)
 

@@ -7,6 +7,7 @@ is cold or has not yet been made writable, the relay first calls `before_read` o
 import errno
 import os
 import stat
+from functools import partial
 from typing import NamedTuple
 
 from ckptfs.errors import Interrupted
@@ -92,6 +93,8 @@ class Files:
                 self._node_rules.require_sealed(found)
                 return handles.add(found.id, self._hot_file_to_read(found), False, number)
             self._names.require_fresh_name(found)
+            if truncates:
+                self._node_rules.before_destroying(found)
             found = self._node_rules.claim_for_open(caller, number, found, flags, self._filler.begin)
             if truncates:
                 self._hooks.admit()
@@ -106,10 +109,11 @@ class Files:
             return handles.add(found.id, hot, True, number)
 
         handles = self._catalog.handles
-        if truncates:
-            seal.capture_if_closed(self._hot_files, self._node_rules.inode_for(number))
+        if truncates and (now := self._catalog.tree.inode(self._node_rules.inode_for(number))) and now.work:
+            seal.capture_if_closed(self._hot_files, now.id)
         self._node_rules.note_open(number)
-        handle = self._names.once(caller, change)
+        once = partial(self._names.once, caller, change)
+        handle = self._catalog.concurrently(once) if truncates else once()
         try:
             self._copy_out.commit()
             with self._catalog.read():

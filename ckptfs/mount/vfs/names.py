@@ -208,7 +208,11 @@ class Names:
             self._unlinked.append(inode.id)
 
     def remove(self, caller: Caller, parent: int, name: bytes) -> None:
-        self.once(caller, lambda: self._remove(caller, parent, name, self._existing(parent, name)))
+        def change() -> None:
+            self._node_rules.before_destroying(inode := self._existing(parent, name))
+            self._remove(caller, parent, name, inode)
+
+        self._catalog.concurrently(lambda: self.once(caller, change))
 
     def rename(
         self, caller: Caller, parent: int, name: bytes, new_parent: int, new_name: bytes, flags: int
@@ -223,8 +227,10 @@ class Names:
                 raise Refused(errno.EINVAL)
             source = self._existing(parent, name)
             target = self._find(self.inode(new_parent).id, new_name)
-            if target or not source.is_file or source.nlink > 1 or parent != new_parent:
+            if not source.is_file or source.nlink > 1 or parent != new_parent or flags == RENAME_EXCHANGE:
                 self._catalog.require_alone()
+            elif target:
+                self._node_rules.before_destroying(target)
             if target and flags == RENAME_NOREPLACE:
                 raise Refused(errno.EEXIST)
             if not target and flags == RENAME_EXCHANGE:

@@ -41,6 +41,9 @@ class NodeRules:
     def require_uploaded(self, version: Version) -> None:
         """Before a version is read, wait until the node that has its only copy has uploaded it."""
 
+    def before_destroying(self, inode: Inode) -> None:
+        """Make sure that no other node changes or closes a file while this one deletes or truncates it."""
+
     def open_instead(self) -> None:
         """Have the kernel open a file that it meant to create, and that another node has just created."""
 

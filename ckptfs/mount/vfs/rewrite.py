@@ -67,8 +67,10 @@ class Rewriter:
         """Prepare a file to be truncated or extended, and return the hot file that it is then written in."""
         handles = self._catalog.handles.on(inode.id)
         if size == 0 and inode.work is None and not handles:
-            hot = self._hot_files.new()
-            self._begin_rewrite(inode, hot, by, keeps_prefix=True)
+            self._hooks.before_losing(inode)  # First, since a transaction that starts again leaves the file.
+            self._catalog.tree.update(inode.id, None, closed_at=None)
+            seal.begin(self._catalog, inode.id, hot := self._hot_files.new(), by, is_new=True)
+            self._on_change(inode.id)
             return hot
         if size == 0 and inode.work is None:
             hot = handles[0].hot

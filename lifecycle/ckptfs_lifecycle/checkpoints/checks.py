@@ -2,16 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import msgspec
 
 from ckptfs.catalog.upload_queue import UploadQueue
-from ckptfs.errors import ReadFailed
 from ckptfs.formats import checked_type, structure_fault
 from ckptfs.model import Entry, Version
 from ckptfs.store.contents import Contents
@@ -24,10 +23,6 @@ class Check(NamedTuple):
     intact_as: str | None = None
     alone: tuple[Found, Inspection] | None = None
     """If the file was a checkpoint by itself, which one, and what its layout found."""
-
-
-class NotUploaded(ReadFailed):
-    """A layout has to read a file that only another node has."""
 
 
 def record(store: Store, layouts: Layouts, files: Iterable[tuple[Version, str, Found | None]]) -> None:
@@ -65,26 +60,16 @@ def awaited(store: Store, versions: Iterable[Version]) -> set[int]:
 
 
 def checked_listing(
-    store: Store, reader: Contents, checkpoint: Found, files: Mapping[bytes, Entry]
+    store: Store, reader: Contents, checkpoint: Found, files: dict[bytes, Entry]
 ) -> tuple[Listing, Inspection | None]:
-    """Return a checkpoint's files, and its inspection if the node that wrote it has made that.
-
-    To read a file that only another node has raises NotUploaded, so that no run waits for another's node.
-    """
-    nodes, inspection = listing(store, reader, dict(files)), None
-    if not store.catalog.shared:
-        return nodes, None
-    versions = store.catalog.versions.among(node.version for node in nodes.values())
-    texts = UploadQueue(store.catalog).checks([version.id for version in versions])
-    elsewhere = {version.id for version in versions if version.elsewhere}
+    """Return a checkpoint's files, and its inspection if the node that wrote it has made that."""
+    nodes, inspection = listing(store, reader, files), None
+    versions = [node.version for node in nodes.values()]
+    texts = UploadQueue(store.catalog).checks(versions) if store.catalog.shared else {}
     for name, node in nodes.items():
-        check = msgspec.convert(json.loads(texts.get(node.version, "[]")), Check)
-        read = partial(_refuse, node.version) if node.version in elsewhere else node.reader
-        nodes[name] = replace(node, reader=read, intact_as=check.intact_as)
-        if not name and check.alone and check.alone[0] == checkpoint:
-            inspection = check.alone[1]
+        if text := texts.get(node.version):
+            check = msgspec.convert(json.loads(text), Check)
+            nodes[name] = replace(node, intact_as=check.intact_as)
+            if not name and check.alone and check.alone[0] == checkpoint:
+                inspection = check.alone[1]
     return nodes, inspection
-
-
-def _refuse(version: int, _offset: int, _length: int) -> NoReturn:
-    raise NotUploaded(version, "Only another node has this file.")

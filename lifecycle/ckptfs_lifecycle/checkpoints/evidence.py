@@ -7,7 +7,7 @@ from functools import reduce
 
 from msgspec import structs
 
-from ckptfs.errors import Damaged, ReadFailed
+from ckptfs.errors import Damaged, NotUploaded, ReadFailed
 from ckptfs.linux.processes import is_alive
 from ckptfs.repository.evidence import UNWATCHED, Ending, Job, Mark
 from ckptfs.repository.generation import Generation
@@ -15,7 +15,7 @@ from ckptfs.repository.judgement import File, Rounding
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import drafts
-from ckptfs_lifecycle.checkpoints.checks import NotUploaded, checked_listing
+from ckptfs_lifecycle.checkpoints.checks import checked_listing
 from ckptfs_lifecycle.checkpoints.faults import FaultCode
 from ckptfs_lifecycle.checkpoints.finding import found_of
 from ckptfs_lifecycle.checkpoints.guard import is_resealed
@@ -73,8 +73,7 @@ def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation)
     try:
         found, files = known or layouts.inspect(found_of(new), nodes), _without_proven_marks(new, nodes)
         torn = _only_torn(layouts, new, nodes) if found.fault else []
-    except NotUploaded as error:
-        store.catalog.versions.want(error.version)
+    except NotUploaded:
         return replace(new, info=replace(new.info, fault=FaultCode.UPLOADING.value))
     except ReadFailed:
         return replace(new, info=replace(new.info, fault=FaultCode.UNREADABLE.value))

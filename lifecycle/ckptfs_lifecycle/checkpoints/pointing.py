@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from ckptfs.catalog.db import retrying
 from ckptfs.errors import Damaged
 from ckptfs.model import Entry, join, lineage, split, within
 from ckptfs.store.contents import Contents
@@ -57,8 +58,13 @@ def pointers_in(
 ) -> list[Pointer]:
     """The pointers among a run's children. The entries in `seen` stand in place of today's."""
     catalog = store.catalog
-    with catalog.read():
-        directory = catalog.tree.resolve(run)
-        children = catalog.tree.children(directory.id) if directory else []
-    files = {name: inode.entry() for _, name, inode in children if inode.version or not inode.is_file}
-    return Layouts.pointers(listing(store, contents, files | dict(seen or {})))
+
+    def read() -> list[Pointer]:
+        with catalog.read():
+            directory = catalog.tree.resolve(run)
+            children = catalog.tree.children(directory.id) if directory else []
+            files = {name: inode.entry() for _, name, inode in children if inode.version or not inode.is_file}
+            nodes = listing(store, contents, files | dict(seen or {}))
+        return Layouts.pointers(nodes)
+
+    return retrying(read)

@@ -34,7 +34,7 @@ def surveyed(store: Store, also: Callable[[View], Iterable[int]] | None = None) 
                 sighted = (v for s in view.checkpoints.values() if s for v in s.versions().values())
                 catalog.versions.add_refs(_HOLDER, sighted)
                 catalog.versions.add_refs(CHANGE_SET_HOLDER, seen)
-            with Contents(store) as contents:
+            with Contents(store, waits=False) as contents:
                 view.unjudged = Ledger(store, layouts, contents, view).update()
             archive.update(store, view.with_deletions)
         finally:

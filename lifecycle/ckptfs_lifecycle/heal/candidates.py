@@ -1,11 +1,14 @@
 """Gather what healing needs to know of each run, without reading more than a resume would need."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 from ckptfs.catalog.state import SNAPSHOT, SOUND
-from ckptfs.model import lineage
+from ckptfs.errors import NotUploaded
+from ckptfs.model import Inode, lineage, show
+from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
@@ -19,16 +22,19 @@ from ckptfs_lifecycle.heal.run import Run
 from ckptfs_lifecycle.layouts import names
 from ckptfs_lifecycle.layouts.pointer_files import copied_pointers, follows_newest
 
+log = logging.getLogger(__name__)
+
 
 def runs(
     store: Store,
     contents: Contents,
     wanted: Callable[[bytes], bool],
+    tell: Notify = log.warning,
     *,
     nans: bool = False,
     explicit: bool = False,
 ) -> Iterator[Run]:
-    """Yield each run whose path is `wanted`."""
+    """Yield each run whose path is `wanted`, unless `contents` does not wait for a pointer that it has."""
     catalog, found = store.catalog, dict[bytes, list[Generation]]()
     damaged = {
         version.id: version
@@ -56,18 +62,12 @@ def runs(
         }
         unfit |= {number: FaultCode.DAMAGED.value for number, versions in affected.items() if versions}
         lost = {number for number, versions in affected.items() if not all(v.stored for v in versions)}
-        pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]
-        small = {
-            *(name for g in generations for name in g.evidence.companions),
-            *map(os.fsencode, copied_pointers()),
-        }
-        small_files = {
-            name: contents.read(inode.version, 0, inode.size)
-            for name in small & children.keys()
-            if (inode := children[name]).version
-            and inode.size <= MAX_COMPANION
-            and not inode.is_being_written
-        }
+        try:
+            pointers = [p for p in pointers_in(store, contents, path) if follows_newest(os.fsencode(p.name))]
+            small_files = _small_files(contents, generations, children)
+        except NotUploaded:
+            tell(f"Another node may be saving in {show(path)}, so it was left alone.")
+            continue
         yield Run(
             path,
             generations,
@@ -79,6 +79,21 @@ def runs(
             lost,
             explicit,
         )
+
+
+def _small_files(
+    contents: Contents, generations: list[Generation], children: dict[bytes, Inode]
+) -> dict[bytes, bytes]:
+    """Return the content of a run's files that may name a checkpoint, and are not known as pointers."""
+    small = {
+        *(name for g in generations for name in g.evidence.companions),
+        *map(os.fsencode, copied_pointers()),
+    }
+    return {
+        name: contents.read(inode.version, 0, inode.size)
+        for name in small & children.keys()
+        if (inode := children[name]).version and inode.size <= MAX_COMPANION and not inode.is_being_written
+    }
 
 
 def with_losses(store: Store, run: Run, *, record: bool) -> Run:

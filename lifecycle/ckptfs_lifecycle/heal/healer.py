@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from ckptfs.catalog.db import retrying
-from ckptfs.errors import Unreachable, UsageError
+from ckptfs.errors import NotUploaded, Unreachable, UsageError
 from ckptfs.model import show, split, within
 from ckptfs.mount.vfs.rules import let_kernel_forget
 from ckptfs.progress import Notify, Progress
@@ -77,8 +77,8 @@ def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, 
     healed, waits, wanted = False, 0, partial(within, top=top)
     while True:
         unsettled: dict[bytes, float] = {}
-        with surveyed(store), LenientContents(store) as contents:
-            for found in runs(store, contents, wanted, nans=nans, explicit=not starting):
+        with surveyed(store), LenientContents(store, waits=False) as contents:
+            for found in runs(store, contents, wanted, tell, nans=nans, explicit=not starting):
                 run = with_losses(store, found, record=not dry_run)
                 plan = plan_healing(run)
                 if plan.acts and starting and (host := _other_writer(store, run)):
@@ -97,7 +97,7 @@ def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, 
                 try:
                     if not dry_run:
                         apply(store, contents, run, plan)
-                except moving.Changed:
+                except (moving.Changed, NotUploaded):
                     unsettled[run.path] = settle
                     continue
                 healed |= plan.acts
@@ -125,10 +125,14 @@ def _other_writer(store: Store, run: Run) -> str | None:
     )
 
 
-def set_aside_lost(store: Store, tell: Notify) -> None:
-    """Heal the runs in which a node's death has cost a file. One with a save in progress must wait."""
+def lost_in_tree(store: Store) -> set[int]:
+    """Return the versions that the tree shows, and whose only copy is gone."""
     catalog = store.catalog
-    lost = {v.id for v in catalog.versions.unstored() if v.is_lost and catalog.tree.inode_of_version(v.id)}
+    return {v.id for v in catalog.versions.unstored() if v.is_lost and catalog.tree.inode_of_version(v.id)}
+
+
+def set_aside_lost(store: Store, lost: set[int], tell: Notify) -> None:
+    """Heal the runs in which a node's death has cost a file. One with a save in progress must wait."""
     if lost:
         _set_aside(store, lost, tell, node_died=True)
 
@@ -144,7 +148,7 @@ def _set_aside(store: Store, versions: set[int], tell: Notify, *, node_died: boo
     with suppress(moving.Changed, Unreachable), surveyed(store), LenientContents(store) as contents:
         shown = (g for state in states for g in catalog.generations.in_state(state))
         affected = {g.run for g in shown if not versions.isdisjoint(g.versions().values())}
-        for run in runs(store, contents, affected.__contains__):
+        for run in runs(store, contents, affected.__contains__, tell):
             plan = plan_healing(run, after_read=True)
             if node_died and plan.would_meet_a_save:
                 continue

@@ -10,6 +10,7 @@ from functools import cache, partial
 from ckptfs.catalog.changes import GENERATION, Change
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import WANTED_SAVE
+from ckptfs.errors import NotUploaded
 from ckptfs.model import Entry, Inode, join, lineage, split, within
 from ckptfs.repository import records
 from ckptfs.repository.generation import Generation, State
@@ -19,7 +20,7 @@ from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in, reached_by
 from ckptfs_lifecycle.checkpoints.survey import CHANGE_SET_HOLDER, surveyed
 from ckptfs_lifecycle.checkpoints.view import View
-from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.layouts import Layouts, Pointer
 from ckptfs_lifecycle.layouts.names import final_name
 from ckptfs_lifecycle.layouts.pointer_files import follows_newest
 from ckptfs_lifecycle.publish.open_files import is_closing
@@ -36,6 +37,8 @@ class ChangeSet:
     """Checkpoints left for later: older ones behind a backlog, and those with a file that is `closing`."""
     unjudged: list[Generation] = field(default_factory=list)
     """Checkpoints that cannot be classified until other nodes have uploaded their files."""
+    unread: set[int] = field(default_factory=set)
+    """Pointers that other nodes have yet to upload. Until then, nothing in their runs can be postponed."""
     closing: set[bytes] = field(default_factory=set)
     """Where a file has been closed and is not yet a version, so that a marker may be ahead of it."""
     seen: int = 0
@@ -205,12 +208,22 @@ class _Builder:
         changed = {path: entry for path, entry in self._entries.items() if entry} if paths else {}
         reached = reached_by({path: entry.target for path, entry in changed.items() if entry.target})
         yield from (link for path in paths for link in reached.get(path, ()))
-        with LenientContents(self._store) as contents:
-            for run in {split(path)[0] for path in paths}:
-                beside = {split(p)[1]: entry for p, entry in changed.items() if p and split(p)[0] == run}
-                for pointer in pointers_in(self._store, contents, run, beside):
-                    if join(run, os.fsencode(pointer.target)) in paths:
-                        yield join(run, os.fsencode(pointer.name))
+        for run in {split(path)[0] for path in paths}:
+            beside = {split(p)[1]: entry for p, entry in changed.items() if p and split(p)[0] == run}
+            if (pointers := self._pointers(run, beside)) is None:
+                yield from (join(run, name) for name in beside if Layouts.is_pointer_name(os.fsdecode(name)))
+            for pointer in pointers or ():
+                if join(run, os.fsencode(pointer.target)) in paths:
+                    yield join(run, os.fsencode(pointer.name))
+
+    def _pointers(self, run: bytes, seen: dict[bytes, Entry] | None = None) -> list[Pointer] | None:
+        """Return a run's pointers, or None if one is only on another node."""
+        try:
+            with LenientContents(self._store, waits=False) as contents:
+                return pointers_in(self._store, contents, run, seen)
+        except NotUploaded as error:
+            self._change_set.unread.add(error.version)
+            return None
 
     def _own_files(self, generation: Generation) -> dict[bytes, Entry]:
         """Return a generation's files, after cloning each version that has since moved to another name."""
@@ -239,15 +252,16 @@ class _Builder:
             first = {g.path for g in ranking.newest(series)}
             new = (g for g in series if catalog.published.get(records.path_key(g.path)) is None)
             older[series[0].run] |= {g.path for g in new if g.path not in first}
-        with LenientContents(self._store) as contents:
-            pointers = {run: pointers_in(self._store, contents, run) for run, paths in older.items() if paths}
+        pointers = {run: self._pointers(run) for run, paths in older.items() if paths}
         # These are the current pointers. If one has changed since the view, its target then is unknown.
         later = {
             change.place()[1] for change in catalog.changes.since(self._change_set.seen) if change.is_name
         }
         postponed = set()
         for run, found in pointers.items():
-            if not any(map(follows_newest, later)) and later.isdisjoint(os.fsencode(p.name) for p in found):
+            if found is None or any(map(follows_newest, later)):
+                continue
+            if later.isdisjoint(os.fsencode(p.name) for p in found):
                 postponed |= older[run] - {join(run, os.fsencode(p.target)) for p in found}
         return postponed
 

@@ -66,13 +66,15 @@ class IndexUpdate:
 
     def _edits(self, changed: Changed) -> tuple[dict[int, Changed], set[int]]:
         """Return the changes to each part, and the parts from which a chunk has moved to another pack."""
-        edits, emptied = defaultdict[int, Changed](dict), set()
+        by_part, edits, emptied = defaultdict[int, list[bytes]](list), dict[int, Changed](), set()
         for key, number in self._homes.items():
-            before, after = self._published.pack(key[1:].decode()), changed[key]
-            if before != after:
-                edits[number][key] = after
-                left = _hashes(key, before) - _hashes(key, after) if number not in emptied else ()
-                if self._catalog.chunks.known_among(left):
+            by_part[number].append(key)
+        for number, keys in by_part.items():
+            before = self._published.packs(keys)
+            if edited := {key: changed[key] for key in keys if before.get(key) != changed[key]}:
+                edits[number] = edited
+                left = (_hashes(key, before.get(key)) - _hashes(key, after) for key, after in edited.items())
+                if self._catalog.chunks.known_among(set().union(*left)):
                     emptied.add(number)
         return edits, emptied
 

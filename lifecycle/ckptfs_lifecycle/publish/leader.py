@@ -7,7 +7,7 @@ further change sets are taken for the areas that have nothing pending. docs/inte
 import itertools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 from ckptfs.catalog.changes import GENERATION, GROWTH
@@ -90,7 +90,7 @@ class Leader:
     def await_uploads(self, change_set: ChangeSet) -> bool:
         """Wait until its versions are stored, and leave in it what has not been committed meanwhile.
 
-        Return False if it must be taken again, since a version is lost or a checkpoint can now be judged.
+        Return False if it must be taken again, since a version is lost or more can now be told.
         """
         if self._parts:
             self.close()
@@ -100,7 +100,7 @@ class Leader:
                 first = [self._parts[area] for area in self._first] or [change_set]
                 if any(not stuck.isdisjoint(part.versions) for part in first):
                     return False
-                if self._retakes < _MAX_RETAKES and self._can_be_judged(first, waiting):
+                if self._retakes < _MAX_RETAKES and self._can_tell_more(first, change_set.unread, waiting):
                     self._retakes += 1
                     return False
                 if all(_needed(part) & waiting.keys() <= stuck for part in first):
@@ -126,9 +126,11 @@ class Leader:
         lost = {version.id for version in waiting.values() if version.is_lost}
         return waiting, lost | unreadable(self._catalog).keys() if waiting else lost
 
-    def _can_be_judged(self, parts: Collection[ChangeSet], waiting: dict[int, Version]) -> bool:
-        """Say whether there are unjudged checkpoints, and they no longer wait for a check or a small file."""
-        versions = {v for part in parts for g in part.unjudged for v in g.versions().values()}
+    def _can_tell_more(
+        self, parts: Iterable[ChangeSet], unread: set[int], waiting: dict[int, Version]
+    ) -> bool:
+        """Say whether judging or postponing lacked some checks or small files, that are all there now."""
+        versions = unread | {v for part in parts for g in part.unjudged for v in g.versions().values()}
         left = versions & waiting.keys()
         return bool(versions) and not (
             checks.awaited(self._store, map(waiting.__getitem__, left))

@@ -16,7 +16,7 @@ from ckptfs.store.disposal import version_names
 from ckptfs.store.store import Store
 from ckptfs.store.unreadable import hold_back, unreadable
 from ckptfs_lifecycle.checkpoints import history, past_saves
-from ckptfs_lifecycle.heal.healer import set_aside_lost
+from ckptfs_lifecycle.heal.healer import lost_in_tree, set_aside_lost
 from ckptfs_lifecycle.publish.change_set import ChangeSet, take_change_set
 from ckptfs_lifecycle.publish.commit import commit
 from ckptfs_lifecycle.publish.leader import Leader
@@ -112,11 +112,13 @@ class Publisher:
         capture_open_files(store, logs=logs)
         if leader:
             leader.await_closings()
-        if self._catalog.shared:
-            set_aside_lost(store, log.warning)
-        with take_change_set(store, newest_first=newest_first) as change_set:
-            history.observe(store)
-            yield change_set
+        while True:
+            set_aside_lost(store, lost := lost_in_tree(store) if store.catalog.shared else set(), log.warning)
+            with take_change_set(store, newest_first=newest_first) as change_set:
+                history.observe(store)
+                if not store.catalog.shared or lost_in_tree(store) <= lost:  # Else a node has just died.
+                    yield change_set
+                    return
 
     def _commit(self, change_set: ChangeSet, *, compact: bool = False) -> None:
         change_set.records |= past_saves.changed_pages(self._store, self.lease.epoch, change_set.records)

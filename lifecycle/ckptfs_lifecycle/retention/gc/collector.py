@@ -19,7 +19,7 @@ from ckptfs.catalog.state import ATTEMPTED, COLLECTED, DELETES_DENIED, RECORDING
 from ckptfs.errors import Damaged, Unreachable, UsageError
 from ckptfs.model import show
 from ckptfs.remote import Denied, ObjectInfo
-from ckptfs.repository import keys
+from ckptfs.repository import keys, records
 from ckptfs.repository.chunks import MAX_CHAIN
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
@@ -234,13 +234,18 @@ class _Collector:
                     found = list(chain(*map(self._repository.objects, (keys.SNAPSHOTS, keys.SEGMENTS))))
                     self._require_newest(found)
                     if (listed := {each.key for each in found}).issuperset(snapshot.metadata_keys()):
-                        condemned = self._garbage.pack_names("condemned")
-                        self._garbage.forget([n for n in condemned if catalog.published.pack(n) is None])
+                        self._forget_condemned()
                         catalog.sync()
                         return snapshot.key, plan.old_metadata(found, snapshot, self._lease.epoch)
                     catalog.chunks.parts.note_missing(listed)
             self._publish(compact=True)
         raise Unreachable(f"{self._repository.url} does not list the snapshots written to it, so gc stopped.")
+
+    def _forget_condemned(self) -> None:
+        """Note which condemned packs the last snapshot no longer has."""
+        condemned = {records.pack_key(name.encode()): name for name in self._garbage.pack_names("condemned")}
+        unpublished = condemned.keys() - self._catalog.published.packs(condemned).keys()
+        self._garbage.forget([condemned[key] for key in unpublished])
 
     def _sweep(
         self, metadata: list[ObjectInfo], objects: list[ObjectInfo], now: float, *, alone: bool
