@@ -74,6 +74,9 @@ class Transaction:
     def require_alone(self) -> None:
         """Raise Conflict if other nodes may be changing names or files meanwhile."""
 
+    def sign(self) -> None:
+        """Note that the changes from here on are a job's. In a cluster, its node's syncs wait for them."""
+
     def _padded(self, values: Collection[object]) -> Iterator[list[object]]:
         listed = list(values)
         for start in range(0, len(listed), self.max_parameters):

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from ckptfs.catalog.changes import Change
 from ckptfs.catalog.db import Database
 from ckptfs.catalog.limits import MAX_ID
 from ckptfs.catalog.versions import IMPORT_HOLDER, TO_UPLOAD
@@ -66,6 +67,11 @@ class UploadQueue:
         with self._db.read() as tx:
             query = "SELECT id, checked FROM versions WHERE id IN ({}) AND checked IS NOT NULL"
             return dict(tx.rows_among(query, versions))
+
+    def signed(self) -> list[Change]:
+        """Return the journal's entries that a job on this node has made."""
+        with self._db.read() as tx:
+            return [Change(*row) for row in tx.rows("SELECT kind, name, id FROM changes WHERE node = @node")]
 
     def directories_written(self) -> list[int]:
         """Return the directories with a file that this node wrote since it joined, or that is not durable."""

@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Callable
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
 
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.events import Topic
-from ckptfs.errors import TimedOut
+from ckptfs.errors import NotUploaded, TimedOut
 from ckptfs.model import Inode, Version
 from ckptfs.store.deadlines import Deadline
 from ckptfs.store.store import Store
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _POLL_SECONDS = 0.25
 
 
@@ -20,6 +24,21 @@ def await_upload(store: Store, version: Version) -> None:
         retrying(lambda: versions.want(version.id))
         is_over = _timed(store, version.node, lambda: (now := versions.find(version.id)) and now.elsewhere)
         store.catalog.events.wait_for(Topic.UPLOADED, is_over, poll=_POLL_SECONDS)
+
+
+def again_once_uploaded(work: Callable[Concatenate[Store, P], T]) -> Callable[Concatenate[Store, P], T]:
+    """Have a function that raises NotUploaded start again after that upload. It then waits with no lock."""
+
+    @wraps(work)
+    def patient(store: Store, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        while True:
+            try:
+                return work(store, *args, **kwargs)
+            except NotUploaded as error:
+                for version in store.catalog.versions.among([error.version]):
+                    await_upload(store, version)
+
+    return patient
 
 
 def await_closing(store: Store, inode: Inode) -> None:

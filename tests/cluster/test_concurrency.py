@@ -10,56 +10,21 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 from support.mounts import eventually
+from support.unmounted import Node
 
 from ckptfs.catalog.chunks import Uploaded
 from ckptfs.catalog.garbage import Garbage
 from ckptfs.catalog.state import FULL
 from ckptfs.model import ROOT, Entry
-from ckptfs.mount.vfs.filesystem import FileSystem
-from ckptfs.mount.vfs.rules import Caller, NotReady, Refused
+from ckptfs.mount.vfs.rules import Refused
 from ckptfs.repository.chunks import Chunk
 from ckptfs.store.store import Store
 from ckptfs_accel import Codec
-from ckptfs_lifecycle.service.hooks import MountHooks
-
-_requests = itertools.count(1)
 
 
-class Node:
-    """A mount's operations, without FUSE."""
-
-    def __init__(self, store):
-        self.catalog, self.fs = store.catalog, FileSystem(store, MountHooks(store))
-
-    def call(self, operation, *arguments):
-        while True:
-            try:
-                return operation(Caller(next(_requests), 0, 0), *arguments)
-            except NotReady as waiting:
-                waiting.work()
-
-    def create(self, name, flags=0):
-        return self.call(self.fs.files.create, ROOT, name, stat.S_IFREG, os.O_WRONLY | flags)[0].handle
-
-    def open(self, name, flags=os.O_WRONLY | os.O_TRUNC):
-        return self.call(self.fs.files.open, self.catalog.tree.lookup(ROOT, name).id, flags).handle
-
-    def save(self, name):
-        self.fs.files.closer.flush(handle := self.create(name))
-        self.fs.files.closer.release(handle)
-
-    def rename(self, name, to):
-        self.call(self.fs.names.rename, ROOT, name, ROOT, to, 0)
-
-    def remove(self, name):
-        self.call(self.fs.names.remove, ROOT, name)
-
-    def upload(self, name, *chunks):
-        self.catalog.chunks.begin_pack(name, 99)
-        self.catalog.chunks.commit_packs([Uploaded(name, 99, chunks)])
-
-    def names(self):
-        return {name for _, name, _ in self.catalog.tree.children(ROOT)}
+def upload(node, name, *chunks):
+    node.catalog.chunks.begin_pack(name, 99)
+    node.catalog.chunks.commit_packs([Uploaded(name, 99, chunks)])
 
 
 @pytest.fixture
@@ -112,7 +77,7 @@ def chunk(letter, base=None):
 def test_a_save_waits_for_no_step_of_another_nodes(nodes, nth):
     a, b = nodes
     with before_commit(a, lambda: (a.save(b"a.tmp"), a.rename(b"a.tmp", b"a"), a.remove(b"a")), nth) as pool:
-        pool.submit(lambda: (b.save(b"b.tmp"), b.rename(b"b.tmp", b"b"), b.upload("p"))).result(30)
+        pool.submit(lambda: (b.save(b"b.tmp"), b.rename(b"b.tmp", b"b"), upload(b, "p"))).result(30)
     assert a.names() == {b"b"}
 
 
@@ -141,7 +106,7 @@ def test_of_two_nodes_that_overwrite_one_file_the_later_has_it(nodes, postgres):
 def test_packs_are_committed_while_another_node_has_the_writers_lock(nodes, postgres):
     a, b = nodes
     with before_commit(a, lambda: a.catalog.set(FULL, "for now")) as pool:
-        pool.submit(b.upload, "p", chunk(b"x")).result(30)
+        pool.submit(upload, b, "p", chunk(b"x")).result(30)
         saving = blocked(postgres, pool, lambda: b.save(b"b"))
     saving.result()
     assert a.catalog.chunks.good_among([b"x" * 32])
@@ -177,18 +142,18 @@ def test_a_file_that_is_deleted_while_its_last_reader_closes_it_goes(nodes, post
 
 def test_no_delta_rests_on_a_chunk_that_another_node_has_just_stored_as_a_delta(nodes, postgres):
     a, b = nodes
-    a.upload("first", chunk(b"k"))
-    with before_commit(a, lambda: a.upload("delta", chunk(b"x", b"k")), 2) as pool:
-        second = blocked(postgres, pool, lambda: b.upload("whole", chunk(b"x"), chunk(b"y", b"x")))
+    upload(a, "first", chunk(b"k"))
+    with before_commit(a, lambda: upload(a, "delta", chunk(b"x", b"k")), 2) as pool:
+        second = blocked(postgres, pool, lambda: upload(b, "whole", chunk(b"x"), chunk(b"y", b"x")))
     second.result()
     assert a.catalog.chunks.known_among([b"x" * 32, b"y" * 32]) == {b"x" * 32}
 
 
 def test_gc_drops_no_base_of_a_pack_that_is_being_committed(nodes, postgres):
     a, b = nodes
-    a.upload("first", chunk(b"k"))
+    upload(a, "first", chunk(b"k"))
     (first,) = Garbage(b.catalog).usage()
-    with before_commit(a, lambda: a.upload("delta", chunk(b"x", b"k")), 2) as pool:
+    with before_commit(a, lambda: upload(a, "delta", chunk(b"x", b"k")), 2) as pool:
         dropping = blocked(postgres, pool, lambda: Garbage(b.catalog).drop_dead_chunks([first]))
     assert dropping.result() == 0
 

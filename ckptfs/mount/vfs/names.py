@@ -57,7 +57,8 @@ class Names:
 
     def once(self, caller: Caller, change: Callable[[], int | None]) -> int:
         """Make a change in one transaction, unless a worker that has since died already made it."""
-        with self._catalog.write():
+        with self._catalog.write() as tx:
+            tx.sign()
             result = self._catalog.handles.reply(caller.request)
             if result is None:
                 result = change() or 0
@@ -261,7 +262,8 @@ class Names:
 
     def set_attributes(self, inode: int, changes: dict[str, int]) -> Inode:
         """Set any of mode, uid, gid, atime and mtime."""
-        with self._catalog.write():
+        with self._catalog.write() as tx:
+            tx.sign()
             found = self.inode(inode)
             fields = {name: max(-(1 << 63), min(value, (1 << 63) - 1)) for name, value in changes.items()}
             if "mode" in fields:

@@ -27,7 +27,7 @@ def with_pointers(store: Store, view: View, known: Iterable[Generation]) -> Iter
     runs = _by_run(known)
     with LenientContents(store) as contents:
         for run, generations in runs.items():
-            _note_pointers(store, contents, generations, view.runs.get(run, {}))
+            _note_pointers(store, contents, generations, view.runs.get(run, {}), view.unread)
         for old in (g for g in view.frozen if g.info.layout == LOST_POINTER):
             _note_companion(store, contents, runs.get(old.run, ()), old)
     return chain.from_iterable(runs.values())
@@ -84,10 +84,14 @@ def _last_tensors(generation: Generation) -> int:
 
 
 def _note_pointers(
-    store: Store, contents: Contents, generations: list[Generation], changed: dict[bytes, Inode]
+    store: Store,
+    contents: Contents,
+    generations: list[Generation],
+    changed: dict[bytes, Inode],
+    unread: set[int],
 ) -> None:
     waiting = {g.path: g for g in generations if g.visible and not g.evidence.final and b"" in g.files}
-    pointers = dict(_readable(store, changed)) if waiting else {}
+    pointers = dict(_readable(store, changed, unread)) if waiting else {}
     entries = {split(path)[1]: g.files[b""] for path, g in waiting.items()}
     entries |= {name: inode.entry() for name, inode in pointers.items()}
     origins = store.catalog.jobs.origins_of_inodes([inode.id for inode in pointers.values()])
@@ -98,10 +102,12 @@ def _note_pointers(
             g.evidence.pointed_by = origins[inode.id].job
 
 
-def _readable(store: Store, changed: dict[bytes, Inode]) -> Iterator[tuple[bytes, Inode]]:
+def _readable(store: Store, changed: dict[bytes, Inode], unread: set[int]) -> Iterator[tuple[bytes, Inode]]:
     for name, inode in changed.items():
         version = store.catalog.versions.find(inode.version) if inode.version else None
-        if inode.target or (version and not version.elsewhere and not inode.is_being_written):
+        if version and version.elsewhere:
+            unread.update([version.id] * Layouts.is_pointer_name(os.fsdecode(name)))
+        elif inode.target or (version and not inode.is_being_written):
             yield name, inode
 
 

@@ -34,6 +34,8 @@ class View:
     """For a directory that may be a run: its changed pointers and temporary files, and as "" itself."""
     unjudged: list[Generation] = field(default_factory=list)
     """Those that cannot be judged until other nodes have uploaded their files."""
+    unread: set[int] = field(default_factory=set)
+    """The versions of the pointers that may show a save to be finished, and that only other nodes have."""
     with_deletions: set[bytes] = field(default_factory=set)
     """The runs in which the survey found a deleted generation, or judged one anew."""
 

@@ -28,6 +28,10 @@ class Areas:
         holds = Counter(above for run in outer for above in lineage(run))
         return cls(next(above for above in lineage(run) if holds[above] == 1) for run in outer)
 
+    def is_between(self, path: bytes) -> bool:
+        """Say whether a path is that of a directory above an area."""
+        return any(path in _above(top) for top in self.tops)
+
     def of(self, path: bytes) -> bytes:
         return next((above for above in lineage(path) if above in self.tops), REST)
 
@@ -43,7 +47,7 @@ def divide(
     """
     published = catalog.published.among(
         {*change_set.records, *map(_generation_key, change_set.records)}
-        | {records.path_key(above) for top in areas.tops for above in _above(top)}
+        | {records.path_key(above) for top in areas.tops for above in (*_above(top), top)}
     )
     area_of, tied = _owners(change_set, published, areas)
     keys = defaultdict[bytes, list[bytes]](list)
@@ -65,9 +69,10 @@ def divide(
 
 
 def changed_areas(catalog: Catalog, change_set: ChangeSet, areas: Areas) -> set[bytes]:
-    """Return the areas that differ from the last snapshot. The directories between areas do not count."""
+    """Return the areas that differ from the last snapshot. A directory above areas counts if it is gone."""
     published = catalog.published.among({*change_set.records, *map(_generation_key, change_set.records)})
     between = {records.path_key(above) for top in areas.tops for above in _above(top)}
+    between -= {key for key, value in change_set.records.items() if value is None}
     changed = {area for key, area in _owners(change_set, published, areas)[0].items() if key not in between}
     later = (*change_set.postponed, *change_set.closing, *(g.path for g in change_set.unjudged))
     return changed | set(map(areas.of, later))
@@ -108,13 +113,16 @@ def _part(change_set: ChangeSet, keys: Iterable[bytes]) -> ChangeSet:
 def _add_directories(
     part: ChangeSet, area: bytes, unpublished: list[ChangeSet], published: dict[bytes, bytes | None]
 ) -> bool:
-    """Add the new directories above an area. Return False if one of them is, or will be, no directory."""
+    """Add the new directories above an area. Return False if it or one of them is, or will be, no directory.
+
+    An area that is deleted may have made way for another, as with a job that gives each save a directory.
+    """
 
     def states(key: bytes) -> Iterator[bytes | None]:
         yield published.get(key) or unpublished[0].records.get(key)
         yield from (each.records[key] for each in unpublished if key in each.records)
 
-    for key in map(records.path_key, _above(area)):
+    for key in map(records.path_key, (*_above(area), area)):
         if not all(value and S_ISDIR(records.decode_entry(value).mode) for value in states(key)):
             return False
         if not published.get(key):

@@ -38,7 +38,7 @@ class ChangeSet:
     unjudged: list[Generation] = field(default_factory=list)
     """Checkpoints that cannot be classified until other nodes have uploaded their files."""
     unread: set[int] = field(default_factory=set)
-    """Pointers that other nodes have yet to upload. Until then, nothing in their runs can be postponed."""
+    """Pointers that other nodes have yet to upload. They are evidence, and say what can be postponed."""
     closing: set[bytes] = field(default_factory=set)
     """Where a file has been closed and is not yet a version, so that a marker may be ahead of it."""
     seen: int = 0
@@ -130,7 +130,7 @@ class _Builder:
     def finish(self, view: View, *, newest_first: bool) -> ChangeSet:
         catalog, change_set = self._catalog, self._change_set
         histories = {path: catalog.generations.at(path) for path in view.checkpoints}
-        change_set.unjudged = view.unjudged
+        change_set.unjudged, change_set.unread = view.unjudged, view.unread
         if newest_first:
             change_set.postponed |= self._backlog([g for history in histories.values() for g in history])
             change_set.postponed |= self._archived_behind(histories)

@@ -67,7 +67,7 @@ class Leader:
 
     def close(self) -> None:
         """Drop what is pending, and the references of a leader that died."""
-        self._parts, self._first = {}, set()
+        self._parts, self._first, self._is_stale = {}, set(), True
         for holder in Garbage(self._catalog).holders(AWAITED_HOLDER):
             self._catalog.versions.release(holder)
 
@@ -110,7 +110,7 @@ class Leader:
                 if not self._first:
                     self._add(divide(self._catalog, change_set, Areas.now(self._catalog)))
                     self._first, self._seen = set(self._parts), change_set.seen
-                    self._is_stale = bool(change_set.postponed)
+                    self._is_stale = bool(change_set.postponed) or self._is_sync_waiting()
                 self._go_on(waiting, stuck)
                 # The more versions are waiting, the more each round costs, so the less often it runs.
                 self._pause(pause := min(_CANCEL_SECONDS, len(waiting) / 5000))
@@ -163,6 +163,10 @@ class Leader:
             self._take_more()
             self._take_at = time.monotonic() + max(PATIENCE_SECONDS, 2 * (time.monotonic() - started))
 
+    def _is_sync_waiting(self) -> bool:
+        with self._catalog.read() as tx:
+            return tx.get(SYNC_WANTED) > tx.get(SYNC_DONE)
+
     def _has_news(self) -> bool:
         """Say whether a sync has begun, a job has ended, or a name has changed outside the pending areas."""
         catalog, busy = self._catalog, Areas(self._parts)
@@ -185,6 +189,6 @@ class Leader:
             parts = divide(catalog, change_set, areas, self._parts.values())
             self._add({area: parts[area] for area in parts.keys() - self._parts.keys() - closing - {REST}})
         self._seen, self._is_stale = change_set.seen, bool(closing)
-        if catalog.get(SYNC_WANTED) > catalog.get(SYNC_DONE):
+        if self._is_sync_waiting():
             tops = areas.tops | behind | {REST}
             catalog.set(CAUGHT_UP, (self._seen, {top.hex(): top not in behind for top in tops}))

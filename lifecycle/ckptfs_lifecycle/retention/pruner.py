@@ -16,6 +16,7 @@ from ckptfs.model import join, lineage, show, split, within
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.judgement import Rounding
 from ckptfs.store.contents import Contents
+from ckptfs.store.peer_wait import again_once_uploaded
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import archive, moving, ranking
 from ckptfs_lifecycle.checkpoints.finished import save_of
@@ -74,6 +75,7 @@ class Pruned:
         return any(decision.action != "keep" for decision in self.decisions)
 
 
+@again_once_uploaded
 def prune(
     store: Store,
     top: bytes,
@@ -92,7 +94,7 @@ def prune(
         store.require_settings()
     if measure:
         store.catalog.chunks.load_all()
-    with surveyed(store), Contents(store) as contents:
+    with surveyed(store), Contents(store, waits=False) as contents:
         everything = ranking.checkpoints(store.catalog.generations.under(top))
         if not everything and store.catalog.tree.resolve(top) is None:
             raise UsageError(f"There is no {show(top)} in this volume. `ckptfs ls` lists its checkpoints.")
@@ -193,12 +195,13 @@ def _rule(policy: Policy) -> Rounding:
     return Rounding(policy.round_bits or ROUND_BITS, policy.round_masters)
 
 
+@again_once_uploaded
 def _swap_if_still_due(
     store: Store, policy: Policy, save: list[Generation], swap: Callable[[list[Generation]], None]
 ) -> None:
     """Decide again, since during the upload it may have been pinned, or have become one of the newest."""
     catalog, run = store.catalog, save[0].run
-    with surveyed(store), Contents(store) as contents:
+    with surveyed(store), Contents(store, waits=False) as contents:
         signs = protection.pointer_candidates(store, run)
         if save[0].visible:
             shown = _runs(store, run, ranking.checkpoints(catalog.generations.under(run))).get(run, [])

@@ -1,0 +1,283 @@
+"""What the leader commits while it waits for a node. Each test acts between two rounds of that wait."""
+
+import random
+from contextlib import ExitStack
+
+import pytest
+from support.runs import weights
+from support.unmounted import Node
+
+from ckptfs.catalog.locks import Lock
+from ckptfs.catalog.nodes import State
+from ckptfs.catalog.state import SYNC_WANTED
+from ckptfs.config.retention import Policy
+from ckptfs.errors import Cancelled
+from ckptfs.model import split, within
+from ckptfs.repository.evidence import Ending, Origin
+from ckptfs.store import peer_wait
+from ckptfs.store.store import Store
+from ckptfs_lifecycle.publish import leader
+from ckptfs_lifecycle.publish.publisher import Publisher
+from ckptfs_lifecycle.publish.scope import Scope
+from ckptfs_lifecycle.retention.pruner import prune
+from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session.writer_session import WriterSession
+
+ROUNDS = 3
+"""The leader takes a change set in one round, commits it in the next, and then tells the syncs."""
+
+
+class Volume:
+    def __init__(self, nodes, remote):
+        self.nodes, self.catalog, self._remote = nodes, nodes[0].catalog, remote
+        session = WriterSession(nodes[0].store)
+        session.claim(print, create=True)
+        self.publisher = Publisher(nodes[0].store, session.lease())
+
+    def publish(self):
+        for node in self.nodes:
+            node.upload()
+        self.publisher.publish()
+
+    def lead(self, script, **options):
+        """Publish, and run the generator `script` up to its next `yield` whenever the leader pauses.
+
+        Its end cancels the leader, which is to the others as if that had died.
+        """
+
+        class Cancel:
+            def wait(self, _seconds):
+                return next(script, "ended") == "ended"
+
+        with pytest.raises(Cancelled):
+            while True:
+                self.publisher.publish(cancel=Cancel(), **options)
+                if Cancel().wait(0):
+                    raise Cancelled("")
+
+    def sync(self, node):
+        """Begin a sync of the node's own runs, and return a test of whether it has ended."""
+        self.catalog.set(SYNC_WANTED, ticket := self.catalog.tick())
+        scope = Scope(node.catalog, own_runs=True)
+        return lambda: scope.is_durable(ticket)
+
+    def in_remote(self):
+        """A new store loads the newest snapshot, and refuses one that is not valid."""
+        with stores.reading(None, {"remote": [self._remote]}, print) as store:
+            return tree_of(store.catalog)
+
+
+def tree_of(catalog):
+    with catalog.read():
+        return {path: inode.version for path, inode in catalog.tree.walk(catalog.tree.resolve(b""))}
+
+
+@pytest.fixture
+def volume(tmp_path, catalog_url, monkeypatch):
+    monkeypatch.setattr(leader, "_CANCEL_SECONDS", 0)
+    monkeypatch.setattr(leader, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(leader.Leader, "_take_at", property(lambda _: 0, lambda *_: None), raising=False)
+    remote = str(tmp_path / "remote")
+    flags = {"catalog": catalog_url, "remote": [remote], "lease_time": 3600, "threads": 1}
+    with ExitStack() as stack:
+        nodes = [Node(stack.enter_context(Store(tmp_path / name, flags, create=True))) for name in "abc"]
+        for job, node in enumerate(nodes, 1):
+            node.catalog.nodes.join(3600, impatient=False)
+            node.catalog.nodes.set_state(State.JOINED)
+            node.catalog.jobs.record(job, Ending.RUNNING, is_new=True)
+            node.origin = Origin(job, 1)
+        yield Volume(nodes, remote)
+
+
+def save(node, run, step):
+    node.save(b"%b/step_%d/model.safetensors" % (run, step), weights((run, step), count=99))
+    node.check()
+
+
+def rounds():
+    yield from [None] * ROUNDS
+
+
+def test_a_sync_that_began_before_the_leaders_wait_ends_without_the_slow_node(volume):
+    _, quick, slow = volume.nodes
+    save(quick, b"ours", 1)
+    volume.publish()
+    save(slow, b"theirs", 1)
+    has_ended = volume.sync(quick)
+    volume.lead(rounds())
+    assert has_ended()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda node: node.rename(b"theirs/step_1", b"theirs/best"),
+        lambda node: node.rename(b"ours/step_1", b"theirs/step_0"),
+        lambda node: node.remove(b"notes"),
+    ],
+    ids=["rename", "move", "delete"],
+)
+def test_a_node_that_wrote_no_file_waits_for_the_names_that_it_changed(volume, change):
+    first, tidier, slow = volume.nodes
+    save(first, b"ours", 1)
+    save(slow, b"theirs", 1)
+    first.save(b"notes", b"text")
+    volume.publish()
+    save(slow, b"theirs", 2)
+
+    def script():
+        change(tidier)
+        has_ended = volume.sync(tidier)
+        for _ in rounds():
+            yield
+            assert not has_ended()
+
+    volume.lead(script())
+
+
+def test_making_the_directory_above_two_runs_ties_a_node_to_no_other(volume):
+    _, quick, slow = volume.nodes
+    save(slow, b"theirs", 1)
+    slow.save(b"notes", b"text")
+    for run in (b"sweep/one", b"sweep/two"):
+        save(quick, run, 1)
+    quick.upload()
+    has_ended = volume.sync(quick)
+    volume.lead(rounds())
+    assert has_ended() and b"sweep/two/step_1/model.safetensors" in volume.in_remote()
+
+
+def test_a_directory_for_each_save_goes_only_when_the_next_has_arrived(volume):
+    """Nothing shows that these belong together, so each is a run."""
+    slow = volume.nodes[2]
+    slow.save(b"job/amber/last.pt", weights(1, count=99))
+    volume.publish()
+    slow.save(b"job/coral/last.pt", weights(2, count=99))
+    slow.check()
+    slow.remove(b"job/amber")
+    volume.lead(rounds())
+    assert b"job/amber/last.pt" in volume.in_remote()
+
+
+def test_prune_holds_up_no_snapshot_while_it_waits_for_a_pointer(volume, monkeypatch):
+    first, other, slow = volume.nodes
+    for step in (1, 2, 3):
+        save(slow, b"run", step)
+    volume.publish()
+    slow.save(b"run/latest", b"step_1")
+    timed, waits = peer_wait._timed, []
+
+    def upload_meanwhile(*arguments):
+        with other.catalog.server.lock(Lock.SURVEY.name_of(), shared=False, wait=False):
+            waits.append(slow.upload())
+        return timed(*arguments)
+
+    monkeypatch.setattr(peer_wait, "_timed", upload_meanwhile)
+    prune(first.store, b"", [Policy(keep_last=1)])
+    assert waits and first.names(b"run") == {b"latest", b"step_1", b"step_3"}
+
+
+def test_a_pointer_that_is_uploaded_after_the_leaders_first_look_is_evidence(volume):
+    slow = volume.nodes[2]
+    save(slow, b"run", 1)
+    slow.save(b"run/latest", b"step_1")
+
+    def script():
+        yield slow.upload()
+
+    volume.lead(script())
+    (generation,) = volume.catalog.generations.at(b"run/step_1")
+    assert generation.evidence.pointed_by == slow.origin.job
+
+
+RUNS = (b"a/saves", b"a/more", b"b", b"b/inner", b"c/d/saves", b"c/e")
+
+
+class Jobs:
+    """Changes the tree at random, and compares each snapshot with the states that each run has had."""
+
+    def __init__(self, volume, seed):
+        self._volume, self._random = volume, random.Random(seed)
+        self._states = [tree_of(volume.catalog)]
+        self._shown = dict.fromkeys(RUNS, 0)
+        """The earliest state that the remote may be showing of each run."""
+        self._changed = {node: {} for node in volume.nodes}
+        self._syncs = []
+
+    def act(self):
+        pick, tree, step = self._random.choice, self._states[-1], len(self._states)
+        node, run, other = pick(self._volume.nodes), pick(RUNS), pick(RUNS)
+        saves = sorted(path for path in tree if split(path)[0] == run and b"step_" in path)
+        top = run.partition(b"/")[0]
+        match pick(["save"] * 4 + ["upload"] * 3 + ["sync", "log", "rotate", "move", "link", "remove"]):
+            case "upload":
+                pick(self._volume.nodes[:2] * 4 + self._volume.nodes[2:]).upload()
+            case "sync":
+                self._syncs.append((self._volume.sync(node), self._changed[node]))
+                self._changed[node] = {}
+            case "log":
+                node.save(pick([run + b"/train.log", top + b"/notes", b"notes"]), b"%d" % step)
+            case "rotate" if saves:
+                node.remove(saves[0])
+            case "move" if saves and other in tree:
+                node.rename(saves[-1], other + b"/step_%d" % step)
+            case "link" if saves:
+                node.mkdir(linked := other + b"/step_%d" % step)
+                node.link(saves[-1] + b"/model.safetensors", linked + b"/model.safetensors")
+            case "remove" if top in tree:
+                node.remove(top)
+            case _:
+                save(node, run, step)
+        self._states.append(now := tree_of(self._volume.catalog))
+        self._changed[node] |= {run: step for run in RUNS if _own(run, now) != _own(run, tree)}
+
+    def check(self):
+        remote = self._volume.in_remote()
+        for has_ended, changed in list(self._syncs):
+            if has_ended():
+                self._syncs.remove((has_ended, changed))
+                self._shown |= {run: max(self._shown[run], step) for run, step in changed.items()}
+        for run, earliest in self._shown.items():
+            fitting = [
+                step
+                for step in range(earliest, len(self._states))
+                if _fits(_own(run, remote), _own(run, self._states[step]))
+            ]
+            assert fitting, (run, remote, self._states[earliest:])
+            self._shown[run] = fitting[0]
+
+    def script(self, steps):
+        for _ in range(steps):
+            self.check()
+            for _ in range(self._random.randint(1, 3)):
+                self.act()
+            yield
+
+
+def _own(run, tree):
+    """A run's files, without those of a run inside it."""
+    inner = [each for each in RUNS if each != run and within(each, run)]
+    return {
+        path: version
+        for path, version in tree.items()
+        if version and within(path, run) and not any(within(path, each) for each in inner)
+    }
+
+
+def _fits(shown, state):
+    """Older checkpoints may wait behind a newer one, which may since have been deleted."""
+    missing = state.keys() - shown.keys()
+    return (
+        shown.items() <= state.items()
+        and all(b"step_" in path for path in missing)
+        and not (missing and not any(b"step_" in path for path in shown))
+    )
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))])
+def test_each_snapshot_is_valid_and_shows_each_run_in_a_state_that_it_had(volume, seed):
+    jobs = Jobs(volume, seed)
+    for steps in (12, 8):
+        volume.lead(jobs.script(steps), newest_first=True)
+    volume.publish()
+    assert volume.in_remote() == tree_of(volume.catalog)
