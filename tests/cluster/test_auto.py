@@ -164,13 +164,19 @@ def test_a_mistake_starts_no_server_and_makes_no_volume(cluster, tmp_path, flags
 
 
 @pytest.mark.slow
-def test_the_hosts_run_outlasts_the_others_and_leaves_nothing_behind(cluster):
+@pytest.mark.parametrize("started_by", ["this job", "the last job"])
+def test_the_hosts_run_outlasts_the_others_and_leaves_nothing_behind(cluster, started_by):
     host, other = cluster.new(), cluster.new()
-    with ExitStack() as stack:
+    with ExitStack() as stack, ExitStack() as last_job:
+        if started_by == "the last job":
+            host.mount()
+            last_job.enter_context(private_access.connect(Membership.read(host.store).url_in(host.store)))
+            leave(host)
         first = run(stack, host, f"echo a > {host / 'a'}; read _ || true")
         eventually(lambda: (host / "a").exists(), 200)
         second = run(stack, other, f"echo b > {other / 'b'}; read _ || cp {other / 'a'} {other / 'c'}")
         eventually(lambda: (host / "b").exists(), 200)
+        last_job.close()
         first.stdin.close()
         assert any("This node has the catalog" in line for line in first.stderr)
         first.terminate()

@@ -60,10 +60,9 @@ def run_job(
             live = mounttable.ckptfs_at(directory) if control.is_live(directory) else None
             if ours := live is None or live.source != str(store_path):
                 control.prepare_directory(directory, store_path, tell)
-        is_host = False
         if ours:
             found = auto_catalog.catalog_for(store_path, flags, tell, mounting=True)
-            flags, is_host = opened.enter_context(found)
+            flags = opened.enter_context(found).flags
             opened.enter_context(control.ending_without_catalog(store_path, directory))
         store = opened.enter_context(
             Store(store_path, flags, create=True, mounting=True) if ours else open_store(store_path, flags)
@@ -110,7 +109,7 @@ def run_job(
                     plain_job.stop(store, directory, timeout)
                 else:
                     control.detach(store, directory, timeout, force=True)
-    if is_host:
+    if ours and store.has_private_catalog:  # An earlier job may have started this store's server.
         _outlast_others(store_path, tell, failed=bool(code or not synced))
     return code or int(not synced)
 
