@@ -18,6 +18,11 @@ COMMAND_SECONDS = 120
 _MOST_BYTES = 4096
 
 
+def environment_without_key() -> dict[str, str]:
+    """Return the variables for a mount's processes, and so for its hook, without the user's key."""
+    return {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
+
+
 def parse_key_file(value: object) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
     if not text.strip() or "\0" in text:

@@ -11,6 +11,7 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from ckptfs.catalog.catalog import Catalog
@@ -65,6 +66,10 @@ class HotFilePaths:
         self._names = version_names(catalog, self.versions)
         self._open = {f.id: path for f in self.files if f.writer for path in catalog.tree.paths(f.writer)}
 
+    @cached_property
+    def durable(self) -> set[int]:
+        return {version.id for version in self._catalog.versions.among(self.versions) if version.durable}
+
     def only_copies(self, is_replaceable: Callable[[int], bool]) -> dict[int, bytes]:
         """Return a path for each hot file whose bytes the user has not deleted and nothing can replace."""
         found = {
@@ -74,6 +79,10 @@ class HotFilePaths:
             if file.complete and version in self._names and not is_replaceable(version)
         }
         return found | self._open
+
+    def lacking_in_remote(self) -> dict[int, bytes]:
+        """Return the `only_copies`, if what replaces a version is a durable one with good chunks."""
+        return self.only_copies(self._catalog.chunks.sound_among(self.durable).__contains__)
 
     def give_up(self, files: Iterable[HotFile], only_copies: Mapping[int, bytes]) -> None:
         """Drop `files` from the catalog. Their nodes will set the only copies aside, and unlink the rest."""

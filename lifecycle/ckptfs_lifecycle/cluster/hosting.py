@@ -19,7 +19,8 @@ import msgspec
 
 from ckptfs.catalog import private_access
 from ckptfs.catalog.private_programs import Programs, find_programs
-from ckptfs.config import catalog_address, key_source
+from ckptfs.config import catalog_address
+from ckptfs.config.key_source import environment_without_key
 from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.linux.locks import is_locked, locked, when_unlocked
 from ckptfs.linux.processes import boot_id
@@ -137,14 +138,11 @@ def start(
 
 def _spawn(path: Path, plan: Plan, *, new_log: bool) -> IO[bytes]:
     log = os.open(path / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC * new_log, 0o600)
-    secret = key_source.VARIABLES.values()
     try:
         host = subprocess.Popen(
             [sys.executable, "-P", "-m", "ckptfs_lifecycle.service.host", json.dumps({"store": str(path)})],
             pass_fds=[plan.lock],
-            env={
-                name: value for name, value in os.environ.items() if not (name in secret or name[:2] == "PG")
-            },
+            env={name: value for name, value in environment_without_key().items() if name[:2] != "PG"},
             cwd="/",
             bufsize=0,
             stdin=subprocess.PIPE,

@@ -91,8 +91,7 @@ class Recorder:
         catalog, stamps = self._store.catalog, self._stamps()
         with catalog.read() as tx:
             paths, last, state = HotFilePaths(catalog, catalog.node), last_snapshot(catalog), tx.get(SNAPSHOT)
-            durable = {version.id for version in catalog.versions.among(paths.versions) if version.durable}
-            only_copies = paths.only_copies(catalog.chunks.sound_among(durable).__contains__)
+            durable, only_copies = paths.durable, paths.lacking_in_remote()
             digests = {version: self._digests[version] for version in durable & self._digests.keys()}
             self._digests = digests = digests | _digests(catalog, sorted(durable - digests.keys()))
             record = Record(catalog.volume_id(), last.key if last else "", catalog.published.get(lineage.KEY))

@@ -28,9 +28,7 @@ def _clean_up_after(store: Store, node: int) -> str:
     """Release what a dead node held, mark its files that were not uploaded as lost, and return a message."""
     catalog, finder = store.catalog, Finder(store, Layouts(store.settings.layouts))
     hot_paths = HotFilePaths(catalog, node)
-    durable = {version.id for version in catalog.versions.among(hot_paths.versions) if version.durable}
-    safe = catalog.chunks.sound_among(durable)
-    only_copies = hot_paths.only_copies(safe.__contains__)
+    only_copies = hot_paths.lacking_in_remote()
     catalog.jobs.lose(node)
     for inode in catalog.handles.clear(node):
         catalog.tree.forget_if_unused(inode)

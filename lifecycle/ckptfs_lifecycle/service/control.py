@@ -11,6 +11,7 @@ from pathlib import Path
 from ckptfs.catalog.load import loader
 from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.catalog.state import DRAIN_TIMEOUT, EPOCH, HURRY, MOUNT, REMOTES, WROTE
+from ckptfs.config.key_source import environment_without_key
 from ckptfs.errors import CkptfsError, Held, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.linux.locks import when_unlocked
@@ -162,12 +163,12 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
         if foreground:
             for fd in fds:
                 os.set_inheritable(fd, True)
-            os.execve(command[0], command, process.environment())
+            os.execve(command[0], command, environment_without_key())
         log = process.open_log(store)
         daemon = subprocess.Popen(
             command,
             pass_fds=fds,
-            env=process.environment(),
+            env=environment_without_key(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -55,11 +55,6 @@ def _take_key(fds: list[int]) -> bytes | None:
     return None
 
 
-def environment() -> dict[str, str]:
-    """Return the variables for a mount's processes, and so for its hook, without the user's key."""
-    return {name: value for name, value in os.environ.items() if name not in key_source.VARIABLES.values()}
-
-
 def spawn(role: str, store: Store, fds: Sequence[int], **arguments: object) -> subprocess.Popen[bytes]:
     """Start a child of the relay. Its standard input ends when the relay does."""
     fds = [*fds, *key_fds(store)]
