@@ -3,8 +3,8 @@
 CREATE SEQUENCE ids;
 SELECT setval('ids', last) FROM counter;
 
--- The node of the last job to make a change, whose sync waits for it even if that job wrote no file.
-ALTER TABLE changes ADD COLUMN node BIGINT;
+-- The nodes whose jobs have made a change. Their syncs wait for it, even if those jobs wrote no file.
+ALTER TABLE changes ADD COLUMN nodes BIGINT[] NOT NULL DEFAULT '{}';
 
 -- What a version's writer found when it checked the file's structure, so that no other node need read it.
 ALTER TABLE versions ADD COLUMN checked TEXT

@@ -50,7 +50,7 @@ class PostgresTransaction(Transaction):
         super().__init__(self._one, self._many, node)
         self._connection, self._mode, self._space = connection, mode, space
         self._ids, self._drawn = deque[int](), _FIRST_IDS
-        self._has_packs_lock = self._is_signed = False
+        self._has_packs_lock, self._signers = False, "{}"
 
     def _script(self, script: str) -> list[Any]:
         """Run statements in one round trip, and return the rows of the last."""
@@ -96,13 +96,13 @@ class PostgresTransaction(Transaction):
             raise Conflict()
 
     def sign(self) -> None:
-        self._is_signed = True
+        self._signers = f"{{{self._node}}}"
 
     def changed(self, kind: str, *names: bytes) -> None:
         self.insert(
-            "INSERT INTO changes VALUES {} ON CONFLICT (kind, name) "
-            "DO UPDATE SET id = excluded.id, node = COALESCE(excluded.node, changes.node)",
-            [(kind, name, self.next_id(), self._node if self._is_signed else None) for name in names],
+            "INSERT INTO changes AS c VALUES {} ON CONFLICT (kind, name) DO UPDATE SET id = excluded.id, "
+            "nodes = CASE WHEN c.nodes @> excluded.nodes THEN c.nodes ELSE c.nodes || excluded.nodes END",
+            [(kind, name, self.next_id(), self._signers) for name in names],
         )
 
     def _take_packs_lock(self) -> None:

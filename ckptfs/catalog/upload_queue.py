@@ -71,7 +71,8 @@ class UploadQueue:
     def signed(self) -> list[Change]:
         """Return the journal's entries that a job on this node has made."""
         with self._db.read() as tx:
-            return [Change(*row) for row in tx.rows("SELECT kind, name, id FROM changes WHERE node = @node")]
+            query = "SELECT kind, name, id FROM changes WHERE @node = ANY (nodes)"
+            return [Change(*row) for row in tx.rows(query)]
 
     def directories_written(self) -> list[int]:
         """Return the directories with a file that this node wrote since it joined, or that is not durable."""

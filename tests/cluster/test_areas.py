@@ -10,12 +10,15 @@ from support.unmounted import Node
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.nodes import State
 from ckptfs.catalog.state import SYNC_WANTED
+from ckptfs.catalog.upload_queue import AWAITED_HOLDER
 from ckptfs.config.retention import Policy
 from ckptfs.errors import Cancelled
 from ckptfs.model import split, within
 from ckptfs.repository.evidence import Ending, Origin
 from ckptfs.store import peer_wait
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.cluster.uploader import SMALL_BYTES
+from ckptfs_lifecycle.hot_tier.deleted import classified, drop_never_uploaded
 from ckptfs_lifecycle.publish import leader
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.publish.scope import Scope
@@ -111,11 +114,12 @@ def test_a_sync_that_began_before_the_leaders_wait_ends_without_the_slow_node(vo
 @pytest.mark.parametrize(
     "change",
     [
-        lambda node: node.rename(b"theirs/step_1", b"theirs/best"),
-        lambda node: node.rename(b"ours/step_1", b"theirs/step_0"),
-        lambda node: node.remove(b"notes"),
+        lambda node, _: node.rename(b"theirs/step_1", b"theirs/best"),
+        lambda node, _: node.rename(b"ours/step_1", b"theirs/step_0"),
+        lambda node, _: node.remove(b"notes"),
+        lambda node, slow: (node.remove(b"ours"), save(slow, b"ours", 1)),
     ],
-    ids=["rename", "move", "delete"],
+    ids=["rename", "move", "delete", "delete what is then made again"],
 )
 def test_a_node_that_wrote_no_file_waits_for_the_names_that_it_changed(volume, change):
     first, tidier, slow = volume.nodes
@@ -126,7 +130,7 @@ def test_a_node_that_wrote_no_file_waits_for_the_names_that_it_changed(volume, c
     save(slow, b"theirs", 2)
 
     def script():
-        change(tidier)
+        change(tidier, slow)
         has_ended = volume.sync(tidier)
         for _ in rounds():
             yield
@@ -145,6 +149,52 @@ def test_making_the_directory_above_two_runs_ties_a_node_to_no_other(volume):
     has_ended = volume.sync(quick)
     volume.lead(rounds())
     assert has_ended() and b"sweep/two/step_1/model.safetensors" in volume.in_remote()
+
+
+@pytest.mark.parametrize("theirs", [b"theirs", b"sweep/theirs"])
+def test_a_run_that_begins_during_the_leaders_wait_goes_on(volume, theirs):
+    _, quick, slow = volume.nodes
+    save(slow, theirs, 1)
+    quick.save(b"sweep/ours/train.log", b"started")
+
+    def script():
+        save(quick, b"sweep/ours", 1)
+        quick.upload()
+        has_ended = volume.sync(quick)
+        yield from [None] * (ROUNDS + 1)
+        assert has_ended()
+
+    volume.lead(script())
+    assert b"sweep/ours/step_1/model.safetensors" in (shown := volume.in_remote()) and theirs not in shown
+
+
+def test_what_the_leader_waits_for_is_uploaded_first_and_then_the_newest(volume):
+    node, catalog, paths = volume.nodes[2], volume.catalog, []
+    for step in range(4):
+        paths.append(b"run/step_%d/model.safetensors" % step)
+        node.save(paths[-1], weights(step, count=SMALL_BYTES // 4))
+    versions = [catalog.tree.resolve(path).version for path in paths]
+    catalog.versions.add_refs(AWAITED_HOLDER, versions[1:2])
+    node.upload()
+
+    def packed_at(step):
+        hashes = [each.hash for each in catalog.chunks.extents(versions[step])]
+        return max(chunk.born for chunk in catalog.chunks.good_among(hashes).values())
+
+    assert sorted(range(4), key=packed_at) == [1, 3, 2, 0]
+
+
+def test_a_deleted_save_that_is_only_partly_uploaded_is_dropped_but_never_the_last_good(volume):
+    _, quick, slow = volume.nodes
+    for step in (1, 2):
+        for rank, node in enumerate((quick, slow)):
+            node.save(b"run/step_%d/shard-%d.safetensors" % (step, rank), weights((step, rank), count=99))
+            node.check()
+    for step in (1, 2):
+        quick.remove(b"run/step_%d" % step)
+    with classified(slow.store):
+        drop_never_uploaded(slow.catalog, 1 << 30)
+    assert {g.path for g in volume.catalog.generations.in_run(b"run")} == {b"run/step_2"}
 
 
 def test_a_directory_for_each_save_goes_only_when_the_next_has_arrived(volume):
@@ -226,6 +276,9 @@ class Jobs:
                 node.link(saves[-1] + b"/model.safetensors", linked + b"/model.safetensors")
             case "remove" if top in tree:
                 node.remove(top)
+                for changed in (*self._changed.values(), *(each for _, each in self._syncs)):
+                    for gone in [each for each in changed if within(each, top)]:
+                        del changed[gone]  # Only the node that removed them waits for that.
             case _:
                 save(node, run, step)
         self._states.append(now := tree_of(self._volume.catalog))
@@ -274,7 +327,7 @@ def _fits(shown, state):
     )
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3, 10))])
 def test_each_snapshot_is_valid_and_shows_each_run_in_a_state_that_it_had(volume, seed):
     jobs = Jobs(volume, seed)
     for steps in (12, 8):

@@ -11,7 +11,6 @@ from support.proxy import Gate
 from support.runs import files_of, weights
 
 from ckptfs.errors import Damaged
-from ckptfs.repository.generation import State
 from ckptfs_lifecycle.cluster.uploader import SMALL_BYTES
 from ckptfs_lifecycle.publish.scope import Scope
 from ckptfs_lifecycle.publish.sync import check_losses
@@ -84,32 +83,23 @@ def test_a_slow_node_holds_up_and_fails_only_its_own_runs(stalled, postgres, pro
     assert below("ours", in_remote())["saves/latest"] == b"step_4"
 
 
-def test_the_leader_reads_no_shard_and_the_newest_save_goes_first(stalled, proxy):
+def test_the_leader_reads_no_shard(stalled, proxy):
     _, leader, slow = stalled
-    catalog = leader.opened.catalog
     proxy.inject(gate := Gate(), method="PUT", key="packs/", times=99)
-    for step in (1, 2, 3, 4, 5):
+    for step in (1, 2):
         (slow / f"run/step_{step}").mkdir(parents=True)
         (slow / f"run/step_{step}/model.safetensors").write_bytes(weights(step, count=SMALL_BYTES))
-        eventually(lambda: proxy.seen("PUT", "packs/"))
     torch.save({"step": 7, "val_loss": 0.5, "w": torch.ones(9)}, buffer := io.BytesIO())
     (slow / "loose").mkdir()
     (slow / "loose/last.pt").write_bytes(buffer.getvalue())
 
     def judged():
         shown = leader.json("ls")
-        return [each["state"] for each in shown] == ["local"] * 6 and shown
+        return [each["state"] for each in shown] == ["local"] * 3 and shown
 
     loose = eventually(judged)[0]
     assert (loose["step"], loose["metrics"]) == (7, {"val_loss": 0.5})
     proxy.heal()
     gate.opened.set()
     leader.quick_sync()
-    saves = {g.info.step: g for g in catalog.generations.in_run(b"run") if g.state is State.CURRENT}
-
-    def packed_at(step):
-        hashes = [each.hash for each in catalog.chunks.extents(*saves[step].versions().values())]
-        return max(chunk.born for chunk in catalog.chunks.good_among(hashes).values())
-
-    # The first was under way, and the leader may have been waiting for another.
-    assert 5 in sorted(saves, key=packed_at)[:3]
+    assert set(leader.states().values()) == {"durable"}

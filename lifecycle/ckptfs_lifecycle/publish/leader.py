@@ -40,6 +40,7 @@ def _merged(parts: Iterable[ChangeSet]) -> ChangeSet:
     for part in parts:
         merged.records |= part.records
         merged.versions |= part.versions
+        merged.unjudged += part.unjudged
     return merged
 
 
@@ -61,6 +62,8 @@ class Leader:
         self._numbers = itertools.count()
         self._first: set[bytes] = set()
         """The areas whose pending part is of the change set that the publisher is waiting for."""
+        self._areas = Areas(())
+        """Those by which that change set was divided."""
         self._sizes: dict[int, int] = {}
         self._seen, self._is_stale, self._retakes = 0, False, 0
         self._take_at = time.monotonic() + PATIENCE_SECONDS
@@ -108,8 +111,8 @@ class Leader:
                     change_set.records, change_set.versions = left.records, left.versions
                     return True
                 if not self._first:
-                    self._add(divide(self._catalog, change_set, Areas.now(self._catalog)))
-                    self._first, self._seen = set(self._parts), change_set.seen
+                    self._divide_first(change_set, Areas.now(self._catalog))
+                    self._seen = change_set.seen
                     self._is_stale = bool(change_set.postponed) or self._is_sync_waiting()
                 self._go_on(waiting, stuck)
                 # The more versions are waiting, the more each round costs, so the less often it runs.
@@ -136,6 +139,14 @@ class Leader:
             checks.awaited(self._store, map(waiting.__getitem__, left))
             or UploadQueue(self._catalog).wanted_among(left)
         )
+
+    def _divide_first(self, change_set: ChangeSet, areas: Areas) -> None:
+        """Make its parts the only pending ones."""
+        earlier, self._parts = [self._holders[area] for area in self._parts], {}
+        self._add(divide(self._catalog, change_set, areas))
+        self._first, self._areas = set(self._parts), areas
+        for holder in earlier:
+            self._catalog.versions.release(holder)
 
     def _add(self, parts: dict[bytes, ChangeSet]) -> None:
         """Hold each part's versions, which also tells the nodes to upload those first."""
@@ -184,6 +195,8 @@ class Leader:
         catalog = self._catalog
         with self._take() as change_set:
             areas = Areas.now(catalog)
+            if self._first and areas.tops != self._areas.tops:  # A new run's first files may be among them.
+                self._divide_first(_merged(self._parts[area] for area in self._first), areas)
             behind = changed_areas(catalog, change_set, areas) | self._parts.keys() - {REST}
             closing = set(map(areas.of, change_set.closing))
             parts = divide(catalog, change_set, areas, self._parts.values())
