@@ -334,3 +334,19 @@ def test_each_snapshot_is_valid_and_shows_each_run_in_a_state_that_it_had(volume
         volume.lead(jobs.script(steps), newest_first=True)
     volume.publish()
     assert volume.in_remote() == tree_of(volume.catalog)
+
+
+def test_a_save_that_was_deleted_before_its_upload_holds_up_no_newer_one_and_becomes_durable(volume):
+    _, node, _ = volume.nodes
+    save(node, b"run", 1)
+    first = volume.catalog.tree.resolve(b"run/step_1/model.safetensors").version
+    save(node, b"run", 2)
+    node.remove(b"run/step_1")
+    second = node.catalog.versions[volume.catalog.tree.resolve(b"run/step_2/model.safetensors").version]
+    Publisher(node.store, volume.publisher.lease).pack(
+        [second], {second.id: b"model.safetensors"}, None, None
+    )
+    assert not volume.publisher.publish(newest_first=True)
+    assert b"run/step_2/model.safetensors" in volume.in_remote()
+    volume.publish()
+    assert node.catalog.versions[first].durable

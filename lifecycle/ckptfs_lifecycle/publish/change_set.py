@@ -35,6 +35,8 @@ class ChangeSet:
     """Every version that the records name, each with one of its paths."""
     postponed: set[bytes] = field(default_factory=set)
     """Checkpoints left for later: older ones behind a backlog, and those with a file that is `closing`."""
+    skips_deleted: bool = False
+    """A cluster has yet to upload a deleted checkpoint, which a later change set will have."""
     unjudged: list[Generation] = field(default_factory=list)
     """Checkpoints that cannot be classified until other nodes have uploaded their files."""
     unread: set[int] = field(default_factory=set)
@@ -142,7 +144,7 @@ class _Builder:
         change_set.changes = [
             change for change in view.changes if change.is_name and change[:2] not in unsettled
         ]
-        self._add_generations()
+        self._add_generations(every=catalog.shared and not newest_first)
         before = catalog.published.among(change_set.records)
         change_set.records = {
             key: value for key, value in change_set.records.items() if before.get(key) != value
@@ -283,7 +285,8 @@ class _Builder:
         new = {g.path for g in unstored if g.state_at > (last.time if last else 0)}
         return {path for path in new if not any(g.visible for g in histories[path])}
 
-    def _add_generations(self) -> None:
+    def _add_generations(self, *, every: bool) -> None:
+        """Add the changed ones. A deleted one that is not stored is left out, unless something keeps it."""
         catalog, change_set = self._catalog, self._change_set
         last_good = cache(partial(ranking.last_good, catalog))
         for change in catalog.changes.since():
@@ -297,7 +300,7 @@ class _Builder:
             if generation is None or generation.state is State.FROZEN or b"" not in generation.files:
                 self._remove_generation(key)
                 continue
-            wanted = generation.state is not State.DELETED or generation.is_kept
+            wanted = every or generation.state is not State.DELETED or generation.is_kept
             if (
                 wanted
                 or generation.id == catalog.get(WANTED_SAVE)
@@ -305,6 +308,9 @@ class _Builder:
                 or generation.id in last_good(generation.run)
             ):
                 self._add_generation(key, generation)
+            elif catalog.shared:  # Its nodes upload it, and keep its hot files until it is durable.
+                change_set.changes.pop()
+                change_set.skips_deleted = True
 
     def _is_still_shown(self, key: bytes) -> bool:
         """Say whether the snapshot keeps this generation's files. A new node needs it to judge them."""

@@ -93,7 +93,7 @@ class Publisher:
                     self._requeue(change_set)
                     self._commit(change_set, compact=compact)
                 if judged or not change_set.unjudged:
-                    return not change_set.postponed
+                    return not (change_set.postponed or change_set.skips_deleted)
                 judged = True  # Their files are stored now, so one more round classifies them.
 
     def _leader(
