@@ -3,10 +3,11 @@
     python benchmarks/without_fuse.py [--size MB] [--rounds N] [--scratch DIR]
 
 The two directories are on one disk, and take turns at going first. Each save is durable before the next is
-timed, as when training comes between saves. A ratio is the median of the rounds' own ratios. It exits 1 if
-one is above 1.05.
+timed, as when training comes between saves. A ratio is the median of the rounds' own ratios, and has a 95%
+confidence interval beside it. It exits 1 if a ratio is above 1.05.
 """
 
+import math
 import os
 import shutil
 import subprocess
@@ -60,21 +61,27 @@ def timed(save: Callable[[Path], object], directory: Path, size: int) -> float:
 
 def compare(top: Path, name: str, save: Callable[[Path], object], size: int, rounds: int) -> tuple[str, ...]:
     times: dict[str, list[float]] = {"bare": [], "watched": []}
-    for turn in range(rounds):
-        step = f"step_{time.time_ns()}"
-        for place in list(times)[:: -1 if turn % 2 else 1]:
-            times[place].append(timed(save, top / place / step, size))
-            with open_store(top / "store", {}) as store:
-                Writer(store, None).sync()
-        shutil.rmtree(top / "bare" / step)
-    ratio = median(ours / bare for bare, ours in zip(*times.values(), strict=True))
-    return name, *(f"{1000 * median(each):.0f} ms" for each in times.values()), f"{ratio:.2f}"
+    with open_store(top / "store", {}) as store:
+        for turn in range(rounds):
+            step = f"step_{time.time_ns()}"
+            for place in list(times)[:: -1 if turn % 2 else 1]:
+                times[place].append(timed(save, top / place / step, size))
+                for old in (top / place).iterdir():
+                    if old.name != step or place == "bare":
+                        shutil.rmtree(old)
+                if place == "watched":
+                    Writer(store, None).sync()
+    ratios = sorted(ours / bare for bare, ours in zip(*times.values(), strict=True))
+    outside = max(0, math.floor(rounds / 2 - 0.98 * math.sqrt(rounds) - 0.5))  # As in a sign test.
+    interval = f"{ratios[outside]:.2f} to {ratios[-1 - outside]:.2f}"
+    medians = (f"{1000 * median(each):.0f} ms" for each in times.values())
+    return name, *medians, interval, f"{median(ratios):.2f}"
 
 
 def main() -> None:
     parser = rig.parser(__doc__)
-    parser.add_argument("--size", type=int, default=200, metavar="MB", help="of a save (default 200)")
-    parser.add_argument("--rounds", type=int, default=7, metavar="N", help="default 7")
+    parser.add_argument("--size", type=int, default=100, metavar="MB", help="of a save (default 100)")
+    parser.add_argument("--rounds", type=int, default=40, metavar="N", help="default 40")
     options = parser.parse_args()
     size = options.size * 10**6
     with rig.scratch(options.scratch) as top:
@@ -93,7 +100,8 @@ def main() -> None:
         with subprocess.Popen([*command, "--", "sh", "-c", "echo; cat"], **pipes) as run:
             assert run.stdout and run.stdout.readline()
             shown, rows = tee(compare(top, *way, size, options.rounds) for way in ways(size).items())
-            rig.print_table(f"Saving {options.size} MB", ["Save", "No ckptfs", "`--no-fuse`", "Ratio"], shown)
+            header = ["Save", "No ckptfs", "`--no-fuse`", "Interval", "Ratio"]
+            rig.print_table(f"Saving {options.size} MB", header, shown)
     sys.exit(any(float(row[-1]) > BOUND for row in rows))
 
 

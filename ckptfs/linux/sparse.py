@@ -54,12 +54,17 @@ def reflink(source: int, target: int) -> bool:
 
 def copy_bytes(source: int, target: int, size: int) -> None:
     """Make the empty file `target` a copy of the first `size` bytes of `source`, by reflink if possible."""
+    if os.fstat(source).st_size >= size and reflink(source, target):
+        os.ftruncate(target, size)
+    else:
+        send_bytes(source, target, size)
+
+
+def send_bytes(source: int, target: int, size: int) -> None:
+    """Do the same without trying a reflink."""
     if os.fstat(source).st_size < size:
         raise OSError(errno.EIO, "The file is shorter than it should be")
-    is_shared = reflink(source, target)
     os.ftruncate(target, size)
-    if is_shared:
-        return
     for start, stop in data_ranges(source, size):
         os.lseek(target, start, os.SEEK_SET)
         while start < stop:

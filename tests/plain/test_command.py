@@ -182,6 +182,17 @@ def test_jobs_share_a_directory_and_commands_change_it(node):
 
 
 @pytest.mark.slow
+def test_a_second_store_is_refused_the_directory_and_the_job_may_still_lock_it(node, tmp_path):
+    other = PlainNode(node.dir, tmp_path / "other", node.remote)
+    with running(node, job=f"flock -n {node.dir} echo && cat") as run:
+        assert "with another store" in other.run("true", flags=["--takeover"], code=2).stderr
+        assert not other.store.exists()
+        steps(1)(node.dir)
+        run.stdin.close()
+        assert run.wait(100) == 0
+    assert tags(restored(node.remote)) == pair("run/step_1", 1)
+
+
 def test_an_encrypted_volume_is_used_with_and_without_fuse_in_turn(node, tmp_path):
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("needs /dev/fuse")

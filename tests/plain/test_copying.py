@@ -11,7 +11,7 @@ from support.plain import PAIR, pair, save, steps, tags
 from support.volumes import restored
 
 from ckptfs.errors import CkptfsError
-from ckptfs_lifecycle.plain import copier, watch
+from ckptfs_lifecycle.plain import copier, planner, watch
 
 THREE = ("config.json", *PAIR)
 
@@ -93,8 +93,8 @@ def test_a_copy_of_a_file_that_changes_meanwhile_is_dropped(machine, session, mo
         copy(source, target, size)
         save(machine.dir / "run", 2, "model.pt")
 
-    copy = copier.copy_bytes
-    monkeypatch.setattr(copier, "copy_bytes", overtaken)
+    copy = copier.send_bytes
+    monkeypatch.setattr(copier, "send_bytes", overtaken)
     heard(session, machine.dir / "run", 1, "model.pt")
     session.work()
     assert [tags({"": hot.read_bytes()}) for hot in session.store.hot_files.dir.iterdir()] == [{"": "2"}]
@@ -147,7 +147,7 @@ def test_an_open_log_is_copied_at_a_sync(machine, session):
 def test_renames_and_links_copy_nothing_again(machine, session, monkeypatch):
     steps(1)(machine.dir)
     session.work()
-    monkeypatch.setattr(copier, "copy_bytes", None)
+    monkeypatch.setattr(copier, "send_bytes", None)
     os.link(machine.dir / "run/step_1/model.pt", machine.dir / "run/best.pt")
     (machine.dir / "run/step_1").rename(machine.dir / "run/final")
     session.work()
@@ -209,7 +209,7 @@ def test_a_full_store_fails_the_sync_and_catches_up_later(machine, session, monk
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(copier, "copy_bytes", full)
+        patch.setattr(copier, "send_bytes", full)
         steps(1)(machine.dir)
         with pytest.raises(CkptfsError, match=r"step_1/model\.pt cannot be copied to the store: No space"):
             session.keeper.settle()
@@ -243,3 +243,26 @@ def test_tidying_leaves_a_file_that_is_only_to_be_replaced(machine, session):
     assert tags(machine.dir) == pair("run/step_1", 1)
     session.keeper.follow(print, None, fetch=True)
     assert tags(machine.dir)["run/step_1/model.pt"] == "new"
+
+
+def test_many_small_files_give_way_to_the_save_as_one_large_file_does(machine, session, monkeypatch):
+    monkeypatch.setattr(planner, "_LARGE_BYTES", 5000)
+    monkeypatch.setattr(planner, "QUIET_SECONDS", 1e6)
+    monkeypatch.setattr(planner, "_MAX_DELAY_SECONDS", 1e6)
+    heard(session, machine.dir / "run/last", 1, *(f"shard-{n}.pt" for n in range(4)))
+    session.work()
+    assert not list(session.store.hot_files.dir.iterdir())
+    session.work(2e6)
+    assert len(durable(machine, session)) == 4
+
+
+def test_a_file_is_reflinked_once_and_not_copied(machine, session, monkeypatch):
+    def share(source, target):
+        return shared.append(os.write(target, os.pread(source, 1 << 20, 0))) is None
+
+    shared = []
+    monkeypatch.setattr(copier, "reflink", share)
+    monkeypatch.setattr(copier, "send_bytes", None)
+    steps(1)(machine.dir)
+    session.work()
+    assert len(shared) == len(PAIR) and durable(machine, session) == pair("run/step_1", 1)

@@ -7,10 +7,10 @@ import shutil
 
 import pytest
 from support.mounts import tree_of
-from support.plain import PAIR, pair, save, steps, tags
+from support.plain import PAIR, Machine, pair, save, steps, tags
 from support.volumes import restored
 
-from ckptfs.errors import CkptfsError
+from ckptfs.errors import CkptfsError, UsageError
 from ckptfs_lifecycle.plain import copier, start
 
 
@@ -163,9 +163,9 @@ def test_a_first_start_that_fails_casts_no_doubt_on_the_files(machine, monkeypat
 
     save(machine.dir / "fixed/last", 1)
     steps(1, 2)(machine.dir)
-    before, copy, session_store = tree_of(machine.dir), copier.copy_bytes, machine.volume.path / "hot"
+    before, copy, session_store = tree_of(machine.dir), copier.send_bytes, machine.volume.path / "hot"
     with monkeypatch.context() as patch:
-        patch.setattr(copier, "copy_bytes", filling)
+        patch.setattr(copier, "send_bytes", filling)
         with pytest.raises(CkptfsError, match="No space"):
             machine.run()
     assert tree_of(machine.run()) == before
@@ -200,3 +200,11 @@ def test_a_file_that_cannot_be_set_aside_stays_where_it_is(machine, monkeypatch)
     with pytest.raises(OSError, match="No space"):
         other.run()
     assert (other.dir / "notes.txt").read_text() == "ours" and not other.set_aside()
+
+
+def test_a_directory_is_kept_by_one_store_at_a_time(machine):
+    other = Machine(machine.top / "other", machine.top / "remote", machine.clock)
+    other.dir = machine.dir
+    with machine.session(), pytest.raises(UsageError, match="with another store"):
+        other.run()
+    assert tags(other.run(steps(1))) == pair("run/step_1", 1)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfs.catalog.state import FULL
-from ckptfs.linux.sparse import copy_bytes, reflink
+from ckptfs.linux.sparse import reflink, send_bytes
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.hot_tier.tier import HotTier
 from ckptfs_lifecycle.plain.directory import Directory, Stamp
@@ -82,10 +82,16 @@ class Copier:
         assert content.hot is not None
         try:
             with self._store.hot_files.path(content.hot).open("r+b") as target:
-                needed = 0 if reflink(fd, target.fileno()) else min(size, os.fstat(fd).st_blocks * 512)
+                is_shared = reflink(fd, target.fileno())
+                needed = 0 if is_shared else min(size, os.fstat(fd).st_blocks * 512)
                 if not self._find_room(needed, may_wait=may_wait):
                     return None
-                copy_bytes(fd, target.fileno(), size)
+                if not is_shared:
+                    send_bytes(fd, target.fileno(), size)
+                elif os.fstat(target.fileno()).st_size < size:  # It was cut short, and may have grown again.
+                    return None
+                else:
+                    target.truncate(size)
             self.copied += size
             is_whole = self._is_as_planned(item, fd)
         finally:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptfs.data.read.check import bad_ranges
+from ckptfs.errors import UsageError
+from ckptfs.linux import claims
 from ckptfs.linux.leases import has_writer
 from ckptfs.model import join, lineage, show, split
 from ckptfs.store.store import Store, is_on_shared_disk
@@ -19,6 +22,8 @@ DRAFT = b".ckptfs-fetching"
 """Where files are until they have been fetched whole."""
 IGNORED = (DRAFT, b"lost+found")
 """Names in the root. The directory may be a whole file system."""
+TICK_SECONDS = 0.02
+"""A file that is younger could be written again and keep its stamp."""
 _BLOCK = 1 << 20
 
 Locate = Callable[[bytes, bool], Found | None]
@@ -48,6 +53,25 @@ class Stamp(NamedTuple):
     @property
     def is_file(self) -> bool:
         return stat.S_ISREG(self.mode)
+
+
+def hold_directory(path: Path, store: Path) -> int:
+    """Open a directory and claim it for a store. While it is open, no other directory gets its inode.
+
+    Two stores would each fetch into it and prune it, and take the other's changes for the job's.
+    """
+    number = 1
+    with suppress(OSError):
+        found = store.stat()
+        number += 1 + zlib.crc32(b"%d %d" % (found.st_dev, found.st_ino))
+    claims.claim(fd := os.open(path, os.O_RDONLY | os.O_DIRECTORY), number)
+    if claims.has_rival(fd, number):
+        os.close(fd)
+        raise UsageError(
+            f"{path} is already watched by a `ckptfs run --no-fuse` with another store. "
+            "Pass the same --store to share it, choose another directory, or wait until that run has ended."
+        )
+    return fd
 
 
 class Directory:

@@ -79,8 +79,12 @@ class Journal:
             self.last_act = self.last_made = change.order
         return change
 
-    def opened(self, path: bytes, *, is_sure: bool) -> None:
-        """Note a write to a file, or with less certainty its creation, which may be that of a link."""
+    def opened(self, path: bytes, *, is_sure: bool, is_timed: bool = True) -> None:
+        """Note a write to a file, or with less certainty its creation, which may be that of a link.
+
+        Unless it `is_timed`, it may precede the last close, and so does not show that the job lived on.
+        """
+        last_act = self.last_act
         if (change := self.changes.get(path)) and change.is_open is not False:
             self.touch(path)
             if not is_side_file(path):
@@ -90,6 +94,7 @@ class Journal:
             change.is_open, change.is_written = None, True
             self._add_write(path, change.order)
         change.is_open = change.is_open or is_sure or None
+        self.last_act = self.last_act if is_timed else last_act
         if contents.may_be_state(os.fsdecode(split(path)[1])):
             self.wrote_at = change.at
 

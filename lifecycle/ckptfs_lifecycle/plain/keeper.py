@@ -16,7 +16,7 @@ from ckptfs.model import within
 from ckptfs.progress import Notify, Progress
 from ckptfs.repository.evidence import Ending, Mark, Origin
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.plain.directory import Directory
+from ckptfs_lifecycle.plain.directory import Directory, hold_directory
 from ckptfs_lifecycle.plain.intake import Intake
 from ckptfs_lifecycle.plain.outlay import Outlay
 from ckptfs_lifecycle.plain.planner import Hold, Item, Plan, Urgency
@@ -46,7 +46,7 @@ class Keeper:
         """Some of a checkpoint is not copied."""
         self._has_orphan = False
         """A command may have outlived its `run`."""
-        self._open(Record(self._catalog, path), _hold(path))
+        self._open(Record(self._catalog, path), hold_directory(path, store.path))
 
     def _open(self, record: Record, root: int) -> None:
         self._record, self._root = record, root
@@ -84,7 +84,7 @@ class Keeper:
         if is_cut_short:  # The catalog may have half a save, which the job's good ending would confirm.
             self._record_end(Ending.FAILED)
         if (path := self._directory.path).is_dir():
-            record, root = Record(self._catalog, path), _hold(path)
+            record, root = Record(self._catalog, path), hold_directory(path, self._store.path)
             self.close()
             self._open(record, root)
             self.begin()
@@ -245,8 +245,3 @@ class Keeper:
         if self._is_there() and not (self._is_behind or self._has_orphan):
             self._record.note_session(closed=True)
         self._catalog.set(UNCOPIED, None)
-
-
-def _hold(path: Path) -> int:
-    """Open the directory, so that no other gets its inode."""
-    return os.open(path, os.O_PATH | os.O_DIRECTORY)

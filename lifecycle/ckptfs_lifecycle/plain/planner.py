@@ -20,17 +20,15 @@ from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.guard import MAX_COMPANION
 from ckptfs_lifecycle.layouts import Found, Layouts, contents, names
 from ckptfs_lifecycle.plain import rounds
-from ckptfs_lifecycle.plain.directory import Directory, Stamp
+from ckptfs_lifecycle.plain.directory import TICK_SECONDS, Directory, Stamp
 from ckptfs_lifecycle.plain.journal import Change, Journal
 from ckptfs_lifecycle.plain.record import Record
 from ckptfs_lifecycle.plain.rounds import Write, Written
 
 QUIET_SECONDS = 0.25
-"""Large files wait until the job has not written for this long, so that copying does not slow its save."""
+"""Large copies wait until the job has not written for this long, so that they do not slow its save."""
 _LARGE_BYTES = 4 << 20
 _MAX_DELAY_SECONDS = 30.0
-_TICK_SECONDS = 0.02
-"""A file that is younger could be written again and keep its stamp."""
 _DEATH_SECONDS = 0.5
 """How long before a job's end its death may have closed a file."""
 _LINGER_SECONDS = 2.0
@@ -89,6 +87,8 @@ class Item:
     """It stands for the removal of a directory that has been made again."""
     is_open: bool = False
     left_open: bool = False
+    backlog: int = 0
+    """The bytes of its checkpoint's closed files that are yet to be copied."""
 
     @property
     def order(self) -> int:
@@ -170,6 +170,10 @@ class Planner:
                 self._journal.forget_writes(
                     (item.path, w) for w in self._journal.writes.get(item.path, [])[:-8]
                 )
+        for alike in groups.values():
+            backlog = sum(i.stamp.size for i in alike if i.stamp and i.stamp.is_file and not i.change.is_open)
+            for item in alike:
+                item.backlog = backlog
         whole = {group: self._hold_of_group(group, own, urgency, plan) for group, own in groups.items()}
         holds = [Hold.LONG if item.path in failed else self._hold_of_item(item, urgency) for item in items]
         renamed = in_one_piece(items)
@@ -330,7 +334,7 @@ class Planner:
 
     def _hold_of_copy(self, item: Item, stamp: Stamp, urgency: Urgency) -> Hold | None:
         journal, change, now = self._journal, item.change, time.monotonic()
-        if abs(time.time() - stamp.ctime / 1e9) < _TICK_SECONDS:
+        if abs(time.time() - stamp.ctime / 1e9) < TICK_SECONDS:
             return Hold.SOON
         if change.was_just_closed and change.order > journal.last_act:
             if urgency.ended_at is None and now - change.at < _DEATH_SECONDS:
@@ -339,5 +343,6 @@ class Planner:
                 urgency.was_killed and (urgency.ended_at or math.inf) - change.at < _DEATH_SECONDS
             )
         is_saving = now - journal.wrote_at < QUIET_SECONDS and now - change.at < _MAX_DELAY_SECONDS
-        gives_way = stamp.size > _LARGE_BYTES and is_saving and not (urgency.hurry or self._is_outrun)
+        is_large = max(stamp.size, item.backlog) > _LARGE_BYTES
+        gives_way = is_large and is_saving and not (urgency.hurry or self._is_outrun)
         return Hold.SOON if gives_way else None

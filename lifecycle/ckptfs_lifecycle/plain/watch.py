@@ -9,23 +9,24 @@ import logging
 import select
 import time
 from collections.abc import Set
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from os import fsdecode, fsencode
 
-from inotify_simple import INotify, flags
+from inotify_simple import Event, INotify, flags
 
 from ckptfs.model import join, lineage, split
-from ckptfs_lifecycle.layouts import contents
+from ckptfs_lifecycle.layouts import contents, names
 from ckptfs_lifecycle.plain.directory import IGNORED, Directory, Stamp
-from ckptfs_lifecycle.plain.journal import Change, Journal
+from ckptfs_lifecycle.plain.hush import UNTIMED, WANTED, Hush
+from ckptfs_lifecycle.plain.journal import Change, Journal, is_side_file
 from ckptfs_lifecycle.plain.path_map import PathMap
 from ckptfs_lifecycle.plain.record import Record
 
 log = logging.getLogger(__name__)
-_WANTED = flags.MODIFY | flags.ATTRIB | flags.CLOSE_WRITE | flags.CREATE | flags.DELETE
-_WANTED |= flags.MOVED_FROM | flags.MOVED_TO | flags.ONLYDIR | flags.DONT_FOLLOW | flags.EXCL_UNLINK
 _BUSY_SECONDS = 0.01
 """The pause amid a stream of writes. The kernel merges their events meanwhile, and wakes nobody."""
+_STREAM_SECONDS = 0.002
+"""A file that is still written after this pause has its directory hushed."""
 _PAIR_MILLISECONDS = 5
 """How long the second event of a rename may follow the first."""
 
@@ -36,6 +37,11 @@ class Watch:
         self._paths: dict[int, bytes] = {}
         self._watches = PathMap[int]()
         self._heard_at = self._scanned_at = time.monotonic()
+        self._hushes: list[Hush] = []
+        self._early: list[Event] = []
+        """What was read as the hushes began."""
+        self._written = set[bytes]()
+        """The files in the last events, if those were all writes."""
         self.is_deaf = False
         """Some directory cannot be watched, so only scans find its changes."""
         try:
@@ -45,6 +51,8 @@ class Watch:
             self._note_deaf(error)
 
     def close(self) -> None:
+        while self._hushes:
+            self._hushes.pop().close()
         if self._inotify:
             self._inotify.close()
         self._inotify = None
@@ -62,7 +70,7 @@ class Watch:
             with self._journal.lock:
                 if not self._inotify:
                     return
-                number = self._inotify.add_watch(self._directory / path, _WANTED)
+                number = self._inotify.add_watch(self._directory / path, WANTED | flags.DONT_FOLLOW)
                 if self._watches.get(before := self._paths.get(number, path)) == number:
                     del self._watches[before]
                 self._paths[number], self._watches[path] = path, number
@@ -78,15 +86,70 @@ class Watch:
             if self._inotify:
                 poller.register(self._inotify, select.POLLIN)
         poller.poll(100)
-        return _BUSY_SECONDS * self.catch_up()
+        with self._journal.lock:
+            before = self._written
+            if not self.catch_up():
+                return 0
+            saved = {p for p in self._written if not is_side_file(p) or names.is_temporary(fsdecode(p))}
+            if saved and saved.isdisjoint(before):
+                return _STREAM_SECONDS
+            # The deepest go first, since listing one is an event for its parent.
+            for _, path in sorted({split(path)[0]: path for path in saved}.items(), reverse=True):
+                self._hush(path)
+            if not (self._inotify and self._hushes):
+                return _BUSY_SECONDS
+            self._early = self._inotify.read(0)  # These would end the next wait at once.
+            if all(event.mask == flags.MODIFY for event in self._early):
+                return 0
+            self.catch_up()
+            return _STREAM_SECONDS
+
+    def _hush(self, path: bytes) -> None:
+        """Hush the directory of a file that is being written, until the next `catch_up`."""
+        top = split(path)[0]
+
+        def may_be_written(name: str, stamp: Stamp) -> bool:
+            """Whether the journal knows of its writer, or its stamp would show one."""
+            if change := self._journal.changes.get(other := join(top, fsencode(name))):
+                return bool(change.is_open)
+            return (known := self._record.known.get(other)) is not None and known.stamp == stamp
+
+        if not self._inotify or (number := self._watches.get(top)) is None:
+            return
+        with suppress(OSError), ExitStack() as undo:
+            if self._directory.has_writer(path):  # Otherwise it may have no leases, which a hush needs.
+                undo.callback((hush := Hush(self._inotify, number, self._directory / top)).close)
+                if hush.begin(may_be_written):
+                    self._hushes.append(hush)
+                    undo.pop_all()
+
+    def _read(self) -> list[Event]:
+        """End the hushes, and return the events so far as if there had been none."""
+        if not self._inotify:
+            return []
+        hushes, self._hushes = self._hushes, []
+        for hush in hushes:
+            try:
+                hush.end()
+            except OSError as error:  # A scan watches it anew.
+                self._note_deaf(error)
+        events, self._early = self._early + self._inotify.read(0), []
+        for hush in hushes:
+            hush.look(events)
+            hush.close()
+        if hushes:
+            events += self._inotify.read(0)
+        if events and events[-1].mask & flags.MOVED_FROM:
+            events += self._inotify.read(_PAIR_MILLISECONDS)
+        for hush in hushes:
+            events = hush.make_up(events)
+        return [event for event in events if not event.mask & flags.OPEN]
 
     def catch_up(self) -> bool:
         """Note all the events so far. Return whether there were some, and all were writes."""
         with self._journal.lock:
             started = time.monotonic()
-            events = self._inotify.read(0) if self._inotify else []
-            if self._inotify and events and events[-1].mask & flags.MOVED_FROM:
-                events += self._inotify.read(_PAIR_MILLISECONDS)
+            events, paths = self._read(), set[bytes]()
             arrivals = {event.cookie for event in events if event.mask & flags.MOVED_TO}
             sources: dict[int, bytes] = {}
             for number, mask, cookie, name in events:
@@ -105,8 +168,12 @@ class Watch:
                         sources[cookie] = path
                     else:
                         self._note(path, mask, sources.pop(cookie, None))
+                        paths.add(path)
             self._heard_at = started
-            return bool(events) and all(event.mask == flags.MODIFY for event in events)
+            are_writes = all(event.mask & flags.MODIFY for event in events)
+            if events:
+                self._written = paths if are_writes else set()
+            return bool(events) and are_writes
 
     def _note(self, path: bytes, mask: int, source: bytes | None) -> None:
         journal, is_dir = self._journal, bool(mask & flags.ISDIR)
@@ -115,7 +182,7 @@ class Watch:
             if source:  # The scan has seen what this event tells, which must not count as a second write.
                 journal.missing(source).is_unexplained = False
         elif mask & flags.MODIFY and not is_dir:
-            journal.opened(path, is_sure=True)
+            journal.opened(path, is_sure=True, is_timed=not mask & UNTIMED)
         elif mask & flags.CLOSE_WRITE:
             journal.closed(path)
         elif mask & (flags.DELETE | flags.MOVED_FROM):

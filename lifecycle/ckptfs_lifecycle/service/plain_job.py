@@ -1,5 +1,6 @@
 """The steps of `ckptfs run` that differ without FUSE."""
 
+import os
 import select
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from ckptfs.store.membership import Membership
 from ckptfs.store.plain import Request
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.heal.healer import heal
+from ckptfs_lifecycle.plain.directory import hold_directory
 from ckptfs_lifecycle.service import control
 
 _RETRY_SECONDS = 5.0
@@ -41,6 +43,8 @@ def check(store: Path, directory: Path, settings: Settings) -> None:
         raise UsageError(f"{directory} is in a ckptfs mount. Unmount it, or leave out --no-fuse.")
     if directory.exists() and not directory.is_dir():
         raise UsageError(f"{directory} is not a directory. Choose another.")
+    with suppress(OSError):  # The watcher checks too, but by then a takeover would have stopped the other.
+        os.close(hold_directory(directory, store))
 
 
 def is_served(store: Path, directory: Path) -> bool:
