@@ -19,8 +19,8 @@ from ckptfs_cli.options import Target
 from ckptfs_cli.output import outcome_json, print_json, print_table, say, tell
 
 if TYPE_CHECKING:
+    from ckptfs_lifecycle.retention.decisions import Pruned
     from ckptfs_lifecycle.retention.gc.collector import Collected
-    from ckptfs_lifecycle.retention.pruner import Pruned
     from ckptfs_lifecycle.session.pinning import Pinned
 
 _RULES = {

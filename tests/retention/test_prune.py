@@ -13,7 +13,7 @@ from ckptfs_lifecycle.checkpoints import moving, reports
 from ckptfs_lifecycle.checkpoints.pointing import reached_by
 from ckptfs_lifecycle.checkpoints.policy import Candidate, plan_run
 from ckptfs_lifecycle.heal import healer
-from ckptfs_lifecycle.retention import pins, pruner
+from ckptfs_lifecycle.retention import pins, planner, pruner
 from ckptfs_lifecycle.transfer.importer import import_tree
 
 pytestmark = pytest.mark.slow(on="postgres")
@@ -106,13 +106,13 @@ def test_links_that_loop_or_stay_inside_protect_nothing():
 
 def test_a_pointer_that_moves_during_the_prune_stops_it(volume, monkeypatch):
     save_steps(volume, [1, 2])
-    plan = pruner.plan_run
+    plan = planner.plan_run
 
     def plan_and_point(*arguments):
         moving.write_pointer(volume.store, b"run/best", "link", b"step-1")
         return plan(*arguments)
 
-    monkeypatch.setattr(pruner, "plan_run", plan_and_point)
+    monkeypatch.setattr(planner, "plan_run", plan_and_point)
     assert kept_by(volume.prune(keep_last=1))["run/step-1"] == ("changed meanwhile",)
     assert volume.paths() == ["run/step-1", "run/step-2"]
 

@@ -144,7 +144,7 @@ MOMENTS = [
     "ckptfs.repository.repository:Repository.write_pack",
     "ckptfs_lifecycle.retention.rounding.rounder:Rounder.upload",
     "ckptfs.catalog.tree:Tree.remove",
-    "ckptfs_lifecycle.retention.pruner._swap_if_still_due",
+    "ckptfs_lifecycle.retention.rounding.driver._swap_if_still_due",
 ]
 
 

@@ -11,7 +11,7 @@ from ckptfs.model import Inode, join, lineage, show
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import ranking
+from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.pointing import Links, pointers_in, reached_by
 from ckptfs_lifecycle.layouts import Node
@@ -118,3 +118,8 @@ def _in_progress(store: Store, generation: Generation) -> bool:
     changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
     fresh = time.time() - changed < store.settings.settle_time
     return generation.info.writing or generation.info.staging or (generation.state is State.PARTIAL and fresh)
+
+
+def require_same_pointers(store: Store, run: bytes, before: object) -> None:
+    if pointer_candidates(store, run) != before:
+        raise moving.Changed("A pointer has just changed.")
