@@ -12,12 +12,13 @@ from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
-from ckptfs.text.units import unknown_key
+from ckptfs.text.units import parse_switch, unknown_key
 from ckptfs_cli import mount
 from ckptfs_cli.output import tell
 from ckptfs_lifecycle.session import stores
 
 _SWITCHES = {field.name for field in fields(Settings) if field.metadata and isinstance(field.default, bool)}
+_SWITCHES |= {name for name, parse in retention.PARSERS.items() if parse is parse_switch}
 _RULES = retention.PARSERS.keys() - {"path"}
 _KNOWN = {"remote", "config", *_RULES, *(field.name for field in fields(Settings) if field.metadata)} - {
     "foreground"
@@ -39,7 +40,7 @@ def flags_from(options: str, *, sloppy: bool = False) -> dict[str, object]:
             if sloppy:
                 continue
             raise unknown_key(key, _KNOWN)
-        if not value and (has_value or name not in {*_SWITCHES, "archive", "round_masters"}):
+        if not value and (has_value or name not in _SWITCHES):
             raise UsageError(f"The mount option {key} has no value. Write {key}=VALUE.")
         if name == "remote":
             remotes.append(value)
