@@ -42,7 +42,9 @@ class Watched:
         for _ in range(2):
             self.stream.write(b"more")
             self.watches[0].listen()
-        return self.is_hushed()
+            if self.is_hushed():
+                return True
+        return False
 
     def is_hushed(self):
         lines = Path(f"/proc/self/fdinfo/{self.watches[0]._inotify.fileno()}").read_text().split()
@@ -75,7 +77,9 @@ def watched(tmp_path):
 @pytest.mark.parametrize("seed", range(60))
 def test_writes_keep_their_number_and_order(watched, seed):
     chance, last, files = random.Random(seed), watched.last, {NAMES[0]: watched.stream}
-    assert watched.hush()
+    for _ in range(1 + seed % 3):
+        watched.catch_up()
+        assert watched.hush()
     watched.stream.write(b"unheard")
     for name in chance.choices(NAMES, k=chance.randrange(12)):
         if name in files:

@@ -17,8 +17,10 @@ from inotify_simple import Event, INotify, flags
 from ckptfs.linux.leases import has_writer
 from ckptfs_lifecycle.plain.directory import TICK_SECONDS, Stamp
 
-WANTED = flags.MODIFY | flags.ATTRIB | flags.CLOSE_WRITE | flags.CREATE | flags.DELETE
-WANTED |= flags.MOVED_FROM | flags.MOVED_TO | flags.ONLYDIR | flags.EXCL_UNLINK
+_ALWAYS = flags.ATTRIB | flags.CLOSE_WRITE | flags.CREATE | flags.DELETE
+_ALWAYS |= flags.MOVED_FROM | flags.MOVED_TO | flags.ONLYDIR | flags.EXCL_UNLINK
+WANTED = _ALWAYS | flags.MODIFY | flags.MASK_ADD
+"""It adds to a watch's mask, since the kernel drops an event that comes just as one is replaced."""
 UNTIMED = 1 << 32
 """Marks a made-up write that may have come before the events that precede it."""
 _MAX_NAMES = 256
@@ -40,8 +42,8 @@ class Hush:
     def close(self) -> None:
         os.close(self._fd)
 
-    def begin(self, may_be_written: Callable[[str, Stamp], bool]) -> bool:
-        """Say whether it has begun. It does not if a file has a writer, unless it `may_be_written`.
+    def prepare(self, may_be_written: Callable[[str, Stamp], bool]) -> bool:
+        """Say whether it may begin. It may not if a file has a writer, unless that file `may_be_written`.
 
         Such a writer may be in the middle of its only write(), which has already changed the stamp.
         """
@@ -52,11 +54,13 @@ class Hush:
         old = (time.time() - TICK_SECONDS) * 1e9
         self._before = dict(self._stamps(names))
         self._settled = {name for name, stamp in self._before.items() if stamp.ctime < old}
-        for name, stamp in self._before.items():
-            if not may_be_written(name, stamp) and self._has_writer(name):
-                return False
-        self._inotify.add_watch(self._path, WANTED & ~flags.MODIFY.value | flags.OPEN)
-        return True
+        return all(
+            may_be_written(name, was) or not self._has_writer(name) for name, was in self._before.items()
+        )
+
+    def begin(self) -> None:
+        with suppress(OSError):
+            self._inotify.add_watch(self._path, _ALWAYS | flags.OPEN)
 
     def end(self) -> None:
         self._inotify.add_watch(self._path, WANTED)

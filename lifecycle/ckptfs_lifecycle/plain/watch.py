@@ -31,6 +31,11 @@ _PAIR_MILLISECONDS = 5
 """How long the second event of a rename may follow the first."""
 
 
+def _without_opens(events: list[Event]) -> list[Event]:
+    """A directory goes on telling of opens after a hush, though they matter only during one."""
+    return [event for event in events if not event.mask & flags.OPEN]
+
+
 class Watch:
     def __init__(self, directory: Directory, journal: Journal, record: Record) -> None:
         self._directory, self._journal, self._record = directory, journal, record
@@ -93,19 +98,21 @@ class Watch:
             saved = {p for p in self._written if not is_side_file(p) or names.is_temporary(fsdecode(p))}
             if saved and saved.isdisjoint(before):
                 return _STREAM_SECONDS
-            # The deepest go first, since listing one is an event for its parent.
-            for _, path in sorted({split(path)[0]: path for path in saved}.items(), reverse=True):
-                self._hush(path)
+            for path in {split(path)[0]: path for path in saved}.values():
+                self._prepare_hush(path)
             if not (self._inotify and self._hushes):
                 return _BUSY_SECONDS
-            self._early = self._inotify.read(0)  # These would end the next wait at once.
+            self._early = _without_opens(self._inotify.read(0))  # Preparing has opened files.
+            for hush in self._hushes:
+                hush.begin()
+            self._early += self._inotify.read(0)  # These would end the next wait at once.
             if all(event.mask == flags.MODIFY for event in self._early):
                 return 0
             self.catch_up()
             return _STREAM_SECONDS
 
-    def _hush(self, path: bytes) -> None:
-        """Hush the directory of a file that is being written, until the next `catch_up`."""
+    def _prepare_hush(self, path: bytes) -> None:
+        """Prepare to hush the directory of a file that is being written, until the next `catch_up`."""
         top = split(path)[0]
 
         def may_be_written(name: str, stamp: Stamp) -> bool:
@@ -119,7 +126,7 @@ class Watch:
         with suppress(OSError), ExitStack() as undo:
             if self._directory.has_writer(path):  # Otherwise it may have no leases, which a hush needs.
                 undo.callback((hush := Hush(self._inotify, number, self._directory / top)).close)
-                if hush.begin(may_be_written):
+                if hush.prepare(may_be_written):
                     self._hushes.append(hush)
                     undo.pop_all()
 
@@ -138,12 +145,12 @@ class Watch:
             hush.look(events)
             hush.close()
         if hushes:
-            events += self._inotify.read(0)
-        if events and events[-1].mask & flags.MOVED_FROM:
-            events += self._inotify.read(_PAIR_MILLISECONDS)
+            events += _without_opens(self._inotify.read(0))
+        if (told := _without_opens(events)) and told[-1].mask & flags.MOVED_FROM:
+            events += _without_opens(self._inotify.read(_PAIR_MILLISECONDS))
         for hush in hushes:
             events = hush.make_up(events)
-        return [event for event in events if not event.mask & flags.OPEN]
+        return _without_opens(events)
 
     def catch_up(self) -> bool:
         """Note all the events so far. Return whether there were some, and all were writes."""
