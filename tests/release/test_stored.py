@@ -4,14 +4,12 @@ Each mount was killed with files that it had not uploaded, and to the stores thi
 tests/fixtures/format-1/make.py wrote them.
 """
 
-import hashlib
 import json
 
 import pytest
-from release.stored import listing, load_catalog, restored, unpack
+from release.stored import listing, load_catalog, require_shown, restored, unpack
 from support.mounts import ckptfs
 
-NEVER_CLOSED = "never closed"
 CHECKPOINTS = [
     ("run/step-1", 1, "durable", True),
     ("run/step-2", 2, "deleted", False),
@@ -53,11 +51,7 @@ def test_the_store_shows_every_file_whole_and_uploads_what_it_had_not(name, new_
     node.remote = node.store.parent / "remote"
     node.mount()
     shown = listing(node.dir)
-    # A file that was never closed may be in doubt after a reboot. Either way its bytes are kept.
-    places = [node / NEVER_CLOSED, *node.store.glob(f"set-aside/*/{NEVER_CLOSED}")]
-    kept = {hashlib.sha256(path.read_bytes()).hexdigest() for path in places if path.exists()}
-    assert kept == {expected[NEVER_CLOSED][2][0]}
-    assert shown | {NEVER_CLOSED: None} == expected | {NEVER_CLOSED: None}
+    require_shown(node, expected)
     assert checkpoints("--store", node.store) == CHECKPOINTS
     node.sync()
     assert node.states("next") == {"next/step-1": "durable"}
