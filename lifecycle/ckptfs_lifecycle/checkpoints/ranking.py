@@ -138,10 +138,14 @@ def last_good(catalog: Catalog, run: bytes) -> set[int]:
         shown = {g.path for g in every if g.visible}
         latest = (g.info.step for g in sorted(whole, key=by_time, reverse=True) if g.info.step is not None)
         last_steps = list(dict.fromkeys(latest))[:2]  # One series may be a step behind another.
+        last_files = [g.versions() for g in newest(whole)]  # A hard link gives a save a name in each series.
         groups = [whole] + [
             series
             for series in in_series(whole)
-            if any((g.path in shown or g.info.step in last_steps) and good(g) for g in series)
+            if any(
+                (g.path in shown or g.info.step in last_steps or g.versions() in last_files) and good(g)
+                for g in series
+            )
         ]
         torn = {g.path for g in every if g.state is State.PARTIAL or (g.visible and not g.is_final)}
         groups += [[g for g in whole if g.path == path and not g.visible] for path in torn]

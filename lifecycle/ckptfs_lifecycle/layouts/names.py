@@ -48,6 +48,8 @@ METRIC_WORDS = words("loss|acc|accuracy|ppl|perplexity|score|metric|reward")
 IDENTITY_WORDS = words("(?:rank|shard|fold|seed|trial|part|layer|expert)s?")
 """A name with one of these may count something other than steps."""
 _ALONE = words("best|last|latest|final")
+# A job that keeps the save before under such a name writes it at another time, with another step in it.
+_BACKUP = re.compile(rf"^_|{words('old|prev|previous|bak|backup').pattern}")
 _ROLE = words(
     r"model|weights?|params|optim|optimizer|opt|(lr_)?scheduler|sched|scaler|ema|rng|states?|dict|extra"
     r"|trainer|training|ckpt|checkpoint|generator|discriminator|encoder|decoder|actor|critic"
@@ -56,7 +58,7 @@ TENSORFLOW = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 # One job often mixes these in one save. Files of the other formats are each a model of their own.
 _MIXED_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".pkl", ".pdparams", ".pdopt")
 _NUMBER = re.compile(
-    r"(?P<date>(?<!\d)20\d\d-?[01]\d-?[0-3]\d(?:[-_T]\d\d(?:[-:_]?\d\d){1,2}(?:\.\d{6})?)?(?!\d))"
+    r"(?P<date>(?<!\d)20\d\d-?[01]\d-?[0-3]\d(?:[-_T+]\d\d(?:[-:_]?\d\d){1,2}(?:\.\d{6})?)?(?!\d))"
     r"|(?P<real>(?:(?<==)-)?\d+\.\d+(?:e[-+]?\d+)?|(?<==)-?(?:nan|inf|\d+e[-+]\d+))|\d+"
 )
 _LABEL = re.compile(r"([A-Za-z]*)([-_=. ]?)$")
@@ -162,7 +164,8 @@ def family(name: str) -> Family:
     series, step, *_ = parse(name)
     if step is None and "*" not in series:
         lower = name.lower()
-        return Family(" ".join(_ALONE.findall(lower) + _TRIAL.findall(lower)), shard_of)
+        marks = (mark for kind in (_ALONE, _TRIAL, _BACKUP) for mark in kind.findall(lower))
+        return Family(" ".join(marks), shard_of)
     # Without a step, the date or the metric in the name tells one save from the next.
     stem, suffix = _split(name if step is None else series)
     stem = _ROLE.sub("", _SHARD.sub("", re.sub(r"\d+-of-\d+", "", stem)))
