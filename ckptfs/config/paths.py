@@ -34,6 +34,11 @@ def named_config(flags: Mapping[str, object], environ: Mapping[str, str] = os.en
     return Path(os.path.abspath(os.path.expanduser(given)))
 
 
+def remotes_in_environment() -> list[str]:
+    """Return the remotes in CKPTFS_REMOTE, which has commas or line breaks between them."""
+    return [url for url in re.split("[,\n]", os.environ.get("CKPTFS_REMOTE", "")) if url.strip()]
+
+
 def given_remote(url: str, tell: Callable[[str], None]) -> str:
     """Return a remote in its normal form. Warn if it is a relative path, as `s3://` may be forgotten."""
     normal, text = normal_url(url), url.strip()

@@ -1,6 +1,5 @@
-"""The twins of `volumes`, `plan` and `report`."""
+"""What the commands `volumes`, `plan` and `report` show, as Python values."""
 
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from ckptfs.config.paths import given_remote
 from ckptfs.config.retention import PARSERS, Policy, make_policy
 from ckptfs.config.settings import load_settings
 from ckptfs.store.store import Store
-from ckptfs.text.escaping import escaped
 from ckptfs.text.units import LAST_DATE, unknown_key
+from ckptfs_api._log import tell
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.checkpoints.past_saves import of_other_stores
 from ckptfs_lifecycle.monitor.objectives import objectives_of
@@ -33,7 +32,7 @@ class PastSave:
     size: int
     saved_at: datetime
     metrics: Mapping[str, float]
-    """The three that tell most."""
+    """At most three: those that say most about how the run is doing."""
 
 
 def past_saves(store: Store, under: bytes) -> list[PastSave]:
@@ -62,9 +61,7 @@ def list_volumes(
     """Describe the volumes under a bucket's prefix or a directory. The key is tried on each encrypted one."""
     given = {"key_file": key_file, "key_command": key_command, "key": key}
     source = given_source({name: value for name, value in given.items() if value is not None})
-    url = given_remote(
-        os.fspath(prefix), lambda text: logging.getLogger("ckptfs").warning("%s", escaped(text))
-    )
+    url = given_remote(os.fspath(prefix), tell)
     return volumes.list_volumes({"remote": [url], "key": source}, depth)
 
 

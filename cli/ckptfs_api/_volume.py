@@ -1,7 +1,6 @@
 """Open a volume by its mount, store or remote. Each call opens what it needs, as a command would."""
 
 import io
-import logging
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
@@ -21,6 +20,7 @@ from ckptfs.store import plain
 from ckptfs.store.store import Store
 from ckptfs.text.escaping import escaped
 from ckptfs.text.units import parse_count, parse_duration, parse_named
+from ckptfs_api._log import tell
 from ckptfs_api._overview import PastSave, past_saves
 from ckptfs_lifecycle.checkpoints import reports
 from ckptfs_lifecycle.checkpoints.best import best
@@ -44,10 +44,6 @@ _BUFFER_BYTES = 512
 
 
 _OUT_OF_TREE = {"quarantined": "was set aside", "archived": "is archived"}
-
-
-def _tell(message: str) -> None:
-    logging.getLogger("ckptfs").warning("%s", escaped(message))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +95,7 @@ class Volume:
             listed = _listed(store, inside)
             if all(found.state in _OUT_OF_TREE for found in listed):
                 for found in listed:
-                    _tell(f"{found.path} {_OUT_OF_TREE[found.state]}, and its run has no other checkpoint.")
+                    tell(f"{found.path} {_OUT_OF_TREE[found.state]}, and its run has no other checkpoint.")
                 return None
             try:
                 return _public(store, reports.latest(store, inside))
@@ -128,9 +124,9 @@ class Volume:
     def _arrivals(
         self, run: StrPath, after: int | None, timeout: float | None
     ) -> Generator[Checkpoint, None, None]:
-        seconds = None if timeout is None else parse_named("timeout", parse_duration, timeout)
+        seconds = _seconds(timeout)
         with closing(self._watch()) as watch:
-            for arrival in Follow(watch, _inside(watch.own_store(), run), after, _tell).arrivals(seconds):
+            for arrival in Follow(watch, _inside(watch.own_store(), run), after, tell).arrivals(seconds):
                 found = _public(arrival.store, arrival.checkpoint)
                 place = found.mounted_path if arrival.is_in_mount else None
                 yield replace(found, mounted_path=place, _save=arrival.save)
@@ -138,7 +134,7 @@ class Volume:
     def tensors(self, checkpoint: Checkpoint | StrPath) -> list[TensorInfo]:
         """List the tensors of a checkpoint, or of one of its files, from the headers."""
         with self._reading() as store:
-            return tensors_of(store, _inside(store, checkpoint), _tell)
+            return tensors_of(store, _inside(store, checkpoint), tell)
 
     def open(self, source: Checkpoint | StrPath, name: StrPath = ".", *, deleted: bool = False) -> BinaryIO:
         """Open the file `source`, or the file `name` in it. It seeks, and fetches only what is read."""
@@ -146,7 +142,7 @@ class Volume:
             watch = undo.enter_context(closing(self._watch()))
             store = watch.require()
             path = join(_inside(store, source), _inside(None, name))
-            file = streaming.opened(watch, store, path, _selection(source, deleted), _tell)
+            file = streaming.opened(watch, store, path, _selection(source, deleted), tell)
             undo.pop_all()
         return io.BufferedReader(file, _BUFFER_BYTES)
 
@@ -165,7 +161,7 @@ class Volume:
         """
         if self._store is None:
             raise UsageError("A remote alone has nothing to sync. Open the volume by its mount or its store.")
-        seconds = None if timeout is None else parse_named("timeout", parse_duration, timeout)
+        seconds = _seconds(timeout)
         with self._writing() as writing:
             synced = writing.sync(seconds, own_runs=own_runs)
             require_copied(writing.store)
@@ -174,7 +170,7 @@ class Volume:
     def best(self, run: StrPath = ".", *, metric: str, mode: str, archived: bool = False) -> Checkpoint:
         """Return the good checkpoint with the `min` or `max` value of a metric."""
         with self._reading() as store:
-            return _public(store, best(store, _inside(store, run), metric, mode, _tell, archived=archived))
+            return _public(store, best(store, _inside(store, run), metric, mode, tell, archived=archived))
 
     def history(self, run: StrPath = ".") -> list[PastSave]:
         """List the saves at or below `run`, oldest first, with those that were deleted and other nodes'."""
@@ -183,7 +179,7 @@ class Volume:
             return past_saves(store, inside)
 
     def rollback(self, run: StrPath, *, to: int, dry_run: bool = False, force: bool = False) -> Rollback:
-        """Set a run's later checkpoints aside and turn its pointers, so that a job resumes from step `to`."""
+        """Set a run's later checkpoints aside and update its pointers, so that a job resumes from `to`."""
         change = partial(rollback.roll_back, step=parse_named("to", parse_count, to))
         return self._roll(run, partial(change, dry_run=dry_run, force=force), dry_run=dry_run)
 
@@ -213,9 +209,9 @@ class Volume:
         self._set_pin(checkpoint, timeout, pinned=False)
 
     def _set_pin(self, checkpoint: Checkpoint | StrPath, timeout: float | None, *, pinned: bool) -> None:
-        seconds = None if timeout is None else parse_named("timeout", parse_duration, timeout)
+        seconds = _seconds(timeout)
         with stores.opened(self._store, self._flags) as store:
-            set_pin(store, _inside(store, checkpoint), _tell, pinned=pinned, timeout=seconds)
+            set_pin(store, _inside(store, checkpoint), tell, pinned=pinned, timeout=seconds)
 
     def restore(
         self,
@@ -233,7 +229,7 @@ class Volume:
         target = Path(destination).absolute()
         selection = replace(_selection(source, deleted, include, exclude, weights_only), step=step)
         with self._reading() as store:
-            restorer.restore(store, _inside(store, source), target, _tell, selection=selection)
+            restorer.restore(store, _inside(store, source), target, tell, selection=selection)
         return target
 
     def export(
@@ -256,7 +252,7 @@ class Volume:
         destination = exporter.Destination(url, plaintext, encryption, kms_key)
         selection = replace(_selection(source, deleted, include, exclude, weights_only), step=step)
         with self._reading() as store:
-            return exporter.export(store, _inside(store, source), destination, _tell, None, selection).files
+            return exporter.export(store, _inside(store, source), destination, tell, None, selection).files
 
     def import_from(self, source: StrPath, path: StrPath | None = None) -> int:
         """Make `path` the copy of a file, a directory or a URL's objects. Return how many files it has."""
@@ -268,14 +264,14 @@ class Volume:
             return importing.run(writing, inside)[0]
 
     def _watch(self) -> Watch:
-        return Watch(self._store, self._flags, _tell)
+        return Watch(self._store, self._flags, tell)
 
     def _reading(self) -> AbstractContextManager[Store]:
-        return stores.reading(self._store, self._flags, _tell)
+        return stores.reading(self._store, self._flags, tell)
 
     @contextmanager
     def _writing(self) -> Iterator[Writer]:
-        with stores.opened(self._store, self._flags) as store, writer(store, _tell) as writing:
+        with stores.opened(self._store, self._flags) as store, writer(store, tell) as writing:
             yield writing
 
 
@@ -311,7 +307,7 @@ def unchecked_volume(
     keys: Mapping[str, object],
 ) -> Volume:
     named = [remote] if isinstance(remote, str | os.PathLike) else remote or ()
-    remotes = [given_remote(os.fspath(url), _tell) for url in named]
+    remotes = [given_remote(os.fspath(url), tell) for url in named]
     if (mount is None) == (store is None and not remotes):
         raise UsageError("open_volume needs a mount point, or else store=, remote= or both.")
     check_path("mount", mount or "")
@@ -322,6 +318,10 @@ def unchecked_volume(
     return Volume(None if store is None else stores.absolute(os.fspath(store)), remotes, source)
 
 
+def _seconds(timeout: float | None) -> float | None:
+    return None if timeout is None else parse_named("timeout", parse_duration, timeout)
+
+
 def _selection(
     source: Checkpoint | StrPath,
     deleted: bool,
@@ -329,7 +329,7 @@ def _selection(
     exclude: str | Sequence[str] = (),
     weights_only: bool = False,
 ) -> Selection:
-    """A Checkpoint stands for its save, which is found even if it has been deleted since."""
+    """Say which files to take. A Checkpoint selects its own save, even if that has been deleted since."""
     globs = ([each] if isinstance(each, str) else each for each in (include, exclude))
     save = source._save if isinstance(source, Checkpoint) else None
     return Selection(next(globs), next(globs), weights_only, deleted and not save, save)

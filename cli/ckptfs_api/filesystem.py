@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
+from ckptfs.config.paths import remotes_in_environment
 from ckptfs.errors import UsageError
 from ckptfs.store.version_stream import VersionFile
 from ckptfs_api._volume import StrPath, unchecked_volume
@@ -40,7 +41,7 @@ class CkptfsFileSystem(AbstractFileSystem):  # type: ignore[misc]
     ) -> None:
         super().__init__(**options)
         if mount is None and store is None and remote is None:
-            remote = [url for url in os.environ.get("CKPTFS_REMOTE", "").replace("\n", ",").split(",") if url]
+            remote = remotes_in_environment()
             if not remote:
                 raise UsageError("A ckptfs:// path names no volume. Pass remote=, or set CKPTFS_REMOTE.")
         keys = {"key_file": key_file, "key_command": key_command, "key": key}

@@ -9,7 +9,7 @@ from ckptfs.model import show as shown
 from ckptfs.store.deadlines import for_drain
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import (
     local_time,
     print_checkpoint_path,
@@ -19,9 +19,10 @@ from ckptfs_cli.output import (
     say,
     tell,
 )
+from ckptfs_cli.target import Target
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @click.option("--deleted", is_flag=True, help="List those that `undelete` can bring back.")
 @options.as_json
@@ -51,7 +52,7 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
     print_table(("PATH", "STEP", "SIZE", "SAVED", "STATE", *["METRIC"] * has_metric, "NOTES"), rows)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("run", required=False)
 @click.option("--best", "metric", metavar="METRIC", help="Print the best by this metric, such as eval_loss.")
 @click.option("--mode", type=click.Choice(["min", "max"]), help="Which end of the metric is best.")
@@ -61,8 +62,9 @@ def ls(target: Target, path: str | None, deleted: bool, as_json: bool) -> None:
 def latest(
     target: Target, run: str | None, metric: str | None, mode: str | None, archived: bool, as_json: bool
 ) -> None:
-    """Print the checkpoint to resume from: its path from the volume's root, or in full if RUN is given so.
+    """Print the path of the checkpoint to resume from.
 
+    The path starts at the volume's root. If RUN is an absolute path, so is the result.
     Example: python train.py --resume "$(ckptfs latest /mnt/ckpt/run7)"
     """
     from ckptfs_lifecycle.checkpoints import reports
@@ -81,7 +83,7 @@ def latest(
         print_checkpoint_path(found.path, run, inside)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path")
 @click.option(
     "--tensors", is_flag=True, help="List the tensors, with types, shapes and NaNs, from the headers."
@@ -128,7 +130,7 @@ def show(target: Target, path: str, tensors: bool, as_json: bool) -> None:
         print_table(("FILE", "SIZE", "STATE", "NANS"), rows)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @options.dry_run
 @click.option("--nans", is_flag=True, help="Also set aside checkpoints with NaNs that a resume would pick.")
@@ -155,7 +157,7 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
         writing.publish_soon()
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path")
 @click.option("--pinned", is_flag=True, help="Take the last pinned save, even if later ones were at PATH.")
 @options.with_target(**options.LEASE)

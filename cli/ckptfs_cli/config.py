@@ -18,11 +18,12 @@ from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs.text.units import parse_named
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Group
 from ckptfs_cli.output import outcome_json, print_json, print_table, say, tell
+from ckptfs_cli.target import Target
 
 
-@click.group("config")
+@click.group("config", cls=Group)
 def group() -> None:
     """Show the settings, and edit those that the volume carries to every node.
 

@@ -6,11 +6,12 @@ from dataclasses import asdict
 import click
 
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import print_json, say
+from ckptfs_cli.target import Target
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @options.as_json
 @options.with_target(

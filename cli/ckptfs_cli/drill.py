@@ -13,15 +13,16 @@ from ckptfs.errors import UsageError
 from ckptfs.model import show
 from ckptfs.text.units import format_duration, format_size
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import outcome_json, print_json, progress_bar, say, tell
+from ckptfs_cli.target import Target
 from ckptfs_lifecycle.session import stores
 
 if TYPE_CHECKING:
     from ckptfs_lifecycle.tools.drill.drill import Outcome
 
 
-class _WithCommand(click.Command):
+class _WithCommand(Command):
     """Split the arguments at `--`. click drops it, and then cannot tell an optional PATH from CMD."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

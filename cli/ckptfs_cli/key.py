@@ -10,11 +10,12 @@ from ckptfs.config.key_source import KeySource, parse_key_file
 from ckptfs.config.paths import check_path
 from ckptfs.text.units import parse_named
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Group
 from ckptfs_cli.output import print_json, say, tell
+from ckptfs_cli.target import Target
 
 
-@click.group()
+@click.group(cls=Group)
 def key() -> None:
     """Make keys, and choose which of them open an encrypted volume.
 

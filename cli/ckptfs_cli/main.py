@@ -16,6 +16,7 @@ from ckptfs_cli import (
     doctor,
     drill,
     fstab,
+    hot_tier,
     key,
     mount,
     plan,
@@ -33,7 +34,7 @@ from ckptfs_cli.interrupts import handle_ctrl_c
 from ckptfs_cli.output import tell
 from ckptfs_lifecycle.service.logs import TextFormatter
 
-_TASKS = {
+_TASKS: dict[str, list[click.Command]] = {
     "Save": [mount.run, mount.mount, mount.umount, mount.sync, transfer.import_],
     "Find and use checkpoints": [
         checkpoints.ls,
@@ -49,8 +50,8 @@ _TASKS = {
         retention.pin,
         retention.unpin,
         retention.gc,
-        transfer.evict,
-        transfer.prefetch,
+        hot_tier.evict,
+        hot_tier.prefetch,
     ],
     "Check": [status.status, verify.verify, drill.drill, report.report],
     "Set up": [doctor.doctor, config.group, key.key, plan.plan, shell.completion],

@@ -8,9 +8,10 @@ from ckptfs.config.settings import load_settings
 from ckptfs.errors import UsageError
 from ckptfs.linux import mounttable
 from ckptfs.store.store import Store
-from ckptfs_cli import options, retention
-from ckptfs_cli.options import Target
+from ckptfs_cli import options
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import progress_bar, tell
+from ckptfs_cli.target import Target
 from ckptfs_lifecycle.session import auto_catalog, stores
 
 _MOUNT_OPTIONS = {
@@ -28,10 +29,10 @@ _MOUNT_OPTIONS = {
 }
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("directory", metavar="DIR")
 @options.with_target(**_MOUNT_OPTIONS, foreground="Stay in the foreground and log to standard error.")
-@retention.rule_options
+@options.retention_rules
 def mount(target: Target, directory: str, **rules: str | None) -> None:
     """Mount a volume, creating it if it is new.
 
@@ -61,7 +62,7 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
             control.mount(store, place, tell)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("directory", metavar="DIR")
 @click.argument("command", metavar="-- CMD...", nargs=-1, required=True)
 @options.with_target(
@@ -70,7 +71,7 @@ def mount_volume(directory: str, given_store: str | None, flags: dict[str, objec
     fetch="With --no-fuse: needed, for the checkpoints that a resume needs, or all.",
     drain_timeout="How long the last sync may take. By default, until it has stalled for 10min.",
 )
-@retention.rule_options
+@options.retention_rules
 def run(target: Target, directory: str, command: tuple[str, ...], **rules: str | None) -> None:
     """Mount, set broken checkpoints aside, run a job, wait for uploads and unmount.
 
@@ -84,7 +85,7 @@ def run(target: Target, directory: str, command: tuple[str, ...], **rules: str |
         sys.exit(job.run_job(store_path, _with_rules(target, rules), place, command, tell, progress))
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("directory", metavar="DIR")
 @options.timeout
 @options.with_target()
@@ -109,7 +110,7 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
         control.unmount(store, place, timeout, tell, progress).report(tell)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @options.timeout
 @click.option(

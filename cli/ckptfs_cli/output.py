@@ -29,7 +29,7 @@ def print_for_scripts(line: str) -> None:
 
 
 def print_checkpoint_path(path: str, run: str | None, inside: bytes) -> None:
-    """Print a checkpoint's path from the volume's root, or in full if its `run` was given so."""
+    """Print a checkpoint's path from the volume's root, or an absolute one if `run` is absolute."""
     if run and os.path.isabs(run):
         path = os.path.normpath(os.path.join(run, os.path.relpath(path, os.fsdecode(inside) or ".")))
     print_for_scripts(path)

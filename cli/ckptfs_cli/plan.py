@@ -15,9 +15,10 @@ from ckptfs.config.settings import load_settings
 from ckptfs.errors import UsageError
 from ckptfs.model import show
 from ckptfs.store.store import is_store
-from ckptfs_cli import options, retention
-from ckptfs_cli.options import Target
+from ckptfs_cli import options
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import print_json, print_table, say
+from ckptfs_cli.target import Target
 from ckptfs_lifecycle.tools.plan.inputs import INPUTS, combine, flag, format_value, parse_given
 
 if TYPE_CHECKING:
@@ -45,10 +46,10 @@ def _has_store(target: Target, path: str | None) -> bool:
     return found is not None and is_store(found)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @_inputs
-@retention.rule_options
+@options.retention_rules
 @click.option("--no-history", is_flag=True, help="Take nothing from a store.")
 @options.as_json
 @options.with_target()

@@ -9,11 +9,12 @@ import click
 
 from ckptfs.errors import UsageError
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import print_document, print_json, say
+from ckptfs_cli.target import Target
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @click.option(
     "-o",

@@ -2,10 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,46 +14,19 @@ from ckptfs.model import show
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import outcome_json, print_json, print_table, say, tell
+from ckptfs_cli.target import Target
 
 if TYPE_CHECKING:
     from ckptfs_lifecycle.retention.decisions import Pruned
     from ckptfs_lifecycle.retention.gc.collector import Collected
     from ckptfs_lifecycle.session.pinning import Pinned
 
-_RULES = {
-    "keep-last": ("N", "Keep the newest N."),
-    "keep-within": ("T", "Keep all saved within this time, such as 36h."),
-    "keep-hourly": ("N", "Keep the newest of each of the last N hours that have one."),
-    "keep-daily": ("N", "The same by days."),
-    "keep-weekly": ("N", "The same by weeks."),
-    "keep-monthly": ("N", "The same by months."),
-    "keep-every": ("STEPS", "Keep those whose step is a multiple of this."),
-    "keep-best": ("N", "Keep the best N, by --metric and --mode."),
-    "metric": ("NAME", "A metric that the checkpoints record, such as eval_loss."),
-    "mode": ("min|max", "Which end of the metric is best."),
-    "max-size": ("SIZE", "Then drop the oldest until the run is no larger than this."),
-    "weights-only-after": ("T", "Drop optimizer state from checkpoints older than this."),
-    "round-optimizer-after": ("T", "Round Adam's moments in checkpoints older than this. It loses bits."),
-    "round-bits": ("N", "The bits of mantissa that rounded moments keep (3)."),
-    "preset": ("standard", "Keep all for 24 hours, one a day for a week, then one a week."),
-}
 
-
-def rule_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    archive = "Also keep, in the remote only, what the rules select and the job deletes."
-    command = click.option("--archive", is_flag=True, default=None, help=archive)(command)
-    masters = "When rounding, also make fp32 master weights equal to their bf16 copy."
-    command = click.option("--round-masters", is_flag=True, default=None, help=masters)(command)
-    for name, (metavar, help) in reversed(_RULES.items()):
-        command = click.option(f"--{name}", metavar=metavar, help=help)(command)
-    return command
-
-
-@click.command()
+@click.command(cls=Command)
 @click.argument("run", required=False)
-@rule_options
+@options.retention_rules
 @click.option("--quarantined", is_flag=True, help="Delete what `heal` and `rollback` have set aside.")
 @click.option("--drop-archived", is_flag=True, help="Delete the archived checkpoints at or below RUN.")
 @options.dry_run
@@ -164,7 +136,7 @@ def _print_pruned(done: "Pruned", *, dry_run: bool) -> None:
     say(f"{delete} {actions.count('delete')}{shrunk} of {len(actions)} checkpoints.{freed}")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path")
 @options.timeout
 @options.as_json
@@ -179,7 +151,7 @@ def pin(target: Target, path: str, timeout: float | None, as_json: bool) -> None
         tell(f"{show(pinned.path)} is pinned, but not in the tree. `ckptfs undelete` brings it back.")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path")
 @options.timeout
 @options.as_json
@@ -204,7 +176,7 @@ def _set_pin(target: Target, path: str, timeout: float | None, as_json: bool, *,
     return done
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @options.dry_run
 @options.as_json

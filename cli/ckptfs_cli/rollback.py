@@ -10,14 +10,15 @@ import click
 from ckptfs.errors import UsageError
 from ckptfs.text.units import parse_count, parse_named
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import print_json, say, tell
+from ckptfs_cli.target import Target
 
 if TYPE_CHECKING:
     from ckptfs_lifecycle.heal.rollback.rollback import Rollback
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("run")
 @click.option("--to", "step", metavar="STEP", help="The step to resume from. It may be archived or deleted.")
 @click.option("--undo", is_flag=True, help="Bring back what the last rollback set aside.")
@@ -28,9 +29,10 @@ if TYPE_CHECKING:
 def rollback(
     target: Target, run: str, step: str | None, undo: bool, force: bool, dry_run: bool, as_json: bool
 ) -> None:
-    """Set a run's later checkpoints aside and turn its pointers, so that a job resumes from STEP.
+    """Set a run's later checkpoints aside, so that a job resumes from STEP.
 
-    Nothing is deleted. Example: ckptfs rollback /mnt/ckpt/run7 --to 12000 --dry-run
+    Pointers such as `latest` follow. Nothing is deleted.
+    Example: ckptfs rollback /mnt/ckpt/run7 --to 12000 --dry-run
     """
     from ckptfs_lifecycle.heal.rollback import rollback as rolling
     from ckptfs_lifecycle.session.writer import writer

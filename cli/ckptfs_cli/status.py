@@ -10,8 +10,9 @@ import click
 from ckptfs.errors import UsageError
 from ckptfs.text.units import format_duration, format_size, parse_duration, parse_named
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import describe_savings, print_document, print_json, print_table, say
+from ckptfs_cli.target import Target
 
 _MAX_IDLE_RUNS = 20
 _NOT_KNOWN = "not known here, only where the volume is written"
@@ -172,7 +173,7 @@ def _interval(_context: click.Context, _option: click.Parameter, value: str) -> 
     return seconds
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @click.option("--check", is_flag=True, help="Exit 1 if an objective is missed or a checkpoint is damaged.")
 @click.option("--watch", is_flag=True, help="Refresh until Ctrl-C or until --check fails.")

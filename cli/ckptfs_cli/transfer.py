@@ -1,4 +1,4 @@
-"""The import, restore, prefetch and evict commands."""
+"""The import and restore commands."""
 
 import os
 import threading
@@ -13,14 +13,15 @@ from ckptfs.model import show
 from ckptfs.remote.spec import is_url
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import describe_savings, print_file, print_json, progress_bar, say, tell
+from ckptfs_cli.target import Target
 
 if TYPE_CHECKING:
     from ckptfs_lifecycle.transfer.selection import Selection
 
 
-@click.command("import")
+@click.command("import", cls=Command)
 @click.argument("source", metavar="SRC")
 @click.argument("path", required=False)
 @options.as_json
@@ -53,14 +54,14 @@ def import_(target: Target, source: str, path: str | None, as_json: bool) -> Non
         say(f"Imported {files} files into {show(inside)}: {describe_savings(savings)}.")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path")
 @click.argument("destination", metavar="DEST")
 @click.option("--include", metavar="GLOB", multiple=True, help="Take only the files that match. Repeatable.")
 @click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable.")
 @click.option("--weights-only", is_flag=True, help="Leave out optimizer, scheduler and RNG state.")
 @click.option("--deleted", is_flag=True, help="Take what was last deleted, overwritten or set aside at PATH.")
-@click.option("--step", type=int, metavar="N", help="Take the save of this step, even if it is archived.")
+@click.option("--step", type=int, metavar="STEP", help="Take the save of this step, even if it is archived.")
 @click.option("--plaintext", is_flag=True, help="Allow plain objects to be made from an encrypted volume.")
 @click.option("--encryption", metavar="KIND", help="For a URL: server-side encryption, AES256 or aws:kms.")
 @click.option("--kms-key", metavar="KEY", help="For a URL: the key for server-side encryption.")
@@ -104,34 +105,3 @@ def _send_to_output(target: Target, path: str, selection: "Selection") -> None:
 
     with target.reading(path) as (store, inside), streamed(store, inside, selection, tell) as stream:
         print_file(stream.blocks())
-
-
-@click.command()
-@click.argument("path", required=False)
-@options.with_target()
-def prefetch(target: Target, path: str | None) -> None:
-    """Download files to the local disk before they are read.
-
-    Example: ckptfs prefetch /mnt/ckpt/run7/checkpoint-900
-    """
-    from ckptfs_lifecycle.hot_tier import prefetcher
-
-    with target.caught_up(path) as (store, inside), progress_bar("Fetching") as progress:
-        say(f"Fetched {format_size(prefetcher.prefetch(store, inside, progress))}.")
-
-
-@click.command()
-@click.argument("path", required=False)
-@options.with_target()
-def evict(target: Target, path: str | None) -> None:
-    """Drop the local copies of files that are safely uploaded.
-
-    Example: ckptfs evict /mnt/ckpt/run6
-    """
-    from ckptfs_lifecycle.hot_tier import prefetcher
-
-    with target.caught_up(path) as (store, inside):
-        freed, kept = prefetcher.evict(store, inside)
-    if kept:
-        tell(f"Kept {len(kept)} files that are open or not yet durable, such as {show(kept[0])}.")
-    say(f"Freed {format_size(freed)}.")

@@ -12,8 +12,9 @@ from ckptfs.model import show
 from ckptfs.repository.judgement import Rounding
 from ckptfs.text.units import format_size, parse_named, parse_percent
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import print_json, progress_bar, say, tell
+from ckptfs_cli.target import Target
 
 _MAX_LINES = 50
 
@@ -62,7 +63,7 @@ def _verdict(report: dict[str, Any]) -> str:
     return " ".join(["There is damage.", *advice])
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 @click.option(
     "--read-data",

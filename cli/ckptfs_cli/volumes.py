@@ -11,14 +11,15 @@ from ckptfs.config.paths import given_remote
 from ckptfs.errors import UsageError
 from ckptfs.text.units import format_duration, format_size
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import local_time, outcome_json, print_json, print_table, tell
+from ckptfs_cli.target import Target
 
 if TYPE_CHECKING:
     from ckptfs_lifecycle.tools.volumes import RunSummary, VolumeSummary
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("prefix", required=False)
 @click.option("--depth", type=int, default=3, metavar="N", help="Look this many folders deep (3).")
 @options.as_json

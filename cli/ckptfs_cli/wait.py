@@ -7,11 +7,12 @@ from dataclasses import asdict
 import click
 
 from ckptfs_cli import options
-from ckptfs_cli.options import Target
+from ckptfs_cli.help import Command
 from ckptfs_cli.output import print_checkpoint_path, print_json, tell
+from ckptfs_cli.target import Target
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("run", required=False)
 @click.option("--after", metavar="STEP", type=int, help="Take the first checkpoint with a higher step.")
 @options.timeout

@@ -13,6 +13,7 @@ from support.mounts import CKPTFS, ckptfs
 
 from ckptfs.config import retention
 from ckptfs.config.settings import Settings
+from ckptfs.errors import UsageError
 from ckptfs_cli.main import cli
 
 
@@ -44,10 +45,30 @@ def test_commands_are_grouped_by_task():
     assert "..." not in shown and re.search(r"Go back:\n  rollback ", shown)
 
 
-@pytest.mark.parametrize(("name", "own"), [("run", "--no-fuse"), ("prune", "--takeover"), ("ls", "--json")])
-def test_own_options_come_before_the_general_ones(name, own):
-    shown = CliRunner().invoke(cli, [name, "--help"]).output.partition("Options:")[2]
-    assert shown.index(own) < shown.index("--store") < shown.index("--key-file")
+def test_own_options_come_before_the_general_ones():
+    groups = [name for name, command in cli.commands.items() if hasattr(command, "commands")]
+    commands = [[name] for name in cli.commands.keys() - {*groups, "completion"}]
+    commands += [
+        [name, word] for name in groups for word in cli.commands[name].commands if word != "generate"
+    ]
+    for words in commands:
+        own, _, general = (
+            CliRunner().invoke(cli, [*words, "--help"]).output.partition("\nGeneral settings:\n")
+        )
+        assert "\nOptions:\n" in own
+        assert re.findall(r"^  (--\S+)", general, re.M) == ["--store", "--remote", "--config", "--key-file"]
+
+
+@pytest.mark.parametrize("name", ["run", "mount", "prune", "plan"])
+def test_retention_rules_have_a_section_of_their_own(name):
+    shown = CliRunner().invoke(cli, [name, "--help"]).output.partition("\nRetention rules:\n")[2]
+    flags = re.findall(r"^  --(\S+)", shown.partition("\n\n")[0], re.M)
+    assert {flag.replace("-", "_") for flag in flags} == retention.PARSERS.keys() - {"path"}
+
+
+def test_an_empty_timeout_is_wrong_usage():
+    error = CliRunner().invoke(cli, ["sync", "--timeout", ""]).exception
+    assert isinstance(error, UsageError) and "--timeout: '' is not a duration" in str(error)
 
 
 def test_the_manual_names_every_command_and_setting():
