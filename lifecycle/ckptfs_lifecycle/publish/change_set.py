@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from ckptfs.catalog.changes import GENERATION, Change
 from ckptfs.catalog.load.loader import last_snapshot
-from ckptfs.catalog.state import WANTED_SAVE
+from ckptfs.catalog.state import RECORDING, WANTED_SAVE
 from ckptfs.errors import NotUploaded
 from ckptfs.model import Entry, Inode, join, lineage, split, within
 from ckptfs.repository import records
@@ -57,7 +57,8 @@ def take_change_set(store: Store, *, newest_first: bool) -> Iterator[ChangeSet]:
             store.catalog.versions.add_refs(CHANGE_SET_HOLDER, change_set.versions)
         yield change_set
     finally:
-        store.catalog.versions.release(CHANGE_SET_HOLDER)
+        if not store.catalog.get(RECORDING):  # Else the records that are yet to be noted need them.
+            store.catalog.versions.release(CHANGE_SET_HOLDER)
 
 
 class _Builder:

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
 
 from ckptfs.catalog import volume_settings
@@ -10,15 +11,16 @@ from ckptfs.catalog.changes import PACK, PART, VERSION, Change
 from ckptfs.catalog.limits import MAX_RECORD_BYTES
 from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.state import ATTEMPTED, RECORDING, SNAPSHOT
-from ckptfs.errors import CkptfsError
+from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.model import show
 from ckptfs.repository import lineage, records, settings, snapshots
 from ckptfs.repository.keys import snapshot_key
 from ckptfs.repository.lease import Lease
+from ckptfs.repository.repository import Repository
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.text.units import format_size
 from ckptfs_lifecycle.publish.change_set import ChangeSet
-from ckptfs_lifecycle.publish.index import IndexUpdate
+from ckptfs_lifecycle.publish.index import IndexUpdate, record_part
 
 _BATCH = 200
 _VERSIONS_PER_QUERY = 32
@@ -39,7 +41,7 @@ def commit(catalog: Catalog, lease: Lease, change_set: ChangeSet, *, compact: bo
     revision = volume_settings.newest_read(catalog)
     if revision and (record := settings.encode(revision)) != catalog.published.get(settings.KEY):
         new[settings.KEY] = record
-    compact = compact or catalog.get(RECORDING)  # A crash left `published` between two snapshots.
+    compact = compact or catalog.get(RECORDING)  # `published` is between two snapshots.
     # After an unconfirmed attempt, or in a new epoch, the remote's newest snapshot may not be `last`.
     if new or compact or not index.is_empty or last is None or last.key != catalog.get(ATTEMPTED):
         below = last.segments if last else []
@@ -107,11 +109,36 @@ def _content_records(
 
 def _record(catalog: Catalog, snapshot: Snapshot, index: IndexUpdate, new: dict[bytes, bytes | None]) -> None:
     """Update the catalog's copy of the snapshot, in transactions short enough not to stall a save."""
-    top, keys = len(snapshot.segments) - 1, sorted(new)
+    top = len(snapshot.segments) - 1
     with catalog.write() as tx:
         tx.set(SNAPSHOT, snapshot)
         tx.set(RECORDING, True)
     index.record(top)
+    _record_segment(catalog, top, new)
+
+
+def finish_recording(catalog: Catalog, repository: Repository) -> None:
+    """Complete the catalog's copy of the last snapshot from the remote, if a crash has cut that short.
+
+    The next snapshot repeats the copy wherever its change set is silent: in a checkpoint that is held back,
+    or in another area. Half of one snapshot and half of another would mix two saves there.
+    """
+    if not catalog.get(RECORDING) or (snapshot := last_snapshot(catalog)) is None:
+        return
+    top, known = len(snapshot.segments) - 1, {part.number: part for part in catalog.chunks.parts.all()}
+    with suppress(Damaged):  # The next commit then replaces all of that snapshot.
+        found = repository.read_records(snapshot.segments[top:])
+        for part in snapshot.parts:
+            if known.pop(part.number, None) != part:
+                record_part(catalog, part, {k: v for k, v in repository.read_part(part.key) if v}, top)
+        for number in known:
+            catalog.chunks.parts.remove(number)
+        gone = dict.fromkeys(catalog.published.keys_from_segment(top))  # Segment 0 has no deletions.
+        _record_segment(catalog, top, gone | {key: value for key, (value, _) in found.items()})
+
+
+def _record_segment(catalog: Catalog, top: int, new: dict[bytes, bytes | None]) -> None:
+    keys = sorted(new)
     for start in range(0, len(keys), _BATCH):
         batch = [
             (key, new[key], records.versions_named(key, new[key])) for key in keys[start : start + _BATCH]

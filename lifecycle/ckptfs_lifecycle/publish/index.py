@@ -172,14 +172,18 @@ class IndexUpdate:
         This must come before the other records. After a crash anywhere, each pack's record is in one place.
         """
         for number, part in self._written.items():
-            found = self._drafts[number]()
-            with self._catalog.write():
-                if part is None:
-                    self._parts.remove(number)
-                    continue
-                self._parts.put(part, found)
-                moved = self._published.among([key for key in found if key[:1] == records.PACK])
-                self._published.put_all([(key, None, ()) for key, value in moved.items() if value], segment)
+            if part:
+                record_part(self._catalog, part, self._drafts[number](), segment)
+            else:
+                self._parts.remove(number)
+
+
+def record_part(catalog: Catalog, part: IndexPart, found: Mapping[bytes, bytes], segment: int) -> None:
+    """Note a part that this catalog has written, and that its packs' records have left the segments."""
+    with catalog.write():
+        catalog.chunks.parts.put(part, found)
+        moved = catalog.published.among([key for key in found if key[:1] == records.PACK])
+        catalog.published.put_all([(key, None, ()) for key, value in moved.items() if value], segment)
 
 
 def note_unused_lists(catalog: Catalog) -> None:

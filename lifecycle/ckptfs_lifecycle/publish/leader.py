@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from ckptfs.catalog.changes import GENERATION, GROWTH
 from ckptfs.catalog.events import Topic
 from ckptfs.catalog.garbage import Garbage
-from ckptfs.catalog.state import CAUGHT_UP, SYNC_DONE, SYNC_WANTED
+from ckptfs.catalog.state import CAUGHT_UP, RECORDING, SYNC_DONE, SYNC_WANTED
 from ckptfs.catalog.upload_queue import AWAITED_HOLDER, UploadQueue
 from ckptfs.errors import Cancelled
 from ckptfs.model import Version, join
@@ -69,9 +69,9 @@ class Leader:
         self._take_at = time.monotonic() + PATIENCE_SECONDS
 
     def close(self) -> None:
-        """Drop what is pending, and the references of a leader that died."""
+        """Drop what is pending, and the references of a leader that died. `finish_recording` needs those."""
         self._parts, self._first, self._is_stale = {}, set(), True
-        for holder in Garbage(self._catalog).holders(AWAITED_HOLDER):
+        for holder in () if self._catalog.get(RECORDING) else Garbage(self._catalog).holders(AWAITED_HOLDER):
             self._catalog.versions.release(holder)
 
     def await_closings(self) -> None:

@@ -18,7 +18,7 @@ from ckptfs.store.unreadable import hold_back, unreadable
 from ckptfs_lifecycle.checkpoints import history, past_saves
 from ckptfs_lifecycle.heal.healer import lost_in_tree, set_aside_lost
 from ckptfs_lifecycle.publish.change_set import ChangeSet, take_change_set
-from ckptfs_lifecycle.publish.commit import commit
+from ckptfs_lifecycle.publish.commit import commit, finish_recording
 from ckptfs_lifecycle.publish.leader import Leader
 from ckptfs_lifecycle.publish.open_files import await_releases, capture_open_files
 
@@ -78,6 +78,7 @@ class Publisher:
         """
         retakes, judged = 0, False
         with self._catalog.lock(Lock.PUBLISH), self._leader(progress, cancel) as leader:
+            finish_recording(self._catalog, self.lease.repository)
             if retry and not leader:  # In a cluster, the uploaders do this.
                 self._retry_unreadable(progress, cancel)
             while True:
