@@ -1,16 +1,19 @@
 """Divides a volume into *areas*, which a cluster makes durable independently of each other.
 
 A run's area is the outermost directory around it that holds no other run, so it has the job's logs and
-settings too. A run inside another belongs to the outer one's area.
+settings too. A run inside another belongs to the outer one's area. So do runs such as `rank0` and `rank1`,
+which each have a part of every save.
 """
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from stat import S_ISDIR
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.model import lineage
+from ckptfs.model import lineage, split
 from ckptfs.repository import records
+from ckptfs_lifecycle.layouts import names
 from ckptfs_lifecycle.publish.change_set import ChangeSet
 
 REST = b""
@@ -23,7 +26,7 @@ class Areas:
 
     @classmethod
     def now(cls, catalog: Catalog) -> "Areas":
-        runs = catalog.generations.runs() - {b""}
+        runs = _above_ranks(catalog.generations.runs()) - {b""}
         outer = [run for run in runs if runs.isdisjoint(lineage(run)[:-1])]
         holds = Counter(above for run in outer for above in lineage(run))
         return cls(next(above for above in lineage(run) if holds[above] == 1) for run in outer)
@@ -34,6 +37,17 @@ class Areas:
 
     def of(self, path: bytes) -> bytes:
         return next((above for above in lineage(path) if above in self.tops), REST)
+
+
+def _above_ranks(runs: set[bytes]) -> set[bytes]:
+    """Replace the runs in directories that are named alike but for a rank with the directory above those."""
+    alike = defaultdict[tuple[bytes, str], set[bytes]](set)
+    for path in {above for run in runs for above in lineage(run)}:
+        parent, name = split(path)
+        if masked := names.family(os.fsdecode(name)).shard_of:
+            alike[parent, masked].add(path)
+    parents = {path: parent for (parent, _), paths in alike.items() if len(paths) > 1 for path in paths}
+    return {next((parents[above] for above in lineage(run) if above in parents), run) for run in runs}
 
 
 def divide(
