@@ -181,6 +181,8 @@ class Tree:
         with self._db.write() as tx:
             if "work" in fields:
                 fields |= {"worker": fields["work"] and self._db.node, "closing_size": None}
+            if fields.get("closed_at", 0) is None:  # Writing goes on, so nobody must wait for a version.
+                fields["closing_size"] = None
             if "version" in fields and self._db.shared:
                 fields["closing_size"] = None
                 self._keep_old_content_for_readers(tx, inode)
