@@ -45,10 +45,14 @@ class ClusterNode(Node):
                     found.append((is_child, int(process.name)))
         return [pid for _, pid in sorted(found)]
 
+    def logs(self):
+        """The mount's log, and on a host that of the private catalog."""
+        paths = filter(Path.exists, (self.store / "ckptfs.log", self.store / "catalog.log"))
+        return {path: path.read_text(errors="replace") for path in paths}
+
     @property
     def log(self):
-        private = self.store / "catalog.log"
-        return super().log + (private.read_text(errors="replace") if private.exists() else "")
+        return "".join(self.logs().values())
 
     def signal(self, number, *roles):
         for role, pid in self.pids().items():

@@ -38,6 +38,15 @@ from ckptfs_lifecycle.transfer.restorer import restore
 
 FAULTS = ("kill", "stop", "postgres")
 SETTINGS = {"settle_time": "0s", "maintenance_interval": "1s", "grace": "0s", "max_unused": "0%"}
+WAITS = {
+    "node": "SELECT id, name, state, mounted, joined, extract(epoch FROM now()) - seen_at FROM nodes",
+    "fact": "SELECT * FROM facts WHERE key ~ '^(sync_|error|noting|progress)'",
+    "unstored": "SELECT id, node, size, damaged FROM versions WHERE stored = 0",
+    "open": "SELECT id, worker, closed_at, closing_size FROM inodes WHERE work IS NOT NULL",
+    "lock": "SELECT application_name, objid, mode, granted, state, now() - state_change, left(query, 80) "
+    "FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory'",
+}
+"""All that a sync may be waiting for."""
 
 
 def quiet(_):
@@ -212,9 +221,13 @@ class Faults:
         return dead
 
     def describe(self):
-        generations = self.nodes[0].opened.catalog.generations.under()
-        lines = [f"{node.store}:\n{node.log[-1500:]}" for node in self.nodes]
-        lines += [f"{g.id} {g.path} {g.state} {g.versions()} {g.info.fault}" for g in generations]
+        lines = [f"{path}:\n{text[-1500:]}" for node in self.nodes for path, text in node.logs().items()]
+        with suppress(CkptfsError), (catalog := self.nodes[0].opened.catalog).read() as tx:
+            lines += [
+                f"{g.id} {g.path} {g.state} {g.versions()} {g.info.fault}"
+                for g in catalog.generations.under()
+            ]
+            lines += [f"{what}: {row}" for what, query in WAITS.items() for row in tx.rows(query)]
         return "\n".join(lines + self.said)
 
     def check_mounts(self):
