@@ -1,5 +1,6 @@
 """What the leader commits while it waits for a node. Each test acts between two rounds of that wait."""
 
+import os
 import random
 from contextlib import ExitStack
 
@@ -9,19 +10,22 @@ from support.unmounted import Node
 
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.nodes import State
-from ckptfs.catalog.state import SYNC_WANTED
+from ckptfs.catalog.state import ERROR, SYNC_WANTED
 from ckptfs.catalog.upload_queue import AWAITED_HOLDER
 from ckptfs.config.retention import Policy
-from ckptfs.errors import Cancelled
+from ckptfs.errors import Cancelled, Interrupted
 from ckptfs.model import split, within
+from ckptfs.repository import records
 from ckptfs.repository.evidence import Ending, Origin
 from ckptfs.store import peer_wait
+from ckptfs.store.deadlines import Deadline
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.cluster.uploader import SMALL_BYTES
 from ckptfs_lifecycle.hot_tier.deleted import classified, drop_never_uploaded
-from ckptfs_lifecycle.publish import leader
+from ckptfs_lifecycle.publish import commit, leader
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.publish.scope import Scope
+from ckptfs_lifecycle.publish.sync import timed_out
 from ckptfs_lifecycle.retention.pruner import prune
 from ckptfs_lifecycle.session import stores
 from ckptfs_lifecycle.session.writer_session import WriterSession
@@ -350,3 +354,72 @@ def test_a_save_that_was_deleted_before_its_upload_holds_up_no_newer_one_and_bec
     assert b"run/step_2/model.safetensors" in volume.in_remote()
     volume.publish()
     assert node.catalog.versions[first].durable
+
+
+def test_a_leader_that_is_cut_off_while_it_records_a_snapshot_leaves_no_mix(volume, monkeypatch):
+    """The next snapshot is another area's alone, so nothing in the journal would put this one right."""
+    _, quick, slow = volume.nodes
+    shards = [b"theirs/last/optim-%d.safetensors" % rank for rank in range(3)]
+    put_all = volume.catalog.published.put_all
+
+    def overwrite(step):
+        for path in shards:
+            slow.save(path, weights((path, step), count=99))
+        for path in (b"theirs/last/DONE", b"theirs/train.log"):
+            slow.save(path, b"%d" % step)
+
+    def until_the_second_shard(batch, segment):
+        if batch[0][0] == records.path_key(shards[1]):
+            raise Interrupted("")
+        put_all(batch, segment)
+
+    overwrite(1)
+    volume.publish()
+    overwrite(2)
+    second = tree_of(volume.catalog)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(commit, "_BATCH", 1)
+        patch.setattr(volume.catalog.published, "put_all", until_the_second_shard)
+        volume.publish()
+    overwrite(3)
+    slow.store.collect_garbage()
+    save(quick, b"ours", 1)
+    quick.upload()
+    volume.lead(rounds())
+    assert b"ours/step_1" in (shown := volume.in_remote()) and second.items() <= shown.items()
+
+
+@pytest.mark.parametrize("top", [b"", b"job/"])
+def test_directories_that_differ_only_in_a_rank_become_durable_together(volume, top):
+    def overwrite(step):
+        for rank, node in enumerate(volume.nodes[1:]):
+            node.save(top + b"rank_%d/model.pt" % rank, weights((rank, step), count=99))
+            node.check()
+
+    overwrite(1)
+    volume.publish()
+    first = volume.in_remote()
+    overwrite(2)
+    save(volume.nodes[1], b"other_tp2", 1)
+    volume.nodes[1].upload()
+    volume.lead(rounds())
+    assert b"other_tp2/step_1" in (shown := volume.in_remote()) and first.items() <= shown.items()
+
+
+def test_a_log_that_is_opened_again_before_it_is_sealed_holds_up_nothing(volume):
+    """A shell's `> log` closes one descriptor and keeps another."""
+    node = volume.nodes[1]
+    node.fs.files.closer.flush(node.create(b"train.log"))
+    node.open(b"train.log", os.O_RDWR)
+    node.save(b"notes", b"text")
+    node.upload()
+    volume.lead(rounds())
+    assert b"notes" in volume.in_remote()
+
+
+def test_a_sync_that_times_out_tells_what_another_node_is_failing_at(volume):
+    first, other, _ = volume.nodes
+    first.catalog.set(ERROR, "The bucket is full.")
+    said = str(timed_out(other.store, Deadline(5)))
+    assert said.startswith("The last changes are not yet durable after 5 s. On ")
+    assert ": The bucket is full. To finish" in said

@@ -70,8 +70,16 @@ def check_losses(store: Store, since: int, scope: Scope) -> None:
 
 
 def timed_out(store: Store, deadline: Deadline) -> TimedOut:
-    late = f"{format_size(backlog(store))} is not yet durable after {deadline}."
-    return TimedOut(" ".join(filter(None, (late, store.catalog.get(ERROR), how_to_finish(store)))))
+    what = f"{format_size(size)} is" if (size := backlog(store)) else "The last changes are"
+    late = f"{what} not yet durable after {deadline}."
+    return TimedOut(" ".join(filter(None, (late, retrying(lambda: _cause(store)), how_to_finish(store)))))
+
+
+def _cause(store: Store) -> str | None:
+    """Return this node's last error, or else that of the oldest node with one: the leader comes first."""
+    with store.catalog.read() as tx:
+        errors = ((node.host, tx.get(ERROR, node=node.id)) for node in store.catalog.nodes.others())
+        return tx.get(ERROR) or next((f"On {host}: {error}" for host, error in errors if error), None)
 
 
 def await_own_uploads(store: Store, deadline: Deadline, ticket: int = MAX_ID) -> None:
