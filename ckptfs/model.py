@@ -1,5 +1,6 @@
 """The plain values that the catalog, the mount and the snapshots pass around."""
 
+import os
 import stat
 from typing import NamedTuple
 
@@ -120,11 +121,16 @@ def lineage(path: bytes) -> list[bytes]:
     return [b"/".join(parts[: count + 1]) for count in range(len(parts))]
 
 
+def as_text(path: bytes) -> str:
+    """Return a path as JSON and the Python API give it. The root is `.`."""
+    return os.fsdecode(path) or "."
+
+
 def is_valid_name(name: bytes) -> bool:
     return name not in (b"", b".", b"..") and len(name) <= NAME_MAX and b"/" not in name and b"\0" not in name
 
 
-def show(path: bytes) -> str:
+def show(path: bytes | str) -> str:
     """Format a path for people: one line, with no control characters."""
-    text = path.decode("utf-8", "backslashreplace") or "."
+    text = os.fsencode(path).decode("utf-8", "backslashreplace") or "."
     return text if text.isprintable() else text.encode("unicode_escape").decode()

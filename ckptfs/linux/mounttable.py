@@ -36,6 +36,16 @@ def containing(path: Path) -> Mount | None:
     return max(above, key=lambda mount: len(mount.directory.parts), default=None)
 
 
+def ckptfs_mounts() -> list[Mount]:
+    return [mount for mount in mounts() if mount.type == FS_TYPE]
+
+
+def ckptfs_containing(path: Path) -> Mount | None:
+    """Return the mount that an absolute, resolved path lies on, if that is one of ckptfs."""
+    mount = containing(path)
+    return mount if mount and mount.type == FS_TYPE else None
+
+
 def ckptfs_at(directory: Path) -> Mount | None:
-    mount = containing(directory)
-    return mount if mount and mount.directory == directory and mount.type == FS_TYPE else None
+    mount = ckptfs_containing(directory)
+    return mount if mount and mount.directory == directory else None

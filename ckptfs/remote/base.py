@@ -1,5 +1,6 @@
 """What each kind of remote implements: the four verbs, their errors, and a URL scheme."""
 
+import hashlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -41,11 +42,17 @@ class Parts:
         return b"".join(self.views)
 
     def crc32(self) -> int:
-        """Sum the bytes. The sums that were given count only once, so that a wrong one costs one attempt."""
+        """Return the CRC-32. The given CRCs are used only once, so that a wrong one costs one attempt."""
         known, self._crcs, crc = self._crcs, {}, 0
         for i, view in enumerate(self.views):
             crc = zlib_ng.crc32_combine(crc, known[i], len(view)) if i in known else zlib_ng.crc32(view, crc)
         return crc
+
+    def md5(self) -> bytes:
+        state = hashlib.md5(usedforsecurity=False)
+        for view in self.views:
+            state.update(view)
+        return state.digest()
 
 
 Body = Buffer | Parts
@@ -216,6 +223,14 @@ def check_range(where: str, size: int, offset: int, length: int | None) -> None:
             f"{where} is {size} bytes long, but bytes {offset} to {end} are needed. "
             "Run `ckptfs verify --repair`."
         )
+
+
+def holds(remote: Remote, key: str, data: Parts) -> bool:
+    """Say whether an object that a put has just met or written has exactly these bytes."""
+    try:
+        return remote.get(key) == bytes(data)
+    except NotFound:
+        raise Unreachable(f"{remote.url}/{key} vanished while it was written. Try again.") from None
 
 
 def not_found(where: str) -> NotFound:

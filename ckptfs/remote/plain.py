@@ -12,13 +12,13 @@ from ckptfs.remote.spec import RemoteSpec
 from ckptfs.remote.window import windows_of
 
 PART_BYTES = 16 << 20
-MOST_PARTS = 10_000
+MAX_PARTS = 10_000
 _UNIT = 1 << 20
 
 
 def part_size(size: int) -> int:
     """Return the size of an object's parts, within the limits that all the services have."""
-    return max(PART_BYTES, -(-size // (MOST_PARTS * _UNIT)) * _UNIT)
+    return max(PART_BYTES, -(-size // (MAX_PARTS * _UNIT)) * _UNIT)
 
 
 class Plain:

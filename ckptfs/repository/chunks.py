@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptfs.remote import Buffer
+
 MAX_CHUNK = 4 << 20
 MAX_CHAIN = 3  # The most stored chunks that one read may need: a chunk, its base, and that one's base.
 
@@ -67,6 +69,13 @@ def overlapping(extents: Sequence[Extent], offset: int, size: int) -> range:
         return range(0)
     first = bisect_right(extents, offset, key=lambda extent: extent.end)
     return range(first, bisect_left(extents, offset + size, key=lambda extent: extent.offset))
+
+
+def copy_overlap(extent: Extent, data: Buffer, target: bytearray | memoryview, offset: int) -> None:
+    """Copy into `target`, which holds a file's bytes from `offset` on, the part of an extent that fits."""
+    start, end = max(offset, extent.offset), min(offset + len(target), extent.end)
+    if start < end:
+        target[start - offset : end - offset] = memoryview(data)[start - extent.offset : end - extent.offset]
 
 
 Copy = tuple[Path, int]

@@ -1,6 +1,7 @@
 """A generation: a checkpoint's files as they were at one moment, held apart from the visible tree."""
 
 import json
+import os
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import reduce
@@ -81,6 +82,16 @@ class Generation:
         return split(self.path)[0]
 
     @property
+    def name(self) -> str:
+        """The last part of its path."""
+        return os.fsdecode(split(self.path)[1])
+
+    @property
+    def has_step_name(self) -> bool:
+        """Whether its name has a part that changes from save to save, unlike a fixed one such as last.pt."""
+        return "*" in self.info.series
+
+    @property
     def visible(self) -> bool:
         return self.state in (State.CURRENT, State.PARTIAL)
 
@@ -131,6 +142,11 @@ class Generation:
         """The modification time of the checkpoint's newest file."""
         files = [entry.mtime for entry in self.files.values() if entry.version]
         return max(files or [entry.mtime for entry in self.files.values()] or [0])
+
+    @property
+    def changed_at(self) -> float:
+        """When anything in it last changed, in seconds. Unlike `mtime`, no program can set this."""
+        return max((entry.ctime for entry in self.files.values()), default=0) / 1e9
 
     def versions(self) -> dict[bytes, int]:
         return {name: entry.version for name, entry in self.files.items() if entry.version}

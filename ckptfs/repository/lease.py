@@ -10,13 +10,14 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import NamedTuple
 
 from ckptfs.errors import CkptfsError, Fenced, Held
 from ckptfs.linux.supervisor import Supervisor
+from ckptfs.progress import Notify
 from ckptfs.remote import AlreadyExists, NotFound
 from ckptfs.repository import schema
 from ckptfs.repository.repository import Repository
@@ -115,8 +116,8 @@ def claim(
     seconds: float,
     *,
     takeover: bool = False,
-    wait: Callable[[str], None] | None = None,
-    watch: Callable[[str], None] | None = None,
+    wait: Notify | None = None,
+    watch: Notify | None = None,
 ) -> Lease:
     """Become the writer, or raise Held.
 
@@ -150,9 +151,7 @@ def claim(
     return lease
 
 
-def _wait_out(
-    repository: Repository, holder: Holder, left: float, tell: Callable[[str], None], advice: str
-) -> None:
+def _wait_out(repository: Repository, holder: Holder, left: float, tell: Notify, advice: str) -> None:
     if left > 0:
         repository.stop_looking_ahead()
         tell(f"{holder.held_by(repository.url)} Waiting up to {left:.0f} s for its lease to run out.")

@@ -16,9 +16,9 @@ from typing import Any
 from ckptfs.remote.base import Body, ObjectInfo, Remote
 from ckptfs.repository import keys, schema, snapshots
 
-MOST_LISTED = 1000
+MAX_LISTED = 1000
 """A longer listing is left to its caller, who may want only its start or its end."""
-MOST_PARTS = 16
+MAX_PARTS = 16
 
 _Listing = list[ObjectInfo] | None
 _Answers = dict[str, Future[Any]]  # By key, or for a listing by its prefix.
@@ -97,7 +97,7 @@ class Lookahead:
 
     def _fetch_parts(self, key: str, data: bytes) -> None:
         segments = snapshots.decode_object(self.url, key, data, schema.Snapshot).segments
-        for part in itertools.islice((part for each in segments for part in each.parts), MOST_PARTS):
+        for part in itertools.islice((part for each in segments for part in each.parts), MAX_PARTS):
             if keys.exact_epoch(part, keys.SEGMENTS) <= keys.epoch_in(key):
                 self._get(self._fixed, part)
 
@@ -109,7 +109,7 @@ class Lookahead:
         answers: _Answers,
         prefix: str,
         then: Callable[[Any], None] | None = None,
-        most: int = MOST_LISTED,
+        most: int = MAX_LISTED,
     ) -> None:
         def ask() -> _Listing:
             found = [*itertools.islice(self.inner.list(prefix), most)]

@@ -280,27 +280,22 @@ class Repository:
     # Requests to the writer, and its answers. Each lasts for seconds, and has no copy.
 
     def write_request(self, key: str, request: schema.PinRequest) -> None:
-        self._remote.put(key, self._sealed(key, snapshots.encode_object(key, request)))
+        self.write_note(key, request)
 
     def read_request(self, key: str) -> schema.PinRequest:
-        with suppress(ValueError):
-            return self._read_metadata(key, schema.PinRequest, or_copy=False)
-        raise Damaged(f"{self.url}/{key} is malformed.")
+        return self.read_note(key, schema.PinRequest)
 
     def write_answer(self, request: str, answer: schema.PinAnswer) -> None:
-        key = keys.answer_key(request)
-        self._remote.put(key, self._sealed(key, snapshots.encode_object(key, answer)))
+        self.write_note(keys.answer_key(request), answer)
 
     def read_answer(self, request: str) -> schema.PinAnswer | None:
         with suppress(NotFound, ValueError):
             return self._read_metadata(keys.answer_key(request), schema.PinAnswer, or_copy=False)
         return None
 
-    # A private catalog's server, and requests to join it. servers.py knows their meaning.
+    # Small objects with no copy: those above, and the ones in servers.py.
 
-    def write_note(
-        self, key: str, note: schema.Server | schema.JoinRequest, *, exclusive: bool = False
-    ) -> None:
+    def write_note(self, key: str, note: msgspec.Struct, *, exclusive: bool = False) -> None:
         self._remote.put(key, self._sealed(key, snapshots.encode_object(key, note)), exclusive=exclusive)
 
     def read_note(self, key: str, kind: type[T]) -> T:

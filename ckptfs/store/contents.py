@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 from ckptfs.data.read.local_copies import IMPORTED, read_copy
 from ckptfs.errors import Damaged, Interrupted, NotUploaded, ReadFailed
 from ckptfs.model import Version
-from ckptfs.repository.chunks import Extent, overlapping
+from ckptfs.repository.chunks import Extent, copy_overlap, overlapping
 from ckptfs.store.peer_wait import await_upload
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
@@ -87,8 +87,7 @@ class Contents:
             data = self._hot_chunk(version.hot if version.complete else None, extent)
             if data is None:
                 return self._reader.read(extents, offset, size)
-            start, end = max(offset, extent.offset), min(offset + size, extent.end)
-            result[start - offset : end - offset] = data[start - extent.offset : end - extent.offset]
+            copy_overlap(extent, data, result, offset)
         return bytes(result)
 
     def _read_hot_chunk(self, hot: int | None, extent: Extent) -> bytes | None:

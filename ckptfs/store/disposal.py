@@ -20,6 +20,7 @@ from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import TO_SET_ASIDE
 from ckptfs.linux.sparse import copy_bytes, has_data, sync_path
 from ckptfs.model import join
+from ckptfs.progress import Notify
 from ckptfs.store.hot_files import HotFiles
 from ckptfs.text.units import format_size
 
@@ -98,7 +99,7 @@ class HotFilePaths:
                 tx.set(TO_SET_ASIDE, [*tx.get(TO_SET_ASIDE, node), *names], node)
 
 
-def set_aside_unknown(hot_files: HotFiles, tell: Callable[[str], None], cause: str) -> None:
+def set_aside_unknown(hot_files: HotFiles, tell: Notify, cause: str) -> None:
     """Move out of hot/ each file that the catalog does not list. `cause` says why it dropped some."""
     catalog, aside = hot_files.catalog, SetAside(hot_files)
     with catalog.write() as tx:  # A file is made inside the transaction that enters it.

@@ -42,10 +42,6 @@ def primary(
     return open_repository(store, first, retry_timeout=retry_timeout, create=create, cancel=cancel)
 
 
-def specs_in_use(store: Store) -> list[RemoteSpec]:
-    return store.specs_in_use()
-
-
 def open_reader(store: Store, retry_timeout: float = RETRY_TIMEOUT) -> "ChunkReader":
     """Open a reader that falls back from the primary to the replicas, and waits only if none can serve it."""
     from ckptfs.data.read.reader import ChunkReader

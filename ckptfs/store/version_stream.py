@@ -13,7 +13,7 @@ from ckptfs.data.read.spans import groups
 from ckptfs.errors import CkptfsError, Damaged, UsageError
 from ckptfs.model import Version, show
 from ckptfs.remote import Buffer
-from ckptfs.repository.chunks import MAX_CHUNK, Extent, overlapping
+from ckptfs.repository.chunks import MAX_CHUNK, Extent, copy_overlap, overlapping
 from ckptfs.store.boot import has_rebooted
 from ckptfs.store.contents import Contents
 from ckptfs.store.peer_wait import await_upload
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _KEPT_BYTES = 4 * MAX_CHUNK
 """A file keeps this much of what was read last, since a parser goes back to its head and its tail."""
-_MOST_AHEAD = 256 << 20
+_MAX_AHEAD = 256 << 20
 
 
 class VersionStream:
@@ -57,7 +57,7 @@ class VersionStream:
         wanted = [self.extents[position] for position in overlapping(self.extents, offset, size)]
         for run in groups(wanted, self.reader.group_bytes):
             for extent, data in self._fetch(wanted[run.start : run.stop]):
-                _copy(extent, data, result, offset)
+                copy_overlap(extent, data, result, offset)
         return result
 
     def blocks(self) -> Iterator[Buffer]:
@@ -91,13 +91,6 @@ class VersionStream:
         return sorted(found, key=lambda pair: pair[0].offset)
 
 
-def _copy(extent: Extent, data: Buffer, target: memoryview, offset: int) -> None:
-    """Copy what an extent has of the range that `target` stands for, which starts at `offset`."""
-    start, end = max(offset, extent.offset), min(offset + len(target), extent.end)
-    if start < end:
-        target[start - offset : end - offset] = memoryview(data)[start - extent.offset : end - extent.offset]
-
-
 class VersionFile(io.RawIOBase):
     """A file that fetches the chunks that are read. It reads ahead only for a program that is loading it."""
 
@@ -106,7 +99,7 @@ class VersionFile(io.RawIOBase):
         self._pid, self._position = os.getpid(), 0
         self._kept = OrderedDict[Extent, Buffer]()
         self._kept_bytes = 0
-        self._most_ahead = min(_MOST_AHEAD, stream.reader.memory // 2)
+        self._most_ahead = min(_MAX_AHEAD, stream.reader.memory // 2)
         self._seen = set[int]()  # The positions of the extents that have been read.
         self._consumed = 0
 
@@ -148,7 +141,7 @@ class VersionFile(io.RawIOBase):
         for extent in (extents[position] for position in positions):
             with suppress(KeyError):
                 self._kept.move_to_end(extent)
-                _copy(extent, self._kept[extent], target, offset)
+                copy_overlap(extent, self._kept[extent], target, offset)
         self._consumed += sum(extents[position].size for position in positions if position not in self._seen)
         self._seen.update(positions)
         if not missing:
@@ -159,7 +152,7 @@ class VersionFile(io.RawIOBase):
         wanted = [extents[p] for p in (*missing, *later) if extents[p] not in self._kept]
         room = _KEPT_BYTES + self._most_ahead * (self._consumed > TRIAL_BYTES)
         for extent, data in self._stream.chunks(wanted):
-            _copy(extent, data, target, offset)
+            copy_overlap(extent, data, target, offset)
             if extent.end > end - _KEPT_BYTES:
                 self._kept[extent], self._kept_bytes = data, self._kept_bytes + extent.size
             while self._kept_bytes > room:

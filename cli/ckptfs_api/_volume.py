@@ -336,8 +336,7 @@ def _selection(
 
 
 def _mount_point(store: Store) -> Path | None:
-    mounts = (each for each in mounttable.mounts() if each.type == mounttable.FS_TYPE)
-    ours = (each.directory for each in mounts if each.source == str(store.path))
+    ours = (each.directory for each in mounttable.ckptfs_mounts() if each.source == str(store.path))
     return next(ours, plain.directory_of(store.path)) if store.is_mounted else None
 
 

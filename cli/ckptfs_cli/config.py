@@ -14,7 +14,6 @@ from ckptfs.config.settings import parse_table
 from ckptfs.config.toml_file import read_config
 from ckptfs.config.volume import Table
 from ckptfs.errors import UsageError
-from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs.text.units import parse_named
 from ckptfs_cli import options
@@ -130,7 +129,7 @@ def _pairs(words: Sequence[str], scope: Scope) -> dict[str, str]:
 
 
 def _from_file(name: str, store: Store) -> Table:
-    path, url = named_config({"config": name}) or Path(name), specs_in_use(store)[0].url
+    path, url = named_config({"config": name}) or Path(name), store.specs_in_use()[0].url
     values, origins = parse_named(
         str(path), lambda _: parse_table(read_config(path, required=True), path, "file"), None
     )
@@ -150,12 +149,12 @@ def _change(
     with target.reading() as (store, _):
         changed = configure.change(store, lambda table: edit(store, table), tell, force=force)
         outcome = "have changed" if changed else "were already so"
-        tell(f"The settings in {specs_in_use(store)[0].url} {outcome}.")
+        tell(f"The settings in {store.specs_in_use()[0].url} {outcome}.")
         _report(store, as_json=as_json)
 
 
 def _report(store: Store, *, as_json: bool) -> None:
-    rows, problem = sources.rows(store.settings, specs_in_use(store)), store.volume_settings.problem
+    rows, problem = sources.rows(store.settings, store.specs_in_use()), store.volume_settings.problem
     file = str(store.config_path) if store.config_path.exists() or "config" in store.flags else None
     if as_json:
         listed = [row._asdict() for row in rows]

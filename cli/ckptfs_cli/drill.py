@@ -1,6 +1,5 @@
 """The drill command. It prints nothing when all is well, unless at a terminal."""
 
-import os
 import signal
 import sys
 from contextlib import nullcontext
@@ -110,7 +109,7 @@ def _print(outcome: "Outcome") -> None:
     if outcome.error or not (found := outcome.checkpoint):
         return
     say(
-        f"Restored and verified {show(os.fsencode(found.path))} from {outcome.remote}: "
+        f"Restored and verified {show(found.path)} from {outcome.remote}: "
         f"{outcome.files} file{'s' * (outcome.files != 1)}, {format_size(found.size)}, "
         f"saved {found.saved_at}."
     )

@@ -13,6 +13,7 @@ from datetime import datetime
 
 import click
 
+from ckptfs.model import as_text
 from ckptfs.repository.chunks import SAVING_CAUSES
 from ckptfs.text.escaping import escaped
 from ckptfs.text.savings import CAUSE_LABELS
@@ -31,7 +32,7 @@ def print_for_scripts(line: str) -> None:
 def print_checkpoint_path(path: str, run: str | None, inside: bytes) -> None:
     """Print a checkpoint's path from the volume's root, or an absolute one if `run` is absolute."""
     if run and os.path.isabs(run):
-        path = os.path.normpath(os.path.join(run, os.path.relpath(path, os.fsdecode(inside) or ".")))
+        path = os.path.normpath(os.path.join(run, os.path.relpath(path, as_text(inside))))
     print_for_scripts(path)
 
 

@@ -126,7 +126,7 @@ def _print(made: "Plan", run: str | None, policy: tuple[str, str, str]) -> None:
     if lead := summary(made) + made.notes:
         for line in (*lead, ""):
             say(line)
-    say("Inputs" if run is None else f"Inputs, with the history of {show(os.fsencode(run))}", bold=True)
+    say("Inputs" if run is None else f"Inputs, with the history of {show(run)}", bold=True)
     rows = [
         (f"  {name}", format_value(each.number, UNITS[name]), ": ".join(filter(None, each[1:])))
         for name, each in made.inputs.items()

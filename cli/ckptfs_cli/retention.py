@@ -10,7 +10,7 @@ import click
 
 from ckptfs.config.retention import Policy, make_policy
 from ckptfs.errors import UsageError
-from ckptfs.model import show
+from ckptfs.model import as_text, show
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
 from ckptfs_cli import options
@@ -99,7 +99,7 @@ def _pruned_json(done: "Pruned", *, dry_run: bool) -> dict[str, object]:
     checkpoints = [
         {
             "path": os.fsdecode(each.generation.path),
-            "run": os.fsdecode(each.generation.run) or ".",
+            "run": as_text(each.generation.run),
             "step": each.generation.info.step,
             "size": each.generation.info.size,
             "action": each.action,
@@ -109,7 +109,7 @@ def _pruned_json(done: "Pruned", *, dry_run: bool) -> dict[str, object]:
     ]
     unsure = [
         {
-            "run": os.fsdecode(each.run) or ".",
+            "run": as_text(each.run),
             "paths": list(map(os.fsdecode, each.paths)),
             "layout": each.layout,
         }

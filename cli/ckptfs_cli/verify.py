@@ -1,6 +1,5 @@
 """The verify command."""
 
-import os
 import sys
 from typing import Any
 
@@ -35,14 +34,9 @@ def _share_and_path(read_data: str | None, path: str | None) -> tuple[float, str
 def _print(report: dict[str, Any]) -> None:
     lines = [[f"{'Repaired: ' * each['repaired']}{each['message']}." for each in report["problems"]]]
     for kind in ("checkpoints", "files"):
-        lines.append(
-            [
-                f"{kind[:-1].title()} {show(os.fsencode(each['path']))}: {each['state']}."
-                for each in report[kind]
-            ]
-        )
+        lines.append([f"{kind[:-1].title()} {show(each['path'])}: {each['state']}." for each in report[kind]])
     rounded = {each["path"]: Rounding(each["bits"] or 0, each["masters"]) for each in report["rounded"]}
-    lines.append([f"Checkpoint {show(os.fsencode(path))}: {how}." for path, how in rounded.items()])
+    lines.append([f"Checkpoint {show(path)}: {how}." for path, how in rounded.items()])
     for group in lines:
         for line in group[:_MAX_LINES]:
             say(line)

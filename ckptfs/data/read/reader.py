@@ -23,7 +23,7 @@ from ckptfs.errors import Cancelled, CkptfsError, Damaged
 from ckptfs.linux.heap import release_buffers, share_buffers
 from ckptfs.remote.base import Buffer
 from ckptfs.remote.window import MOST, Window
-from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Extent, Place, overlapping
+from ckptfs.repository.chunks import MAX_CHAIN, Chunk, Extent, Place, copy_overlap, overlapping
 from ckptfs.repository.codecs import decode_chunk, verified
 from ckptfs.repository.repository import Repository
 from ckptfs_accel import DecodeError, digest
@@ -94,8 +94,7 @@ class ChunkReader:
         result = bytearray(size)
         wanted = [extents[position] for position in overlapping(extents, offset, size)]
         for extent, data in self._read_extents(wanted):
-            start, end = max(offset, extent.offset), min(offset + size, extent.end)
-            result[start - offset : end - offset] = data[start - extent.offset : end - extent.offset]
+            copy_overlap(extent, data, result, offset)
         return bytes(result)
 
     def _read_extents(self, extents: Sequence[Extent]) -> Iterator[tuple[Extent, Buffer]]:

@@ -1,7 +1,6 @@
 """A container in Azure Blob Storage, through azure-storage-blob. Each object is a block blob."""
 
 import base64
-import hashlib
 import os
 import uuid
 from collections.abc import Mapping
@@ -66,15 +65,13 @@ class Azure:
         )
 
     def upload(self, name: str, data: Parts, storage: Storage, *, exclusive: bool) -> None:
-        md5 = hashlib.md5(usedforsecurity=False)
-        for view in data.views:
-            md5.update(view)
+        md5 = data.md5()
 
         def add_body(request: PipelineRequest[Any]) -> None:
             """Give the request its buffers before it is signed. `upload_blob` would take only a copy."""
             request.http_request.data = data or b""
             request.http_request.headers["Content-Length"] = str(len(data))
-            request.http_request.headers["Content-MD5"] = base64.b64encode(md5.digest()).decode()
+            request.http_request.headers["Content-MD5"] = base64.b64encode(md5).decode()
 
         tier = StandardBlobTier[storage.storage_class] if storage.storage_class else None
         self._container.upload_blob(

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from ckptfs.errors import CkptfsError, Unreachable
+from ckptfs.errors import CkptfsError
 from ckptfs.remote import rotation
 from ckptfs.remote.base import (
     Body,
@@ -19,6 +19,7 @@ from ckptfs.remote.base import (
     already_exists,
     check_key,
     check_range,
+    holds,
 )
 from ckptfs.remote.clouds.errors import explain_fault, explain_network
 from ckptfs.remote.clouds.service import Kind, NotThat, Service
@@ -44,11 +45,7 @@ class CloudRemote:
         with self._translated("write", key, expecting=Kind.TAKEN if exclusive else None):
             self._sender.upload(upload, key, len(parts))
             return
-        try:
-            held = self.get(key)
-        except NotFound:
-            raise Unreachable(f"{self.url}/{key} vanished while it was written. Try again.") from None
-        if held != bytes(parts):
+        if not holds(self, key, parts):
             raise already_exists(f"{self.url}/{key}")
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes:

@@ -33,6 +33,7 @@ from ckptfs.remote.base import (
     already_exists,
     check_key,
     check_range,
+    holds,
 )
 from ckptfs.remote.http.listing import Lister, Page
 from ckptfs.remote.http.sender import Sender
@@ -91,10 +92,10 @@ class S3Remote:
             except ClientError as error:
                 if status_of(error) != 412:
                     raise
-                if not self._holds(key, parts):
+                if not holds(self, key, parts):
                     raise already_exists(f"{self.url}/{key}") from None
                 return
-        if not checked and not self._holds(key, parts):
+        if not checked and not holds(self, key, parts):
             if exclusive:
                 self.delete(key)  # or the retry would take the bad copy for another writer's
             raise Unreachable(f"{self.url}/{key} reads back changed. Check the server and any proxy.")
@@ -242,10 +243,8 @@ class S3Remote:
         if crc32:
             request["ChecksumCRC32"] = _base64(data.crc32().to_bytes(4))
         else:
-            md5 = hashlib.md5(usedforsecurity=False)
-            for view in data.views:
-                md5.update(view)
-            request["ContentMD5"] = _base64(md5.digest())
+            md5 = data.md5()
+            request["ContentMD5"] = _base64(md5)
         if exclusive and conditions:
             request["IfNoneMatch"] = "*"
         put: Callable[..., Any] = self._client.put_object
@@ -258,7 +257,7 @@ class S3Remote:
         if crc32 and answer.get("ChecksumCRC32") != request["ChecksumCRC32"]:
             self._takes_crc32 = False
             return False
-        return crc32 or answer.get("ETag", "").strip('"').lower() == md5.hexdigest()
+        return crc32 or answer.get("ETag", "").strip('"').lower() == md5.hex()
 
     def _options(self, key: str) -> dict[str, Any]:
         storage = self._spec.storage_for(key)
@@ -270,12 +269,6 @@ class S3Remote:
             "SSEKMSKeyId": storage.kms_key,
         }
         return {name: value for name, value in options.items() if value}
-
-    def _holds(self, key: str, data: Parts) -> bool:
-        try:
-            return self.get(key) == bytes(data)
-        except NotFound:
-            raise Unreachable(f"{self.url}/{key} vanished while it was written. Try again.") from None
 
     @contextmanager
     def _translated(self, verb: str, key: str) -> Iterator[None]:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from ckptfs.catalog.catalog import Catalog
 from ckptfs.catalog.state import WROTE
 from ckptfs.config.retention import Policy
-from ckptfs.model import lineage, split
+from ckptfs.model import lineage
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.records import generation_key
 from ckptfs.store.store import Store
@@ -94,8 +94,8 @@ def old_enough_to_round(catalog: Catalog, run: Sequence[Generation], age: float)
 
 
 def _may_be_shard(g: Generation) -> bool:
-    is_numbered = is_loose(g) and "*" in g.info.series
-    return is_numbered and not names.has_step_word(os.fsdecode(split(g.path)[1]))
+    is_numbered = is_loose(g) and g.has_step_name
+    return is_numbered and not names.has_step_word(g.name)
 
 
 def _one_for_each_save(history: Iterable[Generation]) -> Iterator[Generation]:

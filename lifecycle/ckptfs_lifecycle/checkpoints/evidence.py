@@ -43,7 +43,7 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
         evidence.jobs = evidence.jobs | old.evidence.jobs
         if old.path == new.path and old.visible:
             evidence.removers = old.evidence.removers | new.evidence.removers
-        if old.path == new.path and "*" in new.info.series:
+        if old.path == new.path and new.has_step_name:
             evidence.companions = evidence.companions | old.evidence.companions
     origins, scaffolding = store.catalog.jobs.origins_of_versions(sizes), drafts.drafts_among(versions)
     counted = {

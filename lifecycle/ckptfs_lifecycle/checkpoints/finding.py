@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from ckptfs.errors import UsageError
 from ckptfs.formats import ReadAt
-from ckptfs.model import Entry, Inode, join, split
+from ckptfs.model import Entry, Inode, join, show, split
 from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.repository.generation import CheckpointInfo, Generation, State
 from ckptfs.repository.judgement import Evidence
@@ -43,6 +44,10 @@ class Sighting:
             if top.mtime < top.ctime == max(entry.ctime for entry in self.files.values()):
                 evidence.renamed_by = origin.job
         return Generation(number, os.fsencode(found.path), self.files, state, time.time(), info, evidence)
+
+
+def no_such_path(path: bytes) -> UsageError:
+    return UsageError(f"There is no {show(path)} in this volume. `ckptfs ls` lists its checkpoints.")
 
 
 def found_of(generation: Generation) -> Found:

@@ -30,10 +30,6 @@ def save_of(generation: Generation) -> int:
     return generation.evidence.save or generation.id
 
 
-def has_fixed_name(generation: Generation) -> bool:
-    return "*" not in generation.info.series
-
-
 def fullest(history: Iterable[Generation], save: int) -> Generation | None:
     """Among a path's generations, return the one with the most of a save's files.
 

@@ -14,7 +14,7 @@ from ckptfs.catalog.event_log import EventLog, whole_generations
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import DRILL, SAVES_FORGOTTEN, SAVES_WAITING
 from ckptfs.linux.locks import is_locked
-from ckptfs.model import within
+from ckptfs.model import as_text, within
 from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import metrics, ranking
@@ -115,8 +115,8 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
         inode = inodes.get(name)
         if inode and inode.version == version and not inode.work and (inode.work_at or 0) > since:
             opened.append(inode.work_at or 0)
-    changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
-    run, recorded = os.fsdecode(generation.run) or ".", generation.info.metrics
+    changed = generation.changed_at
+    run, recorded = as_text(generation.run), generation.info.metrics
     return Save(
         generation.id,
         run,

@@ -15,7 +15,7 @@ from ckptfs.repository.generation import Generation
 from ckptfs.repository.repository import Repository
 from ckptfs.store.boot import has_rebooted
 from ckptfs.store.hot_repair import stamp
-from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, specs_in_use
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository
 from ckptfs.store.store import Store
 from ckptfs.store.unreadable import unreadable
 
@@ -82,4 +82,4 @@ def is_in_a_remote(store: Store, version: int) -> bool:
 
 
 def _remotes(store: Store) -> list[Repository]:
-    return [open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT) for spec in specs_in_use(store)]
+    return [open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT) for spec in store.specs_in_use()]

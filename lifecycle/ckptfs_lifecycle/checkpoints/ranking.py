@@ -225,7 +225,7 @@ def was_made_anew(gone: Generation, new: Generation) -> bool:
     top, now = gone.files[b""], new.files.get(b"")
     is_other = gone.evidence.deleted_by or (now and top.atime != now.atime)
     shares = not gone.versions().items().isdisjoint(new.versions().items())
-    return bool(gone.path == new.path and "*" in gone.info.series and is_other and not shares)
+    return bool(gone.path == new.path and gone.has_step_name and is_other and not shares)
 
 
 def was_replaced_by(gone: Generation, jobs: Collection[int]) -> bool:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from ckptfs.catalog.state import HAD_BAD_CHUNKS
 from ckptfs.errors import CkptfsError, Unreachable, UsageError
-from ckptfs.model import Entry, join, lineage, show, within
+from ckptfs.model import Entry, as_text, join, lineage, show, within
 from ckptfs.repository import records
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
@@ -18,6 +18,7 @@ from ckptfs.repository.judgement import Rounding, Verdict
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import metrics, ranking
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
+from ckptfs_lifecycle.checkpoints.finding import no_such_path
 from ckptfs_lifecycle.checkpoints.finished import save_of
 from ckptfs_lifecycle.checkpoints.losses import is_in_a_remote, is_lost
 from ckptfs_lifecycle.checkpoints.resume import resume_point
@@ -92,7 +93,7 @@ def describe(store: Store, generation: Generation, known: ranking.Health | None 
     fault = info.fault or (FaultCode.DAMAGED.value if found.damaged else None)
     if generation.is_archived and not (fault or ranking.is_durable(store.catalog, generation, found)):
         fault = "it is not yet uploaded"
-    path, run = os.fsdecode(generation.path), os.fsdecode(generation.run) or "."
+    path, run = os.fsdecode(generation.path), as_text(generation.run)
     rounding = generation.rounding or Rounding()
     return Checkpoint(
         path,
@@ -146,8 +147,8 @@ def _is_durable(store: Store, generation: Generation, found: ranking.Health) -> 
 
 
 def _may_be_in_progress(store: Store, partial: Generation) -> bool:
-    known, changed = partial.evidence, max((entry.ctime for entry in partial.files.values()), default=0) / 1e9
-    is_fresh = datetime.now(UTC).timestamp() - changed < store.settings.settle_time
+    known = partial.evidence
+    is_fresh = datetime.now(UTC).timestamp() - partial.changed_at < store.settings.settle_time
     if known.ending is Ending.RUNNING and known.verdict is Verdict.UNCONFIRMED and known.seen:
         return True
     is_over = known.ending in (Ending.WELL, Ending.FAILED, Ending.UNKNOWN)
@@ -161,7 +162,7 @@ def generations_under(store: Store, path: bytes) -> list[Generation]:
     generations = store.catalog.generations
     found = generations.under(path) + [g for above in lineage(path)[:-1] for g in generations.at(above)]
     if not found and store.catalog.tree.resolve(path) is None:
-        raise UsageError(f"There is no {show(path)} in this volume. `ckptfs ls` lists its checkpoints.")
+        raise no_such_path(path)
     return sorted(ranking.checkpoints(found), key=lambda g: (g.run, ranking.by_step(g)))
 
 

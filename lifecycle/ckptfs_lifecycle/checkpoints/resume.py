@@ -64,7 +64,7 @@ def has_time_of_copy(generation: Generation) -> bool:
 def _fitness(head: Generation, training_jobs: set[int]) -> tuple[bool, ...]:
     """Rank a series by how much it looks like what jobs resume from, as opposed to a part or an export."""
     name = _name(head)
-    goes_on = "*" in head.info.series or head.info.step is not None or follows_newest(name.encode())
+    goes_on = head.has_step_name or head.info.step is not None or follows_newest(name.encode())
     is_part = contents.is_optimizer(name)
     is_export = not (head.evidence.has_optimizer or is_part) and bool(training_jobs & _jobs(head))
     return not is_part, not BEST.search(name), not is_export, goes_on or head.evidence.has_optimizer

@@ -11,7 +11,6 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ckptfs.model import split
 from ckptfs.repository.generation import Generation
 from ckptfs.repository.judgement import Evidence, File
 from ckptfs_lifecycle.checkpoints import drafts
@@ -57,7 +56,7 @@ class Save:
 
     @property
     def has_step_name(self) -> bool:
-        return "*" in self.first.info.series
+        return self.first.has_step_name
 
     @property
     def writers(self) -> set[Writer]:
@@ -102,8 +101,7 @@ def is_loose(generation: Generation) -> bool:
 
 def series_of(generation: Generation) -> str:
     """Return what the saves of one series in a run have in common."""
-    name = os.fsdecode(split(generation.path)[1])
-    return names.family(name).key if is_loose(generation) else generation.info.series
+    return names.family(generation.name).key if is_loose(generation) else generation.info.series
 
 
 def writers_of(files: Iterable[File]) -> set[Writer]:
@@ -154,7 +152,7 @@ def _loose_saves(generations: list[Generation], jobs: Jobs) -> Iterator[Save]:
     repeated = {path for (path, _), count in times.items() if count > 1}
     repeated |= {g.path for _, g in files if sizes[g.evidence.save] > 1}
     for file, g in files:
-        name, series = os.fsdecode(split(g.path)[1]), g.info.series
+        name, series = g.name, g.info.series
         family, step = names.family(name), names.parse(name).step
         # Under fixed names, only their words or a job's writing them again and again ties files together.
         is_tied = step is not None or family.shard_of or names.is_role(name) or g.path in repeated
@@ -188,7 +186,6 @@ def _is_same_training(save: Save, file: File, shard_of: str | None, jobs: Jobs) 
     if any(other.job == file.job for other in save.files.values()):
         return True
     return shard_of is not None and any(
-        jobs.overlap(files_of(g)[b""].job, file.job)
-        and names.family(os.fsdecode(split(g.path)[1])).shard_of == shard_of
+        jobs.overlap(files_of(g)[b""].job, file.job) and names.family(g.name).shard_of == shard_of
         for g in save.members
     )

@@ -14,7 +14,7 @@ from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.finding import Finder
-from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, has_fixed_name, is_finished, save_of
+from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, is_finished, save_of
 from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.layouts import Layouts, names
 
@@ -43,7 +43,7 @@ class Showing:
     def listed(self, path: bytes, inode: Inode) -> Inode | Entry | None:
         if not self._hides(path, inode):
             return inode
-        return next((g.files[name] for g, name in self._kept(path) if has_fixed_name(g)), None)
+        return next((g.files[name] for g, name in self._kept(path) if not g.has_step_name), None)
 
     def kept_children(self, directory: bytes) -> dict[bytes, Entry]:
         for g, top in self._kept(directory):

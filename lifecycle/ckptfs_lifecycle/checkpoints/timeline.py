@@ -3,13 +3,11 @@
 These functions are pure. They supply the facts to which judge.py applies its rules.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from ckptfs.model import split
 from ckptfs.repository.judgement import File
 from ckptfs_lifecycle.checkpoints.jobs import Jobs
 from ckptfs_lifecycle.checkpoints.saves import Files, Save, Writer
@@ -124,7 +122,7 @@ class Timeline:
         found = [old for old in recent if old.id < save.id + (change.is_revision and not change.is_edit)]
         if save.is_loose:  # Files with no name in common are not one another's successors.
             found = [old for old in found if not old.files.keys().isdisjoint(save.files)]
-        elif not names.has_step_word(os.fsdecode(split(save.first.path)[1])):  # It may be a seed or a job id.
+        elif not names.has_step_word(save.first.name):  # It may be a seed or a job id.
             jobs = {job for job, _ in save.writers}
             found = [
                 old

@@ -1,6 +1,5 @@
 """Decide how to heal a run. This is pure: healer.py gathers the facts and acts."""
 
-import os
 from dataclasses import dataclass, field
 
 from ckptfs.model import join, show, split
@@ -168,7 +167,7 @@ def _deleted_with(run: Run, plan: HealPlan, left: list[Generation]) -> dict[byte
     back = [g for path, g in plan.bring_back.items() if g.path == path]
     is_killed = run.crashed and not {Ending.FAILED, Ending.LOST}.isdisjoint(run.last_jobs.values())
     newest = ranking.newest(left if is_killed and not plan.in_progress else ())[-1:]
-    shards = [g for g in newest if names.family(os.fsdecode(split(g.path)[1])).shard_of]
+    shards = [g for g in newest if names.family(g.name).shard_of]
     saves = {g.evidence.save for g in back + shards if is_loose(g)} - {0}
     spares = (g for g in run.spares(run.generations) if g.evidence.save in saves) if saves else ()
     return {

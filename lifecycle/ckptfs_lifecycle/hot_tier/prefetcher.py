@@ -6,13 +6,14 @@ from contextlib import suppress
 from functools import partial
 
 from ckptfs.catalog.catalog import Catalog
-from ckptfs.errors import CkptfsError, Unreachable, UsageError
+from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.model import Version, show, within
 from ckptfs.progress import Progress, counting
 from ckptfs.store.confirm import confirm_packs
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_size
+from ckptfs_lifecycle.checkpoints.finding import no_such_path
 from ckptfs_lifecycle.hot_tier.tier import HotTier
 
 
@@ -20,7 +21,7 @@ def _versions(catalog: Catalog, path: bytes) -> dict[Version, bytes]:
     with catalog.read():
         top = catalog.tree.resolve(path)
         if top is None:
-            raise UsageError(f"There is no {show(path)} in this volume. `ckptfs ls` lists its checkpoints.")
+            raise no_such_path(path)
         return {catalog.versions[i.version]: name for name, i in catalog.tree.walk(top, path) if i.version}
 
 

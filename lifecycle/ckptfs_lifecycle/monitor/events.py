@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ckptfs.model import show
 from ckptfs_lifecycle.checkpoints.history import Save
-from ckptfs_lifecycle.monitor.problems import printable
 
 
 class Event(NamedTuple):
@@ -32,7 +32,7 @@ def new_events(
 ) -> tuple[list[Event], Announced]:
     """Return the events to announce. A problem is announced once, and again only if it recurs."""
     events = [
-        Event("durable", f"{printable(s.path)} is durable.", s.durable_at, s.run, s.path, s.step, s.size)
+        Event("durable", f"{show(s.path)} is durable.", s.durable_at, s.run, s.path, s.step, s.size)
         for s in saves
         if s.durable_at is not None and s.durable_at > announced.durable_until
     ]
@@ -40,7 +40,7 @@ def new_events(
     until, standing = events[-1].time if events else announced.durable_until, dict[str, Event]()
     for bad in found["unsound"]:  # A read that meets damage sets the checkpoint aside before anybody looks.
         fault = str(bad["fault"] or "it was set aside").rstrip(".")
-        message = f"{printable(bad['path'])} is damaged: {fault}."
+        message = f"{show(bad['path'])} is damaged: {fault}."
         facts = bad["run"], bad["path"], bad["step"], bad["size"]
         standing[f"damaged {bad['saved_at']} {bad['path']}"] = Event(
             "damaged", message, found["time"], *facts

@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, generate_latest, write_to_textf
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from ckptfs.model import show
 from ckptfs.repository.chunks import SAVING_CAUSES
-from ckptfs_lifecycle.monitor.problems import printable
 
 _STATES = ("writing", "local", "durable", "damaged", "quarantined")
 _OF_STORE = {
@@ -63,7 +63,7 @@ _OF_DRILL = {
 class _Status(Collector):
     def __init__(self, found: Mapping[str, Any]) -> None:
         self._found = found
-        self._store = printable(found["store"])
+        self._store = show(found["store"])
 
     def _one(self, name: str, help: str, value: float | None) -> GaugeMetricFamily:
         family = GaugeMetricFamily(f"ckptfs_{name}", help, labels=["store"])
@@ -75,7 +75,7 @@ class _Status(Collector):
         self, name: str, help: str, label: str, values: Iterable[tuple[str, float | None]]
     ) -> GaugeMetricFamily:
         family = GaugeMetricFamily(f"ckptfs_{name}", help, labels=["store", label])
-        for key, value in {printable(key): value for key, value in values}.items():
+        for key, value in {show(key): value for key, value in values}.items():
             if value is not None:
                 family.add_metric([self._store, key], value)
         return family

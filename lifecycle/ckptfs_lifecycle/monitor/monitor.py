@@ -146,8 +146,7 @@ class Monitor:
 
         self._metrics = registry_of(found)
         if name := self._store.settings.metrics_file:
-            mount = mounttable.containing(Path(name))
-            if mount and mount.type == mounttable.FS_TYPE:
+            if mounttable.ckptfs_containing(Path(name)):
                 raise UsageError(f"The metrics_file {name} is inside a ckptfs mount. Put it elsewhere.")
             try:
                 write_textfile(Path(name), self._metrics)

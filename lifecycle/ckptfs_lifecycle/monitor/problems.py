@@ -20,14 +20,10 @@ class Problem(NamedTuple):
     path: str | None = None
 
 
-def printable(path: str) -> str:
-    return show(os.fsencode(path))
-
-
 def damage(checkpoints: Iterable[Checkpoint]) -> Iterator[Problem]:
     for each in checkpoints:
         if each.state == "damaged":
-            message = f"{printable(each.path)} is damaged: {str(each.fault).rstrip('.')}. Run `ckptfs heal`."
+            message = f"{show(each.path)} is damaged: {str(each.fault).rstrip('.')}. Run `ckptfs heal`."
             yield Problem("damaged", message, each.run, each.path)
 
 
@@ -44,9 +40,9 @@ def missed_by_runs(rpo: float | None, runs: Iterable[Run]) -> Iterator[Problem]:
     for run in runs:
         if rpo and run.at_risk > rpo:
             cause = f"{run.waiting} newer not yet durable" if run.waiting else "no newer good one was saved"
-            point = f"Its newest durable checkpoint is {printable(run.path)}" if run.path else None
+            point = f"Its newest durable checkpoint is {show(run.path)}" if run.path else None
             message = (
-                f"RPO missed: {printable(run.run)} has {format_duration(run.at_risk)} of work at risk, "
+                f"RPO missed: {show(run.run)} has {format_duration(run.at_risk)} of work at risk, "
                 f"and the objective is {format_duration(rpo)}. "
             )
             detail = f"{point} ({cause})." if point else "It has no good durable checkpoint."

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import pairwise
 from statistics import median
 
-from ckptfs.model import split
+from ckptfs.model import as_text, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history, ranking
@@ -57,7 +57,7 @@ def runs(
     """Describe each run. `generations` are all validated ones; `described` has the visible, by id."""
     members_of = defaultdict[str, list[Generation]](list)
     for generation in generations:
-        members_of[os.fsdecode(generation.run) or "."].append(generation)
+        members_of[as_text(generation.run)].append(generation)
     saves_of = defaultdict[str, list[Save]](list)
     for save in saves:
         saves_of[save.run].append(save)

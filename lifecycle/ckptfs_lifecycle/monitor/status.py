@@ -27,7 +27,7 @@ from ckptfs.catalog.state import (
 from ckptfs.errors import CkptfsError, DeclaredDead, Unreachable
 from ckptfs.repository.generation import Generation, State
 from ckptfs.repository.lease import current_holder
-from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, specs_in_use
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository
 from ckptfs.store.store import Store
 from ckptfs.store.unreadable import unreadable
 from ckptfs_lifecycle.checkpoints import history, ranking
@@ -80,7 +80,7 @@ def _writer(store: Store) -> dict[str, Any] | None:
     """Return who has the primary's lease or had it last, or None if the remote does not say."""
     with suppress(CkptfsError):
         holder = current_holder(
-            open_repository(store, specs_in_use(store)[0], retry_timeout=SHORT_RETRY_TIMEOUT)
+            open_repository(store, store.specs_in_use()[0], retry_timeout=SHORT_RETRY_TIMEOUT)
         )
         if holder and holder.store:
             return {
@@ -97,7 +97,7 @@ def _of_store(store: Store) -> dict[str, Any]:
     with suppress(Unreachable, OSError):  # In an outage or on a full disk, say what is known.
         survey(store)
     mount = catalog.get(MOUNT) if store.is_mounted else None
-    remotes, hot = [spec.url for spec in specs_in_use(store)], _disk_taken(store.hot_files.dir)
+    remotes, hot = [spec.url for spec in store.specs_in_use()], _disk_taken(store.hot_files.dir)
     with catalog.read():
         snapshot, saves, waiting = last_snapshot(catalog), history.saves(store), backlog(store)
         every = ranking.checkpoints(catalog.generations.under())
@@ -212,7 +212,7 @@ def _recovery(
     ]
     if doubt := store.volume_settings.problem:
         found.append(problems.Problem("damaged", doubt))
-    if _is_inside(store, specs_in_use(store)[0].url):
+    if _is_inside(store, store.specs_in_use()[0].url):
         outside = [replica for replica in lags(store) if not _is_inside(store, replica["url"])]
         found += problems.missed_by_place(objectives, outside)
     missed = {(problem.kind, problem.run) for problem in found}

@@ -18,7 +18,7 @@ from ckptfs.errors import Cancelled, CkptfsError, Fenced, Unreachable
 from ckptfs.progress import Notify
 from ckptfs.remote import Denied, RemoteSpec, open_remote
 from ckptfs.store.deadlines import Deadline, how_to_finish
-from ckptfs.store.remotes import RETRY_TIMEOUT, specs_in_use
+from ckptfs.store.remotes import RETRY_TIMEOUT
 from ckptfs.store.store import Store
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class Replicator:
 def lags(store: Store) -> list[dict[str, Any]]:
     """Return each replica's `url`, `lag` in seconds (None before its first snapshot), and `error`."""
     last, found = last_snapshot(store.catalog), []
-    for spec in specs_in_use(store)[1:]:
+    for spec in store.specs_in_use()[1:]:
         now, lag = standing(store.catalog, spec.url), None
         if last and now.snapshot:
             behind = max(1, math.ceil(time.time() - (now.behind_since or last.time)))
@@ -135,7 +135,7 @@ def drain(store: Store, deadline: Deadline, tell: Notify) -> bool:
 
     It gives up on a replica once a fresh attempt has failed, so a dead one does not use up the timeout.
     """
-    catalog, specs = store.catalog, specs_in_use(store)[1:]
+    catalog, specs = store.catalog, store.specs_in_use()[1:]
     if not specs:
         return True
     with catalog.write() as tx:

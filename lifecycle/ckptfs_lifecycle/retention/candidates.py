@@ -7,7 +7,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs.formats import find_tensors
-from ckptfs.model import split
 from ckptfs.repository.generation import Generation
 from ckptfs.repository.judgement import Verdict
 from ckptfs.store.contents import Contents
@@ -34,10 +33,10 @@ def series_of(
 ) -> list[list[Candidate]]:
     layouts, series = Layouts(store.settings.layouts), defaultdict[Hashable, list[Candidate]](list)
     known = [*shown, *_gone(store, run)]
-    settings, whole = steps.settings({_name(g) for g in known}), {g.path for g in known if g.whole}
+    settings, whole = steps.settings({g.name for g in known}), {g.path for g in known if g.whole}
     for g in shown:
         info, good = g.info, ranking.is_good(store.catalog, g, known)
-        series[info.series, *settings.get(_name(g), ())].append(
+        series[info.series, *settings.get(g.name, ())].append(
             Candidate(
                 *(os.fsdecode(g.path), info.step, g.saved_at / 1e9, info.size, info.metrics, good),
                 protected=protected[g.path],
@@ -58,7 +57,7 @@ def unsure(store: Store, contents: Contents, run: bytes, shown: Sequence[Generat
             known[g.info.series].append(g)
     found: list[Generation] = []
     for series in known.values():
-        visible = {_name(g): g for g in series if g.visible}
+        visible = {g.name: g for g in series if g.visible}
 
         def records_step(name: str, visible: Mapping[str, Generation] = visible) -> bool:
             g = visible.get(name)
@@ -87,14 +86,10 @@ def _may_load(generation: Generation) -> bool:
     return evidence.verdict is Verdict.UNCONFIRMED or evidence.ending.is_good
 
 
-def _name(generation: Generation) -> str:
-    return os.fsdecode(split(generation.path)[1])
-
-
 def _saved(g: Generation) -> steps.Saved:
     files = g.evidence.files.values()
     jobs, pids = frozenset(file.job for file in files), frozenset(file.pid for file in files)
-    return steps.Saved(_name(g), is_loose(g), g.saved_at / 1e9, g.info.size, jobs, pids)
+    return steps.Saved(g.name, is_loose(g), g.saved_at / 1e9, g.info.size, jobs, pids)
 
 
 def _save_of(layouts: Layouts, generation: Generation) -> Hashable:
@@ -104,7 +99,7 @@ def _save_of(layouts: Layouts, generation: Generation) -> Hashable:
     """
     if not is_loose(generation):
         return None
-    name = _name(generation)
+    name = generation.name
     key, step = names.family(name).key, names.parse(name).step
     if layouts.described(os.fsdecode(generation.path), False) and generation.info.step is not None:
         return steps.shape(key), generation.info.step

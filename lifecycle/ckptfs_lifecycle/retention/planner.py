@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ckptfs.config.retention import Policy
 from ckptfs.errors import UsageError
-from ckptfs.model import lineage, show, split, within
+from ckptfs.model import lineage, show, within
 from ckptfs.repository.generation import Generation
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
@@ -65,7 +65,7 @@ def plan_shown(
 def _by_shape(run: bytes, unsure: list[Generation], reached: set[bytes]) -> list[Unsure]:
     shapes = defaultdict[str, dict[bytes, str]](dict)
     for g in sorted(unsure, key=ranking.by_time):
-        name = os.fsdecode(split(g.path)[1])
+        name = g.name
         shapes[steps.shape(name)][g.path] = name
     return [
         Unsure(run, shape, list(names), steps.layout_for(os.fsdecode(run), list(names.values())))

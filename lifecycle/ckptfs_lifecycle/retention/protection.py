@@ -85,9 +85,7 @@ def _still_paired(good_by_series: Sequence[Sequence[Generation]]) -> Iterator[tu
 
     `netG-N.pt` and `netD-N.pt` may be of no use without each other, although no name says so.
     """
-    counted = (
-        [g for g in good if g.info.step is not None and "*" in g.info.series] for good in good_by_series
-    )
+    counted = ([g for g in good if g.info.step is not None and g.has_step_name] for good in good_by_series)
     ordered = [sorted(series, key=ranking.by_step) for series in counted if series]
     heads = {series[-1].info.step: series[-1] for series in ordered}
     for *_, before, last in (series for series in ordered if len(series) > 1):
@@ -115,8 +113,7 @@ def _best_of_run(store: Store, contents: Contents, run: bytes) -> list[str]:
 
 
 def _in_progress(store: Store, generation: Generation) -> bool:
-    changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
-    fresh = time.time() - changed < store.settings.settle_time
+    fresh = time.time() - generation.changed_at < store.settings.settle_time
     return generation.info.writing or generation.info.staging or (generation.state is State.PARTIAL and fresh)
 
 

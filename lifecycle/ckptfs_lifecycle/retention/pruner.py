@@ -16,6 +16,7 @@ from ckptfs.store.contents import Contents
 from ckptfs.store.peer_wait import again_once_uploaded
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import archive, moving, ranking
+from ckptfs_lifecycle.checkpoints.finding import no_such_path
 from ckptfs_lifecycle.checkpoints.policy import policy_for
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.publish.publisher import Publisher
@@ -47,7 +48,7 @@ def prune(
     with surveyed(store), Contents(store, waits=False) as contents:
         everything = ranking.checkpoints(store.catalog.generations.under(top))
         if not everything and store.catalog.tree.resolve(top) is None:
-            raise UsageError(f"There is no {show(top)} in this volume. `ckptfs ls` lists its checkpoints.")
+            raise no_such_path(top)
         runs = runs_under(store, top, everything) if policies else {}
         matched = {run: policy for run in runs if (policy := policy_for(os.fsdecode(run), policies))}
         if top and runs and not matched:

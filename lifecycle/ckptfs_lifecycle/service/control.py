@@ -4,13 +4,13 @@ import errno
 import os
 import subprocess
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from ckptfs.catalog.load import loader
 from ckptfs.catalog.locks import Lock, is_held
-from ckptfs.catalog.state import DRAIN_TIMEOUT, EPOCH, HURRY, MOUNT, REMOTES, WROTE
+from ckptfs.catalog.state import DRAIN_TIMEOUT, EPOCH, MOUNT, REMOTES, WROTE
 from ckptfs.config.key_source import environment_without_key
 from ckptfs.errors import CkptfsError, Held, TimedOut, Unreachable, UsageError
 from ckptfs.linux import mounttable
@@ -85,13 +85,17 @@ def _already_mounted(directory: Path) -> UsageError:
     return UsageError(f"{directory} is already mounted. Unmount it first, or choose another directory.")
 
 
+def _clear_dead_mount(directory: Path, tell: Notify) -> None:
+    device.unmount(directory, lazy=True)
+    tell(f"Cleared the dead mount that a crash left on {directory}.")
+
+
 def prepare_directory(directory: Path, store: Path, tell: Notify) -> None:
     device.check_fuse()
     if is_live(directory):
         raise _already_mounted(directory)
     if mounttable.ckptfs_at(directory):
-        device.unmount(directory, lazy=True)
-        tell(f"Cleared the dead mount that a crash left on {directory}.")
+        _clear_dead_mount(directory, tell)
     check_directory(directory, store)
     device.make_directory(directory)
 
@@ -185,12 +189,6 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
         daemon.returncode = 0  # It is meant to outlive this process, which Popen would otherwise warn about.
 
 
-def hurry(store: Store) -> None:
-    """Tell the mover to publish the newest checkpoint first, because the node is about to stop."""
-    with suppress(OSError, CkptfsError):
-        store.catalog.set(HURRY, True)
-
-
 def explicit_drain_timeout(store: Store, timeout: float | None = None) -> float | None:
     """Return the `drain_timeout` for `detach`: the time limit that the user gave, or None."""
     deadline = for_drain(store, timeout)
@@ -247,8 +245,7 @@ def unmount(
 ) -> Synced:
     """Sync, then unmount. If the sync times out the mount stays. After any other failure it ends."""
     if not store.is_mounted:
-        device.unmount(directory, lazy=True)
-        tell(f"Cleared the dead mount that a crash left on {directory}.")
+        _clear_dead_mount(directory, tell)
         if store.catalog.get(MOUNT).get("read_only"):
             return Synced([], [])
         with writer(store, tell) as own:

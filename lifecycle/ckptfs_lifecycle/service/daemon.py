@@ -4,9 +4,7 @@ import logging
 import os
 import subprocess
 import time
-from contextlib import suppress
 
-from ckptfs.catalog.state import HURRY
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
 from ckptfs.linux.supervisor import Supervisor
@@ -15,7 +13,7 @@ from ckptfs.mount.relay import device
 from ckptfs.mount.relay.server import Relay
 from ckptfs.store import plain
 from ckptfs_lifecycle.service import process
-from ckptfs_lifecycle.service.resident import Resident, serve
+from ckptfs_lifecycle.service.resident import Resident, hurry, serve
 
 log = logging.getLogger(__name__)
 _START_SECONDS = 60
@@ -66,8 +64,7 @@ class Daemon(Resident):
         while not relay.unmounted.wait(0.2):
             if self._stopping.is_set():
                 self._stopping.clear()
-                with suppress(OSError, CkptfsError):
-                    self._store.catalog.set(HURRY, True)
+                hurry(self._store)
                 if self._owner != os.getppid():  # `ckptfs run` unmounts when its job is over.
                     self._await_quiet()
                     self._mark_ending()

@@ -25,6 +25,7 @@ from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.service import control, plain_job, startup
 from ckptfs_lifecycle.service.process import JOB_SIGNALS
+from ckptfs_lifecycle.service.resident import hurry
 from ckptfs_lifecycle.session import auto_catalog
 from ckptfs_lifecycle.session.stores import open_store
 from ckptfs_lifecycle.session.writer import Writer
@@ -170,7 +171,7 @@ def _run_command(
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
         if number == signal.SIGTERM:
-            threading.Thread(target=control.hurry, args=(store,)).start()
+            threading.Thread(target=hurry, args=(store,)).start()
 
     for number in JOB_SIGNALS:
         signal.signal(number, forward)

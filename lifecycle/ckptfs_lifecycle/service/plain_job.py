@@ -39,7 +39,7 @@ def check(store: Path, directory: Path, settings: Settings) -> None:
             "Pass --durability local, and call `ckptfs sync` after each save."
         )
     control.check_apart(directory, store)
-    if (mount := mounttable.containing(directory)) and mount.type == mounttable.FS_TYPE:
+    if mounttable.ckptfs_containing(directory):
         raise UsageError(f"{directory} is in a ckptfs mount. Unmount it, or leave out --no-fuse.")
     if directory.exists() and not directory.is_dir():
         raise UsageError(f"{directory} is not a directory. Choose another.")

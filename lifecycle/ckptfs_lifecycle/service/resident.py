@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptfs.catalog.locks import Lock
-from ckptfs.catalog.state import DRAIN_TIMEOUT, ERROR, MOUNT, MountInfo
+from ckptfs.catalog.state import DRAIN_TIMEOUT, ERROR, HURRY, MOUNT, MountInfo
 from ckptfs.errors import CkptfsError
 from ckptfs.store import key_socket
 from ckptfs.store.deadlines import for_drain
@@ -27,6 +27,12 @@ from ckptfs_lifecycle.service.notify import notify
 
 log = logging.getLogger(__name__)
 READY = "ready"
+
+
+def hurry(store: Store) -> None:
+    """Tell the mover to publish the newest checkpoint first, because the node is about to stop."""
+    with suppress(OSError, CkptfsError):
+        store.catalog.set(HURRY, True)
 
 
 class Resident(ABC):

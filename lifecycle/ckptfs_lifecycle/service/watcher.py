@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import json
 
-from ckptfs.catalog.state import ERROR, HURRY
+from ckptfs.catalog.state import ERROR
 from ckptfs.errors import CkptfsError
 from ckptfs.linux.sockets import short_address
 from ckptfs.linux.supervisor import Supervisor
@@ -23,7 +23,7 @@ from ckptfs.store.plain import Answer, Request
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.plain.keeper import Keeper
 from ckptfs_lifecycle.service.config import ConfigWatcher
-from ckptfs_lifecycle.service.resident import Resident, serve
+from ckptfs_lifecycle.service.resident import Resident, hurry, serve
 
 log = logging.getLogger(__name__)
 _ENDINGS = (Request.SUCCEEDED, Request.SIGNALLED, Request.FAILED)
@@ -76,11 +76,7 @@ class Watcher(Resident):
     def on_signal(self, number: int, _: object) -> None:
         """A scheduler signals all of a job's processes. This one ends only after the job."""
         if number == signal.SIGTERM:
-            threading.Thread(target=self._hurry).start()
-
-    def _hurry(self) -> None:
-        with suppress(OSError, CkptfsError):
-            self._store.catalog.set(HURRY, True)
+            threading.Thread(target=hurry, args=(self._store,)).start()
 
     def run(self) -> int:
         while not self._stopping.wait(0.2):

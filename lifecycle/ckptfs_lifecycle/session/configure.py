@@ -17,7 +17,7 @@ from ckptfs.remote.storage import Storage
 from ckptfs.repository import roles
 from ckptfs.repository.keys import settings_key
 from ckptfs.repository.settings import Revision, next_number
-from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, primary, specs_in_use
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, primary
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
 from ckptfs_lifecycle.session import attach
@@ -53,7 +53,7 @@ def change(store: Store, edit: Edit, tell: Notify, *, force: bool = False) -> bo
 
     With `force`, start from what can be read of settings that are damaged.
     """
-    catalog, (first, *replicas) = store.catalog, specs_in_use(store)
+    catalog, (first, *replicas) = store.catalog, store.specs_in_use()
     repository = attach.require_volume(store, primary(store), tell)
     if role := roles.replica_role(repository):
         raise UsageError(

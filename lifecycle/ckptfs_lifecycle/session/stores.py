@@ -29,15 +29,10 @@ def absolute(path: str | Path) -> Path:
     path = Path(os.path.abspath(Path(path).expanduser()))
     resolved = Path("/")
     for index, part in enumerate(path.parts[1:], 2):
-        if mounttable.ckptfs_at(resolved / part) or _mount_of(resolved):
+        if mounttable.ckptfs_at(resolved / part) or mounttable.ckptfs_containing(resolved):
             return resolved.joinpath(part, *path.parts[index:])
         resolved = Path(os.path.realpath(resolved / part))
     return resolved
-
-
-def _mount_of(path: Path) -> mounttable.Mount | None:
-    found = mounttable.containing(path)
-    return found if found and found.type == mounttable.FS_TYPE else None
 
 
 def default_store(directory: Path | None = None) -> Path:
@@ -62,7 +57,7 @@ def store_for_mount(directory: Path, given: str | None) -> Path:
 
 
 def _mounted_stores() -> list[Path]:
-    sources = {mount.source for mount in mounttable.mounts() if mount.type == mounttable.FS_TYPE}
+    sources = {mount.source for mount in mounttable.ckptfs_mounts()}
     return [Path(source) for source in sorted(sources) if os.access(source, os.W_OK)]
 
 
@@ -94,7 +89,7 @@ def _plain_at(place: Path, given: Path | None) -> tuple[Path, Path] | None:
 
 def other_store_at(path: str, store: str) -> Path | None:
     """Return the store of the mount that contains `path`, unless it is `store` or is not visible here."""
-    if (mount := _mount_of(absolute(path))) and os.path.exists(mount.source):
+    if (mount := mounttable.ckptfs_containing(absolute(path))) and os.path.exists(mount.source):
         ours = absolute(store)
         return None if os.path.exists(ours) and ours.samefile(mount.source) else Path(mount.source)
     return None
@@ -104,7 +99,11 @@ def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Pa
     """Return the store that a command refers to, if any, and `path` relative to the volume's root."""
     store = absolute(given) if given else None
     place = absolute(path or ".")
-    mount = None if has_remote and store is None and not os.path.isabs(path or "") else _mount_of(place)
+    mount = (
+        None
+        if has_remote and store is None and not os.path.isabs(path or "")
+        else mounttable.ckptfs_containing(place)
+    )
     if mount and store in (None, Path(mount.source)):
         return Path(mount.source), os.fsencode(
             "/".join(place.relative_to(mount.directory).parts) if path else ""

@@ -12,7 +12,7 @@ from ckptfs.progress import Notify
 from ckptfs.repository import keys, roles, slots
 from ckptfs.repository.encryption import Locked, looks_like_a_key, new_key_text
 from ckptfs.repository.slots import Slot, Slots
-from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, primary, specs_in_use
+from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, primary
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
 from ckptfs_lifecycle.session import attach, stores
@@ -20,8 +20,7 @@ from ckptfs_lifecycle.session import attach, stores
 
 def generate(path: Path) -> str:
     """Write a new key to a file that only its owner can read, and return the key's id."""
-    mount = mounttable.containing(stores.absolute(path))
-    if mount and mount.type == mounttable.FS_TYPE:
+    if mounttable.ckptfs_containing(stores.absolute(path)):
         raise UsageError(f"{path} is in a ckptfs mount, which would upload the key. Choose another place.")
     text = new_key_text()
     try:
@@ -53,7 +52,7 @@ class Holders:
             )
         fetch_settings(store, repository)  # A slot is stored with the volume's server-side encryption too.
         self._key, self._remotes = key, [Slots(repository, key)]
-        for spec in specs_in_use(store)[1:]:
+        for spec in store.specs_in_use()[1:]:
             try:
                 replica = open_repository(store, spec, retry_timeout=SHORT_RETRY_TIMEOUT)
                 if roles.identify(replica, tell) == key.volume:

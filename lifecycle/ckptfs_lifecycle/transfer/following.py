@@ -14,7 +14,7 @@ from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
 from ckptfs_lifecycle.checkpoints import ranking, reports
-from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, has_fixed_name, is_finished, save_of
+from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, is_finished, save_of
 from ckptfs_lifecycle.checkpoints.losses import is_lost
 from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.layouts.contents import is_training_state
@@ -48,7 +48,7 @@ def finished_saves(generations: Iterable[Generation], top: bytes) -> list[Genera
     for each in histories.values():
         history = list(filter(is_finished, for_readers(each)))
         last = max(history, key=lambda g: (g.visible, g.order))
-        for save in {save_of(g) for g in history} if has_fixed_name(last) else {save_of(last)}:
+        for save in {save_of(last)} if last.has_step_name else {save_of(g) for g in history}:
             best = last if last.visible and save_of(last) == save else fullest(history, save)
             if best and shown.get(frozenset(best.versions().values()), best.path) == best.path:
                 found.append(best)

@@ -19,7 +19,7 @@ from ckptfs.repository.generation import Generation
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import archive, ranking
-from ckptfs_lifecycle.checkpoints.finding import found_of, listing
+from ckptfs_lifecycle.checkpoints.finding import found_of, listing, no_such_path
 from ckptfs_lifecycle.checkpoints.finished import for_readers, fullest, is_finished, last_gone, save_of
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.layouts import Layouts
@@ -131,7 +131,7 @@ def _take(
     elif top is None or (top.is_file and top.version is None):
         if _files_of(_last_deleted(known), path):
             raise UsageError(f"{show(path)} was deleted. Add --deleted to restore it all the same.")
-        raise UsageError(f"There is no {show(path)} in this volume. `ckptfs ls` lists its checkpoints.")
+        raise no_such_path(path)
     else:
         if intact:
             tell(f"{show(path)} has lost files, as in a rotation. Add --deleted to restore it as it was.")

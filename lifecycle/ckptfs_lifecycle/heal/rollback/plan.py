@@ -86,8 +86,7 @@ def plan_rollback(facts: Facts, step: int) -> RollbackPlan:
         if g.path not in plan.bring_back and _is_copy_of_newest(g):
             plan.bring_back[g.path] = _source_of_copy(g, targets, step)
         elif g.info.step == step and all(t.info.series != g.info.series for t in targets):
-            why = (g.info.fault or "it is damaged or holds NaNs").rstrip(".")
-            raise CkptfsError(f"No job could resume from {show(g.path)}: {why}. Choose another step.")
+            raise _not_resumable(g)
     gone = (g for g in facts.checkpoints if g.state is State.DELETED and g not in targets)
     plan.leave_behind = [g for g in gone if g.info.step != step and _is_later(g, anchors)]
     plan.repoint = _repoint(facts, plan, targets)
@@ -124,16 +123,12 @@ def plan_undo(facts: Facts) -> RollbackPlan:
         for g in back
         for name, (kind, content) in g.info.pointers.items()
     }
-    going = {_name(g) for g in plan.set_aside}
+    going = {g.name for g in plan.set_aside}
     others = _repoint(facts._replace(pointers=[p for p in facts.pointers if p.target in going]), plan, whole)
     now = {os.fsencode(p.name): os.fsencode(p.target) for p in facts.pointers}
     plan.repoint = [each._replace(was=now.get(name, b"")) for name, each in recorded.items()]
     plan.repoint += [each for each in others if since and each.name not in recorded]
     return plan
-
-
-def _name(generation: Generation) -> str:
-    return os.fsdecode(split(generation.path)[1])
 
 
 def _spares(facts: Facts, step: int) -> list[Generation]:
@@ -142,16 +137,20 @@ def _spares(facts: Facts, step: int) -> list[Generation]:
     found = (g for g in (*deleted, *facts.left_behind) if g.info.step == step and not g.info.staging)
     return sorted(
         filter(facts.is_good, found),
-        key=lambda g: (not g.info.rolled_back, "*" in g.info.series, g.saved_at, len(g.files), g.order),
+        key=lambda g: (not g.info.rolled_back, g.has_step_name, g.saved_at, len(g.files), g.order),
         reverse=True,
     )
+
+
+def _not_resumable(g: Generation) -> CkptfsError:
+    why = (g.info.fault or "it is damaged or holds NaNs").rstrip(".")
+    return CkptfsError(f"No job could resume from {show(g.path)}: {why}. Choose another step.")
 
 
 def _no_such_step(facts: Facts, step: int) -> CkptfsError:
     run = show(facts.run.path)
     for g in (g for g in facts.shown if g.info.step == step):
-        why = (g.info.fault or "it is damaged or holds NaNs").rstrip(".")
-        return CkptfsError(f"No job could resume from {show(g.path)}: {why}. Choose another step.")
+        return _not_resumable(g)
     every = (g for g in (*facts.checkpoints, *facts.left_behind) if g.whole or g.info.rolled_back)
     steps = {g.info.step for g in every if g.info.step is not None and not g.info.fault} - {step}
     if not steps:
@@ -164,7 +163,7 @@ def _no_such_step(facts: Facts, step: int) -> CkptfsError:
 
 
 def _is_copy_of_newest(generation: Generation) -> bool:
-    return follows_newest(split(generation.path)[1]) and "*" not in generation.info.series
+    return follows_newest(split(generation.path)[1]) and not generation.has_step_name
 
 
 def _is_later(g: Generation, anchors: Sequence[Generation]) -> bool:
@@ -174,7 +173,7 @@ def _is_later(g: Generation, anchors: Sequence[Generation]) -> bool:
     if g.visible and _is_copy_of_newest(g):
         return True
     goes_on = any(g.info.series == a.info.series for a in anchors)
-    may_be_resumed = goes_on or (g.evidence.has_optimizer and not BEST.search(_name(g)))
+    may_be_resumed = goes_on or (g.evidence.has_optimizer and not BEST.search(g.name))
     return may_be_resumed and g.saved_at > max(a.saved_at for a in anchors) and not has_time_of_copy(g)
 
 
@@ -198,7 +197,7 @@ def _repoint(facts: Facts, plan: RollbackPlan, targets: Sequence[Generation]) ->
     """Turn the pointers that follow the newest checkpoint, and remove any other that would dangle."""
     stays = [g for g in facts.shown if g.whole and g not in plan.set_aside and g.path not in plan.bring_back]
     heads = {g.info.series: g for g in (*stays, *targets)}
-    known = {_name(g): g.info.series for g in facts.checkpoints}
+    known = {g.name: g.info.series for g in facts.checkpoints}
     there = _names_afterwards(facts.run.names, plan)
     changes = []
     for pointer in facts.pointers:
@@ -210,7 +209,7 @@ def _repoint(facts: Facts, plan: RollbackPlan, targets: Sequence[Generation]) ->
         elif head in targets or goes or (pointer.kind == "text" and was not in there):
             fallback = max(pointers.alike(name, targets), key=ranking.by_time, default=None)
             to = head if head in targets else fallback or head
-            if to is None or _name(to) != pointer.target:
+            if to is None or to.name != pointer.target:
                 changes.append(Repoint(name, pointer.kind, was, to))
     turned = [each for each in changes if follows_newest(each.name)]
     completed = pointers.completed(facts.run, list(targets), plan.set_aside, there, turned)
@@ -227,6 +226,6 @@ def _warnings(plan: RollbackPlan, targets: Sequence[Generation]) -> Iterator[str
         yield f"{show(targets[0].path)} has no optimizer state, which the later checkpoints have."
     yield from (f"{show(g.path)} is not exact: it has {g.rounding}." for g in targets if g.rounding)
     series = {g.info.series for g in targets}
-    lacking = {g.info.series: g for g in later if "*" in g.info.series and g.info.series not in series}
+    lacking = {g.info.series: g for g in later if g.has_step_name and g.info.series not in series}
     for g in lacking.values():
         yield f"There is no checkpoint like {show(g.path)} of step {plan.step}. Check that none is needed."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ckptfs.errors import CkptfsError, UsageError
-from ckptfs.model import join, show, split, within
+from ckptfs.model import as_text, join, show, split, within
 from ckptfs.mount.vfs.rules import let_kernel_forget
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
@@ -70,7 +70,7 @@ def _change(
         let_kernel_forget(store)
     text = os.fsdecode
     return Rollback(
-        run=text(run) or ".",
+        run=as_text(run),
         step=plan.step,
         dry_run=dry_run,
         set_aside=[text(g.path) for g in plan.set_aside],
@@ -138,7 +138,7 @@ def _still_named(store: Store, contents: Contents, run: bytes, plan: RollbackPla
     inode = store.catalog.tree.resolve(join(run, name))
     if inode and inode.version and all(each.name != name for each in plan.repoint):
         listed = ray.listed(listing(store, contents, {b"": inode.entry()})[""])
-        if any(os.fsdecode(split(g.path)[1]) in listed for g in plan.set_aside):
+        if any(g.name in listed for g in plan.set_aside):
             yield f"{show(join(run, name))} lists later checkpoints. For Ray to resume, edit them out."
 
 

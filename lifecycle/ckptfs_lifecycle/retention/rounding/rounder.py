@@ -89,7 +89,7 @@ class Rounder:
             for label, (g, name) in places.items()
         }
         state = optimizer_state(sources)
-        folders = (os.fsdecode(split(g.path)[1]) for g in self._save if not is_loose(g))
+        folders = (g.name for g in self._save if not is_loose(g))
         has_masters = self._rule.masters and not any(map(is_averaged, folders))
         matches = copied_masters(sources, state) if has_masters else {}
         for label, parts in state.items():

@@ -13,7 +13,6 @@ from ckptfs.config import catalog_address
 from ckptfs.config.settings import Settings, load_settings
 from ckptfs.errors import CkptfsError
 from ckptfs.linux import mounttable
-from ckptfs.linux.mounttable import FS_TYPE
 from ckptfs.remote import RemoteSpec
 from ckptfs.repository.encryption import VolumeKey
 from ckptfs.repository.generation import State
@@ -38,8 +37,8 @@ def choose_store(path: str | None, given: str | None, flags: Mapping[str, object
     if given:
         return stores.absolute(given)
     if path:
-        mount = mounttable.containing(place := stores.absolute(path))
-        return stores.store_for_mount(mount.directory if mount and mount.type == FS_TYPE else place, None)
+        mount = mounttable.ckptfs_containing(place := stores.absolute(path))
+        return stores.store_for_mount(mount.directory if mount else place, None)
     if isinstance(urls, list) and urls:
         return Path(
             stores.store_mounted_on(urls[0]) or stores.default_store(Path("/mnt/ckpt")).with_name("new")

@@ -30,8 +30,7 @@ _FOR_PASSTHROUGH = {
 def check_fuse(store: Path, settings: Settings, place: Path | None = None) -> Iterator[Finding]:
     """Try a mount on `place`. A temporary directory stands in if that is not given, or is in a mount."""
     disk = nearest_directory(store)
-    mount = place and mounttable.containing(place)
-    free = None if mount and mount.type == mounttable.FS_TYPE else place
+    free = None if place and mounttable.ckptfs_containing(place) else place
     usable = os.access(disk, os.W_OK)
     try:
         why_not = try_mount(disk if usable else None, free, allow_other=settings.allow_other)

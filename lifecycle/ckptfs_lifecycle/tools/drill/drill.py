@@ -20,7 +20,6 @@ from ckptfs.model import show
 from ckptfs.progress import Progress
 from ckptfs.remote import RemoteSpec
 from ckptfs.repository.snapshots import Snapshot
-from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
 from ckptfs_lifecycle.checkpoints import history, reports
@@ -80,7 +79,7 @@ def drill(
 ) -> Outcome:
     """Drill `url`, by default the primary of `own_store`. Only wrong usage is raised."""
     settings = own_store.settings if own_store else load_settings(Path(os.devnull), flags)
-    known = specs_in_use(own_store) if own_store else []
+    known = own_store.specs_in_use() if own_store else []
     spec = next((s for s in (*known, *settings.remotes) if url in (None, s.url)), None) or RemoteSpec(
         url or ""
     )
@@ -149,7 +148,7 @@ def _newest(store: Store, top: bytes, outcome: Outcome) -> Checkpoint:
     bad = [c for c in reports.list_checkpoints(store, top) if c.state == "damaged" or c.nans]
     newest = reports.latest(store, top)
     for later in (c for c in bad if c.run == newest.run and _order(c) >= _order(newest)):
-        name = show(os.fsencode(later.path))
+        name = show(later.path)
         if code_of(later.fault) is FaultCode.DAMAGED:
             raise Damaged(f"{name} is known to be damaged. Run `ckptfs verify --repair`, or `ckptfs heal`.")
         outcome.notes.append(f"{name} was passed over: {(later.fault or 'it has NaNs').rstrip('.')}.")

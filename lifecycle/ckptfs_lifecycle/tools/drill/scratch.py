@@ -22,8 +22,7 @@ _INSIDE = "restored"
 def choose(given: str | None, remote: str) -> Path:
     """Choose the directory to restore into. The default is not /tmp, which is often in memory."""
     parent = absolute(given or os.environ.get("TMPDIR") or "/var/tmp")
-    mount = mounttable.containing(parent)
-    if mount and mount.type == mounttable.FS_TYPE:
+    if mounttable.ckptfs_containing(parent):
         raise UsageError(
             f"{parent} is in a ckptfs mount, which would upload the copy. Pass another --scratch."
         )
@@ -38,7 +37,7 @@ def check_room(parent: Path, size: int) -> None:
     """Refuse if there is too little room. A mount's disk must keep its reserve and one more save."""
     usage, device = shutil.disk_usage(parent), parent.stat().st_dev
     needed, beside = size, ""
-    for mount in (each for each in mounttable.mounts() if each.type == mounttable.FS_TYPE):
+    for mount in mounttable.ckptfs_mounts():
         with suppress(OSError):
             if os.stat(mount.source).st_dev == device:
                 needed = 2 * size + Room(None, 0, usage.free, usage.total).reserve

@@ -7,7 +7,6 @@ from statistics import median
 
 from ckptfs.config.retention import Policy
 from ckptfs.config.settings import Settings
-from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.checkpoints.history import Save, Start
@@ -38,7 +37,7 @@ def from_store(
     everything = history.saves(store, top)
     run = everything[-1].run if everything else None
     saves = [save for save in everything if save.run == run and save.size][-_RECENT:]
-    specs, savings = specs_in_use(store), store.catalog.chunks.savings()
+    specs, savings = store.specs_in_use(), store.catalog.chunks.savings()
     known = from_settings(store.settings) | {"copies": Value(len(specs), CONFIG, "the store's remotes")}
     if specs[0].bandwidth:
         known["bandwidth"] = Value(specs[0].bandwidth, CONFIG, "the remote's limit")

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from ckptfs.catalog.sizes import added_bytes
 from ckptfs.errors import CkptfsError
-from ckptfs.model import show
+from ckptfs.model import as_text, show
 from ckptfs.repository.chunks import Savings
 from ckptfs.repository.generation import Generation, State
-from ckptfs.store.remotes import specs_in_use
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import history, past_saves, ranking, reports
 from ckptfs_lifecycle.checkpoints.history import Drill, Save
@@ -78,7 +77,7 @@ class Report:
 def gather(store: Store, top: bytes) -> Report:
     """Collect the runs at or below `top`. This avoids the remote where it can, to work in an outage."""
     reports.list_checkpoints(store, top)  # This validates what has changed, and refuses a missing path.
-    catalog, urls = store.catalog, [spec.url for spec in specs_in_use(store)]
+    catalog, urls = store.catalog, [spec.url for spec in store.specs_in_use()]
     report = Report(
         show(top),
         time.time(),
@@ -99,9 +98,7 @@ def gather(store: Store, top: bytes) -> Report:
         _identity(g): found[g.id] for g in sorted(generations, key=lambda g: (g.visible, g.is_archived))
     }
     for save in (*saves, *past_saves.of_other_stores(store, top)):
-        past = Row(
-            show(os.fsencode(save.path)), save.step, save.whole_at, save.size, GONE, metrics=save.metrics
-        )
+        past = Row(show(save.path), save.step, save.whole_at, save.size, GONE, metrics=save.metrics)
         row = present.setdefault(save.identity, past)
         row.save, row.at = save, save.whole_at
     for (run, _, _), row in present.items():
@@ -114,21 +111,22 @@ def gather(store: Store, top: bytes) -> Report:
     for run, members in rows.items():
         members.sort(key=lambda row: row.at)
         metric = main_metric((row.metrics for row in members), run, store.settings.retention)
-        report.runs.append(Run(show(os.fsencode(run)), members, curves.get(run, []), metric))
+        report.runs.append(Run(show(run), members, curves.get(run, []), metric))
     report.runs.sort(key=lambda run: -run.rows[-1].at)
     return report
 
 
 def _identity(generation: Generation) -> tuple[str, int, int]:
-    return os.fsdecode(generation.run) or ".", generation.mtime, generation.info.size
+    return as_text(generation.run), generation.mtime, generation.info.size
 
 
 def _row(store: Store, generation: Generation, added: dict[int, int]) -> Row:
     found = reports.describe(store, generation)
     is_set_aside = found.rolled_back and generation.state is State.QUARANTINED
     state = GONE if found.state == State.DELETED else ROLLED_BACK if is_set_aside else found.state
-    changed = max((entry.ctime for entry in generation.files.values()), default=0) / 1e9
-    row = Row(show(generation.path), found.step, changed, found.size, state, metrics=found.metrics)
+    row = Row(
+        show(generation.path), found.step, generation.changed_at, found.size, state, metrics=found.metrics
+    )
     if ranking.health(store.catalog, generation).stored:
         row.stored = sum(added.get(version, 0) for version in set(generation.versions().values()))
     return row

@@ -2,11 +2,11 @@
 
 from contextlib import closing
 
-from ckptfs.errors import UsageError
 from ckptfs.model import Version, join, show, within
 from ckptfs.progress import Notify, Progress
 from ckptfs.store.inspector import Inspector
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints.finding import no_such_path
 from ckptfs_lifecycle.tools.verify import hot
 from ckptfs_lifecycle.tools.verify.findings import Findings, Problem
 from ckptfs_lifecycle.tools.verify.key_slots import check_slots
@@ -29,7 +29,7 @@ def versions_under(store: Store, path: bytes) -> dict[int, bytes]:
         }
         top = catalog.tree.resolve(path)
         if path and top is None and not named:
-            raise UsageError(f"There is no {show(path)} in this volume. `ckptfs ls` lists its checkpoints.")
+            raise no_such_path(path)
         return named | {
             i.version: name for name, i in (catalog.tree.walk(top, path) if top else ()) if i.version
         }

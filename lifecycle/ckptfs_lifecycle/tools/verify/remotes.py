@@ -11,7 +11,7 @@ from ckptfs.progress import Notify
 from ckptfs.remote.base import NoSuchRoot
 from ckptfs.repository import roles
 from ckptfs.repository.repository import Repository
-from ckptfs.store.remotes import open_repository, specs_in_use
+from ckptfs.store.remotes import open_repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.replication.replicator import standing
 from ckptfs_lifecycle.tools.verify import inventory
@@ -25,7 +25,7 @@ class Remotes:
     def __init__(self, store: Store, found: Findings, tell: Notify) -> None:
         self._catalog, self._found, self._tell = store.catalog, found, tell
         self._volume: str = store.catalog.volume_id()
-        specs = specs_in_use(store)
+        specs = store.specs_in_use()
         self.primary = specs[0].url
         self.inventories: dict[Repository, Inventory] = {}
         self.is_writer = False

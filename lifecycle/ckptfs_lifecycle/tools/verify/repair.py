@@ -11,7 +11,7 @@ from ckptfs.repository import keys
 from ckptfs.repository.chunks import Place
 from ckptfs.repository.repository import Repository
 from ckptfs.store.inspector import Inspector
-from ckptfs.store.remotes import RETRY_TIMEOUT, open_repository, specs_in_use
+from ckptfs.store.remotes import RETRY_TIMEOUT, open_repository
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.publish.publisher import Publisher
 from ckptfs_lifecycle.tools.verify.checker import versions_under
@@ -24,7 +24,7 @@ def repair(store: Store, publisher: Publisher, found: Findings) -> None:
     """Repair packs, then hot files, which may need them, then the chunks that only hot files have."""
     catalog = store.catalog
     publisher.lease.check()
-    specs = [spec for spec in specs_in_use(store) if spec.url in found.remotes]
+    specs = [spec for spec in store.specs_in_use() if spec.url in found.remotes]
     repositories = {spec.url: open_repository(store, spec, retry_timeout=RETRY_TIMEOUT) for spec in specs}
     revision = volume_settings.newest_read(catalog)
     for problem in found.problems:
