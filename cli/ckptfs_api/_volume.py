@@ -29,7 +29,7 @@ from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.heal.rollback import rollback
 from ckptfs_lifecycle.heal.rollback.rollback import Rollback
 from ckptfs_lifecycle.plain.unwatched import require_copied
-from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session import store_paths, stores
 from ckptfs_lifecycle.session.pinning import set_pin
 from ckptfs_lifecycle.session.watch import Watch
 from ckptfs_lifecycle.session.writer import Writer, writer
@@ -312,10 +312,13 @@ def unchecked_volume(
         raise UsageError("open_volume needs a mount point, or else store=, remote= or both.")
     check_path("mount", mount or "")
     check_path("store", store or "")
-    if mount is not None and (store := stores.store_serving(stores.absolute(os.fspath(mount)))) is None:
+    if (
+        mount is not None
+        and (store := store_paths.store_serving(store_paths.absolute(os.fspath(mount)))) is None
+    ):
         raise UsageError(f"{os.fspath(mount)} is not a ckptfs mount point. Mount it, or pass remote=.")
     source = given_source({name: value for name, value in keys.items() if value is not None})
-    return Volume(None if store is None else stores.absolute(os.fspath(store)), remotes, source)
+    return Volume(None if store is None else store_paths.absolute(os.fspath(store)), remotes, source)
 
 
 def _seconds(timeout: float | None) -> float | None:
@@ -348,7 +351,7 @@ def _inside(store: Store | None, given: Checkpoint | StrPath) -> bytes:
         check_path("A place in the volume", given)
     path = Path(os.path.normpath(given.path if isinstance(given, Checkpoint) else given))
     if path.is_absolute() and store and (top := _mount_point(store)):
-        place = stores.absolute(path)
+        place = store_paths.absolute(path)
         path = place.relative_to(top) if place.is_relative_to(top) else path
     if path.is_absolute() or ".." in path.parts:
         raise UsageError(f"{path} is not in the volume. Give a path from its root, or one inside its mount.")

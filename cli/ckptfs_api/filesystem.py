@@ -15,7 +15,7 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from ckptfs.config.paths import remotes_in_environment
 from ckptfs.errors import UsageError
-from ckptfs.store.version_stream import VersionFile
+from ckptfs.store.version_file import VersionFile
 from ckptfs_api._volume import StrPath, unchecked_volume
 from ckptfs_lifecycle.transfer.browsing import Browser, Found
 

@@ -15,7 +15,7 @@ from ckptfs.store.store import Store
 from ckptfs.text.units import parse_switch, unknown_key
 from ckptfs_cli import mount
 from ckptfs_cli.output import tell
-from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session import store_paths, stores
 
 _SWITCHES = {field.name for field in fields(Settings) if field.metadata and isinstance(field.default, bool)}
 _SWITCHES |= {name for name, parse in retention.PARSERS.items() if parse is parse_switch}
@@ -72,7 +72,7 @@ def mount_helper(store: str, directory: str, options: str, fake: bool, sloppy: b
     if isinstance(urls := flags.get("remote"), list):
         flags["remote"] = [given_remote(url, tell) for url in urls]
     if fake:
-        load_settings(stores.absolute(store) / "config.toml", flags)
+        load_settings(store_paths.absolute(store) / "config.toml", flags)
     else:
         mount.mount_volume(directory, store, flags)
 
@@ -91,7 +91,7 @@ def umount_helper(directory: str, lazy: bool) -> None:
     from ckptfs.mount.relay import device
     from ckptfs_lifecycle.service import control
 
-    place = stores.absolute(directory)
+    place = store_paths.absolute(directory)
     if mounttable.ckptfs_at(place) is None:
         raise UsageError(f"{place} is not a ckptfs mount. Check the path.")
     store = None if lazy else _own_store(place)
@@ -105,7 +105,7 @@ def umount_helper(directory: str, lazy: bool) -> None:
 def _own_store(place: Path) -> Store | None:
     """Open the mount's store if possible. Root must be able to unmount without it, as for another user."""
     try:
-        return stores.open_store(stores.store_for_mount(place, None), {})
+        return stores.open_store(store_paths.store_for_mount(place, None), {})
     except CkptfsError as error:
         tell(f"{error} Unmounting without waiting for uploads.")
         return None

@@ -12,7 +12,7 @@ from ckptfs_cli import options
 from ckptfs_cli.help import Command
 from ckptfs_cli.output import progress_bar, tell
 from ckptfs_cli.target import Target
-from ckptfs_lifecycle.session import auto_catalog, stores
+from ckptfs_lifecycle.session import auto_catalog, store_paths, stores
 
 _MOUNT_OPTIONS = {
     "catalog": "auto, or postgresql://user@host/database, to share the directory between nodes.",
@@ -49,8 +49,8 @@ def _with_rules(target: Target, rules: dict[str, str | None]) -> dict[str, objec
 def mount_volume(directory: str, given_store: str | None, flags: dict[str, object]) -> None:
     from ckptfs_lifecycle.service import control, startup
 
-    place = stores.absolute(directory)
-    store_path = stores.store_for_mount(place, given_store)
+    place = store_paths.absolute(directory)
+    store_path = store_paths.store_for_mount(place, given_store)
     if not load_settings(store_path / "config.toml", flags).fuse:
         raise UsageError("A mount needs FUSE. Use `ckptfs run DIR --no-fuse -- CMD`, or pass --fuse.")
     with startup.turn(store_path, place, flags, tell):
@@ -79,8 +79,8 @@ def run(target: Target, directory: str, command: tuple[str, ...], **rules: str |
     """
     from ckptfs_lifecycle.service import job
 
-    place = stores.absolute(directory)
-    store_path = stores.store_for_mount(place, target.store)
+    place = store_paths.absolute(directory)
+    store_path = store_paths.store_for_mount(place, target.store)
     with progress_bar("Syncing") as progress:
         sys.exit(job.run_job(store_path, _with_rules(target, rules), place, command, tell, progress))
 
@@ -96,10 +96,10 @@ def umount(target: Target, directory: str, timeout: float | None) -> None:
     """
     from ckptfs_lifecycle.service import control
 
-    place = stores.absolute(directory)
+    place = store_paths.absolute(directory)
     if mounttable.ckptfs_at(place) is None:
         raise UsageError(f"{place} is not a ckptfs mount. Check the path.")
-    path = stores.store_for_mount(place, None)
+    path = store_paths.store_for_mount(place, None)
     with (
         control.ending_without_catalog(path, place),
         auto_catalog.opened(path, target.flags, tell, outlast=False)

@@ -10,7 +10,7 @@ from ckptfs.catalog.state import SNAPSHOT
 from ckptfs.errors import Unreachable, UsageError
 from ckptfs.store.store import Store
 from ckptfs_cli.output import tell
-from ckptfs_lifecycle.session import auto_catalog, stores
+from ckptfs_lifecycle.session import auto_catalog, store_paths, stores
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Target:
 
     def store_for(self, path: str | None) -> str | None:
         """Return the store that was given, unless `path` is in the mount of another."""
-        if path and self.store and (other := stores.other_store_at(path, self.store)):
+        if path and self.store and (other := store_paths.other_store_at(path, self.store)):
             if self.store_is_default:
                 return str(other)
             if os.path.isabs(path):
@@ -39,13 +39,13 @@ class Target:
 
     def locate(self, path: str | None) -> tuple[Path | None, bytes]:
         """Return the store, or None for a remote alone, and `path` from the volume's root."""
-        found = stores.locate(path, self.store_for(path), has_remote=self._has_remote)
+        found = store_paths.locate(path, self.store_for(path), has_remote=self._has_remote)
         if (
             found[0] is None
             and self.default_remote
-            and (store := stores.store_mounted_on(self.default_remote))
+            and (store := store_paths.store_mounted_on(self.default_remote))
         ):
-            return stores.locate(path, store, has_remote=True)
+            return store_paths.locate(path, store, has_remote=True)
         return found
 
     @contextmanager

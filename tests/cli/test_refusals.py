@@ -11,7 +11,7 @@ from support.mounts import CKPTFS, ckptfs
 from ckptfs.errors import UsageError
 from ckptfs.linux import mounttable
 from ckptfs.store import store
-from ckptfs_lifecycle.session.stores import default_store
+from ckptfs_lifecycle.session.store_paths import default_store
 
 
 def refused(done, *words):

@@ -15,7 +15,7 @@ from support.runs import weights
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import SAVES_WAITING
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.checkpoints import drill_history, history, job_history
 from ckptfs_lifecycle.monitor.status import status
 
 
@@ -66,9 +66,9 @@ def test_a_live_job_keeps_its_last_run_at_risk_and_no_other(run):
         assert [problem["run"] for problem in found["problems"]] == [run.name] and len(found["runs"]) == 2
         return 7
 
-    assert history.record_job(run.store, job) == 7
+    assert job_history.record_job(run.store, job) == 7
     assert look(run)[0]["ok"]
-    first, *_, last = history.starts(run.store)
+    first, *_, last = job_history.starts(run.store)
     assert (first.kind, last.kind, last.code) == ("mount", "job", 7)
 
 
@@ -103,7 +103,7 @@ def test_damage_that_verify_finds_moves_the_recovery_point_back(mount, run):
 def test_the_last_drill_is_held_against_the_rto(run):
     assert look(run, rto=60)[0]["objectives"]["rto_met"] is None
     for passed, seconds, met in ((True, 61, False), (False, 1, False), (True, 59, True)):
-        history.record_drill(run.store, passed=passed, seconds=seconds)
+        drill_history.record_drill(run.store, passed=passed, seconds=seconds)
         found, _ = look(run)
         assert found["ok"] is found["objectives"]["rto_met"] is met
 

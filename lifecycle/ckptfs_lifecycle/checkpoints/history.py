@@ -1,4 +1,4 @@
-"""What a store remembers of saves, starts and drills, after the checkpoints themselves are pruned.
+"""What a store remembers of saves, after the checkpoints themselves are pruned.
 
 Times are seconds since the epoch. The history is the catalog's own: a store that was filled from a remote
 knows the checkpoints that are there, but not how long they took to save or upload. past_saves.py has that.
@@ -6,23 +6,19 @@ knows the checkpoints that are there, but not how long they took to save or uplo
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
 from ckptfs.catalog.event_log import EventLog, whole_generations
 from ckptfs.catalog.locks import Lock
-from ckptfs.catalog.state import DRILL, SAVES_FORGOTTEN, SAVES_WAITING
-from ckptfs.linux.locks import is_locked
+from ckptfs.catalog.state import SAVES_FORGOTTEN, SAVES_WAITING
 from ckptfs.model import as_text, within
 from ckptfs.repository.generation import Generation
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import metrics, ranking
 
 MAX_SAVES = 5000
-MAX_STARTS = 500
-_ONE_START_SECONDS = 60
-"""In a cluster, starts this close together are those of one job on its nodes."""
 _RECENT = 200
 """How far back to look for the save that a new one continues or overwrites."""
 _BATCH = 200
@@ -63,21 +59,8 @@ class Save(NamedTuple):
         return None if self.durable_at is None else max(0.0, self.durable_at - self.whole_at)
 
 
-class Start(NamedTuple):
-    at: float
-    kind: str
-    """`mount`, or `job` for the command of `ckptfs run`."""
-    ended_at: float | None = None
-    """Of a job. None while it runs, and if `ckptfs run` itself was killed."""
-    code: int | None = None
-
-
 def _saves(store: Store) -> EventLog:
     return EventLog(store.catalog, "save", MAX_SAVES)
-
-
-def _starts(store: Store) -> EventLog:
-    return EventLog(store.catalog, "start", MAX_STARTS)
 
 
 def saves(store: Store, under: bytes = b"") -> list[Save]:
@@ -177,70 +160,3 @@ def _record(store: Store, generations: list[Generation], recent: dict[str, Save]
             diary.remove(number)
         if waiting := [number for number, save in found.items() if not save.durable]:
             tx.set(SAVES_WAITING, [*tx.get(SAVES_WAITING), *waiting])
-
-
-def starts(store: Store, kind: str | None = None) -> list[Start]:
-    """When mounts and jobs started, oldest first. `ckptfs run` is a job, and a mount if it made one."""
-    found: list[Start] = []
-    latest: dict[str, float] = {}
-    for start in map(Start._make, _starts(store).last()):
-        on_another_node = store.catalog.shared and start.at - latest.get(start.kind, 0) < _ONE_START_SECONDS
-        latest[start.kind] = start.at
-        if kind in (None, start.kind) and not on_another_node:
-            found.append(start)
-    return found
-
-
-def live_jobs(store: Store) -> list[Start]:
-    """The jobs of `ckptfs run` that are running on this node, oldest first. Each holds a lock file."""
-    numbers = (int(lock.stem[4:]) for lock in store.path.glob("job-*.lock") if is_locked(lock))
-    return sorted(Start(*row) for row in map(_starts(store).get, numbers) if row and row[2] is None)
-
-
-def record_job(store: Store, job: Callable[[], int]) -> int:
-    """Run a job, and return its exit code."""
-    number = record_start(store, "job")
-    lock = Lock.JOB.path_in(store.path, str(number))
-    with ExitStack() as stack:
-        with suppress(OSError):
-            stack.enter_context(store.lock(Lock.JOB, part=str(number)))
-        stack.callback(lock.unlink, missing_ok=True)
-        record_end(store, number, code := job())
-    return code
-
-
-def record_start(store: Store, kind: str) -> int:
-    """Return a number for `record_end`."""
-    for lock in store.path.glob("job-*.lock") if kind == "mount" else ():
-        lock.unlink(missing_ok=True)  # Its job had another mount, which is over.
-    with suppress(OSError), store.catalog.write() as tx:
-        _starts(store).put(number := tx.next_id(), Start(time.time(), kind))
-        _starts(store).trim()
-        return number
-    return 0
-
-
-def record_end(store: Store, number: int, code: int) -> None:
-    with suppress(OSError), store.catalog.write():
-        if row := _starts(store).get(number):
-            _starts(store).put(number, Start(*row)._replace(ended_at=time.time(), code=code))
-
-
-class Drill(NamedTuple):
-    at: float
-    passed: bool
-    """Whether the checkpoint was restored, verified and loaded, however long that took."""
-    seconds: float
-    details: dict[str, Any]
-
-
-def record_drill(
-    store: Store, *, passed: bool, seconds: float, details: Mapping[str, object] | None = None
-) -> None:
-    """`status` holds `seconds` against the RTO. `details` is any JSON, such as `remote`, `path`, `error`."""
-    store.catalog.set(DRILL, Drill(time.time(), passed, seconds, dict(details or {})))
-
-
-def last_drill(store: Store) -> Drill | None:
-    row = store.catalog.get(DRILL)
-    return Drill(*row) if row else None

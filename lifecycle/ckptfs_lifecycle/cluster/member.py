@@ -3,7 +3,7 @@
 from ckptfs.errors import DeclaredDead
 from ckptfs.linux.supervisor import Supervisor
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.checkpoints import job_history
 from ckptfs_lifecycle.cluster.node_failure import fail_overdue_nodes
 from ckptfs_lifecycle.cluster.uploader import Uploader
 
@@ -47,7 +47,7 @@ class Member:
 
     def _watch_nodes_and_jobs(self) -> float:
         fail_overdue_nodes(self._store)
-        has_jobs = bool(history.live_jobs(self._store))
+        has_jobs = bool(job_history.live_jobs(self._store))
         if self._had_jobs and not has_jobs:  # `ckptfs run` may have been killed along with its job.
             self._nodes.mark()
         self._had_jobs = has_jobs

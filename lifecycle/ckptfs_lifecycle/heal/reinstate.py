@@ -18,7 +18,7 @@ from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import history, moving, ranking
+from ckptfs_lifecycle.checkpoints import job_history, moving, ranking
 from ckptfs_lifecycle.checkpoints.losses import is_in_a_remote
 from ckptfs_lifecycle.checkpoints.saves import is_loose
 from ckptfs_lifecycle.checkpoints.survey import surveyed
@@ -41,7 +41,7 @@ def reinstate(
     if not doubted:
         return False
     doubted -= _read_again(store, doubted, record=not dry_run)
-    has_jobs = bool(history.live_jobs(store) or (starting and catalog.nodes.others()))
+    has_jobs = bool(job_history.live_jobs(store) or (starting and catalog.nodes.others()))
     brought = False
     with surveyed(store):
         sound = [g for g in _candidates(store) if doubted.isdisjoint(g.versions().values())]

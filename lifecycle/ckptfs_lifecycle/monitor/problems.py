@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ckptfs.model import lineage, show
 from ckptfs.text.units import format_duration
-from ckptfs_lifecycle.checkpoints.history import Drill
+from ckptfs_lifecycle.checkpoints.drill_history import Drill
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint
 from ckptfs_lifecycle.monitor.objectives import Objectives
 from ckptfs_lifecycle.monitor.runs import Run

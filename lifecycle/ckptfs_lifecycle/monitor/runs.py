@@ -16,7 +16,7 @@ from statistics import median
 from ckptfs.model import as_text, split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import history, ranking
+from ckptfs_lifecycle.checkpoints import job_history, ranking
 from ckptfs_lifecycle.checkpoints.history import Save
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint
 from ckptfs_lifecycle.checkpoints.resume import resume_point
@@ -61,7 +61,7 @@ def runs(
     saves_of = defaultdict[str, list[Save]](list)
     for save in saves:
         saves_of[save.run].append(save)
-    starts, worked_on = [start.at for start in history.starts(store)], _worked_on(store, saves)
+    starts, worked_on = [start.at for start in job_history.starts(store)], _worked_on(store, saves)
     found = []
     for name in sorted({checkpoint.run for checkpoint in described.values()}):
         members = members_of[name]
@@ -133,7 +133,7 @@ def _unsaved(point: Generation | None, newer: Sequence[Generation], saves: Seque
 
 def _worked_on(store: Store, saves: Sequence[Save]) -> set[str]:
     """Return the runs last saved into, one for each live job. A sweep's earlier runs are over."""
-    jobs = history.live_jobs(store)
+    jobs = job_history.live_jobs(store)
     latest = dict.fromkeys(save.run for save in reversed(saves) if jobs and save.whole_at >= jobs[0].at)
     return set(list(latest)[: len(jobs)])
 

@@ -30,7 +30,7 @@ from ckptfs.repository.lease import current_holder
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository
 from ckptfs.store.store import Store
 from ckptfs.store.unreadable import unreadable
-from ckptfs_lifecycle.checkpoints import history, ranking
+from ckptfs_lifecycle.checkpoints import drill_history, history, ranking
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint, describe_all
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.monitor import problems
@@ -202,7 +202,7 @@ def _recovery(
     now: float,
 ) -> dict[str, Any]:
     visible = {id: each for id, each in described.items() if each.state != State.QUARANTINED}
-    objectives, drill = _objectives(store), history.last_drill(store)
+    objectives, drill = _objectives(store), drill_history.last_drill(store)
     every = runs(store, generations, visible, saves, now)
     found = [
         *problems.missed_by_runs(objectives.rpo, every),

@@ -21,7 +21,7 @@ from ckptfs.remote import RemoteSpec
 from ckptfs.store.deadlines import WhileMoving, for_drain, how_to_finish
 from ckptfs.store.membership import Membership
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.checkpoints import job_history
 from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.publish import sync
 from ckptfs_lifecycle.publish.publisher import open_accel
@@ -157,7 +157,7 @@ def mount(store: Store, directory: Path, tell: Notify, *, owned: bool = False) -
             if store.settings.fuse:  # A plain directory may have more to judge, so that comes later.
                 heal(store, tell, starting=True)
         store.settings = accept_config(store)
-        history.record_start(store, "mount")
+        job_history.record_start(store, "mount")
         foreground = store.settings.foreground and not owned
         details = {"directory": str(directory), "lock": lock, "owner": os.getpid() if owned else None}
         command = process.command(

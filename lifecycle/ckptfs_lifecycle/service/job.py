@@ -21,7 +21,7 @@ from ckptfs.progress import Notify, Progress
 from ckptfs.store.deadlines import for_drain
 from ckptfs.store.endings import leading_a_job
 from ckptfs.store.store import Store, is_store
-from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.checkpoints import job_history
 from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.service import control, plain_job, startup
 from ckptfs_lifecycle.service.process import JOB_SIGNALS
@@ -99,7 +99,7 @@ def run_job(
             os.environ["CKPTFS_STORE"] = str(store_path)  # No mount leads the job's own commands to it.
             return _run_command(store, command, tell, plain_job.leading_a_job(store, directory, tell))
 
-        code = history.record_job(store, job)
+        code = job_history.record_job(store, job)
         _mark_saves_ended(store)
         synced = _sync(store, tell, progress)
         sharing.close()
@@ -131,7 +131,7 @@ def _leading_on_a_mount(store: Store) -> Iterator[Callable[[bool, int], None]]:
 def _mark_saves_ended(store: Store) -> None:
     """Tell the other nodes of a cluster that nothing this node has written is a save in progress."""
     with suppress(CkptfsError):
-        if store.catalog.shared and not history.live_jobs(store):
+        if store.catalog.shared and not job_history.live_jobs(store):
             retrying(store.catalog.nodes.mark)
 
 

@@ -1,124 +1,25 @@
-"""Finding and opening the store that a command refers to."""
+"""Opening a command's store, or a temporary one that stands in for it. store_paths.py finds it."""
 
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ckptfs.catalog.address import AUTO
 from ckptfs.catalog.locks import Lock, is_held
 from ckptfs.catalog.state import MOUNT, REMOTES, WROTE
-from ckptfs.config.paths import check_path, named_config
+from ckptfs.config.paths import named_config
 from ckptfs.config.settings import load_settings
-from ckptfs.errors import CkptfsError, UsageError
-from ckptfs.linux import mounttable
+from ckptfs.errors import UsageError
 from ckptfs.model import ROOT
 from ckptfs.progress import Notify
-from ckptfs.store import plain
 from ckptfs.store.membership import Membership
-from ckptfs.store.store import MOUNTED_CONFIG, Store, is_store
+from ckptfs.store.store import MOUNTED_CONFIG, Store
 from ckptfs.text.units import format_size
 
 _FOR_ONE_MOUNT = ("takeover", "foreground", "must_exist")
-
-
-def absolute(path: str | Path) -> Path:
-    """Resolve a path's links, except inside a ckptfs mount, which may be dead and whose links are data."""
-    path = Path(os.path.abspath(Path(path).expanduser()))
-    resolved = Path("/")
-    for index, part in enumerate(path.parts[1:], 2):
-        if mounttable.ckptfs_at(resolved / part) or mounttable.ckptfs_containing(resolved):
-            return resolved.joinpath(part, *path.parts[index:])
-        resolved = Path(os.path.realpath(resolved / part))
-    return resolved
-
-
-def default_store(directory: Path | None = None) -> Path:
-    """Return the default store of a mount point. Without one, return the only default store that exists."""
-    from hashlib import sha256
-
-    check_path("XDG_DATA_HOME", os.environ.get("XDG_DATA_HOME", ""))
-    stores = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "ckptfs"
-    if directory:
-        return absolute(stores / f"{directory.name[:100]}-{sha256(bytes(directory)).hexdigest()[:8]}")
-    known = sorted(filter(is_store, stores.glob("*")))
-    if len(known) > 1:
-        raise UsageError(f"There are several stores in {stores}. Pass --store, or a path inside a mount.")
-    return absolute(known[0] if known else stores / "default")
-
-
-def store_for_mount(directory: Path, given: str | None) -> Path:
-    mounted = mounttable.ckptfs_at(directory)
-    if given:
-        return absolute(given)
-    return Path(mounted.source) if mounted else default_store(directory)
-
-
-def _mounted_stores() -> list[Path]:
-    sources = {mount.source for mount in mounttable.ckptfs_mounts()}
-    return [Path(source) for source in sorted(sources) if os.access(source, os.W_OK)]
-
-
-def store_mounted_on(url: str) -> str | None:
-    """Return the store of this user's mount of a remote, if there is one."""
-    for path in _mounted_stores():
-        with suppress(CkptfsError, OSError), Store(path) as store:
-            if store.is_mounted and store.catalog.get(REMOTES)[0] == url:
-                return str(path)
-    return None
-
-
-def store_serving(directory: Path) -> Path | None:
-    """Return the store of a mount point, or of the directory of a `run --no-fuse`."""
-    if found := mounttable.ckptfs_at(directory):
-        return Path(found.source)
-    given = os.environ.get("CKPTFS_STORE")
-    known = [*([absolute(given)] if given else []), default_store(directory)]
-    return next((store for store in known if plain.directory_of(store) == directory), None)
-
-
-def _plain_at(place: Path, given: Path | None) -> tuple[Path, Path] | None:
-    """Return the store that has served `place` without FUSE, and the directory that it served."""
-    for store in [given] if given else map(default_store, (place, *place.parents)):
-        if (directory := plain.directory_of(store)) and place.is_relative_to(directory):
-            return store, directory
-    return None
-
-
-def other_store_at(path: str, store: str) -> Path | None:
-    """Return the store of the mount that contains `path`, unless it is `store` or is not visible here."""
-    if (mount := mounttable.ckptfs_containing(absolute(path))) and os.path.exists(mount.source):
-        ours = absolute(store)
-        return None if os.path.exists(ours) and ours.samefile(mount.source) else Path(mount.source)
-    return None
-
-
-def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Path | None, bytes]:
-    """Return the store that a command refers to, if any, and `path` relative to the volume's root."""
-    store = absolute(given) if given else None
-    place = absolute(path or ".")
-    mount = (
-        None
-        if has_remote and store is None and not os.path.isabs(path or "")
-        else mounttable.ckptfs_containing(place)
-    )
-    if mount and store in (None, Path(mount.source)):
-        return Path(mount.source), os.fsencode(
-            "/".join(place.relative_to(mount.directory).parts) if path else ""
-        )
-    if (os.path.isabs(path or "") or store or not has_remote) and (served := _plain_at(place, store)):
-        return served[0], os.fsencode("/".join(place.relative_to(served[1]).parts) if path else "")
-    if store is None and not has_remote:
-        live = _mounted_stores()
-        store = live[0] if len(live) == 1 else default_store()
-    parts = os.path.normpath(path or ".").split("/")
-    if ".." in parts:
-        raise UsageError(
-            f"{path} leads out of the volume. Give a path from its root, or one inside the mount."
-        )
-    return store, os.fsencode("/".join(part for part in parts if part not in ("", ".")))
 
 
 def open_store(path: Path, flags: Mapping[str, object], *, create: bool = False) -> Store:

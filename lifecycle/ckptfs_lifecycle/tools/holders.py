@@ -15,12 +15,12 @@ from ckptfs.repository.slots import Slot, Slots
 from ckptfs.store.remotes import SHORT_RETRY_TIMEOUT, open_repository, primary
 from ckptfs.store.store import Store
 from ckptfs.store.volume_settings import fetch_settings
-from ckptfs_lifecycle.session import attach, stores
+from ckptfs_lifecycle.session import attach, store_paths
 
 
 def generate(path: Path) -> str:
     """Write a new key to a file that only its owner can read, and return the key's id."""
-    if mounttable.ckptfs_containing(stores.absolute(path)):
+    if mounttable.ckptfs_containing(store_paths.absolute(path)):
         raise UsageError(f"{path} is in a ckptfs mount, which would upload the key. Choose another place.")
     text = new_key_text()
     try:

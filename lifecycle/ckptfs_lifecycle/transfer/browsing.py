@@ -13,7 +13,8 @@ from typing import NamedTuple, TypeVar
 from ckptfs.model import Entry, Inode, join, lineage
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
-from ckptfs.store.version_stream import VersionFile, VersionStream
+from ckptfs.store.version_file import VersionFile
+from ckptfs.store.version_stream import VersionStream
 from ckptfs_lifecycle.checkpoints.showing import Showing
 from ckptfs_lifecycle.session.watch import Watch
 from ckptfs_lifecycle.transfer.selection import without_links

@@ -8,7 +8,8 @@ from ckptfs.model import show
 from ckptfs.progress import Notify
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
-from ckptfs.store.version_stream import VersionFile, VersionStream
+from ckptfs.store.version_file import VersionFile
+from ckptfs.store.version_stream import VersionStream
 from ckptfs_lifecycle.session.watch import Watch
 from ckptfs_lifecycle.transfer.selection import Selection, link_target, selected
 

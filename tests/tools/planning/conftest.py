@@ -15,7 +15,7 @@ def surroundings(tmp_path, monkeypatch):
     """No other test's mount may be taken for this user's only one."""
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setattr("ckptfs_lifecycle.session.stores._mounted_stores", list)
+    monkeypatch.setattr("ckptfs_lifecycle.session.store_paths._mounted_stores", list)
     monkeypatch.setattr("signal.signal", lambda *_: None)
 
 

@@ -11,7 +11,7 @@ from support.runs import weights
 from support.volumes import Volume, flip
 
 from ckptfs.remote import RemoteSpec, open_remote
-from ckptfs_lifecycle.checkpoints import history
+from ckptfs_lifecycle.checkpoints import drill_history
 from ckptfs_lifecycle.tools.drill.load_command import arguments
 from ckptfs_lifecycle.transfer import restorer
 
@@ -32,7 +32,7 @@ def drill(command, scratch):
 
 def last_drill(volume):
     with volume.store() as store:
-        return history.last_drill(store)
+        return drill_history.last_drill(store)
 
 
 def test_a_sound_remote_passes_quietly_and_is_only_read(drill, volume, remote):

@@ -12,8 +12,9 @@ from ckptfs.config.retention import make_policy
 from ckptfs.config.settings import Settings
 from ckptfs.errors import UsageError
 from ckptfs.text.units import DAY, HOUR
-from ckptfs_lifecycle.checkpoints import history
-from ckptfs_lifecycle.checkpoints.history import Save, Start
+from ckptfs_lifecycle.checkpoints import job_history
+from ckptfs_lifecycle.checkpoints.history import Save
+from ckptfs_lifecycle.checkpoints.job_history import Start
 from ckptfs_lifecycle.checkpoints.policy import Candidate, plan_prune
 from ckptfs_lifecycle.monitor.objectives import Objectives
 from ckptfs_lifecycle.tools.plan import measurements
@@ -131,8 +132,8 @@ def test_inputs_come_from_the_store_unless_given(command, volume, tmp_path):
     (volume.path / "config.toml").write_text("[[retention]]\nkeep_last = 2\n")
     drill = command("drill", "--store", volume.path, "--scratch", tmp_path, "--json")
     with volume.store() as store:
-        history.record_end(store, history.record_start(store, "job"), 1)
-        history.record_start(store, "job")
+        job_history.record_end(store, job_history.record_start(store, "job"), 1)
+        job_history.record_start(store, "job")
     plan = command("plan", "--store", volume.path, "--json", "--interval", "1h")
     sources = {name: each["source"] for name, each in plan["inputs"].items()}
     assert {sources[name] for name in ("size", "ratio", "mtbf", "restart", "restore_time")} == {"history"}

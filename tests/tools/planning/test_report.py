@@ -8,7 +8,8 @@ from support.volumes import Volume
 
 from ckptfs.catalog.state import EPOCH
 from ckptfs.model import show
-from ckptfs_lifecycle.checkpoints.history import Save, Start
+from ckptfs_lifecycle.checkpoints.history import Save
+from ckptfs_lifecycle.checkpoints.job_history import Start
 from ckptfs_lifecycle.tools.report import charts
 from ckptfs_lifecycle.tools.report.recovery import Miss, misses, recovery_point
 from ckptfs_lifecycle.transfer.importer import import_tree

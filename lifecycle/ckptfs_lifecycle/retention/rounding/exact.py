@@ -9,7 +9,8 @@ from ckptfs.formats.base import Source
 from ckptfs.model import show
 from ckptfs.store.remotes import open_reader
 from ckptfs.store.store import Store
-from ckptfs.store.version_stream import VersionFile, VersionStream
+from ckptfs.store.version_file import VersionFile
+from ckptfs.store.version_stream import VersionStream
 from ckptfs_lifecycle.checkpoints.moving import Changed
 
 _OPEN_FILES = 3

@@ -17,7 +17,7 @@ from ckptfs.remote import RemoteSpec
 from ckptfs.repository.encryption import VolumeKey
 from ckptfs.repository.generation import State
 from ckptfs.store.store import Store, is_store
-from ckptfs_lifecycle.session import stores
+from ckptfs_lifecycle.session import store_paths, stores
 from ckptfs_lifecycle.tools.doctor import machine, remotes
 from ckptfs_lifecycle.tools.doctor.findings import Finding
 
@@ -35,22 +35,23 @@ def choose_store(path: str | None, given: str | None, flags: Mapping[str, object
     """Return the store that a mount with these options has, or would have."""
     urls = flags.get("remote")
     if given:
-        return stores.absolute(given)
+        return store_paths.absolute(given)
     if path:
-        mount = mounttable.ckptfs_containing(place := stores.absolute(path))
-        return stores.store_for_mount(mount.directory if mount else place, None)
+        mount = mounttable.ckptfs_containing(place := store_paths.absolute(path))
+        return store_paths.store_for_mount(mount.directory if mount else place, None)
     if isinstance(urls, list) and urls:
         return Path(
-            stores.store_mounted_on(urls[0]) or stores.default_store(Path("/mnt/ckpt")).with_name("new")
+            store_paths.store_mounted_on(urls[0])
+            or store_paths.default_store(Path("/mnt/ckpt")).with_name("new")
         )
-    return stores.locate(None, None, has_remote=False)[0] or stores.default_store()
+    return store_paths.locate(None, None, has_remote=False)[0] or store_paths.default_store()
 
 
 def examine(path: Path, flags: Mapping[str, object], mount_point: str | None = None) -> Iterator[Finding]:
     """Check the store at `path`, or the place where it is to be."""
     known = _read_store(path, flags)
     if known.settings.fuse:
-        place = stores.absolute(mount_point) if mount_point else None
+        place = store_paths.absolute(mount_point) if mount_point else None
         yield from machine.check_fuse(path, known.settings, place)
         yield machine.check_exit_codes()
     else:

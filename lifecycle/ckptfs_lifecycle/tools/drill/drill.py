@@ -22,7 +22,7 @@ from ckptfs.remote import RemoteSpec
 from ckptfs.repository.snapshots import Snapshot
 from ckptfs.store.store import Store
 from ckptfs.text.units import format_duration
-from ckptfs_lifecycle.checkpoints import history, reports
+from ckptfs_lifecycle.checkpoints import drill_history, reports
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of
 from ckptfs_lifecycle.checkpoints.reports import Checkpoint
 from ckptfs_lifecycle.monitor.objectives import objectives_of
@@ -184,4 +184,6 @@ def _record(store: Store, outcome: Outcome) -> None:
     if outcome.remote.startswith(f"{store.path}/"):
         outcome.notes.append("The remote is inside the store, and would be lost with the node.")
     with suppress(OSError):  # The store's disk may be full, which is no fault of the remote.
-        history.record_drill(store, passed=outcome.error is None, seconds=outcome.seconds, details=details)
+        drill_history.record_drill(
+            store, passed=outcome.error is None, seconds=outcome.seconds, details=details
+        )

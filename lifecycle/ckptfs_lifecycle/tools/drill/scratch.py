@@ -13,7 +13,7 @@ from ckptfs.linux import mounttable
 from ckptfs.remote import RemoteSpec
 from ckptfs.text.units import format_size
 from ckptfs_lifecycle.hot_tier.room import Room
-from ckptfs_lifecycle.session.stores import absolute
+from ckptfs_lifecycle.session.store_paths import absolute
 
 _PREFIX = "ckptfs-drill-"
 _INSIDE = "restored"

@@ -8,8 +8,9 @@ from statistics import median
 from ckptfs.config.retention import Policy
 from ckptfs.config.settings import Settings
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import history
-from ckptfs_lifecycle.checkpoints.history import Save, Start
+from ckptfs_lifecycle.checkpoints import drill_history, history, job_history
+from ckptfs_lifecycle.checkpoints.history import Save
+from ckptfs_lifecycle.checkpoints.job_history import Start
 from ckptfs_lifecycle.checkpoints.policy import policy_for
 from ckptfs_lifecycle.checkpoints.reports import list_checkpoints
 from ckptfs_lifecycle.tools.plan.inputs import ASSUMED, CONFIG, HISTORY, Value
@@ -50,8 +51,8 @@ def from_store(
             if (rate := known.get(name)) and rate.source == HISTORY:
                 known[name] = Value(rate.number / count, HISTORY, f"{rate.detail}, over {count:g} nodes")
     alive_at = time.time() if store.is_mounted else everything[-1].whole_at if everything else 0
-    known |= from_starts(history.starts(store), alive_at)
-    drill = history.last_drill(store)
+    known |= from_starts(job_history.starts(store), alive_at)
+    drill = drill_history.last_drill(store)
     if drill and drill.passed and run is not None and drill.details.get("run") == run:
         known["restore_time"] = Value(drill.seconds, HISTORY, "the last drill")
     return run, known, policy_for(run or ".", store.settings.retention)

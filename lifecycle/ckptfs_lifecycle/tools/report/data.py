@@ -13,8 +13,9 @@ from ckptfs.model import as_text, show
 from ckptfs.repository.chunks import Savings
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.checkpoints import history, past_saves, ranking, reports
-from ckptfs_lifecycle.checkpoints.history import Drill, Save
+from ckptfs_lifecycle.checkpoints import drill_history, history, job_history, past_saves, ranking, reports
+from ckptfs_lifecycle.checkpoints.drill_history import Drill
+from ckptfs_lifecycle.checkpoints.history import Save
 from ckptfs_lifecycle.checkpoints.metrics import main_metric
 from ckptfs_lifecycle.checkpoints.policy import policy_for
 from ckptfs_lifecycle.monitor.objectives import Objectives, objectives_of
@@ -85,7 +86,7 @@ def gather(store: Store, top: bytes) -> Report:
         not all(Path(url).is_relative_to(store.path) for url in urls),
         objectives_of(store.settings),
         catalog.chunks.savings(),
-        history.last_drill(store),
+        drill_history.last_drill(store),
     )
     saves = history.saves(store, top)
     catalog.chunks.load_all()
@@ -104,8 +105,10 @@ def gather(store: Store, top: bytes) -> Report:
     for (run, _, _), row in present.items():
         rows[run].append(row)
     _apply_policies(store, generations, found, report.problems)
-    live = history.live_jobs(store)
-    starts = [each._replace(ended_at=report.now) if each in live else each for each in history.starts(store)]
+    live = job_history.live_jobs(store)
+    starts = [
+        each._replace(ended_at=report.now) if each in live else each for each in job_history.starts(store)
+    ]
     waiting = {save.generation for save in saves if present[save.identity].state == "local"}
     curves = recovery_point(saves, waiting, starts, report.now)
     for run, members in rows.items():

@@ -11,7 +11,8 @@ from collections.abc import Collection, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from ckptfs_lifecycle.checkpoints.history import Save, Start
+from ckptfs_lifecycle.checkpoints.history import Save
+from ckptfs_lifecycle.checkpoints.job_history import Start
 
 Curve = list[tuple[float, float]]
 """Moments with the recovery point at each, in order. It rises with the clock and drops at once."""

@@ -1,0 +1,28 @@
+"""The outcome of a store's last drill."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckptfs.catalog.state import DRILL
+from ckptfs.store.store import Store
+
+
+class Drill(NamedTuple):
+    at: float
+    passed: bool
+    """Whether the checkpoint was restored, verified and loaded, however long that took."""
+    seconds: float
+    details: dict[str, Any]
+
+
+def record_drill(
+    store: Store, *, passed: bool, seconds: float, details: Mapping[str, object] | None = None
+) -> None:
+    """`status` holds `seconds` against the RTO. `details` is any JSON, such as `remote`, `path`, `error`."""
+    store.catalog.set(DRILL, Drill(time.time(), passed, seconds, dict(details or {})))
+
+
+def last_drill(store: Store) -> Drill | None:
+    row = store.catalog.get(DRILL)
+    return Drill(*row) if row else None
