@@ -2,15 +2,16 @@
 
 import os
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from support.runs import weights
 from support.unmounted import Node
 
+from ckptfs.catalog.load.loader import last_snapshot
 from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.nodes import State
-from ckptfs.catalog.state import ERROR, SYNC_WANTED
+from ckptfs.catalog.state import ATTEMPTED, ERROR, SYNC_WANTED
 from ckptfs.catalog.upload_queue import AWAITED_HOLDER
 from ckptfs.config.retention import Policy
 from ckptfs.errors import Cancelled, Interrupted
@@ -289,7 +290,8 @@ class Jobs:
         self._changed[node] |= {run: step for run in RUNS if _own(run, now) != _own(run, tree)}
 
     def check(self):
-        remote = self._volume.in_remote()
+        remote, catalog = self._volume.in_remote(), self._volume.catalog
+        is_unconfirmed = catalog.get(ATTEMPTED) != last_snapshot(catalog).key  # The next may undo it.
         for has_ended, changed in list(self._syncs):
             if has_ended():
                 self._syncs.remove((has_ended, changed))
@@ -301,7 +303,7 @@ class Jobs:
                 if _fits(_own(run, remote), _own(run, self._states[step]))
             ]
             assert fitting, (run, remote, self._states[earliest:])
-            self._shown[run] = fitting[0]
+            self._shown[run] = earliest if is_unconfirmed else fitting[0]
 
     def script(self, steps):
         for _ in range(steps):
@@ -423,3 +425,36 @@ def test_a_sync_that_times_out_tells_what_another_node_is_failing_at(volume):
     said = str(timed_out(other.store, Deadline(5)))
     assert said.startswith("The last changes are not yet durable after 5 s. On ")
     assert ": The bucket is full. To finish" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_leader_whose_connection_is_cut_at_any_point_goes_on(volume, postgres, monkeypatch, seed):
+    jobs, chance, server = Jobs(volume, seed), random.Random(seed), volume.catalog.server
+    transaction, left = server.transaction, None
+
+    def cutting(mode):
+        nonlocal left
+        if left is not None and mode.writes and (held := getattr(server._held, "connection", None)):
+            if (left := left - 1) == 0:
+                postgres.sql(f"SELECT pg_terminate_backend({held.info.backend_pid}, 30000)")
+        return transaction(mode)
+
+    def uncut(script):
+        nonlocal left
+        while True:
+            kept, left = left, None
+            if next(script, "ended") == "ended":
+                return
+            left = kept
+            yield
+
+    monkeypatch.setattr(commit, "_BATCH", 2)
+    monkeypatch.setattr(server, "transaction", cutting)
+    for _ in range(12):
+        left = chance.randint(1, 60)
+        with suppress(Interrupted):
+            volume.lead(uncut(jobs.script(4)), newest_first=True)
+        left = None
+    volume.publish()
+    assert volume.in_remote() == tree_of(volume.catalog)
