@@ -29,7 +29,7 @@ from ckptfs_lifecycle.heal import healer
 from ckptfs_lifecycle.heal.rollback import rollback
 from ckptfs_lifecycle.heal.rollback.rollback import Rollback
 from ckptfs_lifecycle.plain.unwatched import require_copied
-from ckptfs_lifecycle.session import store_paths, stores
+from ckptfs_lifecycle.session import auto_catalog, store_paths, stores
 from ckptfs_lifecycle.session.pinning import set_pin
 from ckptfs_lifecycle.session.watch import Watch
 from ckptfs_lifecycle.session.writer import Writer, writer
@@ -162,7 +162,10 @@ class Volume:
         if self._store is None:
             raise UsageError("A remote alone has nothing to sync. Open the volume by its mount or its store.")
         seconds = _seconds(timeout)
-        with self._writing() as writing:
+        with (
+            auto_catalog.with_own_files(self._store, self._flags, tell) as store,
+            writer(store, tell) as writing,
+        ):
             synced = writing.sync(seconds, own_runs=own_runs)
             require_copied(writing.store)
         return sorted(map(os.fsdecode, {*synced.writing, *synced.held_back}))

@@ -92,9 +92,5 @@ class Target:
     def with_own_files(self, path: str | None, *, create: bool = False) -> Iterator[tuple[Store, bytes]]:
         """Like `opened`, for a writer that needs the store itself. A private catalog is started for it."""
         store_path, inside = self.locate(path)
-        if store_path and stores.remote_alone(store_path, self.flags):
-            with auto_catalog.opened(store_path, self.flags, tell, create=create) as store:
-                yield store, inside
-        else:
-            with self.opened(path, create=create) as found:
-                yield found
+        with auto_catalog.with_own_files(store_path, self.flags, tell, create=create) as store:
+            yield store, inside

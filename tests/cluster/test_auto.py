@@ -28,6 +28,7 @@ from ckptfs.repository.encryption import new_key_text
 from ckptfs.repository.schema import JoinRequest
 from ckptfs.store.membership import Membership
 from ckptfs.store.remotes import primary
+from ckptfs_api import CkptfsError, open_volume
 from ckptfs_lifecycle.cluster.hot_record import Record
 
 pytestmark = pytest.mark.timeout(900)
@@ -243,6 +244,22 @@ def test_after_the_host_is_lost_only_what_was_not_durable_is_set_aside(cluster):
     assert list(other.set_aside().values()) == [lost] and other.hot_file(kept)
     assert "Freed 0 B" not in other("evict").stdout and not other.hot_file(kept)
     assert not cluster.servers() and other.states() == {"run/step_1": "durable"}
+
+
+@pytest.mark.slow
+def test_the_api_does_not_call_durable_what_a_dead_node_never_uploaded(cluster):
+    (host,), (other,) = cluster.mount(1), cluster.mount(1)
+    other.signal(signal.SIGSTOP, "mover")
+    lost = save(other, "late", 2)
+    assert (host / "late").stat().st_size == len(lost)
+    other.clear()
+    eventually(lambda: not (host / "late").exists(), 120)
+    host.umount(code=None, timeout=300)
+    eventually(lambda: not cluster.servers() and not host.pids(), 120)
+
+    with pytest.raises(CkptfsError, match="upload"):
+        open_volume(store=other.store).sync()
+    assert list(other.set_aside().values()) == [lost]
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ here. Without a mount, the others go by the remote alone: see `stores.remote_alo
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -117,3 +117,15 @@ def opened(
         from ckptfs_lifecycle.cluster import hosting
 
         hosting.outlast_others(path, tell, mounts=False)
+
+
+def with_own_files(
+    path: Path | None, flags: Mapping[str, object], tell: Notify, *, create: bool = False
+) -> AbstractContextManager[Store]:
+    """Like `stores.opened`, but start a private catalog, where that would go by the remote alone.
+
+    A sync needs this, since only the store itself knows which of its files were never uploaded.
+    """
+    if path and stores.remote_alone(path, flags):
+        return opened(path, flags, tell, create=create)
+    return stores.opened(path, flags, create=create or bool(flags.get("remote")))
