@@ -435,9 +435,9 @@ def test_a_leader_whose_connection_is_cut_at_any_point_goes_on(volume, postgres,
 
     def cutting(mode):
         nonlocal left
-        if left is not None and mode.writes and (held := getattr(server._held, "connection", None)):
-            if (left := left - 1) == 0:
-                postgres.sql(f"SELECT pg_terminate_backend({held.info.backend_pid}, 30000)")
+        held = getattr(server._held, "connection", None)
+        if left and mode.writes and held and (left := left - 1) == 0:
+            postgres.sql(f"SELECT pg_terminate_backend({held.info.backend_pid}, 30000)")
         return transaction(mode)
 
     def uncut(script):
