@@ -4,6 +4,7 @@ import difflib
 import math
 import re
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from ckptfs.errors import UsageError
 T = TypeVar("T")
 
 MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
-LAST_DATE = 253_370_764_800  # the year 9999, past which a wild mtime has no calendar day
+_LAST_DATE = 253_370_764_800  # the year 9999, past which a wild mtime has no calendar day
 
 _NUMBER = r"(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e\+?\d{1,2})?"
 _SIZE = re.compile(
@@ -126,6 +127,11 @@ def unknown_key(key: str, known: Iterable[str]) -> UsageError:
     close = difflib.get_close_matches(key[:100], names, n=1)
     advice = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(names)}."
     return UsageError(f"There is no key {key[:100]!r}. {advice}")
+
+
+def as_datetime(seconds: float, tz: tzinfo | None = UTC) -> datetime:
+    """Convert seconds since the epoch, kept within the years 1970 to 9999. With `tz` None it is naive."""
+    return datetime.fromtimestamp(min(max(seconds, 0), _LAST_DATE), tz)
 
 
 def format_size(size: float) -> str:

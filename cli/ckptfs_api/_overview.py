@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 
 from ckptfs.config.key_source import given_source
@@ -11,7 +11,7 @@ from ckptfs.config.paths import given_remote
 from ckptfs.config.retention import PARSERS, Policy, make_policy
 from ckptfs.config.settings import load_settings
 from ckptfs.store.store import Store
-from ckptfs.text.units import LAST_DATE, unknown_key
+from ckptfs.text.units import as_datetime, unknown_key
 from ckptfs_api._log import tell
 from ckptfs_lifecycle.checkpoints import history
 from ckptfs_lifecycle.checkpoints.past_saves import of_other_stores
@@ -43,7 +43,7 @@ def past_saves(store: Store, under: bytes) -> list[PastSave]:
             run=save.run,
             step=save.step,
             size=save.size,
-            saved_at=datetime.fromtimestamp(min(max(save.whole_at, 0), LAST_DATE), UTC),
+            saved_at=as_datetime(save.whole_at),
             metrics=save.metrics,
         )
         for save in sorted(known.values(), key=lambda save: save.whole_at)

@@ -57,7 +57,7 @@ def tell(message: str) -> None:
 
 
 def print_json(value: object, *, indent: int | None = 2) -> None:
-    click.echo(json.dumps(value, indent=indent))
+    click.echo(json.dumps(value, indent=indent, default=datetime.isoformat))
 
 
 def outcome_json(problems: Sequence[object]) -> dict[str, object]:

@@ -59,12 +59,12 @@ def _cells(run: "RunSummary") -> tuple[object, ...]:
         None if run.value is None else f"{run.metric} {run.value:.4g}",
         None if run.size is None else format_size(run.size),
         format_size(run.total_size),
-        run.saved_at and local_time(run.saved_at),
+        run.saved_at and local_time(run.saved_at.isoformat()),
     )
 
 
 def _writer(volume: "VolumeSummary") -> str:
-    ago = format_duration(max(0, time.time() - (volume.seen_at or 0)))
+    ago = format_duration(max(0, time.time() - (volume.seen_at.timestamp() if volume.seen_at else 0)))
     return {
         "writing": f"{volume.writer}",
         "idle": f"none (last {volume.writer})" if volume.writer else "none",

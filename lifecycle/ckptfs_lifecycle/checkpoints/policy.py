@@ -15,7 +15,7 @@ from fnmatch import fnmatchcase
 
 from ckptfs.config.retention import ALL, Policy
 from ckptfs.errors import UsageError
-from ckptfs.text.units import LAST_DATE
+from ckptfs.text.units import as_datetime
 
 NEWEST_GOOD = "newest good"
 UNSURE = "unsure of its number"
@@ -255,7 +255,7 @@ def _first(ordered: list[Candidate], count: int) -> list[Candidate]:
 
 
 def _moment(time: float, tz: tzinfo | None) -> datetime:
-    moment = datetime.fromtimestamp(min(max(time, 0), LAST_DATE), tz)
+    moment = as_datetime(time, tz)
     return moment if tz else moment.astimezone()
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 
 from ckptfs.config.settings import load_settings
@@ -18,6 +19,7 @@ from ckptfs.repository.lease import current_holder
 from ckptfs.repository.repository import Repository
 from ckptfs.store.remotes import RETRY_TIMEOUT, primary
 from ckptfs.store.store import Store
+from ckptfs.text.units import as_datetime
 from ckptfs_lifecycle.checkpoints import reports
 from ckptfs_lifecycle.session import attach, stores
 
@@ -34,7 +36,7 @@ class RunSummary:
     """The checkpoint that a job would resume from. The next five fields describe it."""
     step: int | None = None
     size: int | None = None
-    saved_at: str | None = None
+    saved_at: datetime | None = None
     metric: str | None = None
     """The name of the run's main metric."""
     value: float | None = None
@@ -50,7 +52,8 @@ class VolumeSummary:
     """writing, idle, expired, replica, locked or unreadable."""
     writer: str | None = None
     """The host that has the lease, or last had it."""
-    seen_at: float | None = None
+    seen_at: datetime | None = None
+    """When it last renewed or released the lease."""
     replica_of: str | None = None
     runs: list[RunSummary] = field(default_factory=list)
     problem: str | None = None
@@ -121,7 +124,9 @@ def _with_writer(repository: Repository) -> VolumeSummary:
         return VolumeSummary(url=repository.url, state="idle")
     is_live = time.time() < holder.renewed_at + holder.seconds
     state = "idle" if holder.released else "writing" if is_live else "expired"
-    return VolumeSummary(url=repository.url, state=state, writer=holder.host, seen_at=holder.renewed_at)
+    return VolumeSummary(
+        url=repository.url, state=state, writer=holder.host, seen_at=as_datetime(int(holder.renewed_at))
+    )
 
 
 def _runs(store: Store) -> list[RunSummary]:
@@ -141,7 +146,7 @@ def _runs(store: Store) -> list[RunSummary]:
                 path=newest.path,
                 step=newest.step,
                 size=newest.size,
-                saved_at=newest.saved_at,
+                saved_at=datetime.fromisoformat(newest.saved_at),
                 metric=newest.main_metric,
                 value=newest.metrics.get(newest.main_metric or ""),
             )

@@ -1,5 +1,7 @@
 """`volumes`, the main metric, and the history that travels with a volume."""
 
+from datetime import UTC, datetime
+
 import pytest
 from support.runs import weights
 from support.volumes import Volume
@@ -41,6 +43,8 @@ def test_every_volume_under_a_prefix_is_listed(kind, request, command, tmp_path)
 
     found = list_volumes(top, key_file=key)
     assert [(each.state, each.runs[0].step) for each in found] == [("idle", 20), ("replica", 20), ("idle", 7)]
+    assert found[0].runs[0].saved_at == datetime.fromisoformat(live["runs"][0]["saved_at"])
+    assert datetime.fromisoformat(live["seen_at"]) <= found[0].seen_at <= datetime.now(UTC)
     command("key", "generate", wrong := tmp_path / "wrong")
     said = command("volumes", top, "--key-file", wrong, code=1)
     assert "val_loss 1.5" in said.stdout and f"{top}/secret" in said.stderr

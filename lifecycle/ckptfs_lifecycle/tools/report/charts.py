@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 import pygal
 from markupsafe import Markup
 
-from ckptfs.text.units import DAY, HOUR, LAST_DATE, MINUTE, format_duration, format_size
+from ckptfs.text.units import DAY, HOUR, MINUTE, as_datetime, format_duration, format_size
 
 _LABEL_WIDTH = 7
 """The labels of the y axis are padded to this, so that the time axes of a run's charts line up."""
@@ -34,7 +33,7 @@ class Axis(NamedTuple):
 
 
 def date(time: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
-    return datetime.fromtimestamp(min(max(time, 0), LAST_DATE), UTC).strftime(form)
+    return as_datetime(time).strftime(form)
 
 
 def _round_step(least: float) -> float:
