@@ -16,7 +16,7 @@ def small_nans(read: ReadAt, tensors: Iterable[Tensor]) -> int:
 
 
 def inline_nans(values: Iterable[tuple[Tensor, bytes]]) -> int:
-    """A compressed tensor of nothing but NaNs is so small that it is kept inside an index."""
+    """Count the NaNs of values inside an index. A tensor of only NaNs compresses small enough to be one."""
     nans, left = 0, _MAX_INLINE
     for tensor, data in values:
         if (left := left - tensor.content) < 0:
@@ -26,7 +26,7 @@ def inline_nans(values: Iterable[tuple[Tensor, bytes]]) -> int:
 
 
 def _nans(read: ReadAt, tensor: Tensor) -> int:
-    """A lone number is left out: it is a step or a metric, and a metric may well be NaN."""
+    """Count NaNs, but not in a lone number: that is a step or a metric, and a metric may well be NaN."""
     dtype, nans = tensor.dtype, 0
     if not dtype.is_float or tensor.content <= dtype.width:
         return 0

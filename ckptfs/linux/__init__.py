@@ -1,1 +1,1 @@
-"""Linux's interfaces that Python lacks or leaves raw: locks, malloc, holes and the mount table."""
+"""Linux's interfaces that Python lacks or leaves raw: locks, malloc, holes, processes and mounts."""

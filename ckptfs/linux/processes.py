@@ -127,7 +127,7 @@ class Watch:
         return self.is_over
 
     def _status_as_zombie(self) -> int | None:
-        """A parent may be slow to reap its child, or never do so."""
+        """Return the wait status from /proc, since a parent may be slow to reap its child, or never do so."""
         try:
             os.readlink(f"/proc/{self.process.pid}/cwd")
         except PermissionError:  # Then the status is hidden too.

@@ -81,7 +81,7 @@ class _Whole:
 
 
 class NewObject:
-    """It appears once all its parts have been written. Any thread may write one, but they start in order."""
+    """An object that appears once all its parts are written. Any thread may write the next one."""
 
     def __init__(self, plain: Plain, size: int, begin: Callable[[], Upload]) -> None:
         self._plain, self._size, self._begin = plain, size, begin

@@ -22,7 +22,7 @@ class _Range(NamedTuple):
 
 
 class Blocks:
-    """It reads ahead, into the next objects too, and holds about `memory` bytes. Thread-safe."""
+    """Reads objects ahead, into the next ones too, and holds about `memory` bytes. Thread-safe."""
 
     def __init__(self, plain: Plain, objects: Sequence[ObjectInfo], memory: int) -> None:
         self._plain, self._room = plain, max(memory, _FEWEST_BLOCKS * BLOCK_BYTES)

@@ -88,7 +88,10 @@ def join_key(server: int, user: str) -> str:
 
 
 def slot_key(volume: str, holder: str) -> str:
-    """The volume is in the key because slots are written before the marker, which another node may win."""
+    """Return the key of a holder's slot.
+
+    It names the volume, because slots are written before the marker, and another node's marker may win.
+    """
     return f"{SLOTS}{volume}-{holder}"
 
 

@@ -44,6 +44,8 @@ def is_being_repaired(hot_files: HotFiles, hot: int) -> bool:
 
 
 def downloading(reader: Callable[[], "ChunkReader"]) -> Fill:
+    """Return a `Fill` that fetches from the remotes."""
+
     def fill(extents: list[Extent], fd: int) -> None:
         from ckptfs.data.read.download import Download
 

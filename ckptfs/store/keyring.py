@@ -90,7 +90,7 @@ class Keyring:
                 raise slots.was_removed(self._holder, repository.url)
 
     def inherit(self, secret: bytes | None) -> None:
-        """Go by what the mounting command found, whatever has since become of the user's key."""
+        """Use the key that the mounting command found, whatever has since become of the user's key."""
         self.source = None
         if secret:
             self._key, self._is_settled = VolumeKey(self._catalog.volume_id(), secret), True

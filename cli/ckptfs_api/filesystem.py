@@ -77,7 +77,7 @@ class CkptfsFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return found if detail else [each["name"] for each in found]
 
     def exists(self, path: str, **_: Any) -> bool:
-        """Unlike fsspec's own, this does not take an outage or a wrong key for a missing file."""
+        """Say whether a path exists. Unlike fsspec's own, this raises on an outage or a wrong key."""
         try:
             return bool(self.info(path))
         except FileNotFoundError:
@@ -108,7 +108,7 @@ def _details(path: str, found: Found) -> dict[str, Any]:
 
 
 class CkptfsFile(AbstractBufferedFile):  # type: ignore[misc]
-    """It keeps the content that it was opened with. The file below it has the cache, which knows chunks."""
+    """An open file, which keeps the content that it was opened with. Its `VersionFile` does the caching."""
 
     def __init__(self, fs: CkptfsFileSystem, path: str, file: VersionFile) -> None:
         self._file = file

@@ -17,9 +17,8 @@ from ckptfs.repository.chunks import Extent, overlapping
 NOW, SOON, LATER, UNWANTED, STARTED = range(1, 6)
 _ALL = 1 << 63
 MIN_GROUP_BYTES = 4 << 20
-LAZY_GROUPS = (
-    512  # A file that is fetched as it is read has small groups, unless it would have more than this.
-)
+LAZY_GROUPS = 512
+"""A file that is fetched as it is read has small groups, unless it would have more than this."""
 
 
 class Download:

@@ -22,7 +22,10 @@ class Buffers:
         self._spare: deque[Buffer] = deque(maxlen=_SPARE)
 
     def take(self) -> Buffer:
-        """The kernel pins and copies page by page, which is quicker in a huge page with the data aligned."""
+        """Return a spare buffer or a new one.
+
+        Its data is aligned in a huge page, which is quicker, since the kernel pins and copies page by page.
+        """
         with suppress(IndexError):
             return self._spare.pop()
         memory = mmap.mmap(-1, 2 * fuse.MAX_IO, flags=mmap.MAP_PRIVATE)

@@ -61,6 +61,7 @@ class ReadOnlyNames(Names):
         """With these, a listing goes on where it was, even if its directory is deleted meanwhile."""
 
     def _give(self, path: bytes, found: Inode | Entry) -> Inode:
+        """Return the inode to give the kernel for `path`, and remember it if the tree may not have it."""
         if isinstance(found, Entry):
             version = self._catalog.versions[found.version] if found.version else None
             number = _KEPT_FILE | version.id if version else _KEPT_OTHER | int.from_bytes(digest(path)[:7])

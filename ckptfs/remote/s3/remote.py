@@ -153,7 +153,7 @@ class S3Remote:
             abort_all(partial(self._ask, key), self._prefix + key)
 
     def _ask(self, key: str, operation: str, *expected: str, **arguments: Any) -> Mapping[str, Any] | str:
-        """The `Request` of multipart.py. An argument that is None is left out."""
+        """Make a call about one object, as the `Request` of multipart.py. Arguments of None are left out."""
         given = {"Bucket": self._bucket, "Key": self._prefix + key, **arguments}
         with self._translated("write", key):
             call = partial(

@@ -24,7 +24,7 @@ def pair_job(masters: Buffer, copy: Buffer, dtype: DType, first: int) -> Job:
 
 
 def _twin(copy: Buffer, dtype: DType, first: int, size: int) -> Buffer:
-    """An fp16 copy is not the top half of its master, so it is widened to serve as a delta's base."""
+    """Return the part of the copy that is the base. One in fp16 is not a master's top half, so widen it."""
     part = memoryview(copy)[2 * first :][: size // 2]
     return part if dtype == DType.BF16 else widen(part)
 

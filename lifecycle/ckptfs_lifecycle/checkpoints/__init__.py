@@ -1,1 +1,1 @@
-"""Checkpoints in a volume: finding them, judging them, keeping their generations, healing runs."""
+"""Checkpoints in a volume: finding them, judging them, and keeping their generations."""

@@ -99,7 +99,10 @@ def _may_be_shard(g: Generation) -> bool:
 
 
 def _one_for_each_save(history: Iterable[Generation]) -> Iterator[Generation]:
-    """Of a save's stages, edits and names, yield the fullest. It may have been seen half deleted."""
+    """Yield for each save the generation with the most files.
+
+    One save has several if it was seen in stages, edited, renamed, or seen half deleted.
+    """
     forms = defaultdict[Hashable, list[Generation]](list)
     for g in history:
         forms[files_of(g)[b""].serial if is_loose(g) else save_of(g), is_loose(g)].append(g)
@@ -111,7 +114,7 @@ def _one_for_each_save(history: Iterable[Generation]) -> Iterator[Generation]:
 
 
 def _name(generation: Generation) -> str:
-    """Several generations may have one path."""
+    """Return a name that is unique in the run, where several generations may have one path."""
     return f"{os.fsdecode(generation.path)} ({generation.id})"
 
 

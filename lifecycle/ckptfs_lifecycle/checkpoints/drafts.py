@@ -1,4 +1,4 @@
-"""Telling the scaffolding of a save from its files. Names are relative to the checkpoint."""
+"""Tells a save's drafts, locks and scratch from its real files. Names are relative to the checkpoint."""
 
 import os
 import re
@@ -12,9 +12,9 @@ _UNFINISHED_WORD = re.compile("^(?:{0})[-_.]|[-_.](?:{0})".format("|".join(sorte
 
 
 def is_draft_of(draft: bytes, final: bytes) -> bool:
-    """Whether a rename from one to the other finishes a file, as that of `shard.bin.new` to `shard.bin` does.
+    """Whether renaming `draft` to `final` finishes a file, as from `shard.bin.new` to `shard.bin`.
 
-    The rename of `shard.bin` to `shard.bin.old` does not: it is the first blow to the save before.
+    Renaming `shard.bin` to `shard.bin.old` does not: that begins to destroy the earlier save.
     """
     if draft == final:
         return False

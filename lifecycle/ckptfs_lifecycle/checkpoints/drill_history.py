@@ -19,7 +19,7 @@ class Drill(NamedTuple):
 def record_drill(
     store: Store, *, passed: bool, seconds: float, details: Mapping[str, object] | None = None
 ) -> None:
-    """`status` holds `seconds` against the RTO. `details` is any JSON, such as `remote`, `path`, `error`."""
+    """Record a drill. `status` compares `seconds` with the RTO. `details` is any JSON."""
     store.catalog.set(DRILL, Drill(time.time(), passed, seconds, dict(details or {})))
 
 

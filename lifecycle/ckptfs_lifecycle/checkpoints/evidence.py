@@ -50,9 +50,8 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
         n: os.fsdecode(n) for n in versions.keys() - scaffolding if not contents.is_extra(os.fsdecode(n))
     }
     tensors = {n for n, text in counted.items() if not n or contents.holds_tensors(text, sizes[versions[n]])}
-    tensors = tensors or {
-        name for name, text in counted.items() if contents.may_be_state(text)
-    }  # All are small.
+    # If all are small, any that could hold state counts.
+    tensors = tensors or {name for name, text in counted.items() if contents.may_be_state(text)}
     evidence.files = {
         name: structs.replace(
             known.get(version) or File(version, False, *origins.get(version, ())), tensors=name in tensors
@@ -120,7 +119,7 @@ def _without_proven_marks(generation: Generation, nodes: Listing) -> dict[bytes,
 
 
 def with_endings(store: Store, generations: Collection[Generation], moment: int) -> list[Generation]:
-    """Bring their jobs up to `moment`, an id from when their files were seen."""
+    """Return the generations with their jobs' endings as of `moment`, an id of the catalog."""
 
     def named(g: Generation) -> set[int]:
         known = g.evidence

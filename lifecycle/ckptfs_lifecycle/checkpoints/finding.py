@@ -57,7 +57,7 @@ def found_of(generation: Generation) -> Found:
 
 
 class Finder:
-    """It remembers what it has looked up, so it is good for one transaction."""
+    """Finds checkpoints in the tree. It caches its lookups, so use one for only one transaction."""
 
     def __init__(self, store: Store, layouts: Layouts) -> None:
         self._store = store
@@ -77,17 +77,17 @@ class Finder:
         return self._answers[directory, prefix]
 
     def locate(self, path: bytes, inode: Inode | None) -> Found | None:
-        """The checkpoint that is or contains `path`, at which there is `inode`."""
+        """Return the checkpoint that is or contains `path`. `inode` is what the tree has there."""
         if inode is None or not (inode.is_dir or inode.is_file):
             return self._layouts.locate(os.fsdecode(split(path)[0]), True, self._has)
         return self._layouts.locate(os.fsdecode(path), inode.is_dir, self._has)
 
     def locate_file(self, path: bytes) -> Found | None:
-        """The checkpoint that a regular file at `path` would be, or would be in."""
+        """Return the checkpoint that a regular file at `path` would be, or would be in."""
         return self._layouts.locate(os.fsdecode(path), False, self._has)
 
     def is_in_checkpoint(self, path: bytes, inode: Inode) -> bool:
-        """Not in a directory that is only named like one, such as a step's samples."""
+        """Whether `path` is in a checkpoint. A directory of samples that is named for a step is none."""
         if (found := self.locate(path, inode)) is None:
             return False
         if any(own.name == found.layout for own in self._store.settings.layouts):
@@ -98,7 +98,7 @@ class Finder:
         return any(may_be_state(os.fsdecode(name)) for name in files)
 
     def below(self, path: bytes, top: Inode) -> Iterator[Found]:
-        """The checkpoint around `path`, or else all those under it."""
+        """Yield the checkpoint around `path`, or else all those under it."""
         stack = [(path, top)]
         while stack:
             path, inode = stack.pop()
@@ -118,7 +118,7 @@ class Finder:
         return Sighting(found, files, writing, {directories[id]: origin for id, origin in origins.items()})
 
     def _is_unfinished(self, inode: Inode) -> bool:
-        """A file that was closed and then captured whole only awaits its RELEASE."""
+        """Whether a file may still change. One that was closed and captured whole only awaits RELEASE."""
         if inode.elsewhere:
             return not inode.is_captured_elsewhere
         return inode.work is not None and not (inode.closed_at and is_captured(self._store, inode))
@@ -150,7 +150,7 @@ class ListedFile:
 
 
 def listing(store: Store, contents: Contents, files: dict[bytes, Entry]) -> dict[str, ListedFile]:
-    """Files in the form that the layouts judge."""
+    """Return the files in the form that the layouts inspect."""
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
     sizes = {
         v.id: v.size for v in store.catalog.versions.among(e.version for e in files.values() if e.version)

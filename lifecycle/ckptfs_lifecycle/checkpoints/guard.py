@@ -41,9 +41,10 @@ def freeze_before_losing(
     *,
     thorough: bool = False,
 ) -> None:
-    """`inode` is about to be overwritten, or to lose the name `path`, perhaps for the name `to`.
+    """Record the checkpoint around `inode` as a generation, unless one already keeps this file.
 
-    With `thorough`, the checkpoint is looked at even if the file is kept, in case its save has grown.
+    Call it before the file is overwritten, or loses the name `path`, perhaps by a rename `to` another.
+    With `thorough`, look at the checkpoint even if the file is kept, in case its save has grown.
     Raises NotReady while another node has closed a file of that checkpoint and made no version of it.
     """
     catalog = store.catalog
@@ -86,7 +87,7 @@ def _is_first_tensors_lost(store: Store, path: bytes, name: bytes, inode: Inode)
 
 
 def _note_look(store: Store, key: bytes, number: int) -> int | None:
-    """Record how far a look at a checkpoint reached, and return that of the look before."""
+    """Record `number`, an id of the catalog, as when a checkpoint was examined. Return the last one."""
     looks = dict(store.catalog.get(GUARD_LOOKS))
     last = looks.pop(key.hex(), None)
     store.catalog.set(GUARD_LOOKS, dict([*looks.items(), (key.hex(), number)][-_MAX_LOOKS:]))
@@ -94,7 +95,7 @@ def _note_look(store: Store, key: bytes, number: int) -> int | None:
 
 
 def _may_lose_save(store: Store, root: bytes, path: bytes, inode: Inode, to: bytes | None) -> bool:
-    """Whether a blow inside the checkpoint `root` calls for a look at all of it."""
+    """Whether changing `path` in the checkpoint `root` could destroy a save that is not yet kept."""
     name = path[len(root) + 1 :]
     if to and within(to, root) and drafts.is_draft_of(name, to[len(root) + 1 :]):
         return False
@@ -121,7 +122,10 @@ def _has_news(store: Store, root: bytes, empty: Inode) -> bool:
 
 
 def _is_kept(store: Store, name: bytes, version: int) -> bool:
-    """A generation that has a file only as a draft is of the save before that file's."""
+    """Whether a generation keeps this version under its final name.
+
+    One that has it only as a draft is of the save before.
+    """
     return any(not drafts.is_draft_of(was, name) for was in store.catalog.generations.kept_as(version))
 
 
@@ -132,7 +136,10 @@ def _ends_with(path: bytes, name: bytes) -> bool:
 def _freeze(
     store: Store, finder: Finder, found: Found, struck: Inode, *, only_for_more: bool = False
 ) -> None:
-    """With `only_for_more`, the file that is about to go is already kept."""
+    """Record the checkpoint as it stands, if it has files that no generation keeps.
+
+    `struck` is the file that is about to go. With `only_for_more`, that file is already kept.
+    """
     catalog, root = store.catalog, os.fsencode(found.path)
     catalog.require_alone()
     _capture_closed(store, root, but=struck.id)
@@ -202,7 +209,10 @@ def is_resealed(store: Store, now: int | None, was: int) -> bool:
 
 
 def _capture_closed(store: Store, checkpoint: bytes, *, but: int) -> None:
-    """Else the save would be frozen with a file of the one before, and the next mix would pass for whole."""
+    """Make versions of a checkpoint's files that are closed and not yet sealed.
+
+    Otherwise the save would be frozen with a file of the save before, and that mix would pass for whole.
+    """
     tree = store.catalog.tree
     top = tree.resolve(checkpoint)
     assert top is not None

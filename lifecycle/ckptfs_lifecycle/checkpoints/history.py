@@ -64,7 +64,7 @@ def _saves(store: Store) -> EventLog:
 
 
 def saves(store: Store, under: bytes = b"") -> list[Save]:
-    """Every known save at or below a path, oldest first. One that was renamed counts once."""
+    """Return every known save at or below a path, oldest first. One that was renamed counts once."""
     with store.catalog.read():
         known = [Save(*row) for row in _saves(store).last()]
         known += [_sketch(store, g) for g in _unrecorded(store, {save.generation for save in known}, 0)]
@@ -90,7 +90,7 @@ def _unrecorded(store: Store, recorded: set[int], after: int) -> list[Generation
 
 
 def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
-    """A save as its generation shows it. Files opened before `since` are left over from an earlier one."""
+    """Describe a generation's save. Files opened before `since` are left over from an earlier one."""
     tree, opened = store.catalog.tree, []
     top = tree.resolve(generation.path)
     inodes = dict(tree.walk(top)) if top else {}
@@ -117,30 +117,35 @@ def _sketch(store: Store, generation: Generation, since: float = 0.0) -> Save:
 
 def observe(store: Store) -> None:
     """Record the saves that have been judged whole, and those that have become durable, since last time."""
-    catalog, diary = store.catalog, _saves(store)
+    catalog, event_log = store.catalog, _saves(store)
     with suppress(OSError), store.catalog.lock(Lock.HISTORY):  # A full disk must not stop publishing.
         with catalog.read() as tx:
             before: list[int] = tx.get(SAVES_WAITING)
-            new = _unrecorded(store, set(diary.numbers()), tx.get(SAVES_FORGOTTEN))
+            new = _unrecorded(store, set(event_log.numbers()), tx.get(SAVES_FORGOTTEN))
             waiting = {g.id: g for g in map(catalog.generations.find, before) if g}
             arrived = [id for id, g in waiting.items() if ranking.is_durable(catalog, g)]
-        last = [Save(*row) for row in diary.last(_RECENT)] if new else []  # Rows of 0.1.0 lack the metrics.
+        last = (
+            [Save(*row) for row in event_log.last(_RECENT)] if new else []
+        )  # Rows of 0.1.0 lack the metrics.
         recent = {save.path: save for save in last}
         for start in range(0, len(new), _BATCH):
             _record(store, new[start : start + _BATCH], recent)
         if new or arrived or len(waiting) < len(before):
             with catalog.write() as tx:
-                for row in filter(None, map(diary.get, arrived)):
-                    diary.put(row[0], Save(*row)._replace(durable=True, durable_at=time.time()))
+                for row in filter(None, map(event_log.get, arrived)):
+                    event_log.put(row[0], Save(*row)._replace(durable=True, durable_at=time.time()))
                 gone = {*arrived, *set(before) - waiting.keys()}
                 tx.set(SAVES_WAITING, [id for id in tx.get(SAVES_WAITING) if id not in gone])
-                if forgotten := diary.trim():
+                if forgotten := event_log.trim():
                     tx.set(SAVES_FORGOTTEN, forgotten)
 
 
 def _record(store: Store, generations: list[Generation], recent: dict[str, Save]) -> None:
-    """`recent` has the last save at each path. The ledger drops that if a new one only adds to it."""
-    catalog, diary = store.catalog, _saves(store)
+    """Add these generations' saves to the history, and to `recent`, the last save at each path.
+
+    A save that only adds files to the last one replaces it, as it does among the generations.
+    """
+    catalog, event_log = store.catalog, _saves(store)
     found: dict[int, Save] = {}
     grown: list[int] = []
     with catalog.read():
@@ -155,8 +160,8 @@ def _record(store: Store, generations: list[Generation], recent: dict[str, Save]
             found[save.generation] = recent[save.path] = save
     with catalog.write() as tx:
         for number, save in found.items():
-            diary.put(number, save)
+            event_log.put(number, save)
         for number in grown:
-            diary.remove(number)
+            event_log.remove(number)
         if waiting := [number for number, save in found.items() if not save.durable]:
             tx.set(SAVES_WAITING, [*tx.get(SAVES_WAITING), *waiting])

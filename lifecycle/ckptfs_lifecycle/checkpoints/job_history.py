@@ -31,7 +31,7 @@ def _starts(store: Store) -> EventLog:
 
 
 def starts(store: Store, kind: str | None = None) -> list[Start]:
-    """When mounts and jobs started, oldest first. `ckptfs run` is a job, and a mount if it made one."""
+    """Return when mounts and jobs started, oldest first. `ckptfs run` is a job, and may be a mount too."""
     found: list[Start] = []
     latest: dict[str, float] = {}
     for start in map(Start._make, _starts(store).last()):
@@ -43,7 +43,7 @@ def starts(store: Store, kind: str | None = None) -> list[Start]:
 
 
 def live_jobs(store: Store) -> list[Start]:
-    """The jobs of `ckptfs run` that are running on this node, oldest first. Each holds a lock file."""
+    """Return the jobs of `ckptfs run` that are running on this node, oldest first. Each holds a lock."""
     numbers = (int(lock.stem[4:]) for lock in store.path.glob("job-*.lock") if is_locked(lock))
     return sorted(Start(*row) for row in map(_starts(store).get, numbers) if row and row[2] is None)
 
@@ -61,7 +61,7 @@ def record_job(store: Store, job: Callable[[], int]) -> int:
 
 
 def record_start(store: Store, kind: str) -> int:
-    """Return a number for `record_end`."""
+    """Record that a mount or a job starts now, and return a number for `record_end`."""
     for lock in store.path.glob("job-*.lock") if kind == "mount" else ():
         lock.unlink(missing_ok=True)  # Its job had another mount, which is over.
     with suppress(OSError), store.catalog.write() as tx:

@@ -74,6 +74,7 @@ def judge(history: Sequence[Generation]) -> dict[int, Judgement]:
 
 
 def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
+    """Judge a save by proofs of a fault, then by evidence that it finished, then by the doubts left."""
     own, earlier = change.own, timeline.earlier(save, change)
     models = _models(earlier)
     usual = _usual_files(models)
@@ -131,7 +132,7 @@ def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
 
 
 def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
-    """A checkpoint keeps its verdict, unless the change may be the start of a save or of its deletion."""
+    """Judge an edit. The save keeps its verdict, unless the edit may start a new save or a deletion."""
     base, fresh = change.base, change.fresh
     assert base is not None
     gone = [

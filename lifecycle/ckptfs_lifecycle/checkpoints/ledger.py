@@ -68,9 +68,8 @@ class Ledger:
         runs = {*view.runs, *(split(path)[0] for path in view.checkpoints), *(g.run for g in frozen)}
         now = evidence.with_endings(self._store, waiting, view.id)
         runs |= {g.run for g, new in zip(waiting, now, strict=True) if g != new or not g.evidence.reason}
-        runs |= {
-            g.run for g in waiting if view.checkpoints and g.evidence.doubted
-        }  # Its job may have moved on.
+        # The job of a doubted save may have moved on to another run.
+        runs |= {g.run for g in waiting if view.checkpoints and g.evidence.doubted}
         return [g for g in waiting if g.run in runs]
 
     def _read(self, generations: Iterable[Generation]) -> None:
@@ -94,6 +93,7 @@ class Ledger:
                 self._put([found])
 
     def _thaw(self, frozen: Generation) -> None:
+        """Inspect a frozen generation, and keep it as a deleted one unless it is known or no checkpoint."""
         if any(g.versions() == frozen.versions() and is_judged(g) for g in self._history(frozen.path)):
             return
         seen = structs.replace(frozen.evidence, seen=frozen.order[0])
@@ -154,7 +154,7 @@ class Ledger:
         return FaultCode.UPLOADING if follows or checks.awaited(self._store, found) else None
 
     def _show(self, path: bytes, new: Generation | None) -> None:
-        """Make `new` what the tree shows at `path`, and retire what it showed."""
+        """Record that the tree shows `new` at `path`, and that what it showed before has gone."""
         for old in (g for g in self._history(path) if g.visible and not (new and new.id == g.id)):
             # If a snapshot showed an older generation in its place, this may be its only copy.
             stood_in = new and new.whole and new.id < old.id and not (old.whole or old.info.writing)
@@ -163,7 +163,7 @@ class Ledger:
         self._put([new] if new else [])
 
     def _look_back(self) -> None:
-        """Read each run from its newest generation, until each series has enough to compare with."""
+        """Load each run's generations, newest first, until each series has enough to compare with."""
         wanted: dict[bytes, dict[str, set[int]]] = {run: {} for run in self._view.runs}
         for g in (g for g in self._now.values() if not g.is_final):
             wanted.setdefault(g.run, {})[series_of(g)] = set()

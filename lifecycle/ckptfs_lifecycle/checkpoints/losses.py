@@ -35,12 +35,12 @@ def is_lost(store: Store, generation: Generation) -> bool:
 
 
 def missing_versions(store: Store) -> set[int]:
-    """The versions whose only copy was removed or cut short from outside the mount."""
+    """Return the versions whose only copy was removed or cut short from outside the mount."""
     return {v.id for v in store.catalog.versions.unstored() if v.hot and not v.damaged and _is_gone(store, v)}
 
 
 def still_unreadable(store: Store) -> set[int]:
-    """The versions that the publisher could not read, and that cannot be read now either."""
+    """Return the versions that the publisher could not read, and that cannot be read now either."""
     found = set()
     for version in store.catalog.versions.among(unreadable(store.catalog)):
         try:

@@ -23,7 +23,7 @@ class Changed(CkptfsError):
 
 
 def directory_at(store: Store, path: bytes) -> int:
-    """The directory at `path`, made if need be, along with those above it."""
+    """Return the directory at `path`. Make it, and those above it, if need be."""
     tree, parent = store.catalog.tree, ROOT
     for each in lineage(path):
         found = tree.lookup(parent, split(each)[1])
@@ -38,7 +38,7 @@ def directory_at(store: Store, path: bytes) -> int:
 
 
 def _like(store: Store, directory: int, mode: int) -> Entry:
-    """A new entry that belongs to the owner of `directory`."""
+    """Return a new entry that belongs to the owner of `directory`."""
     found, now = store.catalog.tree.inode(directory), time.time_ns()
     assert found is not None
     return Entry(mode, found.uid, found.gid, 0, now, now, now)
@@ -51,7 +51,7 @@ def _add(store: Store, parent: int, name: bytes, entry: Entry) -> int:
 
 
 def unchanged(store: Store, generation: Generation) -> dict[bytes, Inode]:
-    """A visible generation's inodes, by path below it. Raises Changed unless they are as it was judged."""
+    """Return a visible generation's inodes, by path below it. Raise Changed if it has since changed."""
     top = store.catalog.tree.resolve(generation.path)
     inodes = dict(store.catalog.tree.walk(top)) if top else {}
     versions = {name: inode.version for name, inode in inodes.items() if inode.is_file}
@@ -83,9 +83,10 @@ def take_out(store: Store, generation: Generation, state: State, **info: Any) ->
 
 
 def spare_copies(store: Store, generation: Generation, *, every: bool = False) -> dict[int, int | None]:
-    """Hot files for those versions that a new inode cannot simply take, since another uses them.
+    """Copy the hot files that a generation shares with other inodes, so that it can be put back.
 
-    This is the slow half of `put_back`, and needs no transaction.
+    Return each such version's copy, or None if it must be fetched. This is the slow half of `put_back`, and
+    needs no transaction.
     """
     catalog, copies = store.catalog, dict[int, int | None]()
     for number in set(generation.versions().values()):

@@ -66,7 +66,7 @@ def _keys(store: Store) -> list[bytes]:
 
 
 def _page(store: Store, key: bytes) -> schema.SavePage:
-    """A page that cannot be read is an empty one. Nothing but reports depends on it."""
+    """Return a page, or an empty one if it cannot be read. Nothing but reports depends on it."""
     with suppress(ValueError):
         return msgpack.decode(store.catalog.published.get(key) or b"", type=schema.SavePage)
     return schema.SavePage(0, 0, [])

@@ -17,7 +17,7 @@ Links = Mapping[bytes, Sequence[bytes]]
 
 
 def _follow(links: Mapping[bytes, bytes], start: bytes, target: bytes) -> Iterator[bytes]:
-    """Every path that a lookup of `target` from the directory `start` passes through."""
+    """Yield every path that a lookup of `target` from the directory `start` passes through."""
     path, parts, followed = start, target.split(b"/")[::-1], 0
     while parts and followed < _MAX_LINKS:
         if (part := parts.pop()) == b"..":
@@ -30,7 +30,10 @@ def _follow(links: Mapping[bytes, bytes], start: bytes, target: bytes) -> Iterat
 
 
 def reached_by(links: Mapping[bytes, bytes]) -> Links:
-    """The volume may since have been mounted elsewhere, so any tail of an absolute target may be the path."""
+    """Given each link's target, return for each path the links that lead to it or into it.
+
+    The volume may since have been mounted elsewhere, so any tail of an absolute target may be the path.
+    """
     reached = defaultdict[bytes, list[bytes]](list)
     for link, target in sorted(links.items()):
         parts = target.split(b"/")
@@ -44,7 +47,10 @@ def reached_by(links: Mapping[bytes, bytes]) -> Links:
 
 
 class LenientContents(Contents):
-    """For healing, to which a pointer with no good copy is an empty one. It stops `prune`."""
+    """Reads a file that has no good copy as empty, which lets healing replace a damaged pointer.
+
+    `prune` uses plain `Contents`, so that such a pointer stops it.
+    """
 
     def read(self, version_id: int, offset: int, size: int) -> bytes:
         try:
@@ -56,7 +62,7 @@ class LenientContents(Contents):
 def pointers_in(
     store: Store, contents: Contents, run: bytes, seen: Mapping[bytes, Entry] | None = None
 ) -> list[Pointer]:
-    """The pointers among a run's children. The entries in `seen` stand in place of today's."""
+    """Return the pointers among a run's children. The entries in `seen` override the tree's."""
     catalog = store.catalog
 
     def read() -> list[Pointer]:

@@ -28,7 +28,7 @@ def health(catalog: Catalog, generation: Generation) -> Health:
 
 
 def healths(catalog: Catalog, generations: Collection[Generation]) -> dict[int, Health]:
-    """By id. It takes far fewer queries than asking for each."""
+    """Return each generation's health by its id, in far fewer queries than asking for each."""
     numbers = {g.id: set(g.versions().values()) for g in generations}
     found = {v.id: v for v in catalog.versions.among(set().union(*numbers.values()))}
     return {id: _health([found[number] for number in own if number in found]) for id, own in numbers.items()}
@@ -57,7 +57,7 @@ def _is_restorable(catalog: Catalog, generation: Generation) -> bool:
 
 
 def newest_durable(catalog: Catalog, generations: Iterable[Generation]) -> list[Generation]:
-    """Like `newest`, of those that the remote alone can give back, as far as is known."""
+    """Return the `newest` of the generations that the remote alone can give back, as far as is known."""
     return newest_that(lambda g: _is_restorable(catalog, g), generations)
 
 
@@ -70,7 +70,7 @@ def is_good(catalog: Catalog, generation: Generation, run: Iterable[Generation] 
 
 
 def checkpoints(generations: Iterable[Generation]) -> list[Generation]:
-    """Those that stand for a checkpoint and have been judged."""
+    """Return the generations that are checkpoints, without frozen ones and remembered pointers."""
     return [g for g in generations if g.state is not State.FROZEN and g.info.layout != LOST_POINTER]
 
 
@@ -99,7 +99,7 @@ def by_time(generation: Generation) -> tuple[int, int, int]:
 
 
 def newest(generations: Iterable[Generation]) -> list[Generation]:
-    """The last by step and the last by time. They differ after a rollback."""
+    """Return the last generation by step and, if it is another, the last by time, as after a rollback."""
     found = list(generations)
     return (
         list({g.id: g for g in (max(found, key=by_step), max(found, key=by_time))}.values()) if found else []
@@ -107,7 +107,7 @@ def newest(generations: Iterable[Generation]) -> list[Generation]:
 
 
 def newest_that(fits: Callable[[Generation], bool], generations: Iterable[Generation]) -> list[Generation]:
-    """Like `newest`, of those that fit. Older ones are not asked about."""
+    """Return the `newest` of the generations that fit. `fits` is not called for older ones."""
     found = list(generations)
     firsts = (
         next(filter(fits, sorted(found, key=order, reverse=True)), None) for order in (by_step, by_time)
@@ -180,12 +180,12 @@ def _overwritten_by_open_saves(history: Iterable[Generation]) -> set[int]:
 
 
 def unsafe_versions(catalog: Catalog, generation: Generation) -> list[Version]:
-    """Its versions that could not be trusted if the power failed now."""
+    """Return a generation's versions that could not be trusted if the power failed now."""
     return [v for v in catalog.versions.among(generation.versions().values()) if not (v.synced or v.stored)]
 
 
 def newest_on_disk(catalog: Catalog, run: bytes) -> set[int]:
-    """The good generations that would be the newest of their series if the power failed now."""
+    """Return the good generations that would be the newest of their series if the power failed now."""
 
     def is_safe(generation: Generation) -> bool:
         return not unsafe_versions(catalog, generation)
@@ -229,5 +229,5 @@ def was_made_anew(gone: Generation, new: Generation) -> bool:
 
 
 def was_replaced_by(gone: Generation, jobs: Collection[int]) -> bool:
-    """Whether one of these jobs may have taken it out of the tree. Else somebody meant it to go."""
+    """Whether one of these jobs may have deleted `gone`. If not, somebody deleted it on purpose."""
     return gone.evidence.deleted_by in (0, *jobs)

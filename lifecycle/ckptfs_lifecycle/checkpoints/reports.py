@@ -73,7 +73,7 @@ class File:
 
 
 def describe_all(store: Store, generations: Sequence[Generation]) -> dict[int, Checkpoint]:
-    """By id, in the order given."""
+    """Describe these generations, by id and in the order given."""
     with store.catalog.read():
         healths = ranking.healths(store.catalog, generations)
         return {g.id: describe(store, g, healths[g.id]) for g in generations}
@@ -128,7 +128,10 @@ def _verdict(generation: Generation, *, is_damaged: bool) -> tuple[str, str]:
 
 
 def _is_durable(store: Store, generation: Generation, found: ranking.Health) -> bool:
-    """A file that was published while its close() waited gets a second, equal version when it is released."""
+    """Whether the remote has the generation, or else equal versions of all its files.
+
+    A file that was published while its close() waited gets a second, equal version when it is released.
+    """
     catalog = store.catalog
 
     def is_published(path: bytes, entry: Entry) -> bool:
@@ -156,7 +159,7 @@ def _may_be_in_progress(store: Store, partial: Generation) -> bool:
 
 
 def generations_under(store: Store, path: bytes) -> list[Generation]:
-    """The checkpoints at or below `path`, or the one around it."""
+    """Survey, and return the checkpoints at or below `path`, or the one around it."""
     with suppress(Unreachable):  # Then say what is known.
         survey(store)
     generations = store.catalog.generations
@@ -167,7 +170,7 @@ def generations_under(store: Store, path: bytes) -> list[Generation]:
 
 
 def list_checkpoints(store: Store, path: bytes = b"", *, deleted: bool = False) -> list[Checkpoint]:
-    """Those that are archived are in both lists."""
+    """Describe the checkpoints under `path`, or the `deleted` ones. Archived ones are in both lists."""
     wanted = [
         g for g in generations_under(store, path) if (g.state is State.DELETED) == deleted or g.is_archived
     ]
@@ -227,7 +230,7 @@ def generation_at(store: Store, path: bytes) -> Generation:
 
 
 def details(store: Store, path: bytes) -> tuple[Checkpoint, list[File]]:
-    """One checkpoint with its files."""
+    """Describe the checkpoint at or around `path`, and each of its files."""
     generation, files = generation_at(store, path), []
     for name, number in sorted(generation.versions().items()):
         v = store.catalog.versions[number]

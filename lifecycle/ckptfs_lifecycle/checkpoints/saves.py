@@ -172,7 +172,7 @@ def _loose_saves(generations: list[Generation], jobs: Jobs) -> Iterator[Save]:
 
 
 def _renamed(files: list[tuple[File, Generation]]) -> set[int]:
-    """Where generations share a file, one stands for its writing. Return the others, which only moved it."""
+    """Return the generations that only gave a new name to the file of an earlier one."""
     stands_for: dict[int, Generation] = {}
     for file, g in files:
         first = stands_for.setdefault(file.serial, g)
@@ -182,7 +182,7 @@ def _renamed(files: list[tuple[File, Generation]]) -> set[int]:
 
 
 def _is_same_training(save: Save, file: File, shard_of: str | None, jobs: Jobs) -> bool:
-    """One job wrote both, or jobs that ran together wrote files that differ only in their rank."""
+    """Whether `file` can belong to `save`: one job wrote both, or two ranks that ran together did."""
     if any(other.job == file.job for other in save.files.values()):
         return True
     return shard_of is not None and any(

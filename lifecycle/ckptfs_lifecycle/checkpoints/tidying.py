@@ -20,7 +20,7 @@ ById = Mapping[int, Generation]
 
 
 def tidy(store: Store, now: dict[int, Generation], stored: ById) -> None:
-    """Change `now`, at the paths where it differs from what the catalog has `stored`."""
+    """Remove needless generations from `now`, at the paths where it differs from what is `stored`."""
     paths = {g.path for id, g in now.items() if g != stored.get(id)}
     histories = defaultdict[bytes, list[Generation]](list)
     for g in sorted((g for g in now.values() if g.path in paths), key=lambda g: g.order):
@@ -100,7 +100,7 @@ def _is_no_save(g: Generation, generations: Iterable[Generation]) -> bool:
 
 
 def _move_pins(now: dict[int, Generation], stored: ById) -> None:
-    """A pin goes to the generation that a pinned one has grown into, or was renamed to."""
+    """Move each pin to the generation that its own has grown into, or was renamed to."""
     for old in (g for g in stored.values() if g.info.pinned and g.whole):
         if (kept := now.get(old.id)) and (kept.visible or not old.visible):
             continue

@@ -102,7 +102,10 @@ class Timeline:
         return Change(base, fresh, left | own if is_added_to or not tensors else own, is_edit, True)
 
     def _is_in_team(self, file: File, last: File) -> bool:
-        """Leave out what an earlier job left in a crash, and what a later one that wrote no tensors added."""
+        """Whether `file` counts as written together with `last`.
+
+        What an earlier job left in a crash does not, nor what a later job that wrote no tensors added.
+        """
         is_edit = not file.tensors and file.serial > last.serial and file.job != last.job
         return self.jobs.overlap(file.job, last.job) or not (is_edit or self.jobs[file.job].ending.is_bad)
 

@@ -41,7 +41,7 @@ class View:
 
 
 def _shown_near(catalog: Catalog, places: dict[bytes, bool]) -> set[bytes]:
-    """The known checkpoints that are at or above a changed path, or below one that changed deeply."""
+    """Return the known checkpoints at or above a changed path, or below one whose subtree changed."""
     generations, siblings = catalog.generations, Counter(split(path)[0] for path in places if path)
     crowded = {directory for directory, count in siblings.items() if count >= _CROWD}
     touched = {above for place in places for above in lineage(place)}
@@ -54,6 +54,7 @@ def _shown_near(catalog: Catalog, places: dict[bytes, bool]) -> set[bytes]:
 
 
 def look(store: Store, layouts: Layouts) -> View:
+    """Read the changes since the last snapshot, and find the checkpoints and runs that they touch."""
     catalog = store.catalog
     view = View(catalog.last_id(), catalog.changes.since(), catalog.generations.in_state(State.FROZEN))
     directories: dict[int, list[bytes]] = {}

@@ -22,7 +22,7 @@ from ckptfs_lifecycle.layouts import Layouts, names
 
 
 def apply(store: Store, contents: Contents, run: Run, plan: HealPlan) -> None:
-    """Use one transaction for the run, so that no snapshot and no crash sees it half healed."""
+    """Carry out a plan in one transaction, so that no snapshot and no crash sees the run half healed."""
     if not plan.acts:
         return
     catalog = store.catalog
@@ -51,6 +51,7 @@ def put_all_back(
 
 
 def turn(store: Store, run: bytes, changes: Sequence[Repoint], news: Sequence[bytes | None]) -> None:
+    """Write each pointer's new content, or remove the pointer if that is None."""
     for each, new in zip(changes, news, strict=True):
         kind = moving.NO_POINTER if new is None else each.kind
         moving.write_pointer(store, join(run, each.name), kind, new or b"")

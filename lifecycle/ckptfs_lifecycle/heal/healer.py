@@ -159,7 +159,7 @@ def _set_aside(store: Store, versions: set[int], tell: Notify, *, node_died: boo
 
 
 def _changed_at(store: Store, run: bytes) -> float:
-    """When a run's directory, or a checkpoint in it, last changed."""
+    """Return when a run's directory, or a checkpoint in it, last changed."""
     catalog = store.catalog
     directory = catalog.tree.resolve(run)
     times = [entry.ctime for g in catalog.generations.in_run(run) if g.visible for entry in g.files.values()]

@@ -45,7 +45,11 @@ class HealPlan:
 
 
 def plan_healing(run: Run, *, after_read: bool = False) -> HealPlan:
-    """`after_read`: a read has just failed, and a job may be running. Only what is unfit goes, of any age."""
+    """Decide what to set aside, bring back and repoint in a run.
+
+    With `after_read`, a read has just failed and a job may be running. Then only unfit checkpoints are set
+    aside, however old they are.
+    """
     plan, left = HealPlan(), list[Generation]()
     for series in ranking.in_series(run.generations):
         left += _heal_series(run, series, plan, after_read=after_read)
@@ -121,7 +125,10 @@ def _is_in_doubt(run: Run, generation: Generation) -> bool:
 
 
 def _is_only_its_start(stage: Generation, bad: Generation, series: list[Generation]) -> bool:
-    """Whether a save passed for finished too soon, since it went on to a file that others have too."""
+    """Whether `stage` is only the first part of the save `bad`, and passed for finished too soon.
+
+    That shows if the save went on to write a file that other saves have too.
+    """
     added = (
         set(bad.evidence.wrote) - set(stage.evidence.wrote)
         if stage.evidence.save == bad.evidence.save
@@ -141,7 +148,7 @@ def _is_in_progress(run: Run, generation: Generation, *, after_read: bool) -> bo
 
 
 def _is_unconfirmed_after_crash(generation: Generation) -> bool:
-    """A single file that was closed and is whole by its format needs no more evidence."""
+    """Whether to warn of a checkpoint that nothing confirms. A single file need only be closed and whole."""
     known = generation.evidence
     is_unconfirmed = known.verdict is Verdict.UNCONFIRMED and not generation.info.accepted
     return is_unconfirmed and (known.doubted or (known.ending.is_bad and not is_loose(generation)))

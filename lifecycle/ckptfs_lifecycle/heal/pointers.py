@@ -35,7 +35,10 @@ def alike(name: bytes, generations: Sequence[Generation]) -> list[Generation]:
 def repoint(
     run: Run, left: Sequence[Generation], set_aside: Sequence[Generation], there: Collection[bytes]
 ) -> list[Repoint]:
-    """`left` are the whole checkpoints after healing, and `there` all the names in the run."""
+    """Return the changes that make broken pointers name a checkpoint that is left.
+
+    `left` are the whole checkpoints after healing, and `there` all the names in the run.
+    """
     known = {split(g.path)[1]: g for g in ranking.checkpoints(run.generations)}
     moved = {split(g.path)[1] for g in set_aside}
 

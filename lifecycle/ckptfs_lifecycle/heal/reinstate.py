@@ -70,7 +70,10 @@ def set_aside_with(generation: Generation, among: Iterable[Generation]) -> list[
 
 
 def _candidates(store: Store) -> list[Generation]:
-    """Those that were whole when they were set aside. One with NaNs was set aside because a user asked."""
+    """Return the checkpoints that were whole when healing set them aside.
+
+    One with NaNs is left out, since it was set aside because a user asked.
+    """
     catalog = store.catalog
 
     def is_complete(generation: Generation) -> bool:

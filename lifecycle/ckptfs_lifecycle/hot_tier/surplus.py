@@ -74,7 +74,7 @@ class Surplus:
         return self._large(ordinary + newest)
 
     def _evict_old(self) -> None:
-        """No room is needed, so this waits for a remote that shows that it still has the packs."""
+        """Evict the files that have long been unused, once the remote shows that it still has the packs."""
         store, catalog = self._store, self._catalog
         if not self._old():
             return

@@ -1,1 +1,1 @@
-"""The three processes of a mount, and the means to start and stop them."""
+"""The processes of a mount, of `run --no-fuse` and of a private catalog, and starting and stopping them."""

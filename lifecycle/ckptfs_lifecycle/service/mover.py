@@ -158,7 +158,7 @@ class Mover:
             self._node.hurry()
 
     def _tidy(self) -> None:
-        """Keep a hot tier that has no `hot_size` from hoarding."""
+        """With no `hot_size`, evict what can be spared, and drop or upload saves that were rotated away."""
         settings = self._store.settings
         if "hot_size" not in settings.given:
             crowded = self._surplus.evict()

@@ -94,7 +94,10 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
         return bool(poller.poll(1000 * seconds))
 
     def keep_alive() -> None:
-        """It looks once more after the job's end. This thread holds no lock, so it may take the store's."""
+        """Restart the watcher whenever it dies, and check once more after the job's end.
+
+        This thread holds no lock, so it may take the store's.
+        """
         is_last = False
         while not is_last:
             is_last = is_over.is_set()

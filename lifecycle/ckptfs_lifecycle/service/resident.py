@@ -83,7 +83,7 @@ class Resident(ABC):
                 self._start_mover()
 
     def _stop_mover(self, *, drained: bool) -> int:
-        """Return the exit code."""
+        """Tell the mover to end, and return this process's exit code."""
         self._ending = True
         with suppress(OSError, subprocess.TimeoutExpired):
             self._mover.communicate(
@@ -115,7 +115,7 @@ class Resident(ABC):
 
 
 def serve(role: str, kind: type[Resident]) -> None:
-    """Be the process."""
+    """Run this process as the relay or the watcher, say when it is ready, and exit when it has drained."""
     store, arguments = process.start(role)
     os.chdir("/")
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -36,9 +36,10 @@ class Pinned(NamedTuple):
 
 
 def set_pin(store: Store, path: bytes, tell: Notify, *, pinned: bool, timeout: float | None) -> Pinned:
-    """If another node is writing, ask it, and return once a snapshot shows the change.
+    """Pin or unpin a checkpoint.
 
-    With no `timeout`, raise Held instead.
+    If another node is writing, ask it, and wait up to `timeout` for a snapshot that shows the change. With no
+    `timeout`, raise Held instead.
     """
     deadline = time.monotonic() + (timeout or 0)
     is_reader = store.is_mounted and store.catalog.get(MOUNT)["read_only"]
@@ -128,6 +129,6 @@ class _Asking:
         return Pinned(answer.path, any(g.visible for g in ours), by=self._holder.host)
 
     def _is_meant(self, g: Generation, answer: schema.PinAnswer) -> bool:
-        """A pin passes to the generation that a pinned one grows into."""
+        """Whether the request is about this generation, or one that it has grown into and left its pin to."""
         is_heir = self._request.pin and g.path == answer.path and g.id > answer.generations[0]
         return g.id in answer.generations or is_heir

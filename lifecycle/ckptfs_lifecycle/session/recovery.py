@@ -137,7 +137,7 @@ def _close(store: Store, aside: SetAside, inode: Inode, tell: Notify, *, reboote
 
 
 def _fsynced_prefix(store: Store, inode: Inode, hot: int | None) -> int | None:
-    """How much of a file can be trusted on the strength of its last fsync, if any.
+    """Return how many of a file's first bytes its last fsync made trustworthy, or None.
 
     An fsync does not show that the writer had finished: it may have made room, to fill it in afterwards. So a
     checkpoint's file must also have been closed unchanged. Any other file, such as a log, must not look

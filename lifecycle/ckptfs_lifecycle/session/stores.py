@@ -139,10 +139,8 @@ def reading(path: Path | None, flags: Mapping[str, object], tell: Notify) -> Ite
     with _opened_to_read(path, flags) as store:
         if not _may_be_stale(store):
             yield store
-        elif not (
-            store.catalog.get(WROTE) or any(store.hot_files.dir.iterdir())
-        ):  # It has nothing of its own.
-            _catch_up(store, tell)
+        elif not (store.catalog.get(WROTE) or any(store.hot_files.dir.iterdir())):
+            _catch_up(store, tell)  # It has nothing of its own to lose.
             yield store
         elif _is_current(store, tell):
             yield store

@@ -17,7 +17,7 @@ from ckptfs_lifecycle.session.follower import Follower
 
 
 class Watch:
-    """It reads the store at `path` while that is current, and otherwise follows the remote in a scratch one.
+    """Gives the newest view of a volume: the store at `path` while that is current, else a temporary one.
 
     So it takes no lock, and changes no store that a mount may be about to use.
     """

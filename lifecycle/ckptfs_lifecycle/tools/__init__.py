@@ -1,1 +1,1 @@
-"""The commands that examine a volume or a machine."""
+"""The commands that examine a volume or a machine, and those that manage a volume's keys."""

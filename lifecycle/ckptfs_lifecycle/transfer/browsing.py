@@ -32,15 +32,15 @@ def _error(code: int, path: bytes) -> OSError:
 
 
 def _entry(found: Inode | Entry | None) -> Entry | None:
-    """A file that is being created has no content yet."""
+    """Return what was found as an entry, or None for a file that is being created and has no content yet."""
     entry = found.entry() if isinstance(found, Inode) else found
     return None if entry and stat.S_ISREG(entry.mode) and not entry.version else entry
 
 
 class Browser:
-    """It looks for a new snapshot every `follow_interval`, and before it says that a name is missing.
+    """Looks names up and opens files, following links. Thread-safe.
 
-    Links are followed. It is thread-safe.
+    It looks for a new snapshot every `follow_interval`, and before it says that a name is missing.
     """
 
     def __init__(self, watch: Watch, *, whole_only: bool) -> None:

@@ -71,18 +71,18 @@ class Follow:
 
     def arrivals(self, timeout: float | None) -> Iterator[Arrival]:
         """Yield each in turn. Raise TimedOut, or Unreachable, after waiting `timeout` seconds for one."""
-        deadline = time.monotonic() + (patience := math.inf if timeout is None else timeout)
+        deadline = time.monotonic() + (limit := math.inf if timeout is None else timeout)
         while True:
             looked_at, is_stale = time.monotonic(), False
             for arrival in self._look():
                 yield arrival
-                deadline = time.monotonic() + patience
+                deadline = time.monotonic() + limit
                 if is_stale := time.monotonic() - looked_at > self._watch.interval:
                     break
             if is_stale:
                 continue
             if looked_at >= deadline:
-                raise self._outage or self._timed_out(patience)
+                raise self._outage or self._timed_out(limit)
             time.sleep(max(0, min(looked_at + self._watch.interval, deadline) - time.monotonic()))
 
     def _timed_out(self, seconds: float) -> TimedOut:

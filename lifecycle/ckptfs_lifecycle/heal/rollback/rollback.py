@@ -120,7 +120,7 @@ def _sign_of_a_job(store: Store, facts: Facts) -> str | None:
 
 
 def _is_of_run(path: bytes, facts: Facts) -> bool:
-    """Other directories in a run may be runs of their own, with other jobs."""
+    """Whether `path` is in the run or in a checkpoint of it. Other directories may be runs of their own."""
     return split(path)[0] == facts.run.path or any(within(path, g.path) for g in facts.shown)
 
 

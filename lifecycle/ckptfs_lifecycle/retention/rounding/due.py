@@ -12,7 +12,10 @@ def rule_of(policy: Policy) -> Rounding:
 
 
 def choose_rounding(store: Store, old: list[Decision], policy: Policy) -> None:
-    """A save waits until its verdict is final and the remote has it, so that the exact one can come back."""
+    """Mark for rounding the old saves that are kept, and have not yet been rounded by this rule.
+
+    A save waits until its verdict is final and the remote has it, so that the exact one can come back.
+    """
     for save in by_save(old):
         generations = [decision.generation for decision in save]
         if (

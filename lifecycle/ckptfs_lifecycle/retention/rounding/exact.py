@@ -18,7 +18,7 @@ _OPEN_FILES = 3
 
 
 class ExactFiles:
-    """Thread-safe. It needs no room on the disk, so it never competes with a save for that."""
+    """Reads a save's files. It uses no disk space, so it never competes with a save. Thread-safe."""
 
     def __init__(self, store: Store, cancel: threading.Event | None) -> None:
         self._store, self._cancel, self._reader = store, cancel, open_reader(store)

@@ -73,7 +73,7 @@ class File:
 
 
 class Rounder:
-    """`files` is what rounding would change in the save. It is found without reading the moments."""
+    """Rounds one save. `files` is what that would change, and is found without reading the moments."""
 
     def __init__(self, store: Store, save: Sequence[Generation], rule: Rounding, exact: ExactFiles) -> None:
         self._store, self._catalog, self._save = store, store.catalog, save

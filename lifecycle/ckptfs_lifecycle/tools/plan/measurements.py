@@ -59,7 +59,7 @@ def from_store(
 
 
 def _median(name: str, numbers: Sequence[float], of: str) -> Measured:
-    """Use the median, so that one outage or one pause does not distort the plan."""
+    """Yield an input as the median of its measurements, so that one outage or pause does not distort it."""
     if numbers := [number for number in numbers if number > 0]:
         detail = f"one {of}" if len(numbers) == 1 else f"median of {len(numbers)} {of}s"
         yield name, Value(median(numbers), HISTORY, detail)

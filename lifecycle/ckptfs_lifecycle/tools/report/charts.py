@@ -67,7 +67,7 @@ def duration_axis(most: float) -> Axis:
 
 
 def value_axis(least: float, most: float) -> Axis:
-    """Unlike the others it need not start at zero, since a loss moves within a small part of its size."""
+    """Return an axis that need not start at zero, since a loss moves within a small part of its size."""
     step = _round_step(max(most / 4 - least / 4, abs(most) / 1e3, 1e-12))
     first = math.floor(least / step)
     last = max(math.ceil(most / step), first + 1)

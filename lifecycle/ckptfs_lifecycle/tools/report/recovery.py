@@ -73,7 +73,7 @@ def _durable_at(save: Save) -> float:
 
 
 def _settled_at(saves: Sequence[Save], waiting: Collection[int], now: float) -> float:
-    """When the last save that still matters became durable."""
+    """Return when the last save that still matters became durable."""
     last = next((save for save in reversed(saves) if save.durable or save.generation in waiting), saves[-1])
     return max(saves[-1].whole_at, now if last.generation in waiting else _durable_at(last))
 
