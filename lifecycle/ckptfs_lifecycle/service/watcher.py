@@ -74,7 +74,7 @@ class Watcher(Resident):
         threading.Thread(target=self._accept, daemon=True).start()
 
     def on_signal(self, number: int, _: object) -> None:
-        """Hurry the uploads on TERM, but go on: a scheduler signals all, and this one must end last."""
+        """On TERM only hurry the uploads. A scheduler signals every process, and this one must end last."""
         if number == signal.SIGTERM:
             threading.Thread(target=hurry, args=(self._store,)).start()
 
@@ -89,7 +89,7 @@ class Watcher(Resident):
         return self._stop_mover(drained=self._drain())
 
     def _submit(self, task: _Task) -> None:
-        """On TERM only hurry the uploads. A scheduler signals every process, and this one must end last."""
+        """Queue a task. Before the first job, a STOP does not wait for a slow fetch or import."""
         if task.request is Request.STOP and not self._has_run:
             self._stopping.set()
         if self._stopping.is_set() and task.request in (Request.STOP, Request.SETTLE):
