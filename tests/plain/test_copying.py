@@ -7,32 +7,13 @@ from pathlib import Path
 
 import pytest
 from support.judging.stand_ins import contents
-from support.plain import PAIR, pair, save, steps, tags
+from support.plain import PAIR, durable, heard, pair, save, steps, tags
 from support.volumes import restored
 
 from ckptfs.errors import CkptfsError
 from ckptfs_lifecycle.plain import copier, planner, watch
 
 THREE = ("config.json", *PAIR)
-
-
-def durable(machine, session):
-    session.publish()
-    return tags(restored(machine.remote))
-
-
-def heard(session, directory, tag, *names):
-    for name in names or PAIR:
-        save(directory, tag, name)
-        session.hear()
-
-
-@pytest.fixture
-def session(machine):
-    with machine.session() as started:
-        (machine.dir / "run/last").mkdir(parents=True)
-        started.hear()
-        yield started
 
 
 @pytest.mark.parametrize("start", [THREE[:1], THREE[:2]], ids=len)

@@ -13,7 +13,7 @@ from ckptfs_lifecycle.plain import intake, journal, keeper, planner, watch
 from ckptfs_lifecycle.plain.keeper import Keeper
 from support.judging.stand_ins import contents
 from support.mounts import CKPTFS, Node, ckptfs
-from support.volumes import Volume
+from support.volumes import Volume, restored
 
 
 class Clock:
@@ -134,6 +134,17 @@ def save(directory, tag, *names):
     for name in names or PAIR:
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         (directory / name).write_bytes(contents(name, f"t:{tag}", 2000))
+
+
+def durable(machine, session):
+    session.publish()
+    return tags(restored(machine.remote))
+
+
+def heard(session, directory, tag, *names):
+    for name in names or PAIR:
+        save(directory, tag, name)
+        session.hear()
 
 
 def steps(*numbers, run="run"):

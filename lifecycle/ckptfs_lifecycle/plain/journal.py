@@ -169,7 +169,14 @@ class Journal:
             self._supersede(path)
             now = time.monotonic()
             write = Write(order, contents.may_be_state(name), now, now, unseen_for, is_new)
-            self.writes.setdefault(path, []).append(write)
+            (writes := self.writes.setdefault(path, [])).append(write)
+            if writes[0].is_stream and not write.is_state:
+                self.note_stream(path)
+
+    def note_stream(self, path: bytes) -> None:
+        """Note that a file's writes tell nothing of the saves, so only the last is kept."""
+        del (writes := self.writes[path])[:-1]
+        writes[0].is_stream = True
 
     def _supersede(self, path: bytes) -> None:
         if writes := self.writes.get(path):

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from ckptfs.formats import is_complete
 from ckptfs.model import lineage, split
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import drafts
 from ckptfs_lifecycle.checkpoints.guard import MAX_COMPANION
 from ckptfs_lifecycle.layouts import Found, Layouts, contents, names
 from ckptfs_lifecycle.plain import rounds
@@ -218,11 +219,14 @@ class Planner:
         else:
             beside = ((path, os.fsdecode(split(path)[1])) for path in journal.writes.beside(group.run))
             paths = [p for p, name in beside if _family(name) == group.key and names.is_checkpoint_file(name)]
-        return journal.writes_to(paths)
+        return [(path, write) for path, write in journal.writes_to(paths) if not write.is_stream]
 
     def _hold_of_group(self, group: Group, items: list[Item], urgency: Urgency, plan: Plan) -> Hold | None:
         """Hold a checkpoint that may have files of two saves, or that may be half deleted."""
-        writes, counted = self.writes_of(group), [item for item in items if not item.is_side]
+        for path in rounds.logs_among(self.writes_of(group), self._store.settings.settle_time):
+            self._journal.note_stream(path)
+        writes = self.writes_of(group)
+        counted = [item for item in items if not (item.is_side or (item.write and item.write.is_stream))]
         review = rounds.review(writes, is_fixed=group.is_fixed)
         plan.to_retract += review.to_retract
         self._journal.forget_writes(review.done)
@@ -255,12 +259,11 @@ class Planner:
         known = self._record.known.get(item.path)
         if not item.stamp.is_file:
             return None
-        if item.change.is_open is not False:
-            has_writer = self._directory.has_writer(item.path)
-            is_recent = urgency.ended_at is None and time.monotonic() - item.change.at < _LINGER_SECONDS
-            if has_writer is None and item.change.is_open is None and is_recent:
-                return Hold.SOON  # Only its next write would show that it is open.
-            item.is_open = bool(item.change.is_open if has_writer is None else has_writer)
+        has_writer = self._directory.has_writer(item.path)  # One writer's close says nothing of another's.
+        is_recent = urgency.ended_at is None and time.monotonic() - item.change.at < _LINGER_SECONDS
+        if has_writer is None and item.change.is_open is None and is_recent:
+            return Hold.SOON  # Only its next write would show that it is open.
+        item.is_open = bool(item.change.is_open if has_writer is None else has_writer)
         if item.is_open and known and known.stamp == item.stamp:
             return Hold.ALONE
         if item.is_side or not item.group:
@@ -295,9 +298,28 @@ class Planner:
         if idle > (_LINGER_SECONDS if urgency.hurry else settle) and self._proves_whole(item.path, stamp):
             item.left_open = True
             return None
-        if idle > settle and not contents.may_be_state(os.fsdecode(split(item.path)[1])):
-            return Hold.ALONE
-        return Hold.LONG if idle > self._store.settings.capture_interval else Hold.OPEN
+        return self._hold_of_stream(item) or (
+            Hold.LONG if idle > self._store.settings.capture_interval else Hold.OPEN
+        )
+
+    def _hold_of_stream(self, item: Item) -> Hold | None:
+        """A file that stays open beside the saves, as a log or a lock does, must not hold them up."""
+        assert item.group is not None
+        journal, settings, write = self._journal, self._store.settings, item.write
+        name = os.fsdecode(split(item.path)[1])
+        age = time.monotonic() - write.began if write else time.time() - item.change.began
+        if drafts.is_lock(name) or not contents.may_be_state(name):
+            is_stream = age > settings.settle_time
+        elif write and not write.is_stream and age > settings.capture_interval:
+            others = journal.writes_to(journal.writes.under(item.group.run))
+            is_stream = rounds.outlasts_a_pause(write, others, settings.settle_time)
+            if is_stream and not item.group.is_fixed:
+                return Hold.LONG  # It may be the slow end of that step's save.
+        else:
+            is_stream = bool(write and write.is_stream)
+        if write and is_stream:
+            journal.note_stream(item.path)
+        return Hold.ALONE if is_stream else None
 
     def _read_proof(self, path: bytes, stamp: Stamp) -> bool:
         try:

@@ -34,6 +34,8 @@ class Write:
     is_live: bool = True
     """Its file still has this content."""
     is_overwritten: bool = False
+    is_stream: bool = False
+    """Its file is written between the saves too, as a log is, and is in no round."""
     is_copied: bool = False
     version: int | None = None
     replaced: Entry | None = None
@@ -104,6 +106,30 @@ def repeats_itself(writes: Sequence[Written], quiet: float) -> bool:
     return (
         quiet >= MIN_PAUSE and len(bursts) > 1 and bursts[-1] == bursts[-2] and pending <= bursts[-1].keys()
     )
+
+
+def outlasts_a_pause(write: Write, others: Sequence[Written], pause: float) -> bool:
+    """Say whether a save began after a pause while this file stayed open. Ranks begin theirs together."""
+    ended = write.began
+    for _, other in others:
+        if other.is_state and other is not write:
+            if other.began - ended > pause:
+                return True
+            ended = max(ended, other.ended)
+    return False
+
+
+def logs_among(writes: Sequence[Written], pause: float) -> set[bytes]:
+    """Return the small files that were written again and again during a pause between two saves."""
+    logs, times = set[bytes](), dict[bytes, list[float]]()
+    for path, write in writes:
+        if write.is_state:
+            times.clear()
+            continue
+        (own := times.setdefault(path, [])).append(write.began)
+        if len(own) > 2 and own[-1] - own[0] > pause:
+            logs.add(path)
+    return logs
 
 
 def outgrown(writes: Sequence[Written]) -> list[Written]:
