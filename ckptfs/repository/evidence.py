@@ -64,6 +64,8 @@ class Mark(IntFlag):
     """Of a directory: the last thing that its job did to it was to rename it."""
     COPIED = 16
     """A program such as cp wrote it, so the order of writing says nothing of the order of saving."""
+    IN_PLACE = 32
+    """It was written over its old bytes, so its format looks whole wherever the writing stopped."""
 
 
 class Origin(NamedTuple):

@@ -212,7 +212,12 @@ OPEN = "fd = os.open('a', os.O_RDWR | os.O_CREAT)"
         ("exec 3> a; (echo x >&3; kill -9 $BASHPID); exec 3>&-", 0),
         (python(f"{OPEN}; os.write(fd, b'x')"), Mark.LEFT_OPEN),
         (python(f"{OPEN}; os.write(fd, b'x'); os.execvp('true', ['true'])"), 0),
-        ("echo xy > a; " + python(f"{OPEN}; os.write(fd, b'z')"), Mark.LEFT_OPEN),
+        ("echo xy > a; " + python(f"{OPEN}; os.write(fd, b'z')"), Mark.LEFT_OPEN | Mark.IN_PLACE),
+        ("echo xy > a; " + python(f"{OPEN}; os.ftruncate(fd, 0); os.write(fd, b'z')"), Mark.LEFT_OPEN),
+        (
+            "echo xy > a; " + python(f"{OPEN}; os.write(fd, b'z'); os.utime('/proc/self/fd/3', (1, 1))"),
+            Mark.LEFT_OPEN,
+        ),
         ("echo xy > a; " + python("os.truncate('a', 1)"), 0),
         (python(f"{OPEN}; os.write(fd, b'x'); os.ftruncate(fd, 1 << 23); os.close(fd)"), Mark.UNFILLED),
         (python(f"{OPEN}; os.posix_fallocate(fd, 0, 1 << 23); os.close(fd)"), Mark.UNFILLED),

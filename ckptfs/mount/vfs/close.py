@@ -20,6 +20,8 @@ from ckptfs.repository.evidence import Mark
 from ckptfs.store import seal
 from ckptfs.store.hot_files import HotFiles
 
+_REST_SECONDS = 10.0
+
 
 class Closer:
     def __init__(self, hot_files: HotFiles, node_rules: NodeRules, names: Names) -> None:
@@ -53,6 +55,8 @@ class Closer:
                     fsynced = None
             marks = (inode.marks or 0) & ~Mark.LEFT_OPEN.value | Mark.WRITE_FAILED.value * write_failed
             marks |= Mark.LEFT_OPEN.value * (exiting and self._lacks_close(inode, inode.work))
+            if exiting and marks & Mark.IN_PLACE and self._was_at_rest(inode, inode.work):
+                marks &= ~Mark.IN_PLACE.value
             self._catalog.tree.update(
                 inode.id, None, closed_at=time.time(), closing_size=size, fsynced_size=fsynced, marks=marks
             )
@@ -66,6 +70,13 @@ class Closer:
             if seal.changed_since_close(inode, os.stat(self._hot_files.path(hot))):
                 return True
         return not inode.closed_at or bool((inode.marks or 0) & Mark.LEFT_OPEN)
+
+    def _was_at_rest(self, inode: Inode, hot: int) -> bool:
+        """Say whether a file was only being kept open, and no save into it was under way."""
+        with suppress(FileNotFoundError):
+            mtime = os.stat(self._hot_files.path(hot)).st_mtime_ns
+            return mtime == inode.mtime or time.time() - mtime / 1e9 > _REST_SECONDS
+        return False
 
     def was_fsynced(self, handle: int) -> bool:
         """Say whether this file was fsynced, in which case its close() must be synced too.

@@ -103,7 +103,8 @@ class Files:
             # the first write. But if another handle has passthrough, this one gets it, and no write is seen.
             if found.work or appends or not self._node_rules.may_defer_rewrite or handles.on(found.id):
                 hot = found.work or self._filler.hot_file(self._version(found))
-                self._rewriter.make_writable(found, hot, by, keeps_prefix=appends)
+                writer = by if appends or not found.size else marked(by, Mark.IN_PLACE)
+                self._rewriter.make_writable(found, hot, writer, keeps_prefix=appends)
             else:
                 hot = self._hot_file_to_read(found)
             return handles.add(found.id, hot, True, number)
@@ -176,8 +177,10 @@ class Files:
         """Make a gated handle's file writable, which may copy its old version out."""
         with self._catalog.write():
             found = self._names.handle(handle)
-            by = marked(by, Mark.LEFT_OPEN)
-            self._rewriter.make_writable(self._names.inode(found.inode), found.hot, by, keeps_prefix=False)
+            inode = self._names.inode(found.inode)
+            has_bytes = self._names.with_live_size(inode).size > 0
+            by = marked(by, Mark.LEFT_OPEN | Mark.IN_PLACE if has_bytes else Mark.LEFT_OPEN)
+            self._rewriter.make_writable(inode, found.hot, by, keeps_prefix=False)
         self._copy_out.commit()
 
     def clean_up(self) -> None:

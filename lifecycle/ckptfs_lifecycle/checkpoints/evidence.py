@@ -111,7 +111,7 @@ def _only_torn(layouts: Layouts, generation: Generation, nodes: Listing) -> list
 def _without_proven_marks(generation: Generation, nodes: Listing) -> dict[bytes, File]:
     files = dict(generation.evidence.files)
     for name, file in files.items():
-        if file.marks & _IN_DOUBT:
+        if file.marks & _IN_DOUBT and not file.marks & Mark.IN_PLACE:
             node, text = nodes[os.fsdecode(name)], os.fsdecode(name or generation.path)
             if contents.proves_whole(text, node) or (not node.size and contents.is_done_marker(text)):
                 files[name] = structs.replace(file, marks=int(file.marks & ~_IN_DOUBT))
