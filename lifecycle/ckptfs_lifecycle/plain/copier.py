@@ -72,7 +72,9 @@ class Copier:
                 continue
             if known.stamp.mtime != stamp.mtime and (item.change.is_written or item.change.scanned):
                 continue
-            is_sure = known.stamp == stamp and not (item.change.is_written and path == item.path)
+            # A page of a mapping that is already dirty can change, and leave the stamp as it is.
+            had_writer = item.change.is_written or item.change.was_just_closed
+            is_sure = known.stamp == stamp and not (had_writer and path == item.path)
             if is_sure or self._directory.holds(item.path, self._store, known.version):
                 return Content(None, path, inode.id)
         return None

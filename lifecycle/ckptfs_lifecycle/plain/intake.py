@@ -158,6 +158,8 @@ class Intake:
                 item.write.version, item.write.replaced = replay.versions[item.path]
         if (change := journal.changes.get(item.path)) and change.removed == item.change.removed:
             change.removed = 0
+        if change and item.is_open:
+            change.is_in_place = True  # Whatever this writer does next.
         if change and not (item.is_removal or item.is_open) and change.events == item.change.events:
             del journal.changes[item.path]
         for other in self._record.names_of(item.stamp) if item.stamp and item.path in replay.versions else ():

@@ -28,6 +28,12 @@ class Change:
     is_open: bool | None = False
     """None if no event has told."""
     is_written: bool = False
+    is_in_place: bool = False
+    """It was seen to be written over its old bytes."""
+    mtime: int | None = None
+    """As it was after the last event that was not a write."""
+    full_at: int | None = None
+    """Its mtime when it was first seen open, changed, and as large as before."""
     was_just_closed: bool = False
     """Its last event was a close, which a killed process causes too."""
     is_renamed: bool = False
@@ -91,12 +97,20 @@ class Journal:
                 self.last_act = next(self._orders)
         else:
             change = self.made(path)
-            change.is_open, change.is_written = None, True
+            change.is_open, change.is_written, change.is_in_place, change.full_at = None, True, False, None
             self._add_write(path, change.order)
         change.is_open = change.is_open or is_sure or None
         self.last_act = self.last_act if is_timed else last_act
         if contents.may_be_state(os.fsdecode(split(path)[1])):
             self.wrote_at = change.at
+
+    def mapped(self, path: bytes) -> None:
+        """Note writes through a mapping. They cause no event, so only the file's close tells of them."""
+        change, writes = self.touch(path), self.writes.get(path)
+        was_just_sized = writes and writes[-1].order == self.last_made and not writes[-1].is_copied
+        if not was_just_sized or change.is_in_place:
+            self.opened(path, is_sure=True, is_timed=False)
+            change.is_in_place = True
 
     def closed(self, path: bytes) -> None:
         change = self.touch(path, reorder=True)
@@ -137,6 +151,7 @@ class Journal:
             bool(before and before.is_written),
         )
         change.began = before.began if before else change.began
+        change.is_in_place = bool(before and before.is_in_place)
         self._add_write(to, change.order)
         if path:
             if drafts.is_draft_of(path, to):

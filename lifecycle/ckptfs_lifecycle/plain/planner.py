@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ckptfs.formats import is_complete
+from ckptfs.linux.sparse import ends_in_hole
 from ckptfs.model import lineage, split
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import drafts
@@ -268,9 +269,19 @@ class Planner:
             return Hold.ALONE
         if item.is_side or not item.group:
             return self._hold_of_other_file(item, item.stamp, known and known.stamp, urgency)
+        if item.is_open and known:
+            self._look_for_overwrite(item.path, item.stamp, known.stamp)
         return self._hold_of_open_file(item, item.stamp, urgency) or self._hold_of_copy(
             item, item.stamp, urgency
         )
+
+    def _look_for_overwrite(self, path: bytes, now: Stamp, was: Stamp) -> None:
+        """No event tells whether a file was emptied first. It was not if it changes and stays full."""
+        is_full = (now.inode, now.size) == (was.inode, was.size) and now.mtime != was.mtime
+        if is_full and not ends_in_hole(self._directory.path / os.fsdecode(path), now.size):
+            change = self._journal.changes[path]
+            change.full_at = change.full_at or now.mtime
+            change.is_in_place |= change.full_at != now.mtime
 
     def _hold_of_removal(self, item: Item, urgency: Urgency) -> Hold | None:
         """Deletions wait until it is clear that they are not the start of the whole directory's."""
@@ -294,7 +305,7 @@ class Planner:
         now, settle = time.monotonic(), self._store.settings.settle_time
         if urgency.ended_at and now - urgency.ended_at < _LINGER_SECONDS:
             return Hold.SOON
-        idle = now - item.change.at
+        idle = min(now - item.change.at, abs(time.time() - stamp.ctime / 1e9))  # A mapping causes no events.
         if idle > (_LINGER_SECONDS if urgency.hurry else settle) and self._proves_whole(item.path, stamp):
             item.left_open = True
             return None

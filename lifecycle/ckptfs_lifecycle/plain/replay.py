@@ -213,7 +213,9 @@ class Replay:
 
     def _add_file(self, item: Item, stamp: Stamp, hot: int, parent: int, replaced: Inode | None) -> Inode:
         is_unfilled = ends_in_hole(self._store.hot_files.path(hot), stamp.size)
-        origin = self._marked(Mark.LEFT_OPEN.value * item.left_open | Mark.UNFILLED.value * is_unfilled)
+        marks = Mark.LEFT_OPEN.value * item.left_open | Mark.UNFILLED.value * is_unfilled
+        # One that is still open has been left alone for a while, so its last save is over.
+        origin = self._marked(marks | Mark.IN_PLACE.value * (item.change.is_in_place and not item.is_open))
         version = self._catalog.versions.add(stamp.size, hot, None, origin)
         self._catalog.versions.use_hot(hot, complete=True)
         made = self._tree.add(parent, split(item.path)[1], self._entry(stamp, None, version), origin)

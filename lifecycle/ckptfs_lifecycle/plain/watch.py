@@ -191,6 +191,8 @@ class Watch:
         elif mask & flags.MODIFY and not is_dir:
             journal.opened(path, is_sure=True, is_timed=not mask & UNTIMED)
         elif mask & flags.CLOSE_WRITE:
+            if self._has_unheard_write(path):
+                journal.mapped(path)
             journal.closed(path)
         elif mask & (flags.DELETE | flags.MOVED_FROM):
             if is_dir:
@@ -205,6 +207,16 @@ class Watch:
             journal.opened(path, is_sure=False)
         else:
             journal.touch(path)
+        if mask & (flags.CLOSE_WRITE | flags.ATTRIB | flags.MOVED_TO) and path in journal.changes:
+            journal.changes[path].mtime = (stamp := self._directory.stamp(path)) and stamp.mtime
+
+    def _has_unheard_write(self, path: bytes) -> bool:
+        """Say whether a file that is being closed has changed, though no event has told of a write."""
+        change, known = self._journal.changes.get(path), self._record.known.get(path)
+        if change and (change.is_open is not False or change.is_in_place):
+            return change.is_open is False  # Its mtime may have been read only after this write too.
+        before = change.mtime if change else known and known.stamp.mtime
+        return before is not None and (now := self._directory.stamp(path)) is not None and now.mtime != before
 
     def _lose(self, top: bytes) -> None:
         """Stop watching a directory that is gone, or has been moved out."""
@@ -276,6 +288,7 @@ class Watch:
                 change.scanned = stamp
                 if self._directory.has_writer(path) is False:  # Then a later event is of another write.
                     change.is_open, change.scanned = False, self._directory.stamp(path)
+            journal.changes[path].mtime = stamp.mtime
         for path, change in written[:-1]:  # Of the small files, only the last can have been open at a kill.
             change.was_just_closed = contents.holds_tensors(fsdecode(split(path)[1]), found[path].size)
         for path in sorted({*known.under(top), *journal.writes.under(top)} - found.keys(), reverse=True):
