@@ -164,13 +164,21 @@ def family(name: str) -> Family:
     series, step, *_ = parse(name)
     if step is None and "*" not in series:
         lower = name.lower()
-        marks = (mark for kind in (_ALONE, _TRIAL, _BACKUP) for mark in kind.findall(lower))
-        return Family(" ".join(marks), shard_of)
+        return Family(
+            " ".join(_ALONE.findall(lower) + _TRIAL.findall(lower) + _backup_marks(lower)), shard_of
+        )
     # Without a step, the date or the metric in the name tells one save from the next.
     stem, suffix = _split(name if step is None else series)
     stem = _ROLE.sub("", _SHARD.sub("", re.sub(r"\d+-of-\d+", "", stem)))
     kept = "" if suffix in _MIXED_SUFFIXES or TENSORFLOW.search(suffix) else suffix
     return Family("-".join(re.findall(r"[^-_. ]+", stem)) + kept, shard_of)
+
+
+def _backup_marks(name: str) -> list[str]:
+    """In `old_policy.pt` such a word says what the file holds, and the file belongs to its save."""
+    marks = _BACKUP.findall(name)
+    is_sure = {"bak", "backup"}.intersection(marks) or _split(name)[0].endswith(tuple(marks))
+    return marks if is_sure or is_role(_BACKUP.sub("", name)) else []
 
 
 def _split(name: str) -> tuple[str, str]:
