@@ -13,6 +13,7 @@ from support.runs import files_of, weights
 
 from ckptfs_api import Damaged, UsageError
 from ckptfs_lifecycle.retention.gc.collector import collect
+from ckptfs_lifecycle.transfer import restorer
 from ckptfs_lifecycle.transfer.selection import matches
 
 
@@ -138,3 +139,14 @@ def test_an_open_file_reads_as_its_bytes_would_and_fetches_little(lab, fetched):
             assert file.seek(*place) == model.seek(*place)
             buffer = bytearray(b"x" * (size := choose.choice([0, 1, 999, 3 * MIB])))
             assert buffer[: file.readinto(buffer)] == model.read(size)
+
+
+@pytest.mark.parametrize(("source", "destination"), [("step-1/DONE", "out/DONE"), ("step-1", "out")])
+def test_a_file_that_appears_during_a_restore_is_kept(lab, tmp_path, monkeypatch, source, destination):
+    lab.save(1)
+    (out := tmp_path / "out").mkdir()
+    fill = restorer.fill
+    monkeypatch.setattr(restorer, "fill", lambda *given: (fill(*given), (out / "DONE").write_text("theirs")))
+    with pytest.raises(UsageError, match="overwrites nothing"):
+        lab.open().restore(f"run/{source}", tmp_path / destination)
+    assert files_of(out) == {"DONE": b"theirs"}

@@ -59,9 +59,13 @@ def _check_destination(destination: Path, is_dir: bool) -> bool:
     """Refuse a destination that is in use. Return whether it is an empty directory, to fill in place."""
     if is_dir and destination.is_dir() and not any(destination.iterdir()):
         return True
-    if os.path.lexists(destination):
-        raise UsageError(f"{destination} already exists, and restore overwrites nothing. Give a new path.")
+    _refuse_existing(destination)
     return False
+
+
+def _refuse_existing(target: Path) -> None:
+    if os.path.lexists(target):
+        raise UsageError(f"{target} already exists, and restore overwrites nothing. Give a new path.")
 
 
 def _build(
@@ -132,9 +136,11 @@ def fill(
 
 
 def _rename(draft: Path, destination: Path, *, in_place: bool) -> None:
-    for source, target in (
-        [(c, destination / c.name) for c in draft.iterdir()] if in_place else [(draft, destination)]
-    ):
+    """Give the copy its names, unless something has taken one of them while it was built."""
+    moves = {c: destination / c.name for c in draft.iterdir()} if in_place else {draft: destination}
+    for target in moves.values():
+        _refuse_existing(target)
+    for source, target in moves.items():
         source.rename(target)
     if in_place:
         draft.rmdir()
