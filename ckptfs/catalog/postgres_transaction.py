@@ -21,7 +21,7 @@ from ckptfs.catalog.transaction import Conflict, Cursor, Mode, Transaction
 
 Connection = psycopg.Connection[Any]
 WRITERS_LOCK, PACKS_LOCK = 0, 1
-_FIRST_IDS, _MOST_IDS = 6, 4096
+_FIRST_IDS, _MAX_IDS = 6, 4096
 _DRAW = "ARRAY(SELECT nextval('ids') FROM generate_series(1, {}))"
 _CHANGE = re.compile(r"\b(?:INSERT INTO|UPDATE|DELETE FROM) ([a-z_]+)")
 _PACK_TABLES = {"packs", "chunks"}
@@ -140,7 +140,7 @@ class PostgresTransaction(Transaction):
 
     def _following_id(self) -> int:
         if not self._ids:
-            self._drawn = min(_MOST_IDS, 4 * self._drawn)
+            self._drawn = min(_MAX_IDS, 4 * self._drawn)
             self._ids += self.value(f"SELECT {_DRAW.format('?')}", self._drawn)
         return self._ids.popleft()
 

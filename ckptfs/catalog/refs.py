@@ -16,12 +16,8 @@ def mark_maybe_unreferenced(tx: Transaction, version: int | None) -> None:
         tx.run("INSERT INTO loose VALUES (?) ON CONFLICT DO NOTHING", version)
 
 
-def set_refs(tx: Transaction, holder: bytes, versions: Iterable[int]) -> None:
-    """Make `holder` refer to exactly these versions."""
-    set_all_refs(tx, {holder: versions})
-
-
 def set_all_refs(tx: Transaction, holders: Mapping[bytes, Iterable[int]]) -> None:
+    """Make each holder refer to exactly its versions."""
     wanted = {(holder, version) for holder, versions in holders.items() for version in versions}
     held = set(tx.rows_among("SELECT holder, version FROM holds WHERE holder IN ({})", holders))
     drop_refs(tx, held - wanted)

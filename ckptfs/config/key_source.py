@@ -15,7 +15,7 @@ from ckptfs.text.units import parse_named
 NAMES = ("key", "key_file", "key_command")
 VARIABLES = {name: f"CKPTFS_{name.upper()}" for name in NAMES}
 COMMAND_SECONDS = 120
-_MOST_BYTES = 4096
+_MAX_BYTES = 4096
 
 
 def environment_without_key() -> dict[str, str]:
@@ -74,7 +74,7 @@ class KeySource:
     def _read(self) -> bytes:
         try:
             with open(self._value, "rb") as file:
-                return file.read(_MOST_BYTES)
+                return file.read(_MAX_BYTES)
         except OSError as error:
             raise KeyRefused(
                 f"The key file {self._value} cannot be read: {error.strerror}. Check {self.origin}."

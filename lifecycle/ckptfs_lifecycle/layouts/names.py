@@ -26,7 +26,6 @@ _TEMPORARY = re.compile(
     r"(?<![a-z])tmp(?![a-z])|^tmp\w{8}(\.|$)|(^|[._-])(temp|partial|part|incomplete|__lock)([._-][a-z]|$)"
     r"|^\.tmp\w{6}$"
 )
-_TEMPORARY_PART = re.compile(r"^\.?te?mp[-_.]|[-_.](?:te?mp|partial|part|incomplete)(?:[-_.]?[0-9a-f]+$|\b)")
 _STAGING = re.compile(
     r"(?:\.?te?mp[-_.](?P<after>.+))|(?P<before>.+?)(?:\.orbax-checkpoint-tmp(?:-\d+)?|[-_.](?:te?mp|partial))"
 )
@@ -82,12 +81,6 @@ class Family(NamedTuple):
 
 def is_temporary(name: str) -> bool:
     return _TEMPORARY.search(name.rpartition("/")[2].lower()) is not None
-
-
-def without_temporary(name: str) -> str:
-    """Guess a temporary file's final name: `model.pt` for `model.pt.tmp.41` or `tmp_model.pt`."""
-    directory, slash, base = name.rpartition("/")
-    return directory + slash + _TEMPORARY_PART.sub("", base).lstrip(".")
 
 
 def final_name(name: str) -> str:
