@@ -160,3 +160,26 @@ def test_a_kill_at_every_step_of_the_upgrade_loses_nothing(name, request, tmp_pa
         assert found | {"never closed": None} == shown | {"never closed": None}
         shutil.rmtree(top)
     assert seen == {(1, 1), (2, 1), (2, 2)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["store", "new"])
+def test_prune_and_gc_free_what_the_release_stored_and_keep_the_rest(store, tmp_path):
+    expected, remote = unpack("one-node", tmp_path), tmp_path / "remote"
+    where, before = ["--store", tmp_path / store, "--remote", remote], packs(remote)
+    ckptfs("sync", *where, "--takeover")
+    ckptfs("restore", "run/step-3", tmp_path / "step-5", *where)
+    ckptfs("import", tmp_path / "step-5", "run/step-5", *where)  # Its chunks are all in the old packs.
+    (tmp_path / "latest").write_text("step-5")
+    ckptfs("import", tmp_path / "latest", "run/latest", *where)
+    kept = restored(remote, ".", tmp_path / "before")
+
+    ckptfs("prune", "run", "--keep-last", "1", *where)
+    ckptfs("gc", "--grace", "0", "--max-unused", "0", *where)
+    assert format_of(remote) == 2 and before.keys() - packs(remote).keys()
+    found = restored(remote, ".", tmp_path / "after")
+    gone = {path for path in kept if path.startswith("run/step-3")}
+    assert found | {"run": None} == {p: each for p, each in kept.items() if p not in gone} | {"run": None}
+    ckptfs("undelete", "run/step-4", *where)
+    assert restored(remote, "run/step-4", tmp_path / "step-4") == expected["hidden"]["run/step-4"]
+    assert json.loads(ckptfs("verify", "--read-data", "--json", "--remote", remote).stdout)["ok"]
