@@ -127,8 +127,9 @@ def test_a_broken_config_is_refused_at_mount_and_ignored_by_a_live_one(node):
 
 def test_the_default_store_and_remote(new_node, tmp_path, monkeypatch):
     node, env = new_node(), {"XDG_DATA_HOME": str(tmp_path / "data, home")}
-    ckptfs("mount", node.dir, env=env)
+    assert "will not survive the node" in ckptfs("mount", node.dir, env=env).stderr
     try:
+        (node / "kept").write_text("kept")
         assert "will not survive the node" in ckptfs("status", env=env, cwd=node.dir).stdout
         refused(ckptfs("ls", node / "absent", env=env, code=2), "no absent")
     finally:
@@ -137,3 +138,5 @@ def test_the_default_store_and_remote(new_node, tmp_path, monkeypatch):
         "XDG_DATA_HOME", env["XDG_DATA_HOME"]
     )  # The command would prefer another test's mount.
     assert "not mounted" in ckptfs("status", "--store", default_store()).stdout
+    assert ckptfs("restore", node / "kept", "-").stdout == "kept"
+    refused(ckptfs("sync", tmp_path / "not mounted", code=2), "not in a ckptfs mount", "--store")

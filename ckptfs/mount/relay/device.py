@@ -146,7 +146,7 @@ def check_empty(directory: Path) -> None:
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise UsageError(
             f"{directory} is not an empty directory, and a mount would hide what is in it. "
-            "Choose an empty one, and copy files in with `ckptfs import`."
+            "Choose an empty one, and copy files in with `ckptfs import`, or use `ckptfs run --no-fuse`."
         )
 
 

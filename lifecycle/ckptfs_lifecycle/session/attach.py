@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from ckptfs.catalog.load import loader
 from ckptfs.catalog.state import ATTEMPTED, ENCRYPTED, REMOTES, VOLUME
@@ -119,6 +120,8 @@ def open_primary(store: Store, tell: Notify, *, create: bool = False) -> Iterato
             probe = pool.submit(repository.has_conditional_writes)
             store.keyring.create_volume(repository)
             keep = " It is encrypted, and lost if its key is." if store.keyring.source else ""
+            if not store.settings.remotes and Path(repository.url).is_relative_to(store.path):
+                keep += " No --remote was given, so it is inside the store and will not survive the node."
             tell(f"Created a new, empty volume in {repository.url}.{keep}")
             if not store.settings.retention:
                 key = " --key-file FILE" if store.keyring.source else ""

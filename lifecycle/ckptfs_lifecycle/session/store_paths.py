@@ -75,6 +75,22 @@ def _plain_at(place: Path, given: Path | None) -> tuple[Path, Path] | None:
     return None
 
 
+def _unmounted_at(place: Path) -> tuple[Path, Path] | None:
+    """Return the default store of the mount point that `place` is in, and that mount point.
+
+    Any other place on this machine is refused, or a `sync` would succeed for some other store.
+    """
+    for directory in (place, *place.parents):
+        if is_store(store := default_store(directory)):
+            return store, directory
+    if place.name and os.path.exists(Path(*place.parts[:3])):  # /run/step-1 is a path in the volume.
+        raise UsageError(
+            f"{place} is not in a ckptfs mount. Mount it, or pass --store or --remote "
+            "and give any path from the volume's root."
+        )
+    return None
+
+
 def other_store_at(path: str, store: str) -> Path | None:
     """Return the store of the mount that contains `path`, unless it is `store` or is not visible here."""
     if (mount := mounttable.ckptfs_containing(absolute(path))) and os.path.exists(mount.source):
@@ -99,6 +115,8 @@ def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Pa
     if (os.path.isabs(path or "") or store or not has_remote) and (served := _plain_at(place, store)):
         return served[0], os.fsencode("/".join(place.relative_to(served[1]).parts) if path else "")
     if store is None and not has_remote:
+        if os.path.isabs(path or "") and (unmounted := _unmounted_at(place)):
+            return unmounted[0], os.fsencode("/".join(place.relative_to(unmounted[1]).parts))
         live = _mounted_stores()
         store = live[0] if len(live) == 1 else default_store()
     parts = os.path.normpath(path or ".").split("/")

@@ -69,7 +69,8 @@ def make_plan(inputs: Mapping[str, Value], policy: Policy, objectives: Objective
     plan.inputs = {n: inputs[n] for n in UNITS if n in inputs and (n in used or inputs[n].source == GIVEN)}
     if "interval" in inputs and values.get("save_time", 0) > values["interval"]:
         raise UsageError(
-            f"A save takes {format_duration(values['save_time'])}, which is longer than the interval. "
+            f"A save takes {format_duration(values['save_time'])}, which is longer than the interval "
+            f"of {format_duration(values['interval'])} ({inputs['interval'].source}). "
             "Give a longer --interval: it counts from the start of one save to the start of the next."
         )
     if all(value.source == ASSUMED for value in plan.inputs.values()):
