@@ -130,3 +130,8 @@ def make_policy(given: Mapping[str, object]) -> Policy:
             "Give one, such as --keep-last 3 or --preset standard."
         )
     return policy
+
+
+def policy_in_file(table: Mapping[str, object]) -> Policy:
+    """Only in Python is a small float a number of seconds. In config.toml, 1.5 may mean days."""
+    return make_policy({key: str(v) if isinstance(v, float) and v < 1000 else v for key, v in table.items()})

@@ -12,7 +12,7 @@ from ckptfs.catalog.address import parse_catalog
 from ckptfs.config import catalog_address, monitor_values, retention
 from ckptfs.config.key_source import KeySource, choose_source, parse_key_command, parse_key_file
 from ckptfs.config.paths import named_config
-from ckptfs.config.retention import Policy, make_policy
+from ckptfs.config.retention import Policy, make_policy, policy_in_file
 from ckptfs.config.toml_file import checked_keys, read_config
 from ckptfs.errors import UsageError
 from ckptfs.linux.capacity import usable_cpus, usable_memory
@@ -206,7 +206,9 @@ def parse_table(
     values: dict[str, Any] = {
         "remote": _distinct(each("remote", _keys(RemoteSpec), partial(_remote, str(path.parent)))),
         "layouts": each("layout", _keys(CustomLayout), _layout),
-        "retention": each("retention", retention.PARSERS, make_policy),
+        "retention": each(
+            "retention", retention.PARSERS, policy_in_file if source == "file" else make_policy
+        ),
     }
     values |= {name: parse_named(name, _PARSERS[name], value) for name, value in table.items()}
     if values.get("takeover"):

@@ -103,6 +103,7 @@ def test_a_relative_remote_starts_where_it_was_written(load, tmp_path, monkeypat
         ("[[retension]]\nkeep_last = 1", "Did you mean retention"),
         ("[[retention]]\nkeep_lats = 1", "retention 1: .*Did you mean keep_last"),
         ("[[retention]]\nkeep_last = 0", "no rule"),
+        ("[[retention]]\nkeep_within = 1.5", "no unit. Write 1.5h or 1.5d"),
         ("retention = 3", r"\[\[retention\]\]"),
         ('[[remote]]\nurl = "/a"\nhot_size = "1GB"', "Move it above"),
         ('[[remote]]\nurl = "/a"\nsecret_key = "hunter2"', "no key 'secret_key'"),
