@@ -142,8 +142,9 @@ def test_packs_that_arrived_before_an_outage_are_not_sent_again(node):
     assert node.restore(source) == data
 
 
-def test_a_slow_pack_holds_up_only_the_packs_that_rest_on_it(node):
-    first = weights(1, 700_000)
+def test_a_slow_pack_holds_up_only_the_packs_that_rest_on_it(node, monkeypatch):
+    monkeypatch.setattr("ckptfs.data.write.uploads.SHARED_SECONDS", 0)
+    first = weights(1, 500_000)  # One chunk, which fills the first pack.
     contents = [
         safetensors(w=first),
         safetensors(other=weights(2, 6_000_000)),
@@ -151,12 +152,15 @@ def test_a_slow_pack_holds_up_only_the_packs_that_rest_on_it(node):
     ]
     sources, seen = [node.add(data) for data in contents], []
 
-    def hold():
-        states = "SELECT state FROM packs ORDER BY id"
-        eventually(lambda: len(node.remote.puts) > 4 and ("stored",) in node.sql(states))
-        seen.extend(node.sql("SELECT COUNT(*) FROM chunks WHERE base IS NOT NULL"))
+    def hold_the_first_pack(verb, key):
+        """Its thread need not be the first to reach the remote."""
+        if verb == "put" and [(key,)] == node.sql("SELECT name FROM packs ORDER BY id LIMIT 1"):
+            eventually(
+                lambda: len(node.remote.puts) > 4 and ("stored",) in node.sql("SELECT state FROM packs")
+            )
+            seen.extend(node.sql("SELECT COUNT(*) FROM chunks WHERE base IS NOT NULL"))
 
-    once_before_put(node, hold)
+    node.remote.before = hold_the_first_pack
     assert node.packer().pack(sources) == {}
     assert seen == [(0,)] and node.sql("SELECT COUNT(*) FROM chunks WHERE base IS NOT NULL") != [(0,)]
     assert [node.restore(source) for source in sources] == contents
