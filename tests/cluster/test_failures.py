@@ -69,6 +69,7 @@ def test_a_leader_dies_with_a_shard_and_the_rest_go_on(new_cluster, postgres, s3
     assert files_of(doomed / "run") == first
 
 
+@pytest.mark.slow
 def test_a_loss_before_a_sync_is_told_once_to_the_nodes_that_saved_the_rest(new_cluster, postgres, s3, proxy):
     cluster = new_cluster(s3.url, s3.env)
     (survivor,), doomed = cluster.mount(1), cluster.new(proxy.env)

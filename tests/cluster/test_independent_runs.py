@@ -45,6 +45,7 @@ def below(top, files):
     return {name.removeprefix(f"{top}/"): data for name, data in files.items() if name.startswith(f"{top}/")}
 
 
+@pytest.mark.slow
 def test_a_slow_node_holds_up_and_fails_only_its_own_runs(stalled, postgres, proxy, in_remote):
     cluster, leader, slow = stalled
     save([leader], 1, run="mover")

@@ -4,7 +4,7 @@ import pytest
 from support.judging.stage import MODES, staged
 from support.judging.sweep import CHECKS, failures_of, report
 
-QUICK = [("well-ended", "mount", range(9, 17)), ("killed", "run", range(10, 22))]
+QUICK = [("well-ended", "mount", range(9, 13)), ("killed", "run", range(10, 16))]
 LONG = [(kind, mode, range(1, 51)) for kind in CHECKS for mode in MODES]
 
 
