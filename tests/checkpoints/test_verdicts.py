@@ -167,3 +167,26 @@ def test_loose_files_are_one_save_only_if_one_job_writes_them(history, same_job,
     history.end(one, Ending.FAILED)
     found = history.verdicts()
     assert (found["actor.pt"], found["best.pt"]) == (verdict, "finished")
+
+
+@pytest.mark.parametrize(
+    ("ending", "verdict"),
+    [(Ending.RUNNING, "unconfirmed"), (Ending.LOST, "unconfirmed"), (Ending.WELL, "finished")],
+)
+@pytest.mark.parametrize("ranks", [(1, 0), (0,)])
+def test_a_node_that_saves_elsewhere_does_not_speak_for_one_that_was_restarted(
+    history, ranks, ending, verdict
+):
+    first = history.start()
+    for step in (10, 20):
+        second = history.start()
+        history.write(first, f"step_{step}", "rank0.pt")
+        history.write(second, f"step_{step}", "rank1.pt state.json")
+        history.end(second, Ending.LOST) if step == 10 else None
+    for rank in ranks:
+        history.write((first, second)[rank], "step_30", f"rank{rank}.pt")
+    for name in ("one", "two"):
+        history.write(first, f"{name}/model.pt")
+    if ending is not Ending.RUNNING:
+        history.end(second, ending)
+    assert history.verdicts()["step_30"] == verdict

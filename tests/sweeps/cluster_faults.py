@@ -224,7 +224,7 @@ class Faults:
         lines = [f"{path}:\n{text[-1500:]}" for node in self.nodes for path, text in node.logs().items()]
         with suppress(CkptfsError), (catalog := self.nodes[0].opened.catalog).read() as tx:
             lines += [
-                f"{g.id} {g.path} {g.state} {g.versions()} {g.info.fault}"
+                f"{g.id} {g.path} {g.state} {g.versions()} {g.evidence.reason}"
                 for g in catalog.generations.under()
             ]
             lines += [f"{what}: {row}" for what, query in WAITS.items() for row in tx.rows(query)]

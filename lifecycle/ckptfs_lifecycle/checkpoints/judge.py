@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ckptfs.model import lineage
 from ckptfs.repository.evidence import Ending, Mark
 from ckptfs.repository.generation import Generation
-from ckptfs.repository.judgement import Evidence, Verdict
+from ckptfs.repository.judgement import Evidence, File, Verdict
 from ckptfs_lifecycle.checkpoints import drafts
 from ckptfs_lifecycle.checkpoints.jobs import PHRASES, Jobs
 from ckptfs_lifecycle.checkpoints.saves import Save, Writer, saves_in, writers_of
@@ -110,9 +110,7 @@ def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
                 went_on = False  # It saves in the background, so it may be at work on both.
         else:
             went_on = not unfilled and any(file.serial not in stage.content for file in tensors)
-        if all_closed and (
-            went_on or (not (stage or regular - writers_of(tensors[-1:])) and timeline.moved_on(tensors[-1]))
-        ):
+        if all_closed and (went_on or (not stage and _moved_on(timeline, tensors, regular, earlier))):
             return _Ruling(Verdict.FINISHED, "its job went on to the next save", ending, True)
     if ending.is_good and tensors and not (failed or stage or is_open):
         return _Ruling(Verdict.FINISHED, PHRASES[ending], ending, is_over)
@@ -175,6 +173,17 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
         return _Ruling(Verdict.FINISHED, f"it was finished, but {lost[0]} was deleted", ending, is_over, True)
     reason = "it was finished, and has been edited since" if editors else "it was finished"
     return _Ruling(Verdict.FINISHED, reason, ending, is_over or went_on)
+
+
+def _moved_on(
+    timeline: Timeline, tensors: Sequence[File], regular: set[Writer], earlier: Sequence[Save]
+) -> bool:
+    """Whether the last writer has gone on to saves elsewhere, and no other can still owe this one a file."""
+    last, jobs = tensors[-1], timeline.jobs
+    others = {file.job for file in tensors} | {job for old in earlier[:1] for job, _ in old.writers}
+    beside = [jobs[job] for job in others - {last.job} if jobs.overlap(job, last.job)]
+    is_alone = regular <= writers_of([last]) and all(job.ending.is_good for job in beside)
+    return is_alone and timeline.moved_on(last)
 
 
 def _opens_next_save(save: Save, base: Save, rewritten: Sequence[str], editors: set[int]) -> bool:
