@@ -34,6 +34,24 @@ def test_a_save_that_was_overwritten_uncopied_gives_way_to_the_one_before(machin
     assert tags(machine.twin("other").run()) == expected
 
 
+def test_a_file_that_was_copied_as_a_draft_is_taken_back_with_its_save(machine, session):
+    last = machine.dir / "run/last"
+    for tag in (1, 2):
+        heard(session, last, tag)
+        session.work()
+    (draft := last / "model.pt.tmp").write_bytes(contents(PAIR[0], "t:3", 2000))
+    session.work(5)
+    draft.rename(last / PAIR[0])
+    session.work()
+    heard(session, last, 3, PAIR[1])
+    heard(session, last, 4)
+    session.work()
+    session.publish()
+    whole = [g for g in session.store.catalog.generations.under() if g.whole]
+    assert [g.evidence.wrote for g in whole[-1:]] == [list(PAIR)]
+    assert all(len(g.evidence.wrote) == len(PAIR) for g in whole)
+
+
 def test_the_next_whole_save_follows_one_that_was_lost(machine, session):
     for tag in (1, 2, 3):
         heard(session, machine.dir / "run/last", tag)

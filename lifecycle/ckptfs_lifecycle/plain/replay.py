@@ -17,6 +17,7 @@ from ckptfs.model import ROOT, Entry, Inode, lineage, split, within
 from ckptfs.repository.evidence import Mark, Origin
 from ckptfs.repository.judgement import Verdict
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.checkpoints import drafts
 from ckptfs_lifecycle.checkpoints.guard import freeze_before_losing
 from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.layouts import Layouts, contents
@@ -195,6 +196,8 @@ class Replay:
             self._clear(path, replaced := self._tree.lookup(parent, name))
             if old:
                 self._tree.link(parent, name, old.id, None)
+                if old.version and content.same_as and drafts.is_draft_of(content.same_as, path):
+                    self._note_version(path, old.version, replaced)
             else:
                 assert content.hot is not None
                 old = self._add_file(item, stamp, content.hot, parent, replaced)
@@ -203,6 +206,9 @@ class Replay:
             self._catalog.versions.drop_hot_if_unused(content.hot)  # It was a second name's.
         self._take_attributes(old.id, stamp)
         self._record.put(path, Known(stamp, old.version))
+
+    def _note_version(self, path: bytes, version: int, replaced: Inode | None) -> None:
+        self.versions[path] = version, replaced.entry() if replaced and replaced.is_file else None
 
     def _leave(self, source: bytes, inode: Inode, stamp: Stamp, *, to: bytes) -> None:
         """Take from a file the name that it had, unless it still has that too."""
@@ -221,7 +227,7 @@ class Replay:
         made = self._tree.add(parent, split(item.path)[1], self._entry(stamp, None, version), origin)
         self._tree.update(made, None, work_at=min(item.change.began, stamp.ctime / 1e9))
         self._made[stamp] = made
-        self.versions[item.path] = version, replaced.entry() if replaced and replaced.is_file else None
+        self._note_version(item.path, version, replaced)
         inode = self._tree.inode(made)
         assert inode is not None
         return inode
