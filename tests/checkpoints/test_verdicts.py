@@ -100,6 +100,20 @@ def test_the_table(history, job, files, seen, ending, verdict):
     assert history.verdicts() == {"step_10": "finished", "step_20": "finished", "step_30": verdict}
 
 
+@pytest.mark.parametrize(
+    ("saves", "verdict"),
+    [([FULL, "model.pt", FULL, "model.pt"], "unconfirmed"), ([FULL, "model.pt", "model.pt"], "finished")],
+    ids=["callback", "frozen"],
+)
+def test_a_callback_that_rewrites_one_file_is_not_what_a_save_looks_like(history, saves, verdict):
+    for ending, each in ((Ending.WELL, saves), (Ending.FAILED, ["model.pt"])):
+        job = history.start()
+        for files in each:
+            history.write(job, "last", files)
+        history.end(job, ending)
+    assert history.verdicts() == {"last": verdict}
+
+
 def test_a_first_save_has_nothing_against_it(history):
     history.write(job := history.start(), "step_10", "model.pt")
     history.end(job, Ending.FAILED)

@@ -24,6 +24,7 @@ from ckptfs_lifecycle.layouts.contents import is_training_state
 
 COMPARED = 3
 """A save is compared with this many finished ones before it."""
+_CALLBACK_NS = 60 * 10**9
 
 
 class Judgement(NamedTuple):
@@ -199,9 +200,17 @@ def _models(earlier: Sequence[Save]) -> list[Save]:
     saves_by = Counter(job for old in earlier for job in {job for job, _ in old.writers})
 
     def is_revision(old: Save, before: Save) -> bool:
-        """Whether a job only once wrote a part of a fixed name's files, as a converter does."""
-        is_part = not old.has_step_name and old.wrote_forms < before.wrote_forms
-        return is_part and all(saves_by[job] == 1 for job, _ in old.writers)
+        """Whether it rewrote a part of a fixed name's files, as a converter or a callback does.
+
+        A converter's job saves nothing else. A callback comes at once, and skips files that are not frozen.
+        """
+        if old.has_step_name or not old.wrote_forms < before.wrote_forms:
+            return False
+        skipped = before.wrote_forms - old.wrote_forms
+        is_callback = old.saved_at - before.saved_at < _CALLBACK_NS and any(
+            each is not before and skipped & each.wrote_forms for each in earlier
+        )
+        return is_callback or all(saves_by[job] == 1 for job, _ in old.writers)
 
     return list(
         islice((a for a, b in zip_longest(found, found[1:]) if not (b and is_revision(a, b))), COMPARED)
