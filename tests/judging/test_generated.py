@@ -22,7 +22,7 @@ def test_generated_jobs(tmp_path, kind, mode, seeds):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("kind", "seeds"),
-    [("killed", range(49, 55)), ("well-ended", [15]), *((kind, range(100, 150)) for kind in CHECKS)],
+    [("killed", [*range(49, 55), 120]), ("well-ended", [15]), *((kind, range(100, 150)) for kind in CHECKS)],
     ids=str,
 )
 def test_generated_jobs_without_fuse(kind, seeds):

@@ -43,6 +43,8 @@ def locate(path, *others):
         ("r/1234/model/a/w.safetensors", ["r/1234/optimizer/optimizer_pp-0-of-1.pt"], "r/1234", 1234),
         ("r/1234/model/a/w.safetensors", ["r/1234/checkpoint_metadata.json"], "r/1234", 1234),
         ("r/1/model/epoch_3.pt", ["r/1/optimizer/optimizer_3.pt"], "r/1/model/epoch_3.pt", 3),
+        ("r/checkpoint/net.pth", ["r/checkpoint/opt.pth"], "r/checkpoint", None),
+        ("r/checkpoint/net.pth", [], "r/checkpoint/net.pth", None),
         ("r/ckpt-3.index", [], "r/ckpt-3.index", 3),
         ("r/w-3.index", ["r/w-3.data-00000-of-00002"], "r/w-3.index", 3),
         ("r/w-3.data-00001-of-00002", [], "r/w-3.data-00001-of-00002", 3),

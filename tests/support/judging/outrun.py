@@ -35,9 +35,13 @@ def _play(session, name, calls, rng, *, lag, after_call=lambda: None):
     return well
 
 
-def _mix(case, top):
-    """Say how what a resume would load is of more than one save."""
+def _mix(case, top, made):
+    """Say how what a resume would load, after the first `made` calls, is of more than one save."""
     found = case._resume(top / case.name / killed.RUN) or {}
+    since = case.jobs[-1][case._tensors_from - case.killed_at + len(case.jobs[-1]) :]
+    closes_in = next((n for n, call in enumerate(since) if call[1] == "close"), 0)
+    if case.habit.fixed and made <= case._tensors_from + closes_in and made < case.killed_at:
+        found = killed._tensors(found)  # Until a job has closed some tensors, it is only seen to edit.
     saves = [
         {n for n, s in enumerate(case._saves) if any(state.get(path) == data for state in s.states)}
         for path, data in found.items()
@@ -73,8 +77,8 @@ def check_killed(top, clock, seed, *, lag):
         each.said.clear()
         each.run()
         said = "\n".join(each.said)
-        is_exact = not lag and each not in lost
-        if fault := case.fault(each.dir, said, case.killed_at) if is_exact else _mix(case, each.dir):
+        is_exact, made = not lag and each not in lost, lost_at if each in lost else case.killed_at
+        if fault := case.fault(each.dir, said, made) if is_exact else _mix(case, each.dir, made):
             return f"on {where}, {fault}\n{said}\n{case}"
     return None
 

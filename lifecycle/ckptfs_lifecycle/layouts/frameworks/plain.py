@@ -41,9 +41,15 @@ def _is_reused(directory: Directory) -> bool:
     """Whether a directory is named for one save, and nothing says that it holds several."""
     name, holds = directory.final_name, directory.holds
     fits = (name in ("last", "latest") and any(map(holds, _PARTS))) or (
-        name == "checkpoint" and (any(map(holds, ("model.safetensors", "model.pt"))) or _has_ranks(directory))
+        name == "checkpoint" and (_has_one_model(directory) or _has_ranks(directory))
     )
     return fits and not any(map(holds, ("model_", "model-", "best"))) and not directory.may_be_run()
+
+
+def _has_one_model(directory: Directory) -> bool:
+    holds = directory.holds
+    is_pair = holds("net.pt") and holds("opt") and not (holds("net_") or holds("net-"))
+    return is_pair or holds("model.safetensors") or holds("model.pt")
 
 
 def _has_ranks(directory: Directory) -> bool:
