@@ -19,11 +19,11 @@ def test_nothing_is_lost(stress):
 
 @pytest.mark.slow
 def test_the_stress_catches_a_gc_that_forgets_bases(stress, monkeypatch):
-    run = Transaction.run
+    rows = Transaction.rows
     monkeypatch.setattr(
         Transaction,
-        "run",
-        lambda tx, sql, *args: run(tx, sql.replace("d.base = chunks.hash", "FALSE"), *args),
+        "rows",
+        lambda tx, sql, *args: rows(tx, sql.replace("d.base = chunks.hash", "FALSE"), *args),
     )
     with pytest.raises(Lost):
         for _ in range(30):
