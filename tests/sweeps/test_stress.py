@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from ckptfs.catalog.transaction import Transaction
@@ -19,11 +21,9 @@ def test_nothing_is_lost(stress):
 
 @pytest.mark.slow
 def test_the_stress_catches_a_gc_that_forgets_bases(stress, monkeypatch):
-    rows = Transaction.rows
+    rows, about_bases = Transaction.rows, re.compile(r"d\.base = chunks\.hash|c\.base IS NOT NULL")
     monkeypatch.setattr(
-        Transaction,
-        "rows",
-        lambda tx, sql, *args: rows(tx, sql.replace("d.base = chunks.hash", "FALSE"), *args),
+        Transaction, "rows", lambda tx, sql, *args: rows(tx, about_bases.sub("FALSE", sql), *args)
     )
     with pytest.raises(Lost):
         for _ in range(30):
