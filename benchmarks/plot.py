@@ -9,7 +9,7 @@ COLOURS = ("#0b62d6", "#e08a1e", "#f0bf7a", "#7d8590", "#c3c8ce")
 
 
 def main() -> None:
-    section = (DOCS / "performance.md").read_text().partition("## Bytes stored")[2].partition("\n## ")[0]
+    section = (DOCS / "performance.md").read_text().partition("## Bytes stored")[2].partition("\n#")[0]
     lines = (line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| "))
     header, *rows = lines
     tools = header[1:]
