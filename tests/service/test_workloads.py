@@ -1,5 +1,6 @@
 """The main job: real training code saves, the node is lost, and a new node resumes from the bucket."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,7 @@ def test_resumes_on_a_new_node_without_fuse(tmp_path, s3, program):
         try:
             assert run.stdout.readline()
             saved = _without_logs(tree_of(node.dir))
-            eventually(lambda: _in_the_bucket(tmp_path, s3.url) == saved, 120)
+            eventually(lambda: _is_uploaded(node) and _in_the_bucket(tmp_path, s3.url) == saved, 120)
         finally:
             run.kill()
             node.destroy()
@@ -75,6 +76,12 @@ def test_resumes_on_a_new_node_without_fuse(tmp_path, s3, program):
 def _without_logs(tree):
     """A log is copied only once a minute."""
     return {path: each for path, each in tree.items() if "tfevents" not in path and "/runs" not in path}
+
+
+def _is_uploaded(node):
+    """The oldest save goes up last. If the job has just deleted it, the bucket matches only until then."""
+    listed = json.loads(ckptfs("ls", "--store", node.store, "--json").stdout)
+    return all(checkpoint["state"] == "durable" for checkpoint in listed)
 
 
 def _in_the_bucket(scratch, url):
