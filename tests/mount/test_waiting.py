@@ -2,9 +2,11 @@
 
 import os
 import signal
+import sqlite3
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -72,7 +74,16 @@ def test_a_file_that_is_being_written_shows_its_size_while_its_close_waits(mount
 
 
 def test_the_log_of_the_catalog_is_checkpointed_though_only_the_worker_writes(node):
-    node.pause("mover")
+    def paused_between_reads():
+        """No checkpoint can pass a reader that was stopped in its transaction."""
+        mover = node.pause("mover")
+        with closing(sqlite3.connect(node.store / "catalog.db", timeout=0)) as catalog:
+            is_busy, *_ = catalog.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_busy:
+            os.kill(mover, signal.SIGCONT)
+        return not is_busy
+
+    eventually(paused_between_reads)
     for number in range(2000):  # Each writes about eight pages.
         os.mkdir(node / str(number))
     assert 0.9 < (node.store / "catalog.db-wal").stat().st_size / (WAL_PAGES * 4096) < 1.25
