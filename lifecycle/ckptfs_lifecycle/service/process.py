@@ -56,9 +56,16 @@ def _take_key(fds: list[int]) -> bytes | None:
 
 
 def spawn(role: str, store: Store, fds: Sequence[int], **arguments: object) -> subprocess.Popen[bytes]:
-    """Start a child of the relay. Its standard input ends when the relay does."""
-    fds = [*fds, *key_fds(store)]
-    return subprocess.Popen(command(role, store, **arguments), pass_fds=fds, stdin=subprocess.PIPE, cwd="/")
+    """Start a child of the relay. Its standard input ends when the relay does.
+
+    It begins with the job's signals blocked, since it can ignore them only once its imports are done.
+    """
+    fds, words = [*fds, *key_fds(store)], command(role, store, **arguments)
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    try:
+        return subprocess.Popen(words, pass_fds=fds, stdin=subprocess.PIPE, cwd="/")
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def start(role: str) -> tuple[Store, dict[str, Any]]:
@@ -68,6 +75,7 @@ def start(role: str) -> tuple[Store, dict[str, Any]]:
     """
     for number in (*JOB_SIGNALS, signal.SIGIO):
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
     os.umask(0o077)
     expect_rotation()
     arguments = json.loads(sys.argv[1])
