@@ -224,9 +224,10 @@ class Planner:
 
     def _hold_of_group(self, group: Group, items: list[Item], urgency: Urgency, plan: Plan) -> Hold | None:
         """Hold a checkpoint that may have files of two saves, or that may be half deleted."""
-        for path in rounds.logs_among(self.writes_of(group), self._store.settings.settle_time):
-            self._journal.note_stream(path)
         writes = self.writes_of(group)
+        for path in (logs := rounds.logs_among(writes, self._store.settings.settle_time)):
+            self._journal.note_stream(path)
+        writes = [(path, write) for path, write in writes if path not in logs]
         counted = [item for item in items if not (item.is_side or (item.write and item.write.is_stream))]
         review = rounds.review(writes, is_fixed=group.is_fixed)
         plan.to_retract += review.to_retract
