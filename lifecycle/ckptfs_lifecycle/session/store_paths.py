@@ -103,20 +103,20 @@ def locate(path: str | None, given: str | None, *, has_remote: bool) -> tuple[Pa
     """Return the store that a command refers to, if any, and `path` relative to the volume's root."""
     store = absolute(given) if given else None
     place = absolute(path or ".")
-    mount = (
-        None
-        if has_remote and store is None and not os.path.isabs(path or "")
-        else mounttable.ckptfs_containing(place)
-    )
+    is_absolute = os.path.isabs(path or "")
+    may_be_local = is_absolute or store or not has_remote
+
+    def below(top: Path) -> bytes:
+        return os.fsencode("/".join(place.relative_to(top).parts) if path else "")
+
+    mount = mounttable.ckptfs_containing(place) if may_be_local else None
     if mount and store in (None, Path(mount.source)):
-        return Path(mount.source), os.fsencode(
-            "/".join(place.relative_to(mount.directory).parts) if path else ""
-        )
-    if (os.path.isabs(path or "") or store or not has_remote) and (served := _plain_at(place, store)):
-        return served[0], os.fsencode("/".join(place.relative_to(served[1]).parts) if path else "")
+        return Path(mount.source), below(mount.directory)
+    if may_be_local and (served := _plain_at(place, store)):
+        return served[0], below(served[1])
     if store is None and not has_remote:
-        if os.path.isabs(path or "") and (unmounted := _unmounted_at(place)):
-            return unmounted[0], os.fsencode("/".join(place.relative_to(unmounted[1]).parts))
+        if is_absolute and (unmounted := _unmounted_at(place)):
+            return unmounted[0], below(unmounted[1])
         live = _mounted_stores()
         store = live[0] if len(live) == 1 else default_store()
     parts = os.path.normpath(path or ".").split("/")
