@@ -286,11 +286,8 @@ class ChunkIndex:
             )
             return [Chunk(*row) for row in tx.rows(query, name)]
 
-    def pack_record(self, name: str) -> bytes | None:
-        """Return the record that tells a new node all about a stored pack."""
-        return self.pack_records([name]).get(name)
-
     def pack_records(self, names: Sequence[str]) -> dict[str, bytes]:
+        """Return, for each of these packs that is stored, the record that tells a new node all about it."""
         found: dict[str, bytes] = {}
         with self.db.read() as tx:
             for start in range(0, len(names), _PACKS_A_QUERY):

@@ -3,7 +3,7 @@
 import os
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -70,6 +70,14 @@ def check_place(path: Path) -> None:
             )
     elif path.exists() and path.stat().st_uid != os.geteuid():
         raise UsageError(f"The store {path} belongs to another user. Run ckptfs as its owner.")
+
+
+def check_cluster_settings(path: Path, settings: Settings, remotes: Sequence[RemoteSpec]) -> None:
+    """Refuse what the store at `path` cannot have as a node of a cluster."""
+    if settings.read_only:
+        raise UsageError("A read-only mount follows the remote by itself. Give it a store with no --catalog.")
+    if not remotes or any(Path(spec.url).is_relative_to(path) for spec in remotes):
+        raise UsageError("A cluster needs a remote that every node can reach. Pass --remote.")
 
 
 def has_own_catalog(path: Path) -> UsageError:

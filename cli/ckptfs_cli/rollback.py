@@ -52,8 +52,8 @@ def rollback(
         return
     for line in _describe(done):
         say(line)
-    for warning in done.warnings:
-        tell(warning)
+    for note in done.notes:
+        tell(note)
 
 
 def _describe(done: "Rollback") -> Iterator[str]:

@@ -48,7 +48,7 @@ def dump(store):
         },
         "versions": {v.id: (v.size, v.durable, catalog.chunks.extents(v.id)) for v in catalog.versions.all()},
         "generations": catalog.generations.under(),
-        "packs": {name: catalog.chunks.pack_record(name) for name in catalog.published.pack_names()},
+        "packs": catalog.chunks.pack_records(list(catalog.published.pack_names())),
         "savings": catalog.chunks.savings(),
         "records": [
             {key: value for key, value in catalog.published.from_segment(first) if value}

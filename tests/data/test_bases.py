@@ -72,7 +72,7 @@ def test_a_new_node_carries_on_from_the_records(node, make_node):
     other = make_node(node.remote)
     for name, _ in node.remote.puts:
         other.load_pack_of(node, name)
-        assert other.index.pack_record(name) == node.index.pack_record(name)
+        assert other.index.pack_records([name])[name] == node.index.pack_records([name])[name]
     assert other.sql("SELECT * FROM changes") == []
     assert other.codecs(other.save(step(1))[0]) == [DELTA, PLANES]
 

@@ -50,7 +50,7 @@ def test_a_pack_describes_itself_and_notices_any_change_to_its_frame(node):
 )
 def test_a_bad_record_is_refused(node, record):
     node.index.load_pack("p", packs.decode_record("p", RECORD))
-    assert node.index.pack_record("p") == RECORD
+    assert node.index.pack_records(["p"]) == {"p": RECORD}
     with pytest.raises(Damaged):
         packs.decode_record("p", record)
 

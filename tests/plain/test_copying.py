@@ -138,7 +138,7 @@ def test_an_open_log_is_copied_at_a_sync(machine, session):
     with (machine.dir / "run/train.log").open("wb", buffering=0) as log:
         for line in (b"one\n", b"two\n"):
             log.write(line)
-            session.keeper.settle()
+            session.mirror.settle()
         session.publish()
         assert restored(machine.remote) == {"run/train.log": b"one\ntwo\n"}
 
@@ -211,7 +211,7 @@ def test_a_full_store_fails_the_sync_and_catches_up_later(machine, session, monk
         patch.setattr(copier, "send_bytes", full)
         steps(1)(machine.dir)
         with pytest.raises(CkptfsError, match=r"step_1/model\.pt cannot be copied to the store: No space"):
-            session.keeper.settle()
+            session.mirror.settle()
     session.work(30)
     assert durable(machine, session) == pair("run/step_1", 1)
 
@@ -231,16 +231,16 @@ def test_a_save_that_vanished_with_the_directory_half_copied_is_not_finished(mac
 def test_a_sync_fails_while_the_directory_is_renamed(machine, session):
     steps(1)(machine.dir.rename(machine.top / "moved"))
     with pytest.raises(CkptfsError, match="has been moved"):
-        session.keeper.settle()
+        session.mirror.settle()
 
 
 def test_tidying_leaves_a_file_that_is_only_to_be_replaced(machine, session):
     steps(1)(machine.dir)
     session.work()
     machine.volume.save("run/step_1/model.pt", contents("model.pt", "t:new"), session.writing)
-    session.keeper.follow(print, None, fetch=False)
+    session.mirror.follow(print, None, fetch=False)
     assert tags(machine.dir) == pair("run/step_1", 1)
-    session.keeper.follow(print, None, fetch=True)
+    session.mirror.follow(print, None, fetch=True)
     assert tags(machine.dir)["run/step_1/model.pt"] == "new"
 
 

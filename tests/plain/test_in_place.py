@@ -118,7 +118,7 @@ def test_files_that_stay_open_across_saves(machine, session, last, names, idle, 
 def test_the_last_write_to_a_mapping_is_copied_though_it_changes_no_stamp(machine, session, last):
     with mapping(last / PAIR[0]) as memory:
         memory[:] = data(PAIR[0], 3)
-        session.keeper.settle()
+        session.mirror.settle()
         session.work(30)
         memory[:] = data(PAIR[0], 4)
     session.end(well=True)

@@ -74,4 +74,4 @@ def test_a_file_that_one_of_its_two_writers_has_closed_holds_up_no_save(machine,
         save(machine.dir / "run/step_1", 1)
         session.work()
         assert durable(machine, session) == pair("run/step_1", 1)
-        session.keeper.settle()
+        session.mirror.settle()

@@ -140,14 +140,14 @@ def test_what_a_power_cut_has_emptied_replaces_nothing(machine, monkeypatch, cra
     with machine.session() as session:
         job(machine.dir)
         session.end(well=True)
-        before, record = restored(machine.remote), session.keeper._record
+        before, record = restored(machine.remote), session.mirror._record
         for name in ("run/notes.txt", "run/last/model.pt"):
             (path := machine.dir / name).write_bytes(bytes(path.stat().st_size))
             if not crashed:  # The disk has the file's times, and not its bytes.
-                stamp = session.keeper._directory.stamp(name.encode())
+                stamp = session.mirror._directory.stamp(name.encode())
                 record.put(name.encode(), record.known[name.encode()]._replace(stamp=stamp))
         if crashed:
-            session.keeper.begin()
+            session.mirror.begin()
         (machine.dir / "run/train.log").write_text("one two")
     monkeypatch.setattr(start, "boot_id", lambda: "another")
     assert tags(machine.run()) == pair("run/last", 1)
@@ -177,8 +177,8 @@ def test_a_job_that_outlives_its_run_leaves_no_mix(machine):
         for tag in (1, 2):
             save(machine.dir / "run/last", tag)
             session.work(30)
-        session.keeper.end(print, well=False, killed=True, at=machine.clock.monotonic(), is_orphan=True)
-        session.keeper.finish()
+        session.mirror.end(print, well=False, killed=True, at=machine.clock.monotonic(), is_orphan=True)
+        session.mirror.finish()
     save(machine.dir / "run/last", 3)
     save(machine.dir / "run/last", 4, PAIR[0])
     assert tags(machine.run()) == pair("run/last", 2)

@@ -56,7 +56,7 @@ def test_a_rollback_lasts_and_can_be_undone(volume):
 
     done = roll_back(volume.store, b"run", 200)
     assert (done.set_aside, done.pointers) == (planned.set_aside, planned.pointers)
-    assert done.set_aside == ["run/step-300", "run/step-400"] and not done.warnings
+    assert done.set_aside == ["run/step-300", "run/step-400"] and not done.notes
     earlier = {path: data for path, data in before.items() if path.startswith(("step-1", "step-2"))}
     turned = {"latest": b"step-200", "current": "step-200", "last.safetensors": "step-200/model.safetensors"}
     assert shown(volume) == earlier | turned

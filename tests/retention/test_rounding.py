@@ -175,7 +175,7 @@ def test_the_mark_outlives_an_edit_and_a_rollback_warns_of_it(volume):
     after = listed(volume)[0]
     assert (after.rounded_bits, after.verdict, after.save) == (3, before.verdict, before.save)
     assert reports.latest(volume.store, b"run").step == 3
-    assert "run/step-1 is not exact" in roll_back(volume.store, b"run", 1).warnings[0]
+    assert "run/step-1 is not exact" in roll_back(volume.store, b"run", 1).notes[0]
     assert reports.latest(volume.store, b"run").rounded_bits == 3
 
 

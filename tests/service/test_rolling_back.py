@@ -66,7 +66,7 @@ def test_the_recipes(new_node, s3, tmp_path):
         assert [c.step for c in far.checkpoints() if c.pinned] == [1500]
         with pytest.raises(CkptfsError, match="still running"):
             near.rollback("run", to=1500)
-        assert "still running" in near.rollback("run", to=1500, dry_run=True).warnings[0]
+        assert "still running" in near.rollback("run", to=1500, dry_run=True).notes[0]
     near.sync()
     assert re.search(r"checkpoint-1000 .* archived +eval_loss 1.5", follow("retention", archiving, 1))
     assert files_of(tmp_path / "step-1000") == files_at(1000)

@@ -111,7 +111,7 @@ class Node:
             source.file.unlink()
 
     def load_pack_of(self, other, name):
-        self.index.load_pack(name, decode_record(name, other.index.pack_record(name)))
+        self.index.load_pack(name, decode_record(name, other.index.pack_records([name])[name]))
 
     def sql(self, statement, *args):
         with self.db.write() as tx:

@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 from ckptfs_lifecycle.heal.healer import heal
-from ckptfs_lifecycle.plain import intake, journal, keeper, planner, watch
-from ckptfs_lifecycle.plain.keeper import Keeper
+from ckptfs_lifecycle.plain import checkin, journal, mirror, planner, watch
+from ckptfs_lifecycle.plain.mirror import Mirror
 from support.judging.stand_ins import contents
 from support.mounts import CKPTFS, Node, ckptfs
 from support.volumes import Volume, restored
@@ -37,7 +37,7 @@ def fast_clock():
     clock = Clock()
     with ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
-        for module in (intake, journal, keeper, planner, watch):
+        for module in (checkin, journal, mirror, planner, watch):
             stack.enter_context(mock.patch.object(module, "time", clock))
         yield clock
 
@@ -48,31 +48,31 @@ class Session:
     def __init__(self, machine, writing):
         self.dir, self.writing, self.store = machine.dir, writing, writing.store
         self._clock, self._tell = machine.clock, machine.said.append
-        self.keeper = Keeper(self.store, self.dir)
+        self.mirror = Mirror(self.store, self.dir)
 
     def start(self):
-        self.keeper.start(self._tell)
-        self.keeper.settle()
+        self.mirror.start(self._tell)
+        self.mirror.settle()
         heal(self.store, self._tell, starting=True)
-        while self.keeper.follow(self._tell, None, fetch=True):
+        while self.mirror.follow(self._tell, None, fetch=True):
             heal(self.store, self._tell, starting=True)
-        self.keeper.begin()
+        self.mirror.begin()
 
     def hear(self):
-        self.keeper.catch_up()
+        self.mirror.catch_up()
 
     def work(self, seconds=1.0):
         """Let the job be idle for this long."""
         for pause in (0, *[seconds / 2] * 2, 0):
             self._clock.sleep(pause)
-            self.keeper.step()
+            self.mirror.step()
 
     def publish(self):
         self.writing.sync()
 
     def end(self, *, well):
-        self.keeper.end(self._tell, well=well, killed=not well, at=self._clock.monotonic())
-        self.keeper.finish()
+        self.mirror.end(self._tell, well=well, killed=not well, at=self._clock.monotonic())
+        self.mirror.finish()
         self.publish()
 
 
@@ -94,7 +94,7 @@ class Machine:
                 session.start()
                 yield session
             finally:
-                session.keeper.close()
+                session.mirror.close()
 
     def run(self, job=lambda directory: None, *, well=True, **flags):
         with self.session(**flags) as session:

@@ -17,8 +17,8 @@ from inotify_simple import Event, INotify, flags
 from ckptfs.model import join, lineage, split
 from ckptfs_lifecycle.layouts import contents, names
 from ckptfs_lifecycle.plain.directory import IGNORED, Directory, Stamp
-from ckptfs_lifecycle.plain.hush import UNTIMED, WANTED, Hush
 from ckptfs_lifecycle.plain.journal import Change, Journal, is_side_file
+from ckptfs_lifecycle.plain.muting import UNTIMED, WANTED, Mute
 from ckptfs_lifecycle.plain.path_map import PathMap
 from ckptfs_lifecycle.plain.record import Record
 
@@ -26,13 +26,13 @@ log = logging.getLogger(__name__)
 _BUSY_SECONDS = 0.01
 """The pause amid a stream of writes. The kernel merges their events meanwhile, and wakes nobody."""
 _STREAM_SECONDS = 0.002
-"""A file that is still written after this pause has its directory hushed."""
+"""A file that is still written after this pause has its directory muted."""
 _PAIR_MILLISECONDS = 5
 """How long the second event of a rename may follow the first."""
 
 
 def _without_opens(events: list[Event]) -> list[Event]:
-    """A directory goes on telling of opens after a hush, though they matter only during one."""
+    """A directory goes on telling of opens after a mute, though they matter only during one."""
     return [event for event in events if not event.mask & flags.OPEN]
 
 
@@ -42,33 +42,33 @@ class Watch:
         self._paths: dict[int, bytes] = {}
         self._watches = PathMap[int]()
         self._heard_at = self._scanned_at = time.monotonic()
-        self._hushes: list[Hush] = []
+        self._mutes: list[Mute] = []
         self._early: list[Event] = []
-        """What was read as the hushes began."""
+        """What was read as the mutes began."""
         self._written = set[bytes]()
         """The files in the last events, if those were all writes."""
-        self.is_deaf = False
+        self.is_polling = False
         """Some directory cannot be watched, so only scans find its changes."""
         try:
             self._inotify: INotify | None = INotify()
         except OSError as error:
             self._inotify = None
-            self._note_deaf(error)
+            self._start_polling(error)
 
     def close(self) -> None:
-        while self._hushes:
-            self._hushes.pop().close()
+        while self._mutes:
+            self._mutes.pop().close()
         if self._inotify:
             self._inotify.close()
         self._inotify = None
 
-    def _note_deaf(self, error: OSError) -> None:
-        if not self.is_deaf:
+    def _start_polling(self, error: OSError) -> None:
+        if not self.is_polling:
             log.warning(
                 "%s cannot be watched: %s. It is scanned instead. Raise the sysctls fs.inotify.max_user_*.",
                 *(self._directory.path, error.strerror),
             )
-        self.is_deaf = True
+        self.is_polling = True
 
     def _add(self, path: bytes) -> None:
         try:
@@ -82,7 +82,7 @@ class Watch:
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             pass
         except OSError as error:
-            self._note_deaf(error)
+            self._start_polling(error)
 
     def listen(self) -> float:
         """Wait a moment for events, and note them. Return how long to pause before the next call."""
@@ -99,20 +99,20 @@ class Watch:
             if saved and saved.isdisjoint(before):
                 return _STREAM_SECONDS
             for path in {split(path)[0]: path for path in saved}.values():
-                self._prepare_hush(path)
-            if not (self._inotify and self._hushes):
+                self._prepare_mute(path)
+            if not (self._inotify and self._mutes):
                 return _BUSY_SECONDS
             self._early = _without_opens(self._inotify.read(0))  # Preparing has opened files.
-            for hush in self._hushes:
-                hush.begin()
+            for mute in self._mutes:
+                mute.begin()
             self._early += self._inotify.read(0)  # These would end the next wait at once.
             if all(event.mask == flags.MODIFY for event in self._early):
                 return 0
             self.catch_up()
             return _STREAM_SECONDS
 
-    def _prepare_hush(self, path: bytes) -> None:
-        """Prepare to hush the directory of a file that is being written, until the next `catch_up`."""
+    def _prepare_mute(self, path: bytes) -> None:
+        """Prepare to mute the directory of a file that is being written, until the next `catch_up`."""
         top = split(path)[0]
 
         def may_be_written(name: str, stamp: Stamp) -> bool:
@@ -124,32 +124,32 @@ class Watch:
         if not self._inotify or (number := self._watches.get(top)) is None:
             return
         with suppress(OSError), ExitStack() as undo:
-            if self._directory.has_writer(path):  # Otherwise it may have no leases, which a hush needs.
-                undo.callback((hush := Hush(self._inotify, number, self._directory / top)).close)
-                if hush.prepare(may_be_written):
-                    self._hushes.append(hush)
+            if self._directory.has_writer(path):  # Otherwise it may have no leases, which a mute needs.
+                undo.callback((mute := Mute(self._inotify, number, self._directory / top)).close)
+                if mute.prepare(may_be_written):
+                    self._mutes.append(mute)
                     undo.pop_all()
 
     def _read(self) -> list[Event]:
-        """End the hushes, and return the events so far as if there had been none."""
+        """End the mutes, and return the events so far as if there had been none."""
         if not self._inotify:
             return []
-        hushes, self._hushes = self._hushes, []
-        for hush in hushes:
+        mutes, self._mutes = self._mutes, []
+        for mute in mutes:
             try:
-                hush.end()
+                mute.end()
             except OSError as error:  # A scan watches it anew.
-                self._note_deaf(error)
+                self._start_polling(error)
         events, self._early = self._early + self._inotify.read(0), []
-        for hush in hushes:
-            hush.look(events)
-            hush.close()
-        if hushes:
+        for mute in mutes:
+            mute.look(events)
+            mute.close()
+        if mutes:
             events += _without_opens(self._inotify.read(0))
         if (told := _without_opens(events)) and told[-1].mask & flags.MOVED_FROM:
             events += _without_opens(self._inotify.read(_PAIR_MILLISECONDS))
-        for hush in hushes:
-            events = hush.make_up(events)
+        for mute in mutes:
+            events = mute.make_up(events)
         return _without_opens(events)
 
     def catch_up(self) -> bool:

@@ -162,10 +162,10 @@ class Leader:
             done = sum(size for version, size in self._sizes.items() if version not in waiting)
             self._progress(done, sum(self._sizes.values()))
         areas = self._parts.keys() - {REST}
-        spoilt = {area for area in areas - self._first if not stuck.isdisjoint(self._parts[area].versions)}
-        if ready := {area for area in areas - spoilt if not pending[area]}:
+        blocked = {area for area in areas - self._first if not stuck.isdisjoint(self._parts[area].versions)}
+        if ready := {area for area in areas - blocked if not pending[area]}:
             self._commit(_merged(self._parts[area] for area in ready))
-        for area in ready | spoilt:
+        for area in ready | blocked:
             del self._parts[area]
             self._first.discard(area)
             self._catalog.versions.release(self._holders.pop(area))

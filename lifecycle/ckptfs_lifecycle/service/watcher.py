@@ -21,7 +21,7 @@ from ckptfs.progress import Notify
 from ckptfs.store import plain
 from ckptfs.store.plain import Answer, Request
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.plain.keeper import Keeper
+from ckptfs_lifecycle.plain.mirror import Mirror
 from ckptfs_lifecycle.service.config import ConfigWatcher
 from ckptfs_lifecycle.service.resident import Resident, hurry, serve
 
@@ -56,7 +56,7 @@ class Watcher(Resident):
         store = self._store
         self._lend_key()
         try:
-            self._keeper = Keeper(store, self._directory)
+            self._mirror = Mirror(store, self._directory)
         except OSError as error:
             raise CkptfsError(f"{self._directory} cannot be used: {error.strerror}.") from None
         self._listener = socket.socket(socket.AF_UNIX)
@@ -69,7 +69,7 @@ class Watcher(Resident):
         self._start_mover()
         self._record({"no_passthrough": "it is a plain directory, without FUSE", "plain": True})
         self._keep_mover()
-        Supervisor("events", retry_seconds=_RETRY_SECONDS).repeat(lambda: self._keeper.listen())
+        Supervisor("events", retry_seconds=_RETRY_SECONDS).repeat(lambda: self._mirror.listen())
         threading.Thread(target=self._keep, daemon=True).start()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -133,7 +133,7 @@ class Watcher(Resident):
                 self._config.refresh()
                 self._store.refresh_settings()
                 is_due = self._is_started and not self._stopping.is_set()
-                self._pause, last_error = self._keeper.step() if is_due else _RETRY_SECONDS, None
+                self._pause, last_error = self._mirror.step() if is_due else _RETRY_SECONDS, None
             except (OSError, CkptfsError) as error:
                 if _message(error) != last_error:
                     log.error("%s", last_error := _message(error))
@@ -158,30 +158,30 @@ class Watcher(Resident):
         def progress(done: int, total: int) -> None:
             task.progress = done, total
 
-        keeper, request = self._keeper, task.request
+        mirror, request = self._mirror, task.request
         if request is Request.STOP:
             try:
                 if self._is_started:
-                    keeper.finish()
+                    mirror.finish()
             finally:
                 self._is_started = False
                 self._stopping.set()
         elif request in (Request.START, Request.RESUME) and not self._is_started:
-            keeper.start(tell) if request is Request.START else keeper.resume()
+            mirror.start(tell) if request is Request.START else mirror.resume()
             self._is_started = True
         elif request is Request.RUN:
             self._has_run, self._runs = True, self._runs + 1
-            keeper.begin()
+            mirror.begin()
         elif request in _ENDINGS:
             self._end(task, tell)
         elif not self._is_started:
             pass
         elif request is Request.SETTLE:
-            keeper.settle()
+            mirror.settle()
         elif request is Request.ABANDON:
-            keeper.abandon(tell, task.path)
+            mirror.abandon(tell, task.path)
         elif request in (Request.TIDY, Request.FOLLOW):
-            return keeper.follow(tell, progress, fetch=request is Request.FOLLOW)
+            return mirror.follow(tell, progress, fetch=request is Request.FOLLOW)
         return False
 
     def _end(self, task: _Task, tell: Notify) -> None:
@@ -189,7 +189,7 @@ class Watcher(Resident):
         try:
             if self._runs == 1:
                 endings, self._endings = self._endings, []
-                self._keeper.end(
+                self._mirror.end(
                     tell,
                     well=all(each.request is Request.SUCCEEDED for each in endings),
                     killed=any(each.request is Request.FAILED for each in endings),

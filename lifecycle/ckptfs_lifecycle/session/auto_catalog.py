@@ -12,11 +12,17 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckptfs.catalog.address import require_driver
 from ckptfs.catalog.locks import Lock, store_lock
 from ckptfs.config.settings import Settings, load_settings
-from ckptfs.errors import Unreachable, UsageError
+from ckptfs.errors import Unreachable
 from ckptfs.progress import Notify
 from ckptfs.repository import roles
 from ckptfs.store.membership import Membership
-from ckptfs.store.store import Store, check_place, has_another_catalog, has_own_catalog
+from ckptfs.store.store import (
+    Store,
+    check_cluster_settings,
+    check_place,
+    has_another_catalog,
+    has_own_catalog,
+)
 from ckptfs_lifecycle.session import stores
 
 if TYPE_CHECKING:
@@ -58,10 +64,7 @@ def _check(path: Path, settings: Settings, *, mounting: bool) -> None:
         raise has_own_catalog(path)
     if not mounting and (known := Membership.read(path)) and not known.database:
         raise has_another_catalog(path)
-    if settings.read_only:
-        raise UsageError("A read-only mount follows the remote by itself. Give it a store with no --catalog.")
-    if not settings.remotes or any(Path(spec.url).is_relative_to(path) for spec in settings.remotes):
-        raise UsageError("A cluster needs a remote that every node can reach. Pass --remote.")
+    check_cluster_settings(path, settings, settings.remotes)
 
 
 def _connect(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from ckptfs.catalog.db import retrying
 from ckptfs.catalog.locks import Lock
@@ -12,7 +11,7 @@ from ckptfs.catalog.upload_queue import UploadQueue
 from ckptfs.errors import CkptfsError, Fenced, Unreachable, UsageError
 from ckptfs.progress import Notify
 from ckptfs.store.epoch import recorded_lease
-from ckptfs.store.store import Store
+from ckptfs.store.store import Store, check_cluster_settings
 from ckptfs_lifecycle.cluster.member import Member
 from ckptfs_lifecycle.heal.peers import await_heartbeats
 from ckptfs_lifecycle.publish import sync
@@ -29,7 +28,7 @@ def joined(
 
     `attach` makes the catalog the remote's writer, and is called only if no other node has done so.
     """
-    _check_settings(store)
+    check_cluster_settings(store.path, store.settings, store.remote_specs())
     catalog, member = store.catalog, Member(store, mounted=False)
 
     def enter() -> None:
@@ -53,13 +52,6 @@ def joined(
         if not stays:
             leave(store)
         catalog.nodes.act_as_member(False)
-
-
-def _check_settings(store: Store) -> None:
-    if store.settings.read_only:
-        raise UsageError("A read-only mount follows the remote by itself. Give it a store with no --catalog.")
-    if any(Path(spec.url).is_relative_to(store.path) for spec in store.remote_specs()):
-        raise UsageError("A cluster needs a remote that every node can reach. Pass --remote.")
 
 
 def _has_peers(store: Store) -> bool:

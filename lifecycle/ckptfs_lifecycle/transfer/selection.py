@@ -3,7 +3,6 @@
 import os
 import stat
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from ckptfs.model import Entry, join, lineage, show, split, within
 from ckptfs.progress import Notify
 from ckptfs.repository.generation import Generation
 from ckptfs.store.contents import Contents
+from ckptfs.store.holding import holding
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import archive, ranking
 from ckptfs_lifecycle.checkpoints.finding import found_of, listing, no_such_path
@@ -90,21 +90,18 @@ def link_target(catalog: Catalog, path: bytes) -> bytes:
 @contextmanager
 def selected(store: Store, path: bytes, selection: Selection, tell: Notify) -> Iterator[Entries]:
     """Yield the entries by their paths below `path`, in order. Their versions last until the block ends."""
-    catalog, holder = store.catalog, b"restore " + uuid.uuid4().bytes
-    with catalog.lock(Lock.RESTORE, shared=True):  # Without this lock, gc may drop our references.
+    catalog = store.catalog
+    with holding(catalog) as hold:
         survey(store)
-        try:
-            with catalog.lock(Lock.REAP):
-                with catalog.read():
-                    entries, checkpoints = _take(catalog, path, selection, tell)
-                catalog.versions.add_refs(holder, (e.version for e in entries.values() if e.version))
-            _check_places(path, entries)
-            if selection.is_partial:
-                dropped = _training_state(store, checkpoints, tell) if selection.weights_only else set()
-                entries = _filtered(path, entries, selection, dropped)
-            yield {name[len(path) :].lstrip(b"/"): entry for name, entry in sorted(entries.items())}
-        finally:
-            catalog.versions.release(holder)
+        with catalog.lock(Lock.REAP):
+            with catalog.read():
+                entries, checkpoints = _take(catalog, path, selection, tell)
+            hold(entry.version for entry in entries.values() if entry.version)
+        _check_places(path, entries)
+        if selection.is_partial:
+            dropped = _training_state(store, checkpoints, tell) if selection.weights_only else set()
+            entries = _filtered(path, entries, selection, dropped)
+        yield {name[len(path) :].lstrip(b"/"): entry for name, entry in sorted(entries.items())}
 
 
 def _take(

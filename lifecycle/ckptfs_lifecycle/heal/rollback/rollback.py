@@ -35,7 +35,7 @@ class Rollback:
     """For each path, the checkpoint that is put there. They differ for a copy, such as `last.ckpt`."""
     pointers: dict[str, str | None]
     """For each pointer that changes, the checkpoint that it names afterwards, or None if it is removed."""
-    warnings: list[str]
+    notes: list[str]
 
 
 def roll_back(store: Store, run: bytes, step: int, *, dry_run: bool = False, force: bool = False) -> Rollback:
@@ -62,8 +62,8 @@ def _change(
             )
         plan = decide(facts)
         _check_pointer_places(store, run, plan)
-        warnings = [*plan.notes, *_still_named(store, contents, run, plan)]
-        warnings += [f"{busy}. Stop the job before you do this."] if busy else []
+        notes = [*plan.notes, *_still_named(store, contents, run, plan)]
+        notes += [f"{busy}. Stop the job before you do this."] if busy else []
         if plan.acts and not dry_run:
             _apply(store, contents, run, plan, before)
     if plan.acts and not dry_run:
@@ -76,7 +76,7 @@ def _change(
         set_aside=[text(g.path) for g in plan.set_aside],
         brought_back={text(path): text(g.path) for path, g in plan.bring_back.items()},
         pointers={text(join(run, p.name)): text(p.to.path) if p.to else None for p in plan.repoint},
-        warnings=warnings,
+        notes=notes,
     )
 
 

@@ -10,7 +10,7 @@ import pytest
 from inotify_simple import flags
 from support.plain import fast_clock
 
-from ckptfs_lifecycle.plain import hush
+from ckptfs_lifecycle.plain import muting
 from ckptfs_lifecycle.plain.directory import Directory
 from ckptfs_lifecycle.plain.journal import Journal
 from ckptfs_lifecycle.plain.path_map import PathMap
@@ -20,7 +20,7 @@ NAMES = ("stream.pt", "a.pt", "b.pt", "new.pt")
 
 
 class Watched:
-    """Two watches of one directory, of which only the first is ever hushed."""
+    """Two watches of one directory, of which only the first is ever muted."""
 
     def __init__(self, top, stack):
         (last := top / "last").mkdir()
@@ -38,21 +38,21 @@ class Watched:
         for watch in self.watches:
             watch.catch_up()
 
-    def hush(self):
+    def mute(self):
         for _ in range(2):
             self.stream.write(b"more")
             self.watches[0].listen()
-            if self.is_hushed():
+            if self.is_muted():
                 return True
         return False
 
-    def is_hushed(self):
+    def is_muted(self):
         lines = Path(f"/proc/self/fdinfo/{self.watches[0]._inotify.fileno()}").read_text().split()
         return not all(int(word[5:], 16) & flags.MODIFY for word in lines if word.startswith("mask:"))
 
     def require_alike(self):
         self.catch_up()
-        assert not self.is_hushed()
+        assert not self.is_muted()
         assert knowledge(self.journals[0]) == knowledge(self.journals[1])
 
 
@@ -79,7 +79,7 @@ def test_writes_keep_their_number_and_order(watched, seed):
     chance, last, files = random.Random(seed), watched.last, {NAMES[0]: watched.stream}
     for _ in range(1 + seed % 3):
         watched.catch_up()
-        assert watched.hush()
+        assert watched.mute()
     watched.stream.write(b"unheard")
     for name in chance.choices(NAMES, k=chance.randrange(12)):
         if name in files:
@@ -100,7 +100,7 @@ def test_writes_keep_their_number_and_order(watched, seed):
 
 
 def test_a_file_that_is_closed_and_at_once_written_again_counts_twice(watched):
-    assert watched.hush()
+    assert watched.mute()
     watched.stream.close()
     (watched.last / NAMES[0]).write_bytes(b"next")
     watched.require_alike()
@@ -109,7 +109,7 @@ def test_a_file_that_is_closed_and_at_once_written_again_counts_twice(watched):
 
 @pytest.mark.parametrize("name", NAMES[:2])
 def test_truncating_by_path_is_a_write(watched, name):
-    assert watched.hush()
+    assert watched.mute()
     watched.stream.close()
     os.truncate(watched.last / name, 0)
     watched.catch_up()
@@ -118,15 +118,15 @@ def test_truncating_by_path_is_a_write(watched, name):
 
 
 def test_neither_an_idle_open_for_writing_nor_new_times_are_a_write(watched, monkeypatch):
-    monkeypatch.setattr(hush, "TICK_SECONDS", -60)
-    assert watched.hush()
+    monkeypatch.setattr(muting, "TICK_SECONDS", -60)
+    assert watched.mute()
     (watched.last / "a.pt").open("r+b").close()
     os.utime(watched.last / "b.pt", (1, 1))
     watched.require_alike()
 
 
 def test_the_stream_still_shows_that_the_job_is_saving(watched):
-    assert watched.hush()
+    assert watched.mute()
     before = watched.journals[0].wrote_at
     watched.stream.write(b"unheard")
     events = watched.journals[0].changes[b"last/stream.pt"].events
@@ -136,7 +136,7 @@ def test_the_stream_still_shows_that_the_job_is_saving(watched):
 
 
 def test_a_directory_that_is_renamed_meanwhile_is_heard_again(watched):
-    assert watched.hush()
+    assert watched.mute()
     (watched.last / "a.pt").write_bytes(b"new")
     moved = watched.last.rename(watched.last.with_name("moved"))
     watched.last.mkdir()
@@ -147,11 +147,11 @@ def test_a_directory_that_is_renamed_meanwhile_is_heard_again(watched):
 
 def test_a_writer_that_has_not_been_heard_prevents_it(watched):
     with (watched.last / "a.pt").open("r+b"):
-        assert not watched.hush()
+        assert not watched.mute()
     watched.catch_up()
-    assert watched.hush()
+    assert watched.mute()
 
 
-def test_a_crowded_directory_is_not_hushed(watched, monkeypatch):
-    monkeypatch.setattr(hush, "_MAX_NAMES", 2)
-    assert not watched.hush()
+def test_a_crowded_directory_is_not_muted(watched, monkeypatch):
+    monkeypatch.setattr(muting, "_MAX_NAMES", 2)
+    assert not watched.mute()

@@ -24,7 +24,7 @@ _BATCH_ITEMS = 2000
 _RETRY_SECONDS = 5.0
 
 
-class Intake:
+class Checkin:
     def __init__(
         self, store: Store, directory: Directory, record: Record, is_there: Callable[[], bool]
     ) -> None:

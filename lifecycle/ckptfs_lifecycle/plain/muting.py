@@ -26,7 +26,7 @@ UNTIMED = 1 << 32
 _MAX_NAMES = 256
 
 
-class Hush:
+class Mute:
     """One directory's time without events for writes. It is held open, since it may be renamed meanwhile."""
 
     def __init__(self, inotify: INotify, watch: int, path: bytes) -> None:

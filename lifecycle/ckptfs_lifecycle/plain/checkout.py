@@ -6,7 +6,6 @@ Nothing is touched that differs from the record, since that is the job's and not
 import os
 import shutil
 import stat
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,21 +16,22 @@ from ckptfs.model import Inode, join, lineage, show, split
 from ckptfs.progress import Notify, Progress, counting
 from ckptfs.store.disposal import SetAside
 from ckptfs.store.fetcher import Fetcher
+from ckptfs.store.holding import holding
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.plain.checkin import Checkin
 from ckptfs_lifecycle.plain.directory import DRAFT, IGNORED, Directory
-from ckptfs_lifecycle.plain.intake import Intake
 from ckptfs_lifecycle.plain.record import Known, Record
 from ckptfs_lifecycle.plain.wanted import for_resuming
 from ckptfs_lifecycle.transfer.restorer import fill, set_attributes
 
 
-class Outlay:
-    def __init__(self, store: Store, directory: Directory, record: Record, intake: Intake) -> None:
+class Checkout:
+    def __init__(self, store: Store, directory: Directory, record: Record, checkin: Checkin) -> None:
         self._store, self._directory, self._record = store, directory, record
-        self._catalog, self._journal, self._watch = store.catalog, intake.journal, intake.watch
-        self._laid_out_at: int | None = None
+        self._catalog, self._journal, self._watch = store.catalog, checkin.journal, checkin.watch
+        self._checked_out_at: int | None = None
         self._touched: set[bytes] = set()
         self._own: set[bytes] = set()
         """The names that are being made or removed. `_touched` has those whose attributes are to be set."""
@@ -67,26 +67,23 @@ class Outlay:
 
         Return whether a checkpoint turned out to be damaged, so that healing has more to do.
         """
-        catalog, known, holder = self._catalog, self._record.known, b"restore " + uuid.uuid4().bytes
-        with catalog.lock(Lock.RESTORE, shared=True):  # Without this lock, gc may drop the references.
-            try:
-                survey(self._store)
-                with catalog.lock(Lock.REAP):
-                    with catalog.read():
-                        root = catalog.tree.resolve(b"")
-                        assert root is not None
-                        tree = dict(catalog.tree.walk(root))
-                    rounded = self._rounded(tree)
-                    wanted = tree if fetch else rounded
-                    new = (i for p, i in wanted.items() if not (p in known and known[p].is_in(i)))
-                    catalog.versions.add_refs(holder, (inode.version for inode in new if inode.version))
-                missing = self._missing(tree) if fetch else rounded
-                self._remove(tree, tell, fetch=fetch)
-                is_damaged = self._fetch(missing, tell, progress)
-                self._match_attributes(tree)
-                return is_damaged
-            finally:
-                catalog.versions.release(holder)
+        catalog, known = self._catalog, self._record.known
+        with holding(catalog) as hold:
+            survey(self._store)
+            with catalog.lock(Lock.REAP):
+                with catalog.read():
+                    root = catalog.tree.resolve(b"")
+                    assert root is not None
+                    tree = dict(catalog.tree.walk(root))
+                rounded = self._rounded(tree)
+                wanted = tree if fetch else rounded
+                new = (i for p, i in wanted.items() if not (p in known and known[p].is_in(i)))
+                hold(inode.version for inode in new if inode.version)
+            missing = self._missing(tree) if fetch else rounded
+            self._remove(tree, tell, fetch=fetch)
+            is_damaged = self._fetch(missing, tell, progress)
+            self._match_attributes(tree)
+            return is_damaged
 
     def _is_busy(self, path: bytes) -> bool:
         return any(each in self._journal.changes for each in lineage(path))
@@ -114,10 +111,10 @@ class Outlay:
         left_out: set[bytes] = set()
         if self._store.settings.fetch != "all":
             left_out = {g.path for g in shown} - for_resuming(self._store, shown)
-            since = self._laid_out_at or started
+            since = self._checked_out_at or started
             new = (g for g in shown if (g.order[0] if g.rounding else g.id) > since)
             left_out -= {*known, *(g.path for g in new)}
-        self._laid_out_at = started
+        self._checked_out_at = started
         return {
             path: inode
             for path, inode in tree.items()

@@ -16,9 +16,9 @@ from ckptfs.model import within
 from ckptfs.progress import Notify, Progress
 from ckptfs.repository.evidence import Ending, Mark, Origin
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.plain.checkin import Checkin
+from ckptfs_lifecycle.plain.checkout import Checkout
 from ckptfs_lifecycle.plain.directory import Directory, hold_directory
-from ckptfs_lifecycle.plain.intake import Intake
-from ckptfs_lifecycle.plain.outlay import Outlay
 from ckptfs_lifecycle.plain.planner import Hold, Item, Plan, Urgency
 from ckptfs_lifecycle.plain.record import Record
 from ckptfs_lifecycle.plain.start import sort_out
@@ -26,7 +26,7 @@ from ckptfs_lifecycle.plain.start import sort_out
 log = logging.getLogger(__name__)
 _STEP_SECONDS = 0.03
 _SCAN_SECONDS = 10.0
-_DEAF_SCAN_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _DUTY = 20
 """Scanning takes at most one part in this many of the time."""
 _PATIENCE_SECONDS = 70.0
@@ -34,7 +34,7 @@ _PATIENCE_SECONDS = 70.0
 _MAX_LISTED = 100
 
 
-class Keeper:
+class Mirror:
     """All its methods but `listen` are for one thread."""
 
     def __init__(self, store: Store, path: Path) -> None:
@@ -50,20 +50,20 @@ class Keeper:
 
     def _open(self, record: Record, root: int) -> None:
         self._record, self._root = record, root
-        self._intake = Intake(self._store, self._directory, self._record, self._is_there)
-        self._outlay = Outlay(self._store, self._directory, self._record, self._intake)
+        self._checkin = Checkin(self._store, self._directory, self._record, self._is_there)
+        self._checkout = Checkout(self._store, self._directory, self._record, self._checkin)
         self._scan_due = 0.0
 
     def close(self) -> None:
-        with self._intake.journal.lock:
-            self._intake.watch.close()
+        with self._checkin.journal.lock:
+            self._checkin.watch.close()
         os.close(self._root)
 
     def listen(self) -> float:
-        return self._intake.watch.listen()
+        return self._checkin.watch.listen()
 
     def catch_up(self) -> None:
-        self._intake.watch.catch_up()
+        self._checkin.watch.catch_up()
 
     def _is_there(self) -> bool:
         try:
@@ -78,7 +78,7 @@ class Keeper:
         if self._record.known:
             log.warning("%s has vanished. The volume keeps what it had.", self._directory.path)
             self._record.clear()
-        with (journal := self._intake.journal).lock:
+        with (journal := self._checkin.journal).lock:
             self.catch_up()
             is_cut_short = any(not writes[-1].is_copied for writes in journal.writes.values())
         if is_cut_short:  # The catalog may have half a save, which the job's good ending would confirm.
@@ -94,8 +94,8 @@ class Keeper:
         """Take in what the directory has that is newer than the volume, and set aside what is in doubt."""
         crashed, found = not self._record.is_closed, sort_out(self._store, self._directory, self._record)
         cause = "the volume has something else, and this store cannot tell that they are newer and whole"
-        self._outlay.set_aside(found.in_doubt, tell, cause)
-        self._outlay.found = set() if crashed else found.newer
+        self._checkout.set_aside(found.in_doubt, tell, cause)
+        self._checkout.found = set() if crashed else found.newer
         self._scan()
         self._record.note_session()
         if found.newer:
@@ -106,7 +106,7 @@ class Keeper:
             self._record_end(Ending.LOST if crashed else Ending.IMPORTED)
 
     def resume(self) -> None:
-        """Go on beside a living job, after the last keeper died. Nothing may be moved."""
+        """Go on beside a living job, after the last watcher died. Nothing may be moved."""
         self.begin()
         self._scan(unseen_for=_SCAN_SECONDS)
 
@@ -125,22 +125,22 @@ class Keeper:
         if self._job:
             self._catalog.jobs.record(self._job.job, ending)
         self._job = None
-        journal = self._intake.journal
+        journal = self._checkin.journal
         with journal.lock:  # The next job begins with a new save.
             for path in journal.writes.keys() - journal.changes.keys():
                 del journal.writes[path]
 
     def _scan(self, unseen_for: float = 0) -> None:
         started = time.monotonic()
-        self._intake.watch.scan(unseen_for)
-        pause = _DEAF_SCAN_SECONDS if self._intake.watch.is_deaf else _SCAN_SECONDS
+        self._checkin.watch.scan(unseen_for)
+        pause = _POLL_SECONDS if self._checkin.watch.is_polling else _SCAN_SECONDS
         self._scan_due = time.monotonic() + max(pause, _DUTY * (time.monotonic() - started))
 
     def step(self) -> float:
         """Take in what is due, and return how long to pause."""
         self.catch_up()
         if not self._find_directory():
-            return _DEAF_SCAN_SECONDS
+            return _POLL_SECONDS
         if time.monotonic() > self._scan_due:
             self._scan()
         started = time.monotonic()
@@ -149,7 +149,7 @@ class Keeper:
 
     def _take(self, urgency: Urgency) -> Plan:
         self._is_behind = True
-        plan = self._intake.step(urgency, self._origin)
+        plan = self._checkin.step(urgency, self._origin)
         left = [*plan.items, *(item for item, hold in plan.held if hold is not Hold.ALONE)]
         self._is_behind = any(item.group and item.stamp and not item.is_side for item in left)
         waiting = (item for item, hold in plan.held if item.is_open or hold in (Hold.OPEN, Hold.LONG))
@@ -162,7 +162,7 @@ class Keeper:
         return plan
 
     def _failure(self) -> str | None:
-        failed = [message for message, _ in self._intake.failures.values()]
+        failed = [message for message, _ in self._checkin.failures.values()]
         return next(iter([*failed, *self._directory.unreadable.values()]), None)
 
     def _settle(self, urgency: Urgency) -> Plan:
@@ -170,8 +170,8 @@ class Keeper:
         if not self._find_directory():
             return Plan()
         self._scan()
-        journal, intake = self._intake.journal, self._intake
-        intake.failures.clear()
+        journal, checkin = self._checkin.journal, self._checkin
+        checkin.failures.clear()
         with journal.lock:
             last = max((change.order for change in journal.changes.values()), default=0)
         logs, moved_at = set[bytes](), time.monotonic()
@@ -228,17 +228,17 @@ class Keeper:
     def _given_up(self, plan: Plan, top: bytes = b"") -> list[Item]:
         """Return what waits for a save to be finished, unless something else may be the cause."""
         held = [item for item, hold in plan.held if hold is Hold.LONG and within(item.path, top)]
-        return [] if self._intake.failures or any(item.is_open for item in held) else held
+        return [] if self._checkin.failures or any(item.is_open for item in held) else held
 
     def _set_aside(self, items: list[Item], tell: Notify) -> None:
         cause = "the job destroyed a save before it was copied, so they may not be of one save"
-        self._outlay.set_aside({item.path for item in items}, tell, cause)
+        self._checkout.set_aside({item.path for item in items}, tell, cause)
 
     def follow(self, tell: Notify, progress: Progress | None, *, fetch: bool) -> bool:
         if not self._find_directory():
             return False
         self._settle(Urgency(hurry=fetch))
-        return self._outlay.follow(tell, progress, fetch=fetch)
+        return self._checkout.follow(tell, progress, fetch=fetch)
 
     def finish(self) -> None:
         """Record that the directory is left in order, if all of each save is copied."""
