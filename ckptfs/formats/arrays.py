@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptfs.formats import zips
-from ckptfs.formats.base import Source, Tensor, Torn, Unreadable
+from ckptfs.formats.base import Source, Tensor, Torn, Unreadable, contained
 from ckptfs_accel import DType
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -65,6 +65,19 @@ def npz_tensors(source: Source, archive: zips.Archive) -> Iterator[Tensor]:
                 yield npy_tensor(source, zips.data_offset(source, member), name.removesuffix(".npy"))
             except Unreadable:
                 continue  # objects or strings, beside arrays that we can read
+
+
+def check_npz(source: Source, archive: zips.Archive) -> None:
+    """Raise Torn if the last array is short. An interrupted np.savez still closes its archive properly."""
+    if archive.members and all(name.endswith(".npy") for name in archive.members):
+        name, member = max(archive.members.items(), key=lambda item: item[1].header)
+        try:
+            with contained():
+                npy_tensor(zips.opening(source, member, 2 * _MAX_HEADER))
+        except Torn as error:
+            raise Torn(f"is cut short in its array {name.removesuffix('.npy')!r}") from error
+        except Unreadable:
+            pass  # Objects or strings.
 
 
 def hdf5_length(source: Source) -> int:

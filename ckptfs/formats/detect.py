@@ -143,8 +143,8 @@ def _check(name: str, source: Source) -> None:
     if head.startswith(zips.MAGIC):
         if name.endswith(".distcp"):
             torch_files.open_zip(source, zips.archive_ending_at(source, source.size))
-        else:
-            torch_files.open_zip(source, zips.only_archive(source))
+        elif not torch_files.open_zip(source, archive := zips.only_archive(source)):
+            arrays.check_npz(source, archive)
     elif head.startswith(arrays.NPY_MAGIC):
         arrays.npy_tensor(source)
     elif head.startswith(arrays.HDF5_MAGIC):
@@ -152,12 +152,19 @@ def _check(name: str, source: Source) -> None:
     elif head.startswith(_PICKLE_STARTS) and torch_files.LEGACY_MAGIC in head:
         torch_files.check_legacy(source)
     elif head.startswith(_PICKLE_STARTS) and name.endswith(_PICKLES):
-        if source.take(source.size - 1, 1) != b".":
+        if source.take(source.size - 1, 1) != b"." and not _has_trailer(source):
             raise Torn("is cut short: its pickle has no end")
     elif name.endswith(".safetensors") and safetensors.matches(head):
         safetensors.tensors(source)
     elif name.endswith(_HEADED + _HDF5):
         _check_unrecognised(name, head)
+
+
+def _has_trailer(source: Source) -> bool:
+    """Whether the file's pickle is whole, and what follows it is not the start of another."""
+    with suppress(Unreadable):
+        return source.take(pickles.walk(source).end, 1) != _PICKLE_STARTS[0][:1]
+    return False
 
 
 def _check_unrecognised(name: str, head: bytes) -> None:

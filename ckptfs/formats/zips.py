@@ -5,6 +5,7 @@ failed read as a bad archive, which would make an outage look like damage.
 """
 
 import struct
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Member(NamedTuple):
     size: int  # as stored
     plain: bool  # not compressed
     entry: int  # the offset of its entry in the directory
+    unpacked: int
 
 
 class Archive(NamedTuple):
@@ -41,6 +43,18 @@ def data_offset(source: Source, member: Member) -> int:
     offset: int = member.header + _LOCAL.size + name + extra
     source.require(offset + member.size)
     return offset
+
+
+def opening(source: Source, member: Member, length: int) -> Source:
+    """Return a member as a file of its full size, of which only the first `length` bytes can be read."""
+    start = data_offset(source, member)
+    if member.plain:
+        return Source(lambda offset, size: source.take(start + offset, size), member.size)
+    packed = source.take(start, min(member.size, 2 * length))
+    head = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, length)
+    if len(head) < min(length, member.unpacked):
+        raise Unreadable("a member is compressed in an unusual way")
+    return Source(Source.of(head).read, member.unpacked)
 
 
 def crc_offsets(source: Source, member: Member) -> tuple[int, ...]:
@@ -108,8 +122,8 @@ def _members(directory: bytes, count: int, start: int, offset: int) -> Iterator[
             raise Torn(_GARBLED)
         entry, at = start + offset + at, at + _ENTRY.size + name
         if 0xFFFFFFFF in (raw, stored, header):
-            _, stored, header = _widen([raw, stored, header], directory[at : at + extra])
-        member = Member(start + header, stored, method == 0, entry)
+            raw, stored, header = _widen([raw, stored, header], directory[at : at + extra])
+        member = Member(start + header, stored, method == 0, entry, raw)
         yield directory[at - name : at].decode(errors="replace"), member
         at += extra + comment
 

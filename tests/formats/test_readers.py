@@ -202,6 +202,32 @@ def test_an_interrupted_torch_save_leaves_a_valid_zip_that_is_torn(tmp_path):
     assert "nothing in it" in structure_fault("b.pt", *reader((tmp_path / "b.pt").read_bytes()))
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("kept", [0, 9, 100, 5000, 400_127])
+def test_an_interrupted_savez_leaves_a_valid_zip_that_is_torn(save, kept, monkeypatch):
+    arrays = {"b": np.ones(3), "w": np.random.default_rng(1).random(100_000, "f4")}
+    assert is_complete("a.npz", *reader(written(lambda file: save(file, **arrays, odd=np.array([{}])))))
+    assert is_complete("a.npz", *reader(written(lambda file: save(file, **arrays))))
+    contents = {len(array): written(lambda file, a=array: np.save(file, a)) for array in arrays.values()}
+
+    def write_array(file, array, **_):
+        file.write(contents[len(array)][: None if len(array) == 3 else kept])
+        if len(array) > 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(np.lib.format, "write_array", write_array)
+    with pytest.raises(KeyboardInterrupt):
+        save(buffer := io.BytesIO(), **arrays)
+    assert zipfile.ZipFile(buffer).testzip() is None
+    assert structure_fault("a.npz", *reader(buffer.getvalue())) == "a.npz is cut short in its array 'w'"
+
+
+def test_bytes_may_follow_a_pickle_but_not_half_of_another():
+    whole = pickle.dumps({"step": 3})
+    assert structure_fault("a.pkl", *reader(whole + b"\nsha256 of it")) is None
+    assert structure_fault("a.pkl", *reader(whole + whole[:-1]))
+
+
 @pytest.mark.parametrize("version", ["earliest", "latest"])
 def test_hdf5_is_torn_until_it_is_closed(tmp_path, version):
     path = tmp_path / "a.h5"
