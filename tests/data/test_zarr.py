@@ -219,3 +219,18 @@ def test_a_damaged_database_names_no_overlapping_tensors(tmp_path):
         for file in found.values():
             assert all(a.offset + a.size <= b.offset for a, b in itertools.pairwise(file.tensors))
     assert max(counts) == 6 and len(counts) > 1
+
+
+def test_a_database_that_cannot_be_read_is_tried_once(node, tmp_path, monkeypatch):
+    files = write(tmp_path / "save", {"w": W[:9000]})
+    name, walks = max(files, key=lambda name: len(files[name])), []
+    source = Packed(0, None, tmp_path / "save" / name, len(files[name]), name.encode())
+    assert neighbours.Neighbours(node.index).contents(source).tensors
+
+    def refuse(open_file):
+        walks.append(open_file)
+        raise Unreadable("it has too many keys")
+
+    monkeypatch.setattr(zarr, "data_files", refuse)
+    found = neighbours.Neighbours(node.index)
+    assert (found.contents(source), found.contents(source), len(walks)) == (None, None, 1)

@@ -29,6 +29,10 @@ _ONLY_NODES = 1 << 20  # A smaller file may hold nothing but tree nodes, which t
 _DATA_FILE = re.compile(r"(?:.*/)?((?:d|ocdbt_data|ocdbt_meta)/[0-9a-f]{32})", re.DOTALL)
 
 
+class _Absent(Unreadable):
+    """A file of the database is not there, but may be on the next try."""
+
+
 class Neighbours:
     """For one thread. Whatever it says is a hint, and a file that it cannot read only costs bytes."""
 
@@ -82,7 +86,13 @@ class Neighbours:
         """Read a database once for all its files. A manifest begins with its database's random id."""
         source = open_file(ocdbt.MANIFEST)
         if (manifest := source.take(0, source.size)) != self._manifest:
-            self._files, self._manifest = zarr.data_files(open_file), manifest
+            try:
+                self._files = zarr.data_files(open_file)
+            except _Absent:
+                raise
+            except Unreadable:  # It would fail again for each of its files, and as slowly.
+                self._files = {}
+            self._manifest = manifest
         return self._files
 
     def _opener(self, source: Source, levels: int) -> Callable[[str], base.Source]:
@@ -106,7 +116,7 @@ class Neighbours:
                     inode = inode and self._tree.lookup(inode.id, os.fsencode(part))
                 version = self._versions.find(inode.version) if inode else None
             if not (version and version.hot and version.complete):
-                raise Unreadable("a file that describes it is not on this node")
+                raise _Absent("a file that describes it is not on this node")
             return _local(self._db.directory / "hot" / str(version.hot))
 
         return open_file
