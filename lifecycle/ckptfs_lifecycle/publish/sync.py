@@ -59,13 +59,17 @@ def check_losses(store: Store, since: int, scope: Scope) -> None:
     Also raise it, once, if this node saved part of a lost checkpoint and the run has no later checkpoint.
     """
     catalog = store.catalog
-    if own := catalog.get(OWN_LOSS):
-        catalog.set(OWN_LOSS, None)
+
+    def own_loss() -> str | None:
+        if not (own := catalog.get(OWN_LOSS)):
+            return None
         whole = (g for g in catalog.generations.in_run(os.fsencode(own[2])) if g.state is State.CURRENT)
         later = catalog.versions.among(v for g in whole for v in g.versions().values() if v > own[0])
-        if not any(version.node for version in later):  # What healing brings back has no node.
-            raise Damaged(f"{own[1]} All else is durable.")
-    if message := retrying(lambda: scope.last_loss(since)):
+        is_replaced = any(version.node for version in later)  # What healing brings back has no node.
+        catalog.set(OWN_LOSS, None)
+        return None if is_replaced else str(own[1])
+
+    if message := retrying(own_loss) or retrying(lambda: scope.last_loss(since)):
         raise Damaged(f"{message} All else is durable.")
 
 
@@ -82,6 +86,15 @@ def _cause(store: Store) -> str | None:
         return tx.get(ERROR) or next((f"On {host}: {error}" for host, error in errors if error), None)
 
 
+def _check_mover(store: Store) -> None:
+    """Raise if the mount's mover will upload nothing more."""
+    retrying(store.catalog.nodes.check)
+    if fenced := store.catalog.get(FENCED):
+        raise Fenced(fenced)
+    if not store.is_mounted:
+        raise Unreachable(f"The mount ended before everything was durable. {how_to_finish(store)}")
+
+
 def await_own_uploads(store: Store, deadline: Deadline, ticket: int = MAX_ID) -> None:
     """In a cluster, wait for this node's deleted saves too. They go last, and it cannot leave before."""
     catalog = store.catalog
@@ -93,6 +106,8 @@ def await_own_uploads(store: Store, deadline: Deadline, ticket: int = MAX_ID) ->
         return catalog.nodes.backlogs(ticket).get(catalog.node, 0)
 
     while catalog.shared and (size := retrying(left)):
+        if ticket != MAX_ID:  # Only a mount's mover is asked with a ticket.
+            _check_mover(store)
         deadline.note(0, size)
         if deadline.passed():
             late = f"{format_size(size)} of deleted saves is not yet uploaded after {deadline}."
@@ -129,11 +144,7 @@ def wait_for_mover(
     ticket = retrying(ask)
     with catalog.events.subscribe(Topic.SYNC_DONE, Topic.FENCED) as wait:
         while not retrying(lambda: scope.is_durable(ticket)):
-            retrying(catalog.nodes.check)
-            if fenced := catalog.get(FENCED):
-                raise Fenced(fenced)
-            if not store.is_mounted:
-                raise Unreachable(f"The mount ended before everything was durable. {how_to_finish(store)}")
+            _check_mover(store)
             if state := catalog.get(PROGRESS):
                 deadline.note(*state)
                 if progress:
