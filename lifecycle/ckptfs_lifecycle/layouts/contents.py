@@ -22,6 +22,7 @@ _WEIGHTS = names.words(r"model|weights")
 _NEEDED = names.words(r"model|weights|params|optim|optimizer|scheduler|scaler|states?|ckpt|checkpoint")
 _TENSORFLOW_DATA = re.compile(r"\.data-\d{5}-of-\d{5}$")
 _RESUME_ONLY = names.words(r"scheduler|scaler|rng|random_states")
+_OPEN_ENDED = (".npz", ".h5", ".hdf5", ".keras", ".msgpack", ".eqx", ".nemo")
 _LARGE = 64 << 10
 _MAX_KEYS = 10_000
 
@@ -60,6 +61,11 @@ def is_payload(name: str, node: Node) -> bool:
 def proves_whole(name: str, node: Node) -> bool:
     """Whether the file's format shows that it is complete, even if its writer never closed it."""
     return node.kind == "file" and is_complete(name, node.read, node.size)
+
+
+def is_open_ended(name: str) -> bool:
+    """Whether an exception in its writer can leave a file that looks whole and lacks tensors."""
+    return name.lower().endswith(_OPEN_ENDED) and not is_extra(name)
 
 
 def torn(name: str, node: Node) -> str | None:
