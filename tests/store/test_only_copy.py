@@ -148,6 +148,32 @@ def test_hot_files_that_the_catalog_has_forgotten_are_set_aside(new_node, harm):
     assert files_of(node.dir) == SHARED | {"edited.bin": b"old" * 1000}
 
 
+def test_a_file_whose_deletion_the_catalog_has_forgotten_is_reported_as_lost(new_node, proxy, s3):
+    node = new_node(s3.url)
+    node.mount()
+    write(node, SHARED)
+    node.sync()
+    proxy.down = True
+    write(node, {"notes.txt": b"deleted"}, fsync=True)
+    hot = node.hot_file(b"deleted")
+    with closing(sqlite3.connect(node.store / "catalog.db")) as catalog:
+        catalog.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    (node / "notes.txt").unlink()
+    eventually(lambda: not hot.exists())
+    node.clear()
+    (node.store / "catalog.db-wal").unlink()
+    proxy.down = False
+
+    node.mount("--takeover")
+    with pytest.raises(OSError, match="Input/output error"):
+        (node / "notes.txt").read_bytes()
+    assert "notes.txt was lost before it reached the remote. Run `ckptfs heal`, or delete it." in node.log
+    assert "notes.txt: lost before reaching the remote" in node.sync(code=1).stderr
+    (node / "notes.txt").unlink()
+    node.sync()
+    assert files_of(node.dir) == SHARED
+
+
 def test_a_fetch_never_writes_over_a_forgotten_file(node):
     write(node, SHARED)
     node.umount()

@@ -272,6 +272,8 @@ class Chaos:
                 (self.damage_catalog if ending == "catalog" else self.promote_replica)()
                 self.node("ls", "--remote", self.node.remote)
                 self.mount("--takeover")
+                if ending == "catalog":
+                    self.counts["deleted files listed again"] += job.delete_notes_again()
         elif ending != "none":
             if self.chance.random() < 0.5:
                 self.kill_command(UNMOUNTED)

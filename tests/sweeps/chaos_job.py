@@ -1,5 +1,6 @@
 """The job that the chaos sweep troubles. It saves four runs and some ordinary files."""
 
+import errno
 import hashlib
 import itertools
 import os
@@ -25,7 +26,7 @@ class Job:
         self.top, self.chance, self._model = top, random.Random(seed), Model(seed, thaw=0.2)
         self.runs = [style(self) for style in (Single, Overwriting, Staging, Pointing)]
         self.saves, self.deleting = {}, {run.name: set() for run in self.runs}
-        self.notes, self.safe_notes = {}, set()
+        self.notes, self.safe_notes, self._deleted_notes = {}, set(), set()
         self.calls, self.fsyncing, self.error = 0, False, None
         self.calling, self._stopping, self._thread = threading.Event(), threading.Event(), None
         self._numbers, self._held = itertools.count(1), []
@@ -105,6 +106,7 @@ class Job:
         for old in list(self.notes)[:-4]:
             del self.notes[old]
             self.safe_notes.discard(old)
+            self._deleted_notes |= {old, f"{old}.link"}
             self.call((folder / old).unlink)
             self.call((folder / f"{old}.link").unlink, missing_ok=True)
 
@@ -137,6 +139,20 @@ class Job:
         for name in self.notes.keys() - durable:
             if (path := self.top / "notes" / name).exists() and not path.stat().st_size:
                 del self.notes[name]
+
+    def delete_notes_again(self):
+        """A catalog that has lost its log may list a deleted file, which then cannot be read. Count them."""
+        deleted = 0
+        for name in sorted(self._deleted_notes):
+            try:
+                (path := self.top / "notes" / name).read_bytes()
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                require(2, error.errno == errno.EIO, f"reading {path} gave {error!r}")
+                path.unlink()
+                deleted += 1
+        return deleted
 
     def check_notes(self, top, wanted, promise):
         """Those in `wanted` must be there. Any that is there must be right."""

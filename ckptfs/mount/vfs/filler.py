@@ -69,7 +69,10 @@ class Filler:
         """Return the hot file to open a version with. The file has been checked, or is being fetched."""
         self._node_rules.require_uploaded(version)
         if version.is_lost:
-            raise Damaged(f"{self._name(version)} was lost before it reached the remote. Run `ckptfs heal`.")
+            raise Damaged(
+                f"{self._name(version)} was lost before it reached the remote. "
+                "Run `ckptfs heal`, or delete it."
+            )
         if version.hot is None and not version.size:
             self._versions.update(version.id, hot=(hot := self._hot_files.new()))
             return hot
