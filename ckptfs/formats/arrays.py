@@ -73,7 +73,9 @@ def check_npz(source: Source, archive: zips.Archive) -> None:
         name, member = max(archive.members.items(), key=lambda item: item[1].header)
         try:
             with contained():
-                npy_tensor(zips.opening(source, member, 2 * _MAX_HEADER))
+                array = zips.opening(source, member, 2 * _MAX_HEADER)
+                if NPY_MAGIC.startswith(array.take(0, min(array.size, len(NPY_MAGIC)))):
+                    npy_tensor(array)  # np.load returns any other member as bytes.
         except Torn as error:
             raise Torn(f"is cut short in its array {name.removesuffix('.npy')!r}") from error
         except Unreadable:

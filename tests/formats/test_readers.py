@@ -222,6 +222,16 @@ def test_an_interrupted_savez_leaves_a_valid_zip_that_is_torn(save, kept, monkey
     assert structure_fault("a.npz", *reader(buffer.getvalue())) == "a.npz is cut short in its array 'w'"
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("content", [b"1", b"11 bytes...", b"no array" * 9])
+def test_an_npz_may_end_with_a_member_that_is_no_array(method, content):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
+        archive.writestr("step.npy", content)
+    with np.load(io.BytesIO(buffer.getvalue())) as loaded:
+        assert loaded["step"] == content
+    assert is_complete("a.npz", *reader(buffer.getvalue()))
+
+
 def test_bytes_may_follow_a_pickle_but_not_half_of_another():
     whole = pickle.dumps({"step": 3})
     assert structure_fault("a.pkl", *reader(whole + b"\nsha256 of it")) is None
