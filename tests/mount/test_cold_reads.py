@@ -75,7 +75,7 @@ def test_eight_nodes_that_each_read_an_eighth_fetch_little_more_than_the_file(pr
             mount.cool(file)
             with opened(file, os.O_RDONLY) as fd:
                 assert os.pread(fd, eighth, start) == data[start : start + eighth]
-            eventually(lambda: all(request.status for request in proxy.requests), 120)
+            eventually(lambda: all(request.status for request in proxy.seen("GET", "packs/")), 120)
         fetched = sum(request.downloaded for request in proxy.seen("GET", "packs/"))
         stored = mount.catalog.chunks.savings().packed
     print(f"{fetched} bytes were fetched, and {stored} are stored.")

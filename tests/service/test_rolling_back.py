@@ -165,7 +165,7 @@ def test_a_pin_waits_for_its_upload_and_is_not_replayed_where_nobody_may_delete(
     proxy.inject((403, "AccessDenied"), times=10**6, method="PUT", key="packs/")
     train(node, 500)
     with pytest.raises(TimedOut, match="still uploading"):
-        far.pin("run/checkpoint-500", timeout=3)
+        far.pin("run/checkpoint-500", timeout=15)
     proxy.heal()
     proxy.inject((403, "AccessDenied"), times=10**6, method="DELETE")
     assert reader.json("pin", reader / "run/checkpoint-500")["by"]
