@@ -29,3 +29,7 @@ def test_each_planted_fault_fails_its_own_test_and_no_other(tmp_path):
     assert len(cases) == len(REASONS) + 2 and failed.keys() == REASONS.keys(), done.stdout
     for name, reason in REASONS.items():
         assert reason in failed[name] and "planted" in failed[name]
+    kept = {top.name[:-1]: any(top.iterdir()) for top in tmp_path.glob("tmp/test_*0")}
+    assert set(kept.values()) == {True, False}
+    for name, has_files in kept.items():  # pytest shortens the names.
+        assert has_files == any(test.startswith(name) for test in failed), name
