@@ -11,6 +11,11 @@ class Damaged(CkptfsError):
     """Stored bytes are missing, or are not the bytes that were written."""
 
 
+def lost_before_upload(name: str) -> Damaged:
+    """Return the error for reading a file of which no copy is left."""
+    return Damaged(f"{name} was lost before it reached the remote. Run `ckptfs heal`, or delete it.")
+
+
 class ReadFailed(Damaged):
     """The disk fails to read the only copy of a version. It may succeed later."""
 

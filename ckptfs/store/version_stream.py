@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ckptfs.data.read.spans import groups
-from ckptfs.errors import CkptfsError, Damaged
+from ckptfs.errors import CkptfsError, Damaged, lost_before_upload
 from ckptfs.model import Version, show
 from ckptfs.remote import Buffer
 from ckptfs.repository.chunks import MAX_CHUNK, Extent, copy_overlap, overlapping
@@ -26,9 +26,7 @@ class VersionStream:
             await_upload(store, found)
             found = self._version()
         if not found.stored and (found.damaged or (not found.synced and has_rebooted(store.catalog))):
-            raise Damaged(
-                f"{show(path)} was lost before it reached the remote. Run `ckptfs heal`, or delete it."
-            )
+            raise lost_before_upload(show(path))
         self.size = found.size
         self.extents = reader.extents(version) if found.stored else None
         """None if it has not been uploaded yet, and so has no chunks."""

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from ckptfs.data.read.read_ahead import ReadAhead, Streak
-from ckptfs.errors import Cancelled, CkptfsError, Damaged
+from ckptfs.errors import Cancelled, CkptfsError, Damaged, lost_before_upload
 from ckptfs.model import Version, show
 from ckptfs.mount.vfs.node_rules import NodeRules
 from ckptfs.mount.vfs.rules import Hooks, NotReady
@@ -69,10 +69,7 @@ class Filler:
         """Return the hot file to open a version with. The file has been checked, or is being fetched."""
         self._node_rules.require_uploaded(version)
         if version.is_lost:
-            raise Damaged(
-                f"{self._name(version)} was lost before it reached the remote. "
-                "Run `ckptfs heal`, or delete it."
-            )
+            raise lost_before_upload(self._name(version))
         if version.hot is None and not version.size:
             self._versions.update(version.id, hot=(hot := self._hot_files.new()))
             return hot

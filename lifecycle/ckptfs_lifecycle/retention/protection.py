@@ -64,12 +64,11 @@ def protections(
             reasons[g.path].append("newest good")
         for g in ranking.newest(g for g in good if any(map(is_optimizer, g.evidence.wrote)))[-1:]:
             reasons[g.path] += [] if reasons[g.path] else ["newest saved with an optimizer"]
-        for g, smaller in _before_smaller(store, good, durable + ranking.newest(good)):
+        heads = list({g.id: g for g in durable + ranking.newest(good)}.values())
+        for g, smaller in _before_smaller(store, good, heads):
             reasons[g.path].append(f"larger than {show(smaller.path)}")
         # Each save names the best so far, often itself. Only the saves that a job could resume from count.
-        best += [
-            name for g in durable + ranking.newest(good) + ranking.newest(series) for name in g.info.best
-        ]
+        best += [name for g in heads + ranking.newest(series) for name in g.info.best]
     for name in best:
         reasons[join(run, os.fsencode(name))].append("best model")
     for g, partner in _still_paired(good_by_series):

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptfs.data.read.check import bad_ranges
-from ckptfs.errors import Damaged, UsageError
+from ckptfs.errors import UsageError, lost_before_upload
 from ckptfs.linux.sparse import copy_bytes
 from ckptfs.model import Entry, Version, join, show
 from ckptfs.progress import Notify, Progress, counting
@@ -131,7 +131,7 @@ def fill(
         if version.hot == before.hot:
             break
     if not version.stored:
-        raise Damaged(f"{show(path)} was lost before it reached the remote. Run `ckptfs heal`, or delete it.")
+        raise lost_before_upload(show(path))
     fetcher.fetch(version, path, fd, lambda: None)
 
 
