@@ -13,7 +13,7 @@ NPY_MAGIC = b"\x93NUMPY"
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 _MAX_HEADER = 1 << 16
-_DESCR = re.compile(rb"'descr': *'([<>|])([biufcV])(\d{1,6})'")
+_DESCR = re.compile(rb"'descr': *(?:'([<>|])([biufcV])(\d{1,6})')?")
 _SHAPE = re.compile(rb"'shape': *\(([\d, ]{0,700})\)")
 _DTYPES = {
     b"f8": DType.F64,
@@ -45,7 +45,7 @@ def npy_header(source: Source, offset: int) -> NpyHeader:
         raise Unreadable("its header is too large")
     header = source.take(offset + start, length)
     descr, shape = _DESCR.search(header), _SHAPE.search(header)
-    if not descr or not shape:
+    if not (descr and descr[1] and shape):
         raise Unreadable("it is not an array of numbers")
     lengths = tuple(map(int, re.findall(rb"\d+", shape[1])))
     return NpyHeader(descr[1].decode(), descr[2].decode(), int(descr[3]), lengths, offset + start + length)
@@ -74,7 +74,7 @@ def check_npz(source: Source, archive: zips.Archive) -> None:
         try:
             with contained():
                 array = zips.opening(source, member, 2 * _MAX_HEADER)
-                if NPY_MAGIC.startswith(array.take(0, min(array.size, len(NPY_MAGIC)))):
+                if array.head(len(NPY_MAGIC)) == NPY_MAGIC:
                     npy_tensor(array)  # np.load returns any other member as bytes.
         except Torn as error:
             raise Torn(f"is cut short in its array {name.removesuffix('.npy')!r}") from error

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from ckptfs.formats import arrays, json_text, pickles, safetensors, torch_files, zips
+from ckptfs.formats import arrays, json_text, pickle_ends, pickles, safetensors, torch_files, zips
 from ckptfs.formats.base import MAX_ENTRIES, ReadAt, Source, Tensor, Torn, Unreadable, contained
 from ckptfs_accel import DType
 
@@ -152,19 +152,11 @@ def _check(name: str, source: Source) -> None:
     elif head.startswith(_PICKLE_STARTS) and torch_files.LEGACY_MAGIC in head:
         torch_files.check_legacy(source)
     elif head.startswith(_PICKLE_STARTS) and name.endswith(_PICKLES):
-        if source.take(source.size - 1, 1) != b"." and not _has_trailer(source):
-            raise Torn("is cut short: its pickle has no end")
+        pickle_ends.check(source)
     elif name.endswith(".safetensors") and safetensors.matches(head):
         safetensors.tensors(source)
     elif name.endswith(_HEADED + _HDF5):
         _check_unrecognised(name, head)
-
-
-def _has_trailer(source: Source) -> bool:
-    """Whether the file's pickle is whole, and what follows it is not the start of another."""
-    with suppress(Unreadable):
-        return source.take(pickles.walk(source).end, 1) != _PICKLE_STARTS[0][:1]
-    return False
 
 
 def _check_unrecognised(name: str, head: bytes) -> None:

@@ -203,7 +203,7 @@ def test_an_interrupted_torch_save_leaves_a_valid_zip_that_is_torn(tmp_path):
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-@pytest.mark.parametrize("kept", [0, 9, 100, 5000, 400_127])
+@pytest.mark.parametrize("kept", [9, 100, 5000, 400_127])
 def test_an_interrupted_savez_leaves_a_valid_zip_that_is_torn(save, kept, monkeypatch):
     arrays = {"b": np.ones(3), "w": np.random.default_rng(1).random(100_000, "f4")}
     assert is_complete("a.npz", *reader(written(lambda file: save(file, **arrays, odd=np.array([{}])))))
@@ -223,7 +223,7 @@ def test_an_interrupted_savez_leaves_a_valid_zip_that_is_torn(save, kept, monkey
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
-@pytest.mark.parametrize("content", [b"1", b"11 bytes...", b"no array" * 9])
+@pytest.mark.parametrize("content", [b"", b"1", b"11 bytes...", b"no array" * 9])
 def test_an_npz_may_end_with_a_member_that_is_no_array(method, content):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
         archive.writestr("step.npy", content)
@@ -232,10 +232,33 @@ def test_an_npz_may_end_with_a_member_that_is_no_array(method, content):
     assert is_complete("a.npz", *reader(buffer.getvalue()))
 
 
-def test_bytes_may_follow_a_pickle_but_not_half_of_another():
-    whole = pickle.dumps({"step": 3})
-    assert structure_fault("a.pkl", *reader(whole + b"\nsha256 of it")) is None
-    assert structure_fault("a.pkl", *reader(whole + whole[:-1]))
+def test_the_name_of_a_field_is_not_taken_for_the_type_of_its_array():
+    array = np.zeros(100, [("'descr': '<f8'", "u1")])
+    assert structure_fault("a.npy", *reader(written(lambda file: np.save(file, array)))) is None
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_bytes_may_follow_a_pickle_but_not_half_of_another(protocol):
+    whole = pickle.dumps({"step": 3, "lr": 0.1, "w": np.arange(700), "seed": 1 << 99}, protocol)
+    for trailer in (b"\n", b"\nsha256 of it" * 9, whole[:2] + bytes(62), b"\x80" * 256, whole + b"\n"):
+        assert structure_fault("a.pkl", *reader(whole + trailer)) is None
+    cuts = [*range(2, 300), *range(len(whole) - 300, len(whole))]
+    for cut in (cut for cut in cuts if not whole[:cut].endswith(b".")):
+        assert structure_fault("a.pkl", *reader(whole[:cut])), cut
+        assert structure_fault("a.pkl", *reader(whole[:cut] + bytes(len(whole) - cut))), cut
+        assert bool(structure_fault("a.pkl", *reader(whole + whole[:cut]))) == (cut > 64), cut
+
+
+def test_a_pickle_of_any_size_is_judged_without_reading_its_arrays():
+    whole, asked = pickle.dumps([np.zeros(9 << 20), np.ones(1 << 20)]) + b"\n", []
+
+    def read(offset, length):
+        asked.append(length)
+        return whole[offset : offset + length]
+
+    assert structure_fault("a.pkl", read, len(whole)) is None
+    assert structure_fault("a.pkl", read, len(whole) - (1 << 20))
+    assert sum(asked) < 100_000
 
 
 @pytest.mark.parametrize("version", ["earliest", "latest"])
