@@ -1,7 +1,9 @@
 """Saves that Ctrl-C stops between two tensors. Their writers close the file, which is then valid."""
 
+import pickle
 import sys
 
+import numpy as np
 import pytest
 from support.judging.stage import staged
 
@@ -68,6 +70,46 @@ def pruned(tmp_path_factory):
 @pytest.mark.parametrize("case", KEPT, ids="-".join)
 def test_a_save_that_shrank_is_not_hidden_and_takes_no_place(pruned, case):
     assert sorted(path.name for path in (pruned.dir / "-".join(case)).iterdir()) == KEPT[case]
+
+
+def savez(path, tensors):
+    np.savez(path.with_suffix(".npz"), *np.ones((tensors, 5000)))
+
+
+def pickle_then_arrays(path, tensors):
+    with path.with_suffix(".pkl").open("wb") as file:
+        pickle.dump({"step": 1}, file)
+        for array in np.ones((tensors, 5000)):
+            np.save(file, array)
+
+
+def settings_beside_weights(path, length):
+    path.mkdir()
+    (path / "args.pkl").write_bytes(pickle.dumps("x" * length))
+    np.savez(path / "model.npz", np.ones(5000))
+
+
+@pytest.mark.parametrize(
+    ("save", "sizes", "kept"),
+    [
+        (savez, [4, 4, 2, 2], [2, 4]),
+        (savez, [4, 4, 1, 3], [2, 4]),
+        (savez, [4, 4, 3, 1], [2, 3, 4]),
+        (savez, [6, 5, 4, 3, 2], [1, 4, 5]),
+        (savez, [4, 2, 2, 4], [4]),
+        (savez, [201, 200, 200], [3]),
+        (pickle_then_arrays, [4, 4, 2], [2, 3]),
+        (pickle_then_arrays, [4, 4, 4], [3]),
+        (settings_beside_weights, [90, 50, 10], [3]),
+    ],
+)
+def test_a_save_of_full_size_outlasts_any_number_of_smaller_ones(pruned, tmp_path, save, sizes, kept):
+    (run := pruned.dir / tmp_path.name).mkdir()
+    for step, size in enumerate(sizes, 1):
+        save(run / f"step_{step}", size)
+    pruned.node.sync()
+    pruned.node("prune", run.name, "--keep-last", "1")
+    assert sorted(path.stem for path in run.iterdir()) == [f"step_{step}" for step in kept]
 
 
 def test_the_reason_names_the_smaller_save(pruned):

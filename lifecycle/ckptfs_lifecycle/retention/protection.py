@@ -15,10 +15,11 @@ from ckptfs_lifecycle.checkpoints import moving, ranking
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.pointing import Links, pointers_in, reached_by
 from ckptfs_lifecycle.layouts import Node
-from ckptfs_lifecycle.layouts.contents import is_open_ended, is_optimizer, json_object
+from ckptfs_lifecycle.layouts.contents import is_optimizer, json_object
 from ckptfs_lifecycle.layouts.frameworks import ray
 from ckptfs_lifecycle.layouts.pointer_files import may_be_text_pointer
 from ckptfs_lifecycle.publish.open_files import still_open
+from ckptfs_lifecycle.retention.shrinking import larger_before
 
 _RUN_STATE = b"trainer_state.json"
 
@@ -65,7 +66,7 @@ def protections(
         for g in ranking.newest(g for g in good if any(map(is_optimizer, g.evidence.wrote)))[-1:]:
             reasons[g.path] += [] if reasons[g.path] else ["newest saved with an optimizer"]
         heads = list({g.id: g for g in durable + ranking.newest(good)}.values())
-        for g, smaller in _before_smaller(store, good, heads):
+        for g, smaller in larger_before(catalog.versions, good, heads):
             reasons[g.path].append(f"larger than {show(smaller.path)}")
         # Each save names the best so far, often itself. Only the saves that a job could resume from count.
         best += [name for g in heads + ranking.newest(series) for name in g.info.best]
@@ -79,25 +80,6 @@ def protections(
         reasons[g.path] += ["pinned"] * _is_pinned(store, g) + ["being saved"] * saving
         reasons[g.path] += [f"named by {show(link)}" for link in links.get(g.path, ())[:3]]
     return {g.path: tuple(dict.fromkeys(reasons[g.path])) for g in shown}
-
-
-def _before_smaller(
-    store: Store, good: Sequence[Generation], newest: Sequence[Generation]
-) -> Iterator[tuple[Generation, Generation]]:
-    """Pair each of the newest saves that has shrunk with the save before it.
-
-    Ctrl-C closes an npz or an HDF5 file properly, with only the tensors written so far. A healthy save may
-    shrink too, so this is no evidence against it, and only keeps one more.
-    """
-
-    def size(g: Generation) -> int:
-        own = (v for name, v in g.versions().items() if is_open_ended(os.fsdecode(name or g.name)))
-        return sum(version.size for version in store.catalog.versions.among(own))
-
-    for last in newest:
-        earlier = (g for g in good if ranking.by_time(g) < ranking.by_time(last))
-        if (before := max(earlier, key=ranking.by_time, default=None)) and size(last) < size(before):
-            yield before, last
 
 
 def _still_paired(good_by_series: Sequence[Sequence[Generation]]) -> Iterator[tuple[Generation, Generation]]:
