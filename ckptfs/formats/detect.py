@@ -12,9 +12,9 @@ _HEAD = 32
 _TAIL = 4096
 _MAX_PICKLED = 32 << 20
 """The most bytes of pickles in all the archives of one file. Each archive of a .distcp has about 200."""
-_PICKLES = (".pkl", ".pickle", ".pdparams", ".pdopt")
+PICKLES = (".pkl", ".pickle", ".pdparams", ".pdopt")
 # Files of these types begin with a header, so one that is empty or begins with zeros was never written.
-_HEADED = (*_PICKLES, ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".npz", ".npy", ".keras", ".zip")
+_HEADED = (*PICKLES, ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".npz", ".npy", ".keras", ".zip")
 _HDF5 = (".h5", ".hdf5")  # these may begin with a block of the user's
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -151,7 +151,7 @@ def _check(name: str, source: Source) -> None:
         arrays.hdf5_length(source)
     elif head.startswith(_PICKLE_STARTS) and torch_files.LEGACY_MAGIC in head:
         torch_files.check_legacy(source)
-    elif head.startswith(_PICKLE_STARTS) and name.endswith(_PICKLES):
+    elif head.startswith(_PICKLE_STARTS) and name.endswith(PICKLES):
         pickle_ends.check(source)
     elif name.endswith(".safetensors") and safetensors.matches(head):
         safetensors.tensors(source)

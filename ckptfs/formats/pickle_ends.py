@@ -13,6 +13,7 @@ _LENGTH_WIDTHS = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _STOP = b"."
+_FRAME = b"\x95"
 _TWO_LINES = (b"c", b"i")  # GLOBAL and INST name a module and a class.
 _BLOCK = 4096
 _LONGEST_DIGEST = 64
@@ -25,7 +26,9 @@ def check(source: Source) -> None:
         return
     cursor, protocol = _Cursor(source), source.head(2)
     for _ in range(MAX_OPCODES):
-        if (code := cursor.read(1)) != _STOP:
+        if (code := cursor.read(1)) == _FRAME:
+            _skip_frame(cursor)
+        elif code != _STOP:
             _skip_argument(cursor, code)
         elif source.size - cursor.position <= _LONGEST_DIGEST or cursor.read(2) != protocol:
             return
@@ -41,7 +44,7 @@ class _Cursor:
         at = self.position
         if at + length > self._source.size:
             raise Torn(_NO_END)
-        if at + length > self._start + len(self._block):
+        if not self._start <= at <= self._start + len(self._block) - length:
             self._start, self._block = at, self._source.take(at, min(_BLOCK, self._source.size - at))
         self.position += length
         return self._block[at - self._start : self.position - self._start]
@@ -51,6 +54,14 @@ class _Cursor:
             if (found := self._block.find(b"\n", self.position - self._start)) < 0:
                 found = len(self._block)
             self.position = self._start + found
+
+
+def _skip_frame(cursor: _Cursor) -> None:
+    """Step over a frame's opcodes at once, unless its last byte may be the pickle's end."""
+    length = int.from_bytes(cursor.read(8), "little")
+    start, cursor.position = cursor.position, cursor.position + length - 1
+    if cursor.read(1) == _STOP:
+        cursor.position = start
 
 
 def _skip_argument(cursor: _Cursor, code: bytes) -> None:

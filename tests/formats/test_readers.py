@@ -249,6 +249,12 @@ def test_bytes_may_follow_a_pickle_but_not_half_of_another(protocol):
         assert bool(structure_fault("a.pkl", *reader(whole + whole[:cut]))) == (cut > 64), cut
 
 
+def test_a_pickle_of_millions_of_numbers_is_judged_by_its_frames():
+    whole = pickle.dumps(list(range(200)) * 25_000)
+    assert structure_fault("a.pkl", *reader(whole + b"\n")) is None
+    assert structure_fault("a.pkl", *reader(whole[:-1001]))
+
+
 def test_a_pickle_of_any_size_is_judged_without_reading_its_arrays():
     whole, asked = pickle.dumps([np.zeros(9 << 20), np.ones(1 << 20)]) + b"\n", []
 

@@ -89,18 +89,25 @@ def settings_beside_weights(path, length):
     np.savez(path / "model.npz", np.ones(5000))
 
 
+def weights_after_a_pickle(path, tensors):
+    path.mkdir()
+    (path / "opt.pkl").write_bytes(pickle.dumps(np.ones((8, 5000))))
+    savez(path / "model", tensors)
+
+
 @pytest.mark.parametrize(
     ("save", "sizes", "kept"),
     [
         (savez, [4, 4, 2, 2], [2, 4]),
         (savez, [4, 4, 1, 3], [2, 4]),
         (savez, [4, 4, 3, 1], [2, 3, 4]),
-        (savez, [6, 5, 4, 3, 2], [1, 4, 5]),
+        (savez, [8, 4, 4, 2, 1], [1, 3, 4, 5]),
         (savez, [4, 2, 2, 4], [4]),
         (savez, [201, 200, 200], [3]),
         (pickle_then_arrays, [4, 4, 2], [2, 3]),
         (pickle_then_arrays, [4, 4, 4], [3]),
         (settings_beside_weights, [90, 50, 10], [3]),
+        (weights_after_a_pickle, [10, 10, 3], [2, 3]),
     ],
 )
 def test_a_save_of_full_size_outlasts_any_number_of_smaller_ones(pruned, tmp_path, save, sizes, kept):
