@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from support.mounts import CKPTFS, ckptfs, eventually
@@ -182,3 +182,19 @@ def test_watch_follows_the_mount_and_loads_nothing_heavy(run):
         imports.seek(0)
         loaded = {line.rpartition("|")[2].strip() for line in imports}
     assert "click" in loaded and loaded.isdisjoint({"boto3", "botocore", "numpy", "prometheus_client"})
+
+
+def test_a_mount_may_come_up_while_the_status_is_read(tmp_path, monkeypatch):
+    with (
+        Store(tmp_path / "store", {"remotes": [str(tmp_path / "remote")]}, create=True) as store,
+        ExitStack() as held,
+    ):
+        saves = history.saves
+
+        def mount_meanwhile(store):
+            held.enter_context(store.lock(Lock.MOUNT))
+            return saves(store)
+
+        monkeypatch.setattr(history, "saves", mount_meanwhile)
+        found = status(store)
+        assert store.is_mounted and found["mount"] is None and found["ok"]

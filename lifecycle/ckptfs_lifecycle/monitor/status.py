@@ -218,8 +218,9 @@ def _recovery(
     missed = {(problem.kind, problem.run) for problem in found}
     kinds = {kind for kind, _ in missed}
 
-    # A store that only reads the remote cannot see the writer's backlog.
-    follows = store.is_mounted and store.catalog.get(MOUNT)["read_only"]
+    # A store that only reads the remote cannot see the writer's backlog. A mount that has just come up is
+    # not recorded in this transaction.
+    follows = store.is_mounted and store.catalog.get(MOUNT).get("read_only")
     no_miss = True if objectives.rpo and store.catalog.get(WROTE) and not follows else None
 
     def rpo_met(run: str) -> bool | None:
