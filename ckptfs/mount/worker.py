@@ -187,6 +187,8 @@ class Worker(pyfuse3.Operations):
         origin = self._origins.get(ctx.pid)
 
         def operation() -> Inode:
+            if fields.update_size or fields.update_mtime:
+                self._closer.before_setattr(self._node_rules.inode_for(inode))
             if fields.update_size:
                 self._files.truncate(
                     inode, attr.st_size, origin if fh is None else marked(origin, Mark.LEFT_OPEN)

@@ -1,6 +1,5 @@
 """Every way to change a file's bytes, done to a file on the mount and to one on the disk beside it."""
 
-import ctypes
 import errno
 import fcntl
 import mmap
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
-from support.live import MIB, call, libc, new_store, noise, opened, refused
+from support.live import MIB, call, libc, new_store, noise, opened, raw_map, refused
 from support.mounts import eventually, tree_of
 
 from ckptfs.store.hot_repair import repair_in_place
@@ -152,16 +151,6 @@ def test_an_edit_spares_a_version_that_is_not_yet_durable(mount, top, tmp_path, 
     mount.catalog.versions.release(b"test")
     (top / "file").unlink()
     assert kept.startswith(OLD)
-
-
-def raw_map(fd, size):
-    """Python's mmap keeps a descriptor of its own. This does not."""
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-    return (ctypes.c_char * size).from_address(address), lambda: call(
-        libc.munmap, ctypes.c_void_p(address), size
-    )
 
 
 def test_stores_into_a_mapping_after_close_are_kept(mount, top):

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 from safetensors.numpy import save
+from support.live import raw_map
 from support.mounts import eventually
 
 from ckptfs.catalog.state import BOOT
@@ -259,3 +260,54 @@ def test_commands_that_only_read_do_not_offer_what_is_in_doubt(node, tmp_path):
     lose_power(node, [weights(2)])
     assert node("latest").stdout == "model-1.safetensors\n"
     node("restore", "model-2.safetensors", tmp_path / "copy", code=1)
+
+
+def set_times(fd):
+    os.utime(fd, ns=(0, 10**18))
+
+
+def cut_to_own_size(fd):
+    os.ftruncate(fd, os.fstat(fd).st_size)
+
+
+@pytest.mark.parametrize("change", [set_times, os.utime, cut_to_own_size])
+def test_an_fsync_holds_through_a_call_that_changes_no_byte(node, change):
+    """The call comes before the close, or after it while a child holds the file. A write still undoes it."""
+    node.pause("mover")
+    files = {}
+    for seed, when in enumerate(["open", "held", "rewritten"]):
+        (node / when).mkdir()
+        for name, data in {"model.safetensors": weights(seed), "notes.txt": when.encode()}.items():
+            fd = os.open(node / when / name, os.O_WRONLY | os.O_CREAT)
+            os.write(fd, data)
+            os.fsync(fd)
+            time.sleep(0.02)  # A file's times may advance only with the clock's tick.
+            if when == "held":
+                os.close(os.dup(fd))
+            if when == "rewritten":
+                os.pwrite(fd, b"x", len(data) - 1)
+            else:
+                files[node / when / name] = data
+            change(fd)
+            os.close(fd)
+    with Store(node.store) as store:
+        eventually(lambda: not store.catalog.tree.at_work())
+    lose_power(node, [])
+    node.mount()
+    assert {path: path.read_bytes() for path in node.dir.rglob("*") if path.is_file()} == files
+
+
+def test_an_fsync_holds_when_times_are_set_while_a_mapping_delays_the_seal(node):
+    node.pause("mover")
+    with open(path := node / "model-1.safetensors", "w+b", buffering=0) as file:
+        file.write(weights(1))
+        os.fsync(file.fileno())
+        _, unmap = raw_map(file.fileno(), len(weights(1)))
+    time.sleep(0.02)
+    os.utime(path, ns=(0, 10**18))
+    unmap()
+    with Store(node.store) as store:
+        eventually(lambda: not store.catalog.tree.at_work())
+    lose_power(node, [])
+    node.mount()
+    assert path.read_bytes() == weights(1)

@@ -1,6 +1,7 @@
 """A mount that tests share, and look into from their own process, which is quicker than the command."""
 
 import ctypes
+import mmap
 import os
 import random
 import threading
@@ -101,3 +102,13 @@ def new_store(mount, top, *flags):
     mount.sync()
     with live(top, "--read-only", *flags, remote=mount.node.remote, env=mount.node.env) as other:
         yield other
+
+
+def raw_map(fd, size):
+    """Python's mmap keeps a descriptor of its own. This does not."""
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+    return (ctypes.c_char * size).from_address(address), lambda: call(
+        libc.munmap, ctypes.c_void_p(address), size
+    )

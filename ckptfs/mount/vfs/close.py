@@ -32,13 +32,13 @@ class Closer:
         self._fsynced: dict[int, tuple[int, int]] = {}
         self._unreleased: dict[int, bool] = {}
         self._pending_seals = PendingSeals(hot_files)
-        self._fsynced_earlier = {i.id for i in hot_files.catalog.tree.at_work() if i.fsynced_size is not None}
+        self._to_sync_again = {i.id for i in hot_files.catalog.tree.at_work() if i.fsynced_size is not None}
         self._find_unsealed()
 
     @property
     def may_sync(self) -> bool:
-        """Whether sealing may wait for the disk, as it does for a file that an earlier worker fsynced."""
-        return bool(self._fsynced_earlier)
+        """Whether sealing may wait for the disk, as it does for an fsynced file that may have changed."""
+        return bool(self._to_sync_again)
 
     def flush(self, handle: int, exiting: bool = False, write_failed: bool = False) -> int | None:
         """Note a writer's close(), or the one that its exit makes. Return the inode, if it was written."""
@@ -49,7 +49,7 @@ class Closer:
                 return None
             size, fsynced = self._names.with_live_size(inode).size, inode.fsynced_size
             if size == fsynced and (stamp := self._stamp(inode.work)):
-                if inode.work not in self._fsynced:  # The worker that knew whether it has changed has died.
+                if inode.work not in self._fsynced:  # Its ctime was moved, or its worker has died.
                     raise NotReady(lambda: self.fsync(handle))
                 if self._fsynced[inode.work] != stamp:  # It was written in place, so no part of it is safe.
                     fsynced = None
@@ -84,6 +84,16 @@ class Closer:
         After power loss, only the record of the close shows that the file was finished.
         """
         return handle >> HOT_SHIFT in self._fsynced
+
+    def before_setattr(self, inode: int) -> None:
+        """Have a file that is as it was fsynced be synced again when it is closed or sealed.
+
+        Setting its mtime or size moves the hot file's ctime, which would pass for a write in place.
+        """
+        hot = self._names.inode(inode).work if self._fsynced else None
+        if hot and (fsynced := self._fsynced.get(hot)) and fsynced == self._stamp(hot):
+            self._to_sync_again.add(inode)
+            del self._fsynced[hot]
 
     def release(self, handle: int, write_failed: bool = False) -> bool:
         """Remove a handle, and seal its file if possible. Return whether the seal is pending."""
@@ -133,7 +143,7 @@ class Closer:
             at_work = self._catalog.tree.at_work()
             files = [inode for inode in at_work if inode.id not in self._pending_seals]
             still_open = {h.inode for h in self._catalog.handles.all() if h.writable} if files else set()
-        self._fsynced_earlier &= {inode.id for inode in at_work}
+        self._to_sync_again &= {inode.id for inode in at_work}
         for inode in sorted(files, key=lambda inode: inode.closed_at or 0):
             if inode.work and inode.id not in still_open:
                 self._pending_seals.add(inode.id, inode.work)
@@ -168,6 +178,7 @@ class Closer:
             if before.work and stamp and now.work:
                 self._catalog.tree.update(before.id, None, fsynced_size=stamp[0])
                 self._fsynced[hot] = stamp
+                self._to_sync_again.discard(before.id)
             elif version and version.hot == hot and stamp == self._stamp(hot):
                 self._catalog.versions.update(version.id, synced=1)
 
