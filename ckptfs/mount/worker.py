@@ -187,13 +187,11 @@ class Worker(pyfuse3.Operations):
         origin = self._origins.get(ctx.pid)
 
         def operation() -> Inode:
-            if fields.update_size or fields.update_mtime:
-                self._closer.before_setattr(self._node_rules.inode_for(inode))
             if fields.update_size:
                 self._files.truncate(
                     inode, attr.st_size, origin if fh is None else marked(origin, Mark.LEFT_OPEN)
                 )
-            return self._by_number(inode, partial(self._names.set_attributes, changes=changes))
+            return self._by_number(inode, partial(self._files.set_attributes, changes=changes))
 
         run = partial(self._destructive, heavy=True) if fields.update_size else self._mutating
         return self._attributes(await run(operation))

@@ -101,7 +101,7 @@ def seal(hot_files: HotFiles, inode: Inode, **fields: int) -> None:
             fields or any(each.synced for each in catalog.versions.on_hot_file(inode.work))
         ):
             with suppress(OSError):
-                hot_files.sync(inode.work)  # Nobody knows whether it has changed since.
+                hot_files.sync(inode.work)  # The worker that knew whether it has changed since has died.
                 fields = {"synced": 1}
         capture(hot_files, inode, **fields)
         catalog.tree.update(inode.id, None, work=None, closed_at=None, fsynced_size=safe)

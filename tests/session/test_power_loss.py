@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import time
 
 import numpy as np
@@ -29,6 +30,11 @@ def lose_power(node, unsynced):
             hot.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
     with Store(node.store) as store:
         store.catalog.set(BOOT, "an earlier boot")
+
+
+def await_seals(node):
+    with Store(node.store) as store:
+        eventually(lambda: not store.catalog.tree.at_work())
 
 
 def test_unsynced_files_are_set_aside_and_fsynced_ones_are_kept(node):
@@ -290,8 +296,7 @@ def test_an_fsync_holds_through_a_call_that_changes_no_byte(node, change):
                 files[node / when / name] = data
             change(fd)
             os.close(fd)
-    with Store(node.store) as store:
-        eventually(lambda: not store.catalog.tree.at_work())
+    await_seals(node)
     lose_power(node, [])
     node.mount()
     assert {path: path.read_bytes() for path in node.dir.rglob("*") if path.is_file()} == files
@@ -306,8 +311,60 @@ def test_an_fsync_holds_when_times_are_set_while_a_mapping_delays_the_seal(node)
     time.sleep(0.02)
     os.utime(path, ns=(0, 10**18))
     unmap()
-    with Store(node.store) as store:
-        eventually(lambda: not store.catalog.tree.at_work())
+    await_seals(node)
     lose_power(node, [])
     node.mount()
     assert path.read_bytes() == weights(1)
+
+
+def touch_beside_a_reader(path):
+    with path.open("rb"):
+        subprocess.run(["touch", path], check=True, timeout=60)
+
+
+def reopen_beside_a_reader(path):
+    with path.open("rb"):
+        path.open("r+b").close()
+
+
+def cut_by_name_to_own_size(path):
+    os.truncate(path, path.stat().st_size)
+
+
+@pytest.mark.parametrize("change", [touch_beside_a_reader, reopen_beside_a_reader, cut_by_name_to_own_size])
+def test_an_fsynced_and_closed_file_outlives_a_call_that_changes_no_byte(node, change):
+    node.pause("mover")
+    files = {node / "model-1.safetensors": weights(1), node / "notes.txt": b"safe"}
+    for path, data in files.items():
+        with path.open("wb", buffering=0) as file:
+            file.write(data)
+            os.fsync(file.fileno())
+        await_seals(node)
+        time.sleep(0.02)
+        change(path)
+    await_seals(node)
+    lose_power(node, [])
+    assert "may not have reached" not in node.mount().stderr
+    assert {path: path.read_bytes() for path in node.dir.iterdir()} == files
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+def test_a_write_after_a_call_that_changes_no_byte_is_in_doubt(node, reopened):
+    node.pause("mover")
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context((path := node / "state.txt").open("wb", buffering=0))
+        file.write(b"a" * 40_000)
+        os.fsync(file.fileno())
+        if reopened:
+            file.close()
+            await_seals(node)
+            stack.enter_context(path.open("rb"))
+            file = stack.enter_context(path.open("r+b", buffering=0))
+        set_times(file.fileno())
+        time.sleep(0.02)
+        os.pwrite(file.fileno(), b"b" * 40_000, 0)
+        set_times(file.fileno())
+    await_seals(node)
+    lose_power(node, [b"b" * 40_000])
+    assert "state.txt may not have reached" in node.mount().stderr
+    assert not path.exists()

@@ -8,7 +8,8 @@ destroy it, and also before the next RELEASE, since the order of versions is tak
 
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from ckptfs.catalog.handles import HOT_SHIFT
 from ckptfs.model import Inode
@@ -30,15 +31,32 @@ class Closer:
         self._node_rules = node_rules
         self._names = names
         self._fsynced: dict[int, tuple[int, int]] = {}
+        self._touched: dict[int, tuple[int, int]] = {}
         self._unreleased: dict[int, bool] = {}
         self._pending_seals = PendingSeals(hot_files)
-        self._to_sync_again = {i.id for i in hot_files.catalog.tree.at_work() if i.fsynced_size is not None}
+        self._fsynced_earlier = {i.id for i in hot_files.catalog.tree.at_work() if i.fsynced_size is not None}
         self._find_unsealed()
 
     @property
     def may_sync(self) -> bool:
-        """Whether sealing may wait for the disk, as it does for an fsynced file that may have changed."""
-        return bool(self._to_sync_again)
+        """Whether sealing may wait for the disk: a file was touched, or an earlier worker fsynced one."""
+        return bool(self._fsynced_earlier or self._touched)
+
+    @contextmanager
+    def touching(self, inode: Inode) -> Iterator[None]:
+        """Wrap a call that may move a hot file's ctime and change no byte, which would pass for a write.
+
+        A file that was safe on the disk is then synced again when it is closed or sealed, unless it has been
+        written meanwhile. That costs little, and a write that its ctime does not show is safe too.
+        """
+        version = None if inode.work else self._catalog.versions.find(inode.version)
+        hot = inode.work or (version.hot if version and version.synced else None)
+        before = self._stamp(hot) if hot else None
+        yield
+        if hot and before and (version or before in (self._fsynced.get(hot), self._touched.get(hot))):
+            after = self._stamp(hot)
+            if after and after != before and after[0] == before[0]:
+                self._touched[hot] = after
 
     def flush(self, handle: int, exiting: bool = False, write_failed: bool = False) -> int | None:
         """Note a writer's close(), or the one that its exit makes. Return the inode, if it was written."""
@@ -49,7 +67,8 @@ class Closer:
                 return None
             size, fsynced = self._names.with_live_size(inode).size, inode.fsynced_size
             if size == fsynced and (stamp := self._stamp(inode.work)):
-                if inode.work not in self._fsynced:  # Its ctime was moved, or its worker has died.
+                is_unknown = inode.work not in self._fsynced  # The worker that knew of changes has died.
+                if is_unknown or self._touched.get(inode.work) == stamp:
                     raise NotReady(lambda: self.fsync(handle))
                 if self._fsynced[inode.work] != stamp:  # It was written in place, so no part of it is safe.
                     fsynced = None
@@ -85,16 +104,6 @@ class Closer:
         """
         return handle >> HOT_SHIFT in self._fsynced
 
-    def before_setattr(self, inode: int) -> None:
-        """Have a file that is as it was fsynced be synced again when it is closed or sealed.
-
-        Setting its mtime or size moves the hot file's ctime, which would pass for a write in place.
-        """
-        hot = self._names.inode(inode).work if self._fsynced else None
-        if hot and (fsynced := self._fsynced.get(hot)) and fsynced == self._stamp(hot):
-            self._to_sync_again.add(inode)
-            del self._fsynced[hot]
-
     def release(self, handle: int, write_failed: bool = False) -> bool:
         """Remove a handle, and seal its file if possible. Return whether the seal is pending."""
         # The kernel never repeats a RELEASE, even one that failed on a full disk.
@@ -129,6 +138,10 @@ class Closer:
                 return
             fsynced = self._fsynced.pop(found.work, None)
             known = {"synced": int(fsynced == self._stamp(found.work))} if fsynced else {}
+            if (touched := self._touched.pop(found.work, None)) and touched == self._stamp(found.work):
+                with suppress(OSError):  # The failure is recorded, and the seal sees it.
+                    self._hot_files.sync(found.work)
+                    known = {"synced": 1}
             self._catalog.concurrently(lambda: seal.seal(self._hot_files, found, **known))
         self._pending_seals.discard(inode)
 
@@ -143,7 +156,7 @@ class Closer:
             at_work = self._catalog.tree.at_work()
             files = [inode for inode in at_work if inode.id not in self._pending_seals]
             still_open = {h.inode for h in self._catalog.handles.all() if h.writable} if files else set()
-        self._to_sync_again &= {inode.id for inode in at_work}
+        self._fsynced_earlier &= {inode.id for inode in at_work}
         for inode in sorted(files, key=lambda inode: inode.closed_at or 0):
             if inode.work and inode.id not in still_open:
                 self._pending_seals.add(inode.id, inode.work)
@@ -157,6 +170,9 @@ class Closer:
         for hot in list(self._fsynced):
             if not self._hot_files.path(hot).exists():
                 self._fsynced.pop(hot, None)
+        for hot, stamp in list(self._touched.items()):
+            if stamp != self._stamp(hot):
+                self._touched.pop(hot, None)
 
     def _stamp(self, hot: int) -> tuple[int, int] | None:
         try:
@@ -171,6 +187,7 @@ class Closer:
         before = self._names.inode_of_handle(handle)
         stamp = self._stamp(hot)
         self._hot_files.sync(hot)
+        self._touched.pop(hot, None)
 
         def note() -> None:
             now = self._names.inode(before.id)
@@ -178,7 +195,6 @@ class Closer:
             if before.work and stamp and now.work:
                 self._catalog.tree.update(before.id, None, fsynced_size=stamp[0])
                 self._fsynced[hot] = stamp
-                self._to_sync_again.discard(before.id)
             elif version and version.hot == hot and stamp == self._stamp(hot):
                 self._catalog.versions.update(version.id, synced=1)
 

@@ -7,6 +7,7 @@ is cold or has not yet been made writable, the relay first calls `before_read` o
 import errno
 import os
 import stat
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -104,7 +105,8 @@ class Files:
             if found.work or appends or not self._node_rules.may_defer_rewrite or handles.on(found.id):
                 hot = found.work or self._filler.hot_file(self._version(found))
                 writer = by if appends or not found.size else marked(by, Mark.IN_PLACE)
-                self._rewriter.make_writable(found, hot, writer, keeps_prefix=appends)
+                with nullcontext() if appends else self.closer.touching(found):
+                    self._rewriter.make_writable(found, hot, writer, keeps_prefix=appends)
             else:
                 hot = self._hot_file_to_read(found)
             return handles.add(found.id, hot, True, number)
@@ -159,9 +161,14 @@ class Files:
             )
         try:
             self._copy_out.commit()
-            self._rewriter.truncate(found._replace(work=hot), size)
+            with self.closer.touching(found):
+                self._rewriter.truncate(found._replace(work=hot), size)
         finally:
             self.closer.seal_if_closed(found.id)
+
+    def set_attributes(self, inode: int, changes: dict[str, int]) -> Inode:
+        with self.closer.touching(self._names.inode(inode)) if "mtime" in changes else nullcontext():
+            return self._names.set_attributes(inode, changes)
 
     def before_read(self, handle: int, offset: int, size: int) -> bool:
         """Wait for a range of a cold file. Return whether the whole file is there."""
