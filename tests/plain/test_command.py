@@ -156,6 +156,19 @@ def test_a_watcher_that_is_killed_is_replaced(node):
     assert tags(restored(node.remote)) == pair("run/step_1", 1) | pair("run/step_2", 2)
 
 
+def test_a_watcher_that_is_killed_after_the_job_has_ended_is_replaced(node):
+    with running(node) as run:
+        watcher = node.pause("watcher")
+        steps(1)(node.dir)
+        threads = len(os.listdir(f"/proc/{run.pid}/task"))
+        run.stdin.close()
+        eventually(lambda: len(os.listdir(f"/proc/{run.pid}/task")) < threads)  # It has seen the job end.
+        os.kill(watcher, signal.SIGKILL)
+        assert (run.wait(100), b"has died" in run.stderr.read()) == (0, True)
+    assert tags(restored(node.remote)) == pair("run/step_1", 1)
+    assert not node.pids() and not node.set_aside()
+
+
 @pytest.mark.slow
 def test_when_run_is_killed_the_watcher_uploads_the_rest_and_ends(node):
     with running(node) as run:

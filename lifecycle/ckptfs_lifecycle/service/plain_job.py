@@ -3,7 +3,9 @@
 import os
 import select
 import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +25,9 @@ from ckptfs_lifecycle.plain.directory import hold_directory
 from ckptfs_lifecycle.service import control
 
 _RETRY_SECONDS = 5.0
+_POLL_MILLISECONDS = 50
+_LAST_REVIVALS = 2
+"""How many watchers are started once the job has ended, before `run` gives up."""
 
 
 def check(store: Path, directory: Path, settings: Settings) -> None:
@@ -61,7 +66,8 @@ def lay_out(store: Store, tell: Notify, progress: Progress | None) -> None:
 def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Callable[[bool, int], None]]:
     """Yield a function that says whether the command succeeded, and its exit code.
 
-    A job notices when a mount dies, but not when the watcher does. So until then this starts another.
+    A job notices when a mount dies, but not when the watcher does. So this starts another, until one
+    has copied what the job left.
     """
     is_over, connections = threading.Event(), ExitStack()
     watcher: plain.Connection
@@ -74,7 +80,9 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
         return watcher
 
     def revive() -> bool:
+        """Start another watcher. This takes the store's lock, so call it in a thread that holds none."""
         nonlocal watcher
+        tell(f"The process that watches {directory} has died. Starting another.")
         store.flags.pop("takeover", None)  # Whoever has taken over since is to stay the writer.
         store.settings = replace(store.settings, takeover=False)
         try:
@@ -86,33 +94,31 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
             return False
         return True
 
-    def has_died(seconds: float) -> bool:
+    def has_died() -> bool:
         if watcher.socket.fileno() < 0:
             return True
         poller = select.poll()
         poller.register(watcher.socket, select.POLLIN)
-        return bool(poller.poll(1000 * seconds))
+        return bool(poller.poll(_POLL_MILLISECONDS))
 
     def keep_alive() -> None:
-        """Restart the watcher whenever it dies, and check once more after the job's end.
-
-        This thread holds no lock, so it may take the store's.
-        """
-        is_last = False
-        while not is_last:
-            is_last = is_over.is_set()
-            if has_died(0 if is_last else 0.05):
-                tell(f"The process that watches {directory} has died. Starting another.")
-                if not revive():
-                    is_over.wait(_RETRY_SECONDS)
+        while not is_over.is_set():
+            if has_died() and not revive():
+                is_over.wait(_RETRY_SECONDS)
 
     def report(succeeded: bool, code: int) -> None:
         is_over.set()
         keeper.join()
+        ending = Request.SUCCEEDED if succeeded else Request.FAILED if code else Request.SIGNALLED
         try:
-            watcher.ask(
-                Request.SUCCEEDED if succeeded else Request.FAILED if code else Request.SIGNALLED, tell
-            )
+            for _ in range(_LAST_REVIVALS):
+                with suppress(plain.Gone):
+                    watcher.ask(ending, tell)
+                    return
+                with ThreadPoolExecutor(1) as thread:
+                    if not thread.submit(revive).result():
+                        time.sleep(_RETRY_SECONDS)
+            watcher.ask(ending, tell)
         except CkptfsError as error:  # The sync that follows fails too.
             tell(str(error))
 
