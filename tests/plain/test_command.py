@@ -164,7 +164,8 @@ def test_a_watcher_that_is_killed_after_the_job_has_ended_is_replaced(node):
         run.stdin.close()
         eventually(lambda: len(os.listdir(f"/proc/{run.pid}/task")) < threads)  # It has seen the job end.
         os.kill(watcher, signal.SIGKILL)
-        assert (run.wait(100), b"has died" in run.stderr.read()) == (0, True)
+        code, said = run.wait(100), run.stderr.read()
+    assert code == 0 and said.count(b"has died") == 1 and b"not being copied" not in said, said
     assert tags(restored(node.remote)) == pair("run/step_1", 1)
     assert not node.pids() and not node.set_aside()
 

@@ -16,6 +16,7 @@ from ckptfs.model import within
 from ckptfs.progress import Notify, Progress
 from ckptfs.repository.evidence import Ending, Mark, Origin
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.plain import half_copied
 from ckptfs_lifecycle.plain.checkin import Checkin
 from ckptfs_lifecycle.plain.checkout import Checkout
 from ckptfs_lifecycle.plain.directory import Directory, hold_directory
@@ -96,6 +97,8 @@ class Mirror:
         cause = "the volume has something else, and this store cannot tell that they are newer and whole"
         self._checkout.set_aside(found.in_doubt, tell, cause)
         self._checkout.found = set() if crashed else found.newer
+        if crashed:
+            half_copied.forget(self._store, self._directory, self._record, is_job_alive=False)
         self._scan()
         self._record.note_session()
         if found.newer:
@@ -107,6 +110,7 @@ class Mirror:
 
     def resume(self) -> None:
         """Go on beside a living job, after the last watcher died. Nothing may be moved."""
+        half_copied.forget(self._store, self._directory, self._record, is_job_alive=True)
         self.begin()
         self._scan(unseen_for=_SCAN_SECONDS)
 

@@ -25,7 +25,7 @@ from ckptfs_lifecycle.plain.directory import hold_directory
 from ckptfs_lifecycle.service import control
 
 _RETRY_SECONDS = 5.0
-_POLL_MILLISECONDS = 50
+_POLL_SECONDS = 0.05
 _LAST_REVIVALS = 2
 """How many watchers are started once the job has ended, before `run` gives up."""
 
@@ -79,16 +79,28 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
         watcher.ask(Request.RUN)
         return watcher
 
+    def start_another() -> plain.Connection:
+        """A dying watcher closes its socket before it frees the store, so this tries for a moment."""
+        deadline = time.monotonic() + _RETRY_SECONDS
+        while True:
+            try:
+                control.mount(store, directory, tell, owned=True)
+            except control.InUse:  # Or another `run` was quicker.
+                if time.monotonic() < deadline:
+                    with suppress(plain.Gone):
+                        return connect()
+                    time.sleep(_POLL_SECONDS)
+                    continue
+            return connect()
+
     def revive() -> bool:
-        """Start another watcher. This takes the store's lock, so call it in a thread that holds none."""
+        """Replace the watcher. This takes the store's lock, so call it in a thread that holds none."""
         nonlocal watcher
         tell(f"The process that watches {directory} has died. Starting another.")
         store.flags.pop("takeover", None)  # Whoever has taken over since is to stay the writer.
         store.settings = replace(store.settings, takeover=False)
         try:
-            with suppress(control.InUse):  # Another `run` was quicker.
-                control.mount(store, directory, tell, owned=True)
-            watcher = connect()
+            watcher = start_another()
         except (OSError, CkptfsError) as error:
             tell(f"Saves in {directory} are not being copied. {error}")
             return False
@@ -99,7 +111,7 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
             return True
         poller = select.poll()
         poller.register(watcher.socket, select.POLLIN)
-        return bool(poller.poll(_POLL_MILLISECONDS))
+        return bool(poller.poll(1000 * _POLL_SECONDS))
 
     def keep_alive() -> None:
         while not is_over.is_set():
@@ -117,7 +129,7 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
                     return
                 with ThreadPoolExecutor(1) as thread:
                     if not thread.submit(revive).result():
-                        time.sleep(_RETRY_SECONDS)
+                        break
             watcher.ask(ending, tell)
         except CkptfsError as error:  # The sync that follows fails too.
             tell(str(error))

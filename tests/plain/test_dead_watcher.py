@@ -1,0 +1,94 @@
+"""A save that a watcher had copied in part when it died."""
+
+import pytest
+from support.plain import PAIR, Session, heard, pair, save, steps, tags
+from support.volumes import restored
+
+from ckptfs_lifecycle.plain.copier import Copier
+
+LAYOUTS = {
+    "directory": lambda step: [f"run/step_{step}/{name}" for name in PAIR],
+    "loose": lambda step: [f"run/model_{step}.pt", f"run/optimizer_{step}.pt"],
+}
+each_layout = pytest.mark.parametrize("files", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def saves(files, *numbers):
+    return {name: str(step) for step in numbers for name in files(step)}
+
+
+def die_amid_the_third(machine, files):
+    with machine.session() as session:
+        for step, names in {1: files(1), 2: files(2), 3: files(3)[:1]}.items():
+            heard(session, machine.dir, step, *names)
+            session.work()
+        assert session.store.catalog.tree.resolve(files(3)[0].encode())
+
+
+def replace_watcher(machine, job, *, well):
+    with machine.volume.writing() as writing:
+        session = Session(machine, writing)
+        try:
+            session.mirror.resume()
+            job(session)
+            session.work()
+            session.end(well=well)
+        finally:
+            session.mirror.close()
+
+
+@each_layout
+def test_the_next_run_finds_it_whole(machine, files):
+    die_amid_the_third(machine, files)
+    save(machine.dir, 3, files(3)[1])
+    assert tags(machine.run()) == saves(files, 1, 2, 3)
+    assert tags(machine.twin("other").run()) == saves(files, 3)
+
+
+@each_layout
+@pytest.mark.parametrize("unseen", [True, False])
+def test_the_next_watcher_finds_it_whole_though_the_job_then_fails(machine, files, unseen):
+    die_amid_the_third(machine, files)
+    if unseen:
+        save(machine.dir, 3, files(3)[1])
+    replace_watcher(machine, lambda s: unseen or heard(s, machine.dir, 3, files(3)[1]), well=False)
+    assert tags(machine.run()) == saves(files, 1, 2, 3)
+    assert tags(machine.twin("other").run()) == saves(files, 3)
+
+
+@each_layout
+@pytest.mark.parametrize("replaced", [True, False])
+def test_one_that_the_job_never_finished_is_set_aside(machine, files, replaced):
+    die_amid_the_third(machine, files)
+    if replaced:
+        replace_watcher(machine, lambda _: None, well=False)
+    assert tags(machine.run()) == saves(files, 1, 2)
+
+
+def test_the_job_can_still_rotate_it_out(machine):
+    die_amid_the_third(machine, files := LAYOUTS["directory"])
+    save(machine.dir, 3, files(3)[1])
+
+    def job(session):
+        session.work()
+        steps(4)(machine.dir)
+        for name in files(3):
+            (machine.dir / name).unlink()
+        (machine.dir / "run/step_3").rmdir()
+
+    replace_watcher(machine, job, well=True)
+    assert tags(restored(machine.remote)) == saves(files, 1, 2, 4)
+
+
+def test_whole_saves_are_not_copied_again(machine, monkeypatch):
+    die_amid_the_third(machine, files := LAYOUTS["directory"])
+    save(machine.dir, 3, files(3)[1])
+    save(machine.dir / "run/step_2", 2, "ema.pt")
+    copied, content = set(), Copier.content
+    monkeypatch.setattr(
+        Copier,
+        "content",
+        lambda self, item, **how: copied.add(item.path.decode()) or content(self, item, **how),
+    )
+    assert tags(machine.run()).items() >= pair("run/step_3", 3).items()
+    assert copied == {*files(3), "run/step_2/ema.pt"}
