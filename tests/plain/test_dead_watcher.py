@@ -1,5 +1,7 @@
 """A save that a watcher had copied in part when it died."""
 
+import shutil
+
 import pytest
 from support.plain import PAIR, Session, heard, pair, save, steps, tags
 from support.volumes import restored
@@ -78,6 +80,53 @@ def test_the_job_can_still_rotate_it_out(machine):
 
     replace_watcher(machine, job, well=True)
     assert tags(restored(machine.remote)) == saves(files, 1, 2, 4)
+
+
+def is_whole(machine, path):
+    with machine.volume.writing() as writing:
+        return any(g.visible and g.whole for g in writing.store.catalog.generations.at(path))
+
+
+@pytest.mark.parametrize(("name", "replaced"), [(PAIR[1], False), (PAIR[1], True), ("eval.log", True)])
+def test_what_an_earlier_run_left_is_not_joined_to_a_later_file(machine, name, replaced):
+    die_amid_the_third(machine, LAYOUTS["directory"])
+    steps(4)(machine.dir)
+    with machine.session(fetch="all"):
+        assert tags(machine.dir / "run/step_3") == {PAIR[0]: "3"}
+    save(machine.dir / "run/step_3", "later", name)
+    if replaced:
+        replace_watcher(machine, lambda _: None, well=name != PAIR[1])
+    machine.run()
+    assert not is_whole(machine, b"run/step_3")
+
+
+@each_layout
+def test_a_second_death_before_the_new_copy_changes_nothing(machine, files):
+    die_amid_the_third(machine, files)
+    save(machine.dir, 3, files(3)[1])
+    with machine.volume.writing() as writing:
+        (session := Session(machine, writing)).mirror.resume()
+        session.mirror.close()
+    assert tags(machine.run()) == saves(files, 1, 2, 3)
+
+
+def test_a_rename_before_the_new_copy_reaches_the_volume(machine):
+    die_amid_the_third(
+        machine, lambda step: [f"run/{'tmp-' * (step == 3)}step_{step}/{name}" for name in PAIR]
+    )
+
+    def job(session):
+        heard(session, machine.dir / "run/tmp-step_3", 3, PAIR[1])
+        (machine.dir / "run/tmp-step_3").rename(machine.dir / "run/step_3")
+
+    replace_watcher(machine, job, well=True)
+    assert tags(restored(machine.remote)) == saves(LAYOUTS["directory"], 1, 2, 3)
+
+
+def test_a_run_that_is_removed_before_the_new_copy_stays_removed(machine):
+    die_amid_the_third(machine, LAYOUTS["directory"])
+    replace_watcher(machine, lambda _: shutil.rmtree(machine.dir / "run"), well=True)
+    assert tags(machine.run()) == {}
 
 
 def test_whole_saves_are_not_copied_again(machine, monkeypatch):

@@ -98,7 +98,7 @@ class Mirror:
         self._checkout.set_aside(found.in_doubt, tell, cause)
         self._checkout.found = set() if crashed else found.newer
         if crashed:
-            half_copied.forget(self._store, self._directory, self._record, is_job_alive=False)
+            half_copied.mark_changed(self._store, self._directory, self._record, is_job_alive=False)
         self._scan()
         self._record.note_session()
         if found.newer:
@@ -107,10 +107,11 @@ class Mirror:
             self._settle(Urgency(True, time.monotonic(), ended_well=True, was_killed=crashed))
         finally:
             self._record_end(Ending.LOST if crashed else Ending.IMPORTED)
+        self._record.note_start()
 
     def resume(self) -> None:
         """Go on beside a living job, after the last watcher died. Nothing may be moved."""
-        half_copied.forget(self._store, self._directory, self._record, is_job_alive=True)
+        half_copied.mark_changed(self._store, self._directory, self._record, is_job_alive=True)
         self.begin()
         self._scan(unseen_for=_SCAN_SECONDS)
 

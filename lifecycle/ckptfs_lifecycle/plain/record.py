@@ -48,6 +48,8 @@ class Session(NamedTuple):
     """Versions past this id were made by something else."""
     was_closed: bool
     """No job has run since the directory last had nothing left to copy."""
+    started: int = 0
+    """An id from when a `run` last finished sorting out the directory."""
 
 
 class Record:
@@ -62,6 +64,7 @@ class Record:
             self.earlier = None
             self.clear()
         self.is_closed = self.earlier is None or self.earlier.was_closed
+        self.started = self.earlier.started if self.earlier else 0
         if (common := catalog.get(COMMON_ID)) is not None:
             self._forget_after(common)
 
@@ -125,7 +128,14 @@ class Record:
     def note_session(self, *, closed: bool | None = None) -> None:
         self.is_closed = closed = self.is_closed if closed is None else closed
         with self._catalog.write() as tx:
-            tx.set(PLAIN, Session(str(self._directory), self._inode, boot_id(), tx.last_id(), closed))
+            session = Session(
+                str(self._directory), self._inode, boot_id(), tx.last_id(), closed, self.started
+            )
+            tx.set(PLAIN, session)
+
+    def note_start(self) -> None:
+        self.started = self._catalog.last_id()
+        self.note_session()
 
 
 def load_known(catalog: Catalog) -> PathMap[Known]:
