@@ -103,7 +103,7 @@ def test_neither_a_pointer_nor_a_deletion_passes_a_file_that_is_open(machine, se
     steps(1)(machine.dir)
     (machine.dir / "run/latest").write_text("step_1")
     session.work()
-    save(machine.dir / "run/step_2", 2, PAIR[0])
+    heard(session, machine.dir / "run/step_2", 2, PAIR[0])
     with (machine.dir / "run/step_2" / PAIR[1]).open("wb") as slow:
         session.hear()
         (machine.dir / "run/latest").write_text("step_2")
