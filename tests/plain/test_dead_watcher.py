@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support.plain import PAIR, Session, heard, pair, save, steps, tags
+from support.plain import PAIR, heard, pair, save, steps, tags
 from support.volumes import restored
 
 from ckptfs_lifecycle.plain.copier import Copier
@@ -28,15 +28,10 @@ def die_amid_the_third(machine, files):
 
 
 def replace_watcher(machine, job, *, well):
-    with machine.volume.writing() as writing:
-        session = Session(machine, writing)
-        try:
-            session.mirror.resume()
-            job(session)
-            session.work()
-            session.end(well=well)
-        finally:
-            session.mirror.close()
+    with machine.session(resumed=True) as session:
+        job(session)
+        session.work()
+        session.end(well=well)
 
 
 @each_layout
@@ -104,9 +99,8 @@ def test_what_an_earlier_run_left_is_not_joined_to_a_later_file(machine, name, r
 def test_a_second_death_before_the_new_copy_changes_nothing(machine, files):
     die_amid_the_third(machine, files)
     save(machine.dir, 3, files(3)[1])
-    with machine.volume.writing() as writing:
-        (session := Session(machine, writing)).mirror.resume()
-        session.mirror.close()
+    with machine.session(resumed=True):
+        pass
     assert tags(machine.run()) == saves(files, 1, 2, 3)
 
 

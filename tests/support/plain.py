@@ -85,13 +85,13 @@ class Machine:
         self.said = self.volume.said
 
     @contextmanager
-    def session(self, **flags):
-        """Without a call of `end`, it is as if ckptfs had been killed."""
+    def session(self, *, resumed=False, **flags):
+        """Without a call of `end`, it is as if ckptfs had been killed. A `resumed` one joins a living job."""
         self.dir.mkdir(parents=True, exist_ok=True)
         with self.volume.writing(**flags) as writing:
             session = Session(self, writing)
             try:
-                session.start()
+                session.mirror.resume() if resumed else session.start()
                 yield session
             finally:
                 session.mirror.close()

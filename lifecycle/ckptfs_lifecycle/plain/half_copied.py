@@ -34,7 +34,7 @@ def mark_changed(store: Store, directory: Directory, record: Record, *, is_job_a
     with record.changing():
         for group, path, known in copied:
             if known.version in doubted and (is_job_alive or group in unfinished):
-                record.put(path, known._replace(stamp=known.stamp._replace(inode=0)))  # No file has this.
+                record.put(path, known.outdated())
 
 
 def _copied_in_vain(store: Store, runs: set[bytes], since: int) -> set[int]:

@@ -31,6 +31,10 @@ class Known(NamedTuple):
     def of(cls, stamp: Stamp, inode: Inode) -> "Known":
         return cls(stamp, inode.version, os.fsdecode(inode.target) if inode.target else None)
 
+    def outdated(self) -> "Known":
+        """Return this with a stamp that no file has, so that the file at its path counts as changed."""
+        return self._replace(stamp=self.stamp._replace(inode=0))
+
     def is_in(self, inode: Inode | None) -> bool:
         """Whether the catalog still has this content."""
         if inode is None or stat.S_IFMT(inode.mode) != stat.S_IFMT(self.stamp.mode):

@@ -261,7 +261,7 @@ def retract(store: Store, record: Record, writes: Sequence[Written]) -> list[byt
             before = catalog.versions.find(old.version) if old else None
             if old and before and not tree.inode_of_version(before.id):
                 tree.link(parent.id, split(path)[1], tree.make(old), None)
-                if known:  # No file has this stamp.
-                    record.put(path, Known(known.stamp._replace(inode=0, size=before.size), before.id))
+                if known:
+                    record.put(path, Known(known.stamp._replace(size=before.size), before.id).outdated())
             changed.append(path)
     return changed

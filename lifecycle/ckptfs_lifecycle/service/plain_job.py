@@ -83,15 +83,15 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
         """A dying watcher closes its socket before it frees the store, so this tries for a moment."""
         deadline = time.monotonic() + _RETRY_SECONDS
         while True:
-            try:
+            with suppress(control.InUse):  # Or another `run` was quicker.
                 control.mount(store, directory, tell, owned=True)
-            except control.InUse:  # Or another `run` was quicker.
-                if time.monotonic() < deadline:
-                    with suppress(plain.Gone):
-                        return connect()
-                    time.sleep(_POLL_SECONDS)
-                    continue
-            return connect()
+                return connect()
+            try:
+                return connect()
+            except plain.Gone:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(_POLL_SECONDS)
 
     def revive() -> bool:
         """Replace the watcher. This takes the store's lock, so call it in a thread that holds none."""
