@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -331,21 +332,64 @@ def cut_by_name_to_own_size(path):
     os.truncate(path, path.stat().st_size)
 
 
-@pytest.mark.parametrize("change", [touch_beside_a_reader, reopen_beside_a_reader, cut_by_name_to_own_size])
-def test_an_fsynced_and_closed_file_outlives_a_call_that_changes_no_byte(node, change):
-    node.pause("mover")
-    files = {node / "model-1.safetensors": weights(1), node / "notes.txt": b"safe"}
-    for path, data in files.items():
+def append_nothing(path):
+    path.open("ab").close()
+
+
+def move_to_a_new_store(node):
+    node.umount()
+    shutil.rmtree(node.store)
+    node.mount()
+
+
+@pytest.mark.parametrize("safety", ["fsynced", "fsynced by another", "fetched"])
+def test_a_safe_and_closed_file_outlives_calls_that_change_no_byte(node, safety):
+    files = {}
+    for change in (touch_beside_a_reader, reopen_beside_a_reader, cut_by_name_to_own_size, append_nothing):
+        (top := node / change.__name__).mkdir()
+        files[top / "model-1.safetensors"] = weights(len(files)), change
+        files[top / "notes.txt"] = b"safe", change
+    if safety != "fetched":
+        node.pause("mover")
+    for path, (data, _) in files.items():
         with path.open("wb", buffering=0) as file:
             file.write(data)
-            os.fsync(file.fileno())
-        await_seals(node)
-        time.sleep(0.02)
-        change(path)
+            if safety == "fsynced":
+                os.fsync(file.fileno())
     await_seals(node)
+    if safety == "fsynced by another":
+        subprocess.run(["sync", *files], check=True, timeout=60)
+    elif safety == "fetched":
+        move_to_a_new_store(node)
+        node.pause("mover")
+    for path, (data, change) in files.items():
+        assert path.read_bytes() == data
+        for each in (change, append_nothing):
+            time.sleep(0.02)
+            each(path)
+            await_seals(node)
     lose_power(node, [])
     assert "may not have reached" not in node.mount().stderr
-    assert {path: path.read_bytes() for path in node.dir.iterdir()} == files
+    assert {path: path.read_bytes() for path in files} == {path: data for path, (data, _) in files.items()}
+
+
+@pytest.mark.parametrize("fetched", [False, True])
+@pytest.mark.parametrize("name", ["run/step_1/model.bin", "run/last/model.bin", "run/model-1.bin"])
+def test_a_durable_save_outlives_an_append_that_is_in_doubt(node, name, fetched):
+    (path := node / name).parent.mkdir(parents=True)
+    path.write_bytes(data := b"\x01\x93" * 50_000)
+    node.sync()
+    if fetched:
+        move_to_a_new_store(node)
+    node.pause("mover")
+    with path.open("ab") as file:
+        file.write(b"more")
+    await_seals(node)
+    lose_power(node, [data + b"more"])
+    node.mount()
+    assert path.read_bytes() == data
+    move_to_a_new_store(node)
+    assert path.read_bytes() == data
 
 
 @pytest.mark.parametrize("reopened", [False, True])

@@ -46,11 +46,11 @@ class Closer:
     def touching(self, inode: Inode) -> Iterator[None]:
         """Wrap a call that may move a hot file's ctime and change no byte, which would pass for a write.
 
-        A file that was safe on the disk is then synced again when it is closed or sealed, unless it has been
+        A file that was fsynced or uploaded is then synced when it is closed or sealed, unless it has been
         written meanwhile. That costs little, and a write that its ctime does not show is safe too.
         """
         version = None if inode.work else self._catalog.versions.find(inode.version)
-        hot = inode.work or (version.hot if version and version.synced else None)
+        hot = inode.work or (version.hot if version and (version.synced or version.stored) else None)
         before = self._stamp(hot) if hot else None
         yield
         if hot and before and (version or before in (self._fsynced.get(hot), self._touched.get(hot))):

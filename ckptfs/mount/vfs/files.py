@@ -105,7 +105,7 @@ class Files:
             if found.work or appends or not self._node_rules.may_defer_rewrite or handles.on(found.id):
                 hot = found.work or self._filler.hot_file(self._version(found))
                 writer = by if appends or not found.size else marked(by, Mark.IN_PLACE)
-                with nullcontext() if appends else self.closer.touching(found):
+                with self.closer.touching(found):
                     self._rewriter.make_writable(found, hot, writer, keeps_prefix=appends)
             else:
                 hot = self._hot_file_to_read(found)

@@ -82,7 +82,10 @@ def _contains(catalog: Catalog, new: Generation, old: Generation) -> bool:
 
 
 def _make_as_safe(store: Store, new: Generation, old: Generation) -> bool:
-    """Sync `new` to the disk if `old` would survive power loss. Return False if that fails."""
+    """Sync `new` to the disk if `old` would survive power loss. Return False if that fails or is too late."""
+    added = set(new.versions().values()) - set(old.versions().values())
+    if any(version.damaged for version in store.catalog.versions.among(added)):
+        return False
     if not (risked := unsafe_versions(store.catalog, new)) or unsafe_versions(store.catalog, old):
         return True
     return not has_rebooted(store.catalog) and all(map(store.hot_files.sync_version, risked))
