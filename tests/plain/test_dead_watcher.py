@@ -6,6 +6,7 @@ import pytest
 from support.plain import PAIR, heard, pair, save, steps, tags
 from support.volumes import restored
 
+from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.plain.copier import Copier
 
 LAYOUTS = {
@@ -104,17 +105,69 @@ def test_a_second_death_before_the_new_copy_changes_nothing(machine, files):
     assert tags(machine.run()) == saves(files, 1, 2, 3)
 
 
-def test_a_rename_before_the_new_copy_reaches_the_volume(machine):
+@pytest.mark.parametrize("staging", ["tmp-step_3", "checkpoint.tmp"])
+@pytest.mark.parametrize("ending", ["well", "fails", "unseen"])
+def test_one_that_is_then_renamed_is_whole(machine, staging, ending):
     die_amid_the_third(
-        machine, lambda step: [f"run/{'tmp-' * (step == 3)}step_{step}/{name}" for name in PAIR]
+        machine, lambda step: [f"run/{staging if step == 3 else f'step_{step}'}/{name}" for name in PAIR]
     )
 
-    def job(session):
-        heard(session, machine.dir / "run/tmp-step_3", 3, PAIR[1])
-        (machine.dir / "run/tmp-step_3").rename(machine.dir / "run/step_3")
+    def finish(session=None):
+        save(machine.dir / "run" / staging, 3, PAIR[1])
+        if session:
+            session.hear()
+        (machine.dir / "run" / staging).rename(machine.dir / "run/step_3")
 
-    replace_watcher(machine, job, well=True)
+    if ending == "unseen":
+        finish()
+    replace_watcher(machine, lambda session: ending == "unseen" or finish(session), well=ending == "well")
+    assert tags(machine.run()) == saves(LAYOUTS["directory"], 1, 2, 3)
     assert tags(restored(machine.remote)) == saves(LAYOUTS["directory"], 1, 2, 3)
+
+
+def heal_without_a_watcher(machine):
+    with machine.volume.writing() as writing:
+        heal(writing.store, machine.said.append)
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("later", [[], ["eval.log"]])
+def test_healing_between_the_runs_changes_no_verdict(machine, finished, later):
+    def files(step):
+        return [f"run/step_{step}/{name}" for name in (*PAIR, "scheduler.pt")]
+
+    die_amid_the_third(machine, files)
+    save(machine.dir, 3, *files(3)[1 : 2 + finished])
+    heal_without_a_watcher(machine)
+    for name in later:
+        (machine.dir / "run/step_3" / name).write_text("later")
+    assert tags(machine.run()) == saves(files, *range(1, 3 + finished))
+
+
+@pytest.mark.parametrize("replaced", [True, False])
+def test_what_healing_set_aside_does_not_return_as_the_next_jobs_save(machine, replaced):
+    die_amid_the_third(machine, files := LAYOUTS["directory"])
+    heal_without_a_watcher(machine)
+    (machine.dir / "run/step_3/eval.log").write_text("later")
+    if replaced:
+        replace_watcher(machine, lambda _: None, well=True)
+    assert tags(machine.run()) == saves(files, 1, 2)
+
+
+def test_the_new_copy_puts_no_doubt_on_files_that_cannot_prove_themselves_whole(machine):
+    files = {"model.bin": b"\x01\x93" * 2000, "optimizer.bin": b"\x02\x93" * 2000, "state.json": b"{}"}
+
+    def write(step, names):
+        (directory := machine.dir / f"run/step_{step}").mkdir(parents=True, exist_ok=True)
+        for name in names:
+            (directory / name).write_bytes(files[name])
+
+    with machine.session() as session:
+        for step in (1, 2, 3):
+            write(step, list(files)[: 2 if step == 3 else 3])
+            session.work()
+    write(3, ["state.json"])
+    assert {path.name: path.read_bytes() for path in machine.run().glob("run/step_3/*")} == files
 
 
 def test_a_run_that_is_removed_before_the_new_copy_stays_removed(machine):

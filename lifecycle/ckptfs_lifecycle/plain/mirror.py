@@ -98,8 +98,9 @@ class Mirror:
         self._checkout.set_aside(found.in_doubt, tell, cause)
         self._checkout.found = set() if crashed else found.newer
         if crashed:
-            half_copied.mark_changed(self._store, self._directory, self._record, is_job_alive=False)
-        self._scan()
+            self._scan_after_death(is_job_alive=False)
+        else:
+            self._scan()
         self._record.note_session()
         if found.newer:
             self._origin(0 if crashed else Mark.COPIED.value)
@@ -111,9 +112,18 @@ class Mirror:
 
     def resume(self) -> None:
         """Go on beside a living job, after the last watcher died. Nothing may be moved."""
-        half_copied.mark_changed(self._store, self._directory, self._record, is_job_alive=True)
         self.begin()
-        self._scan(unseen_for=_SCAN_SECONDS)
+        self._scan_after_death(is_job_alive=True)
+
+    def _scan_after_death(self, *, is_job_alive: bool) -> None:
+        again = half_copied.mark_changed(
+            self._store, self._directory, self._record, is_job_alive=is_job_alive
+        )
+        self._scan(unseen_for=_SCAN_SECONDS * is_job_alive)
+        with (journal := self._checkin.journal).lock:
+            for path in again & journal.changes.keys():
+                if not journal.changes[path].is_written:  # The dead watcher saw it closed by the living job.
+                    journal.changes[path].was_just_closed = False
 
     def begin(self) -> None:
         """Record that a job may write from now on, so that after a crash what is not copied is in doubt."""

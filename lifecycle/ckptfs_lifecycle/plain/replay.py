@@ -100,7 +100,10 @@ class Replay:
             if there and there.is_dir:
                 self._directories[path] = there.id
             else:
-                self._clear(path, there)
+                if there:
+                    self._clear(path, there)
+                else:  # What the volume has dropped below stays recorded, or it would pass for this job's.
+                    self._record.forget(path)
                 self._directories[path] = self._tree.add(
                     parent, split(path)[1], self._entry(stamp), self._origin
                 )
