@@ -122,8 +122,8 @@ def test_one_that_is_then_renamed_is_whole(machine, staging, ending):
     if ending == "unseen":
         finish()
     replace_watcher(machine, lambda session: ending == "unseen" or finish(session), well=ending == "well")
-    assert tags(machine.run()) == saves(LAYOUTS["directory"], 1, 2, 3)
     assert tags(restored(machine.remote)) == saves(LAYOUTS["directory"], 1, 2, 3)
+    assert tags(machine.run()) == saves(LAYOUTS["directory"], 1, 2, 3)
 
 
 def heal_without_a_watcher(machine):

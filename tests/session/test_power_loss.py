@@ -370,7 +370,8 @@ def test_a_safe_and_closed_file_outlives_calls_that_change_no_byte(node, safety)
             await_seals(node)
     lose_power(node, [])
     assert "may not have reached" not in node.mount().stderr
-    assert {path: path.read_bytes() for path in files} == {path: data for path, (data, _) in files.items()}
+    shown = {path: path.read_bytes() for path in node.dir.rglob("*") if path.is_file()}
+    assert shown == {path: data for path, (data, _) in files.items()}
 
 
 @pytest.mark.parametrize("fetched", [False, True])
