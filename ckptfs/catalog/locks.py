@@ -24,6 +24,8 @@ class Lock(IntEnum):
     """Held by the relay while it drains."""
     JOB = auto()
     """One for each job of `ckptfs run`, held while it runs."""
+    PLAIN_JOB = auto()
+    """Shared by each `run --no-fuse` while its job runs. It outlasts a watcher that dies."""
     ATTACH = auto()
     """Makes one node of a cluster at a time claim or release the lease."""
     GC = auto()

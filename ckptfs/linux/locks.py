@@ -28,6 +28,15 @@ def is_locked(path: Path) -> bool:
         return True
 
 
+def is_shared(path: Path) -> bool:
+    """Say whether somebody holds a shared lock on `path`. Those who ask take turns, since asking takes it."""
+    try:
+        with locked(path.with_stem(f"{path.stem}-asking")), locked(path, wait=False):
+            return False
+    except BlockingIOError:
+        return True
+
+
 def when_unlocked(path: Path) -> threading.Event:
     """Return an event that is set once nobody holds the exclusive lock on `path`."""
     unlocked, fd = threading.Event(), os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -6,6 +6,7 @@ lines of JSON, several times a second, of which the last has `done`.
 
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
@@ -13,8 +14,10 @@ from pathlib import Path
 
 from msgspec import Struct, json
 
+from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import MOUNT
 from ckptfs.errors import CkptfsError, Unreachable
+from ckptfs.linux.locks import is_shared
 from ckptfs.linux.sockets import short_address
 from ckptfs.progress import Notify, Progress
 from ckptfs.store.store import Store
@@ -22,13 +25,12 @@ from ckptfs.store.store import Store
 SOCKET = "watcher.socket"
 DIRECTORY = "plain-directory"
 """A link in the store to the directory that it last served without FUSE."""
+_REPLACEMENT_SECONDS = 20.0
 
 
 class Request(StrEnum):
     START = "start"
     """Sort out what the directory has."""
-    RESUME = "resume"
-    """Go on where a watcher died."""
     SETTLE = "settle"
     """Copy every file that has been closed."""
     ABANDON = "abandon"
@@ -52,6 +54,8 @@ class Answer(Struct, omit_defaults=True):
     done: bool = False
     error: bytes = b""
     found_damage: bool = False
+    open_files: tuple[tuple[bytes, bytes], ...] = ()
+    """After SETTLE, each run in which a checkpoint's file is being written, and that file."""
 
 
 class Failed(CkptfsError):
@@ -65,6 +69,26 @@ class Gone(Unreachable):
 def is_plain(store: Store) -> bool:
     """Say whether a watcher serves this store now."""
     return store.is_mounted and store.catalog.get(MOUNT).get("plain", False)
+
+
+def has_job(store: Store) -> bool:
+    """Say whether a job of `run --no-fuse` is running, with or without a watcher."""
+    return (path := Lock.PLAIN_JOB.path_in(store.path)).exists() and is_shared(path)
+
+
+def await_watcher(store: Store) -> bool:
+    """Give `run` time to replace a watcher that has died. Return False if a job still has none."""
+    deadline = time.monotonic() + _REPLACEMENT_SECONDS
+    while has_job(store) and not (is_plain(store) and _is_listening(store)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _is_listening(store: Store) -> bool:
+    with socket.socket(socket.AF_UNIX) as link, short_address(store.path / SOCKET) as name:
+        return link.connect_ex(name) == 0
 
 
 def directory_of(store: Path) -> Path | None:

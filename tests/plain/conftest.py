@@ -1,5 +1,5 @@
 import pytest
-from support.plain import Machine, fast_clock
+from support.plain import Machine, PlainNode, fast_clock
 
 
 @pytest.fixture
@@ -14,3 +14,11 @@ def session(machine):
         (machine.dir / "run/last").mkdir(parents=True)
         started.hear()
         yield started
+
+
+@pytest.fixture
+def node(tmp_path):
+    made = PlainNode(tmp_path / "dir", tmp_path / "store", tmp_path / "remote")
+    yield made
+    made.clear()
+    assert "Traceback" not in made.log, made.log

@@ -7,40 +7,18 @@ import socket
 import subprocess
 import sys
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 from support.judging.stand_ins import contents
 from support.mounts import CKPTFS, ckptfs, eventually, tree_of
-from support.plain import PAIR, PlainNode, pair, save, steps, tags
+from support.plain import PAIR, PlainNode, pair, running, save, steps, tags
 from support.proxy import Gate
 from support.volumes import restored
 
 from ckptfs.errors import UsageError
 from ckptfs.mount.relay import device
 from ckptfs_api import open_volume
-
-
-@pytest.fixture
-def node(tmp_path):
-    made = PlainNode(tmp_path / "dir", tmp_path / "store", tmp_path / "remote")
-    yield made
-    made.clear()
-    assert "Traceback" not in made.log, made.log
-
-
-@contextmanager
-def running(node, *flags, job="echo; cat"):
-    """The test saves in the place of the job, which ends with its input."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(
-        [*node.command(*flags), "sh", "-c", job], env=os.environ | node.env, **pipes
-    ) as run:
-        try:
-            assert run.stdout.readline(), run.stderr.read()
-            yield run
-        finally:
-            run.kill()
 
 
 def answer(url):

@@ -6,7 +6,6 @@ import pytest
 from support.plain import PAIR, heard, pair, save, steps, tags
 from support.volumes import restored
 
-from ckptfs.repository.evidence import Ending
 from ckptfs_lifecycle.heal.healer import heal
 from ckptfs_lifecycle.plain.copier import Copier
 
@@ -143,24 +142,6 @@ def test_healing_between_the_runs_changes_no_verdict(machine, finished, later):
     for name in later:
         (machine.dir / "run/step_3" / name).write_text("later")
     assert tags(machine.run()) == saves(files, *range(1, 3 + finished))
-
-
-@each_layout
-@pytest.mark.parametrize("well", [True, False])
-@pytest.mark.parametrize("at_once", [True, False])
-def test_one_that_healing_set_aside_is_whole_if_the_job_goes_on_with_it(machine, files, well, at_once):
-    die_amid_the_third(machine, files)
-    heal_without_a_watcher(machine)
-    with machine.session(resumed=True) as session:
-        session.work()
-        heard(session, machine.dir, 3, files(3)[1])
-        if not at_once:
-            session.work()
-        session.end(well=well)
-        shown = [g for g in session.store.catalog.generations.under() if g.visible and b"3" in g.path]
-        assert {g.evidence.ending for g in shown} == {Ending.WELL if well else Ending.FAILED}
-    assert tags(machine.run()) == saves(files, 1, 2, 3)
-    assert tags(machine.twin("other").run()) == saves(files, 3)
 
 
 @pytest.mark.parametrize("replaced", [True, False])

@@ -1,8 +1,10 @@
 """A plain directory that is kept in this process, on a clock that tests move, and `run --no-fuse` itself."""
 
+import os
 import re
 import shutil
 import signal
+import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -125,6 +127,20 @@ class PlainNode(Node):
     def destroy(self):
         super().destroy()
         shutil.rmtree(self.dir)
+
+
+@contextmanager
+def running(node, *flags, job="echo; cat"):
+    """The test saves in the place of the job, which ends with its input."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        [*node.command(*flags), "sh", "-c", job], env=os.environ | node.env, **pipes
+    ) as run:
+        try:
+            assert run.stdout.readline(), run.stderr.read()
+            yield run
+        finally:
+            run.kill()
 
 
 PAIR = ("model.pt", "optimizer.pt")

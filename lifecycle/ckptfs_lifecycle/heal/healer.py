@@ -29,6 +29,7 @@ from ckptfs_lifecycle.heal.plan import HealPlan, plan_healing
 from ckptfs_lifecycle.heal.reinstate import reinstate, set_aside_with
 from ckptfs_lifecycle.heal.run import Run
 from ckptfs_lifecycle.layouts import Layouts
+from ckptfs_lifecycle.plain import living_job
 
 _MAX_WAITS = 6
 
@@ -57,7 +58,7 @@ def heal(
     await_endings(store)
     with suppress(Unreachable):
         load_for_damage(store)
-    plain.ask(store, plain.Request.SETTLE)
+    living_job.open_files(store)
     found = Finder(store, Layouts(store.settings.layouts)).locate(top, store.catalog.tree.resolve(top))
     top = os.fsencode(found.run) if found else top
     if not (starting or dry_run):
@@ -76,20 +77,18 @@ def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, 
     settle = store.settings.settle_time if store.is_mounted or others else 0
     healed, waits, wanted = False, 0, partial(within, top=top)
     while True:
-        unsettled: dict[bytes, float] = {}
+        unsettled, opened = dict[bytes, float](), living_job.open_files(store)
         with surveyed(store), LenientContents(store, waits=False) as contents:
             for found in runs(store, contents, wanted, tell, nans=nans, explicit=not starting):
                 run = with_losses(store, found, record=not dry_run)
                 plan = plan_healing(run)
-                if plan.acts and starting and (host := _other_writer(store, run)):
+                if plan.acts and (notice := _sign_of_a_save(store, run, opened, starting=starting)):
                     plan = HealPlan() if (only := plan_healing(run, after_read=True)).in_progress else only
                     if not plan.set_aside:
-                        tell(
-                            f"{host} may be saving in {show(run.path)}, so it was left alone. "
-                            "If that job is over, run `ckptfs heal`."
-                        )
+                        tell(notice)
                         continue
                 is_over = not others and all(ending.is_final for ending in run.last_jobs.values())
+                is_over = is_over and not living_job.has_outlived_its_watcher(store, run.last_jobs)
                 waiting = plan.acts and settle and not is_over
                 if waiting and (left := _changed_at(store, run.path) + settle - time.time()) > 0:
                     unsettled[run.path] = left
@@ -113,6 +112,20 @@ def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, 
     if healed and not (dry_run or plain.is_plain(store)):
         let_kernel_forget(store)
     return healed
+
+
+def _sign_of_a_save(store: Store, run: Run, opened: dict[bytes, bytes], *, starting: bool) -> str | None:
+    """Say why a run is left alone, if a save may be in progress that its checkpoints do not show."""
+    if path := opened.get(run.path):
+        return f"{show(path)} is being written, so {show(run.path)} was left alone."
+    if not starting:
+        return None
+    is_ours = living_job.has_outlived_its_watcher(store, run.last_jobs)
+    who = "A running job" if is_ours else _other_writer(store, run)
+    return who and (
+        f"{who} may be saving in {show(run.path)}, so it was left alone. "
+        "If that job is over, run `ckptfs heal`."
+    )
 
 
 def _other_writer(store: Store, run: Run) -> str | None:

@@ -20,6 +20,7 @@ from ckptfs.store.holding import holding
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.survey import survey
+from ckptfs_lifecycle.layouts import Layouts
 from ckptfs_lifecycle.plain.checkin import Checkin
 from ckptfs_lifecycle.plain.directory import DRAFT, IGNORED, Directory
 from ckptfs_lifecycle.plain.record import Known, Record
@@ -35,6 +36,7 @@ class Checkout:
         self._touched: set[bytes] = set()
         self._own: set[bytes] = set()
         """The names that are being made or removed. `_touched` has those whose attributes are to be set."""
+        self._only_touched: set[bytes] = set()
         self.found: set[bytes] = set()
         """The files that were there at the start, and that no job is known to have made."""
 
@@ -86,7 +88,22 @@ class Checkout:
             return is_damaged
 
     def _is_busy(self, path: bytes) -> bool:
-        return any(each in self._journal.changes for each in lineage(path))
+        changed = (each for each in lineage(path) if each in self._journal.changes)
+        return any(each == path or each not in self._only_touched for each in changed)
+
+    def _find_only_touched(self) -> set[bytes]:
+        """Return the changed directories that are still the recorded ones, and are in no checkpoint.
+
+        Such a change can wait long for another run's open file, and says nothing of what they hold.
+        """
+        known, locate = self._record.known, self._directory.locator(Layouts(self._store.settings.layouts))
+        return {
+            path
+            for path, change in self._journal.changes.items()
+            if path in known and known[path].stamp.is_dir and not (change.removed or change.is_renamed)
+            if (now := self._directory.stamp(path)) and now.inode == known[path].stamp.inode
+            if path and not locate(path, True)
+        }
 
     def _is_as_recorded(self, path: bytes) -> bool:
         now, known = self._directory.stamp(path), self._record.known.get(path)
@@ -255,7 +272,7 @@ class Checkout:
         with self._journal.lock:
             self._watch.catch_up()
             self._own.clear()
-            before = set(self._journal.changes)
+            before, self._only_touched = set(self._journal.changes), self._find_only_touched()
             try:
                 yield
             finally:

@@ -5,8 +5,6 @@ a crash. So a whole save that two watchers had each copied a part of would seem 
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptfs.repository.evidence import Ending
@@ -27,45 +25,28 @@ class _Copied(NamedTuple):
     version: int
 
 
-class HalfCopied:
-    """What an earlier `run` copied is left out. So is a fixed name, where the rest may be of another save."""
+def mark_changed(store: Store, directory: Directory, record: Record, *, is_job_alive: bool) -> set[bytes]:
+    """Make the next scan find the copied files of such saves changed, and return their paths.
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._starts = defaultdict[Group, list[_Copied]](list)
-        """The files that dead watchers copied of each save that may go on."""
+    That leaves out what an earlier `run` copied, and any fixed name, where the rest may be of another save.
+    """
+    survey(store)
+    copied, unfinished = _look(store, directory, record)
+    versions = _of_dead_watchers(store, {file.version for file in copied}, record.started)
+    having = store.catalog.generations.having(versions)
+    whole = {version for g in having if g.whole for version in g.versions().values()}
+    partial = {version for g in having if g.visible for version in g.versions().values()} - whole
 
-    def find(self, store: Store, directory: Directory, *, is_job_alive: bool) -> set[Group]:
-        """Look for such saves, and return those that are to be copied again now."""
-        survey(store)
-        copied, due = _look(store, directory, self._record)
-        versions = _of_dead_watchers(store, {file.version for file in copied}, self._record.started)
-        having = store.catalog.generations.having(versions)
-        whole = {version for g in having if g.whole for version in g.versions().values()}
-        partial = {version for g in having if g.visible for version in g.versions().values()} - whole
-        for file in copied:
-            is_whole = file.version in whole and file.path == file.recorded_as
-            if file.version in versions and not is_whole:
-                self._starts[file.group].append(file)
-                if is_job_alive and file.version in partial:
-                    due.add(file.group)
-        return due
+    def is_of_half_a_save(file: _Copied) -> bool:
+        if file.version in whole and file.path == file.recorded_as:
+            return False
+        return file.group in unfinished or (is_job_alive and file.version in partial)
 
-    def mark_changed(self, groups: Iterable[Group]) -> set[bytes]:
-        """Make the next scan find the copied files of these saves changed, and return their paths."""
-        record, paths = self._record, set()
-        for group in self._starts.keys() & groups:
-            with record.changing():
-                for file in self._starts[group]:
-                    if (known := record.known.get(file.recorded_as)) and known.version == file.version:
-                        record.put(file.recorded_as, known.outdated())
-                        paths.add(file.path)
-            del self._starts[group]
-        return paths
-
-    def forget(self) -> None:
-        """The job has ended, so what is added later is no part of its saves."""
-        self._starts.clear()
+    again = [file for file in copied if file.version in versions and is_of_half_a_save(file)]
+    with record.changing():
+        for file in again:
+            record.put(file.recorded_as, record.known[file.recorded_as].outdated())
+    return {file.path for file in again}
 
 
 def _look(store: Store, directory: Directory, record: Record) -> tuple[list[_Copied], set[Group]]:

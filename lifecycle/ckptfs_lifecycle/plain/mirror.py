@@ -7,7 +7,6 @@ with the last of them, and ends well only if all of them do.
 import logging
 import os
 import time
-from collections.abc import Set
 from pathlib import Path
 
 from ckptfs.catalog.jobs import new_id
@@ -17,10 +16,10 @@ from ckptfs.model import within
 from ckptfs.progress import Notify, Progress
 from ckptfs.repository.evidence import Ending, Mark, Origin
 from ckptfs.store.store import Store
+from ckptfs_lifecycle.plain import half_copied
 from ckptfs_lifecycle.plain.checkin import Checkin
 from ckptfs_lifecycle.plain.checkout import Checkout
 from ckptfs_lifecycle.plain.directory import Directory, hold_directory
-from ckptfs_lifecycle.plain.half_copied import HalfCopied
 from ckptfs_lifecycle.plain.planner import Hold, Item, Plan, Urgency
 from ckptfs_lifecycle.plain.record import Record
 from ckptfs_lifecycle.plain.start import sort_out
@@ -54,7 +53,6 @@ class Mirror:
         self._record, self._root = record, root
         self._checkin = Checkin(self._store, self._directory, self._record, self._is_there)
         self._checkout = Checkout(self._store, self._directory, self._record, self._checkin)
-        self._half_copied = HalfCopied(self._record)
         self._scan_due = 0.0
 
     def close(self) -> None:
@@ -118,8 +116,14 @@ class Mirror:
         self._scan_after_death(is_job_alive=True)
 
     def _scan_after_death(self, *, is_job_alive: bool) -> None:
-        due = self._half_copied.find(self._store, self._directory, is_job_alive=is_job_alive)
-        self._scan(_SCAN_SECONDS * is_job_alive, again=self._half_copied.mark_changed(due))
+        again = half_copied.mark_changed(
+            self._store, self._directory, self._record, is_job_alive=is_job_alive
+        )
+        self._scan(unseen_for=_SCAN_SECONDS * is_job_alive)
+        with (journal := self._checkin.journal).lock:
+            for path in again & journal.changes.keys():
+                if not journal.changes[path].is_written:  # The dead watcher saw it closed by the living job.
+                    journal.changes[path].was_just_closed = False
 
     def begin(self) -> None:
         """Record that a job may write from now on, so that after a crash what is not copied is in doubt."""
@@ -136,20 +140,14 @@ class Mirror:
         if self._job:
             self._catalog.jobs.record(self._job.job, ending)
         self._job = None
-        self._half_copied.forget()
         journal = self._checkin.journal
         with journal.lock:  # The next job begins with a new save.
             for path in journal.writes.keys() - journal.changes.keys():
                 del journal.writes[path]
 
-    def _scan(self, unseen_for: float = 0, again: Set[bytes] = frozenset()) -> None:
-        """`again` has files that only look changed. The living job closed them before any other change."""
+    def _scan(self, unseen_for: float = 0) -> None:
         started = time.monotonic()
         self._checkin.watch.scan(unseen_for)
-        with (journal := self._checkin.journal).lock:
-            for change in filter(None, map(journal.changes.get, again)):
-                if not change.is_written:
-                    change.order, change.was_just_closed = 0, False
         pause = _POLL_SECONDS if self._checkin.watch.is_polling else _SCAN_SECONDS
         self._scan_due = time.monotonic() + max(pause, _DUTY * (time.monotonic() - started))
 
@@ -167,9 +165,6 @@ class Mirror:
     def _take(self, urgency: Urgency) -> Plan:
         self._is_behind = True
         plan = self._checkin.step(urgency, self._origin)
-        files = (item for item in plan.items if item.stamp and item.stamp.is_file and not item.is_side)
-        if again := self._half_copied.mark_changed(item.group for item in files if item.group):
-            self._scan(again=again)
         left = [*plan.items, *(item for item, hold in plan.held if hold is not Hold.ALONE)]
         self._is_behind = any(item.group and item.stamp and not item.is_side for item in left)
         waiting = (item for item, hold in plan.held if item.is_open or hold in (Hold.OPEN, Hold.LONG))
@@ -209,9 +204,12 @@ class Mirror:
             if len(journal.changes) >= left:
                 time.sleep(_STEP_SECONDS)
 
-    def settle(self) -> None:
-        """Take in every file that has been closed so far, or raise."""
-        self._settle(Urgency(hurry=True))
+    def settle(self) -> dict[bytes, bytes]:
+        """Take in every file that has been closed so far, or raise.
+
+        Return, for each run in which a checkpoint's file is being written, one such file.
+        """
+        plan = self._settle(Urgency(hurry=True))
         if failure := self._failure():
             raise CkptfsError(f"{failure} Mend that, and try again.")
         if not self._is_there() and os.fstat(self._root).st_nlink:
@@ -219,6 +217,8 @@ class Mirror:
                 f"{self._directory.path} has been moved, so what is saved in it is no longer copied. "
                 "Move it back."
             )
+        opened = (item for item, hold in plan.held if item.is_open and hold is not Hold.ALONE)
+        return {item.group.run: item.path for item in opened if item.group and not item.is_side}
 
     def end(self, tell: Notify, *, well: bool, killed: bool, at: float, is_orphan: bool = False) -> None:
         """Take in what a job has left, and record its ending.

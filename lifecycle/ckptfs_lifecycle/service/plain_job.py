@@ -75,7 +75,6 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
     def connect() -> plain.Connection:
         connections.close()
         watcher = connections.enter_context(plain.connected(store))
-        watcher.ask(Request.RESUME)
         watcher.ask(Request.RUN)
         return watcher
 
@@ -134,7 +133,7 @@ def leading_a_job(store: Store, directory: Path, tell: Notify) -> Iterator[Calla
         except CkptfsError as error:  # The sync that follows fails too.
             tell(str(error))
 
-    with connections:
+    with store.lock(Lock.PLAIN_JOB, shared=True), connections:
         watcher = connect()
         (keeper := threading.Thread(target=keep_alive, daemon=True)).start()
         try:

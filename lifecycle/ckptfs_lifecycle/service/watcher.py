@@ -144,13 +144,13 @@ class Watcher(Resident):
     def _do(self, task: _Task) -> None:
         answer = Answer(done=True)
         try:
-            answer.found_damage = self._carry_out(task)
+            self._carry_out(task, answer)
         except (OSError, CkptfsError) as error:
             log.error("%s", _message(error))
             answer.error = os.fsencode(_message(error))
         task.answers.put(answer)
 
-    def _carry_out(self, task: _Task) -> bool:
+    def _carry_out(self, task: _Task, answer: Answer) -> None:
         def tell(notice: str) -> None:
             log.warning("%s", notice)
             task.answers.put(Answer(notice=os.fsencode(notice)))
@@ -159,6 +159,10 @@ class Watcher(Resident):
             task.progress = done, total
 
         mirror, request = self._mirror, task.request
+        is_new = not (self._is_started or self._stopping.is_set() or request is Request.STOP)
+        if is_new and plain.has_job(self._store):  # The last watcher died. Any command may be first to ask.
+            mirror.resume()
+            self._is_started = True
         if request is Request.STOP:
             try:
                 if self._is_started:
@@ -166,8 +170,8 @@ class Watcher(Resident):
             finally:
                 self._is_started = False
                 self._stopping.set()
-        elif request in (Request.START, Request.RESUME) and not self._is_started:
-            mirror.start(tell) if request is Request.START else mirror.resume()
+        elif request is Request.START and not self._is_started:
+            mirror.start(tell)
             self._is_started = True
         elif request is Request.RUN:
             self._has_run, self._runs = True, self._runs + 1
@@ -177,12 +181,11 @@ class Watcher(Resident):
         elif not self._is_started:
             pass
         elif request is Request.SETTLE:
-            mirror.settle()
+            answer.open_files = tuple(mirror.settle().items())
         elif request is Request.ABANDON:
             mirror.abandon(tell, task.path)
         elif request in (Request.TIDY, Request.FOLLOW):
-            return mirror.follow(tell, progress, fetch=request is Request.FOLLOW)
-        return False
+            answer.found_damage = mirror.follow(tell, progress, fetch=request is Request.FOLLOW)
 
     def _end(self, task: _Task, tell: Notify) -> None:
         self._endings.append(task)

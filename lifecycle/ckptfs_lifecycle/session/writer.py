@@ -11,6 +11,7 @@ from ckptfs.catalog.locks import Lock
 from ckptfs.catalog.state import MOUNT
 from ckptfs.errors import Cancelled, UsageError
 from ckptfs.progress import Notify, Progress
+from ckptfs.store import plain
 from ckptfs.store.deadlines import Deadline, Timeout, alarm, as_deadline, for_drain
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.publish import sync
@@ -117,6 +118,7 @@ def writer(store: Store, tell: Notify, *, create: bool = False, repairing: bool 
 
     There is then no mover either, so the block ends by bringing the replicas up to date.
     """
+    plain.await_watcher(store)  # None could start while this command had the store to itself.
     with exclusive_use(store, tell) as lock:
         if lock is None:
             if store.catalog.get(MOUNT)["read_only"]:

@@ -20,6 +20,7 @@ from ckptfs_lifecycle.checkpoints.survey import surveyed
 from ckptfs_lifecycle.heal import apply, candidates
 from ckptfs_lifecycle.heal.rollback.plan import Facts, RollbackPlan, plan_rollback, plan_undo
 from ckptfs_lifecycle.layouts.frameworks import ray
+from ckptfs_lifecycle.plain import living_job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +52,10 @@ def _change(
     store: Store, run: bytes, decide: Callable[[Facts], RollbackPlan], *, dry_run: bool, force: bool
 ) -> Rollback:
     await_endings(store)
-    before = _children(store, run)
+    opened, before = living_job.open_files(store).get(run), _children(store, run)
     with surveyed(store), LenientContents(store) as contents:
         facts = _gather(store, contents, run)
-        busy = None if force else _sign_of_a_job(store, facts)
+        busy = None if force else _sign_of_a_job(store, facts, opened)
         if busy and not dry_run:
             raise CkptfsError(
                 f"{busy}, so nothing was changed. Stop the job first. "
@@ -104,17 +105,18 @@ def _not_a_run(store: Store, path: bytes) -> UsageError:
     return UsageError(f"{show(path)} is not a directory with checkpoints in it. {advice}")
 
 
-def _sign_of_a_job(store: Store, facts: Facts) -> str | None:
+def _sign_of_a_job(store: Store, facts: Facts, uncopied: bytes | None) -> str | None:
     """Say what shows that a job is at work in the run. It would go on from where it is, and save again."""
     catalog, run = store.catalog, facts.run.path
     with catalog.read():
         opened = (
             path for inode in catalog.tree.at_work(anywhere=True) for path in catalog.tree.paths(inode.id)
         )
-        if path := min((path for path in opened if _is_of_run(path, facts)), default=None):
+        if path := min((path for path in opened if _is_of_run(path, facts)), default=uncopied):
             return f"{show(path)} is open for writing"
         savers = {file.job for g in facts.checkpoints for file in g.evidence.files.values() if file.tensors}
-        if any(job.ending is Ending.RUNNING for job in catalog.jobs.among(savers).values()):
+        is_running = any(job.ending is Ending.RUNNING for job in catalog.jobs.among(savers).values())
+        if is_running or living_job.has_outlived_its_watcher(store, savers):
             return f"A job that saved in {show(run)} is still running"
     return None
 
