@@ -149,7 +149,7 @@ class Volume:
     def heal(self, run: StrPath = ".") -> list[str]:
         """Set broken checkpoints at or below `run` aside, and return what `ckptfs heal` would print."""
         said: list[str] = []
-        with self._writing() as writing:
+        with self._writing(moving=True) as writing:
             healer.heal(writing.store, said.append, _inside(writing.store, run))
             writing.publish_soon()
         return list(map(escaped, said))
@@ -194,7 +194,7 @@ class Volume:
         if dry_run:
             with self._reading() as store:
                 return change(store, _inside(store, run))
-        with self._writing() as writing:
+        with self._writing(moving=True) as writing:
             done = change(writing.store, _inside(writing.store, run))
             writing.publish_soon()
         return done
@@ -273,8 +273,8 @@ class Volume:
         return stores.reading(self._store, self._flags, tell)
 
     @contextmanager
-    def _writing(self) -> Iterator[Writer]:
-        with stores.opened(self._store, self._flags) as store, writer(store, tell) as writing:
+    def _writing(self, *, moving: bool = False) -> Iterator[Writer]:
+        with stores.opened(self._store, self._flags) as store, writer(store, tell, moving=moving) as writing:
             yield writing
 
 

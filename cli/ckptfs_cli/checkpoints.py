@@ -150,7 +150,7 @@ def heal(target: Target, path: str | None, dry_run: bool, nans: bool) -> None:
         with target.reading(path) as (store, inside):
             healer.heal(store, say, inside, dry_run=True, nans=nans)
         return
-    with target.opened(path) as (store, inside), writer(store, tell) as writing:
+    with target.opened(path) as (store, inside), writer(store, tell, moving=True) as writing:
         if nans:  # They are counted on the way to the remote.
             writing.sync(for_drain(store))
         healer.heal(store, say, inside, nans=nans)

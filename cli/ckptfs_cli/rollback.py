@@ -44,7 +44,7 @@ def rollback(
         with target.reading(run) as (store, inside):
             done = change(store, inside, dry_run=True, force=force)
     else:
-        with target.opened(run) as (store, inside), writer(store, tell) as writing:
+        with target.opened(run) as (store, inside), writer(store, tell, moving=True) as writing:
             done = change(store, inside, force=force)
             writing.publish_soon()
     if as_json:

@@ -71,6 +71,18 @@ def test_an_open_log_or_a_save_in_another_run_does_not_stop_healing(node):
 
 
 @pytest.mark.slow
+def test_healing_names_an_open_file_that_keeps_a_torn_save_from_being_copied(node):
+    with running(node) as run:
+        steps(1, 2)(node.dir)
+        node.sync()
+        with (node / "run/step_2/ema.pt").open("wb", buffering=0) as file:
+            file.write(b"PK")
+            save(node / "run/step_3", 3, PAIR[0])
+            assert "run/step_2/ema.pt is being written" in node("heal").stdout
+        end(run)
+
+
+@pytest.mark.slow
 def test_healing_waits_for_the_next_watcher_and_then_for_the_job(node):
     with running(node, "--settle-time", "1h") as run:
         last = begin_the_third(node, "run/last")
@@ -135,6 +147,21 @@ def test_rollback_sees_a_job_whose_watcher_died_and_not_one_that_died_with_it(no
         node("rollback", "run", "--to", "1")
         end(run)
     assert tags(node.dir) == pair("run/step_1", 1)
+
+
+@pytest.mark.slow
+def test_a_sync_and_a_forced_rollback_need_no_watcher(node, monkeypatch):
+    with running(node) as run:
+        steps(1, 2)(node.dir)
+        node.sync()
+        with without_a_watcher(node, run):
+            volume = open_volume(store=node.store)
+            with monkeypatch.context() as patched:
+                patched.setattr(plain, "await_watcher", lambda _: pytest.fail("It waited, past any timeout."))
+                volume.sync(timeout=100)
+            monkeypatch.setattr(plain, "_REPLACEMENT_SECONDS", 0)
+            assert volume.rollback("run", to=1, force=True).set_aside == ["run/step_2"]
+        end(run)
 
 
 @pytest.mark.slow

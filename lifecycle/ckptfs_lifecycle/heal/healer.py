@@ -82,7 +82,10 @@ def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, 
             for found in runs(store, contents, wanted, tell, nans=nans, explicit=not starting):
                 run = with_losses(store, found, record=not dry_run)
                 plan = plan_healing(run)
-                if plan.acts and (notice := _sign_of_a_save(store, run, opened, starting=starting)):
+                may_act = (
+                    plan.acts or run.path in opened
+                )  # An open file can keep a torn save from the catalog.
+                if may_act and (notice := _sign_of_a_save(store, run, opened, starting=starting)):
                     plan = HealPlan() if (only := plan_healing(run, after_read=True)).in_progress else only
                     if not plan.set_aside:
                         tell(notice)

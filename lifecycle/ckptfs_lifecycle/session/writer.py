@@ -113,12 +113,18 @@ class Writer:
 
 
 @contextmanager
-def writer(store: Store, tell: Notify, *, create: bool = False, repairing: bool = False) -> Iterator[Writer]:
+def writer(
+    store: Store, tell: Notify, *, create: bool = False, repairing: bool = False, moving: bool = False
+) -> Iterator[Writer]:
     """Yield a Writer. Without a mount it takes the lease, which the last writer must have released.
 
     There is then no mover either, so the block ends by bringing the replicas up to date.
+
+    A command that is `moving` checkpoints first lets a job's dead watcher be replaced. None could start
+    while this command had the store to itself.
     """
-    plain.await_watcher(store)  # None could start while this command had the store to itself.
+    if moving:
+        plain.await_watcher(store)
     with exclusive_use(store, tell) as lock:
         if lock is None:
             if store.catalog.get(MOUNT)["read_only"]:

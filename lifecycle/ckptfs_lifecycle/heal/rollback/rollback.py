@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ckptfs.errors import CkptfsError, UsageError
@@ -9,6 +10,7 @@ from ckptfs.model import as_text, join, show, split, within
 from ckptfs.mount.vfs.rules import let_kernel_forget
 from ckptfs.repository.evidence import Ending
 from ckptfs.repository.generation import Generation, State
+from ckptfs.store import plain
 from ckptfs.store.contents import Contents
 from ckptfs.store.endings import await_endings
 from ckptfs.store.store import Store
@@ -52,7 +54,10 @@ def _change(
     store: Store, run: bytes, decide: Callable[[Facts], RollbackPlan], *, dry_run: bool, force: bool
 ) -> Rollback:
     await_endings(store)
-    opened, before = living_job.open_files(store).get(run), _children(store, run)
+    opened = None
+    with suppress(plain.Failed):  # A file that cannot be copied is no reason to refuse.
+        opened = None if force else living_job.open_files(store).get(run)
+    before = _children(store, run)
     with surveyed(store), LenientContents(store) as contents:
         facts = _gather(store, contents, run)
         busy = None if force else _sign_of_a_job(store, facts, opened)
