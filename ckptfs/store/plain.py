@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct, json
 
@@ -56,6 +57,20 @@ class Answer(Struct, omit_defaults=True):
     found_damage: bool = False
     open_files: tuple[tuple[bytes, bytes], ...] = ()
     """After SETTLE, each run in which a checkpoint's file is being written, and that file."""
+
+
+class Session(NamedTuple):
+    """The `run` that last kept the directory and the catalog alike."""
+
+    directory: str
+    inode: int
+    boot: str
+    last_id: int
+    """Versions past this id were made by something else."""
+    was_closed: bool
+    """No job has run since the directory last had nothing left to copy."""
+    started: int = 0
+    """An id from when a `run` last finished sorting out the directory."""
 
 
 class Failed(CkptfsError):

@@ -22,6 +22,7 @@ from ckptfs_lifecycle.checkpoints.finished import last_gone
 from ckptfs_lifecycle.checkpoints.losses import missing_versions
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents
 from ckptfs_lifecycle.checkpoints.survey import surveyed
+from ckptfs_lifecycle.heal import living_job
 from ckptfs_lifecycle.heal.apply import apply, describe
 from ckptfs_lifecycle.heal.candidates import runs, with_losses
 from ckptfs_lifecycle.heal.peers import await_heartbeats, await_uploads
@@ -29,7 +30,6 @@ from ckptfs_lifecycle.heal.plan import HealPlan, plan_healing
 from ckptfs_lifecycle.heal.reinstate import reinstate, set_aside_with
 from ckptfs_lifecycle.heal.run import Run
 from ckptfs_lifecycle.layouts import Layouts
-from ckptfs_lifecycle.plain import living_job
 
 _MAX_WAITS = 6
 

@@ -17,6 +17,7 @@ from ckptfs.catalog.event_log import EventLog
 from ckptfs.catalog.state import COMMON_ID, PLAIN
 from ckptfs.linux.processes import boot_id
 from ckptfs.model import Inode
+from ckptfs.store.plain import Session
 from ckptfs_accel import digest
 from ckptfs_lifecycle.plain.directory import Stamp
 from ckptfs_lifecycle.plain.path_map import PathMap
@@ -40,20 +41,6 @@ class Known(NamedTuple):
         if inode is None or stat.S_IFMT(inode.mode) != stat.S_IFMT(self.stamp.mode):
             return False
         return self == Known.of(self.stamp, inode) and (not inode.is_file or inode.size == self.stamp.size)
-
-
-class Session(NamedTuple):
-    """The `run` that last kept the record."""
-
-    directory: str
-    inode: int
-    boot: str
-    last_id: int
-    """Versions past this id were made by something else."""
-    was_closed: bool
-    """No job has run since the directory last had nothing left to copy."""
-    started: int = 0
-    """An id from when a `run` last finished sorting out the directory."""
 
 
 class Record:

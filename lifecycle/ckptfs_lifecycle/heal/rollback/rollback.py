@@ -19,10 +19,9 @@ from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.losses import is_lost
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in
 from ckptfs_lifecycle.checkpoints.survey import surveyed
-from ckptfs_lifecycle.heal import apply, candidates
+from ckptfs_lifecycle.heal import apply, candidates, living_job
 from ckptfs_lifecycle.heal.rollback.plan import Facts, RollbackPlan, plan_rollback, plan_undo
 from ckptfs_lifecycle.layouts.frameworks import ray
-from ckptfs_lifecycle.plain import living_job
 
 
 @dataclass(frozen=True, kw_only=True)

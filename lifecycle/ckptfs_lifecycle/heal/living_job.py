@@ -6,7 +6,6 @@ from ckptfs.catalog.state import PLAIN
 from ckptfs.repository.evidence import Ending
 from ckptfs.store import plain
 from ckptfs.store.store import Store
-from ckptfs_lifecycle.plain.record import Session
 
 
 def open_files(store: Store) -> dict[bytes, bytes]:
@@ -26,7 +25,7 @@ def has_outlived_its_watcher(store: Store, jobs: Collection[int]) -> bool:
     """Say whether one of these jobs is still running, though it is recorded as lost with a watcher."""
     if not (plain.has_job(store) and (row := store.catalog.get(PLAIN))):
         return False
-    since = Session(*row).started
+    since = plain.Session(*row).started
     return any(
         job.ending is Ending.LOST and job.started > since for job in store.catalog.jobs.among(jobs).values()
     )
