@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import secrets
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
@@ -16,6 +17,8 @@ from ckptfs.catalog.postgres_upgrade import IN_USE
 
 Connection = psycopg.Connection[Any]
 DATABASE = "postgres"
+CLOSING_LOCK = 1
+"""An advisory lock that the host holds while it tries to close. The volume's locks have two numbers."""
 _ITERATIONS = 4096
 
 
@@ -64,8 +67,13 @@ def pinned(url: str, certificate: Path) -> str:
 
 
 def connect(url: str) -> Connection:
+    """Return a session. While it lasts, the server refuses no other."""
     try:
-        return psycopg.connect(url, autocommit=True)
+        with ExitStack() as undo:
+            connection = undo.enter_context(psycopg.connect(url, autocommit=True))
+            connection.execute(f"SELECT pg_advisory_xact_lock_shared({CLOSING_LOCK})")
+            undo.pop_all()
+        return connection
     except psycopg.Error as error:
         raise unreachable(parse_address(url)[1], error, "") from None
 

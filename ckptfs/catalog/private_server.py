@@ -193,6 +193,9 @@ class PrivateServer:
     def close_if_unused(self) -> bool:
         """Refuse new sessions for good, unless one has just begun. Return whether it did."""
         with self._as_admin() as admin, ExitStack() as undo:
+            admin.execute(f"SELECT pg_advisory_lock({private_access.CLOSING_LOCK})")
+            if admin.execute(_SESSIONS).fetchall():  # Even a moment's limit could fail that node's command.
+                return False
             undo.callback(self.stop)  # If this fails halfway, the next start lifts the limit.
             admin.execute(f"ALTER DATABASE {DATABASE} CONNECTION LIMIT 0")
             time.sleep(0.1)  # A session that has passed the limit takes a moment to be listed.
