@@ -67,6 +67,11 @@ class Jobs:
             with self._db.write() as tx:
                 tx.run_among("DELETE FROM jobs WHERE ending <> ? AND id IN ({})", old, Ending.RUNNING.value)
 
+    def lost_since(self, jobs: Collection[int], since: int) -> set[int]:
+        """Return those of these jobs that started after the id `since`, and were not seen to end."""
+        known = self.among(jobs).items()
+        return {id for id, job in known if job.ending is Ending.LOST and job.started > since}
+
     def among(self, jobs: Collection[int]) -> dict[int, Job]:
         """Return those of these jobs that this catalog knows."""
         with self._db.read() as tx:

@@ -82,17 +82,14 @@ def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, 
             for found in runs(store, contents, wanted, tell, nans=nans, explicit=not starting):
                 run = with_losses(store, found, record=not dry_run)
                 plan = plan_healing(run)
-                may_act = (
-                    plan.acts or run.path in opened
-                )  # An open file can keep a torn save from the catalog.
+                # An open file can keep a torn save from the catalog.
+                may_act = plan.acts or run.path in opened
                 if may_act and (notice := _sign_of_a_save(store, run, opened, starting=starting)):
                     plan = HealPlan() if (only := plan_healing(run, after_read=True)).in_progress else only
                     if not plan.set_aside:
                         tell(notice)
                         continue
-                is_over = not others and all(ending.is_final for ending in run.last_jobs.values())
-                is_over = is_over and not living_job.has_outlived_its_watcher(store, run.last_jobs)
-                waiting = plan.acts and settle and not is_over
+                waiting = plan.acts and settle and (others or not _are_jobs_over(store, run))
                 if waiting and (left := _changed_at(store, run.path) + settle - time.time()) > 0:
                     unsettled[run.path] = left
                     continue
@@ -115,6 +112,11 @@ def _heal(store: Store, tell: Notify, top: bytes, *, dry_run: bool, nans: bool, 
     if healed and not (dry_run or plain.is_plain(store)):
         let_kernel_forget(store)
     return healed
+
+
+def _are_jobs_over(store: Store, run: Run) -> bool:
+    have_ended = all(ending.is_final for ending in run.last_jobs.values())
+    return have_ended and not living_job.has_outlived_its_watcher(store, run.last_jobs)
 
 
 def _sign_of_a_save(store: Store, run: Run, opened: dict[bytes, bytes], *, starting: bool) -> str | None:

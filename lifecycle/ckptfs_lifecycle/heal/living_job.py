@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from ckptfs.catalog.state import PLAIN
-from ckptfs.repository.evidence import Ending
 from ckptfs.store import plain
 from ckptfs.store.store import Store
 
@@ -25,7 +24,4 @@ def has_outlived_its_watcher(store: Store, jobs: Collection[int]) -> bool:
     """Say whether one of these jobs is still running, though it is recorded as lost with a watcher."""
     if not (plain.has_job(store) and (row := store.catalog.get(PLAIN))):
         return False
-    since = plain.Session(*row).started
-    return any(
-        job.ending is Ending.LOST and job.started > since for job in store.catalog.jobs.among(jobs).values()
-    )
+    return bool(store.catalog.jobs.lost_since(jobs, plain.Session(*row).started))

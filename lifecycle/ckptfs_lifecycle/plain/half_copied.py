@@ -7,7 +7,6 @@ a crash. So a whole save that two watchers had each copied a part of would seem 
 import os
 from typing import NamedTuple
 
-from ckptfs.repository.evidence import Ending
 from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.survey import survey
 from ckptfs_lifecycle.layouts import Layouts
@@ -76,6 +75,5 @@ def _of_dead_watchers(store: Store, versions: set[int], since: int) -> set[int]:
     One with a mark is left out. That is evidence against the file, which a new copy would not have.
     """
     origins = store.catalog.jobs.origins_of_versions(versions)
-    jobs = store.catalog.jobs.among({origin.job for origin in origins.values()})
-    lost = {id for id, job in jobs.items() if job.ending is Ending.LOST and job.started > since}
+    lost = store.catalog.jobs.lost_since({origin.job for origin in origins.values()}, since)
     return {version for version, origin in origins.items() if origin.job in lost and not origin.marks}

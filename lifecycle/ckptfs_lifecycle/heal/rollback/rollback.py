@@ -54,8 +54,9 @@ def _change(
 ) -> Rollback:
     await_endings(store)
     opened = None
-    with suppress(plain.Failed):  # A file that cannot be copied is no reason to refuse.
-        opened = None if force else living_job.open_files(store).get(run)
+    if not force:
+        with suppress(plain.Failed):  # A file that cannot be copied is no reason to refuse.
+            opened = living_job.open_files(store).get(run)
     before = _children(store, run)
     with surveyed(store), LenientContents(store) as contents:
         facts = _gather(store, contents, run)
