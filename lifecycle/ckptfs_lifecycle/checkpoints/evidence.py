@@ -1,7 +1,7 @@
 """Gather the evidence on a generation: what its files show, who wrote them, and how those jobs ended."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import reduce
 
@@ -23,6 +23,8 @@ from ckptfs_lifecycle.checkpoints.saves import files_of
 from ckptfs_lifecycle.layouts import Layouts, Listing, contents
 
 _IN_DOUBT = Mark.LEFT_OPEN | Mark.UNFILLED
+Earlier = Callable[[Generation], Iterable[Generation]]
+"""Returns the recent generations of the same series."""
 
 
 def with_writers(store: Store, new: Generation, relatives: Iterable[Generation]) -> Generation:
@@ -66,11 +68,14 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
     return replace(new, info=replace(new.info, size=size), evidence=evidence)
 
 
-def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation) -> Generation | None:
+def inspected(
+    store: Store, layouts: Layouts, reader: Contents, new: Generation, earlier: Earlier
+) -> Generation | None:
     """Add what its layout finds in its files. Return None if it turns out to be no checkpoint."""
     nodes, known = checked_listing(store, reader, found_of(new), new.files)
     try:
-        found, files = known or layouts.inspect(found_of(new), nodes), _without_proven_marks(new, nodes)
+        found = known or layouts.inspect(found_of(new), nodes)
+        files = _without_proven_marks(store, new, nodes, earlier)
         torn = _only_torn(layouts, new, nodes) if found.fault else []
     except NotUploaded:
         return replace(new, info=replace(new.info, fault=FaultCode.UPLOADING.value))
@@ -108,12 +113,21 @@ def _only_torn(layouts: Layouts, generation: Generation, nodes: Listing) -> list
     )
 
 
-def _without_proven_marks(generation: Generation, nodes: Listing) -> dict[bytes, File]:
+def _without_proven_marks(
+    store: Store, generation: Generation, nodes: Listing, earlier: Earlier
+) -> dict[bytes, File]:
+    """Clear the doubt on a file whose format shows it whole, and on a marker that is as empty as usual."""
+
+    def had_content(name: bytes) -> bool:
+        versions = {version for old in earlier(generation) if (version := old.versions().get(name))}
+        return any(version.size for version in store.catalog.versions.among(versions))
+
     files = dict(generation.evidence.files)
     for name, file in files.items():
         if file.marks & _IN_DOUBT and not file.marks & Mark.IN_PLACE:
             node, text = nodes[os.fsdecode(name)], os.fsdecode(name or generation.path)
-            if contents.proves_whole(text, node) or (not node.size and contents.is_done_marker(text)):
+            is_bare_marker = not node.size and contents.is_done_marker(text) and not had_content(name)
+            if is_bare_marker or contents.proves_whole(text, node):
                 files[name] = structs.replace(file, marks=int(file.marks & ~_IN_DOUBT))
     return files
 

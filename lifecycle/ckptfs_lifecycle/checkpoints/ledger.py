@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, islice
 
 from msgspec import structs
 
@@ -143,7 +144,15 @@ class Ledger:
             new.evidence.proof = obstacle.value
             return new
         new.info.fault = obstacle.value if obstacle else None
-        return new if obstacle else evidence.inspected(self._store, self._layouts, self._contents, new)
+        if obstacle:
+            return new
+        return evidence.inspected(self._store, self._layouts, self._contents, new, self._earlier)
+
+    def _earlier(self, new: Generation) -> list[Generation]:
+        """Return a few recent generations of its series, starting with those that this survey has at hand."""
+        run = chain(self._now.values(), self._catalog.generations.latest_first(new.run))
+        series = (g for g in run if (g.run, g.info.series) == (new.run, new.info.series))
+        return [g for g in islice(series, NEAR) if not g.evidence.run_removed]
 
     def _obstacle(self, new: Generation) -> FaultCode | None:
         """Say why it, or a save before it, cannot be inspected from this node just now."""
