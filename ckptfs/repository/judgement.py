@@ -57,7 +57,7 @@ class Evidence(Struct, omit_defaults=True):
     removers: dict[bytes, int] = field(default_factory=dict)
     """For each of its directories, the job that made it or last removed something from it."""
     run_jobs: list[int] = field(default_factory=list)
-    """Of a run's latest generation: the jobs that last changed the run's own names and pointers."""
+    """Of a run's latest publishable generation: the jobs that last changed the run's names and pointers."""
     proof: str | None = None
     """Why it cannot load."""
     torn: list[bytes] = field(default_factory=list)

@@ -20,6 +20,12 @@ def unreadable(catalog: Catalog) -> dict[int, str]:
         return {version.id: causes[version.id] for version in waiting}
 
 
+def cannot_upload(catalog: Catalog) -> set[int]:
+    """Return the versions that no snapshot can have, for good or for now."""
+    lost = {version.id for version in catalog.versions.unstored() if version.is_lost}
+    return lost | unreadable(catalog).keys()
+
+
 def hold_back(catalog: Catalog, causes: Mapping[int, str]) -> None:
     with catalog.write() as tx:
         known = unreadable(catalog)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from contextlib import suppress
 
 import pytest
@@ -125,6 +126,35 @@ def test_what_was_deleted_for_an_unreadable_save_stays_in_every_snapshot(node, d
         node.sync(code=1)
     assert restored(node.remote).keys() == {"run/latest", "run/step_1/model.safetensors"}
     disk.mend()
+
+
+@pytest.mark.parametrize("name", ["step-{}", "step-{}.safetensors"], ids=["directory", "file"])
+def test_a_new_node_gets_back_what_was_deleted_for_a_save_that_cannot_be_read(node, new_node, disk, name):
+    def begin(step):
+        temporary = node / "run" / f"{name.format(step)}.tmp"
+        model = temporary if "." in name else temporary / "model.safetensors"
+        model.parent.mkdir(parents=True, exist_ok=True)
+        if model == temporary:
+            model.touch()
+        return temporary, model
+
+    temporary, model = begin(1)
+    model.write_bytes(weights(1))
+    first = temporary.rename(temporary.with_suffix(""))
+    node.sync()
+    temporary, model = begin(2)
+    shutil.rmtree(first) if first.is_dir() else first.unlink()
+    node.sync()
+    with open(model, "wb", buffering=0) as file:
+        file.write(weights(2))
+        disk.fail("read", node.hot_file(weights(2)).name)
+    temporary.rename(temporary.with_suffix(""))
+    node.sync(code=1)
+    node.destroy()
+    disk.mend()
+    (other := new_node()).mount("--takeover")
+    kept = other / "run" / first.name
+    assert (kept / model.name if kept.is_dir() else kept).read_bytes() == weights(1)
 
 
 def test_a_job_is_not_given_a_checkpoint_that_cannot_be_read(node, disk):

@@ -15,7 +15,7 @@ from ckptfs.model import Entry, Inode, join, lineage, split, within
 from ckptfs.repository import records
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.store import Store
-from ckptfs.store.unreadable import unreadable
+from ckptfs.store.unreadable import cannot_upload
 from ckptfs_lifecycle.checkpoints import ranking
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents, pointers_in, reached_by
 from ckptfs_lifecycle.checkpoints.survey import CHANGE_SET_HOLDER, surveyed
@@ -87,8 +87,7 @@ class _Builder:
         postponed = {top for path in closing for top in lineage(path)} & view.checkpoints.keys()
         self._change_set.postponed = postponed
         self._change_set.closing = closing if self._catalog.shared else set(postponed)
-        self._lost = {version.id for version in self._catalog.versions.unstored() if version.is_lost}
-        self._lost |= unreadable(self._catalog).keys()
+        self._lost = cannot_upload(self._catalog)
         kept = view.frozen + [g for path in view.checkpoints for g in self._catalog.generations.at(path)]
         self._shown = tree.paths_of_versions({v for g in kept for v in g.versions().values()})
         for path, deep in places.items():
