@@ -119,8 +119,14 @@ def _without_proven_marks(
     """Clear the doubt on a file whose format shows it whole, and on a marker that is as empty as usual."""
 
     def had_content(name: bytes) -> bool:
-        versions = {version for old in earlier(generation) if (version := old.versions().get(name))}
-        return any(version.size for version in store.catalog.versions.among(versions))
+        """Whether the last such marker before it that was not in doubt itself had any."""
+        sound = (
+            old.versions().get(name, 0)
+            for old in earlier(generation)
+            if not (name in old.evidence.files and old.evidence.files[name].marks & _IN_DOUBT)
+        )
+        last = max((version for version in sound if version < generation.versions()[name]), default=0)
+        return any(version.size for version in store.catalog.versions.among([last]))
 
     files = dict(generation.evidence.files)
     for name, file in files.items():

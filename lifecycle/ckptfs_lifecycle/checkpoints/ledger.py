@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 
 from msgspec import structs
 
@@ -14,6 +14,7 @@ from ckptfs.model import split
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
+from ckptfs.store.unreadable import cannot_upload
 from ckptfs_lifecycle.checkpoints import checks, evidence, ranking, run_evidence
 from ckptfs_lifecycle.checkpoints.faults import FaultCode, code_of, is_judged
 from ckptfs_lifecycle.checkpoints.finding import Sighting
@@ -53,12 +54,13 @@ class Ledger:
             self._thaw(g)
         for path, sighting in sorted(view.checkpoints.items(), key=lambda pair: _last_version(pair[1])):
             self._show(path, self._sighted(path, sighting) if sighting else None)
-        self._look_back()
+        lost = cannot_upload(self._catalog) if self._now or view.runs else set()
+        self._look_back(lost)
         self._put(run_evidence.with_pointers(self._store, view, self._now.values()))
         self._update_endings()
         self._judge()
         tidy(self._store, self._now, self._stored)
-        self._put(list(run_evidence.with_run_jobs(self._store, view, self._now.values(), self._stored)))
+        self._put(list(run_evidence.with_run_jobs(self._store, view, self._now.values(), self._stored, lost)))
         self._update_endings()
         self._write()
         return self._unjudged
@@ -149,10 +151,13 @@ class Ledger:
         return evidence.inspected(self._store, self._layouts, self._contents, new, self._earlier)
 
     def _earlier(self, new: Generation) -> list[Generation]:
-        """Return a few recent generations of its series, starting with those that this survey has at hand."""
-        run = chain(self._now.values(), self._catalog.generations.latest_first(new.run))
-        series = (g for g in run if (g.run, g.info.series) == (new.run, new.info.series))
-        return [g for g in islice(series, NEAR) if not g.evidence.run_removed]
+        """Return the last generations of its series, and those that this survey has found."""
+
+        def is_related(g: Generation) -> bool:
+            return (g.run, g.info.series) == (new.run, new.info.series) and not g.evidence.run_removed
+
+        stored = filter(is_related, self._catalog.generations.latest_first(new.run))
+        return [*islice(stored, NEAR), *filter(is_related, self._now.values())]
 
     def _obstacle(self, new: Generation) -> FaultCode | None:
         """Say why it, or a save before it, cannot be inspected from this node just now."""
@@ -171,16 +176,23 @@ class Ledger:
             self._put([replace(old, state=state, state_at=time.time())])
         self._put([new] if new else [])
 
-    def _look_back(self) -> None:
-        """Load each run's generations, newest first, until each series has enough to compare with."""
-        wanted: dict[bytes, dict[str, set[int]]] = {run: {} for run in self._view.runs}
+    def _look_back(self, lost: set[int]) -> None:
+        """Load each run's generations, newest first, until each series has enough to compare with.
+
+        Go on until one can record the run's last jobs, which none with a `lost` version can.
+        """
+        held_back = {g.run for g in self._now.values() if not lost.isdisjoint(g.versions().values())}
+        wanted: dict[bytes, dict[str, set[int]]] = {run: {} for run in {*self._view.runs, *held_back}}
         for g in (g for g in self._now.values() if not g.is_final):
             wanted.setdefault(g.run, {})[series_of(g)] = set()
         for run, series in wanted.items():
+            can_record = False
             for count, g in enumerate(self._catalog.generations.latest_first(run)):
-                if count > COMPARED and all(len(saves) > COMPARED + 1 for saves in series.values()):
+                has_enough = count > COMPARED and all(len(saves) > COMPARED + 1 for saves in series.values())
+                if has_enough and can_record:
                     break
                 self._read([g])
+                can_record = can_record or run_evidence.is_publishable(self._now.get(g.id, g), lost)
                 saves = series.get(series_of(g)) if g.whole and g.is_final else None
                 if saves or (saves is not None and not g.rounding):  # Rounding gives an old save a new id.
                     saves.add(g.evidence.save or g.id)

@@ -14,7 +14,6 @@ from ckptfs.repository.evidence import Job
 from ckptfs.repository.generation import Generation, State
 from ckptfs.store.contents import Contents
 from ckptfs.store.store import Store
-from ckptfs.store.unreadable import cannot_upload
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.guard import LOST_POINTER
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents
@@ -34,19 +33,20 @@ def with_pointers(store: Store, view: View, known: Iterable[Generation]) -> Iter
     return chain.from_iterable(runs.values())
 
 
+def is_publishable(generation: Generation, lost: set[int]) -> bool:
+    """Say whether snapshots carry it, given the versions that cannot be uploaded."""
+    is_wanted = generation.whole or generation.state is not State.DELETED
+    return is_wanted and lost.isdisjoint(generation.versions().values())
+
+
 def with_run_jobs(
-    store: Store, view: View, known: Iterable[Generation], before: Mapping[int, Generation]
+    store: Store, view: View, known: Iterable[Generation], before: Mapping[int, Generation], lost: set[int]
 ) -> Iterator[Generation]:
     """Record with each run's latest generation the last jobs to save, point or remove there.
 
     One that snapshots leave out is passed over, or a new node would not learn that those jobs crashed.
     """
     catalog, earlier = store.catalog, _by_run(before.values())
-    lost = cannot_upload(catalog)
-
-    def is_publishable(g: Generation) -> bool:
-        return (g.visible or g.whole) and lost.isdisjoint(g.versions().values())
-
     for run, generations in _by_run(known).items():
         changed = view.runs.get(run, {})
         origins = catalog.jobs.origins_of_inodes([inode.id for inode in changed.values()])
@@ -65,7 +65,7 @@ def with_run_jobs(
         jobs |= catalog.jobs.among(ids | jobs.keys())
         start, latest = (
             max((job.started for job in jobs.values()), default=0),
-            max(generations, key=lambda g: (is_publishable(g), g.id)),
+            max(generations, key=lambda g: (is_publishable(g, lost), g.id)),
         )
         last = {id: job for id, job in jobs.items() if (job.ended or start) >= start}
         latest.evidence.run_jobs, latest.evidence.jobs = sorted(last), last | latest.evidence.jobs

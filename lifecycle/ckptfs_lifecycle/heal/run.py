@@ -33,9 +33,10 @@ class Run(NamedTuple):
 
     @property
     def last_jobs(self) -> dict[int, Ending]:
-        """The last jobs to save, point or remove in it."""
-        known = (g.evidence for g in self.generations)
-        return {id: e.jobs[id].ending for e in known for id in e.jobs.keys() & e.run_jobs}
+        """The last jobs to save, point or remove in it. An older generation's record is out of date."""
+        latest = max((g for g in self.generations if g.evidence.run_jobs), key=lambda g: g.id, default=None)
+        jobs, last = (latest.evidence.jobs, latest.evidence.run_jobs) if latest else ({}, [])
+        return {id: jobs[id].ending for id in last if id in jobs}
 
     @property
     def crashed(self) -> bool:
