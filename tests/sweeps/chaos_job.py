@@ -132,7 +132,8 @@ class Job:
 
     def remove_large(self):
         shutil.rmtree((self.top / LARGE).parent, ignore_errors=True)
-        self._last_large, self._large, self._large_saved = self._large, None, False
+        self._last_large = self._large or self._last_large  # Its deletion may be lost in several rounds.
+        self._large, self._large_saved = None, False
 
     def drop_captured_notes(self, durable):
         """A sync publishes an open ordinary file as it stands, and the node may be lost before the rest."""
