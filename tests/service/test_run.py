@@ -21,7 +21,8 @@ def save(number, _):
 for name in ("TERM", "INT", "HUP", "USR1", "USR2"):
     signal.signal(getattr(signal, f"SIG{name}"), save)
 print("training", flush=True)
-time.sleep(100)
+for _ in range(1000):  # Python puts off a signal that comes just before a sleep until that sleep is over.
+    time.sleep(0.1)
 """
 
 
