@@ -92,8 +92,12 @@ def test_a_standby_keeps_the_newest_hot_through_an_outage_and_takes_over(tmp_pat
             return f"step-{step}" in hot_names(reader.catalog, run)
 
         save(writer.dir / "a", 1)
-        for step in (1, 2):
-            save(writer.dir / "b", step)
+        save(writer.dir / "b", 1)
+        (writer.dir / "b/step-2").mkdir()  # A snapshot may come at any point in a save.
+        writer.sync()
+        eventually(lambda: (reader.dir / "b/step-2").exists() and is_hot(b"a", 1) and is_hot(b"b", 1))
+        assert not is_hot(b"b", 2)
+        save(writer.dir / "b", 2)
         writer.sync()
         eventually(lambda: is_hot(b"a", 1) and is_hot(b"b", 2))
         assert not is_hot(b"b", 1)

@@ -32,12 +32,13 @@ def hot_bytes(store_path):
 
 
 def hot_names(catalog, top=b""):
-    """The names in the directory `top` all of whose files are hot."""
+    """The names in the directory `top` that have files, all of which are hot."""
     tree = catalog.tree
     with catalog.read():
         directory = tree.resolve(top)
         return {
             os.fsdecode(name)
             for _, name, child in (tree.children(directory.id) if directory else ())
-            if all(catalog.versions[i.version].complete for _, i in tree.walk(child) if i.version)
+            if (versions := [catalog.versions[i.version] for _, i in tree.walk(child) if i.version])
+            and all(version.complete for version in versions)
         }
