@@ -8,6 +8,7 @@ from support.s3 import find_tool, forget_own_settings, s3_server
 
 pytest_plugins = [
     "support.strict",
+    "support.bad_disk",
     "support.disk_space",
     "support.mounts",
     "support.old_sqlite",

@@ -5,7 +5,6 @@ import signal
 import subprocess
 
 import pytest
-from support.bad_disk import BadDisk
 from support.runs import weights
 
 from ckptfs.repository.evidence import Ending
@@ -13,15 +12,10 @@ from ckptfs.store.store import Store
 
 
 @pytest.fixture
-def disk(tmp_path):
-    return BadDisk(tmp_path / "disk")
-
-
-@pytest.fixture
-def node(new_node, disk, tmp_path):
+def node(new_node, bad_disk, tmp_path):
     for step in range(1, 9):
         (tmp_path / str(step)).write_bytes(weights(step))
-    mounted = new_node(env=disk.env)
+    mounted = new_node(env=bad_disk.env)
     mounted.mount("--settle-time", "0")
     return mounted
 
@@ -35,11 +29,11 @@ def save(step, reader="cat"):
     return f"mkdir step_{step}; {reader} ../../../{step} > step_{step}/model.safetensors"
 
 
-def unreadable_saves(node, disk, *then):
+def unreadable_saves(node, bad_disk, *then):
     mover = node.pause("mover")
     job(node, *map(save, range(2, 8)), *then)
     for step in range(2, 8):
-        disk.fail("read", node.hot_file(weights(step)).name)
+        bad_disk.fail("read", node.hot_file(weights(step)).name)
     os.kill(mover, signal.SIGCONT)
     node.sync(code=1)
 
@@ -50,23 +44,23 @@ def on_a_new_node(node, new_node):
     return {path.name for path in (other / "run").glob("step_*")}
 
 
-def test_a_crash_is_known_after_many_saves_that_cannot_be_read(node, disk):
+def test_a_crash_is_known_after_many_saves_that_cannot_be_read(node, bad_disk):
     job(node, save(1), "echo step_1 > latest")
     node.sync()
     job(node, "rm -r step_1")
     node.sync()
-    unreadable_saves(node, disk, "touch step_8.tmp", "kill -9 $$")
+    unreadable_saves(node, bad_disk, "touch step_8.tmp", "kill -9 $$")
     with Store(node.store) as store:
         (holder,) = (g for g in store.catalog.generations.under() if g.evidence.run_jobs)
     assert holder.name == "step_1"
     assert [holder.evidence.jobs[id].ending for id in holder.evidence.run_jobs] == [Ending.FAILED]
 
 
-def test_that_crash_is_forgotten_once_a_job_has_ended_well(node, new_node, disk):
+def test_that_crash_is_forgotten_once_a_job_has_ended_well(node, new_node, bad_disk):
     job(node, save(1), "echo step_1 > latest")
     node.sync()
-    unreadable_saves(node, disk, "kill -9 $$")
-    disk.mend()
+    unreadable_saves(node, bad_disk, "kill -9 $$")
+    bad_disk.mend()
     job(node, save(8), "echo step_8 > latest")
     node.sync()
     job(node, "rm -r step_*")

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from support.bad_disk import BadDisk
 from support.live import Live, live, opened, rename2
 from support.mounts import CKPTFS, eventually
 from support.namespaces import require_namespaces
@@ -286,11 +285,10 @@ def test_only_old_jobs_that_nothing_refers_to_are_forgotten(tmp_path):
         assert jobs.among([running, used, old, *recent]).keys() == {running, used, *recent}
 
 
-def test_a_failed_write_marks_its_file(tmp_path):
-    disk = BadDisk(tmp_path / "disk")
-    with live(tmp_path, "--no-passthrough", env=disk.env) as mount:
+def test_a_failed_write_marks_its_file(tmp_path, bad_disk):
+    with live(tmp_path, "--no-passthrough", env=bad_disk.env) as mount:
         with opened(mount.dir / "a", os.O_WRONLY | os.O_CREAT) as fd:
-            disk.fail("write", once=True)
+            bad_disk.fail("write", once=True)
             with pytest.raises(OSError):
                 os.write(fd, b"lost")
             os.write(fd, b"written")

@@ -5,6 +5,8 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 
 class BadDisk:
     """It is the disk of every store in a directory named `store`."""
@@ -30,3 +32,8 @@ class BadDisk:
         """How many calls of each kind have failed."""
         log = self._rules / "failures"
         return Counter(log.read_text().split() if log.exists() else ())
+
+
+@pytest.fixture
+def bad_disk(tmp_path):
+    return BadDisk(tmp_path / "disk")
