@@ -29,9 +29,11 @@ def save(step, reader="cat"):
     return f"mkdir step_{step}; {reader} ../../../{step} > step_{step}/model.safetensors"
 
 
-def unreadable_saves(node, bad_disk, *then):
+def unreadable_saves(node, bad_disk, *then, is_judged=False):
     mover = node.pause("mover")
     job(node, *map(save, range(2, 8)), *then)
+    if is_judged:
+        node("ls")
     for step in range(2, 8):
         bad_disk.fail("read", node.hot_file(weights(step)).name)
     os.kill(mover, signal.SIGCONT)
@@ -66,6 +68,22 @@ def test_that_crash_is_forgotten_once_a_job_has_ended_well(node, new_node, bad_d
     job(node, "rm -r step_*")
     node.sync()
     assert on_a_new_node(node, new_node) == set()
+
+
+def test_that_crash_does_not_count_again_once_gc_has_freed_the_later_record(node, bad_disk):
+    job(node, save(1), "echo step_1 > latest")
+    node.sync()
+    unreadable_saves(node, bad_disk, "kill -9 $$", is_judged=True)
+    bad_disk.mend()
+    node.sync()
+    # The edit gives step_6 the newest generation, and with it the record.
+    for commands in (save(8), "echo note > step_6/README", "rm -r step_6; : > latest"):
+        job(node, commands)
+        node.sync()
+    node("gc", "--grace", "0")
+    node.umount()
+    node.mount()
+    assert (node / "run/latest").read_text() == ""
 
 
 @pytest.mark.slow

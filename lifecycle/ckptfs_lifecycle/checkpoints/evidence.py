@@ -19,7 +19,7 @@ from ckptfs_lifecycle.checkpoints.checks import checked_listing
 from ckptfs_lifecycle.checkpoints.faults import FaultCode
 from ckptfs_lifecycle.checkpoints.finding import found_of
 from ckptfs_lifecycle.checkpoints.guard import is_resealed
-from ckptfs_lifecycle.checkpoints.saves import files_of
+from ckptfs_lifecycle.checkpoints.saves import files_of, last_tensors
 from ckptfs_lifecycle.layouts import Layouts, Listing, contents
 
 _IN_DOUBT = Mark.LEFT_OPEN | Mark.UNFILLED
@@ -117,25 +117,31 @@ def _without_proven_marks(
     store: Store, generation: Generation, nodes: Listing, earlier: Earlier
 ) -> dict[bytes, File]:
     """Clear the doubt on a file whose format shows it whole, and on a marker that is as empty as usual."""
-
-    def had_content(name: bytes) -> bool:
-        """Whether the last such marker before it that was not in doubt itself had any."""
-        sound = (
-            old.versions().get(name, 0)
-            for old in earlier(generation)
-            if not (name in old.evidence.files and old.evidence.files[name].marks & _IN_DOUBT)
-        )
-        last = max((version for version in sound if version < generation.versions()[name]), default=0)
-        return any(version.size for version in store.catalog.versions.among([last]))
-
     files = dict(generation.evidence.files)
     for name, file in files.items():
         if file.marks & _IN_DOUBT and not file.marks & Mark.IN_PLACE:
             node, text = nodes[os.fsdecode(name)], os.fsdecode(name or generation.path)
-            is_bare_marker = not node.size and contents.is_done_marker(text) and not had_content(name)
-            if is_bare_marker or contents.proves_whole(text, node):
+            is_empty_marker = not node.size and contents.is_done_marker(text)
+            is_usual = is_empty_marker and not _had_content(store, generation, name, earlier(generation))
+            if is_usual or contents.proves_whole(text, node):
                 files[name] = structs.replace(file, marks=int(file.marks & ~_IN_DOUBT))
     return files
+
+
+def _had_content(store: Store, new: Generation, name: bytes, earlier: Iterable[Generation]) -> bool:
+    """Whether this marker had content in the previous save, leaving out doubted ones and others' edits."""
+
+    def is_as_saved(old: Generation) -> bool:
+        files = files_of(old)
+        savers = {new.evidence.files[name].job, *(file.job for file in files.values() if file.tensors)}
+        return name in files and files[name].job in savers and not files[name].marks & _IN_DOUBT
+
+    def place(generation: Generation) -> tuple[int, int]:
+        return last_tensors(generation), generation.versions()[name]
+
+    before = (found for old in earlier if is_as_saved(old) and (found := place(old)) < place(new))
+    _, last = max(before, default=(0, 0))
+    return any(version.size for version in store.catalog.versions.among([last]))
 
 
 def with_endings(store: Store, generations: Collection[Generation], moment: int) -> list[Generation]:

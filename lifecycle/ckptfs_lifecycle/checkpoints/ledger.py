@@ -179,13 +179,15 @@ class Ledger:
     def _look_back(self, lost: set[int]) -> None:
         """Load each run's generations, newest first, until each series has enough to compare with.
 
-        Go on until one can record the run's last jobs, which none with a `lost` version can.
+        Go on until one can record the run's last jobs, which none with a `lost` version can. Also load the
+        one that has that record now, however old it is, or an outdated record would stay in it.
         """
         held_back = {g.run for g in self._now.values() if not lost.isdisjoint(g.versions().values())}
         wanted: dict[bytes, dict[str, set[int]]] = {run: {} for run in {*self._view.runs, *held_back}}
         for g in (g for g in self._now.values() if not g.is_final):
             wanted.setdefault(g.run, {})[series_of(g)] = set()
         for run, series in wanted.items():
+            self._read(run_evidence.newest_record(self._catalog.generations.latest_first(run)))
             can_record = False
             for count, g in enumerate(self._catalog.generations.latest_first(run)):
                 has_enough = count > COMPARED and all(len(saves) > COMPARED + 1 for saves in series.values())
