@@ -89,6 +89,10 @@ class Versions:
         """Return the versions of all nodes that are not stored, including lost ones."""
         return self._where("v.stored = 0 AND v.durable = 0")
 
+    def lost(self) -> list[Version]:
+        """Return the versions whose only copy was lost before it was stored."""
+        return self._where("v.stored = 0 AND v.durable = 0 AND v.damaged <> 0")
+
     def want(self, version: int) -> None:
         """Ask the node that has a version to upload it first."""
         with self._db.write() as tx:

@@ -22,8 +22,7 @@ def unreadable(catalog: Catalog) -> dict[int, str]:
 
 def cannot_upload(catalog: Catalog) -> set[int]:
     """Return the versions that no snapshot can have, for good or for now."""
-    lost = {version.id for version in catalog.versions.unstored() if version.is_lost}
-    return lost | unreadable(catalog).keys()
+    return {version.id for version in catalog.versions.lost()} | unreadable(catalog).keys()
 
 
 def hold_back(catalog: Catalog, causes: Mapping[int, str]) -> None:

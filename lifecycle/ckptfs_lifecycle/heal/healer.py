@@ -146,7 +146,7 @@ def _other_writer(store: Store, run: Run) -> str | None:
 def lost_in_tree(store: Store) -> set[int]:
     """Return the versions that the tree shows, and whose only copy is gone."""
     catalog = store.catalog
-    return {v.id for v in catalog.versions.unstored() if v.is_lost and catalog.tree.inode_of_version(v.id)}
+    return {v.id for v in catalog.versions.lost() if catalog.tree.inode_of_version(v.id)}
 
 
 def set_aside_lost(store: Store, lost: set[int], tell: Notify) -> None:

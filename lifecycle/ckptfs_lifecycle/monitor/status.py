@@ -182,7 +182,7 @@ def _eta(store: Store, waiting: int, rate: float | None) -> float | None:
 def _stuck_files(store: Store) -> dict[bytes, str]:
     """Return the files that cannot be uploaded, by path, each with the reason."""
     catalog = store.catalog
-    causes = {v.id: "it was lost before it was uploaded" for v in catalog.versions.unstored() if v.is_lost}
+    causes = {v.id: "it was lost before it was uploaded" for v in catalog.versions.lost()}
     causes |= dict.fromkeys(unreadable(catalog), "the disk cannot read it")
     return {paths[0]: causes[version] for version, paths in catalog.tree.paths_of_versions(causes).items()}
 

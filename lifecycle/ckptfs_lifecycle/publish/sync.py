@@ -166,9 +166,7 @@ def outcome(store: Store, *, own_runs: bool = False) -> Synced:
 def _outcome(store: Store, scope: Scope) -> Synced:
     catalog = store.catalog
     with catalog.read():
-        lost = [
-            p for v in catalog.versions.unstored() if v.is_lost for p in catalog.tree.paths_of_version(v.id)
-        ]
+        lost = [path for v in catalog.versions.lost() for path in catalog.tree.paths_of_version(v.id)]
         partial = catalog.generations.in_state(State.PARTIAL)
         held = [g.path for g in partial if ranking.overwritten(catalog.generations.at(g.path))]
     if lost := list(filter(scope.has, lost)):
