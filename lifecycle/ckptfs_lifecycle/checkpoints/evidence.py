@@ -19,8 +19,8 @@ from ckptfs_lifecycle.checkpoints.checks import checked_listing
 from ckptfs_lifecycle.checkpoints.faults import FaultCode
 from ckptfs_lifecycle.checkpoints.finding import found_of
 from ckptfs_lifecycle.checkpoints.guard import is_resealed
-from ckptfs_lifecycle.checkpoints.saves import files_of, last_tensors
-from ckptfs_lifecycle.layouts import Layouts, Listing, contents
+from ckptfs_lifecycle.checkpoints.saves import files_of
+from ckptfs_lifecycle.layouts import Layouts, Listing, contents, names
 
 _IN_DOUBT = Mark.LEFT_OPEN | Mark.UNFILLED
 Earlier = Callable[[Generation], Iterable[Generation]]
@@ -103,8 +103,8 @@ def inspected(
 
 def _only_torn(layouts: Layouts, generation: Generation, nodes: Listing) -> list[bytes]:
     """Return the files of a directory that are cut short, if nothing else in it needs them or is at fault."""
-    names = (os.fsdecode(name) for name, file in generation.evidence.files.items() if name and file.tensors)
-    torn = {name for name in names if contents.torn(name, nodes[name])}
+    tensors = (os.fsdecode(name) for name, file in generation.evidence.files.items() if name and file.tensors)
+    torn = {name for name in tensors if contents.torn(name, nodes[name])}
     rest = {name: node for name, node in nodes.items() if name not in torn}
     return (
         sorted(map(os.fsencode, torn))
@@ -129,7 +129,10 @@ def _without_proven_marks(
 
 
 def _had_content(store: Store, new: Generation, name: bytes, earlier: Iterable[Generation]) -> bool:
-    """Whether this marker had content in the previous save, leaving out doubted ones and others' edits."""
+    """Whether the job that made the previous save put content in its marker.
+
+    Saves go by their steps, which no edit changes. What another job wrote may be a note in an empty marker.
+    """
 
     def is_as_saved(old: Generation) -> bool:
         files = files_of(old)
@@ -137,7 +140,7 @@ def _had_content(store: Store, new: Generation, name: bytes, earlier: Iterable[G
         return name in files and files[name].job in savers and not files[name].marks & _IN_DOUBT
 
     def place(generation: Generation) -> tuple[int, int]:
-        return last_tensors(generation), generation.versions()[name]
+        return names.parse(generation.name).step or 0, generation.versions()[name]
 
     before = (found for old in earlier if is_as_saved(old) and (found := place(old)) < place(new))
     _, last = max(before, default=(0, 0))

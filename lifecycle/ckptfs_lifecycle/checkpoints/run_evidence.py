@@ -17,7 +17,7 @@ from ckptfs.store.store import Store
 from ckptfs_lifecycle.checkpoints.finding import listing
 from ckptfs_lifecycle.checkpoints.guard import LOST_POINTER
 from ckptfs_lifecycle.checkpoints.pointing import LenientContents
-from ckptfs_lifecycle.checkpoints.saves import last_tensors
+from ckptfs_lifecycle.checkpoints.saves import files_of
 from ckptfs_lifecycle.checkpoints.view import View
 from ckptfs_lifecycle.layouts import Layouts
 
@@ -93,6 +93,10 @@ def names_it(text: bytes, generation: Generation) -> bool:
     return re.search(rb"(?<![0-9a-zA-Z.])(?:%b)(?![0-9]|\.[0-9])" % b"|".join(words), text) is not None
 
 
+def _last_tensors(generation: Generation) -> int:
+    return max((file.serial for file in files_of(generation).values() if file.tensors), default=0)
+
+
 def _note_pointers(
     store: Store,
     contents: Contents,
@@ -108,7 +112,7 @@ def _note_pointers(
     for pointer in Layouts.pointers(listing(store, contents, entries)) if origins else ():
         inode = pointers[os.fsencode(pointer.name)]
         g = waiting.get(join(generations[0].run, os.fsencode(pointer.target)))
-        if g and inode.id in origins and (inode.version or inode.id) > last_tensors(g):
+        if g and inode.id in origins and (inode.version or inode.id) > _last_tensors(g):
             g.evidence.pointed_by = origins[inode.id].job
 
 
@@ -126,8 +130,8 @@ def _note_companion(
 ) -> None:
     """Keep the earlier content of a small file with the save that it named."""
     version = store.catalog.versions[old.versions()[b""]]
-    before = [g for g in generations if 0 < last_tensors(g) < version.id and not version.elsewhere]
-    last = max(map(last_tensors, before), default=0)
-    for g in (g for g in before if last_tensors(g) == last):
+    before = [g for g in generations if 0 < _last_tensors(g) < version.id and not version.elsewhere]
+    last = max(map(_last_tensors, before), default=0)
+    for g in (g for g in before if _last_tensors(g) == last):
         if names_it(text := contents.read(version.id, 0, version.size), g):
             g.evidence.companions = g.evidence.companions | {split(old.path)[1]: text}

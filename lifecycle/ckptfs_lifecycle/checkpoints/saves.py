@@ -120,11 +120,6 @@ def files_of(generation: Generation) -> dict[bytes, File]:
     }
 
 
-def last_tensors(generation: Generation) -> int:
-    """Return the serial of the tensors that were written last. It orders saves, whatever was edited since."""
-    return max((file.serial for file in files_of(generation).values() if file.tensors), default=0)
-
-
 def saves_in(history: Iterable[Generation], jobs: Jobs) -> list[Save]:
     """Return the saves and their stages, oldest first."""
     loose, by_path = list[Generation](), defaultdict[bytes, list[Generation]](list)
