@@ -1,63 +1,75 @@
-"""A marker that was still open and empty when its mount died."""
+"""A marker that was still open when its mount died."""
 
 import os
-import subprocess
 from contextlib import suppress
 
 import pytest
 from support.runs import weights
 
 
-def save(node, step):
-    (directory := node / f"run/step_{step}").mkdir(parents=True)
-    (directory / "model.safetensors").write_bytes(weights(step))
+def save(node, name, step, shards=("a", "b")):
+    (directory := node / "run" / name).mkdir(parents=True, exist_ok=True)
+    for shard in shards:
+        (directory / f"{shard}.safetensors").write_bytes(weights(step))
     return directory
 
 
-def crash_with_open(node, path):
-    marker = os.open(path, os.O_WRONLY | os.O_CREAT)
+def open_marker(directory, content=b"", flags=os.O_TRUNC):
+    directory.mkdir(exist_ok=True)
+    marker = os.open(directory / "DONE", os.O_WRONLY | os.O_CREAT | flags)
+    os.write(marker, content)
+    return marker
+
+
+def crash(node, marker):
     node.clear()
     with suppress(OSError):
         os.close(marker)
     node.mount()
 
 
-@pytest.mark.parametrize("is_synced", [True, False], ids=["after judged saves", "after unjudged saves"])
-@pytest.mark.parametrize(("usual", "is_kept"), [(b"", True), (b'{"done": true}', False)])
-def test_it_counts_only_if_the_previous_marker_was_empty_too(new_node, usual, is_kept, is_synced):
+@pytest.fixture
+def mounted(new_node):
     node = new_node()
     node.mount()
-    if not is_synced:
-        node.pause("mover")
-    for step, content in ((1, b"" if usual else b"as it once was"), (2, usual), (3, None)):
-        save(node, step)
-        if step < 3:
-            (node / f"run/step_{step}/DONE").write_bytes(content)
-        if step < 3 and is_synced:
-            node.sync()
-    crash_with_open(node, node / "run/step_3/DONE")
-    assert sorted(os.listdir(node / "run")) == ["step_1", "step_2", "step_3"][: 2 + is_kept]
+    return node
 
 
 @pytest.mark.parametrize(
-    ("markers", "edit", "by_another_job", "is_kept"),
-    [
-        (["", "", ""], "echo evaluated > step_1/DONE", False, True),
-        (["done", "done", "done"], ": > step_1/DONE", False, False),
-        (["", "", ""], "echo evaluated >> step_3/DONE", True, True),
-        (["done", "done", "done"], ": > step_3/DONE", True, False),
-        (["done", "", ""], "cp step_2/model.safetensors step_1/ema.safetensors", True, True),
-    ],
+    ("usual", "note", "last"),
+    [(b"", b"", b""), (b"", b"evaluated", b""), (b"done", b"", b""), (b"done", b"", b"done")],
+    ids=["always empty", "with a later note", "not yet written", "not yet closed"],
 )
-def test_an_edit_to_an_old_save_changes_nothing(new_node, markers, edit, by_another_job, is_kept):
-    node = new_node()
-    node.mount()
-    for step, marker in enumerate(markers, 1):
-        (save(node, step) / "DONE").write_text(marker)
-    node.sync()
-    subprocess.run(
-        ["sh", "-c", edit], cwd=node / "run", start_new_session=by_another_job, check=True, timeout=30
-    )
-    node.sync()
-    crash_with_open(node, save(node, 4) / "DONE")
-    assert (node / "run/step_4").exists() == is_kept
+@pytest.mark.parametrize("is_fixed", [False, True], ids=["step names", "a fixed name"])
+def test_a_save_with_all_its_files_stays(mounted, is_fixed, usual, note, last):
+    names = ["last"] * 3 if is_fixed else ["step_1", "step_2", "step_3"]
+    for step, name in enumerate(names[:2], 1):
+        os.close(open_marker(directory := save(mounted, name, step), usual))
+        mounted.sync()
+        if note:
+            os.close(open_marker(directory, note, os.O_APPEND))
+            mounted.sync()
+    crash(mounted, open_marker(directory := save(mounted, names[2], 3), last))
+    assert sorted(os.listdir(mounted / "run")) == sorted(set(names))
+    assert (directory / "b.safetensors").read_bytes() == weights(3)
+
+
+@pytest.mark.parametrize("flags", [os.O_APPEND, os.O_TRUNC], ids=["appended", "rewritten"])
+def test_a_crash_while_a_note_is_written_leaves_the_save(mounted, flags):
+    for step in (1, 2):
+        os.close(open_marker(directory := save(mounted, f"step_{step}", step)))
+    mounted.sync()
+    crash(mounted, open_marker(directory, b"evaluated", flags))
+    assert (directory / "b.safetensors").read_bytes() == weights(2)
+    assert (directory / "DONE").read_bytes() == b"evaluated"
+
+
+@pytest.mark.parametrize("usual", [b"", b"done"])
+def test_one_that_was_opened_first_does_not_vouch_for_a_missing_file(mounted, usual):
+    for step in (1, 2):
+        os.close(open_marker(save(mounted, f"step_{step}", step), usual))
+    mounted.sync()
+    marker = open_marker(mounted / "run/step_3")
+    save(mounted, "step_3", 3, ["a"])
+    crash(mounted, marker)
+    assert sorted(os.listdir(mounted / "run")) == ["step_1", "step_2"]

@@ -274,7 +274,10 @@ class Faults:
             return None
         step = max(int(path.name[5:]) for path in run.glob("step_*"))
         for directory in {f"step_{step}", "last", files["latest"].decode()}:
-            parts = shown.get(directory, {})
+            parts, marker = shown.get(directory, {}), files.get(f"{directory}/DONE")
+            attempt = parts.get("optim-0.safetensors")
+            if attempt and marker is not None and (b"attempt %d" % attempt).startswith(marker):
+                parts["DONE"] = attempt  # A marker that was left open counts, however little it holds.
             assert parts.keys() == self.parts and None not in parts.values(), f"{directory} is torn: {saves}"
             assert min(parts.values()) >= durable, f"{directory} is older than {durable}: {saves}"
         return step

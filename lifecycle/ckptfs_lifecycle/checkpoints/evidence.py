@@ -1,7 +1,7 @@
 """Gather the evidence on a generation: what its files show, who wrote them, and how those jobs ended."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import reduce
 
@@ -20,11 +20,9 @@ from ckptfs_lifecycle.checkpoints.faults import FaultCode
 from ckptfs_lifecycle.checkpoints.finding import found_of
 from ckptfs_lifecycle.checkpoints.guard import is_resealed
 from ckptfs_lifecycle.checkpoints.saves import files_of
-from ckptfs_lifecycle.layouts import Layouts, Listing, contents, names
+from ckptfs_lifecycle.layouts import Layouts, Listing, contents
 
 _IN_DOUBT = Mark.LEFT_OPEN | Mark.UNFILLED
-Earlier = Callable[[Generation], Iterable[Generation]]
-"""Returns the recent generations of the same series."""
 
 
 def with_writers(store: Store, new: Generation, relatives: Iterable[Generation]) -> Generation:
@@ -68,14 +66,12 @@ def with_writers(store: Store, new: Generation, relatives: Iterable[Generation])
     return replace(new, info=replace(new.info, size=size), evidence=evidence)
 
 
-def inspected(
-    store: Store, layouts: Layouts, reader: Contents, new: Generation, earlier: Earlier
-) -> Generation | None:
+def inspected(store: Store, layouts: Layouts, reader: Contents, new: Generation) -> Generation | None:
     """Add what its layout finds in its files. Return None if it turns out to be no checkpoint."""
     nodes, known = checked_listing(store, reader, found_of(new), new.files)
     try:
         found = known or layouts.inspect(found_of(new), nodes)
-        files = _without_proven_marks(store, new, nodes, earlier)
+        files = _without_proven_marks(new, nodes)
         torn = _only_torn(layouts, new, nodes) if found.fault else []
     except NotUploaded:
         return replace(new, info=replace(new.info, fault=FaultCode.UPLOADING.value))
@@ -113,38 +109,15 @@ def _only_torn(layouts: Layouts, generation: Generation, nodes: Listing) -> list
     )
 
 
-def _without_proven_marks(
-    store: Store, generation: Generation, nodes: Listing, earlier: Earlier
-) -> dict[bytes, File]:
-    """Clear the doubt on a file whose format shows it whole, and on a marker that is as empty as usual."""
+def _without_proven_marks(generation: Generation, nodes: Listing) -> dict[bytes, File]:
+    """Clear the doubt on each file whose format shows it whole."""
     files = dict(generation.evidence.files)
     for name, file in files.items():
         if file.marks & _IN_DOUBT and not file.marks & Mark.IN_PLACE:
             node, text = nodes[os.fsdecode(name)], os.fsdecode(name or generation.path)
-            is_empty_marker = not node.size and contents.is_done_marker(text)
-            is_usual = is_empty_marker and not _had_content(store, generation, name, earlier(generation))
-            if is_usual or contents.proves_whole(text, node):
+            if contents.proves_whole(text, node):
                 files[name] = structs.replace(file, marks=int(file.marks & ~_IN_DOUBT))
     return files
-
-
-def _had_content(store: Store, new: Generation, name: bytes, earlier: Iterable[Generation]) -> bool:
-    """Whether the job that made the previous save put content in its marker.
-
-    Saves go by their steps, which no edit changes. What another job wrote may be a note in an empty marker.
-    """
-
-    def is_as_saved(old: Generation) -> bool:
-        files = files_of(old)
-        savers = {new.evidence.files[name].job, *(file.job for file in files.values() if file.tensors)}
-        return name in files and files[name].job in savers and not files[name].marks & _IN_DOUBT
-
-    def place(generation: Generation) -> tuple[int, int]:
-        return names.parse(generation.name).step or 0, generation.versions()[name]
-
-    before = (found for old in earlier if is_as_saved(old) and (found := place(old)) < place(new))
-    _, last = max(before, default=(0, 0))
-    return any(version.size for version in store.catalog.versions.among([last]))
 
 
 def with_endings(store: Store, generations: Collection[Generation], moment: int) -> list[Generation]:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 
 from msgspec import structs
 
@@ -148,16 +147,7 @@ class Ledger:
         new.info.fault = obstacle.value if obstacle else None
         if obstacle:
             return new
-        return evidence.inspected(self._store, self._layouts, self._contents, new, self._earlier)
-
-    def _earlier(self, new: Generation) -> list[Generation]:
-        """Return the last generations of its series, and those that this survey has found."""
-
-        def is_related(g: Generation) -> bool:
-            return (g.run, g.info.series) == (new.run, new.info.series) and not g.evidence.run_removed
-
-        stored = filter(is_related, self._catalog.generations.latest_first(new.run))
-        return [*islice(stored, NEAR), *filter(is_related, self._now.values())]
+        return evidence.inspected(self._store, self._layouts, self._contents, new)
 
     def _obstacle(self, new: Generation) -> FaultCode | None:
         """Say why it, or a save before it, cannot be inspected from this node just now."""
