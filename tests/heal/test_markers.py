@@ -1,6 +1,9 @@
-"""A marker that was still open when its mount died."""
+"""A marker that was still open when its writer or its mount died."""
 
 import os
+import subprocess
+import sys
+import time
 from contextlib import suppress
 
 import pytest
@@ -70,6 +73,33 @@ def test_one_that_was_opened_first_does_not_vouch_for_a_missing_file(mounted, us
         os.close(open_marker(save(mounted, f"step_{step}", step), usual))
     mounted.sync()
     marker = open_marker(mounted / "run/step_3")
+    time.sleep(0.05)  # The kernel's clock for files moves in ticks.
     save(mounted, "step_3", 3, ["a"])
     crash(mounted, marker)
     assert sorted(os.listdir(mounted / "run")) == ["step_1", "step_2"]
+
+
+KILLED_AT_THE_MARKER = """
+import os, shutil, sys
+for step, (name, shards) in enumerate(zip(sys.argv[2:], ["model optimizer ema"] * 2 + ["model optimizer"])):
+    os.makedirs(name, exist_ok=True)
+    for shard in shards.split():
+        shutil.copyfile(f"{sys.argv[1]}/{step}", f"{name}/{shard}.safetensors")
+    marker = os.open(f"{name}/DONE", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    if step < 2:
+        os.close(marker)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize("names", [["step_1", "step_2", "step_3"], ["last"] * 3], ids=["steps", "fixed"])
+def test_one_that_was_opened_last_ends_a_save_with_fewer_files(mounted, tmp_path, names):
+    for step in range(3):
+        (tmp_path / str(step)).write_bytes(weights(step))
+    (mounted / "run").mkdir()
+    command = [sys.executable, "-c", KILLED_AT_THE_MARKER, tmp_path, *names]
+    job = subprocess.run(command, cwd=mounted / "run", start_new_session=True, timeout=60, check=False)
+    assert job.returncode == -9
+    mounted.sync()
+    mounted("heal", mounted.dir)
+    assert (mounted / "run" / names[2] / "model.safetensors").read_bytes() == weights(2)

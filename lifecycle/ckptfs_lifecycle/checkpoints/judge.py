@@ -242,7 +242,7 @@ def _marker(models: Sequence[Save]) -> str | None:
 def _last_act(save: Save, change: Change, models: Sequence[Save], team: set[int]) -> str | None:
     """Say what its job did after the tensors, if that is how saves end.
 
-    A marker that was left open shows nothing, since it takes its place in the order from its writer's death.
+    A marker that is still marked as left open is older than the tensors, whatever its serial.
     """
     marker = change.own.get(name := _marker(models) or "")
     last = max((file.serial for file in change.own.values() if file.tensors), default=0)
