@@ -10,7 +10,7 @@ import pytest
 from support.runs import weights
 
 
-def save(node, name, step, shards=("a", "b")):
+def save(node, name, step, shards=("model", "optimizer")):
     (directory := node / "run" / name).mkdir(parents=True, exist_ok=True)
     for shard in shards:
         (directory / f"{shard}.safetensors").write_bytes(weights(step))
@@ -54,17 +54,18 @@ def test_a_save_with_all_its_files_stays(mounted, is_fixed, usual, note, last):
             mounted.sync()
     crash(mounted, open_marker(directory := save(mounted, names[2], 3), last))
     assert sorted(os.listdir(mounted / "run")) == sorted(set(names))
-    assert (directory / "b.safetensors").read_bytes() == weights(3)
+    assert (directory / "optimizer.safetensors").read_bytes() == weights(3)
 
 
 @pytest.mark.parametrize("flags", [os.O_APPEND, os.O_TRUNC], ids=["appended", "rewritten"])
-def test_a_crash_while_a_note_is_written_leaves_the_save(mounted, flags):
+@pytest.mark.parametrize(("name", "content"), [("step_{}", b"evaluated"), ("last", b"")])
+def test_a_crash_while_a_note_is_written_leaves_the_save(mounted, flags, name, content):
     for step in (1, 2):
-        os.close(open_marker(directory := save(mounted, f"step_{step}", step)))
+        os.close(open_marker(directory := save(mounted, name.format(step), step)))
     mounted.sync()
     crash(mounted, open_marker(directory, b"evaluated", flags))
-    assert (directory / "b.safetensors").read_bytes() == weights(2)
-    assert (directory / "DONE").read_bytes() == b"evaluated"
+    assert (directory / "optimizer.safetensors").read_bytes() == weights(2)
+    assert (directory / "DONE").read_bytes() == content
 
 
 @pytest.mark.parametrize("usual", [b"", b"done"])
@@ -74,32 +75,66 @@ def test_one_that_was_opened_first_does_not_vouch_for_a_missing_file(mounted, us
     mounted.sync()
     marker = open_marker(mounted / "run/step_3")
     time.sleep(0.05)  # The kernel's clock for files moves in ticks.
-    save(mounted, "step_3", 3, ["a"])
+    save(mounted, "step_3", 3, ["model"])
     crash(mounted, marker)
     assert sorted(os.listdir(mounted / "run")) == ["step_1", "step_2"]
 
 
-KILLED_AT_THE_MARKER = """
+JOB = """
 import os, shutil, sys
-for step, (name, shards) in enumerate(zip(sys.argv[2:], ["model optimizer ema"] * 2 + ["model optimizer"])):
+
+def save(name, step, shards="model optimizer"):
     os.makedirs(name, exist_ok=True)
     for shard in shards.split():
         shutil.copyfile(f"{sys.argv[1]}/{step}", f"{name}/{shard}.safetensors")
+
+def mark(name, content=b""):
     marker = os.open(f"{name}/DONE", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    if step < 2:
-        os.close(marker)
-os.kill(os.getpid(), 9)
+    os.write(marker, content)
+    return marker
+
 """
 
 
-@pytest.mark.parametrize("names", [["step_1", "step_2", "step_3"], ["last"] * 3], ids=["steps", "fixed"])
-def test_one_that_was_opened_last_ends_a_save_with_fewer_files(mounted, tmp_path, names):
-    for step in range(3):
-        (tmp_path / str(step)).write_bytes(weights(step))
-    (mounted / "run").mkdir()
-    command = [sys.executable, "-c", KILLED_AT_THE_MARKER, tmp_path, *names]
-    job = subprocess.run(command, cwd=mounted / "run", start_new_session=True, timeout=60, check=False)
-    assert job.returncode == -9
-    mounted.sync()
-    mounted("heal", mounted.dir)
-    assert (mounted / "run" / names[2] / "model.safetensors").read_bytes() == weights(2)
+@pytest.fixture
+def run_and_kill(mounted, tmp_path):
+    """Run a job that is killed after these lines, heal, and return its run."""
+
+    def run(*lines):
+        for step in range(1, 5):
+            (tmp_path / str(step)).write_bytes(weights(step))
+        (top := mounted / "run").mkdir()
+        command = [sys.executable, "-c", JOB + "\n".join([*lines, "os.kill(os.getpid(), 9)"]), tmp_path]
+        job = subprocess.run(command, cwd=top, start_new_session=True, timeout=60, check=False)
+        assert job.returncode == -9
+        mounted.sync()
+        mounted("heal", mounted.dir)
+        return top
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["step_{}", "last"])
+def test_one_that_was_opened_last_ends_a_save_with_fewer_files(run_and_kill, name):
+    run = run_and_kill(
+        "for step in 1, 2:",
+        f"    save(at := {name!r}.format(step), step, 'model optimizer ema'); os.close(mark(at))",
+        f"save(at := {name!r}.format(3), 3); mark(at)",
+    )
+    assert (run / name.format(3) / "model.safetensors").read_bytes() == weights(3)
+
+
+def test_one_that_the_next_save_emptied_comes_back(run_and_kill):
+    run = run_and_kill(
+        "for step in 1, 2: save('last', step); os.close(mark('last', b'done'))", "mark('last')"
+    )
+    assert (run / "last/DONE").read_bytes() == b"done"
+    assert (run / "last/model.safetensors").read_bytes() == weights(2)
+
+
+@pytest.mark.parametrize(("last", "kept"), [("save(at, 4, 'model')", 3), ("save(at, 4); mark(at)", 4)])
+def test_a_job_that_never_closes_its_markers_resumes_from_its_last_whole_save(run_and_kill, last, kept):
+    run = run_and_kill(
+        "for step in 1, 2, 3: save(at := f'step_{step}', step); mark(at)", "at = 'step_4'", last
+    )
+    assert sorted(os.listdir(run)) == [f"step_{step}" for step in range(1, kept + 1)]

@@ -110,17 +110,12 @@ def _only_torn(layouts: Layouts, generation: Generation, nodes: Listing) -> list
 
 
 def _without_proven_marks(generation: Generation, nodes: Listing) -> dict[bytes, File]:
-    """Clear the doubt on a file whose format shows it whole, and on a marker written after the tensors.
-
-    Times give that order, since a file that was left open gets its serial only when its writer dies.
-    """
+    """Clear the doubt on each file whose format shows it whole."""
     files = dict(generation.evidence.files)
-    saved_at = max((generation.files[name].mtime for name, file in files.items() if file.tensors), default=0)
     for name, file in files.items():
         if file.marks & _IN_DOUBT and not file.marks & Mark.IN_PLACE:
             node, text = nodes[os.fsdecode(name)], os.fsdecode(name or generation.path)
-            is_marker = contents.is_done_marker(text) and not file.tensors
-            if (is_marker and generation.files[name].mtime >= saved_at) or contents.proves_whole(text, node):
+            if contents.proves_whole(text, node):
                 files[name] = structs.replace(file, marks=int(file.marks & ~_IN_DOUBT))
     return files
 

@@ -18,9 +18,9 @@ from ckptfs.repository.generation import Generation
 from ckptfs.repository.judgement import Evidence, File, Verdict
 from ckptfs_lifecycle.checkpoints import drafts
 from ckptfs_lifecycle.checkpoints.jobs import PHRASES, Jobs
-from ckptfs_lifecycle.checkpoints.saves import Save, Writer, saves_in, writers_of
+from ckptfs_lifecycle.checkpoints.saves import Files, Save, Writer, is_open_marker, saves_in, writers_of
 from ckptfs_lifecycle.checkpoints.timeline import Change, Timeline, in_order, next_stage
-from ckptfs_lifecycle.layouts.contents import is_done_marker, is_training_state
+from ckptfs_lifecycle.layouts.contents import is_training_state
 
 COMPARED = 3
 """A save is compared with this many finished ones before it."""
@@ -91,7 +91,7 @@ def _rule_on_save(timeline: Timeline, save: Save, change: Change) -> _Ruling:
         return _Ruling(Verdict.BROKEN, proof, ending, is_over)
 
     failed = [name for name, file in own.items() if file.marks & Mark.WRITE_FAILED]
-    left_open = [name for name, file in own.items() if _may_be_incomplete(name, file)]
+    left_open = [n for n, file in own.items() if file.marks & Mark.LEFT_OPEN and not is_open_marker(n, file)]
     unfilled = [name for name, file in own.items() if file.marks & Mark.UNFILLED]
     written = save.forms(own)
     missing = [name for name in usual if written.isdisjoint(models[0].aliases(name))]
@@ -160,7 +160,9 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
         *(
             f"{name} may be incomplete"
             for name in rewritten
-            if crashed and _may_be_incomplete(name, fresh[name])
+            if crashed
+            and fresh[name].marks & Mark.LEFT_OPEN
+            and (begins_save or not is_open_marker(name, fresh[name]))
         ),
         *(f"{name} was deleted" for name in gone if crashed and not (is_slimmed or went_on)),
         *["its tensors were deleted"] * (not any(file.tensors for file in save.files.values())),
@@ -174,11 +176,6 @@ def _rule_on_edit(timeline: Timeline, save: Save, change: Change) -> _Ruling:
         return _Ruling(Verdict.FINISHED, f"it was finished, but {lost[0]} was deleted", ending, is_over, True)
     reason = "it was finished, and has been edited since" if editors else "it was finished"
     return _Ruling(Verdict.FINISHED, reason, ending, is_over or went_on)
-
-
-def _may_be_incomplete(name: str, file: File) -> bool:
-    """Whether the file was left open and its content matters. A marker's may be only a note."""
-    return bool(file.marks & Mark.LEFT_OPEN) and (file.tensors or not is_done_marker(name))
 
 
 def _moved_on(
@@ -239,14 +236,15 @@ def _marker(models: Sequence[Save]) -> str | None:
     return name if file and not file.tensors else None
 
 
-def _last_act(save: Save, change: Change, models: Sequence[Save], team: set[int]) -> str | None:
-    """Say what its job did after the tensors, if that is how saves end.
+def _follows_tensors(save: Save, own: Files, name: str) -> bool:
+    if is_open_marker(name, own[name]):
+        return save.first.files[os.fsencode(name)].mtime >= save.saved_at
+    return all(file.serial < own[name].serial for file in own.values() if file.tensors)
 
-    A marker that is still marked as left open is older than the tensors, whatever its serial.
-    """
-    marker = change.own.get(name := _marker(models) or "")
-    last = max((file.serial for file in change.own.values() if file.tensors), default=0)
-    if marker and marker.serial > last and not marker.marks & Mark.LEFT_OPEN:
+
+def _last_act(save: Save, change: Change, models: Sequence[Save], team: set[int]) -> str | None:
+    """Say what its job did after the tensors, if that is how saves end."""
+    if (name := _marker(models) or "") in change.own and _follows_tensors(save, change.own, name):
         return f"wrote {name}"
     if save.evidence.renamed_by in team - {0}:
         return "renamed it"

@@ -11,6 +11,7 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ckptfs.repository.evidence import Mark
 from ckptfs.repository.generation import Generation
 from ckptfs.repository.judgement import Evidence, File
 from ckptfs_lifecycle.checkpoints import drafts
@@ -108,6 +109,11 @@ def writers_of(files: Iterable[File]) -> set[Writer]:
     return {(file.job, file.pid) for file in files}
 
 
+def is_open_marker(name: str, file: File) -> bool:
+    """Whether it is a marker that was left open. Its serial then tells only when its writer ended."""
+    return bool(file.marks & Mark.LEFT_OPEN) and not file.tensors and contents.is_done_marker(name)
+
+
 def files_of(generation: Generation) -> dict[bytes, File]:
     """Return the files that count. Of those that are older than the evidence, only the names tell."""
     known, versions = generation.evidence.files, generation.versions()
@@ -133,7 +139,7 @@ def _stages(generations: list[Generation]) -> list[Save]:
     stages, newest = list[Save](), 0
     for g in generations:
         files, seen = {os.fsdecode(name): file for name, file in files_of(g).items()}, g.evidence.seen or g.id
-        newest = max([newest, *(file.serial for file in files.values())]) or seen
+        newest = max([newest, *(f.serial for n, f in files.items() if not is_open_marker(n, f))]) or seen
         stages.append(Save([g], (g.run, g.info.series), files, (newest, seen)))
     for index, stage in enumerate(stages):
         stage.earlier_stages = stages[max(0, index - _NEAR) : index][::-1]
