@@ -8,6 +8,8 @@ import pytest
 from support.live import MIB, MODES, live, noise, opened, refused
 from support.mounts import eventually
 
+from ckptfs.catalog.sqlite import BALLAST_BYTES
+
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to make a small disk")
 
 
@@ -25,6 +27,11 @@ def free(disk):
     return found.f_bavail * found.f_frsize
 
 
+def released_ballast(disk):
+    """What the catalog has freed for itself. It does so in steps, as often as it finds the disk full."""
+    return BALLAST_BYTES - (disk / "store/catalog.ballast").stat().st_size
+
+
 def fill(path):
     with opened(path, os.O_WRONLY | os.O_CREAT) as fd, refused(errno.ENOSPC):
         for _ in range(200):
@@ -40,7 +47,7 @@ def test_a_full_disk_refuses_writes_mounts_again_and_is_freed_by_deleting(disk, 
         proxy.inject(503, times=10**9, method="PUT", key="packs/")
         (top / "kept").write_bytes(kept := noise(3 * MIB, 1))
         fill(top / "big")
-        assert free(disk) < 8 * MIB
+        assert free(disk) - released_ballast(disk) < MIB
         node.kill()
         node.mount(*flags)
         assert (top / "kept").read_bytes() == kept
