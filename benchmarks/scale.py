@@ -26,7 +26,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-import memory
 import rig
 from blake3 import blake3
 
@@ -125,7 +124,7 @@ def one_file(b: Bench, size: int, idle: float) -> None:
 
     def write() -> None:
         with path.open("wb") as file:
-            for block in memory.safetensors(size):
+            for block in rig.safetensors(size):
                 file.write(block)
                 written.update(block)
         b.command("sync")
