@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.live import need_fuse
+from support.s3 import find_tool
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 CASES = {  # The arguments, and words from the end of the report.
@@ -18,7 +19,8 @@ CASES = {  # The arguments, and words from the end of the report.
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("postgres", "s3_service")  # These skip where the servers are not installed.
+@pytest.mark.skipif(not find_tool("minio"), reason="needs MinIO")
+@pytest.mark.usefixtures("postgres")  # It skips where PostgreSQL is not installed, or fails in CI.
 @pytest.mark.parametrize("name", CASES)
 def test_it_reports_to_the_end(name):
     """The exit status is not checked, since a benchmark's bounds mean nothing at these sizes."""
